@@ -1,0 +1,85 @@
+"""What the benchmarks share: data files, R, timing and tables."""
+
+import argparse
+import concurrent.futures
+import csv
+import multiprocessing
+import shutil
+import subprocess
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    result = argparse.ArgumentParser(description=description)
+    result.add_argument(
+        "--data", type=Path, required=True, help="a folder that holds NAME.csv[.gz] at any depth"
+    )
+    return result
+
+
+def find(data: Path, name: str) -> Path:
+    paths = sorted([*data.rglob(f"{name}.csv"), *data.rglob(f"{name}.csv.gz")])
+    if not paths:
+        raise SystemExit(f"No {name}.csv or {name}.csv.gz under {data}.")
+    return paths[0]
+
+
+def load(data: Path, name: str) -> tuple[pd.DataFrame, np.ndarray]:
+    """A file's columns, and its last one as the labels."""
+    frame = pd.read_csv(find(data, name))
+    return frame.iloc[:, :-1], frame.iloc[:, -1].to_numpy()
+
+
+def categorical_columns(data: Path, name: str) -> list[str]:
+    """The columns that a manifest.csv in or above the folder marks as categories."""
+    for path in (data / "manifest.csv", data.parent / "manifest.csv"):
+        if path.exists():
+            with path.open(encoding="utf-8") as file:
+                for row in csv.DictReader(file):
+                    if row["name"] == name:
+                        return [column for column in row["categorical_columns"].split("|") if column]
+    return []
+
+
+def has_r(*packages: str) -> bool:
+    code = "; ".join(f"library({package})" for package in packages)
+    if shutil.which("Rscript"):
+        if subprocess.run(["Rscript", "-e", code], capture_output=True).returncode == 0:
+            return True
+    print(f"Skipping R: Rscript with {' and '.join(packages)} was not found.")
+    return False
+
+
+def run_r(script: str, *args: object) -> list[float]:
+    """The numbers that a script beside this file prints."""
+    command = ["Rscript", str(Path(__file__).with_name(script)), *map(str, args)]
+    output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    return [float(word) for word in output.split()]
+
+
+def timed(function: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    function()
+    return time.perf_counter() - start
+
+
+def megabytes(when: str) -> float:
+    """This process's resident memory on Linux, "now" or at its "peak"."""
+    key = {"now": "VmRSS:", "peak": "VmHWM:"}[when]
+    return int(Path("/proc/self/status").read_text().split(key)[1].split()[0]) / 1024
+
+
+def in_new_process(function: Callable[..., dict], *args: object) -> dict:
+    """Run with nothing compiled yet and a peak memory of its own."""
+    context = multiprocessing.get_context("spawn")
+    with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
+        return pool.submit(function, *args).result()
+
+
+def show(rows: list[dict] | pd.DataFrame) -> None:
+    print(pd.DataFrame(rows).to_string(index=False, float_format="{:.4g}".format), flush=True)

@@ -1,0 +1,1 @@
+"""Any container to checked arrays; targets; column statistics."""

@@ -1,0 +1,141 @@
+"""Frames and dicts as named columns, each of a known kind."""
+
+import collections
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import narwhals as nw
+import numpy as np
+import pandas as pd
+import scipy.sparse
+
+from keras_nntrf import backend
+
+_KIND_OF_INFERRED = {
+    "boolean": "boolean",
+    "integer": "number",
+    "floating": "number",
+    "mixed-integer-float": "number",
+    "decimal": "number",
+    "string": "text",
+    "bytes": "text",
+    "date": "date",
+    "datetime": "date",
+    "datetime64": "date",
+    "period": "date",
+    "time": "date",
+    "timedelta": "date",
+    "timedelta64": "date",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Column:
+    """One column. `kind` is "number", "boolean", "text", "date", "empty" or "mixed"."""
+
+    name: str
+    values: np.ndarray
+    kind: str
+    categorical: bool = False
+
+    def numbers(self) -> np.ndarray:
+        """The values as float64, with NaN where they are missing."""
+        if self.kind == "empty":
+            return np.full(self.values.shape, np.nan)
+        if self.values.dtype == object:
+            return np.where(pd.isna(self.values), np.nan, self.values).astype(np.float64)
+        return self.values.astype(np.float64, copy=False)
+
+
+def listing(items: Iterable[Any], limit: int = 8) -> str:
+    """A short list for an error message."""
+    shown = [repr(item.item() if isinstance(item, np.generic) else item) for item in items]
+    more = f" and {len(shown) - limit} more" if len(shown) > limit else ""
+    return ", ".join(shown[:limit]) + more
+
+
+def to_array(value: Any, what: str) -> np.ndarray:
+    """`value` as a dense array whose missing entries are still recognisable."""
+    if scipy.sparse.issparse(value) or backend.is_sparse(value):
+        raise ValueError(
+            f"{what} is sparse or ragged, which is not supported. Make it dense first, for "
+            "example with `.toarray()` or `tf.sparse.to_dense`."
+        )
+    if np.ma.isMaskedArray(value):
+        return np.where(np.ma.getmaskarray(value), np.nan, value.data.astype(object))
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{what} has rows of different lengths.") from error
+    if array.dtype.kind in "UST":
+        # NumPy would have turned the numbers and NaNs of a list into text too.
+        return np.asarray(value, dtype=object)
+    return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
+
+
+def read_column(name: str, source: Any) -> Column:
+    series = nw.from_native(source, series_only=True, pass_through=True)
+    categorical = False
+    if isinstance(series, nw.Series):
+        categorical = series.dtype in (nw.Categorical, nw.Enum)
+        source = series.to_numpy()
+    values = to_array(source, f"Column {name!r}")
+    if values.size and pd.isna(values).all():
+        kind = "empty"
+    elif values.dtype == object:
+        present = values[~pd.isna(values)]
+        kind = _KIND_OF_INFERRED.get(pd.api.types.infer_dtype(present), "mixed")
+    else:
+        kind = _KIND_OF_INFERRED.get(pd.api.types.infer_dtype(values.ravel()), "mixed")
+    return Column(name, values, kind if values.size else "empty", categorical)
+
+
+def named_parts(x: Any) -> dict[str, Any] | None:
+    """The columns of a frame or dict by name, unread. None for any other container."""
+    if isinstance(x, Mapping):
+        names, parts = list(x), list(x.values())
+    elif nw.dependencies.is_into_dataframe(x):
+        _refuse_repeats(x.columns if isinstance(x, pd.DataFrame) else ())
+        frame = nw.from_native(x, eager_only=True)
+        names, parts = frame.columns, [column.to_native() for column in frame.iter_columns()]
+    else:
+        return None
+    _refuse_repeats(names)
+    return dict(zip(map(str, names), parts, strict=True))
+
+
+def _refuse_repeats(names: Iterable[Any]) -> None:
+    repeated = [name for name, n in collections.Counter(map(str, names)).items() if n > 1]
+    if repeated:
+        raise ValueError(f"Columns are repeated: {listing(repeated)}. Rename or drop the copies.")
+
+
+def pick(parts: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
+    """The named parts in the given order. Others are ignored."""
+    missing = [name for name in names if name not in parts]
+    if missing:
+        raise ValueError(
+            f"Columns seen in `adapt` are missing: {listing(missing)}. Add them, filled with "
+            f"missing values if they are unknown. Received: {listing(parts)}."
+        )
+    return {name: parts[name] for name in names}
+
+
+def read_columns(parts: Mapping[str, Any]) -> list[Column]:
+    """Read columns of one shape. A trailing axis of length 1, as in `(n, 1)`, is dropped."""
+    columns = []
+    for name, part in parts.items():
+        column = read_column(name, part)
+        if column.values.ndim > 1 and column.values.shape[-1] == 1:
+            column = dataclasses.replace(column, values=column.values[..., 0])
+        columns.append(column)
+    if not columns:
+        raise ValueError("`x` has no columns.")
+    for column in columns:
+        if column.values.shape != columns[0].values.shape:
+            raise ValueError(
+                f"Columns differ in length: {columns[0].name!r} has shape "
+                f"{columns[0].values.shape} and {column.name!r} has {column.values.shape}."
+            )
+    return columns

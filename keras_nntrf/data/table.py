@@ -1,0 +1,73 @@
+"""Training data, checked and in memory."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from keras_nntrf.data.features import Features, read_features
+from keras_nntrf.data.sources import read_source
+from keras_nntrf.data.targets import Targets, read_targets, require_variation
+from keras_nntrf.data.weights import read_weights
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """A matrix of rows, each with a positive weight and, if supervised, a target."""
+
+    features: Features
+    targets: Targets | None
+    weights: np.ndarray
+
+    @property
+    def x(self) -> np.ndarray:
+        return self.features.values
+
+    @property
+    def y(self) -> Targets:
+        assert self.targets is not None
+        return self.targets
+
+    def without_absent_classes(self) -> "Table":
+        return dataclasses.replace(self, targets=self.y.without_absent_classes())
+
+    def take(self, rows: np.ndarray) -> "Table":
+        return Table(
+            dataclasses.replace(self.features, values=self.x[rows]),
+            None if self.targets is None else self.targets.take(rows),
+            self.weights[rows],
+        )
+
+
+def read_table(
+    x: Any,
+    y: Any = None,
+    *,
+    task: str | None,
+    sample_weight: Any = None,
+    class_weight: Any = None,
+    steps: int | None = None,
+    memory_budget: int | None = None,
+) -> Table:
+    """Read what `adapt` was given. With `task=None`, labels serve only `class_weight`."""
+    x, y, sample_weight = read_source(x, y, sample_weight, steps, memory_budget)
+    features = read_features(x)
+    shape = features.values.shape
+    if 0 in shape:
+        raise ValueError(f"`x` has no {'columns' if shape[0] else 'rows'}: its shape is {shape}.")
+    if len(shape) < 2:
+        raise ValueError(
+            f"`x` must have shape (rows, columns). Received: {shape}. "
+            "For a single column, use `x.reshape(-1, 1)`."
+        )
+    features = dataclasses.replace(features, values=features.values.reshape(-1, shape[-1]))
+    targets = None
+    if task is not None or class_weight is not None:
+        targets = read_targets(y, task or "auto", shape[:-1])
+    weights = read_weights(sample_weight, class_weight, targets, len(features.values))
+    table = Table(features, targets if task else None, weights)
+    if not weights.all():
+        table = table.take(weights > 0)
+    if task is not None:
+        require_variation(table.y)
+    return table

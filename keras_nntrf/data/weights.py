@@ -1,0 +1,62 @@
+"""Sample and class weights as one weight per row."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from keras_nntrf import settings
+from keras_nntrf.data import columns
+from keras_nntrf.data.features import FLOAT32_MAX
+from keras_nntrf.data.targets import Targets
+
+
+def read_weights(
+    sample_weight: Any, class_weight: Any, targets: Targets | None, num_rows: int
+) -> np.ndarray:
+    weights = np.ones(num_rows)
+    if sample_weight is not None:
+        column = columns.read_column("sample_weight", sample_weight)
+        if column.kind not in ("number", "boolean"):
+            raise ValueError(f"`sample_weight` must be numbers. It holds {column.kind} values.")
+        weights = column.numbers().ravel()
+        if len(weights) != num_rows:
+            raise ValueError(
+                f"`x` and `sample_weight` differ in length: {num_rows} rows and shape "
+                f"{column.values.shape}."
+            )
+        bad = ~((weights >= 0) & (weights <= FLOAT32_MAX))
+        if bad.any():
+            raise ValueError(
+                "`sample_weight` is negative, missing or infinite in rows "
+                f"{columns.listing(np.flatnonzero(bad))}."
+            )
+    if class_weight is not None:
+        if targets is None or targets.classes is None:
+            raise ValueError("`class_weight` needs class labels. Use `sample_weight` instead.")
+        totals = np.bincount(targets.values, weights, minlength=targets.width)
+        weights = weights * _per_class(class_weight, targets.classes, totals)[targets.values]
+    if not weights.any():
+        raise ValueError("All weights are zero. At least some rows need a positive weight.")
+    return weights
+
+
+def _per_class(class_weight: Any, classes: np.ndarray, totals: np.ndarray) -> np.ndarray:
+    if isinstance(class_weight, str) and class_weight == "balanced":
+        share = totals.sum() / max(np.count_nonzero(totals), 1)
+        return np.divide(share, totals, out=np.zeros(len(totals)), where=totals > 0)
+    if not isinstance(class_weight, Mapping):
+        raise ValueError(
+            '`class_weight` must be a dict from label to weight, or "balanced". '
+            f"Received: {class_weight!r}"
+        )
+    labels = classes.tolist()
+    unknown = [label for label in class_weight if label not in labels]
+    if unknown:
+        raise ValueError(
+            f"`class_weight` names labels that are not in `y`: {columns.listing(unknown)}. "
+            f"The classes are {columns.listing(labels)}."
+        )
+    return np.array(
+        [settings.amount(f"class_weight[{c!r}]", class_weight.get(c, 1.0)) for c in labels]
+    )

@@ -1,0 +1,1 @@
+"""Frozen layers that learn their weights in `adapt`."""

@@ -1,0 +1,164 @@
+"""The frozen hidden layer."""
+
+from typing import Any, Self
+
+import keras
+import numpy as np
+import pandas as pd
+import scipy.special
+
+from keras_nntrf import settings
+from keras_nntrf.backend import Ops, Tensor
+from keras_nntrf.data.statistics import row_chunks, scaling_shapes, standardized
+from keras_nntrf.data.table import Table
+from keras_nntrf.layers.base import Weights
+from keras_nntrf.layers.extraction import extract
+from keras_nntrf.layers.schema import Learned, Schema
+from keras_nntrf.layers.trained import TrainedLayer
+from keras_nntrf.training import relevance
+from keras_nntrf.training.mlp import train_with_callbacks
+from keras_nntrf.training.network import Dense
+from keras_nntrf.training.problem import Problem
+from keras_nntrf.training.restarts import result_to_json
+
+DEFAULT_SIZE = 10
+
+
+@keras.saving.register_keras_serializable(package="keras_nntrf")
+class NNTrfLayer(TrainedLayer):
+    """Supervised dimensionality reduction by the hidden layer of a three-layer network.
+
+    `adapt` trains the network several times and keeps the hidden layer of the run with the lowest
+    loss. The layer then computes `((x - mean) / scale) @ kernel + bias` on the last axis of raw
+    rows, with a missing value at its training mean.
+
+    Args:
+        size: The number of outputs. None is the number of columns, up to 10.
+        sigmoid: Whether to apply the sigmoid to the outputs. Training always uses it.
+        iterations: The most full-batch quasi-Newton steps in each restart.
+        restarts: The number of trainings from random weights.
+        decay: The factor of the sum of squared weights that is added to the summed loss.
+            `"auto"` is 1.0, and 0 is the paper's method.
+        standardize: Whether to bring each column to mean 0 and variance 1.
+        rescale_output: Whether to map each output's training range to 0-1.
+        task: `"classification"`, `"regression"`, or `"auto"` to tell from the labels.
+        seed: An integer that fixes the starting weights.
+
+    Attributes:
+        mean, scale: Weights of shape `(columns,)`.
+        kernel, bias: Weights of shape `(columns, size)` and `(size,)`.
+
+    Example:
+
+    >>> import keras_nntrf as nntrf
+    >>> x, y = nntrf.datasets.make_doughnut(500, num_noise=8, seed=0)
+    >>> layer = nntrf.NNTrfLayer(3, seed=0)
+    >>> layer.adapt(x, y, verbose=0)
+    >>> tuple(layer(x).shape)
+    (500, 3)
+    """
+
+    def __init__(
+        self,
+        size: int | None = None,
+        *,
+        sigmoid: bool = False,
+        iterations: int = 100,
+        restarts: int = 5,
+        decay: float | str = "auto",
+        standardize: bool = True,
+        rescale_output: bool = False,
+        task: str = "auto",
+        seed: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(iterations, restarts, decay, seed, **kwargs)
+        self.size = settings.optional_count("size", size)
+        self.sigmoid = settings.flag("sigmoid", sigmoid)
+        self.standardize = settings.flag("standardize", standardize)
+        self.rescale_output = settings.flag("rescale_output", rescale_output)
+        self.task = settings.task(task)
+
+    def _settings(self) -> dict[str, Any]:
+        names = ("size", "sigmoid", "standardize", "rescale_output", "task")
+        return {**{name: getattr(self, name) for name in names}, **vars(self._recipe())}
+
+    @classmethod
+    def from_model(cls, model: keras.Model, *, sigmoid: bool = False) -> Self:
+        """Copy the first Dense layer of a trained model, with the standardisation before it.
+
+        Args:
+            model: A `build_mlp` model, or a Sequential or functional model in which only a
+                `Normalization` and dropout come before the first Dense layer.
+            sigmoid: False gives that layer's pre-activation. True needs a sigmoid layer.
+        """
+        found = extract(model)
+        num_features, size = found.weights["kernel"].shape
+        double = found.weights["kernel"].dtype == np.float64
+        layer = cls(size, sigmoid=sigmoid, dtype="float64" if double else None)
+        if sigmoid and not found.is_sigmoid:
+            raise ValueError(
+                "`sigmoid=True` needs a first Dense layer with a sigmoid activation. "
+                "Use `sigmoid=False` for its pre-activation."
+            )
+        weights = {**found.weights, "reliance": np.zeros(num_features)}
+        layer._commit(Learned(size, weights), num_features, found.names)
+        return layer
+
+    @property
+    def feature_importances(self) -> pd.Series:
+        """How much the trained network relies on each column, as shares that sum to 1.
+
+        A column's share is in proportion to the root mean square change in the prediction per
+        standard deviation of the column, over the training rows. The index has the columns' names
+        where they are known, and their positions otherwise.
+        """
+        names = self._require_adapted().names
+        shares = self.reliance.numpy().astype(np.float64)
+        if not shares.any() and self.training_result is None:
+            raise ValueError("Importances need training rows, which `from_model` never sees.")
+        return pd.Series(shares, index=names and list(names), name="importance")
+
+    def _size_for(self, num_features: int) -> int:
+        return self.size or min(DEFAULT_SIZE, num_features)
+
+    def _plan(self, num_features: int) -> Schema | None:
+        size = self._size_for(num_features)
+        shapes = scaling_shapes(num_features)
+        shapes |= {"kernel": (num_features, size), "bias": (size,), "reliance": (num_features,)}
+        if self.rescale_output:
+            shapes |= {"output_low": (size,), "output_span": (size,)}
+        return Schema(num_features, size, shapes)
+
+    def _learn(self, table: Table, verbose: int, **options: Any) -> Learned:
+        size = self._size_for(table.x.shape[1])
+        problem = Problem.supervised(table.without_absent_classes(), size, self.standardize)
+        layers, result = train_with_callbacks(problem, self._recipe(), verbose, **options)
+        information = relevance.hidden_information(problem, layers)
+        weights, [(kernel, bias)] = problem.scaling.fold(layers[:1], self.variable_dtype)
+        weights |= {"kernel": kernel, "bias": bias}
+        weights["reliance"] = relevance.importances(problem, kernel, information)
+        if self.rescale_output:
+            weights |= self._output_range(problem, layers[0])
+        return Learned(size, weights, {"training": result_to_json(result)})
+
+    def _output_range(self, problem: Problem, hidden: Dense) -> dict[str, np.ndarray]:
+        (kernel, bias), x = hidden, problem.table.x
+        ends = []
+        for rows in row_chunks(*x.shape):
+            z = problem.scaling.apply(x[rows]) @ kernel + bias
+            ends += [z.min(axis=0), z.max(axis=0)]
+        low, high = np.min(ends, axis=0), np.max(ends, axis=0)
+        if self.sigmoid:
+            low, high = scipy.special.expit([low, high])
+        # A range that rounding alone could make is no range to stretch.
+        resolved = high - low > 1e-6 * np.maximum(np.abs(high), 1e-30)
+        return {"output_low": low, "output_span": np.where(resolved, high - low, 1.0)}
+
+    def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
+        z = ops.matmul(standardized(ops, weights, x), weights["kernel"]) + weights["bias"]
+        if self.sigmoid:
+            z = ops.sigmoid(z)
+        if self.rescale_output:
+            z = (z - weights["output_low"]) / weights["output_span"]
+        return z

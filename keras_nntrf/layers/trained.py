@@ -1,0 +1,67 @@
+"""The base of the layers that train a network."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+from keras_nntrf.layers.base import FrozenLayer
+from keras_nntrf.training.restarts import Recipe, TrainingResult, result_from_json
+
+
+class TrainedLayer(FrozenLayer):
+    """A frozen layer whose `adapt` trains with restarts."""
+
+    def __init__(
+        self, iterations: int, restarts: int, decay: float | str, seed: int | None, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        recipe = Recipe.checked(iterations, restarts, decay, seed)
+        self.iterations, self.restarts = recipe.iterations, recipe.restarts
+        self.decay, self.seed = recipe.decay, recipe.seed
+
+    def _recipe(self) -> Recipe:
+        return Recipe.checked(self.iterations, self.restarts, self.decay, self.seed)
+
+    def adapt(
+        self,
+        x: Any,
+        y: Any = None,
+        *,
+        sample_weight: Any = None,
+        class_weight: Any = None,
+        steps: int | None = None,
+        verbose: int | str = "auto",
+        callbacks: Sequence[keras.callbacks.Callback] | None = None,
+        memory_budget: int | None = None,
+    ) -> None:
+        """Train the network afresh. If this fails, the layer stays as it was.
+
+        Args:
+            x: Rows of numbers, with NaN for gaps: an array, list, tensor, DataFrame or dict of
+                columns. Or a `tf.data.Dataset` or `PyDataset` of `(x, y)` or `(x, y, weight)`.
+            y: Labels (text, booleans, integers, one-hot rows) or numeric targets.
+            sample_weight: A weight per row. A weight of 2 counts as the row given twice.
+            class_weight: A dict from label to weight, or `"balanced"`.
+            steps: The number of elements to read from a dataset. Needed if it is endless.
+            verbose: 0 is silent, 1 or `"auto"` shows a progress bar, and 2 prints one line.
+            callbacks: Keras callbacks. An iteration is their epoch, and their model holds the
+                best restart so far.
+            memory_budget: The most bytes to read from a dataset. The default is 2 GiB.
+        """
+        self._adapt(
+            x,
+            y,
+            verbose,
+            {"callbacks": callbacks},
+            sample_weight=sample_weight,
+            class_weight=class_weight,
+            steps=steps,
+            memory_budget=memory_budget,
+        )
+
+    @property
+    def training_result(self) -> TrainingResult | None:
+        """The record of the latest `adapt`. None if the weights did not come from one."""
+        saved = self.schema.facts.get("training") if self._is_adapted() else None
+        return None if saved is None else result_from_json(saved)

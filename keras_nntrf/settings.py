@@ -1,0 +1,70 @@
+"""Checks of users' settings. Each returns the value as a plain Python object."""
+
+import math
+import numbers
+import random
+from typing import Any
+
+import numpy as np
+
+TASKS = ("auto", "classification", "regression")
+
+
+def _is_number(value: Any, kind: type = numbers.Real) -> bool:
+    return isinstance(value, kind) and not isinstance(value, bool)
+
+
+def count(name: str, value: Any, minimum: int = 1) -> int:
+    if not _is_number(value, numbers.Integral) or value < minimum:
+        raise ValueError(f"`{name}` must be an integer of at least {minimum}. Received: {value!r}")
+    return int(value)
+
+
+def optional_count(name: str, value: Any, minimum: int = 1) -> int | None:
+    return None if value is None else count(name, value, minimum)
+
+
+def amount(name: str, value: Any, *, positive: bool = False) -> float:
+    if not _is_number(value) or not 0 <= value < math.inf or (positive and value == 0):
+        bound = "above 0" if positive else "of at least 0"
+        raise ValueError(f"`{name}` must be a finite number {bound}. Received: {value!r}")
+    return float(value)
+
+
+def amount_or_auto(name: str, value: Any, *, positive: bool = False) -> float | str:
+    if isinstance(value, str):
+        if value != "auto":
+            raise ValueError(f'`{name}` must be a number or "auto". Received: {value!r}')
+        return value
+    return amount(name, value, positive=positive)
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise ValueError(f"`{name}` must be True or False. Received: {value!r}")
+    return bool(value)
+
+
+def choice(name: str, value: Any, options: tuple[str, ...]) -> str:
+    if not isinstance(value, str) or value not in options:
+        raise ValueError(f"`{name}` must be one of {options}. Received: {value!r}")
+    return str(value)
+
+
+def task(value: Any) -> str:
+    return choice("task", value, TASKS)
+
+
+def seed(value: Any) -> int | None:
+    return optional_count("seed", value, minimum=0)
+
+
+def draw_seed(value: int | None) -> int:
+    """The seed to use. Python's generator fills in, so `keras.utils.set_random_seed` applies."""
+    return random.getrandbits(32) if value is None else value
+
+
+def verbosity(value: Any) -> int:
+    if value not in ("auto", 0, 1, 2):
+        raise ValueError(f'`verbose` must be "auto", 0, 1 or 2. Received: {value!r}')
+    return 1 if value == "auto" else int(value)

@@ -1,0 +1,1 @@
+"""The network, its objective, the solver and restarts."""

@@ -1,0 +1,67 @@
+"""Training rows in the layout of the compiled objective."""
+
+import collections
+import math
+from typing import NamedTuple
+
+import numpy as np
+from keras import ops
+
+from keras_nntrf import backend
+from keras_nntrf.backend import Tensor
+from keras_nntrf.data.statistics import Scaling, row_chunks
+from keras_nntrf.training.network import Network
+
+# Buffer lengths handed out so far. Reusing one avoids a compilation and cannot change a result,
+# because blocks past `used` are never read.
+_capacities: dict[Network, set[int]] = collections.defaultdict(set)
+
+
+class Blocks(NamedTuple):
+    """Arrays of shape (blocks, columns, rows per block). Padding rows have zero weight."""
+
+    x: Tensor  # the last column is 1, for the bias
+    y: Tensor
+    weights: Tensor
+    used: Tensor
+
+
+def _rows_per_block(network: Network) -> int:
+    """Enough to pay for a block's fixed costs, few enough to stay in the processor's cache."""
+    if backend.has_accelerator():
+        return 8192
+    return 2 ** int(np.clip(17 - math.log2(network.num_parameters), 7, 10))
+
+
+def _capacity(network: Network, used: int) -> int:
+    fitting = [known for known in _capacities[network] if used <= known <= 2 * used + 8]
+    capacity = min(fitting, default=used + used // 4 + 2)
+    _capacities[network].add(capacity)
+    return capacity
+
+
+def to_blocks(
+    network: Network, x: np.ndarray, scaling: Scaling, y: np.ndarray, weights: np.ndarray
+) -> Blocks:
+    """Standardise raw rows into blocks. `y` has a class index or the targets for each row."""
+    size = _rows_per_block(network)
+    used = -(-len(x) // size)
+    capacity = _capacity(network, used)
+
+    def laid_out(values: np.ndarray, standardize: bool = False) -> Tensor:
+        width = values.shape[1]
+        buffer = np.zeros((capacity, width + standardize, size), np.float32)
+        buffer[:used, width:] = 1
+        for blocks in row_chunks(used, width * size):
+            chunk = values[blocks.start * size : blocks.stop * size]
+            padded = np.zeros((-(-len(chunk) // size), size, width), np.float32)
+            padded.reshape(-1, width)[: len(chunk)] = scaling.apply(chunk) if standardize else chunk
+            buffer[blocks.start : blocks.start + len(padded), :width] = padded.transpose(0, 2, 1)
+        return ops.convert_to_tensor(buffer)
+
+    return Blocks(
+        laid_out(x, standardize=True),
+        laid_out(y.reshape(len(x), -1)),
+        laid_out(weights[:, None]),
+        ops.convert_to_tensor(np.int32(used)),
+    )

@@ -1,0 +1,129 @@
+"""Train several times from random weights and keep the lowest loss."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_nntrf import settings
+from keras_nntrf.training.network import Dense
+from keras_nntrf.training.problem import Problem
+from keras_nntrf.training.runs import Run, Runs
+
+# Gets the iteration, the lowest loss and that restart's weights. Returns True to stop.
+Observer = Callable[[int, float, list[Dense]], bool]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class TrainingResult:
+    """What happened in each restart of a training.
+
+    Attributes:
+        losses: The final loss of each restart, decay included. Infinite if it diverged.
+        best_restart: The index of the restart that was kept.
+        classes: The labels in the order of the network's outputs. None for regression.
+        decay: The weight decay that was used.
+        loss_curves: For each restart, its loss after each iteration.
+        iterations: For each restart, the number of iterations it ran.
+        stop_reasons: For each restart, `"iterations"` (it ran them all), `"negligible_loss"`,
+            `"converged"`, `"callback"` or `"diverged"`.
+    """
+
+    losses: np.ndarray
+    best_restart: int
+    classes: np.ndarray | None
+    decay: float
+    loss_curves: tuple[np.ndarray, ...] = dataclasses.field(repr=False)
+    iterations: tuple[int, ...]
+    stop_reasons: tuple[str, ...]
+
+
+def result_to_json(result: TrainingResult) -> dict[str, Any]:
+    return {
+        "losses": [loss if np.isfinite(loss) else None for loss in result.losses.tolist()],
+        "classes": None if result.classes is None else result.classes.tolist(),
+        "decay": result.decay,
+        "loss_curves": [curve.tolist() for curve in result.loss_curves],
+        "stop_reasons": list(result.stop_reasons),
+    }
+
+
+def result_from_json(saved: dict[str, Any]) -> TrainingResult:
+    losses = np.array([np.inf if loss is None else loss for loss in saved["losses"]])
+    return TrainingResult(
+        losses=losses,
+        best_restart=int(losses.argmin()),
+        classes=None if saved["classes"] is None else np.array(saved["classes"]),
+        decay=saved["decay"],
+        loss_curves=tuple(map(np.array, saved["loss_curves"])),
+        iterations=tuple(map(len, saved["loss_curves"])),
+        stop_reasons=tuple(saved["stop_reasons"]),
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """The settings of a training."""
+
+    iterations: int
+    restarts: int
+    decay: float | str
+    seed: int | None
+
+    @classmethod
+    def checked(cls, iterations: Any, restarts: Any, decay: Any, seed: Any) -> "Recipe":
+        return cls(
+            settings.count("iterations", iterations),
+            settings.count("restarts", restarts),
+            settings.amount_or_auto("decay", decay),
+            settings.seed(seed),
+        )
+
+
+def resolve_decay(decay: float | str, problem: Problem) -> float:
+    return 1.0 if decay == "auto" else float(decay)
+
+
+def best_run(losses: np.ndarray) -> int:
+    if not np.isfinite(losses).any():
+        raise FloatingPointError(
+            "Every restart diverged: the loss or its gradient is beyond float32. Use "
+            "`standardize=True`, and smaller sample weights or `decay`."
+        )
+    return int(losses.argmin())
+
+
+def train(
+    problem: Problem, recipe: Recipe, verbose: int = 0, observer: Observer | None = None
+) -> tuple[list[Dense], TrainingResult]:
+    """The weights of the best restart, and the record of all."""
+    decay, seed = resolve_decay(recipe.decay, problem), settings.draw_seed(recipe.seed)
+    runs = Runs(problem, [Run(problem.network, decay, seed, i) for i in range(recipe.restarts)])
+    bar = keras.utils.Progbar(
+        recipe.iterations, verbose=verbose, stateful_metrics=["loss"], unit_name="iteration"
+    )
+    stopped = done = False
+    while not done:
+        runs.advance(min(recipe.iterations, runs.iteration + (1 if observer else runs.stride)))
+        best = best_run(runs.losses)
+        loss = float(runs.losses[best])
+        reached = max(map(len, runs.curves)) - 1
+        if observer and reached == runs.iteration:
+            stopped = observer(reached, loss, runs.layers(best))
+        done = stopped or runs.finished or reached == recipe.iterations
+        bar.update(reached, [("loss", loss)], finalize=done)
+
+    reasons = runs.stop_reasons
+    if stopped and runs.iteration < recipe.iterations:
+        reasons = ["callback" if reason == "iterations" else reason for reason in reasons]
+    if diverged := reasons.count("diverged"):
+        message = f"{diverged} of {len(reasons)} restarts diverged and were dropped."
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    curves = tuple(np.array(curve[1:]) for curve in runs.curves)
+    result = TrainingResult(
+        runs.losses, best, problem.classes, decay, curves, tuple(map(len, curves)), tuple(reasons)
+    )
+    return runs.layers(best), result
