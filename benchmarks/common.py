@@ -42,15 +42,16 @@ def categorical_columns(data: Path, name: str) -> list[str]:
             with path.open(encoding="utf-8") as file:
                 for row in csv.DictReader(file):
                     if row["name"] == name:
-                        return [column for column in row["categorical_columns"].split("|") if column]
+                        return [
+                            column for column in row["categorical_columns"].split("|") if column
+                        ]
     return []
 
 
 def has_r(*packages: str) -> bool:
-    code = "; ".join(f"library({package})" for package in packages)
-    if shutil.which("Rscript"):
-        if subprocess.run(["Rscript", "-e", code], capture_output=True).returncode == 0:
-            return True
+    command = ["Rscript", "-e", "; ".join(f"library({package})" for package in packages)]
+    if shutil.which("Rscript") and subprocess.run(command, capture_output=True).returncode == 0:
+        return True
     print(f"Skipping R: Rscript with {' and '.join(packages)} was not found.")
     return False
 

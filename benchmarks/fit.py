@@ -103,7 +103,12 @@ def at_scale(rows: int) -> dict:
     before = megabytes("now")
     times = [timed(lambda: layer.adapt(x, y, verbose=0)) for _ in range(3)]
     peak = megabytes("peak")
-    return {"rows": rows, "seconds": min(times), "data_mb": x.nbytes / 2**20, "added_mb": peak - before}
+    return {
+        "rows": rows,
+        "seconds": min(times),
+        "data_mb": x.nbytes / 2**20,
+        "added_mb": peak - before,
+    }
 
 
 def many_calls() -> dict:
@@ -125,7 +130,13 @@ def recovery(rows: int, seeds: int) -> dict:
         layer.adapt(data[0], data[2], verbose=0)
         scores.append(accuracy(data, layer.kernel.numpy()))
     above = sum(score > 0.9 for score in scores)
-    return {"rows": rows, "seeds": seeds, "above_0.9": above, "mean": np.mean(scores), "min": min(scores)}
+    return {
+        "rows": rows,
+        "seeds": seeds,
+        "above_0.9": above,
+        "mean": np.mean(scores),
+        "min": min(scores),
+    }
 
 
 def main() -> None:

@@ -63,5 +63,5 @@ class TrainedLayer(FrozenLayer):
     @property
     def training_result(self) -> TrainingResult | None:
         """The record of the latest `adapt`. None if the weights did not come from one."""
-        saved = self.schema.facts.get("training") if self._is_adapted() else None
+        saved = self._known.facts.get("training") if self._is_adapted() else None
         return None if saved is None else result_from_json(saved)

@@ -1,0 +1,33 @@
+import hypothesis
+import keras
+import numpy as np
+import pytest
+from helpers import make_rows
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, max_examples=25, database=None
+)
+hypothesis.settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("tensorflow") and keras.backend.backend() != "tensorflow":
+        pytest.skip("needs the TensorFlow backend")
+
+
+@pytest.fixture
+def rows():
+    """Three classes in four columns. Tests share this shape, since each new one compiles."""
+    return make_rows()
+
+
+@pytest.fixture
+def mixed_policy():
+    keras.config.set_dtype_policy("mixed_float16")
+    yield
+    keras.config.set_dtype_policy("float32")
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)

@@ -1,0 +1,47 @@
+"""Runs the code in the README, the docs, the docstrings and the examples."""
+
+import doctest
+import importlib
+import pkgutil
+import re
+import runpy
+
+import pytest
+from helpers import ROOT
+
+import keras_nntrf
+
+pytestmark = pytest.mark.tensorflow
+
+BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def name(path):
+    return path.name
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(p.read_text("utf-8"))], ids=name)
+def test_page_runs(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(compile("\n".join(BLOCK.findall(page.read_text("utf-8"))), page.name, "exec"), {})
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name)
+def test_links_lead_somewhere(page):
+    for target in re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8")):
+        assert (page.parent / target).exists(), target
+
+
+@pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=name)
+def test_example_runs(script, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(str(script), run_name="__main__")
+    assert re.search(r"accuracy", capsys.readouterr().out)
+
+
+def test_docstring_examples():
+    modules = pkgutil.walk_packages(keras_nntrf.__path__, "keras_nntrf.")
+    results = [doctest.testmod(importlib.import_module(module.name)) for module in modules]
+    assert sum(result.attempted for result in results) > 0
+    assert sum(result.failed for result in results) == 0
