@@ -13,6 +13,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+import keras_nntrf as nntrf
+
 
 def parser(description: str | None) -> argparse.ArgumentParser:
     result = argparse.ArgumentParser(description=description)
@@ -33,6 +35,18 @@ def load(data: Path, name: str) -> tuple[pd.DataFrame, np.ndarray]:
     """A file's columns, and its last one as the labels."""
     frame = pd.read_csv(find(data, name))
     return frame.iloc[:, :-1], frame.iloc[:, -1].to_numpy()
+
+
+def doughnut(rows: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
+    return nntrf.datasets.make_doughnut(rows, num_noise=8, rotate=True, seed=seed)
+
+
+def load_or_make(data: Path, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """A numeric file, or the noisy rotated doughnut for a name like "doughnut-10000"."""
+    if name.startswith("doughnut-"):
+        return doughnut(int(name.removeprefix("doughnut-")))
+    frame, y = load(data, name)
+    return frame.to_numpy(float), y
 
 
 def categorical_columns(data: Path, name: str) -> list[str]:

@@ -7,7 +7,17 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from common import has_r, in_new_process, load, megabytes, parser, run_r, show, timed
+from common import (
+    doughnut,
+    has_r,
+    in_new_process,
+    load_or_make,
+    megabytes,
+    parser,
+    run_r,
+    show,
+    timed,
+)
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.model_selection import train_test_split
 from sklearn.neighbors import KNeighborsClassifier
@@ -19,10 +29,6 @@ import keras_nntrf as nntrf
 SIZES = {"sonar": 10, "vehicle": 10, "sat": 10, "dna": 10, "letter-26": 10}
 SIZES |= {"doughnut-10000": 5, "doughnut-100000": 5}
 Split = list[np.ndarray]
-
-
-def doughnut(rows: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
-    return nntrf.datasets.make_doughnut(rows, num_noise=8, rotate=True, seed=seed)
 
 
 def split(x: np.ndarray, y: np.ndarray, seed: int = 0) -> Split:
@@ -83,8 +89,7 @@ def against_peers(folder: Path, seeds: int) -> None:
     peers = [nnet, sklearn] if has_r("nnet") else [sklearn]
     rows = []
     for name, size in SIZES.items():
-        synthetic = name.startswith("doughnut")
-        data = split(*(doughnut(int(name.split("-")[1])) if synthetic else load(folder, name)))
+        data = split(*load_or_make(folder, name))
         rows.append({"set": name, "method": "ours", **in_new_process(ours, data, size, seeds)})
         for peer in peers:
             runs = pd.DataFrame([peer(data, size, seed) for seed in range(seeds)])

@@ -3,6 +3,7 @@
 import tempfile
 
 import keras
+import matplotlib.pyplot as plt
 import numpy as np
 import tensorflow as tf
 from sklearn.decomposition import PCA
@@ -18,10 +19,15 @@ layer = nntrf.NNTrfLayer(size=3, seed=0)
 layer.adapt(x_train, y_train)
 
 views = {"raw": np.asarray, "PCA": PCA(3).fit(x_train).transform, "NNTrfLayer": layer}
-for name, transform in views.items():
+figure, axes = plt.subplots(1, 3, figsize=(12, 3.6), layout="constrained")
+for ax, (name, transform) in zip(axes, views.items(), strict=True):
     knn = KNeighborsClassifier(1).fit(np.asarray(transform(x_train)), y_train)
     accuracy = knn.score(np.asarray(transform(x_test)), y_test)
     print(f"1-NN accuracy, {name}: {accuracy:.3f}")
+    nntrf.plots.embedding(transform(x_test), y_test, ax=ax)
+    ax.set_title(f"{name}: 1-NN accuracy {accuracy:.2f}")
+figure.savefig("doughnut.png", dpi=90)
+print("Wrote doughnut.png.")
 
 dataset = tf.data.Dataset.from_tensor_slices((x_test, y_test)).batch(256).map(layer)
 batch, labels = next(iter(dataset))

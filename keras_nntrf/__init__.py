@@ -1,10 +1,57 @@
 """Supervised dimensionality reduction for Keras."""
 
+import importlib as _importlib
+import typing as _typing
+
 from keras_nntrf import datasets
+from keras_nntrf.layers.knn import KNNLayer
 from keras_nntrf.layers.nntrf import NNTrfLayer
+from keras_nntrf.layers.table_encoder import TableEncoder
+from keras_nntrf.pipeline import adapt_pipeline, to_inputs
 from keras_nntrf.training.mlp import build_mlp, fit_with_restarts
 from keras_nntrf.training.restarts import TrainingResult
 
+# Registered on import, so that a stock tuner's saved model loads without KerasTuner.
+from keras_nntrf.tuning import trial_model as _trial_model  # noqa: F401
+
+if _typing.TYPE_CHECKING:
+    from keras_nntrf import plots as plots
+    from keras_nntrf.estimators import NNTrfTransformer
+    from keras_nntrf.tuning.hypermodel import NNTrfHyperModel
+    from keras_nntrf.tuning.tuner import NNTrfTuner
+
 __version__ = "0.1.0"
 
-__all__ = ["NNTrfLayer", "TrainingResult", "build_mlp", "datasets", "fit_with_restarts"]
+__all__ = [
+    "KNNLayer",
+    "NNTrfHyperModel",
+    "NNTrfLayer",
+    "NNTrfTransformer",
+    "NNTrfTuner",
+    "TableEncoder",
+    "TrainingResult",
+    "adapt_pipeline",
+    "build_mlp",
+    "datasets",
+    "fit_with_restarts",
+    "to_inputs",
+]
+
+# These import KerasTuner, scikit-learn or matplotlib, which most programs never need.
+_LAZY = {
+    "NNTrfHyperModel": "tuning.hypermodel",
+    "NNTrfTransformer": "estimators",
+    "NNTrfTuner": "tuning.tuner",
+    "plots": "plots",
+}
+
+
+def __getattr__(name: str) -> _typing.Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module = _importlib.import_module(f"{__name__}.{_LAZY[name]}")
+    return module if name == _LAZY[name] else getattr(module, name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "plots", "__version__"]

@@ -18,7 +18,7 @@ Tensor = Any
 Ops = Any  # `keras.ops`, or its stand-in from `ops_for`
 
 
-def _on_tensorflow() -> bool:
+def on_tensorflow() -> bool:
     return bool(keras.backend.backend() == "tensorflow")
 
 
@@ -59,7 +59,7 @@ class _TensorFlowProgram:
 
 def compile_function(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile a function of nested tensors with XLA, for the shapes of its first call."""
-    if _on_tensorflow():
+    if on_tensorflow():
         return _TensorFlowProgram(function)
     if keras.backend.backend() != "jax":
         raise RuntimeError(
@@ -83,7 +83,7 @@ def without_autograph(function: Any) -> Any:
 
 @functools.cache
 def has_accelerator() -> bool:
-    if _on_tensorflow():
+    if on_tensorflow():
         import tensorflow as tf
 
         return bool(tf.config.get_visible_devices("GPU"))
@@ -105,8 +105,28 @@ def is_tensor(value: Any) -> bool:
     )
 
 
+def is_symbolic(value: Any) -> bool:
+    """Whether `value` is being traced, so that it has no numbers to read."""
+    if _is_tf(value, "Tensor"):
+        return bool(sys.modules["tensorflow"].is_symbolic_tensor(value))
+    jax = sys.modules.get("jax")
+    return isinstance(value, keras.KerasTensor) or bool(jax and isinstance(value, jax.core.Tracer))
+
+
+def to_text_tensor(values: np.ndarray) -> Tensor:
+    import tensorflow as tf
+
+    return tf.constant(values, tf.string)
+
+
+def integers_as_text(values: Tensor) -> Tensor:
+    import tensorflow as tf
+
+    return tf.strings.as_string(values)
+
+
 def widest_float() -> str:
-    return "float64" if _on_tensorflow() else "float32"
+    return "float64" if on_tensorflow() else "float32"
 
 
 def to_tensor(values: np.ndarray) -> Tensor:
@@ -120,9 +140,7 @@ def is_sparse(value: Any) -> bool:
 
 def is_foreign_graph_tensor(value: Any) -> bool:
     """Whether `tf.data` is tracing `value` while Keras computes with another backend."""
-    if _on_tensorflow() or not _is_tf(value, "Tensor"):
-        return False
-    return bool(sys.modules["tensorflow"].is_symbolic_tensor(value))
+    return not on_tensorflow() and _is_tf(value, "Tensor") and is_symbolic(value)
 
 
 def ops_for(value: Any) -> Ops:
@@ -135,7 +153,17 @@ def _tensorflow_ops() -> Ops:
     import tensorflow as tf
 
     return types.SimpleNamespace(
+        arange=tf.range,
         cast=tf.cast,
+        equal=tf.equal,
+        map=tf.map_fn,
+        maximum=tf.maximum,
+        minimum=tf.minimum,
+        sum=tf.reduce_sum,
+        take=tf.gather,
+        top_k=tf.math.top_k,
+        transpose=tf.transpose,
+        zeros=tf.zeros,
         concatenate=tf.concat,
         convert_to_tensor=tf.convert_to_tensor,
         expand_dims=tf.expand_dims,
@@ -152,7 +180,7 @@ def _tensorflow_ops() -> Ops:
 def holds_nan(variable: keras.Variable) -> bool | None:
     """Whether a weight is NaN now; None while a trace hides its value."""
     value = variable.value
-    if not _on_tensorflow():
+    if not on_tensorflow():
         import jax
 
         return None if isinstance(value, jax.core.Tracer) else bool(np.isnan(value).any())
@@ -169,7 +197,7 @@ def refuse_nan(variable: keras.Variable, x: Tensor, message: str) -> None:
 
     Keras infers the shapes of a subclassed parent by tracing it before its weights are loaded.
     """
-    if _on_tensorflow():
+    if on_tensorflow():
         import tensorflow as tf
 
         if holds_nan(variable):

@@ -1,3 +1,5 @@
+import sys
+
 import hypothesis
 import keras
 import numpy as np
@@ -31,3 +33,10 @@ def mixed_policy():
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture(autouse=True)
+def close_figures():
+    yield
+    if pyplot := sys.modules.get("matplotlib.pyplot"):
+        pyplot.close("all")

@@ -5,6 +5,7 @@ import textwrap
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 
 ROOT = Path(__file__).parent.parent
 
@@ -48,3 +49,20 @@ def run_python(code, *args, cwd=None, **environment):
     )
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
     return done.stdout
+
+
+def make_table(num_rows=120, seed=0):
+    """Mixed columns with gaps and awkward names. The label follows the colour and the age."""
+    rng = np.random.default_rng(seed)
+    frame = pd.DataFrame(
+        {
+            "Age": rng.integers(18, 80, num_rows),
+            "año/colour": rng.choice(np.array(["red", "green", "blüe", None]), num_rows),
+            "net income": rng.normal(3000, 900, num_rows).round(),
+            "class": rng.random(num_rows) < 0.5,
+            "区": rng.choice([10, 20, 30], num_rows),
+        }
+    )
+    frame.loc[::9, "net income"] = np.nan
+    y = np.where((frame["año/colour"] == "red") | (frame["Age"] > 65), "yes", "no")
+    return frame, y

@@ -21,6 +21,7 @@ LAYERS = {
     "nntrf_rescaled": lambda **kw: nntrf.NNTrfLayer(
         2, sigmoid=True, rescale_output=True, **QUICK, **kw
     ),
+    "knn": lambda **kw: nntrf.KNNLayer(3, **kw),
 }
 
 
@@ -164,6 +165,8 @@ def test_adapting_again_starts_afresh(make, layer):
 
 
 def test_weights_count_as_repeated_rows(make, rng):
+    if isinstance(make(), nntrf.KNNLayer):
+        pytest.skip("a weighted row is still one neighbour")
     counts = rng.integers(0, 3, size=120)
     weighted = adapted(make(), X, Y, sample_weight=counts)
     close(weighted(X), adapted(make(), X.repeat(counts, 0), Y.repeat(counts))(X), 5e-3)

@@ -9,7 +9,14 @@ pytestmark = pytest.mark.tensorflow  # on JAX these files are being run already
 def test_the_contract_holds_on_jax():
     pytest.importorskip("jax")
     code = "import sys, pytest; sys.exit(pytest.main(sys.argv[1:]))"
-    arguments = ["-q", "-p", "no:cacheprovider", "tests/test_contract.py", "-k", "not float64"]
+    arguments = [
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        "tests/test_contract.py",
+        "tests/test_pipeline.py",
+        "tests/test_table_encoder.py",
+    ]
     assert " passed" in run_python(code, *arguments, cwd=ROOT, KERAS_BACKEND="jax")
 
 

@@ -75,6 +75,8 @@ def to_array(value: Any, what: str) -> np.ndarray:
 
 
 def read_column(name: str, source: Any) -> Column:
+    if isinstance(source, Column):
+        return source
     series = nw.from_native(source, series_only=True, pass_through=True)
     categorical = False
     if isinstance(series, nw.Series):
@@ -139,3 +141,11 @@ def read_columns(parts: Mapping[str, Any]) -> list[Column]:
                 f"{columns[0].values.shape} and {column.name!r} has {column.values.shape}."
             )
     return columns
+
+
+def require_rows(columns: Sequence[Column]) -> tuple[int, ...]:
+    """The shape of columns that must be flat and not empty."""
+    shape = columns[0].values.shape
+    if len(shape) != 1 or shape[0] == 0:
+        raise ValueError(f"`x` has no rows of single values: its columns have shape {shape}.")
+    return shape

@@ -17,6 +17,7 @@ class Features:
 
     values: np.ndarray
     names: tuple[str, ...] | None = None
+    sources: tuple[str, ...] | None = None  # the table column behind each, after an encoder
 
     def labels(self, mask: np.ndarray) -> str:
         """The flagged columns, for a message."""
@@ -33,7 +34,7 @@ def read_features(x: Any, names: Sequence[str] | None = None) -> Features:
     else:
         parts = columns.pick(parts, names) if names else parts
         features = Features(_stack(columns.read_columns(parts)), tuple(parts))
-    _refuse_huge(features)
+    refuse_huge(features)
     return features
 
 
@@ -54,7 +55,7 @@ def _read_array(x: Any) -> np.ndarray:
 def _stack(read: list[columns.Column]) -> np.ndarray:
     advice = {
         "date": "hold dates or times. Turn them into numbers, such as days since a start",
-        "text": "hold text. Encode them as numbers first",
+        "text": "hold text. Put a `TableEncoder` first, for example with `adapt_pipeline`",
         "mixed": "hold values that are not real numbers. Convert or drop them",
     }
     problems = [
@@ -67,7 +68,7 @@ def _stack(read: list[columns.Column]) -> np.ndarray:
     return np.stack([column.numbers() for column in read], axis=-1)
 
 
-def _refuse_huge(features: Features) -> None:
+def refuse_huge(features: Features) -> None:
     values = features.values
     if values.size == 0:
         return

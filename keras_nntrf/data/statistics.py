@@ -69,6 +69,10 @@ class Scaling:
             )
         return scaling
 
+    def centering(self) -> "Scaling":
+        """The scaling that only subtracts the mean."""
+        return Scaling(self.mean, self.varies.astype(float))
+
     @property
     def varies(self) -> np.ndarray:
         return self.spread > 0

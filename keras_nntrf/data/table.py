@@ -39,6 +39,21 @@ class Table:
         )
 
 
+def read_matrix(x: Any) -> tuple[Features, tuple[int, ...]]:
+    """`x` as rows and columns, and the shape that its rows had."""
+    features = read_features(x)
+    shape = features.values.shape
+    if 0 in shape:
+        raise ValueError(f"`x` has no {'columns' if shape[0] else 'rows'}: its shape is {shape}.")
+    if len(shape) < 2:
+        raise ValueError(
+            f"`x` must have shape (rows, columns). Received: {shape}. "
+            "For a single column, use `x.reshape(-1, 1)`."
+        )
+    matrix = features.values.reshape(-1, shape[-1])
+    return dataclasses.replace(features, values=matrix), shape[:-1]
+
+
 def read_table(
     x: Any,
     y: Any = None,
@@ -51,19 +66,10 @@ def read_table(
 ) -> Table:
     """Read what `adapt` was given. With `task=None`, labels serve only `class_weight`."""
     x, y, sample_weight = read_source(x, y, sample_weight, steps, memory_budget)
-    features = read_features(x)
-    shape = features.values.shape
-    if 0 in shape:
-        raise ValueError(f"`x` has no {'columns' if shape[0] else 'rows'}: its shape is {shape}.")
-    if len(shape) < 2:
-        raise ValueError(
-            f"`x` must have shape (rows, columns). Received: {shape}. "
-            "For a single column, use `x.reshape(-1, 1)`."
-        )
-    features = dataclasses.replace(features, values=features.values.reshape(-1, shape[-1]))
+    features, row_shape = read_matrix(x)
     targets = None
     if task is not None or class_weight is not None:
-        targets = read_targets(y, task or "auto", shape[:-1])
+        targets = read_targets(y, task or "auto", row_shape)
     weights = read_weights(sample_weight, class_weight, targets, len(features.values))
     table = Table(features, targets if task else None, weights)
     if not weights.all():

@@ -10,7 +10,8 @@ import pandas as pd
 from keras_nntrf import backend, settings
 from keras_nntrf.backend import Ops, Tensor
 from keras_nntrf.data import columns
-from keras_nntrf.data.features import read_features
+from keras_nntrf.data.features import Features, read_features
+from keras_nntrf.data.statistics import row_chunks
 from keras_nntrf.data.table import Table, read_table
 from keras_nntrf.layers.schema import Learned, Schema
 
@@ -99,11 +100,17 @@ class FrozenLayer(keras.Layer):
         shapes = {name: value.shape for name, value in values.items()}
         names = None if names is None else tuple(names)
         schema = Schema(num_features, learned.num_outputs, shapes, names, learned.facts)
+        self._check_replaceable(schema)
+        self._install(schema, values)
+
+    def _check_replaceable(self, schema: Schema) -> None:
+        if self._schema is not None and not schema.same_shapes(self._schema):
+            raise self._reshaping_error(schema.describe())
+
+    def _install(self, schema: Schema, values: Mapping[str, np.ndarray]) -> None:
         if self._schema is None:
             self._schema = schema
-            self.build((None, num_features))
-        elif not schema.same_shapes(self._schema):
-            raise self._reshaping_error(schema.describe())
+            self.build((None, schema.num_features))
         before, old_schema = self._values(), self._schema
         try:
             self._assign(values, schema)
@@ -148,6 +155,27 @@ class FrozenLayer(keras.Layer):
         if not self._is_adapted():
             raise ValueError(self._unadapted_message())
         return self._known
+
+    def _fresh(self, **changes: Any) -> Self:
+        """An unadapted layer with the same settings."""
+        return type(self)(
+            **{**self._settings(), **changes}, name=self.name, dtype=self.dtype_policy
+        )
+
+    def _forward(self, x: Any) -> Features:
+        """The outputs for data in memory, as the next layer's `adapt` takes them."""
+        values = read_features(x, self._require_adapted().names).values
+        chunks = row_chunks(len(values), values[0].size, cells=2**22)
+        return Features(np.concatenate([self(values[rows]) for rows in chunks]))
+
+    def _model_inputs(self) -> Any:
+        return keras.Input((self._known.num_features,), name="features", dtype=self.dtype)
+
+    def _as_model_input(self, x: Any) -> Any:
+        matrix = self._to_tensors(x)
+        self._check_width(matrix.shape, self._known.num_features)
+        matrix = backend.ops_for(matrix).cast(matrix, self.dtype)
+        return matrix if backend.is_symbolic(matrix) else np.asarray(matrix)
 
     def build(self, input_shape: Any) -> None:
         if self._schema is None:
@@ -268,9 +296,7 @@ def _join_columns(parts: Mapping[str, Tensor], dtype: str) -> Tensor:
     """Tensors of shape `(...)` or `(..., 1)` as the columns of one."""
     dtypes = {name: keras.backend.standardize_dtype(part.dtype) for name, part in parts.items()}
     if text := [name for name, given in dtypes.items() if given == "string"]:
-        raise ValueError(
-            f"Columns {columns.listing(text)} hold text. Encode them as numbers first."
-        )
+        raise ValueError(f"Columns {columns.listing(text)} hold text. Put a `TableEncoder` first.")
     if any(given.endswith("64") for given in dtypes.values()):
         dtype = backend.widest_float()
     ops = backend.ops_for(next(iter(parts.values())))

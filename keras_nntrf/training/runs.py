@@ -60,16 +60,21 @@ def _stack_size(network: Network, members: int) -> int:
     return -(-members // stacks)
 
 
+def blocks_of(problem: Problem) -> Blocks:
+    table = problem.table
+    return to_blocks(problem.network, table.x, problem.scaling, problem.y, table.weights)
+
+
 class Runs:
     """The runs' progress. Networks narrower than the problem's train in it, with idle units."""
 
-    def __init__(self, problem: Problem, runs: Sequence[Run]) -> None:
+    def __init__(self, problem: Problem, runs: Sequence[Run], blocks: Blocks | None = None) -> None:
         frame, scaling = problem.network, problem.scaling
         x, weights = problem.table.x, problem.table.weights
         self.runs = runs
         self.iteration = 0
         self.curves: list[list[float]] = [[] for _ in runs]  # from the starting loss on
-        self._blocks = to_blocks(frame, x, scaling, problem.y, weights)
+        self._blocks = blocks_of(problem) if blocks is None else blocks
         self._negligible = np.float32(_NEGLIGIBLE_LOSS * min(1.0, weights.max()))
         self._positions = [run.network.positions_in(frame) for run in runs]
         work = len(x) * frame.num_parameters * len(runs)

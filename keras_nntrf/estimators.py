@@ -1,0 +1,98 @@
+"""`NNTrfLayer` as a scikit-learn transformer."""
+
+import numbers
+import types
+from typing import Any, Self
+
+import numpy as np
+import scipy.special
+from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils import Tags, check_random_state
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from keras_nntrf.data import columns
+from keras_nntrf.data.features import Features, read_features
+from keras_nntrf.layers.nntrf import NNTrfLayer
+
+_ARRAY_RULES: dict[str, Any] = {"dtype": [np.float64, np.float32], "ensure_all_finite": "allow-nan"}
+_NUMPY_OPS = types.SimpleNamespace(
+    cast=np.asarray, isnan=np.isnan, matmul=np.matmul, sigmoid=scipy.special.expit, where=np.where
+)
+
+
+class NNTrfTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+    """Supervised dimensionality reduction for scikit-learn's pipelines and searches.
+
+    The settings are those of `NNTrfLayer`, with `random_state` for `seed`.
+
+    Attributes:
+        layer_: The adapted `NNTrfLayer`, ready for a Keras model.
+
+    Example:
+
+    >>> import keras_nntrf as nntrf
+    >>> x, y = nntrf.datasets.make_doughnut(500, num_noise=8, seed=0)
+    >>> nntrf.NNTrfTransformer(3, random_state=0).fit_transform(x, y).shape
+    (500, 3)
+    """
+
+    def __init__(
+        self,
+        size: int | None = None,
+        *,
+        sigmoid: bool = False,
+        iterations: int = 100,
+        restarts: int = 5,
+        decay: float | str = "auto",
+        standardize: bool = True,
+        rescale_output: bool = False,
+        task: str = "auto",
+        random_state: int | np.random.RandomState | None = None,
+    ) -> None:
+        self.size = size
+        self.sigmoid = sigmoid
+        self.iterations = iterations
+        self.restarts = restarts
+        self.decay = decay
+        self.standardize = standardize
+        self.rescale_output = rescale_output
+        self.task = task
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Adapt a new layer. If this fails, the transformer stays as it was."""
+        settings = self.get_params(deep=False)
+        seed = settings.pop("random_state")
+        if not isinstance(seed, numbers.Integral):
+            seed = check_random_state(seed).randint(2**31 - 1)
+        layer = NNTrfLayer(**settings, seed=int(seed))
+        before = dict(vars(self))
+        try:
+            if columns.named_parts(X) is not None:
+                read_features(X)  # names the text and date columns, which scikit-learn would not
+            values = validate_data(self, X, None if y is None else "no_validation", **_ARRAY_RULES)
+            names = getattr(self, "feature_names_in_", None)
+            features = Features(values, None if names is None else tuple(names))
+            layer.adapt(features, y, sample_weight=sample_weight, verbose=0)
+        except BaseException:
+            self.__dict__ = before
+            raise
+        self.layer_ = layer
+        self._n_features_out = layer.kernel.shape[1]
+        return self
+
+    def transform(self, X: Any) -> np.ndarray:
+        """The layer's outputs."""
+        check_is_fitted(self)
+        x = validate_data(self, X, reset=False, **_ARRAY_RULES)
+        # In float64, so that a row's result does not depend on the rows around it.
+        weights = {name: v.astype(np.float64) for name, v in self.layer_._values().items()}
+        return self.layer_._transform(_NUMPY_OPS, weights, x).astype(x.dtype)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        tags.target_tags.required = True
+        tags.target_tags.multi_output = True
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags

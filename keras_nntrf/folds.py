@@ -1,0 +1,121 @@
+"""Splitting labelled rows for cross-validation."""
+
+import dataclasses
+import numbers
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import sklearn.model_selection as selection
+
+from keras_nntrf import settings
+from keras_nntrf.data import columns
+from keras_nntrf.data.features import Features, read_features
+from keras_nntrf.data.samples import Samples
+from keras_nntrf.data.targets import Targets
+from keras_nntrf.layers.table_encoder import TableEncoder
+
+Split = tuple[np.ndarray, np.ndarray]
+
+
+def checked_cv(cv: Any) -> Any:
+    if isinstance(cv, numbers.Integral):
+        return settings.count("cv", cv, minimum=2)
+    if hasattr(cv, "get_n_splits"):
+        return cv
+    pairs = list(cv) if isinstance(cv, Iterable) and not isinstance(cv, str) else []
+    if not pairs or not all(hasattr(pair, "__len__") and len(pair) == 2 for pair in pairs):
+        raise ValueError(
+            "`cv` must be a number of folds, a scikit-learn splitter, or a list of "
+            f"(training indices, validation indices). Received: {cv!r}"
+        )
+    return pairs
+
+
+def checked_encoder(encoder: Any) -> TableEncoder | None:
+    if encoder is not None and not isinstance(encoder, TableEncoder):
+        raise ValueError(f"`encoder` must be a `TableEncoder` or None. Received: {encoder!r}")
+    return encoder
+
+
+def split(cv: Any, samples: Samples, groups: Any, seed: int) -> list[Split]:
+    """Training and validation indices, without the rows of zero weight."""
+    targets = samples.targets
+    if groups is not None:
+        column = columns.read_column("groups", groups)
+        if column.values.shape != (len(samples),):
+            raise ValueError(
+                f"`groups` needs one value for each of the {len(samples)} rows. "
+                f"Received shape {column.values.shape}."
+            )
+        groups = column.values
+    if isinstance(cv, int):
+        cv = _default_splitter(cv, targets, groups is not None, seed)
+    if not isinstance(cv, list):
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The least populated class")
+            cv = list(cv.split(np.empty((len(samples), 0)), targets.values, groups))
+    splits = [(_indices(train, samples), _indices(test, samples)) for train, test in cv]
+    if any(np.isin(test, train).any() for train, test in splits):
+        raise ValueError("`cv` has a fold that trains on rows it is validated on.")
+    return splits
+
+
+def _default_splitter(folds: int, targets: Targets, grouped: bool, seed: int) -> Any:
+    if targets.classes is None:
+        kind = selection.GroupKFold if grouped else selection.KFold
+    else:
+        kind = selection.StratifiedGroupKFold if grouped else selection.StratifiedKFold
+        counts = np.bincount(targets.values, minlength=targets.width)
+        if (rare := (counts > 0) & (counts < folds)).any():
+            warnings.warn(
+                f"Classes {columns.listing(targets.classes[rare])} have fewer rows than the "
+                f"{folds} folds, so some folds lack them. Merge them, or use fewer folds.",
+                stacklevel=2,
+            )
+    return kind(folds, shuffle=True, random_state=seed % 2**32)
+
+
+def _indices(given: Any, samples: Samples) -> np.ndarray:
+    rows = np.asarray(given)
+    if rows.dtype == bool and rows.shape == (len(samples),):
+        rows = np.flatnonzero(rows)
+    valid = (
+        rows.ndim == 1 and rows.dtype.kind in "iu" and ((rows >= 0) & (rows < len(samples))).all()
+    )
+    if not valid or not samples.weights[rows].any():
+        raise ValueError(
+            f"Each side of a fold in `cv` needs row indices from 0 to {len(samples) - 1}, some "
+            f"with a positive weight. Received: {rows}"
+        )
+    return rows[samples.weights[rows] > 0].astype(np.int64)
+
+
+def vetted_encoder(encoder: TableEncoder | None, samples: Samples) -> TableEncoder | None:
+    """An encoder adapted on all rows, which refuses bad columns before anything is trained."""
+    if encoder is None and isinstance(samples.x, Features):
+        return None
+    vetted = TableEncoder() if encoder is None else encoder._fresh()
+    vetted.adapt(samples.x, sample_weight=samples.weights)
+    return vetted
+
+
+def encode_fold(
+    vetted: TableEncoder | None, train: Samples, test: Samples
+) -> tuple[Samples, Samples]:
+    """Both sides as matrices, with the categories learned from the training side alone."""
+    if vetted is None:
+        return train, test
+    # The columns passed the checks whole, and a part of them must not be judged again.
+    categorical = [name for name, e in vetted._encodings().items() if e.kind != "number"]
+    encoder = vetted._fresh(categorical=categorical)
+    encoder.adapt(train.x)
+    return (
+        dataclasses.replace(train, x=encoder._forward(train.x)),
+        dataclasses.replace(test, x=encoder._forward(test.x)),
+    )
+
+
+def matrix(samples: Samples) -> np.ndarray:
+    return read_features(samples.x).values

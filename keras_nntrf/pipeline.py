@@ -1,0 +1,182 @@
+"""Several layers adapted in turn, as one Keras model."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+from keras_nntrf import backend
+from keras_nntrf.data import columns
+from keras_nntrf.data.sources import read_source
+from keras_nntrf.layers.base import FrozenLayer
+from keras_nntrf.layers.table_encoder import TableEncoder
+from keras_nntrf.layers.trained import TrainedLayer
+
+_TRAINING_ONLY = ("callbacks", "memory_budget")
+
+
+@keras.saving.register_keras_serializable(package="keras_nntrf")
+class Pipeline(keras.Model):
+    """A functional model of frozen layers, which also takes frames by their columns' names."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+
+    @backend.without_autograph
+    def __call__(self, inputs: Any, *labels: Any, **kwargs: Any) -> Any:
+        if backend.is_tensor(inputs) and not backend.is_foreign_graph_tensor(inputs):
+            # As a matrix it may lack the batch axis, which the layers allow and Keras does not.
+            direct = len(inputs.shape) != 2
+        else:
+            direct = not any(isinstance(x, keras.KerasTensor) for x in _leaves(inputs))
+        if direct:
+            outputs = inputs["features"] if _is_wrapped(inputs, self) else inputs
+            for layer in steps_of(self):
+                outputs = layer(outputs)
+        else:
+            outputs = super().__call__(inputs, **kwargs)
+        return (outputs, *labels) if labels else outputs
+
+    def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        if columns.named_parts(x) is not None and not _is_wrapped(x, self):
+            x = to_inputs(x, self)
+        return super().predict(x, *args, **kwargs)
+
+    def export(
+        self, filepath: Any, format: str = "tf_saved_model", *args: Any, **kwargs: Any
+    ) -> Any:
+        # These exports would succeed, and write a file that does not run.
+        if format != "tf_saved_model" and _takes_text(steps_of(self)[0]):
+            raise ValueError(
+                f"Format {format!r} cannot hold the `TableEncoder`'s text lookups. Export a "
+                "SavedModel, or a model of the layers after the encoder."
+            )
+        return super().export(filepath, format, *args, **kwargs)
+
+
+def _leaves(inputs: Any) -> list[Any]:
+    return list(inputs.values()) if isinstance(inputs, dict) else [inputs]
+
+
+def _is_wrapped(x: Any, model: keras.Model) -> bool:
+    """Whether `x` is a matrix under its input's name, as Keras allows."""
+    first = steps_of(model)[0]
+    if not isinstance(x, dict) or list(x) != ["features"] or isinstance(first, TableEncoder):
+        return False
+    return first._known.names != ("features",)
+
+
+def steps_of(model: Any) -> list[FrozenLayer]:
+    """This package's layers in a model, in order."""
+    if isinstance(model, FrozenLayer):
+        return [model]
+    return [step for layer in getattr(model, "layers", ()) for step in steps_of(layer)]
+
+
+def _takes_text(first: FrozenLayer) -> bool:
+    encodings = first._encodings().values() if isinstance(first, TableEncoder) else ()
+    return any(encoding.kind == "text" for encoding in encodings)
+
+
+def require_servable(first: FrozenLayer) -> None:
+    if _takes_text(first) and not backend.on_tensorflow():
+        raise ValueError(
+            "Text can enter a model on the TensorFlow backend only. On this one, apply the "
+            "`TableEncoder` first, directly or with `dataset.map`, and go on from its outputs."
+        )
+
+
+def assemble(layers: Sequence[FrozenLayer]) -> keras.Model:
+    """Adapted layers as one model."""
+    outputs = inputs = layers[0]._model_inputs()
+    for layer in layers:
+        outputs = layer(outputs)
+    model = Pipeline(inputs=inputs, outputs=outputs, dtype=layers[0].dtype)
+    # ONNX export refuses a model that was never called.
+    keras.Model.__call__(model, inputs)
+    return model
+
+
+def adapt_pipeline(
+    layers: Sequence[FrozenLayer], x: Any, y: Any = None, **adapt_kwargs: Any
+) -> keras.Model:
+    """Adapt each layer on the output of the one before, and join them in a model.
+
+    If any of them fails, all stay as they were.
+
+    Args:
+        layers: Layers of this package. A `TableEncoder` can only come first.
+        x, y: As for `adapt`. A dataset is read once.
+        **adapt_kwargs: `adapt`'s keywords, each passed to the layers that take it.
+
+    Returns:
+        A `keras.Model` with one input per column after a `TableEncoder`, and otherwise one matrix
+        named `"features"`.
+
+    Example:
+
+    >>> import keras_nntrf as nntrf
+    >>> x, y = nntrf.datasets.make_doughnut(500, seed=0)
+    >>> layers = [nntrf.NNTrfLayer(4, seed=0), nntrf.KNNLayer(5)]
+    >>> nntrf.adapt_pipeline(layers, x, y, verbose=0).output_shape
+    (None, 2)
+    """
+    layers = _checked(layers)
+    x, y, adapt_kwargs["sample_weight"] = read_source(
+        x,
+        y,
+        adapt_kwargs.get("sample_weight"),
+        adapt_kwargs.pop("steps", None),
+        adapt_kwargs.get("memory_budget"),
+    )
+    trials = [layer._fresh() for layer in layers]
+    adapt_in_turn(trials, x, y, **adapt_kwargs)
+    require_servable(trials[0])
+    for layer, trial in zip(layers, trials, strict=True):
+        layer._check_replaceable(trial._known)
+    for layer, trial in zip(layers, trials, strict=True):
+        layer._install(trial._known, trial._values())
+    return assemble(layers)
+
+
+def adapt_in_turn(layers: Sequence[FrozenLayer], x: Any, y: Any, **options: Any) -> None:
+    common = {key: value for key, value in options.items() if key not in _TRAINING_ONLY}
+    for layer in layers:
+        layer.adapt(x, y, **(options if isinstance(layer, TrainedLayer) else common))
+        if layer is not layers[-1]:
+            x = layer._forward(x)
+
+
+def _checked(layers: Any) -> list[FrozenLayer]:
+    if not isinstance(layers, list | tuple) or not layers:
+        raise ValueError(f"`layers` must be a list of at least one layer. Received: {layers!r}")
+    for layer in layers:
+        if not isinstance(layer, FrozenLayer):
+            raise ValueError(
+                f"`layers` takes layers of keras_nntrf only. Received: {layer!r}. Add other "
+                "layers around the returned model."
+            )
+    if any(isinstance(layer, TableEncoder) for layer in layers[1:]):
+        raise ValueError("A `TableEncoder` can only be the first layer.")
+    if len({layer.name for layer in layers}) < len(layers):
+        raise ValueError("A layer, or a layer's name, occurs twice in `layers`.")
+    return list(layers)
+
+
+def to_inputs(frame: Any, model: keras.Model) -> Any:
+    """Pick a frame's columns by name, in the form that `model` and its SavedModel take.
+
+    Keras's own `predict` drops a frame's names, so it would misread reordered columns.
+
+    Args:
+        frame: A pandas or polars frame, or a dict of columns. Other columns are ignored.
+        model: A model that starts with a layer of this package.
+
+    Returns:
+        After a `TableEncoder`, a dict from signature name to a `(rows, 1)` column of strings or
+        floats. Otherwise one float matrix.
+    """
+    steps = steps_of(model)
+    if not steps:
+        raise ValueError("`model` has no layer of keras_nntrf, so its columns' names are unknown.")
+    return steps[0]._as_model_input(frame)

@@ -1,0 +1,95 @@
+"""Scores by scikit-learn's names, all to be maximised.
+
+A search scores thousands of small predictions, where scikit-learn's input checks would cost more
+than the training.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+import sklearn.metrics
+
+from keras_nntrf import settings
+
+# Gets class indices or targets, one column of predictions per class or target, and row weights.
+Scorer = Callable[[np.ndarray, np.ndarray, np.ndarray], float]
+
+
+def _totals(y: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> list[np.ndarray]:
+    """Per class, the weight that is right, that belongs to it, and that is predicted as it."""
+    predicted, width = scores.argmax(axis=1), max(scores.shape[1], y.max() + 1)
+    pairs = ((y, weights * (predicted == y)), (y, weights), (predicted, weights))
+    return [np.bincount(labels, mass, width) for labels, mass in pairs]
+
+
+def _accuracy(y: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> float:
+    return float(weights[scores.argmax(axis=1) == y].sum() / weights.sum())
+
+
+def _balanced_accuracy(y: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> float:
+    right, actual, _ = _totals(y, scores, weights)
+    return float(np.mean(right[actual > 0] / actual[actual > 0]))
+
+
+def _f1_macro(y: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> float:
+    right, actual, predicted = _totals(y, scores, weights)
+    either = actual + predicted
+    return float(np.mean(2 * right[either > 0] / either[either > 0]))
+
+
+def _roc_auc(y: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> float:
+    """Each class against the rest, averaged over the classes that occur."""
+    present = np.unique(y)
+    if len(present) < 2:
+        raise ValueError("ROC AUC needs two classes among the validation rows of every fold.")
+    areas = [
+        sklearn.metrics.roc_auc_score(y == label, scores[:, label], sample_weight=weights)
+        if label < scores.shape[1]
+        else 0.5
+        for label in (present[1:] if scores.shape[1] == len(present) == 2 else present)
+    ]
+    return float(np.mean(areas))
+
+
+def _mean_square(errors: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    return (errors**2 * weights[:, None]).sum(axis=0) / weights.sum()
+
+
+def _r2(y: np.ndarray, predicted: np.ndarray, weights: np.ndarray) -> float:
+    if len(y) < 2:
+        raise ValueError("R² needs two validation rows in every fold. Use fewer folds, or RMSE.")
+    left = _mean_square(y - predicted, weights)
+    total = _mean_square(y - np.average(y, axis=0, weights=weights), weights)
+    return float(np.mean(1 - np.divide(left, total, out=np.sign(left), where=total > 0)))
+
+
+def _negative_rmse(y: np.ndarray, predicted: np.ndarray, weights: np.ndarray) -> float:
+    return -float(np.mean(np.sqrt(_mean_square(y - predicted, weights))))
+
+
+_SCORERS: dict[str, dict[str, Scorer]] = {
+    "classification": {
+        "accuracy": _accuracy,
+        "balanced_accuracy": _balanced_accuracy,
+        "f1_macro": _f1_macro,
+        "roc_auc": _roc_auc,
+        "roc_auc_ovr": _roc_auc,
+    },
+    "regression": {"r2": _r2, "neg_root_mean_squared_error": _negative_rmse},
+}
+
+
+def checked_name(scoring: str | None) -> str | None:
+    names = tuple(name for scorers in _SCORERS.values() for name in scorers)
+    return None if scoring is None else settings.choice("scoring", scoring, names)
+
+
+def scorer(scoring: str | None, task: str) -> tuple[str, Scorer]:
+    """The named score, or the task's default."""
+    name = scoring or next(iter(_SCORERS[task]))
+    if name not in _SCORERS[task]:
+        raise ValueError(
+            f"`scoring={name!r}` does not apply to {task}. Use one of {tuple(_SCORERS[task])}, "
+            "or pass `task=`."
+        )
+    return name, _SCORERS[task][name]

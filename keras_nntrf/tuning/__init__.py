@@ -1,0 +1,1 @@
+"""Searching the layer's settings with KerasTuner."""

@@ -1,0 +1,185 @@
+"""The search space and its objective, for `NNTrfTuner` and for KerasTuner's stock tuners."""
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
+
+import keras
+import keras_tuner
+
+from keras_nntrf import folds, settings
+from keras_nntrf import scoring as scores
+from keras_nntrf.data.samples import read_samples
+from keras_nntrf.layers.base import FrozenLayer
+from keras_nntrf.layers.knn import KNNLayer
+from keras_nntrf.layers.nntrf import NNTrfLayer
+from keras_nntrf.layers.table_encoder import TableEncoder
+from keras_nntrf.pipeline import adapt_in_turn, assemble
+from keras_nntrf.tuning.objective import Protocol
+from keras_nntrf.tuning.space import Setting, Space
+from keras_nntrf.tuning.study import Study
+from keras_nntrf.tuning.trial_model import TrialModel
+
+PAPER_GRID: dict[str, Any] = {
+    "size": tuple(range(1, 11)),
+    "iterations": (10, 50, *range(100, 1001, 100)),
+    "sigmoid": (False, True),
+    "k": tuple(range(1, 11)),
+    "decay": 0.0,
+}
+
+
+class NNTrfHyperModel(keras_tuner.HyperModel):
+    """`NNTrfLayer`'s settings, scored by the cross-validated KNN on its outputs.
+
+    A trial is one `size`, `iterations`, `sigmoid` and `decay`. It scores every `k` and keeps the
+    best. Everything is learned inside the fold.
+
+    Args:
+        size, iterations, sigmoid, decay: One value or several, as in `NNTrfLayer`.
+        k: One number of neighbours or several.
+        restarts, standardize, task: As in `NNTrfLayer`.
+        encoder: A `TableEncoder` whose settings to use. By default, a table with text or
+            categorical columns gets a plain one.
+        cv: A number of shuffled folds (stratified for classes), a scikit-learn splitter, or a
+            list of (training indices, validation indices).
+        scoring: `"accuracy"` (the default for classes), `"balanced_accuracy"`, `"f1_macro"`,
+            `"roc_auc"`, `"r2"` (the default for regression) or `"neg_root_mean_squared_error"`.
+        seed: An integer that fixes the folds and the starting weights.
+    """
+
+    def __init__(
+        self,
+        *,
+        size: int | Iterable[int] = PAPER_GRID["size"],
+        iterations: int | Iterable[int] = PAPER_GRID["iterations"],
+        sigmoid: bool | Iterable[bool] = PAPER_GRID["sigmoid"],
+        k: int | Iterable[int] = PAPER_GRID["k"],
+        decay: float | str | Iterable[float | str] = "auto",
+        restarts: int = 1,
+        standardize: bool = True,
+        encoder: TableEncoder | None = None,
+        cv: Any = 3,
+        scoring: str | None = None,
+        task: str = "auto",
+        seed: int | None = 0,
+    ) -> None:
+        super().__init__()
+        self.space = Space.checked(
+            size=size, iterations=iterations, sigmoid=sigmoid, k=k, decay=decay
+        )
+        self.restarts = settings.count("restarts", restarts)
+        self.standardize = settings.flag("standardize", standardize)
+        self.encoder = folds.checked_encoder(encoder)
+        self.cv = folds.checked_cv(cv)
+        self.scoring = scores.checked_name(scoring)
+        self.task = settings.task(task)
+        self.seed = settings.seed(seed)
+        self._drawn_seed = settings.draw_seed(self.seed)
+        self._latest: Study | None = None
+
+    @classmethod
+    def from_paper(cls, **overrides: Any) -> Self:
+        """The grid of Valls et al.: sizes 1-10, 10 to 1,000 iterations, k 1-10 and no decay."""
+        return cls(**{**PAPER_GRID, **overrides})
+
+    @property
+    def objective(self) -> keras_tuner.Objective:
+        """`"knn_score"`, maximised."""
+        return keras_tuner.Objective("knn_score", "max")
+
+    def _describe(self) -> dict[str, Any]:
+        """The settings as JSON. Folds that are not a number are known by the data's digest."""
+        return {
+            **{name: list(options) for name, options in dataclasses.asdict(self.space).items()},
+            "restarts": self.restarts,
+            "standardize": self.standardize,
+            "encoder": None if self.encoder is None else self.encoder._settings(),
+            "cv": self.cv if isinstance(self.cv, int) else None,
+            "scoring": self.scoring,
+            "task": self.task,
+            "seed": self.seed,
+        }
+
+    @classmethod
+    def _from_description(cls, saved: dict[str, Any]) -> Self:
+        encoder = None if saved["encoder"] is None else TableEncoder(**saved["encoder"])
+        return cls(**{**saved, "encoder": encoder, "cv": saved["cv"] or 3})
+
+    def _study(
+        self,
+        x: Any,
+        y: Any = None,
+        *,
+        validation_data: Any = None,
+        groups: Any = None,
+        sample_weight: Any = None,
+        class_weight: Any = None,
+    ) -> Study:
+        samples = read_samples(x, y, self.task, sample_weight, self.encoder is not None)
+        _, scorer = scores.scorer(self.scoring, samples.targets.task)
+        protocol = Protocol(
+            self.space, self.restarts, self.standardize, self._drawn_seed, scorer, class_weight
+        )
+        return Study(samples, protocol, self.encoder, self.cv, groups, validation_data)
+
+    def _reducer(self, setting: Setting, task: str) -> NNTrfLayer:
+        return NNTrfLayer(
+            **setting._asdict(),
+            restarts=self.restarts,
+            standardize=self.standardize,
+            task=task,
+            seed=self._drawn_seed,
+            name="nntrf",
+        )
+
+    def _refit(self, study: Study, setting: Setting, k: int) -> keras.Model:
+        """The pipeline of a setting, adapted on all of the study's rows."""
+        samples, task = study.samples, study.samples.targets.task
+        layers: list[FrozenLayer] = [
+            self._reducer(setting, task),
+            KNNLayer(k, task=task, name="knn"),
+        ]
+        if study.encoder is not None:
+            layers.insert(0, TableEncoder(**study.encoder._settings(), name="table_encoder"))
+        weights = {"sample_weight": samples.weights, "class_weight": study.class_weight}
+        adapt_in_turn(layers, samples.x, samples.targets, verbose=0, **weights)
+        return assemble(layers)
+
+    def build(self, hp: keras_tuner.HyperParameters) -> keras.Model:
+        """Declare the space. The model is empty until `fit`, as its shapes depend on the data."""
+        self.space.declare(hp)
+        return TrialModel()
+
+    def fit(
+        self,
+        hp: keras_tuner.HyperParameters,
+        model: TrialModel,
+        x: Any,
+        y: Any = None,
+        *,
+        callbacks: Sequence[keras.callbacks.Callback] = (),
+        verbose: int | str = "auto",
+        **data: Any,
+    ) -> dict[str, float]:
+        """Run a stock tuner's trial: score it, then refit it on all rows into `model`.
+
+        `data` takes `NNTrfTuner.search`'s keywords. The best `k` is reported as a metric.
+        """
+        try:
+            study = self._study(x, y, **data)
+        except ValueError as error:
+            # No other trial would fare better, and a stock tuner would try them all the same.
+            raise keras_tuner.errors.FatalValueError(str(error)) from error
+        if self._latest is None or self._latest.digest != study.digest:
+            self._latest = study
+        setting = self.space.declare(hp)
+        metrics = dict(self._latest.score(setting))
+        model.adopt(self._refit(study, setting, int(metrics["k"])))
+        # A stock tuner saves the model from a callback.
+        listeners = keras.callbacks.CallbackList(list(callbacks), model=model, epochs=1, verbose=0)
+        listeners.on_train_begin()
+        listeners.on_epoch_begin(0)
+        listeners.on_epoch_end(0, metrics)
+        listeners.on_train_end(metrics)
+        return metrics

@@ -1,0 +1,146 @@
+"""The cross-validated score of KNN on the transformed rows, with training shared by trials."""
+
+import concurrent.futures
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import scipy.special
+
+from keras_nntrf import folds, neighbors
+from keras_nntrf.data.samples import Samples
+from keras_nntrf.data.statistics import Scaling, row_chunks
+from keras_nntrf.data.table import read_table
+from keras_nntrf.scoring import Scorer
+from keras_nntrf.training.blocks import Blocks
+from keras_nntrf.training.network import Dense
+from keras_nntrf.training.problem import Problem
+from keras_nntrf.training.restarts import best_run, resolve_decay
+from keras_nntrf.training.runs import Run, Runs, blocks_of
+from keras_nntrf.tuning.space import Setting, Space
+
+# Networks up to this size train in one compiled program, with the spare units idle.
+_SHARED_SIZE = 16
+_FAMILIES_KEPT = 16
+_FOLDS_AT_ONCE = 6
+
+
+@dataclasses.dataclass(frozen=True)
+class Protocol:
+    """What all trials of a search have in common."""
+
+    space: Space
+    restarts: int
+    standardize: bool
+    seed: int
+    scorer: Scorer
+    class_weight: Any
+
+
+class _Trajectory:
+    """One family's training on one fold, continued on demand, with its weights at each stop."""
+
+    def __init__(self, runs: Runs, stops: Sequence[int]) -> None:
+        self._runs, self._stops = runs, stops
+        self._snapshots: dict[int, list[Dense]] = {}
+
+    def at(self, iterations: int) -> list[Dense]:
+        for stop in self._stops:
+            if stop <= iterations and stop not in self._snapshots:
+                self._runs.advance(stop)
+                self._snapshots[stop] = self._runs.layers(best_run(self._runs.losses))
+        return self._snapshots[iterations]
+
+
+class Fold:
+    """One split, with everything learned from its training side."""
+
+    def __init__(self, train: Samples, test: Samples, protocol: Protocol) -> None:
+        self._protocol, self._test = protocol, test
+        self._table = read_table(
+            train.x,
+            train.targets,
+            task=train.targets.task,
+            sample_weight=train.weights,
+            class_weight=protocol.class_weight,
+        )
+        self.num_rows = len(self._table.x)
+        self._frame = functools.lru_cache(1)(self._make_frame)
+        self._trajectory = functools.lru_cache(_FAMILIES_KEPT)(self._start)
+        self._scores: dict[tuple[bytes, bool], np.ndarray] = {}
+
+    def _make_frame(self, units: int) -> tuple[Problem, Blocks]:
+        table = self._table.without_absent_classes()
+        problem = Problem.supervised(table, units, self._protocol.standardize)
+        return problem, blocks_of(problem)
+
+    def _problem(self, units: int) -> tuple[Problem, Blocks]:
+        small = [size for size in self._protocol.space.size if size <= _SHARED_SIZE]
+        return self._frame(max(small) if units in small else units)
+
+    def _start(self, units: int, decay: float | str) -> _Trajectory:
+        protocol, (frame, blocks) = self._protocol, self._problem(units)
+        inputs, _, outputs = frame.network.widths
+        network = dataclasses.replace(frame.network, widths=(inputs, units, outputs))
+        strength = resolve_decay(decay, frame)
+        runs = [Run(network, strength, protocol.seed, i) for i in range(protocol.restarts)]
+        return _Trajectory(Runs(frame, runs, blocks), protocol.space.iterations)
+
+    def hidden_layer(self, setting: Setting) -> Dense:
+        return self._trajectory(*setting.family).at(setting.iterations)[0]
+
+    def scores(self, setting: Setting, ks: Sequence[int]) -> np.ndarray:
+        """The score for each k, from one query."""
+        kernel, bias = self.hidden_layer(setting)
+        # A run that has stopped has the same weights at every later count.
+        key = hashlib.sha256(kernel.tobytes() + bias.tobytes()).digest(), setting.sigmoid
+        if key not in self._scores:
+            scaling = self._problem(setting.family[0])[0].scaling
+            rows, queries = (
+                _outputs(x, scaling, kernel, bias, setting.sigmoid)
+                for x in (self._table.x, folds.matrix(self._test))
+            )
+            # `KNNLayer` centres in float32 too, so the same rows become equal in both.
+            center = np.average(rows, axis=0, weights=self._table.weights).astype(np.float32)
+            found = neighbors.nearest(rows - center, queries - center, max(ks))
+            self._scores[key] = self._vote(found, ks)
+        return self._scores[key]
+
+    def _vote(self, found: np.ndarray, ks: Sequence[int]) -> np.ndarray:
+        targets, test = self._table.y, self._test
+        totals, mass = np.zeros((len(found), targets.width)), np.zeros((len(found), 1))
+        scores = []
+        for k, neighbor in enumerate(found.T, start=1):
+            weight = self._table.weights[neighbor]
+            mass[:, 0] += weight
+            if targets.classes is None:
+                totals += targets.values[neighbor] * weight[:, None]
+            else:
+                totals[np.arange(len(found)), targets.values[neighbor]] += weight
+            if k in ks:
+                scores.append(
+                    self._protocol.scorer(test.targets.values, totals / mass, test.weights)
+                )
+        return np.array(scores)
+
+
+def _outputs(
+    x: np.ndarray, scaling: Scaling, kernel: np.ndarray, bias: np.ndarray, sigmoid: bool
+) -> np.ndarray:
+    """The layer's outputs in float32, in which a saturated sigmoid is exactly 1."""
+    parts = [neighbors.product(scaling.apply(x[rows]), kernel) for rows in row_chunks(*x.shape)]
+    z = (np.concatenate(parts) + bias).astype(np.float32)
+    return scipy.special.expit(z) if sigmoid else z
+
+
+def cross_validate(setting: Setting, splits: Sequence[Fold], ks: Sequence[int]) -> dict[str, float]:
+    """The best mean score over the folds, its k, and its spread. The folds train side by side."""
+    with concurrent.futures.ThreadPoolExecutor(_FOLDS_AT_ONCE) as pool:
+        scores = np.array(list(pool.map(lambda fold: fold.scores(setting, ks), splits)))
+    # Rounded, so that the order of a sum does not decide a tie.
+    means = np.array([float(f"{mean:.12g}") for mean in scores.mean(axis=0)])
+    best = int(means.argmax())
+    return {"knn_score": float(means[best]), "k": ks[best], "std": float(scores[:, best].std())}

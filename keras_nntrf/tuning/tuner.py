@@ -1,0 +1,280 @@
+"""The tuner."""
+
+import copy
+import math
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import keras
+import keras_tuner
+import pandas as pd
+from keras_tuner.engine.trial import Trial, TrialStatus
+
+from keras_nntrf import settings
+from keras_nntrf.data.sources import read_source
+from keras_nntrf.layers.nntrf import NNTrfLayer
+from keras_nntrf.layers.table_encoder import TableEncoder
+from keras_nntrf.pipeline import steps_of
+from keras_nntrf.tuning.hypermodel import NNTrfHyperModel
+from keras_nntrf.tuning.journal import Journal
+from keras_nntrf.tuning.oracle import JournalOracle, metrics_of
+from keras_nntrf.tuning.proposals import setting_of
+from keras_nntrf.tuning.space import Setting
+from keras_nntrf.tuning.study import Study
+
+
+class NNTrfTuner(keras_tuner.Tuner):
+    """Searches an `NNTrfHyperModel`, with one training per size, decay and fold.
+
+    Args:
+        hypermodel: The space. By default that of the search in `directory`, or `NNTrfHyperModel()`.
+        oracle: One of KerasTuner's random or Bayesian oracles, to choose the trials. By default the
+            whole grid is walked. No setting is tried twice.
+        max_trials: The most trials. By default the oracle's, or the whole grid.
+        directory: Where to keep the search, so that it can resume. By default nothing is written.
+        project_name: The folder within `directory`. The default is `"nntrf"`.
+        overwrite: Whether `search` discards an earlier search in that folder. Other files stay.
+
+    Example:
+
+    >>> import keras_nntrf as nntrf
+    >>> x, y = nntrf.datasets.make_doughnut(500, seed=0)
+    >>> tuner = nntrf.NNTrfTuner(nntrf.NNTrfHyperModel(size=[1, 4], iterations=50))
+    >>> tuner.search(x, y, verbose=0)
+    >>> tuner.get_best_layer().size
+    4
+    """
+
+    def __init__(
+        self,
+        hypermodel: NNTrfHyperModel | None = None,
+        *,
+        oracle: keras_tuner.Oracle | None = None,
+        max_trials: int | None = None,
+        directory: str | os.PathLike[str] | None = None,
+        project_name: str | None = None,
+        overwrite: bool = False,
+    ) -> None:
+        if not isinstance(hypermodel, NNTrfHyperModel | None):
+            raise ValueError(f"`hypermodel` must be an `NNTrfHyperModel`. Received: {hypermodel!r}")
+        advisor = _checked_oracle(oracle)
+        limit = settings.optional_count("max_trials", max_trials) or (oracle and oracle.max_trials)
+        project_name = project_name or "nntrf"
+        self._folder = None if directory is None else Path(directory, project_name).absolute()
+        self._overwrite = settings.flag("overwrite", overwrite)
+        self._journal = Journal(self._folder)
+        self._study: Study | None = None
+        self._failure: Exception | None = None
+        if not overwrite:
+            self._journal.read()
+        header = self._journal.header
+        if hypermodel is None:
+            saved = header and NNTrfHyperModel._from_description(header["settings"])
+            hypermodel = saved or NNTrfHyperModel()
+        self._adopt_header(hypermodel)
+        self._ledger = JournalOracle(hypermodel.space, self._journal, advisor, limit)
+        super().__init__(self._ledger, hypermodel, directory=directory, project_name=project_name)
+
+    def _adopt_header(self, hypermodel: NNTrfHyperModel) -> None:
+        header = self._journal.header
+        if header is None:
+            return
+        mine, saved = hypermodel._describe(), header["settings"]
+        differing = [name for name in mine if mine[name] != saved[name]]
+        if differing := [name for name in differing if name != "cv" or saved["cv"] is not None]:
+            raise self._conflict(f"other settings ({', '.join(differing)})")
+        hypermodel._drawn_seed = header["seed"]
+
+    def _conflict(self, what: str) -> ValueError:
+        return ValueError(
+            f"{self._folder} holds a search with {what}. Use another `directory` or "
+            "`project_name`, or pass `overwrite=True` to discard that search."
+        )
+
+    @property
+    def project_dir(self) -> str:
+        """The search's folder. It is created by `search`."""
+        return "(memory)" if self._folder is None else str(self._folder)
+
+    def save(self) -> None:
+        """Nothing is left to save: each trial is written as it ends."""
+
+    def reload(self) -> None:
+        """Read the folder again, for example while another process is searching."""
+        self._journal.read()
+        self._adopt_header(self.hypermodel)
+        self._ledger.reload()
+
+    def search(
+        self,
+        x: Any,
+        y: Any = None,
+        *,
+        validation_data: Any = None,
+        groups: Any = None,
+        sample_weight: Any = None,
+        class_weight: Any = None,
+        verbose: int | str = "auto",
+    ) -> None:
+        """Run the trials that have not completed yet, then refit the best on all rows of `x`.
+
+        Args:
+            x, y: As for `adapt`. A table may have text and categorical columns.
+            validation_data: `(x, y)`, `(x, y, weight)` or a dataset to score on, in place of `cv`.
+            groups: A group per row. No group is then on both sides of a fold.
+            sample_weight: A weight per row, for training, the neighbours' votes and the score.
+            class_weight: A dict from label to weight, or `"balanced"`, for training and the votes.
+            verbose: 0 is silent, 1 or `"auto"` shows a progress bar, and 2 prints one line.
+        """
+        verbose = settings.verbosity(verbose)
+        if not self._overwrite or self._journal.header is not None:
+            self.reload()
+        study = self.hypermodel._study(
+            x,
+            y,
+            validation_data=validation_data,
+            groups=groups,
+            sample_weight=sample_weight,
+            class_weight=class_weight,
+        )
+        self._begin(study)
+        self._show_progress(verbose)
+        try:
+            super().search()
+        finally:
+            study.release()
+        self._finish()
+
+    def _begin(self, study: Study) -> None:
+        header = self._journal.header
+        same = header is not None and header["data"] == study.digest
+        if header is not None and not same and self._folder and not self._overwrite:
+            raise self._conflict("other data, weights or folds (a splitter needs a `random_state`)")
+        described = {"settings": self.hypermodel._describe(), "seed": self.hypermodel._drawn_seed}
+        self._journal.begin({**described, "data": study.digest}, keep=same)
+        self._study = study
+        self._ledger.restart()
+
+    def _show_progress(self, verbose: int) -> None:
+        ledger, name = self._ledger, "best_knn_score"
+        total = max(ledger.max_trials, len(ledger.trials))
+        bar = keras.utils.Progbar(
+            total, verbose=verbose, stateful_metrics=[name], unit_name="trial"
+        )
+
+        def update() -> None:
+            ended = [t for t in ledger.trials.values() if t.status != TrialStatus.RUNNING]
+            scores = [trial.score for trial in ended if trial.score is not None]
+            bar.update(len(ended), [(name, max(scores))] if scores else [])
+
+        ledger.on_trial_end = update if verbose else lambda: None
+        ledger.on_trial_end()
+
+    def run_trial(self, trial: Trial, *args: Any, **kwargs: Any) -> dict[str, float]:
+        assert self._study is not None
+        try:
+            return dict(self._study.score(setting_of(trial)))
+        except Exception as error:
+            # Raised from here, KerasTuner would print a traceback for every trial.
+            trial.message = f"{type(error).__name__}: {error}"
+            self._failure = error
+            return {"knn_score": math.nan}
+
+    def _finish(self) -> None:
+        failed = [t for t in self._ledger.trials.values() if t.status == TrialStatus.FAILED]
+        if not self._ledger.get_best_trials():
+            raise RuntimeError(
+                f"All {len(failed)} trials failed. {failed[0].message}"
+            ) from self._failure
+        if failed:
+            warnings.warn(
+                f"{len(failed)} of {len(self._ledger.trials)} trials failed; see `results()`. "
+                f"{failed[0].message}",
+                stacklevel=3,
+            )
+        best = self._best_trials(1)[0]
+        self._journal.save_winner(best.trial_id, self.load_model(best))
+
+    def _best_trials(self, count: int) -> list[Trial]:
+        trials = self._ledger.get_best_trials(settings.count("the number of trials", count))
+        if not trials:
+            raise ValueError("No trial has completed. Call `search` first.")
+        return trials
+
+    def load_model(self, trial: Trial) -> keras.Model:
+        model = self._journal.load_winner(trial.trial_id)
+        if model is not None:
+            return model
+        if self._study is None:
+            raise ValueError(
+                "Only the winner of a finished search is saved. Call `search` with the same data "
+                "first: it repeats no completed trial."
+            )
+        return self.hypermodel._refit(self._study, setting_of(trial), trial.hyperparameters["k"])
+
+    def get_best_models(self, num_models: int = 1) -> list[keras.Model]:
+        """The best pipelines, refitted on all rows: an encoder if needed, the layer, then KNN."""
+        return [self.load_model(trial) for trial in self._best_trials(num_models)]
+
+    def get_best_hyperparameters(self, num_trials: int = 1) -> list[keras_tuner.HyperParameters]:
+        """The best settings, each with its best `k`."""
+        best = []
+        for trial in self._best_trials(num_trials):
+            best.append(copy.deepcopy(trial.hyperparameters))
+            best[-1].values.update(setting_of(trial)._asdict())
+        return best
+
+    def get_best_layer(self, x: Any = None, y: Any = None) -> NNTrfLayer:
+        """The best `NNTrfLayer`, refitted on all rows of the search, or on `x` and `y` if given.
+
+        If the search used an encoder, the layer takes the outputs of the best model's encoder.
+        """
+        if x is None and y is not None:
+            raise ValueError("`y` was given without `x`.")
+        steps = steps_of(self.get_best_models()[0])
+        layer = next(step for step in steps if isinstance(step, NNTrfLayer))
+        if x is None:
+            return layer
+        x, y, weights = read_source(x, y, None, steps=None)
+        layer = layer._fresh()
+        encoded = steps[0]._forward(x) if isinstance(steps[0], TableEncoder) else x
+        layer.adapt(encoded, y, sample_weight=weights, verbose=0)
+        return layer
+
+    def results(self) -> pd.DataFrame:
+        """A row per ended trial, best first: its setting, best `k`, score, and `std` over folds."""
+        trials = self._ledger.get_best_trials(len(self._ledger.trials))
+        trials += [t for t in self._ledger.trials.values() if t.status == TrialStatus.FAILED]
+        rows = [
+            {
+                "trial_id": trial.trial_id,
+                **setting_of(trial)._asdict(),
+                **metrics_of(trial),
+                "status": trial.status,
+                "error": trial.message,
+            }
+            for trial in trials
+        ]
+        names = ["trial_id", *Setting._fields, "k", "knn_score", "std", "status", "error"]
+        return pd.DataFrame(rows, columns=names).astype({"k": "Int64"})
+
+
+def _checked_oracle(oracle: Any) -> keras_tuner.Oracle | None:
+    """The oracle that is to choose the trials, or None for the grid."""
+    if oracle is None:
+        return None
+    if not isinstance(oracle, keras_tuner.Oracle):
+        raise ValueError(f"`oracle` must be a `keras_tuner.Oracle`. Received: {oracle!r}")
+    if isinstance(oracle, keras_tuner.oracles.HyperbandOracle):
+        raise ValueError(
+            "Hyperband does not apply: all iteration counts share one training already. Use the "
+            "default grid, or a random or Bayesian oracle."
+        )
+    objective = (oracle.objective.name, oracle.objective.direction)
+    if objective not in (("knn_score", "max"), ("default_objective", "min")):
+        raise ValueError(f"The oracle's objective must be `hypermodel.objective`, not {objective}.")
+    if oracle.hyperparameters.space:
+        raise ValueError("The oracle has a space of its own. Set it in `NNTrfHyperModel` instead.")
+    return None if isinstance(oracle, keras_tuner.oracles.GridSearchOracle) else oracle

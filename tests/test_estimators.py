@@ -1,0 +1,73 @@
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import adapted, close, make_rows, make_table
+from sklearn.base import clone
+from sklearn.compose import ColumnTransformer
+from sklearn.model_selection import GridSearchCV
+from sklearn.neighbors import KNeighborsClassifier
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+import keras_nntrf as nntrf
+
+X, Y = make_rows()
+FRAME = pd.DataFrame(X, columns=list("abcd"), index=np.arange(120)[::-1])
+
+
+EXPECTED_FAILURES = {
+    "check_sample_weight_equivalence_on_dense_data": (
+        "Training sums in float32, so weights match repeated rows to about 1e-6, not the check's "
+        "1e-7. test_contract.py checks the same at float32's precision."
+    )
+}
+
+
+@parametrize_with_checks(
+    [nntrf.NNTrfTransformer(2, iterations=5, restarts=1)],
+    expected_failed_checks=lambda estimator: EXPECTED_FAILURES,
+)
+def test_scikit_learns_checks(estimator, check):
+    check(estimator)
+
+
+def test_is_the_layer():
+    settings = {"sigmoid": True, "iterations": 9, "decay": 0.3, "rescale_output": True}
+    transformer = nntrf.NNTrfTransformer(2, random_state=4, **settings)
+    z = transformer.fit_transform(FRAME, Y, sample_weight=Y + 1)
+    close(z, adapted(nntrf.NNTrfLayer(2, seed=4, **settings), X, Y, sample_weight=Y + 1)(X))
+    close(transformer.layer_(FRAME[list("dcba")]), z)
+    np.testing.assert_array_equal(pickle.loads(pickle.dumps(transformer)).transform(FRAME), z)
+    assert not hasattr(clone(transformer), "layer_")
+
+
+def test_pandas_output_in_a_column_transformer():
+    frame, y = make_table()
+    numbers = ("nntrf", nntrf.NNTrfTransformer(2, random_state=0), ["Age", "net income", "区"])
+    text = ("text", OneHotEncoder(sparse_output=False), ["class"])
+    both = ColumnTransformer([numbers, text]).set_output(transform="pandas")
+    out = both.fit_transform(frame.set_axis(FRAME.index), y)
+    assert list(out.columns[:2]) == ["nntrf__nntrftransformer0", "nntrf__nntrftransformer1"]
+    assert list(out.columns) == list(both.get_feature_names_out())
+    assert out.index.equals(FRAME.index)
+
+
+def test_grid_search_in_two_processes():
+    pipeline = make_pipeline(nntrf.NNTrfTransformer(2, random_state=0), KNeighborsClassifier())
+    grid = {"nntrftransformer__decay": [1.0, 0.1]}
+    two, one = (GridSearchCV(pipeline, grid, cv=2, n_jobs=n).fit(X, Y) for n in (2, 1))
+    close(two.cv_results_["mean_test_score"], one.cv_results_["mean_test_score"])
+    assert two.best_score_ > 0.7
+
+
+def test_a_failed_fit_changes_nothing():
+    transformer = nntrf.NNTrfTransformer(2, random_state=0).fit(FRAME, Y)
+    before = transformer.transform(FRAME)
+    with pytest.raises(ValueError, match="one class"):
+        transformer.fit(X[:, :2], 0 * Y)
+    with pytest.raises(ValueError, match="'city' hold text"):
+        transformer.fit(FRAME.assign(city="Rome"), Y)
+    np.testing.assert_array_equal(transformer.transform(FRAME), before)

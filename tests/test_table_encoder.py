@@ -1,0 +1,232 @@
+import keyword
+import pickle
+
+import keras
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+import tensorflow as tf
+from helpers import adapted, close, make_table
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.preprocessing import OneHotEncoder
+
+import keras_nntrf as nntrf
+from keras_nntrf.data.signature import signature_names
+
+FRAME, _ = make_table()
+COLOUR = "año/colour"
+
+
+def encoder_of(x, **settings):
+    return adapted(nntrf.TableEncoder(**settings), x)
+
+
+def equal(actual, expected):
+    np.testing.assert_array_equal(np.asarray(actual), np.asarray(expected))
+
+
+@pytest.fixture(scope="module")
+def encoder():
+    return encoder_of(FRAME, categorical=["区"])
+
+
+def test_matches_scikit_learn(encoder):
+    def one_hot(name):
+        return OneHotEncoder(sparse_output=False).fit_transform(FRAME[[name]].astype(object))
+
+    parts = [
+        FRAME[["Age"]],
+        one_hot(COLOUR),
+        FRAME[["net income"]],
+        one_hot("class"),
+        one_hot("区"),
+    ]
+    equal(encoder(FRAME), np.hstack(parts))
+    colours = [f"{COLOUR}={level}" for level in ("blüe", "green", "red", "<missing>")]
+    rest = ["net income", "class=False", "class=True", "区=10", "区=20", "区=30"]
+    assert encoder.output_names == ["Age", *colours, *rest]
+    assert encoder.output_sources == [
+        "Age",
+        *[COLOUR] * 4,
+        "net income",
+        *["class"] * 2,
+        *["区"] * 3,
+    ]
+
+
+def mixed_gaps(frame):
+    colours = frame[COLOUR].astype(object).to_numpy(copy=True)
+    gaps = np.flatnonzero(pd.isna(colours))
+    colours[gaps] = np.resize(np.array([None, np.nan, pd.NA, ""], object), len(gaps))
+    return frame.assign(**{COLOUR: pd.Series(colours, dtype=object)})
+
+
+MESSY = {
+    "repeated index": lambda f: f.set_axis([3] * len(f)),
+    "shuffled index": lambda f: f.set_axis(f.index[::-1]),
+    "nullable": lambda f: f.convert_dtypes(),
+    "arrow": lambda f: f.convert_dtypes(dtype_backend="pyarrow"),
+    "objects": lambda f: f.astype(object),
+    "categories": lambda f: f.astype(
+        {COLOUR: pd.CategoricalDtype(["x", "red", "green", "blüe"]), "区": "category"}
+    ),
+    "float codes": lambda f: f.astype({"区": float}),
+    "mixed gaps": mixed_gaps,
+    "polars": pl.from_pandas,
+    "polars categories": lambda f: pl.from_pandas(f).cast({COLOUR: pl.Categorical}),
+    "dict of lists": lambda f: f.to_dict("list"),
+    "tensors": lambda f: {
+        name: tf.constant(f.fillna({COLOUR: ""})[[name]].to_numpy()) for name in f
+    },
+}
+
+
+@pytest.mark.parametrize("form", MESSY)
+def test_messy_forms_give_the_clean_result(encoder, form):
+    messy = MESSY[form](FRAME)
+    equal(encoder(messy), encoder(FRAME))
+    again = encoder_of(messy, categorical=["区"])
+    equal(again(FRAME), encoder(FRAME))
+    assert again.output_names == encoder.output_names
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_datasets_of_dicts(encoder, batched):
+    data = tf.data.Dataset.from_tensor_slices(
+        (FRAME.fillna({COLOUR: ""}).to_dict("list"), FRAME.index)
+    )
+    data = data.batch(50) if batched else data
+    mapped = data.map(encoder, num_parallel_calls=2)
+    outputs, labels = next(iter((mapped.unbatch() if batched else mapped).batch(120)))
+    equal(outputs, encoder(FRAME))
+    equal(labels, FRAME.index)
+    assert encoder_of(data, categorical=["区"]).output_names == encoder.output_names
+
+
+def test_reordered_extra_and_wholly_missing_columns(encoder):
+    equal(encoder(FRAME.iloc[:, ::-1].assign(when=pd.Timestamp(0))), encoder(FRAME))
+    for gap in (None, np.nan, pd.NA):
+        blank = pd.DataFrame(gap, index=[0], columns=FRAME.columns)
+        equal(encoder(blank), [[np.nan, 0, 0, 0, 1, np.nan, 0, 0, 0, 0, 0]])
+
+
+def both_paths(encoder, frame):
+    """The outputs for a frame, checked against those of the traced layer."""
+    data = tf.data.Dataset.from_tensors(nntrf.to_inputs(frame, encoder))
+    equal(next(iter(data.map(encoder))), encoder(frame))
+    return encoder(frame)
+
+
+def test_unseen_is_zeros_and_missing_is_a_level():
+    seen = {
+        "text": ["a", "[UNK]", "x\ny", None],
+        "code": [1, 2.5, 1, None],
+        "flag": [True, None, True, True],
+    }
+    encoder = pickle.loads(pickle.dumps(encoder_of(seen, categorical=["code"])))
+    rows = {
+        "text": ["new", None, "[UNK]", "x\ny"],
+        "code": [7, None, 1, 2.5],
+        "flag": [False, None, True, True],
+    }
+    expected = [
+        [0, 0, 0, 0, 0, 0, 0, 0, 0],
+        [0, 0, 0, 1, 0, 0, 1, 0, 1],
+        [1, 0, 0, 0, 1, 0, 0, 1, 0],
+        [0, 0, 1, 0, 0, 1, 0, 1, 0],
+    ]
+    equal(both_paths(encoder, rows), expected)
+
+
+def test_codes_too_large_for_float32_stay_apart():
+    encoder = encoder_of({"sku": [100000001, 100000002]}, categorical=["sku"])
+    equal(
+        both_paths(encoder, {"sku": [100000002.0, 100000003.0, np.nan]}), [[0, 1], [0, 0], [0, 0]]
+    )
+    equal(next(iter(tf.data.Dataset.from_tensors({"sku": [100000001]}).map(encoder))), [[1, 0]])
+
+
+def test_a_batch_of_text_that_pandas_read_as_numbers():
+    encoder = encoder_of({"doors": ["2", "4", "more"]}, categorical=["doors"])
+    equal(encoder({"doors": [4, 2]}), [[0, 1, 0], [1, 0, 0]])
+
+
+def test_numbers_are_never_one_hot_unless_declared():
+    assert encoder_of({"a": [0, 1, 1], "b": [None] * 3}).output_names == ["a", "b"]
+
+
+REFUSED = {
+    "mostly look like numbers.*'\\?'": ["1.5", "?", "2"],
+    "like numbers.*decimal=": ["1,5", "2,25", "1.000,5"],
+    "mostly look like": [1.5, "n/a", 2],
+    "values mostly": ["?"] * 90 + [str(i) for i in range(10)],
+    "differ only by case": ["Red", "red", "blue"],
+    "surrounding spaces": ["red ", "red", "blue"],
+    "looks like an id": [f"user-{i}" for i in range(30)],
+    "dates as text": ["2024-01-05", "2024-02-11"],
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_suspect_text_is_refused_unless_declared(message):
+    column = {"c": REFUSED[message]}
+    with pytest.raises(ValueError, match=f"Column 'c' .*{message}.*categorical="):
+        encoder_of(column)
+    assert len(encoder_of(column, categorical=["c"]).output_names) == len(set(column["c"]))
+
+
+def test_other_errors_name_the_column(encoder):
+    cases = {
+        "'when' holds dates": lambda: encoder_of(FRAME.assign(when=pd.Timestamp(0))),
+        "'tags' holds lists": lambda: encoder_of(pd.DataFrame({"tags": [[1], [2, 3]]})),
+        "has 3 categories.*max_categories=2": lambda: encoder_of(FRAME, max_categories=2),
+        "repeated: 'Age'": lambda: encoder(FRAME[["Age", *FRAME]]),
+        "missing: 'Age'": lambda: encoder(FRAME.drop(columns="Age")),
+        "'Age' held numbers.*'\\?'": lambda: encoder(FRAME.assign(Age="?")),
+        "'Age' hold infinite": lambda: encoder_of(FRAME.assign(Age=np.inf)),
+        "not in `x`: 'age'": lambda: encoder_of(FRAME, categorical=["age"]),
+        "list of names": lambda: nntrf.TableEncoder(categorical="Age"),
+        "takes named columns": lambda: encoder_of(np.ones((3, 2))),
+        "no rows": lambda: encoder_of(FRAME[:0]),
+        "not been adapted": lambda: nntrf.TableEncoder()(FRAME),
+        "adapt a new": lambda: encoder.adapt(FRAME.assign(**{COLOUR: "pink"})),
+        "colour' hold text.*TableEncoder": lambda: nntrf.NNTrfLayer().adapt(FRAME, FRAME["class"]),
+    }
+    before = encoder(FRAME)
+    for message, case in cases.items():
+        with pytest.raises(ValueError, match=message):
+            case()
+    equal(encoder(FRAME), before)
+    with pytest.warns(UserWarning, match="'Red '.*count as unseen"):
+        encoder(FRAME.assign(**{COLOUR: "Red "}))
+
+
+def test_signature_names():
+    names = ["a b", "a_b", "año", "Age", "age", "class", "_x", "区", "2nd", "x/y (kg)"]
+    expected = [
+        "a_b_2",
+        "a_b",
+        "ano",
+        "Age",
+        "age_2",
+        "class_",
+        "x",
+        "column_7",
+        "column_2nd",
+        "x_y_kg",
+    ]
+    assert signature_names(names) == expected
+
+
+@given(st.lists(st.text("aA_ 2é区/", max_size=4), unique=True, max_size=12))
+def test_signature_names_are_distinct_identifiers(names):
+    renamed = signature_names(names)
+    assert len({name.lower() for name in renamed}) == len(names)
+    assert all(n.isascii() and n.isidentifier() and not keyword.iskeyword(n) for n in renamed)
+
+
+def test_a_mixed_policy_does_not_round_numbers(mixed_policy):
+    close(encoder_of({"a": [123456.0]})({"a": [123457.0]}), [[123457.0]], 0)
+    assert keras.config.dtype_policy().name == "mixed_float16"

@@ -1,0 +1,132 @@
+import signal
+import subprocess
+
+import keras_tuner
+import pandas as pd
+import pytest
+from helpers import child_environment, close, python_command
+from test_tuner import X, Y, searched, space
+
+import keras_nntrf as nntrf
+from keras_nntrf.tuning.study import Study
+
+
+@pytest.fixture(scope="module")
+def unbroken():
+    return searched()
+
+
+def same(tuner, other):
+    pd.testing.assert_frame_equal(tuner.results(), other.results())
+    close(tuner.get_best_models()[0](X), other.get_best_models()[0](X))
+
+
+@pytest.fixture
+def scored(monkeypatch):
+    """The settings scored so far. `scored.stop` raises Ctrl-C at that count."""
+
+    class Log(list):
+        stop = None
+
+    log, score = Log(), Study.score
+
+    def logged(self, setting):
+        if len(log) == log.stop:
+            log.stop = None
+            raise KeyboardInterrupt
+        log.append(setting)
+        return score(self, setting)
+
+    monkeypatch.setattr(Study, "score", logged)
+    return log
+
+
+def test_resumes_after_sigkill_and_reopens_without_data(tmp_path, unbroken, scored):
+    code = """
+        import os, signal, sys
+        from test_tuner import nntrf, searched
+        nntrf.NNTrfTuner.on_trial_begin = lambda self, trial: (
+            trial.trial_id == "5" and os.kill(os.getpid(), signal.SIGKILL)
+        )
+        searched(tuner={"directory": sys.argv[1]})
+    """
+    folder = tmp_path / "run[1]"
+    killed = subprocess.run(python_command(code, folder), env=child_environment(), timeout=300)
+    assert killed.returncode == -signal.SIGKILL
+    with pytest.raises(ValueError, match="Call `search` with the same data"):
+        nntrf.NNTrfTuner(directory=folder).get_best_models()
+    same(searched(tuner={"directory": folder}), unbroken)
+    assert len(scored) == 3
+    same(nntrf.NNTrfTuner(directory=folder), unbroken)
+
+
+@pytest.mark.parametrize(
+    ("kind", "reopen"),
+    [
+        (None, False),
+        (None, True),
+        ("RandomSearchOracle", False),
+        ("BayesianOptimizationOracle", True),
+    ],
+)
+def test_resumes_after_ctrl_c(kind, reopen, tmp_path, scored):
+    def make(directory):
+        extra = {"num_initial_points": 3} if kind == "BayesianOptimizationOracle" else {}
+        oracle = kind and getattr(keras_tuner.oracles, kind)(space().objective, 5, seed=3, **extra)
+        return nntrf.NNTrfTuner(space(), oracle=oracle, directory=directory)
+
+    whole, tuner = make(None), make(tmp_path if reopen else None)
+    whole.search(X, Y, verbose=0)
+    order = scored.copy()
+    scored.clear()
+    scored.stop = 4
+    with pytest.raises(KeyboardInterrupt):
+        tuner.search(X, Y, verbose=0)
+    tuner = make(tmp_path) if reopen else tuner
+    tuner.search(X, Y, verbose=0)
+    assert scored == order
+    same(tuner, whole)
+
+
+@pytest.mark.parametrize("share", [0, 0.1, 0.6, 0.99])
+def test_resumes_from_half_written_files(share, tmp_path, unbroken):
+    searched(tuner={"directory": tmp_path})
+    for path in (tmp_path / "nntrf").iterdir():
+        path.write_bytes(path.read_bytes()[: int(share * path.stat().st_size)])
+    searched(tuner={"directory": tmp_path})
+    same(nntrf.NNTrfTuner(space(), directory=tmp_path), unbroken)
+
+
+def test_raising_max_trials_goes_on(tmp_path, unbroken, scored):
+    assert len(searched(tuner={"directory": tmp_path, "max_trials": 3}).results()) == 3
+    same(searched(tuner={"directory": tmp_path}), unbroken)
+    assert len(scored) == 8
+
+
+def test_other_data_or_another_space_never_gets_old_scores(tmp_path, unbroken):
+    here = {"directory": tmp_path}
+    searched(tuner=here)
+    for other in ({"x": X + 1}, {"y": Y[::-1]}, {"sample_weight": Y + 1}, {"class_weight": {0: 2}}):
+        with pytest.raises(ValueError, match="other data"):
+            searched(tuner=here, **other)
+    for name, value in {"size": 2, "seed": 1, "scoring": "f1_macro", "cv": 4}.items():
+        with pytest.raises(ValueError, match=rf"other settings \({name}\)"):
+            searched(space(**{name: value}), tuner=here)
+    with pytest.raises(ValueError, match="infinite"):
+        searched(x=X + float("inf"), tuner={**here, "overwrite": True})
+    same(nntrf.NNTrfTuner(**here), unbroken)
+
+
+def test_overwrite_keeps_the_users_files(tmp_path):
+    searched(tuner={"directory": tmp_path})
+    notes = tmp_path / "nntrf" / "notes.txt"
+    notes.write_text("mine")
+    searched(space(size=2), X[::-1], Y, tuner={"directory": tmp_path, "overwrite": True})
+    same(nntrf.NNTrfTuner(directory=tmp_path), searched(space(size=2), X[::-1], Y))
+    assert notes.read_text() == "mine"
+
+
+def test_an_unseeded_search_resumes_with_the_seed_it_drew(tmp_path, scored):
+    first = searched(space(seed=None), tuner={"directory": tmp_path})
+    same(searched(space(seed=None), tuner={"directory": tmp_path}), first)
+    assert len(scored) == 8
