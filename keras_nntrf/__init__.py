@@ -4,6 +4,13 @@ import importlib as _importlib
 import typing as _typing
 
 from keras_nntrf import datasets
+from keras_nntrf.layers.auto_associative import AutoAssociativeLayer
+from keras_nntrf.layers.genetic_selection import GeneticSelectionLayer
+from keras_nntrf.layers.mlp import MLPLayer
+from keras_nntrf.layers.pca import PCALayer
+from keras_nntrf.layers.pnn import PNNLayer
+from keras_nntrf.layers.rbf import RBFLayer
+from keras_nntrf.layers.sensitivity_selection import SensitivitySelectionLayer
 from keras_nntrf.layers.knn import KNNLayer
 from keras_nntrf.layers.nntrf import NNTrfLayer
 from keras_nntrf.layers.table_encoder import TableEncoder
@@ -15,6 +22,7 @@ from keras_nntrf.training.restarts import TrainingResult
 from keras_nntrf.tuning import trial_model as _trial_model  # noqa: F401
 
 if _typing.TYPE_CHECKING:
+    from keras_nntrf.comparison import compare
     from keras_nntrf import plots as plots
     from keras_nntrf.estimators import NNTrfTransformer
     from keras_nntrf.tuning.hypermodel import NNTrfHyperModel
@@ -23,6 +31,14 @@ if _typing.TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "AutoAssociativeLayer",
+    "GeneticSelectionLayer",
+    "MLPLayer",
+    "PCALayer",
+    "PNNLayer",
+    "RBFLayer",
+    "SensitivitySelectionLayer",
+    "compare",
     "KNNLayer",
     "NNTrfHyperModel",
     "NNTrfLayer",
@@ -39,6 +55,7 @@ __all__ = [
 
 # These import KerasTuner, scikit-learn or matplotlib, which most programs never need.
 _LAZY = {
+    "compare": "comparison",
     "NNTrfHyperModel": "tuning.hypermodel",
     "NNTrfTransformer": "estimators",
     "NNTrfTuner": "tuning.tuner",

@@ -153,7 +153,10 @@ def _tensorflow_ops() -> Ops:
     import tensorflow as tf
 
     return types.SimpleNamespace(
-        arange=tf.range,
+        exp=tf.exp,
+        log=tf.math.log,
+        min=tf.reduce_min,
+        softmax=tf.nn.softmax,
         cast=tf.cast,
         equal=tf.equal,
         map=tf.map_fn,

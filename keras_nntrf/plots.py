@@ -19,7 +19,7 @@ try:
 except ImportError as error:
     raise ImportError("The plots need matplotlib: install keras_nntrf's `plots` extra.") from error
 
-__all__ = ["embedding", "importances", "losses", "search"]
+__all__ = ["comparison", "embedding", "importances", "losses", "search"]
 
 # Users' names and labels are drawn as they are, never as mathematics or TeX.
 _LITERAL: dict[str, Any] = {"parse_math": False, "usetex": False}
@@ -214,4 +214,34 @@ def search(tuner: Any, *, ax: Axes | None = None) -> Axes:
     best = results.iloc[results["knn_score"].argmax()]
     column = grid.columns.get_loc((best["sigmoid"], best["iterations"]))
     ax.plot(column, grid.index.get_loc(best["size"]), "*", color="red", markersize=14)
+    return ax
+
+
+def comparison(results: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
+    """Draw each reducer's mean score under each predictor, with a line over the folds' range.
+
+    Args:
+        results: What `compare` returned.
+    """
+    if not {"reducer", "predictor", "score"} <= set(getattr(results, "columns", ())):
+        raise ValueError("`results` must be the DataFrame that `compare` returns.")
+    reducers, predictors = (list(results[name].unique()) for name in ("reducer", "predictor"))
+    ax = _axes(ax, 7.2, 1.4 + len(reducers) * (0.2 + 0.1 * len(predictors)))
+    colors, labels = _colors(len(predictors)), []
+    for row, reducer in enumerate(reducers):
+        own = results[results["reducer"] == reducer]
+        for index, predictor in enumerate(predictors):
+            folds = own.loc[own["predictor"] == predictor, "score"].dropna()
+            height = row + 0.7 * ((index + 0.5) / len(predictors) - 0.5)
+            ax.hlines(height, folds.min(), folds.max(), color=colors[index], linewidth=1)
+            ax.plot(folds.mean(), height, "o", color=colors[index])
+        if row % 2:
+            ax.axhspan(row - 0.5, row + 0.5, color="0.95", zorder=0)
+        widths, failed = own["num_outputs"].dropna(), own["score"].isna().sum()
+        notes = [f"{widths.mean():.0f} outputs"] if len(widths) else []
+        labels.append(f"{_short(reducer)}\n({', '.join(notes + [f'{failed} failed'] * bool(failed))})")
+    ax.set_yticks(range(len(reducers)), labels, **_LITERAL)
+    name = results.attrs.get("scoring", "score")
+    ax.set(xlabel=f"{name}: mean and range over folds", ylabel="reducer", ylim=(len(reducers) - 0.5, -0.5))
+    _legend(ax, predictors, colors, "predictor")
     return ax

@@ -39,6 +39,29 @@ def amount_or_auto(name: str, value: Any, *, positive: bool = False) -> float | 
     return amount(name, value, positive=positive)
 
 
+def probability(name: str, value: Any) -> float:
+    if not _is_number(value) or not 0 <= value <= 1:
+        raise ValueError(f"`{name}` must be a number from 0 to 1. Received: {value!r}")
+    return float(value)
+
+
+def share(name: str, value: Any) -> float:
+    if not _is_number(value) or not 0 < value < 1:
+        raise ValueError(f"`{name}` must be a share strictly between 0 and 1. Received: {value!r}")
+    return float(value)
+
+
+def size(value: Any) -> int | float | None:
+    """A count, a share, or None."""
+    if _is_number(value) and not _is_number(value, numbers.Integral):
+        return share("size", value)
+    return optional_count("size", value)
+
+
+def resolve_size(value: int | None, num_features: int) -> int:
+    return value or min(10, num_features)
+
+
 def flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise ValueError(f"`{name}` must be True or False. Received: {value!r}")

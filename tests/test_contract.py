@@ -22,6 +22,13 @@ LAYERS = {
         2, sigmoid=True, rescale_output=True, **QUICK, **kw
     ),
     "knn": lambda **kw: nntrf.KNNLayer(3, **kw),
+    "pca": lambda **kw: nntrf.PCALayer(2, **kw),
+    "auto_associative": lambda **kw: nntrf.AutoAssociativeLayer(2, **QUICK, **kw),
+    "genetic": lambda **kw: nntrf.GeneticSelectionLayer(generations=3, penalty=0.02, seed=0, **kw),
+    "sensitivity": lambda **kw: nntrf.SensitivitySelectionLayer(2, hidden_size=2, **QUICK, **kw),
+    "mlp": lambda **kw: nntrf.MLPLayer(2, **QUICK, **kw),
+    "rbf": lambda **kw: nntrf.RBFLayer(8, seed=0, **kw),
+    "pnn": lambda **kw: nntrf.PNNLayer(smoothing=0.7, **kw),
 }
 
 
@@ -165,8 +172,8 @@ def test_adapting_again_starts_afresh(make, layer):
 
 
 def test_weights_count_as_repeated_rows(make, rng):
-    if isinstance(make(), nntrf.KNNLayer):
-        pytest.skip("a weighted row is still one neighbour")
+    if isinstance(make(), nntrf.KNNLayer | nntrf.RBFLayer | nntrf.GeneticSelectionLayer):
+        pytest.skip("copies of a row are separate neighbours, and separate k-means seeds")
     counts = rng.integers(0, 3, size=120)
     weighted = adapted(make(), X, Y, sample_weight=counts)
     close(weighted(X), adapted(make(), X.repeat(counts, 0), Y.repeat(counts))(X), 5e-3)
@@ -248,3 +255,26 @@ def test_savedmodel_runs_without_the_package(tmp_path):
                 np.testing.assert_allclose(found, np.load(f"{name}.npy")[:rows], atol=1e-5)
     """
     run_python(code, *LAYERS, cwd=tmp_path)
+
+
+def test_a_constant_column_is_ignored_for_good(make):
+    layer = adapted(make(), np.where([0, 0, 0, 1], 7.1, X), Y)
+    close(layer(X), layer(np.where([0, 0, 0, 1], 7.1, X)))
+
+
+def test_rows_of_zero_weight_do_not_count(make, layer):
+    x, y, weights = np.vstack([X + 50, X]), np.tile(Y, 2), np.repeat([0, 1], 120)
+    close(adapted(make(), x, y, sample_weight=weights)(X), layer(X), 1e-4)
+
+
+def test_bad_input(make):
+    cases = {
+        "no rows": (X[:0], Y[:0]),
+        "'d' hold text": (FRAME.assign(d="a"), Y),
+        "is endless": (tf.data.Dataset.from_tensors((X, Y)).repeat(),),
+    }
+    if make().task is not None:
+        cases |= {"no labels": (X,), "one class": (X, 0 * Y), "differ in length": (X, Y[1:])}
+    for message, data in cases.items():
+        with pytest.raises(ValueError, match=message):
+            adapted(make(), *data)

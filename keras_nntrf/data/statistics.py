@@ -69,9 +69,11 @@ class Scaling:
             )
         return scaling
 
-    def centering(self) -> "Scaling":
-        """The scaling that only subtracts the mean."""
-        return Scaling(self.mean, self.varies.astype(float))
+    @classmethod
+    def centered(cls, table: Table, standardize: bool) -> "Scaling":
+        """A scaling that subtracts the mean even if it does not standardise."""
+        scaling = cls.of(table)
+        return scaling if standardize else cls(scaling.mean, scaling.varies.astype(float))
 
     @property
     def varies(self) -> np.ndarray:

@@ -39,6 +39,12 @@ class Targets:
         present = np.bincount(self.values, minlength=self.width) > 0
         return Targets((np.cumsum(present) - 1)[self.values], self.classes[present])
 
+    def labels(self) -> np.ndarray:
+        """`y` as scikit-learn takes it."""
+        if self.classes is not None:
+            return self.classes[self.values]
+        return self.values[:, 0] if self.width == 1 else self.values
+
     def matrix(self) -> np.ndarray:
         """One column per class or target."""
         if self.classes is None:

@@ -35,13 +35,13 @@ def read_weights(
         if targets is None or targets.classes is None:
             raise ValueError("`class_weight` needs class labels. Use `sample_weight` instead.")
         totals = np.bincount(targets.values, weights, minlength=targets.width)
-        weights = weights * _per_class(class_weight, targets.classes, totals)[targets.values]
+        weights = weights * _class_factors(class_weight, targets.classes, totals)[targets.values]
     if not weights.any():
         raise ValueError("All weights are zero. At least some rows need a positive weight.")
     return weights
 
 
-def _per_class(class_weight: Any, classes: np.ndarray, totals: np.ndarray) -> np.ndarray:
+def _class_factors(class_weight: Any, classes: np.ndarray, totals: np.ndarray) -> np.ndarray:
     if isinstance(class_weight, str) and class_weight == "balanced":
         share = totals.sum() / max(np.count_nonzero(totals), 1)
         return np.divide(share, totals, out=np.zeros(len(totals)), where=totals > 0)
@@ -50,13 +50,17 @@ def _per_class(class_weight: Any, classes: np.ndarray, totals: np.ndarray) -> np
             '`class_weight` must be a dict from label to weight, or "balanced". '
             f"Received: {class_weight!r}"
         )
+    return per_class("class_weight", class_weight, classes, default=1.0)
+
+
+def per_class(
+    name: str, given: Mapping[Any, float], classes: np.ndarray, default: float | None
+) -> np.ndarray:
+    """A dict's amounts in the order of `classes`."""
     labels = classes.tolist()
-    unknown = [label for label in class_weight if label not in labels]
-    if unknown:
+    if unknown := [label for label in given if label not in labels]:
         raise ValueError(
-            f"`class_weight` names labels that are not in `y`: {columns.listing(unknown)}. "
+            f"`{name}` names labels that are not in `y`: {columns.listing(unknown)}. "
             f"The classes are {columns.listing(labels)}."
         )
-    return np.array(
-        [settings.amount(f"class_weight[{c!r}]", class_weight.get(c, 1.0)) for c in labels]
-    )
+    return np.array([settings.amount(f"{name}[{c!r}]", given.get(c, default)) for c in labels])

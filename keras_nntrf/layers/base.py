@@ -43,6 +43,9 @@ class FrozenLayer(keras.Layer):
         """The constructor's arguments, without Keras's."""
         raise NotImplementedError
 
+    def _attributes(self, *names: str) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in names}
+
     def _plan(self, num_features: int) -> Schema | None:
         """The shapes that `adapt` will give, or None if they depend on the rows."""
         return None

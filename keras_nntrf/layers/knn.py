@@ -9,13 +9,13 @@ from keras_nntrf.backend import Ops, Tensor
 from keras_nntrf.data.statistics import standardized
 from keras_nntrf.data.table import Table
 from keras_nntrf.layers.base import Weights
-from keras_nntrf.layers.predictor import Predictor
+from keras_nntrf.layers.predictor import RowPredictor
 from keras_nntrf.layers.schema import Learned
 from keras_nntrf.neighbors import over_distances
 
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
-class KNNLayer(Predictor):
+class KNNLayer(RowPredictor):
     """Predicts from the `k` nearest training rows, by Euclidean distance.
 
     The outputs are the neighbours' shares of each class, or the mean of their targets. A row's
@@ -39,29 +39,22 @@ class KNNLayer(Predictor):
     def __init__(
         self, k: int = 5, *, standardize: bool = False, task: str = "auto", **kwargs: Any
     ) -> None:
-        super().__init__(**kwargs)
+        super().__init__(standardize, task, **kwargs)
         self.k = settings.count("k", k)
-        self.standardize = settings.flag("standardize", standardize)
-        self.task = settings.task(task)
 
     def _settings(self) -> dict[str, Any]:
-        return {"k": self.k, "standardize": self.standardize, "task": self.task}
+        return self._attributes("k", "standardize", "task")
 
     def _learn(self, table: Table, verbose: int, **options: Any) -> Learned:
         if self.k > len(table.x):
             raise ValueError(f"`k` is {self.k}, but there are only {len(table.x)} rows. Lower it.")
-        return self._predicting(table, self._stored_rows(table, self.standardize))
+        return self._predicting(table, self._stored_rows(table, table.weights))
 
     def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
-        targets = weights["row_targets"]
-
         def vote(distances: Tensor) -> Tensor:
             found = ops.top_k(-distances, self.k)[1]
             mass = ops.take(weights["row_weights"], found, axis=0)[:, :, None]
-            votes = ops.take(targets, found, axis=0)
-            if len(targets.shape) == 1:
-                classes = ops.cast(ops.arange(self._known.num_outputs), self.variable_dtype)
-                votes = ops.cast(ops.equal(votes[:, :, None], classes), self.variable_dtype)
+            votes = self._as_votes(ops, ops.take(weights["row_targets"], found, axis=0))
             return ops.sum(votes * mass, axis=1) / ops.sum(mass, axis=1)
 
-        return over_distances(ops, standardized(ops, weights, x), weights["rows"], vote)
+        return self._over_rows(ops, weights, x, vote)

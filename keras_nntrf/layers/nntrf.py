@@ -12,6 +12,7 @@ from keras_nntrf.backend import Ops, Tensor
 from keras_nntrf.data.statistics import row_chunks, scaling_shapes, standardized
 from keras_nntrf.data.table import Table
 from keras_nntrf.layers.base import Weights
+from keras_nntrf.layers.dense import dense, network_weights
 from keras_nntrf.layers.extraction import extract
 from keras_nntrf.layers.schema import Learned, Schema
 from keras_nntrf.layers.trained import TrainedLayer
@@ -21,7 +22,6 @@ from keras_nntrf.training.network import Dense
 from keras_nntrf.training.problem import Problem
 from keras_nntrf.training.restarts import result_to_json
 
-DEFAULT_SIZE = 10
 
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
@@ -80,8 +80,8 @@ class NNTrfLayer(TrainedLayer):
         self.task = settings.task(task)
 
     def _settings(self) -> dict[str, Any]:
-        names = ("size", "sigmoid", "standardize", "rescale_output", "task")
-        return {**{name: getattr(self, name) for name in names}, **vars(self._recipe())}
+        own = self._attributes("size", "sigmoid", "standardize", "rescale_output", "task")
+        return {**own, **vars(self._recipe())}
 
     @classmethod
     def from_model(cls, model: keras.Model, *, sigmoid: bool = False) -> Self:
@@ -119,11 +119,8 @@ class NNTrfLayer(TrainedLayer):
             raise ValueError("Importances need training rows, which `from_model` never sees.")
         return pd.Series(shares, index=names and list(names), name="importance")
 
-    def _size_for(self, num_features: int) -> int:
-        return self.size or min(DEFAULT_SIZE, num_features)
-
     def _plan(self, num_features: int) -> Schema | None:
-        size = self._size_for(num_features)
+        size = settings.resolve_size(self.size, num_features)
         shapes = scaling_shapes(num_features)
         shapes |= {"kernel": (num_features, size), "bias": (size,), "reliance": (num_features,)}
         if self.rescale_output:
@@ -131,16 +128,15 @@ class NNTrfLayer(TrainedLayer):
         return Schema(num_features, size, shapes)
 
     def _learn(self, table: Table, verbose: int, **options: Any) -> Learned:
-        size = self._size_for(table.x.shape[1])
+        size = settings.resolve_size(self.size, table.x.shape[1])
         problem = Problem.supervised(table.without_absent_classes(), size, self.standardize)
-        layers, result = train_with_callbacks(problem, self._recipe(), verbose, **options)
+        layers, facts = self._train(problem, verbose, **options)
         information = relevance.hidden_information(problem, layers)
-        weights, [(kernel, bias)] = problem.scaling.fold(layers[:1], self.variable_dtype)
-        weights |= {"kernel": kernel, "bias": bias}
-        weights["reliance"] = relevance.importances(problem, kernel, information)
+        weights = network_weights(problem.scaling, layers[:1], self.variable_dtype)
+        weights["reliance"] = relevance.importances(problem, layers[0][0], information)
         if self.rescale_output:
             weights |= self._output_range(problem, layers[0])
-        return Learned(size, weights, {"training": result_to_json(result)})
+        return Learned(size, weights, facts)
 
     def _output_range(self, problem: Problem, hidden: Dense) -> dict[str, np.ndarray]:
         (kernel, bias), x = hidden, problem.table.x
@@ -156,7 +152,7 @@ class NNTrfLayer(TrainedLayer):
         return {"output_low": low, "output_span": np.where(resolved, high - low, 1.0)}
 
     def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
-        z = ops.matmul(standardized(ops, weights, x), weights["kernel"]) + weights["bias"]
+        z = dense(ops, weights, standardized(ops, weights, x))
         if self.sigmoid:
             z = ops.sigmoid(z)
         if self.rescale_output:

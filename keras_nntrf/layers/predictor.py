@@ -1,13 +1,17 @@
 """What the layers that predict share."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from keras_nntrf import settings
+from keras_nntrf.backend import Ops, Tensor
+from keras_nntrf.neighbors import over_distances
 from keras_nntrf.data.columns import to_array
-from keras_nntrf.data.statistics import Scaling
+from keras_nntrf.data.statistics import Scaling, standardized
 from keras_nntrf.data.table import Table
-from keras_nntrf.layers.base import FrozenLayer
+from keras_nntrf.layers.base import FrozenLayer, Weights
 from keras_nntrf.layers.schema import Learned
 
 
@@ -34,12 +38,35 @@ class Predictor(FrozenLayer):
         classes = None if table.y.classes is None else table.y.classes.tolist()
         return Learned(table.y.width, weights, {"classes": classes, **facts})
 
-    def _stored_rows(self, table: Table, standardize: bool) -> dict[str, np.ndarray]:
-        """The weights of a layer that keeps its rows, centred so that float32 resolves them."""
-        scaling = Scaling.of(table) if standardize else Scaling.of(table).centering()
+
+class RowPredictor(Predictor):
+    """A predictor that keeps its training rows, and lets those near a query vote."""
+
+    def __init__(self, standardize: bool, task: str, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.standardize = settings.flag("standardize", standardize)
+        self.task = settings.task(task)
+
+    def _stored_rows(self, table: Table, votes: np.ndarray) -> dict[str, np.ndarray]:
+        # Centred even if not standardised, so that float32 resolves them.
+        scaling = Scaling.centered(table, self.standardize)
         return {
             **scaling.weights(self.variable_dtype),
-            "rows": scaling.apply(table.x) + scaling.excess(self.variable_dtype),
+            "in_use": scaling.varies,
+            "rows": (scaling.apply(table.x) + scaling.excess(self.variable_dtype)) * scaling.varies,
             "row_targets": table.y.values,
-            "row_weights": table.weights / table.weights.max(),
+            "row_weights": np.maximum(votes / votes.max(), np.finfo(np.float32).tiny),
         }
+
+    def _as_votes(self, ops: Ops, targets: Tensor) -> Tensor:
+        """Rows' targets with a last axis of one entry per output."""
+        if self._known.facts["classes"] is None:
+            return targets
+        classes = np.arange(self._known.num_outputs, dtype=self.variable_dtype)
+        return ops.cast(ops.equal(targets[..., None], classes), self.variable_dtype)
+
+    def _over_rows(
+        self, ops: Ops, weights: Weights, x: Tensor, reduce: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        queries = standardized(ops, weights, x) * weights["in_use"]
+        return over_distances(ops, queries, weights["rows"], reduce)

@@ -6,7 +6,10 @@ from typing import Any
 import keras
 
 from keras_nntrf.layers.base import FrozenLayer
-from keras_nntrf.training.restarts import Recipe, TrainingResult, result_from_json
+from keras_nntrf.training.mlp import train_with_callbacks
+from keras_nntrf.training.network import Dense
+from keras_nntrf.training.problem import Problem
+from keras_nntrf.training.restarts import Recipe, TrainingResult, result_from_json, result_to_json
 
 
 class TrainedLayer(FrozenLayer):
@@ -22,6 +25,13 @@ class TrainedLayer(FrozenLayer):
 
     def _recipe(self) -> Recipe:
         return Recipe.checked(self.iterations, self.restarts, self.decay, self.seed)
+
+    def _train(
+        self, problem: Problem, verbose: int, **options: Any
+    ) -> tuple[list[Dense], dict[str, Any]]:
+        """The best restart's layers, and the facts to keep."""
+        layers, result = train_with_callbacks(problem, self._recipe(), verbose, **options)
+        return layers, {"training": result_to_json(result)}
 
     def adapt(
         self,

@@ -1,0 +1,214 @@
+"""Cross-validating reducers under predictors."""
+
+import dataclasses
+import time
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import pandas as pd
+import scipy.sparse
+import sklearn.base
+
+from keras_nntrf import folds, settings
+from keras_nntrf import scoring as scores
+from keras_nntrf.data.features import Features, read_features
+from keras_nntrf.data.samples import Samples, read_samples
+from keras_nntrf.data.statistics import Scaling
+from keras_nntrf.data.targets import Targets, require_variation
+from keras_nntrf.layers.auto_associative import AutoAssociativeLayer
+from keras_nntrf.layers.base import FrozenLayer
+from keras_nntrf.layers.genetic_selection import GeneticSelectionLayer
+from keras_nntrf.layers.knn import KNNLayer
+from keras_nntrf.layers.mlp import MLPLayer
+from keras_nntrf.layers.nntrf import NNTrfLayer
+from keras_nntrf.layers.pca import PCALayer
+from keras_nntrf.layers.pnn import PNNLayer
+from keras_nntrf.layers.predictor import Predictor
+from keras_nntrf.layers.rbf import RBFLayer
+from keras_nntrf.layers.sensitivity_selection import SensitivitySelectionLayer
+from keras_nntrf.layers.table_encoder import TableEncoder
+
+_COLUMNS = ["reducer", "predictor", "fold", "score", "num_outputs", "seconds", "reducer_seconds", "error"]
+
+
+def _default_reducers() -> dict[str, Any]:
+    return {
+        "none": None,
+        "nntrf": NNTrfLayer(),
+        "pca": PCALayer(),
+        "auto_associative": AutoAssociativeLayer(),
+        "genetic": GeneticSelectionLayer(),
+        "sensitivity": SensitivitySelectionLayer(),
+    }
+
+
+def _default_predictors() -> dict[str, Any]:
+    # Distances are taken as the reducer made them: its outputs' scales are part of its answer.
+    return {
+        "knn": KNNLayer(),
+        "mlp": MLPLayer(),
+        "rbf": RBFLayer(standardize=False),
+        "pnn": PNNLayer(standardize=False),
+    }
+
+
+def compare(
+    x: Any,
+    y: Any,
+    *,
+    reducers: Mapping[str, Any] | None = None,
+    predictors: Mapping[str, Any] | None = None,
+    encoder: TableEncoder | None = None,
+    cv: Any = 3,
+    scoring: str | None = None,
+    task: str = "auto",
+    seed: int | None = 0,
+    verbose: int | str = "auto",
+) -> pd.DataFrame:
+    """Cross-validate each reducer under each predictor, on the same folds.
+
+    In each fold the columns are encoded, filled and standardised, and each reducer is fitted once.
+    The objects passed in are copied, and stay unfitted.
+
+    Args:
+        x, y: As for `adapt`. A table may have text and categorical columns.
+        reducers: A dict from name to a layer of this package, a scikit-learn transformer, or None
+            for no reduction. By default no reduction and this package's five reducers.
+        predictors: A dict from name to a predicting layer or a scikit-learn estimator. By default
+            KNN, MLP, RBF and PNN.
+        encoder, cv, scoring, task: As in `NNTrfHyperModel`.
+        seed: An integer that fixes the folds, and every method that has no seed of its own.
+        verbose: 0 is silent, 1 or `"auto"` shows a progress bar, and 2 prints one line.
+
+    Returns:
+        A row per reducer, predictor and fold, with `score`, `num_outputs`, `seconds` (of both
+        steps), `reducer_seconds`, and `error`. A method that fails has its error and no score.
+
+    Example:
+
+    >>> import keras_nntrf as nntrf
+    >>> x, y = nntrf.datasets.make_doughnut(300, seed=0)
+    >>> reducers, predictors = {"pca": nntrf.PCALayer(1)}, {"knn": nntrf.KNNLayer()}
+    >>> len(nntrf.compare(x, y, reducers=reducers, predictors=predictors, verbose=0))
+    3
+    """
+    reducers = _checked("reducers", _default_reducers() if reducers is None else reducers)
+    predictors = _checked("predictors", _default_predictors() if predictors is None else predictors)
+    cv, encoder = folds.checked_cv(cv), folds.checked_encoder(encoder)
+    seed, verbose = settings.draw_seed(settings.seed(seed)), settings.verbosity(verbose)
+    samples = read_samples(x, y, settings.task(task), keep_columns=encoder is not None)
+    require_variation(samples.targets)
+    scoring, _ = scores.scorer(scores.checked_name(scoring), samples.targets.task)
+    encoder = folds.vetted_encoder(encoder, samples)
+    splits = folds.split(cv, samples, None, seed)
+
+    total = len(splits) * len(reducers) * len(predictors)
+    bar = keras.utils.Progbar(total, verbose=verbose, unit_name="fit")
+    rows = []
+    for fold, (train, test) in enumerate(splits):
+        sides = _standardized(*folds.encode_fold(encoder, samples.take(train), samples.take(test)))
+        for name, reducer in reducers.items():
+            for row in _under_predictors(reducer, predictors, *sides, scoring, seed):
+                rows.append({"reducer": name, "fold": fold, **row})
+                bar.update(len(rows))
+    results = pd.DataFrame(rows, columns=_COLUMNS).astype({"score": float, "num_outputs": "Int64"})
+    if len(errors := results["error"].dropna()):
+        message = f"{len(errors)} of {total} fits failed; see the `error` column. {errors.iloc[0]}"
+        warnings.warn(message, stacklevel=2)
+    results.attrs["scoring"] = scoring
+    return results
+
+
+def _checked(role: str, methods: Any) -> Mapping[str, Any]:
+    if not isinstance(methods, Mapping) or not methods:
+        raise ValueError(f"`{role}` must be a dict from name to method. Received: {methods!r}")
+    predicting = role == "predictors"
+    for name, method in methods.items():
+        if isinstance(method, FrozenLayer):
+            fits = isinstance(method, Predictor) if predicting else not isinstance(method, TableEncoder)
+        else:
+            needed = ("get_params", "fit", "predict" if predicting else "transform")
+            fits = all(hasattr(method, a) for a in needed) or (method is None and not predicting)
+        if not fits or isinstance(method, type):
+            raise ValueError(
+                f"`{role}[{name!r}]` must be one of this package's {role} or a scikit-learn "
+                f"estimator that can {'predict' if predicting else 'transform'}. Received: {method!r}"
+            )
+    return methods
+
+
+def _standardized(train: Samples, test: Samples) -> tuple[Samples, Samples]:
+    scaling = Scaling.measure(folds.matrix(train), train.weights)
+
+    def scaled(side: Samples) -> Samples:
+        assert isinstance(side.x, Features)
+        x = dataclasses.replace(side.x, values=scaling.apply(side.x.values))
+        return dataclasses.replace(side, x=x)
+
+    return scaled(train), scaled(test)
+
+
+def _under_predictors(
+    reducer: Any, predictors: Mapping[str, Any], train: Samples, test: Samples, scoring: str, seed: int
+) -> Iterator[dict[str, Any]]:
+    start, failure = time.perf_counter(), None
+    try:
+        if reducer is not None:
+            fitted = _fit(reducer, train, seed)
+            train, test = (dataclasses.replace(s, x=_outputs(fitted, s)) for s in (train, test))
+    except Exception as error:
+        failure = f"{type(error).__name__}: {error}"
+    reducing = time.perf_counter() - start
+    _, scorer = scores.scorer(scoring, train.targets.task)
+    for name, predictor in predictors.items():
+        start = time.perf_counter()
+        row: dict[str, Any] = {"predictor": name, "reducer_seconds": reducing, "error": failure}
+        if failure is None:
+            row["num_outputs"] = folds.matrix(train).shape[1]
+            try:
+                predicted = _predict(_fit(predictor, train, seed), test, ranked="auc" in scoring)
+                row["score"] = scorer(test.targets.values, predicted, test.weights)
+            except Exception as error:
+                row["error"] = f"{type(error).__name__}: {error}"
+        yield {**row, "seconds": reducing + time.perf_counter() - start}
+
+
+def _fit(method: Any, train: Samples, seed: int) -> Any:
+    """A fitted copy."""
+    if isinstance(method, FrozenLayer):
+        layer = method._fresh(**({"seed": seed} if getattr(method, "seed", 0) is None else {}))
+        layer.adapt(train.x, train.targets, verbose=0)
+        return layer
+    estimator = sklearn.base.clone(method)
+    for name, value in estimator.get_params().items():
+        if name.endswith("random_state") and value is None:
+            estimator.set_params(**{name: seed % 2**32})
+    # Copies, since an estimator may work in place on what the next one needs.
+    return estimator.fit(folds.matrix(train).copy(), train.targets.labels().copy())
+
+
+def _outputs(fitted: Any, side: Samples) -> Features:
+    if isinstance(fitted, FrozenLayer):
+        return fitted._forward(side.x)
+    outputs = fitted.transform(folds.matrix(side).copy())
+    return read_features(outputs.toarray() if scipy.sparse.issparse(outputs) else np.asarray(outputs))
+
+
+def _predict(fitted: Any, test: Samples, ranked: bool) -> np.ndarray:
+    """A column per class or target. `ranked` asks for scores that order the rows."""
+    if isinstance(fitted, FrozenLayer):
+        return fitted._forward(test.x).values
+    x, classes = folds.matrix(test).copy(), test.targets.classes
+    if classes is None:
+        return np.reshape(fitted.predict(x), test.targets.values.shape)
+    if not sklearn.base.is_classifier(fitted):
+        raise ValueError(f"`y` holds classes, but {fitted!r} is not a classifier.")
+    if not ranked:
+        return Targets(np.searchsorted(classes, fitted.predict(x)), classes).matrix()
+    known = fitted.predict_proba(x) if hasattr(fitted, "predict_proba") else fitted.decision_function(x)
+    result = np.zeros((len(x), len(classes)))
+    result[:, np.searchsorted(classes, fitted.classes_)] = known if known.ndim == 2 else known[:, None] * [-1, 1]
+    return result

@@ -1,0 +1,1 @@
+"""Choosing columns: arrays in, masks and scores out."""
