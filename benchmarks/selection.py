@@ -25,7 +25,10 @@ def split(name: str, seed: int) -> list[np.ndarray]:
 def quality(name: str, seed: int) -> list[dict]:
     train, test, y_train, y_test = split(name, seed)
     kept = {"all columns": np.arange(train.shape[1])}
-    for layer in (nntrf.GeneticSelectionLayer(seed=seed), nntrf.SensitivitySelectionLayer(seed=seed)):
+    for layer in (
+        nntrf.GeneticSelectionLayer(seed=seed),
+        nntrf.SensitivitySelectionLayer(seed=seed),
+    ):
         layer.adapt(train, y_train, verbose=0)
         kept[type(layer).__name__] = layer.selected
     return [
@@ -34,7 +37,9 @@ def quality(name: str, seed: int) -> list[dict]:
             "method": method,
             "kept": len(columns),
             "noise_dropped": NOISE - np.sum(columns >= train.shape[1] - NOISE),
-            "accuracy": KNeighborsClassifier().fit(train[:, columns], y_train).score(test[:, columns], y_test),
+            "accuracy": KNeighborsClassifier()
+            .fit(train[:, columns], y_train)
+            .score(test[:, columns], y_test),
         }
         for method, columns in kept.items()
     ]
@@ -46,7 +51,13 @@ def speed(name: str) -> dict:
     seconds = timed(lambda: layer.adapt(x, y, verbose=0))
     masks = np.random.default_rng(0).random((layer.evaluations, x.shape[1])) < 0.5
     peer = timed(lambda: [cross_val_score(KNeighborsClassifier(), x[:, m], y) for m in masks])
-    return {"set": name, "evaluations": len(masks), "seconds": seconds, "peer_seconds": peer, "speed_up": peer / seconds}
+    return {
+        "set": name,
+        "evaluations": len(masks),
+        "seconds": seconds,
+        "peer_seconds": peer,
+        "speed_up": peer / seconds,
+    }
 
 
 def main() -> None:

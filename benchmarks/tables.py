@@ -21,7 +21,9 @@ import keras_nntrf as nntrf
 def encoding():
     one_hot = OneHotEncoder(handle_unknown="ignore", sparse_output=False)
     text = make_column_selector(dtype_exclude="number")
-    return make_pipeline(make_column_transformer((one_hot, text), remainder="passthrough"), StandardScaler())
+    return make_pipeline(
+        make_column_transformer((one_hot, text), remainder="passthrough"), StandardScaler()
+    )
 
 
 def main() -> None:
@@ -37,7 +39,9 @@ def main() -> None:
     def peer() -> None:
         x = encoding().fit_transform(train)
         for seed in range(5):
-            MLPClassifier(10, "logistic", solver="lbfgs", max_iter=100, random_state=seed).fit(x, y_train)
+            MLPClassifier(10, "logistic", solver="lbfgs", max_iter=100, random_state=seed).fit(
+                x, y_train
+            )
 
     show([{"ours_first_s": timed(ours), "ours_repeat_s": timed(ours), "sklearn_s": timed(peer)}])
     model = models[0]
@@ -49,7 +53,15 @@ def main() -> None:
         served = tf.saved_model.load(folder)
         difference = np.abs(served.serve(inputs) - scores).max()
     accuracy = np.mean(model.layers[-1].decode(scores) == y_test)
-    show([{"accuracy": accuracy, "pca_accuracy": pca.score(test, y_test), "served_difference": difference}])
+    show(
+        [
+            {
+                "accuracy": accuracy,
+                "pca_accuracy": pca.score(test, y_test),
+                "served_difference": difference,
+            }
+        ]
+    )
 
 
 if __name__ == "__main__":

@@ -20,7 +20,11 @@ frame = pd.DataFrame(
         "paperless": rng.random(3000) < 0.5,
     }
 )
-risk = 2 * (frame["plan"] == "monthly") + frame["support calls/year"] - frame["months as customer"] / 18
+risk = (
+    2 * (frame["plan"] == "monthly")
+    + frame["support calls/year"]
+    - frame["months as customer"] / 18
+)
 y = np.where(risk + rng.normal(0, 0.5, 3000) > 1.5, "leaves", "stays")
 train, test = frame[:2400], frame[2400:]
 

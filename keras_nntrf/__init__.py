@@ -6,13 +6,13 @@ import typing as _typing
 from keras_nntrf import datasets
 from keras_nntrf.layers.auto_associative import AutoAssociativeLayer
 from keras_nntrf.layers.genetic_selection import GeneticSelectionLayer
+from keras_nntrf.layers.knn import KNNLayer
 from keras_nntrf.layers.mlp import MLPLayer
+from keras_nntrf.layers.nntrf import NNTrfLayer
 from keras_nntrf.layers.pca import PCALayer
 from keras_nntrf.layers.pnn import PNNLayer
 from keras_nntrf.layers.rbf import RBFLayer
 from keras_nntrf.layers.sensitivity_selection import SensitivitySelectionLayer
-from keras_nntrf.layers.knn import KNNLayer
-from keras_nntrf.layers.nntrf import NNTrfLayer
 from keras_nntrf.layers.table_encoder import TableEncoder
 from keras_nntrf.pipeline import adapt_pipeline, to_inputs
 from keras_nntrf.training.mlp import build_mlp, fit_with_restarts
@@ -22,8 +22,8 @@ from keras_nntrf.training.restarts import TrainingResult
 from keras_nntrf.tuning import trial_model as _trial_model  # noqa: F401
 
 if _typing.TYPE_CHECKING:
-    from keras_nntrf.comparison import compare
     from keras_nntrf import plots as plots
+    from keras_nntrf.comparison import compare
     from keras_nntrf.estimators import NNTrfTransformer
     from keras_nntrf.tuning.hypermodel import NNTrfHyperModel
     from keras_nntrf.tuning.tuner import NNTrfTuner
@@ -33,21 +33,21 @@ __version__ = "0.1.0"
 __all__ = [
     "AutoAssociativeLayer",
     "GeneticSelectionLayer",
-    "MLPLayer",
-    "PCALayer",
-    "PNNLayer",
-    "RBFLayer",
-    "SensitivitySelectionLayer",
-    "compare",
     "KNNLayer",
+    "MLPLayer",
     "NNTrfHyperModel",
     "NNTrfLayer",
     "NNTrfTransformer",
     "NNTrfTuner",
+    "PCALayer",
+    "PNNLayer",
+    "RBFLayer",
+    "SensitivitySelectionLayer",
     "TableEncoder",
     "TrainingResult",
     "adapt_pipeline",
     "build_mlp",
+    "compare",
     "datasets",
     "fit_with_restarts",
     "to_inputs",

@@ -31,7 +31,16 @@ from keras_nntrf.layers.rbf import RBFLayer
 from keras_nntrf.layers.sensitivity_selection import SensitivitySelectionLayer
 from keras_nntrf.layers.table_encoder import TableEncoder
 
-_COLUMNS = ["reducer", "predictor", "fold", "score", "num_outputs", "seconds", "reducer_seconds", "error"]
+_COLUMNS = [
+    "reducer",
+    "predictor",
+    "fold",
+    "score",
+    "num_outputs",
+    "seconds",
+    "reducer_seconds",
+    "error",
+]
 
 
 def _default_reducers() -> dict[str, Any]:
@@ -128,7 +137,11 @@ def _checked(role: str, methods: Any) -> Mapping[str, Any]:
     predicting = role == "predictors"
     for name, method in methods.items():
         if isinstance(method, FrozenLayer):
-            fits = isinstance(method, Predictor) if predicting else not isinstance(method, TableEncoder)
+            fits = (
+                isinstance(method, Predictor)
+                if predicting
+                else not isinstance(method, TableEncoder)
+            )
         else:
             needed = ("get_params", "fit", "predict" if predicting else "transform")
             fits = all(hasattr(method, a) for a in needed) or (method is None and not predicting)
@@ -152,7 +165,12 @@ def _standardized(train: Samples, test: Samples) -> tuple[Samples, Samples]:
 
 
 def _under_predictors(
-    reducer: Any, predictors: Mapping[str, Any], train: Samples, test: Samples, scoring: str, seed: int
+    reducer: Any,
+    predictors: Mapping[str, Any],
+    train: Samples,
+    test: Samples,
+    scoring: str,
+    seed: int,
 ) -> Iterator[dict[str, Any]]:
     start, failure = time.perf_counter(), None
     try:
@@ -194,7 +212,9 @@ def _outputs(fitted: Any, side: Samples) -> Features:
     if isinstance(fitted, FrozenLayer):
         return fitted._forward(side.x)
     outputs = fitted.transform(folds.matrix(side).copy())
-    return read_features(outputs.toarray() if scipy.sparse.issparse(outputs) else np.asarray(outputs))
+    return read_features(
+        outputs.toarray() if scipy.sparse.issparse(outputs) else np.asarray(outputs)
+    )
 
 
 def _predict(fitted: Any, test: Samples, ranked: bool) -> np.ndarray:
@@ -208,7 +228,11 @@ def _predict(fitted: Any, test: Samples, ranked: bool) -> np.ndarray:
         raise ValueError(f"`y` holds classes, but {fitted!r} is not a classifier.")
     if not ranked:
         return Targets(np.searchsorted(classes, fitted.predict(x)), classes).matrix()
-    known = fitted.predict_proba(x) if hasattr(fitted, "predict_proba") else fitted.decision_function(x)
+    known = (
+        fitted.predict_proba(x) if hasattr(fitted, "predict_proba") else fitted.decision_function(x)
+    )
     result = np.zeros((len(x), len(classes)))
-    result[:, np.searchsorted(classes, fitted.classes_)] = known if known.ndim == 2 else known[:, None] * [-1, 1]
+    result[:, np.searchsorted(classes, fitted.classes_)] = (
+        known if known.ndim == 2 else known[:, None] * [-1, 1]
+    )
     return result

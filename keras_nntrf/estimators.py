@@ -38,12 +38,13 @@ class NNTrfTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEs
 
     def __init__(
         self,
-        size: int | None = None,
+        size: int | float | None = None,
         *,
         sigmoid: bool = False,
         iterations: int = 100,
         restarts: int = 5,
         decay: float | str = "auto",
+        hidden_size: int | None = None,
         standardize: bool = True,
         rescale_output: bool = False,
         task: str = "auto",
@@ -54,6 +55,7 @@ class NNTrfTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEs
         self.iterations = iterations
         self.restarts = restarts
         self.decay = decay
+        self.hidden_size = hidden_size
         self.standardize = standardize
         self.rescale_output = rescale_output
         self.task = task

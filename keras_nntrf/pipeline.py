@@ -130,7 +130,7 @@ def adapt_pipeline(
         adapt_kwargs.get("memory_budget"),
     )
     trials = [layer._fresh() for layer in layers]
-    adapt_in_turn(trials, x, y, **adapt_kwargs)
+    _adapt_in_turn(trials, x, y, **adapt_kwargs)
     require_servable(trials[0])
     for layer, trial in zip(layers, trials, strict=True):
         layer._check_replaceable(trial._known)
@@ -139,7 +139,7 @@ def adapt_pipeline(
     return assemble(layers)
 
 
-def adapt_in_turn(layers: Sequence[FrozenLayer], x: Any, y: Any, **options: Any) -> None:
+def _adapt_in_turn(layers: Sequence[FrozenLayer], x: Any, y: Any, **options: Any) -> None:
     common = {key: value for key, value in options.items() if key not in _TRAINING_ONLY}
     for layer in layers:
         layer.adapt(x, y, **(options if isinstance(layer, TrainedLayer) else common))

@@ -239,9 +239,15 @@ def comparison(results: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
             ax.axhspan(row - 0.5, row + 0.5, color="0.95", zorder=0)
         widths, failed = own["num_outputs"].dropna(), own["score"].isna().sum()
         notes = [f"{widths.mean():.0f} outputs"] if len(widths) else []
-        labels.append(f"{_short(reducer)}\n({', '.join(notes + [f'{failed} failed'] * bool(failed))})")
+        labels.append(
+            f"{_short(reducer)}\n({', '.join(notes + [f'{failed} failed'] * bool(failed))})"
+        )
     ax.set_yticks(range(len(reducers)), labels, **_LITERAL)
     name = results.attrs.get("scoring", "score")
-    ax.set(xlabel=f"{name}: mean and range over folds", ylabel="reducer", ylim=(len(reducers) - 0.5, -0.5))
+    ax.set(
+        xlabel=f"{name}: mean and range over folds",
+        ylabel="reducer",
+        ylim=(len(reducers) - 0.5, -0.5),
+    )
     _legend(ax, predictors, colors, "predictor")
     return ax

@@ -46,7 +46,9 @@ def test_matches_cross_val_score(scoring):
 
 def test_regression():
     y = X[:, 0] * X[:, 3]
-    results = compare({"none": None}, {"ours": nntrf.KNNLayer(), "peer": KNeighborsRegressor()}, y=y, cv=KFold(2))
+    results = compare(
+        {"none": None}, {"ours": nntrf.KNNLayer(), "peer": KNeighborsRegressor()}, y=y, cv=KFold(2)
+    )
     expected = cross_val_score(make_pipeline(StandardScaler(), KNeighborsRegressor()), X, y, cv=2)
     close(results.score, expected.repeat(2))
 
@@ -55,7 +57,14 @@ def test_the_defaults_on_a_mixed_frame(capsys):
     frame, y = make_table(200)
     results = nntrf.compare(frame[["Age", "año/colour"]], y, cv=2)
     means = results.pivot_table("score", "reducer", "predictor")
-    assert list(means.index) == ["auto_associative", "genetic", "nntrf", "none", "pca", "sensitivity"]
+    assert list(means.index) == [
+        "auto_associative",
+        "genetic",
+        "nntrf",
+        "none",
+        "pca",
+        "sensitivity",
+    ]
     assert list(means.columns) == ["knn", "mlp", "pnn", "rbf"]
     assert means.to_numpy().min() > 0.75
     assert "48/48" in capsys.readouterr().out
@@ -74,11 +83,19 @@ def test_each_reducer_is_fitted_once_per_fold_and_seeded(monkeypatch):
 
 
 def test_a_failure_stays_in_its_row_and_is_drawn():
-    reducers = {"$bad$": nntrf.PCALayer(9), "nan": FunctionTransformer(lambda x: x * np.inf), "none": None}
+    reducers = {
+        "$bad$": nntrf.PCALayer(9),
+        "nan": FunctionTransformer(lambda x: x * np.inf),
+        "none": None,
+    }
     with pytest.warns(UserWarning, match="15 of 18 fits failed"):
         results = compare(reducers, {"huge": nntrf.KNNLayer(999), "_knn": nntrf.KNNLayer()})
     fine = results[results.error.isna()]
-    assert (set(fine.reducer), set(fine.predictor), results.score.count()) == ({"none"}, {"_knn"}, 3)
+    assert (set(fine.reducer), set(fine.predictor), results.score.count()) == (
+        {"none"},
+        {"_knn"},
+        3,
+    )
     assert "at most 4 components" in results.error[0]
 
     ax = nntrf.plots.comparison(results)
@@ -91,7 +108,13 @@ def test_a_failure_stays_in_its_row_and_is_drawn():
 
 @pytest.mark.parametrize(
     ("reducers", "predictors"),
-    [({}, None), ([None], None), ({"a": PCA}, None), (None, {"a": None}), (None, {"a": nntrf.PCALayer()})],
+    [
+        ({}, None),
+        ([None], None),
+        ({"a": PCA}, None),
+        (None, {"a": None}),
+        (None, {"a": nntrf.PCALayer()}),
+    ],
 )
 def test_bad_methods(reducers, predictors):
     with pytest.raises(ValueError, match="must be"):

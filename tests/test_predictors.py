@@ -19,7 +19,11 @@ from keras_nntrf.kernels import LeaveOneOut
 X, Y = make_rows()
 Z = (X - X.mean(0)) / X.std(0)
 TARGETS = np.column_stack([100 + 10 * X[:, 0], np.sin(Z[:, 1])])
-PREDICTORS = [lambda: nntrf.MLPLayer(2, decay=0.1, seed=0), lambda: nntrf.RBFLayer(seed=0), nntrf.PNNLayer]
+PREDICTORS = [
+    lambda: nntrf.MLPLayer(2, decay=0.1, seed=0),
+    lambda: nntrf.RBFLayer(seed=0),
+    nntrf.PNNLayer,
+]
 
 
 @pytest.mark.parametrize("make", PREDICTORS)
@@ -35,7 +39,10 @@ def test_predict_new_rows(make):
     assert r2_score(100 + 10 * x[:, 0], layer(x)) > 0.8
 
 
-@pytest.mark.parametrize(("y", "outputs", "task"), [(Y % 2, 2, "classification"), (Y, 3, "classification"), (TARGETS, 2, "regression")])
+@pytest.mark.parametrize(
+    ("y", "outputs", "task"),
+    [(Y % 2, 2, "classification"), (Y, 3, "classification"), (TARGETS, 2, "regression")],
+)
 def test_mlp_is_the_trained_model(y, outputs, task):
     model = nntrf.build_mlp(4, outputs, size=2, task=task)
     nntrf.fit_with_restarts(model, X, y, seed=0, verbose=0)
@@ -44,7 +51,9 @@ def test_mlp_is_the_trained_model(y, outputs, task):
 
 def test_rbf_by_hand():
     weights = Y + 1.0
-    layer = adapted(nntrf.RBFLayer(6, ridge=0.1, standardize=False, seed=0), Z, TARGETS, sample_weight=weights)
+    layer = adapted(
+        nntrf.RBFLayer(6, ridge=0.1, standardize=False, seed=0), Z, TARGETS, sample_weight=weights
+    )
     centers = KMeans(6, random_state=0).fit(Z, sample_weight=weights).cluster_centers_
     widths = np.sqrt((np.sort(cdist(centers, centers))[:, 1:4] ** 2).mean(axis=1))
     bumps = np.exp(-((cdist(Z, centers) / widths) ** 2) / 2)
@@ -59,7 +68,9 @@ def test_rbf_on_few_distinct_rows():
         adapted(nntrf.RBFLayer(5), x, y)
 
 
-@pytest.mark.parametrize(("priors", "expected"), [(None, [2, 1]), ("uniform", [1, 1]), ({0: 0.1, 1: 0.9}, [1, 9])])
+@pytest.mark.parametrize(
+    ("priors", "expected"), [(None, [2, 1]), ("uniform", [1, 1]), ({0: 0.1, 1: 0.9}, [1, 9])]
+)
 def test_pnn_is_bayes_rule_over_kernel_densities(priors, expected):
     y = Y % 2
     layer = pickle.loads(pickle.dumps(nntrf.PNNLayer(smoothing=0.6, priors=priors)))
@@ -69,7 +80,10 @@ def test_pnn_is_bayes_rule_over_kernel_densities(priors, expected):
 
 def test_pnn_regression_is_the_kernel_weighted_mean():
     kernel = np.exp(-(cdist(Z, Z) ** 2) / (2 * 0.5**2))
-    close(adapted(nntrf.PNNLayer(smoothing=0.5), X, TARGETS)(X), kernel @ TARGETS / kernel.sum(1)[:, None])
+    close(
+        adapted(nntrf.PNNLayer(smoothing=0.5), X, TARGETS)(X),
+        kernel @ TARGETS / kernel.sum(1)[:, None],
+    )
 
 
 def test_pnn_gives_a_far_query_its_nearest_class():

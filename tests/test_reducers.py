@@ -15,12 +15,20 @@ def error(layer, x):
     return np.mean(((np.asarray(layer.inverse(layer(x))) - x) / x.std(0)) ** 2)
 
 
-@given(st.integers(0, 1000), st.sampled_from([1, 3, 0.6, 0.95]), st.booleans(), st.sampled_from([5, 40]))
+@given(
+    st.integers(0, 1000),
+    st.sampled_from([1, 3, 0.6, 0.95]),
+    st.booleans(),
+    st.sampled_from([5, 40]),
+)
 def test_pca_matches_scikit_learn(seed, size, standardize, num_rows):
     rng = np.random.default_rng(seed)
     x = rng.normal(size=(num_rows, 6)) @ rng.normal(size=(6, 6)) + 10
     scale = x.std(0) if standardize else 1
-    layer, peer = adapted(nntrf.PCALayer(size, standardize=standardize), x), PCA(size).fit(x / scale)
+    layer, peer = (
+        adapted(nntrf.PCALayer(size, standardize=standardize), x),
+        PCA(size).fit(x / scale),
+    )
     close(layer(x), peer.transform(x / scale), 1e-4)
     close(layer.explained_variance, peer.explained_variance_)
     close(layer.explained_variance_ratio, peer.explained_variance_ratio_)

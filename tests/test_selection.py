@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import keras_nntrf as nntrf
+from keras_nntrf.data.targets import Targets
 from keras_nntrf.selection.genetic import Breeding, evolve, selection_odds
 from keras_nntrf.selection.sensitivity import verification_rows
-from keras_nntrf.data.targets import Targets
 
 X, Y = make_rows()
 SELECTORS = [
@@ -56,7 +56,9 @@ def test_keeps_the_telling_columns_as_they_are(make, y):
 @pytest.mark.parametrize("make", SELECTORS)
 def test_a_categorical_column_stays_whole(make):
     frame, y = make_table(400)
-    model = nntrf.adapt_pipeline([nntrf.TableEncoder(categorical=["区"]), make()], frame, y, verbose=0)
+    model = nntrf.adapt_pipeline(
+        [nntrf.TableEncoder(categorical=["区"]), make()], frame, y, verbose=0
+    )
     layer = pickle.loads(pickle.dumps(model)).layers[-1]
     assert layer.selected_names == ["Age", "año/colour"]
     assert layer.selected.tolist() == [0, 1, 2, 3, 4]
@@ -87,7 +89,10 @@ def test_sensitivity_ratios_by_hand():
         return 1e-3 + np.sqrt(((np.asarray(mlp(x)) - np.eye(3)[Y])[rows] ** 2).sum(1).mean())
 
     ratios = np.array(
-        [[error(np.where(gone, np.nan, X), rows) / error(X, rows) for rows in (~held, held)] for gone in np.eye(4)]
+        [
+            [error(np.where(gone, np.nan, X), rows) / error(X, rows) for rows in (~held, held)]
+            for gone in np.eye(4)
+        ]
     )
     close(layer.ratios, ratios, 1e-4)
     assert layer.selected.tolist() == np.flatnonzero((ratios >= 1.05).any(axis=1)).tolist()
@@ -100,7 +105,9 @@ def test_sensitivity_with_a_full_error_of_zero():
     assert layer.selected.tolist() == [3]
 
 
-@pytest.mark.parametrize(("settings", "count"), [({"size": 3}, 3), ({"size": 0.5}, 2), ({"threshold": 99}, 1)])
+@pytest.mark.parametrize(
+    ("settings", "count"), [({"size": 3}, 3), ({"size": 0.5}, 2), ({"threshold": 99}, 1)]
+)
 def test_sensitivity_keeps_the_best(settings, count):
     layer = adapted(nntrf.SensitivitySelectionLayer(**settings, hidden_size=2, seed=0), X, Y)
     assert layer.selected.tolist() == sorted(np.argsort(-layer.scores)[:count])

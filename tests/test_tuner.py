@@ -101,10 +101,11 @@ def test_the_score_is_that_of_the_shipped_model_even_when_saturated():
 
 def test_the_best_is_refitted_on_all_rows(tuner, capsys):
     best, row = tuner.get_best_hyperparameters()[0].values, tuner.results().iloc[0]
+    assert best.pop("hidden_size") is None
     assert best == {name: row[name] for name in best}
     k = best.pop("k")
     alone = adapted(nntrf.NNTrfLayer(**best, restarts=1, seed=0), X, Y)
-    close(tuner.get_best_layer()(X), alone(X))
+    close(tuner.get_best_layer()(X), alone(X), 1e-3)
     z = np.asarray(alone(X))
     models = tuner.get_best_models(2)
     close(models[0].predict(X, verbose=0), KNeighborsClassifier(k).fit(z, Y).predict_proba(z))

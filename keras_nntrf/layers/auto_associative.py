@@ -76,7 +76,8 @@ class AutoAssociativeLayer(TrainedLayer, Invertible):
             raise ValueError("Every column of `x` is constant, so there is nothing to learn.")
         network = self._network(table.x.shape[1])
         problem = Problem(network, table, scaling, scaling.apply(table.x), target_scaling=scaling)
-        layers, facts = self._train(problem, verbose, **options)
+        trained, facts = self._train(problem, verbose, **options)
+        layers = trained.layers
         # A constant column comes back exactly, not as the network's guess at zero.
         layers[-1] = (layers[-1][0] * scaling.varies, layers[-1][1] * scaling.varies)
         weights = network_weights(scaling, layers, self.variable_dtype)

@@ -75,7 +75,9 @@ class GeneticSelectionLayer(Selector):
         self.seed = settings.seed(seed)
 
     def _breeding(self) -> Breeding:
-        return Breeding(self.population, self.generations, self.crossover, self.mutation, self.elite)
+        return Breeding(
+            self.population, self.generations, self.crossover, self.mutation, self.elite
+        )
 
     def _settings(self) -> dict[str, Any]:
         return {**vars(self._breeding()), **self._attributes("penalty", "max_rows", "task", "seed")}
@@ -92,7 +94,9 @@ class GeneticSelectionLayer(Selector):
         generator = np.random.default_rng(settings.draw_seed(self.seed))
         scaling, groups, sample = Scaling.of(table), column_groups(table.features), table
         if len(table.x) > self.max_rows:
-            sample = table.take(np.sort(generator.choice(len(table.x), self.max_rows, replace=False)))
+            sample = table.take(
+                np.sort(generator.choice(len(table.x), self.max_rows, replace=False))
+            )
             if (sample.y.values == sample.y.values[0]).all():
                 raise ValueError(
                     f"A sample of `max_rows={self.max_rows}` rows has only one value of `y`. "

@@ -6,12 +6,10 @@ import keras
 
 from keras_nntrf import settings
 from keras_nntrf.backend import Ops, Tensor
-from keras_nntrf.data.statistics import standardized
 from keras_nntrf.data.table import Table
 from keras_nntrf.layers.base import Weights
 from keras_nntrf.layers.predictor import RowPredictor
 from keras_nntrf.layers.schema import Learned
-from keras_nntrf.neighbors import over_distances
 
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")

@@ -56,7 +56,8 @@ class MLPLayer(TrainedLayer, Predictor):
 
     def _learn(self, table: Table, verbose: int, **options: Any) -> Learned:
         problem = Problem.supervised(table, self.size, self.standardize)
-        (hidden, (kernel, bias)), facts = self._train(problem, verbose, **options)
+        trained, facts = self._train(problem, verbose, **options)
+        hidden, (kernel, bias) = trained.layers
         if (units := problem.target_scaling) is not None:
             kernel, bias = kernel * units.spread, bias * units.spread + units.mean
         elif problem.network.loss == "logistic":

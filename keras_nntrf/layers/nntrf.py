@@ -17,11 +17,8 @@ from keras_nntrf.layers.extraction import extract
 from keras_nntrf.layers.schema import Learned, Schema
 from keras_nntrf.layers.trained import TrainedLayer
 from keras_nntrf.training import relevance
-from keras_nntrf.training.mlp import train_with_callbacks
 from keras_nntrf.training.network import Dense
 from keras_nntrf.training.problem import Problem
-from keras_nntrf.training.restarts import result_to_json
-
 
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
@@ -33,12 +30,15 @@ class NNTrfLayer(TrainedLayer):
     rows, with a missing value at its training mean.
 
     Args:
-        size: The number of outputs. None is the number of columns, up to 10.
+        size: The number of outputs. None is the number of columns, up to 10. With
+            `hidden_size`, it can also be the share of the relevance to keep, such as 0.95.
         sigmoid: Whether to apply the sigmoid to the outputs. Training always uses it.
         iterations: The most full-batch quasi-Newton steps in each restart.
         restarts: The number of trainings from random weights.
         decay: The factor of the sum of squared weights that is added to the summed loss.
             `"auto"` is 1.0, and 0 is the paper's method.
+        hidden_size: None trains `size` hidden units, as in the paper. A number trains that many,
+            and keeps the `size` directions of the inputs that the prediction depends on most.
         standardize: Whether to bring each column to mean 0 and variance 1.
         rescale_output: Whether to map each output's training range to 0-1.
         task: `"classification"`, `"regression"`, or `"auto"` to tell from the labels.
@@ -60,12 +60,13 @@ class NNTrfLayer(TrainedLayer):
 
     def __init__(
         self,
-        size: int | None = None,
+        size: int | float | None = None,
         *,
         sigmoid: bool = False,
         iterations: int = 100,
         restarts: int = 5,
         decay: float | str = "auto",
+        hidden_size: int | None = None,
         standardize: bool = True,
         rescale_output: bool = False,
         task: str = "auto",
@@ -73,14 +74,25 @@ class NNTrfLayer(TrainedLayer):
         **kwargs: Any,
     ) -> None:
         super().__init__(iterations, restarts, decay, seed, **kwargs)
-        self.size = settings.optional_count("size", size)
+        self.size = settings.size(size)
         self.sigmoid = settings.flag("sigmoid", sigmoid)
+        self.hidden_size = settings.optional_count("hidden_size", hidden_size)
+        if self.hidden_size is None and isinstance(self.size, float):
+            raise ValueError(f"`size` can be a share only with `hidden_size`. Received: {size!r}")
+        if self.hidden_size is not None and self.sigmoid:
+            raise ValueError(
+                "`sigmoid=True` does not go with `hidden_size`, whose outputs are not hidden units."
+            )
+        if (self.size or 0) > (self.hidden_size or np.inf):
+            raise ValueError(f"`size` is {size}, so `hidden_size` must be at least that.")
         self.standardize = settings.flag("standardize", standardize)
         self.rescale_output = settings.flag("rescale_output", rescale_output)
         self.task = settings.task(task)
 
     def _settings(self) -> dict[str, Any]:
-        own = self._attributes("size", "sigmoid", "standardize", "rescale_output", "task")
+        own = self._attributes(
+            "size", "sigmoid", "hidden_size", "standardize", "rescale_output", "task"
+        )
         return {**own, **vars(self._recipe())}
 
     @classmethod
@@ -119,24 +131,57 @@ class NNTrfLayer(TrainedLayer):
             raise ValueError("Importances need training rows, which `from_model` never sees.")
         return pd.Series(shares, index=names and list(names), name="importance")
 
+    @property
+    def explained_relevance(self) -> np.ndarray:
+        """With `hidden_size`, each output's share of the prediction's Fisher information."""
+        if "relevance" not in self._require_adapted().shapes:
+            raise ValueError("`explained_relevance` needs a layer with `hidden_size`.")
+        return self.relevance.numpy().astype(np.float64)
+
+    def _count(self, num_features: int) -> int:
+        assert not isinstance(self.size, float)
+        return settings.resolve_size(self.size, min(num_features, self.hidden_size or num_features))
+
     def _plan(self, num_features: int) -> Schema | None:
-        size = settings.resolve_size(self.size, num_features)
+        if isinstance(self.size, float):
+            return None
+        size = self._count(num_features)
         shapes = scaling_shapes(num_features)
         shapes |= {"kernel": (num_features, size), "bias": (size,), "reliance": (num_features,)}
+        if self.hidden_size is not None:
+            shapes["relevance"] = (size,)
         if self.rescale_output:
             shapes |= {"output_low": (size,), "output_span": (size,)}
         return Schema(num_features, size, shapes)
 
-    def _learn(self, table: Table, verbose: int, **options: Any) -> Learned:
-        size = settings.resolve_size(self.size, table.x.shape[1])
-        problem = Problem.supervised(table.without_absent_classes(), size, self.standardize)
-        layers, facts = self._train(problem, verbose, **options)
-        information = relevance.hidden_information(problem, layers)
-        weights = network_weights(problem.scaling, layers[:1], self.variable_dtype)
-        weights["reliance"] = relevance.importances(problem, layers[0][0], information)
+    def _learn(
+        self, table: Table, verbose: int, frame_size: int | None = None, **options: Any
+    ) -> Learned:
+        units = self.hidden_size or self._count(table.x.shape[1])
+        table = table.without_absent_classes()
+        problem = Problem.supervised(table, units, self.standardize, frame_size)
+        trained, facts = self._train(problem, verbose, **options)
+        if self.hidden_size is None:
+            root = relevance.information_root(problem, [trained.layers])
+            hidden, weights = trained.layers[0], {}
+        else:
+            root = relevance.information_root(problem, trained.restarts)
+            hidden, weights = self._projection(root)
+        weights |= network_weights(problem.scaling, [hidden], self.variable_dtype)
+        weights["reliance"] = relevance.importances(problem, root)
         if self.rescale_output:
-            weights |= self._output_range(problem, layers[0])
-        return Learned(size, weights, facts)
+            weights |= self._output_range(problem, hidden)
+        return Learned(len(hidden[1]), weights, facts)
+
+    def _projection(self, root: np.ndarray) -> tuple[Dense, dict[str, np.ndarray]]:
+        directions = relevance.directions(root)
+        shares = (directions**2).sum(axis=0) / ((directions**2).sum() or 1.0)
+        if isinstance(self.size, float):
+            size = min(int(np.searchsorted(shares.cumsum(), self.size)) + 1, len(shares))
+        else:
+            size = self._count(len(root))
+        kernel = relevance.leading(directions, size)
+        return (kernel, np.zeros(size)), {"relevance": relevance.leading(shares, size)}
 
     def _output_range(self, problem: Problem, hidden: Dense) -> dict[str, np.ndarray]:
         (kernel, bias), x = hidden, problem.table.x

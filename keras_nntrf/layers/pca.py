@@ -59,13 +59,20 @@ class PCALayer(Invertible):
         if isinstance(self.size, float):
             return None
         size = settings.resolve_size(self.size, num_features)
-        shapes = {"kernel": (num_features, size), **dict.fromkeys(("bias", "deviations", "shares"), (size,))}
+        shapes = {
+            "kernel": (num_features, size),
+            **dict.fromkeys(("bias", "deviations", "shares"), (size,)),
+        }
         return Schema(num_features, size, scaling_shapes(num_features) | shapes)
 
     def _learn(self, table: Table, verbose: int, **options: Any) -> Learned:
         from sklearn.decomposition import PCA
 
-        size = self.size if isinstance(self.size, float) else settings.resolve_size(self.size, table.x.shape[1])
+        size = (
+            self.size
+            if isinstance(self.size, float)
+            else settings.resolve_size(self.size, table.x.shape[1])
+        )
         if size > min(table.x.shape):
             raise ValueError(
                 f"`size` is {size}, but {len(table.x)} rows of {table.x.shape[1]} columns have at "

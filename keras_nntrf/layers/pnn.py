@@ -67,7 +67,10 @@ class PNNLayer(RowPredictor):
         return dict(given) if isinstance(given, list) else given
 
     def _settings(self) -> dict[str, Any]:
-        return {**self._attributes("smoothing", "standardize", "task"), "priors": self._priors.value}
+        return {
+            **self._attributes("smoothing", "standardize", "task"),
+            "priors": self._priors.value,
+        }
 
     def _with_priors(self, table: Table) -> Table:
         priors, targets = self.priors, table.y
@@ -122,4 +125,6 @@ class _Priors:
             raise ValueError(
                 f'`priors` must be None, "uniform" or a dict from label to prior. Received: {given!r}'
             ) from None
-        return cls([[np.array(c).item(), settings.amount("priors", p, positive=True)] for c, p in pairs])
+        return cls(
+            [[np.array(c).item(), settings.amount("priors", p, positive=True)] for c, p in pairs]
+        )

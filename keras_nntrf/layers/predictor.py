@@ -7,12 +7,12 @@ import numpy as np
 
 from keras_nntrf import settings
 from keras_nntrf.backend import Ops, Tensor
-from keras_nntrf.neighbors import over_distances
 from keras_nntrf.data.columns import to_array
 from keras_nntrf.data.statistics import Scaling, standardized
 from keras_nntrf.data.table import Table
 from keras_nntrf.layers.base import FrozenLayer, Weights
 from keras_nntrf.layers.schema import Learned
+from keras_nntrf.neighbors import over_distances
 
 
 class Predictor(FrozenLayer):

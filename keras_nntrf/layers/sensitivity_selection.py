@@ -75,7 +75,11 @@ class SensitivitySelectionLayer(TrainedLayer, Selector):
     def _plan(self, num_features: int) -> Schema | None:
         if not isinstance(self.size, int):
             return None
-        shapes = {"indices": (self.size,), "mean": (num_features,), "column_scores": (num_features,)}
+        shapes = {
+            "indices": (self.size,),
+            "mean": (num_features,),
+            "column_scores": (num_features,),
+        }
         return Schema(num_features, self.size, shapes)
 
     def _learn(self, table: Table, verbose: int, **options: Any) -> Learned:
@@ -83,18 +87,22 @@ class SensitivitySelectionLayer(TrainedLayer, Selector):
         count = groups.max() + 1
         size = max(1, round(self.size * count)) if isinstance(self.size, float) else self.size
         if size is not None and size > count:
-            raise ValueError(f"`size` is {size}, but there are only {count} columns to choose from.")
+            raise ValueError(
+                f"`size` is {size}, but there are only {count} columns to choose from."
+            )
         table = table.without_absent_classes()
         generator = np.random.default_rng(settings.draw_seed(self.seed))
         held = verification_rows(table.y, self.verification, generator)
         problem = Problem.supervised(table.take(~held), self.hidden_size, standardize=True)
-        layers, facts = self._train(problem, verbose, **options)
+        trained, facts = self._train(problem, verbose, **options)
 
         def ratios_on(part: Table) -> np.ndarray:
             targets = part.y
             if problem.target_scaling is not None:
                 targets = Targets(problem.target_scaling.apply(targets.values))
-            return error_ratios(layers, problem.scaling.apply(part.x), targets, part.weights, groups)
+            return error_ratios(
+                trained.layers, problem.scaling.apply(part.x), targets, part.weights, groups
+            )
 
         ratios = np.column_stack([ratios_on(problem.table), ratios_on(table.take(held))])
         scores = ratios.max(axis=1)

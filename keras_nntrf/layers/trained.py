@@ -7,9 +7,14 @@ import keras
 
 from keras_nntrf.layers.base import FrozenLayer
 from keras_nntrf.training.mlp import train_with_callbacks
-from keras_nntrf.training.network import Dense
 from keras_nntrf.training.problem import Problem
-from keras_nntrf.training.restarts import Recipe, TrainingResult, result_from_json, result_to_json
+from keras_nntrf.training.restarts import (
+    Recipe,
+    Trained,
+    TrainingResult,
+    result_from_json,
+    result_to_json,
+)
 
 
 class TrainedLayer(FrozenLayer):
@@ -28,10 +33,10 @@ class TrainedLayer(FrozenLayer):
 
     def _train(
         self, problem: Problem, verbose: int, **options: Any
-    ) -> tuple[list[Dense], dict[str, Any]]:
-        """The best restart's layers, and the facts to keep."""
-        layers, result = train_with_callbacks(problem, self._recipe(), verbose, **options)
-        return layers, {"training": result_to_json(result)}
+    ) -> tuple[Trained, dict[str, Any]]:
+        """The restarts' weights, and the facts to keep."""
+        trained = train_with_callbacks(problem, self._recipe(), verbose, **options)
+        return trained, {"training": result_to_json(trained.result)}
 
     def adapt(
         self,

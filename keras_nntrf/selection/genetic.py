@@ -73,7 +73,9 @@ def _offspring(
     count, length = len(masks) - breeding.elite, masks.shape[1]
     first, second = masks[generator.choice(len(masks), (2, count), p=selection_odds(values))]
     # Uniform crossover, since the order of a table's columns means nothing.
-    swapped = (generator.random((count, 1)) < breeding.crossover) & (generator.random(first.shape) < 0.5)
+    swapped = (generator.random((count, 1)) < breeding.crossover) & (
+        generator.random(first.shape) < 0.5
+    )
     rate = min(1 / length, 0.5) if breeding.mutation is None else breeding.mutation
     children = np.where(swapped, second, first) ^ (generator.random(first.shape) < rate)
     return np.concatenate([masks[np.argsort(-values, kind="stable")[: breeding.elite]], children])

@@ -1,7 +1,7 @@
 """Training rows in the layout of the compiled objective."""
 
 import collections
-import math
+import threading
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from keras_nntrf.training.network import Network
 # Buffer lengths handed out so far. Reusing one avoids a compilation and cannot change a result,
 # because blocks past `used` are never read.
 _capacities: dict[Network, set[int]] = collections.defaultdict(set)
+_lock = threading.Lock()
 
 
 class Blocks(NamedTuple):
@@ -30,13 +31,16 @@ def _rows_per_block(network: Network) -> int:
     """Enough to pay for a block's fixed costs, few enough to stay in the processor's cache."""
     if backend.has_accelerator():
         return 8192
-    return 2 ** int(np.clip(17 - math.log2(network.num_parameters), 7, 10))
+    return 1024 if network.num_parameters < 160 else 256 if network.num_parameters < 512 else 128
 
 
-def _capacity(network: Network, used: int) -> int:
-    fitting = [known for known in _capacities[network] if used <= known <= 2 * used + 8]
-    capacity = min(fitting, default=used + used // 4 + 2)
-    _capacities[network].add(capacity)
+def reserve(network: Network, num_rows: int) -> int:
+    """The number of blocks in the buffer for that many rows. Fewer rows can then share it."""
+    used = -(-num_rows // _rows_per_block(network))
+    with _lock:
+        fitting = [known for known in _capacities[network] if used <= known <= 2 * used + 8]
+        capacity = min(fitting, default=used + used // 4 + 2)
+        _capacities[network].add(capacity)
     return capacity
 
 
@@ -46,7 +50,7 @@ def to_blocks(
     """Standardise raw rows into blocks. `y` has a class index or the targets for each row."""
     size = _rows_per_block(network)
     used = -(-len(x) // size)
-    capacity = _capacity(network, used)
+    capacity = reserve(network, len(x))
 
     def laid_out(values: np.ndarray, standardize: bool = False) -> Tensor:
         width = values.shape[1]

@@ -14,7 +14,7 @@ from keras_nntrf.data.targets import Targets
 from keras_nntrf.training.model_layers import Standardize, TargetUnits, TwoClasses
 from keras_nntrf.training.network import INITIAL_RANGE, Dense, Network
 from keras_nntrf.training.problem import Problem
-from keras_nntrf.training.restarts import Recipe, TrainingResult, train
+from keras_nntrf.training.restarts import Recipe, Trained, TrainingResult, train
 
 _OUTPUT_ACTIVATIONS = {"logistic": "sigmoid", "softmax": "softmax", "squared": "linear"}
 
@@ -85,9 +85,9 @@ def train_with_callbacks(
     problem: Problem,
     recipe: Recipe,
     verbose: int,
-    callbacks: Sequence[keras.callbacks.Callback] | None,
+    callbacks: Sequence[keras.callbacks.Callback] | None = None,
     model: keras.Model | None = None,
-) -> tuple[list[Dense], TrainingResult]:
+) -> Trained:
     """Train, showing callbacks the best restart so far in `model`, or in a new one."""
     if not callbacks:
         return train(problem, recipe, verbose)
@@ -104,10 +104,10 @@ def train_with_callbacks(
         return bool(shown.stop_training)
 
     listeners.on_train_begin()
-    layers, result = train(problem, recipe, verbose, observe)
-    _load(shown, problem, layers)
-    listeners.on_train_end({"loss": float(result.losses.min())})
-    return layers, result
+    trained = train(problem, recipe, verbose, observe)
+    _load(shown, problem, trained.layers)
+    listeners.on_train_end({"loss": float(trained.result.losses.min())})
+    return trained
 
 
 def fit_with_restarts(
@@ -156,13 +156,13 @@ def fit_with_restarts(
     problem = Problem.supervised(_matched(table, model), size, front.enabled)
     weights, names = model.get_weights(), front.names
     try:
-        layers, result = train_with_callbacks(problem, recipe, verbose, callbacks, model)
-        _load(model, problem, layers)
+        trained = train_with_callbacks(problem, recipe, verbose, callbacks, model)
+        _load(model, problem, trained.layers)
     except BaseException:
         model.set_weights(weights)
         front.names = names
         raise
-    return result
+    return trained.result
 
 
 def _task_of(model: Any) -> str:

@@ -31,6 +31,10 @@ class Network:
             return cls((num_features, size, 1), "logistic")
         return cls((num_features, size, num_outputs), "softmax")
 
+    def resized(self, size: int) -> "Network":
+        """This three-layer network with another number of hidden units."""
+        return dataclasses.replace(self, widths=(self.widths[0], size, self.widths[-1]))
+
     @property
     def shapes(self) -> list[tuple[int, int]]:
         return [(units, inputs + 1) for inputs, units in itertools.pairwise(self.widths)]

@@ -1,5 +1,7 @@
 """How strongly a trained three-layer network's prediction depends on each input direction."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import scipy.special
 
@@ -8,7 +10,7 @@ from keras_nntrf.training.network import Dense, probabilities
 from keras_nntrf.training.problem import Problem
 
 
-def hidden_information(problem: Problem, layers: list[Dense]) -> np.ndarray:
+def _hidden_information(problem: Problem, layers: list[Dense]) -> np.ndarray:
     """The prediction's Fisher information about the hidden pre-activations, averaged over rows.
 
     For regression it is the outer product of the gradient. That about the inputs is
@@ -32,8 +34,30 @@ def hidden_information(problem: Problem, layers: list[Dense]) -> np.ndarray:
     return total / table.weights.sum()
 
 
-def importances(problem: Problem, kernel: np.ndarray, information: np.ndarray) -> np.ndarray:
+def information_root(problem: Problem, networks: Sequence[list[Dense]]) -> np.ndarray:
+    """A matrix `root`, where `root @ root.T` is the networks' mean information about the inputs."""
+    roots = []
+    for layers in networks:
+        values, vectors = np.linalg.eigh(_hidden_information(problem, layers))
+        roots.append(layers[0][0] @ (vectors * np.sqrt(np.maximum(values, 0))))
+    return np.hstack(roots) / np.sqrt(len(networks))
+
+
+def importances(problem: Problem, root: np.ndarray) -> np.ndarray:
     """Each input's root mean square effect per standard deviation, as shares of 1."""
-    squared = np.maximum(((kernel @ information) * kernel).sum(axis=1), 0)
-    effects = np.sqrt(squared) * problem.scaling.spread / problem.scaling.scale
+    effects = np.linalg.norm(root, axis=1) * problem.scaling.spread / problem.scaling.scale
     return effects / (effects.sum() or 1.0)
+
+
+def directions(root: np.ndarray) -> np.ndarray:
+    """The information's eigenvectors as columns, largest first, times their eigenvalues' roots."""
+    vectors, lengths, _ = np.linalg.svd(root, full_matrices=False)
+    signs = np.sign(vectors[np.abs(vectors).argmax(axis=0), np.arange(len(lengths))])
+    # Rounding must not give weight to a constant column, whose row is zero.
+    return vectors * signs * lengths * root.any(axis=1, keepdims=True)
+
+
+def leading(columns: np.ndarray, size: int) -> np.ndarray:
+    """The first `size` entries on the last axis, padded with zeros if there are fewer."""
+    padding = [(0, 0)] * (columns.ndim - 1) + [(0, max(0, size - columns.shape[-1]))]
+    return np.pad(columns[..., :size], padding)

@@ -83,23 +83,33 @@ class Recipe:
         )
 
 
+@dataclasses.dataclass(frozen=True)
+class Trained:
+    restarts: list[list[Dense]]  # the weights of those that did not diverge, best first
+    result: TrainingResult
+
+    @property
+    def layers(self) -> list[Dense]:
+        return self.restarts[0]
+
+
 def resolve_decay(decay: float | str, problem: Problem) -> float:
     return 1.0 if decay == "auto" else float(decay)
 
 
-def best_run(losses: np.ndarray) -> int:
+def ranked(losses: np.ndarray) -> list[int]:
+    """The runs that did not diverge, best first."""
     if not np.isfinite(losses).any():
         raise FloatingPointError(
             "Every restart diverged: the loss or its gradient is beyond float32. Use "
             "`standardize=True`, and smaller sample weights or `decay`."
         )
-    return int(losses.argmin())
+    return [i for i in np.argsort(losses, kind="stable").tolist() if np.isfinite(losses[i])]
 
 
 def train(
     problem: Problem, recipe: Recipe, verbose: int = 0, observer: Observer | None = None
-) -> tuple[list[Dense], TrainingResult]:
-    """The weights of the best restart, and the record of all."""
+) -> Trained:
     decay, seed = resolve_decay(recipe.decay, problem), settings.draw_seed(recipe.seed)
     runs = Runs(problem, [Run(problem.network, decay, seed, i) for i in range(recipe.restarts)])
     bar = keras.utils.Progbar(
@@ -108,7 +118,7 @@ def train(
     stopped = done = False
     while not done:
         runs.advance(min(recipe.iterations, runs.iteration + (1 if observer else runs.stride)))
-        best = best_run(runs.losses)
+        best = ranked(runs.losses)[0]
         loss = float(runs.losses[best])
         reached = max(map(len, runs.curves)) - 1
         if observer and reached == runs.iteration:
@@ -126,4 +136,4 @@ def train(
     result = TrainingResult(
         runs.losses, best, problem.classes, decay, curves, tuple(map(len, curves)), tuple(reasons)
     )
-    return runs.layers(best), result
+    return Trained([runs.layers(index) for index in ranked(runs.losses)], result)

@@ -3,6 +3,7 @@
 import concurrent.futures
 import dataclasses
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,6 +21,8 @@ _NEGLIGIBLE_LOSS = 1e-4
 _WORK_PER_CALL = 10**10  # rows x parameters x iterations: about a second, so Ctrl-C is heard
 _STACK_FROM_FEATURES = 100
 _MAX_STACK = 10
+
+_lock = threading.Lock()  # or folds that start together would each compile the same program
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,14 +65,14 @@ def _stack_size(network: Network, members: int) -> int:
 
 def blocks_of(problem: Problem) -> Blocks:
     table = problem.table
-    return to_blocks(problem.network, table.x, problem.scaling, problem.y, table.weights)
+    return to_blocks(problem.frame, table.x, problem.scaling, problem.y, table.weights)
 
 
 class Runs:
-    """The runs' progress. Networks narrower than the problem's train in it, with idle units."""
+    """The runs' progress. They train in the problem's frame, with any spare units idle."""
 
     def __init__(self, problem: Problem, runs: Sequence[Run], blocks: Blocks | None = None) -> None:
-        frame, scaling = problem.network, problem.scaling
+        frame, scaling = problem.frame, problem.scaling
         x, weights = problem.table.x, problem.table.weights
         self.runs = runs
         self.iteration = 0
@@ -81,7 +84,8 @@ class Runs:
         self.stride = int(np.clip(_WORK_PER_CALL // work, 1, lbfgs.MAX_ADVANCE - 1))
 
         self._stack = _stack_size(frame, len(runs))
-        self._advance = _program(frame, self._stack, self._blocks.x.shape[0])
+        with _lock:
+            self._advance = _program(frame, self._stack, self._blocks.x.shape[0])
         padded = len(runs) + -len(runs) % self._stack
         points, masks = np.zeros((2, padded, frame.num_parameters), np.float32)
         decays = np.zeros(padded, np.float32)
@@ -93,7 +97,8 @@ class Runs:
         starts = self._by_stack(points)
         blank = keras.tree.map_structure(keras.ops.convert_to_tensor, lbfgs.start(starts[0]))
         self._states = [blank._replace(point=start) for start in starts]
-        self._fixed = list(zip(self._by_stack(masks), self._by_stack(decays), strict=True))
+        fixed = list(zip(self._by_stack(masks), self._by_stack(decays), strict=True))
+        self._fixed = keras.tree.map_structure(keras.ops.convert_to_tensor, fixed)
         self._status = np.full(padded, lbfgs.RUNNING)
 
     def _by_stack(self, array: np.ndarray) -> np.ndarray:
@@ -105,7 +110,11 @@ class Runs:
         while self.iteration < until and not self.finished:
             self.iteration = min(until, self.iteration + self.stride)
             running = (self._status == lbfgs.RUNNING).reshape(-1, self._stack).any(axis=1)
-            with concurrent.futures.ThreadPoolExecutor(backend.num_cores() * 3) as pool:
+            if running.sum() == 1:
+                self._advance_stack(int(running.argmax()))
+                continue
+            # More threads than cores, so that five restarts on two cores end together.
+            with concurrent.futures.ThreadPoolExecutor(3 * backend.num_cores()) as pool:
                 list(pool.map(self._advance_stack, np.flatnonzero(running)))
 
     def _advance_stack(self, stack: int) -> None:

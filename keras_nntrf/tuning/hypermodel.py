@@ -10,11 +10,10 @@ import keras_tuner
 from keras_nntrf import folds, settings
 from keras_nntrf import scoring as scores
 from keras_nntrf.data.samples import read_samples
-from keras_nntrf.layers.base import FrozenLayer
 from keras_nntrf.layers.knn import KNNLayer
 from keras_nntrf.layers.nntrf import NNTrfLayer
 from keras_nntrf.layers.table_encoder import TableEncoder
-from keras_nntrf.pipeline import adapt_in_turn, assemble
+from keras_nntrf.pipeline import assemble
 from keras_nntrf.tuning.objective import Protocol
 from keras_nntrf.tuning.space import Setting, Space
 from keras_nntrf.tuning.study import Study
@@ -26,17 +25,19 @@ PAPER_GRID: dict[str, Any] = {
     "sigmoid": (False, True),
     "k": tuple(range(1, 11)),
     "decay": 0.0,
+    "hidden_size": None,
 }
 
 
 class NNTrfHyperModel(keras_tuner.HyperModel):
     """`NNTrfLayer`'s settings, scored by the cross-validated KNN on its outputs.
 
-    A trial is one `size`, `iterations`, `sigmoid` and `decay`. It scores every `k` and keeps the
-    best. Everything is learned inside the fold.
+    A trial is one `size`, `iterations`, `sigmoid`, `decay` and `hidden_size`. It scores every `k`
+    and keeps the best. Everything is learned inside the fold. Settings that pair `hidden_size` with
+    `sigmoid=True`, or with a larger `size`, are skipped.
 
     Args:
-        size, iterations, sigmoid, decay: One value or several, as in `NNTrfLayer`.
+        size, iterations, sigmoid, decay, hidden_size: One value or several, as in `NNTrfLayer`.
         k: One number of neighbours or several.
         restarts, standardize, task: As in `NNTrfLayer`.
         encoder: A `TableEncoder` whose settings to use. By default, a table with text or
@@ -56,6 +57,7 @@ class NNTrfHyperModel(keras_tuner.HyperModel):
         sigmoid: bool | Iterable[bool] = PAPER_GRID["sigmoid"],
         k: int | Iterable[int] = PAPER_GRID["k"],
         decay: float | str | Iterable[float | str] = "auto",
+        hidden_size: int | Iterable[int | None] | None = None,
         restarts: int = 1,
         standardize: bool = True,
         encoder: TableEncoder | None = None,
@@ -66,7 +68,12 @@ class NNTrfHyperModel(keras_tuner.HyperModel):
     ) -> None:
         super().__init__()
         self.space = Space.checked(
-            size=size, iterations=iterations, sigmoid=sigmoid, k=k, decay=decay
+            size=size,
+            iterations=iterations,
+            sigmoid=sigmoid,
+            k=k,
+            decay=decay,
+            hidden_size=hidden_size,
         )
         self.restarts = settings.count("restarts", restarts)
         self.standardize = settings.flag("standardize", standardize)
@@ -119,7 +126,13 @@ class NNTrfHyperModel(keras_tuner.HyperModel):
         samples = read_samples(x, y, self.task, sample_weight, self.encoder is not None)
         _, scorer = scores.scorer(self.scoring, samples.targets.task)
         protocol = Protocol(
-            self.space, self.restarts, self.standardize, self._drawn_seed, scorer, class_weight
+            self.space,
+            self.restarts,
+            self.standardize,
+            self._drawn_seed,
+            scorer,
+            class_weight,
+            len(samples),
         )
         return Study(samples, protocol, self.encoder, self.cv, groups, validation_data)
 
@@ -136,15 +149,17 @@ class NNTrfHyperModel(keras_tuner.HyperModel):
     def _refit(self, study: Study, setting: Setting, k: int) -> keras.Model:
         """The pipeline of a setting, adapted on all of the study's rows."""
         samples, task = study.samples, study.samples.targets.task
-        layers: list[FrozenLayer] = [
-            self._reducer(setting, task),
-            KNNLayer(k, task=task, name="knn"),
-        ]
+        encoders = []
+        x, y = samples.x, samples.targets
         if study.encoder is not None:
-            layers.insert(0, TableEncoder(**study.encoder._settings(), name="table_encoder"))
+            encoders.append(TableEncoder(**study.encoder._settings(), name="table_encoder"))
+            encoders[0].adapt(x, sample_weight=samples.weights)
+            x = encoders[0]._forward(x)
         weights = {"sample_weight": samples.weights, "class_weight": study.class_weight}
-        adapt_in_turn(layers, samples.x, samples.targets, verbose=0, **weights)
-        return assemble(layers)
+        reducer, knn = self._reducer(setting, task), KNNLayer(k, task=task, name="knn")
+        reducer._adapt(x, y, 0, {"frame_size": self.space.frame_size(setting.family[0])}, **weights)
+        knn.adapt(reducer._forward(x), y, **weights)
+        return assemble([*encoders, reducer, knn])
 
     def build(self, hp: keras_tuner.HyperParameters) -> keras.Model:
         """Declare the space. The model is empty until `fit`, as its shapes depend on the data."""
@@ -174,6 +189,10 @@ class NNTrfHyperModel(keras_tuner.HyperModel):
         if self._latest is None or self._latest.digest != study.digest:
             self._latest = study
         setting = self.space.declare(hp)
+        if not setting.is_valid:
+            raise keras_tuner.errors.FailedTrialError(
+                f"`size` is above `hidden_size` in {setting}."
+            )
         metrics = dict(self._latest.score(setting))
         model.adopt(self._refit(study, setting, int(metrics["k"])))
         # A stock tuner saves the model from a callback.

@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import dataclasses
-import functools
 import hashlib
 from collections.abc import Sequence
 from typing import Any
@@ -15,15 +14,14 @@ from keras_nntrf.data.samples import Samples
 from keras_nntrf.data.statistics import Scaling, row_chunks
 from keras_nntrf.data.table import read_table
 from keras_nntrf.scoring import Scorer
-from keras_nntrf.training.blocks import Blocks
+from keras_nntrf.training import relevance
+from keras_nntrf.training.blocks import Blocks, reserve
 from keras_nntrf.training.network import Dense
 from keras_nntrf.training.problem import Problem
-from keras_nntrf.training.restarts import best_run, resolve_decay
+from keras_nntrf.training.restarts import ranked, resolve_decay
 from keras_nntrf.training.runs import Run, Runs, blocks_of
 from keras_nntrf.tuning.space import Setting, Space
 
-# Networks up to this size train in one compiled program, with the spare units idle.
-_SHARED_SIZE = 16
 _FAMILIES_KEPT = 16
 _FOLDS_AT_ONCE = 6
 
@@ -38,21 +36,30 @@ class Protocol:
     seed: int
     scorer: Scorer
     class_weight: Any
+    num_rows: int  # of the final refit, which can then use the folds' programs
 
 
 class _Trajectory:
     """One family's training on one fold, continued on demand, with its weights at each stop."""
 
-    def __init__(self, runs: Runs, stops: Sequence[int]) -> None:
-        self._runs, self._stops = runs, stops
-        self._snapshots: dict[int, list[Dense]] = {}
+    def __init__(self, problem: Problem, runs: Runs, stops: Sequence[int]) -> None:
+        self.problem, self._runs, self._stops = problem, runs, stops
+        self._snapshots: dict[int, list[list[Dense]]] = {}
+        self._directions: dict[int, np.ndarray] = {}
 
-    def at(self, iterations: int) -> list[Dense]:
+    def at(self, iterations: int) -> list[list[Dense]]:
+        """The restarts' weights, best first."""
         for stop in self._stops:
             if stop <= iterations and stop not in self._snapshots:
                 self._runs.advance(stop)
-                self._snapshots[stop] = self._runs.layers(best_run(self._runs.losses))
+                self._snapshots[stop] = list(map(self._runs.layers, ranked(self._runs.losses)))
         return self._snapshots[iterations]
+
+    def directions(self, iterations: int) -> np.ndarray:
+        if iterations not in self._directions:
+            root = relevance.information_root(self.problem, self.at(iterations))
+            self._directions[iterations] = relevance.directions(root)
+        return self._directions[iterations]
 
 
 class Fold:
@@ -68,29 +75,41 @@ class Fold:
             class_weight=protocol.class_weight,
         )
         self.num_rows = len(self._table.x)
-        self._frame = functools.lru_cache(1)(self._make_frame)
-        self._trajectory = functools.lru_cache(_FAMILIES_KEPT)(self._start)
+        self._frames: dict[int, tuple[Problem, Blocks]] = {}
+        self._families: dict[tuple[int, float | str], _Trajectory] = {}
         self._scores: dict[tuple[bytes, bool], np.ndarray] = {}
 
-    def _make_frame(self, units: int) -> tuple[Problem, Blocks]:
-        table = self._table.without_absent_classes()
-        problem = Problem.supervised(table, units, self._protocol.standardize)
-        return problem, blocks_of(problem)
+    def _frame(self, size: int) -> tuple[Problem, Blocks]:
+        if size not in self._frames:
+            table, protocol = self._table.without_absent_classes(), self._protocol
+            problem = Problem.supervised(table, size, protocol.standardize, size)
+            reserve(problem.frame, protocol.num_rows)
+            self._frames[size] = problem, blocks_of(problem)
+        return self._frames[size]
 
-    def _problem(self, units: int) -> tuple[Problem, Blocks]:
-        small = [size for size in self._protocol.space.size if size <= _SHARED_SIZE]
-        return self._frame(max(small) if units in small else units)
-
-    def _start(self, units: int, decay: float | str) -> _Trajectory:
-        protocol, (frame, blocks) = self._protocol, self._problem(units)
-        inputs, _, outputs = frame.network.widths
-        network = dataclasses.replace(frame.network, widths=(inputs, units, outputs))
-        strength = resolve_decay(decay, frame)
-        runs = [Run(network, strength, protocol.seed, i) for i in range(protocol.restarts)]
-        return _Trajectory(Runs(frame, runs, blocks), protocol.space.iterations)
+    def trajectory(self, setting: Setting) -> _Trajectory:
+        if setting.family not in self._families:
+            if len(self._families) == _FAMILIES_KEPT:
+                del self._families[next(iter(self._families))]
+            (units, decay), protocol = setting.family, self._protocol
+            frame, blocks = self._frame(protocol.space.frame_size(units))
+            problem = dataclasses.replace(frame, network=frame.network.resized(units))
+            strength = resolve_decay(decay, problem)
+            runs = [
+                Run(problem.network, strength, protocol.seed, i) for i in range(protocol.restarts)
+            ]
+            stops = protocol.space.iterations
+            self._families[setting.family] = _Trajectory(
+                problem, Runs(problem, runs, blocks), stops
+            )
+        return self._families[setting.family]
 
     def hidden_layer(self, setting: Setting) -> Dense:
-        return self._trajectory(*setting.family).at(setting.iterations)[0]
+        trajectory = self.trajectory(setting)
+        if setting.hidden_size is None:
+            return trajectory.at(setting.iterations)[0][0]
+        kernel = trajectory.directions(setting.iterations)[:, : setting.size]
+        return kernel, np.zeros(kernel.shape[1])
 
     def scores(self, setting: Setting, ks: Sequence[int]) -> np.ndarray:
         """The score for each k, from one query."""
@@ -98,7 +117,7 @@ class Fold:
         # A run that has stopped has the same weights at every later count.
         key = hashlib.sha256(kernel.tobytes() + bias.tobytes()).digest(), setting.sigmoid
         if key not in self._scores:
-            scaling = self._problem(setting.family[0])[0].scaling
+            scaling = self.trajectory(setting).problem.scaling
             rows, queries = (
                 _outputs(x, scaling, kernel, bias, setting.sigmoid)
                 for x in (self._table.x, folds.matrix(self._test))

@@ -9,6 +9,9 @@ import keras_tuner
 
 from keras_nntrf import settings
 
+# Networks up to this size train in one compiled program, with the spare units idle.
+_SHARED_SIZE = 16
+
 
 class Setting(NamedTuple):
     """One trial."""
@@ -17,6 +20,7 @@ class Setting(NamedTuple):
     iterations: int
     sigmoid: bool
     decay: float | str
+    hidden_size: int | None = None
 
     @classmethod
     def from_values(cls, values: Mapping[str, Any]) -> "Setting":
@@ -25,19 +29,24 @@ class Setting(NamedTuple):
         return cls(
             int(values["size"]),
             int(values["iterations"]),
-            bool(values["sigmoid"]),
+            bool(values.get("sigmoid", False)),
             decay if decay == "auto" else float(decay),
+            int(values["hidden_size"] or 0) or None,
         )
 
     @property
     def family(self) -> tuple[int, float | str]:
         """The hidden units and decay. Settings that share them share one training."""
-        return self.size, self.decay
+        return self.hidden_size or self.size, self.decay
+
+    @property
+    def is_valid(self) -> bool:
+        return self.hidden_size is None or (not self.sigmoid and self.size <= self.hidden_size)
 
     @property
     def cost(self) -> tuple[Any, ...]:
         """What breaks ties between equal scores."""
-        return self.size, self.iterations, self.sigmoid, str(self.decay)
+        return self.size, self.hidden_size or 0, self.iterations, self.sigmoid, str(self.decay)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,6 +56,7 @@ class Space:
     sigmoid: tuple[bool, ...]
     k: tuple[int, ...]
     decay: tuple[float | str, ...]
+    hidden_size: tuple[int | None, ...]
 
     @classmethod
     def checked(cls, **given: Any) -> "Space":
@@ -56,39 +66,57 @@ class Space:
             "sigmoid": settings.flag,
             "k": settings.count,
             "decay": settings.amount_or_auto,
+            "hidden_size": settings.optional_count,
         }
-        return cls(**{name: _options(name, given[name], check) for name, check in checks.items()})
+        space = cls(**{name: _options(name, given[name], check) for name, check in checks.items()})
+        usable = {setting.hidden_size for setting in space.grid()}
+        if not usable:
+            raise ValueError(
+                "The space is empty: `hidden_size` needs `sigmoid=False` and a `size` no larger."
+            )
+        return dataclasses.replace(
+            space, hidden_size=tuple(h for h in space.hidden_size if h in usable)
+        )
 
     def grid(self) -> list[Setting]:
-        """Every setting, with those of a family together and in the order of their training."""
-        return [
-            Setting(size, iterations, sigmoid, decay)
-            for size, decay, iterations, sigmoid in itertools.product(
-                self.size, self.decay, self.iterations, self.sigmoid
-            )
-        ]
+        """Every valid setting, with those of a family together."""
+        options = (self.hidden_size, self.decay, self.size, self.iterations, self.sigmoid)
+        every = (
+            Setting(size, iterations, sigmoid, decay, hidden_size)
+            for hidden_size, decay, size, iterations, sigmoid in itertools.product(*options)
+        )
+        return [setting for setting in every if setting.is_valid]
+
+    def frame_size(self, units: int) -> int:
+        """The width of the program that trains a network of that many hidden units."""
+        widths = [*self.size * (None in self.hidden_size), *filter(None, self.hidden_size)]
+        return max(w for w in widths if w <= _SHARED_SIZE) if units <= _SHARED_SIZE else units
+
+    def _encoded(self, name: str, value: Any) -> Any:
+        """A value as KerasTuner can hold it: a `Choice` has one type only, and no None."""
+        if name == "decay" and "auto" in self.decay:
+            return str(value)
+        return 0 if value is None else value
 
     def to_values(self, setting: Setting) -> dict[str, Any]:
-        """A setting as KerasTuner can hold it: a `Choice` has values of one type only."""
-        values = setting._asdict()
-        if "auto" in self.decay:
-            values["decay"] = str(setting.decay)
-        return values
+        return {name: self._encoded(name, value) for name, value in setting._asdict().items()}
 
     def declare(self, hp: keras_tuner.HyperParameters) -> Setting:
         """Register the space in `hp`, and return the setting that `hp` holds."""
-        values = {}
-        for name in Setting._fields:
-            options = getattr(self, name)
-            if name == "decay" and "auto" in options:
-                options = list(map(str, options))
+        for name in ("size", "iterations", "decay", "hidden_size"):
+            options = [self._encoded(name, value) for value in getattr(self, name)]
             if len(options) == 1:
-                values[name] = hp.Fixed(name, options[0])
-            elif name == "sigmoid":
-                values[name] = hp.Boolean(name)
+                hp.Fixed(name, options[0])
             else:
-                values[name] = hp.Choice(name, list(options))
-        return Setting.from_values(values)
+                hp.Choice(name, options)
+        if None not in self.hidden_size or len(self.sigmoid) == 1:
+            hp.Fixed("sigmoid", self.sigmoid[0])
+        else:
+            mixed = len(self.hidden_size) > 1
+            hp.Boolean(
+                "sigmoid", **{"parent_name": "hidden_size", "parent_values": [0]} if mixed else {}
+            )
+        return Setting.from_values(hp.values)
 
 
 def _options(name: str, given: Any, check: Callable[[str, Any], Any]) -> tuple[Any, ...]:
@@ -96,4 +124,4 @@ def _options(name: str, given: Any, check: Callable[[str, Any], Any]) -> tuple[A
     options = {check(name, value) for value in (given if several else [given])}
     if not options:
         raise ValueError(f"`{name}` is empty, so there is nothing to search. Give it a value.")
-    return tuple(sorted(options, key=lambda value: -1 if value == "auto" else value))
+    return tuple(sorted(options, key=lambda value: -1 if value in ("auto", None) else value))

@@ -258,7 +258,7 @@ class NNTrfTuner(keras_tuner.Tuner):
             for trial in trials
         ]
         names = ["trial_id", *Setting._fields, "k", "knn_score", "std", "status", "error"]
-        return pd.DataFrame(rows, columns=names).astype({"k": "Int64"})
+        return pd.DataFrame(rows, columns=names).astype({"k": "Int64", "hidden_size": "Int64"})
 
 
 def _checked_oracle(oracle: Any) -> keras_tuner.Oracle | None:

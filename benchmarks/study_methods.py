@@ -1,0 +1,213 @@
+"""The methods of the study. Each takes one outer fold and yields a row per method.
+
+A name that ends in "5" is untuned: 5-NN on min(10, columns) outputs. The others are tuned on the
+training rows alone.
+"""
+
+import functools
+import time
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import pandas as pd
+from scipy.special import expit
+from sklearn.decomposition import PCA
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+from sklearn.ensemble import RandomForestClassifier
+from sklearn.metrics.pairwise import rbf_kernel
+from sklearn.neighbors import NearestNeighbors, NeighborhoodComponentsAnalysis
+from sklearn.svm import SVC
+from study_data import FOLDS, splits
+
+import keras_nntrf as nntrf
+
+KS = range(1, 11)
+NCA_STOPS = (2, 5, 10, 20, 50)
+Rows = Iterator[dict]
+Maps = dict[int, np.ndarray]  # candidate projections by their setting, the untuned one last
+
+
+def knn_accuracies(train, y_train, test, y_test) -> np.ndarray:
+    """For each k in KS."""
+    found = NearestNeighbors(n_neighbors=KS[-1], algorithm="brute").fit(train).kneighbors(test)[1]
+    votes = np.eye(y_train.max() + 1)[y_train[found]].cumsum(axis=1)
+    return (votes.argmax(axis=2) == y_test[:, None]).mean(axis=0)
+
+
+def projected(kernel: np.ndarray, train, y_train, test, y_test) -> np.ndarray:
+    return knn_accuracies(train @ kernel, y_train, test @ kernel, y_test)
+
+
+def prefixes(kernel: np.ndarray) -> Maps:
+    return {size: kernel[:, :size] for size in range(1, min(10, len(kernel)) + 1)}
+
+
+def no_maps(x, y) -> Maps:
+    return {x.shape[1]: np.eye(x.shape[1])}
+
+
+def pca_maps(x, y) -> Maps:
+    return prefixes(PCA(min(10, x.shape[1]), svd_solver="covariance_eigh").fit(x).components_.T)
+
+
+def lda_maps(x, y) -> Maps:
+    # The ridge keeps the problem defined where a column is constant within every class.
+    jitter = 1e-6 * np.random.default_rng(0).normal(size=x.shape)
+    lda = LinearDiscriminantAnalysis(solver="eigen", shrinkage="auto").fit(x + jitter, y)
+    return prefixes(lda.scalings_[:, : len(lda.classes_) - 1])
+
+
+def nca_maps(x, y) -> Maps:
+    seen = []
+    nca = NeighborhoodComponentsAnalysis(
+        min(10, x.shape[1]), callback=lambda flat, _: seen.append(flat.copy()), random_state=0
+    ).fit(x, y)
+    seen.append(nca.components_)
+    at = {stop: seen[min(stop, len(seen)) - 1] for stop in NCA_STOPS}
+    return {stop: flat.reshape(-1, x.shape[1]).T for stop, flat in at.items()}
+
+
+def linear(name: str, fit: Callable[..., Maps], setting: str, tune: bool, *fold) -> Rows:
+    """A linear map under KNN: untuned, and with its setting and k chosen by the inner folds."""
+    start = time.process_time()
+    maps = fit(*fold[:2])
+    seconds = time.process_time() - start
+    yield {
+        "method": f"{name}5",
+        "accuracy": projected(maps[max(maps)], *fold)[4],
+        "seconds": seconds,
+    }
+    if not tune:
+        return
+    scores = 0
+    for inner in splits(*fold[:2]):
+        scores += np.array([projected(kernel, *inner) for kernel in fit(*inner[:2]).values()])
+    index, k = np.unravel_index(np.argmax(scores), np.shape(scores))
+    chosen = list(maps)[index]
+    accuracy = projected(maps[chosen], *fold)[k]
+    seconds = time.process_time() - start
+    yield {"method": name, "accuracy": accuracy, "seconds": seconds, setting: chosen, "k": KS[k]}
+
+
+def peers(tune: bool, *fold) -> Rows:
+    yield from linear("knn", no_maps, "size", tune, *fold)
+    yield from linear("pca", pca_maps, "size", tune, *fold)
+    yield from linear("lda", lda_maps, "size", tune, *fold)
+    yield from linear("nca", nca_maps, "iterations", tune, *fold)
+
+
+def forest(train, y_train, test, y_test) -> Rows:
+    """100 trees, with the share of columns per split chosen by the out-of-bag accuracy."""
+    start = time.process_time()
+    forests = [
+        RandomForestClassifier(max_features=share, oob_score=True, random_state=0).fit(
+            train, y_train
+        )
+        for share in ("sqrt", 0.4)
+    ]
+    accuracy = max(forests, key=lambda model: model.oob_score_).score(test, y_test)
+    yield {"method": "forest", "accuracy": accuracy, "seconds": time.process_time() - start}
+
+
+def svm(*fold) -> Rows:
+    def accuracies(gamma, costs, train, y_train, test, y_test) -> list[float]:
+        own, other = (rbf_kernel(x, train, gamma / train.shape[1]) for x in (train, test))
+        return [
+            SVC(C=c, kernel="precomputed").fit(own, y_train).score(other, y_test) for c in costs
+        ]
+
+    start, gammas, costs = time.process_time(), (0.04, 0.2, 1, 5), (0.3, 1, 10, 100)
+    scores = np.sum(
+        [[accuracies(g, costs, *inner) for g in gammas] for inner in splits(*fold[:2])], 0
+    )
+    g, c = np.unravel_index(scores.argmax(), scores.shape)
+    accuracy = accuracies(gammas[g], [costs[c]], *fold)[0]
+    yield {"method": "svm", "accuracy": accuracy, "seconds": time.process_time() - start}
+
+
+def black_boxes(*fold) -> Rows:
+    yield from forest(*fold)
+    yield from svm(*fold)
+
+
+def untuned(variants: dict[str, dict], *fold) -> Rows:
+    for name, settings in variants.items():
+        start, layer = time.process_time(), nntrf.NNTrfLayer(seed=0, **settings)
+        layer.adapt(*fold[:2], verbose=0)
+        seconds = time.process_time() - start
+        accuracy = knn_accuracies(
+            np.asarray(layer(fold[0])), fold[1], np.asarray(layer(fold[2])), fold[3]
+        )[4]
+        yield {"method": name, "accuracy": accuracy, "seconds": seconds}
+
+
+def searched(name: str, hypermodel: nntrf.NNTrfHyperModel, train, y_train, test, y_test) -> Rows:
+    start, tuner = time.process_time(), nntrf.NNTrfTuner(hypermodel)
+    tuner.search(train, y_train, verbose=0)
+    seconds = time.process_time() - start
+    model = tuner.get_best_models()[0]
+    accuracy = np.mean(model.layers[-1].decode(model(test)) == y_test)
+    best = tuner.get_best_hyperparameters()[0].values
+    chosen = {key: float(best[key]) for key in ("size", "iterations", "sigmoid", "k")}
+    yield {"method": name, "accuracy": accuracy, "seconds": seconds, **chosen}
+
+
+def tuned(*fold) -> Rows:
+    yield from searched("nntrf", nntrf.NNTrfHyperModel(cv=FOLDS), *fold)
+
+
+def paper(train, y_train, test, y_test) -> Rows:
+    """nntrf + KNN and the MLP itself on the paper's grid.
+
+    Both are the same trainings, so this reads them through the tuner's internals.
+    """
+    start, grid = time.process_time(), nntrf.NNTrfHyperModel.from_paper(cv=FOLDS)
+    outer = grid._study(train, y_train, validation_data=(test, y_test)).folds[0]
+    inner, held_out = grid._study(train, y_train), [rows for _, rows in FOLDS.split(train, y_train)]
+
+    def mlp_accuracy(fold, setting, x, y) -> float:
+        trajectory = fold.trajectory(setting)
+        (kernel, bias), (out_kernel, out_bias) = trajectory.at(setting.iterations)[0]
+        z = expit(trajectory.problem.scaling.apply(x) @ kernel + bias) @ out_kernel + out_bias
+        codes = (z[:, 0] > 0).astype(int) if z.shape[1] == 1 else z.argmax(axis=1)
+        return np.mean(trajectory.problem.classes[codes] == y)
+
+    with_knn, alone = {}, {}
+    for setting in sorted(grid.space.grid(), key=lambda setting: setting.cost):
+        with_knn[setting] = inner.score(setting)
+        if not setting.sigmoid:
+            pairs = zip(inner.folds, held_out, strict=True)
+            alone[setting] = sum(mlp_accuracy(f, setting, train[r], y_train[r]) for f, r in pairs)
+    best = max(with_knn, key=lambda setting: with_knn[setting]["knn_score"])
+    k = with_knn[best]["k"]
+    row = {
+        "method": "paper",
+        "accuracy": outer.scores(best, [k])[0],
+        "k": k,
+        "sigmoid": 1.0 * best.sigmoid,
+    }
+    yield {
+        **row,
+        "size": best.size,
+        "iterations": best.iterations,
+        "seconds": time.process_time() - start,
+    }
+    best = max(alone, key=alone.get)
+    row = {"method": "mlp", "accuracy": mlp_accuracy(outer, best, test, y_test)}
+    yield {**row, "size": best.size, "iterations": best.iterations}
+
+
+def over_folds(method: Callable[..., Rows], x: np.ndarray, y: np.ndarray) -> pd.DataFrame:
+    """Means over the outer folds. The time is their median, which leaves out compilation."""
+    groups = pd.DataFrame([row for fold in splits(x, y) for row in method(*fold)]).groupby("method")
+    return groups.mean().assign(seconds=groups["seconds"].median()).reset_index()
+
+
+def jobs(variant: str) -> dict[str, Callable]:
+    tune = variant != "weak_noise"
+    methods = {"peers": functools.partial(peers, tune)}
+    if tune:
+        methods |= {"black_boxes": black_boxes, "paper": paper, "tuned": tuned}
+    settings = {"paper5": {"decay": 0}, "decay_one5": {"decay": 1.0}, "nntrf5": {}}
+    methods["untuned"] = functools.partial(untuned, settings)
+    return {key: functools.partial(over_folds, method) for key, method in methods.items()}

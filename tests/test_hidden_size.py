@@ -1,0 +1,99 @@
+import keras
+import keras_tuner
+import numpy as np
+import pytest
+from helpers import adapted, close, make_rows
+from sklearn.neighbors import KNeighborsClassifier
+
+import keras_nntrf as nntrf
+from keras_nntrf.training.runs import Runs
+
+X, Y = make_rows()
+
+
+def wide(size, x=X, y=Y, **settings):
+    return adapted(nntrf.NNTrfLayer(size, **{"hidden_size": 5, "seed": 0, **settings}), x, y)
+
+
+@pytest.mark.parametrize(
+    ("outputs", "task"), [(2, "classification"), (3, "classification"), (1, "regression")]
+)
+def test_keeps_the_fisher_informations_top_eigenvectors(outputs, task):
+    y = X[:, 0] * X[:, 3] if task == "regression" else Y % outputs
+    model = nntrf.build_mlp(4, outputs, size=5, task=task)
+    nntrf.fit_with_restarts(model, X, y, restarts=1, seed=0, verbose=0)
+    nudges = 0.01 * np.diag(X.std(0))
+    slopes = np.stack([np.asarray(model(X + n) - model(X - n)) / 0.02 for n in nudges], axis=-1)
+    slopes /= y.std() if task == "regression" else np.sqrt(np.asarray(model(X)))[..., None]
+    values, vectors = np.linalg.eigh(np.einsum("nci,ncj->ij", slopes, slopes) / 120)
+    expected = (vectors * np.sqrt(np.abs(values)))[:, :1:-1]
+
+    layer = wide(2, y=y, restarts=1)
+    kernel = layer.kernel.numpy()
+    close(kernel, expected * np.sign((kernel * expected).sum(axis=0)), 2e-3)
+    close(layer.explained_relevance, values[:1:-1] / values.sum(), 1e-3)
+    close(layer(X), (X - X.mean(0)) / X.std(0) @ kernel)
+
+
+def test_recovers_the_doughnut_in_its_two_dimensions():
+    x, y = nntrf.datasets.make_doughnut(num_noise=8, rotate=True, seed=0)
+    layer = wide(0.95, x[:6000], y[:6000], hidden_size=32, restarts=2)
+    z = np.asarray(layer(x))
+    assert z.shape[1] == 2
+    assert KNeighborsClassifier(1).fit(z[:6000], y[:6000]).score(z[6000:], y[6000:]) > 0.95
+
+
+def test_sizes_are_nested_and_a_share_takes_the_fewest():
+    full = wide(None)
+    totals = full.explained_relevance.cumsum()
+    close(totals[-1], 1.0)
+    close(wide(2)(X), np.asarray(full(X))[:, :2])
+    assert wide(totals[0] - 0.01).kernel.shape[1] == 1
+    assert wide(totals[0] + 0.01).kernel.shape[1] == 2
+    close(np.asarray(wide(5)(X))[:, 4], np.zeros(120))
+
+
+def test_errors():
+    cases = {
+        "does not go with `hidden_size`": lambda: nntrf.NNTrfLayer(2, hidden_size=8, sigmoid=True),
+        "share only with `hidden_size`": lambda: nntrf.NNTrfLayer(0.9),
+        "must be at least that": lambda: nntrf.NNTrfLayer(9, hidden_size=8),
+        "before putting it in a model": lambda: nntrf.NNTrfLayer(0.9, hidden_size=8)(
+            keras.Input((4,))
+        ),
+        "needs a layer with `hidden_size`": lambda: wide(2, hidden_size=None).explained_relevance,
+        "space is empty": lambda: nntrf.NNTrfHyperModel(hidden_size=8, sigmoid=True),
+    }
+    for message, case in cases.items():
+        with pytest.raises(ValueError, match=message):
+            case()
+
+
+def hypermodel(**changes):
+    space = {"size": [1, 2], "iterations": 10, "decay": 1, "hidden_size": [None, 5], "k": 5}
+    return nntrf.NNTrfHyperModel(**{**space, "sigmoid": [False, True], "restarts": 2, **changes})
+
+
+def test_one_training_serves_every_size(monkeypatch):
+    started, start = [], Runs.__init__
+    monkeypatch.setattr(Runs, "__init__", lambda *args: started.append(1) or start(*args))
+    tuner = nntrf.NNTrfTuner(hypermodel())
+    tuner.search(X[:80], Y[:80], validation_data=(X[80:], Y[80:]), verbose=0)
+    assert len(started) == 3 + 1
+    results = tuner.results().dropna(subset="hidden_size")
+    assert (len(tuner.results()), results.sigmoid.tolist()) == (6, [False, False])
+    for row in results.itertuples():
+        z = np.asarray(wide(row.size, X[:80], Y[:80], iterations=10, restarts=2, decay=1)(X))
+        close(row.knn_score, KNeighborsClassifier().fit(z[:80], Y[:80]).score(z[80:], Y[80:]))
+
+
+def test_a_stock_grid_skips_the_sigmoid(tmp_path):
+    space = hypermodel(size=2)
+    tuner = keras_tuner.GridSearch(space, objective=space.objective, directory=tmp_path)
+    tuner.search(X, Y, verbose=0)
+    values = [trial.hyperparameters.values for trial in tuner.oracle.trials.values()]
+    assert {(v["hidden_size"], v.get("sigmoid")) for v in values} == {
+        (0, False),
+        (0, True),
+        (5, None),
+    }
