@@ -155,7 +155,6 @@ def _tensorflow_ops() -> Ops:
     return types.SimpleNamespace(
         exp=tf.exp,
         log=tf.math.log,
-        min=tf.reduce_min,
         softmax=tf.nn.softmax,
         cast=tf.cast,
         equal=tf.equal,

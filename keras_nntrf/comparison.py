@@ -148,7 +148,8 @@ def _checked(role: str, methods: Any) -> Mapping[str, Any]:
         if not fits or isinstance(method, type):
             raise ValueError(
                 f"`{role}[{name!r}]` must be one of this package's {role} or a scikit-learn "
-                f"estimator that can {'predict' if predicting else 'transform'}. Received: {method!r}"
+                f"estimator that can {'predict' if predicting else 'transform'}. "
+                f"Received: {method!r}"
             )
     return methods
 

@@ -161,9 +161,10 @@ class NNTrfLayer(TrainedLayer):
         table = table.without_absent_classes()
         problem = Problem.supervised(table, units, self.standardize, frame_size)
         trained, facts = self._train(problem, verbose, **options)
+        weights: dict[str, np.ndarray] = {}
         if self.hidden_size is None:
             root = relevance.information_root(problem, [trained.layers])
-            hidden, weights = trained.layers[0], {}
+            hidden = trained.layers[0]
         else:
             root = relevance.information_root(problem, trained.restarts)
             hidden, weights = self._projection(root)

@@ -102,9 +102,9 @@ class PNNLayer(RowPredictor):
         log_mass = ops.log(weights["row_weights"])
 
         def average(distances: Tensor) -> Tensor:
-            # In log space and from the nearest row, so that a far query does not give 0 / 0.
-            excess = distances - ops.min(distances, axis=1, keepdims=True)
-            return ops.matmul(ops.softmax(log_mass - excess / (2 * weights["width"] ** 2)), votes)
+            # In log space, so that a far query does not give 0 / 0.
+            logits = log_mass - distances / (2 * weights["width"] ** 2)
+            return ops.matmul(ops.softmax(logits), votes)
 
         return self._over_rows(ops, weights, x, average)
 
@@ -123,7 +123,7 @@ class _Priors:
             pairs = dict(given).items()
         except (TypeError, ValueError):
             raise ValueError(
-                f'`priors` must be None, "uniform" or a dict from label to prior. Received: {given!r}'
+                f'`priors` must be None, "uniform" or a dict by label. Received: {given!r}'
             ) from None
         return cls(
             [[np.array(c).item(), settings.amount("priors", p, positive=True)] for c, p in pairs]

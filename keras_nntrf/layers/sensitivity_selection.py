@@ -9,7 +9,7 @@ from keras_nntrf import settings
 from keras_nntrf.data.statistics import Scaling
 from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Targets
-from keras_nntrf.layers.schema import Learned, Schema
+from keras_nntrf.layers.schema import Learned, Schema, Shapes
 from keras_nntrf.layers.selector import Selector, column_groups
 from keras_nntrf.layers.trained import TrainedLayer
 from keras_nntrf.selection.sensitivity import error_ratios, verification_rows
@@ -75,7 +75,7 @@ class SensitivitySelectionLayer(TrainedLayer, Selector):
     def _plan(self, num_features: int) -> Schema | None:
         if not isinstance(self.size, int):
             return None
-        shapes = {
+        shapes: Shapes = {
             "indices": (self.size,),
             "mean": (num_features,),
             "column_scores": (num_features,),
