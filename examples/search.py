@@ -8,7 +8,7 @@ import keras_nntrf as nntrf
 x, y = load_breast_cancer(return_X_y=True, as_frame=True)
 x_train, x_test, y_train, y_test = train_test_split(x, y, stratify=y, random_state=0)
 
-space = nntrf.NNTrfHyperModel(size=[1, 2, 4, 8], iterations=[5, 10, 30, 100], decay=[0.1, 1.0])
+space = nntrf.NNTrfHyperModel(size=[1, 2, 4, 8], iterations=[5, 10, 30, 100], hidden_size=None)
 tuner = nntrf.NNTrfTuner(space)
 tuner.search(x_train, y_train)
 print(tuner.results().head().drop(columns=["status", "error"]).to_string(index=False))

@@ -21,7 +21,7 @@ def wide(size, x=X, y=Y, **settings):
 def test_keeps_the_fisher_informations_top_eigenvectors(outputs, task):
     y = X[:, 0] * X[:, 3] if task == "regression" else Y % outputs
     model = nntrf.build_mlp(4, outputs, size=5, task=task)
-    nntrf.fit_with_restarts(model, X, y, restarts=1, seed=0, verbose=0)
+    nntrf.fit_with_restarts(model, X, y, decay=0.3, restarts=1, seed=0, verbose=0)
     nudges = 0.01 * np.diag(X.std(0))
     slopes = np.stack([np.asarray(model(X + n) - model(X - n)) / 0.02 for n in nudges], axis=-1)
     slopes /= y.std() if task == "regression" else np.sqrt(np.asarray(model(X)))[..., None]
@@ -53,6 +53,23 @@ def test_sizes_are_nested_and_a_share_takes_the_fewest():
     close(np.asarray(wide(5)(X))[:, 4], np.zeros(120))
 
 
+def test_refining_lets_two_outputs_separate_many_classes(rng):
+    y = np.arange(900) % 6
+    x = 5 * np.eye(6)[y] + rng.normal(size=(900, 6))
+    refined, cut = (
+        wide(2, x[:600], y[:600], hidden_size=16),
+        wide(6, x[:600], y[:600], hidden_size=16),
+    )
+    scores = [
+        KNeighborsClassifier().fit(z[:600], y[:600]).score(z[600:], y[600:])
+        for z in (np.asarray(refined(x)), np.asarray(cut(x))[:, :2])
+    ]
+    assert scores[0] > max(0.88, scores[1] + 0.05)
+    first, second = refined.kernel.numpy().T
+    assert abs(first @ second) < 1e-5 < second @ second <= first @ first
+    close(refined.explained_relevance.sum(), cut.explained_relevance[:2].sum())
+
+
 def test_errors():
     cases = {
         "does not go with `hidden_size`": lambda: nntrf.NNTrfLayer(2, hidden_size=8, sigmoid=True),
@@ -79,7 +96,10 @@ def test_one_training_serves_every_size(monkeypatch):
     monkeypatch.setattr(Runs, "__init__", lambda *args: started.append(1) or start(*args))
     tuner = nntrf.NNTrfTuner(hypermodel())
     tuner.search(X[:80], Y[:80], validation_data=(X[80:], Y[80:]), verbose=0)
-    assert len(started) == 3 + 1
+    # Two plain sizes, one wide training, the refining of size 1, and the refit.
+    assert len(started) == 4 + 1 + (
+        tuner.results().fillna(0).loc[0, ["size", "hidden_size"]].tolist() == [1, 5]
+    )
     results = tuner.results().dropna(subset="hidden_size")
     assert (len(tuner.results()), results.sigmoid.tolist()) == (6, [False, False])
     for row in results.itertuples():

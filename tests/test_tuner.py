@@ -19,7 +19,14 @@ SPLITS = list(StratifiedKFold(3, shuffle=True, random_state=0).split(X, Y))
 
 
 def space(**changes):
-    return nntrf.NNTrfHyperModel(**{"size": [1, 2], "iterations": [3, 10], "k": [1, 5], **changes})
+    small = {
+        "size": [1, 2],
+        "iterations": [3, 10],
+        "k": [1, 5],
+        "decay": "auto",
+        "hidden_size": None,
+    }
+    return nntrf.NNTrfHyperModel(**{**small, **changes})
 
 
 def searched(hypermodel=None, x=X, y=Y, tuner=None, **data):

@@ -19,6 +19,7 @@ from keras_nntrf.layers.trained import TrainedLayer
 from keras_nntrf.training import relevance
 from keras_nntrf.training.network import Dense
 from keras_nntrf.training.problem import Problem
+from keras_nntrf.training.projection import Projection
 
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
@@ -36,7 +37,7 @@ class NNTrfLayer(TrainedLayer):
         iterations: The most full-batch quasi-Newton steps in each restart.
         restarts: The number of trainings from random weights.
         decay: The factor of the sum of squared weights that is added to the summed loss.
-            `"auto"` is 1.0, and 0 is the paper's method.
+            `"auto"` is 1.0, or 0.3 with `hidden_size`. 0 is the paper's method.
         hidden_size: None trains `size` hidden units, as in the paper. A number trains that many,
             and keeps the `size` directions of the inputs that the prediction depends on most.
         standardize: Whether to bring each column to mean 0 and variance 1.
@@ -160,29 +161,31 @@ class NNTrfLayer(TrainedLayer):
         units = self.hidden_size or self._count(table.x.shape[1])
         table = table.without_absent_classes()
         problem = Problem.supervised(table, units, self.standardize, frame_size)
-        trained, facts = self._train(problem, verbose, **options)
+        trained, facts = self._train(problem, verbose, self.hidden_size, **options)
         weights: dict[str, np.ndarray] = {}
         if self.hidden_size is None:
             root = relevance.information_root(problem, [trained.layers])
             hidden = trained.layers[0]
         else:
-            root = relevance.information_root(problem, trained.restarts)
-            hidden, weights = self._projection(root)
+            projection = Projection(
+                problem, trained.restarts, trained.result.decay, self.iterations
+            )
+            root, (hidden, weights["relevance"]) = projection.root, self._kept(projection)
         weights |= network_weights(problem.scaling, [hidden], self.variable_dtype)
         weights["reliance"] = relevance.importances(problem, root)
         if self.rescale_output:
             weights |= self._output_range(problem, hidden)
         return Learned(len(hidden[1]), weights, facts)
 
-    def _projection(self, root: np.ndarray) -> tuple[Dense, dict[str, np.ndarray]]:
-        directions = relevance.directions(root)
-        shares = (directions**2).sum(axis=0) / ((directions**2).sum() or 1.0)
+    def _kept(self, projection: Projection) -> tuple[Dense, np.ndarray]:
         if isinstance(self.size, float):
-            size = min(int(np.searchsorted(shares.cumsum(), self.size)) + 1, len(shares))
+            kernel, shares = projection.by_share(self.size)
         else:
-            size = self._count(len(root))
-        kernel = relevance.leading(directions, size)
-        return (kernel, np.zeros(size)), {"relevance": relevance.leading(shares, size)}
+            size = self._count(len(projection.root))
+            kernel, shares = projection.by_count(size)
+            missing = (0, size - len(shares))  # there are no more directions than columns
+            kernel, shares = np.pad(kernel, [(0, 0), missing]), np.pad(shares, missing)
+        return (kernel, np.zeros(len(shares))), shares
 
     def _output_range(self, problem: Problem, hidden: Dense) -> dict[str, np.ndarray]:
         (kernel, bias), x = hidden, problem.table.x

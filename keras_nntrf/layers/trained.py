@@ -1,5 +1,6 @@
 """The base of the layers that train a network."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from keras_nntrf.training.restarts import (
     Recipe,
     Trained,
     TrainingResult,
+    resolve_decay,
     result_from_json,
     result_to_json,
 )
@@ -32,10 +34,11 @@ class TrainedLayer(FrozenLayer):
         return Recipe.checked(self.iterations, self.restarts, self.decay, self.seed)
 
     def _train(
-        self, problem: Problem, verbose: int, **options: Any
+        self, problem: Problem, verbose: int, wide: int | None = None, **options: Any
     ) -> tuple[Trained, dict[str, Any]]:
         """The restarts' weights, and the facts to keep."""
-        trained = train_with_callbacks(problem, self._recipe(), verbose, **options)
+        recipe = dataclasses.replace(self._recipe(), decay=resolve_decay(self.decay, wide))
+        trained = train_with_callbacks(problem, recipe, verbose, **options)
         return trained, {"training": result_to_json(trained.result)}
 
     def adapt(

@@ -53,6 +53,9 @@ class Network:
         generator = np.random.default_rng([seed, restart])
         return generator.uniform(-INITIAL_RANGE, INITIAL_RANGE, self.num_parameters)
 
+    def pack(self, layers: list[Dense]) -> np.ndarray:
+        return np.concatenate([np.column_stack([k.T, bias]).ravel() for k, bias in layers])
+
     def unpack(self, parameters: np.ndarray) -> list[Dense]:
         rows = [
             parameters[start:end].astype(np.float64).reshape(shape)

@@ -47,17 +47,3 @@ def importances(problem: Problem, root: np.ndarray) -> np.ndarray:
     """Each input's root mean square effect per standard deviation, as shares of 1."""
     effects = np.linalg.norm(root, axis=1) * problem.scaling.spread / problem.scaling.scale
     return effects / (effects.sum() or 1.0)
-
-
-def directions(root: np.ndarray) -> np.ndarray:
-    """The information's eigenvectors as columns, largest first, times their eigenvalues' roots."""
-    vectors, lengths, _ = np.linalg.svd(root, full_matrices=False)
-    signs = np.sign(vectors[np.abs(vectors).argmax(axis=0), np.arange(len(lengths))])
-    # Rounding must not give weight to a constant column, whose row is zero.
-    return vectors * signs * lengths * root.any(axis=1, keepdims=True)
-
-
-def leading(columns: np.ndarray, size: int) -> np.ndarray:
-    """The first `size` entries on the last axis, padded with zeros if there are fewer."""
-    padding = [(0, 0)] * (columns.ndim - 1) + [(0, max(0, size - columns.shape[-1]))]
-    return np.pad(columns[..., :size], padding)

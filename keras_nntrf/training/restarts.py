@@ -11,7 +11,7 @@ import numpy as np
 from keras_nntrf import settings
 from keras_nntrf.training.network import Dense
 from keras_nntrf.training.problem import Problem
-from keras_nntrf.training.runs import Run, Runs
+from keras_nntrf.training.runs import Runs, restarts_of
 
 # Gets the iteration, the lowest loss and that restart's weights. Returns True to stop.
 Observer = Callable[[int, float, list[Dense]], bool]
@@ -93,8 +93,11 @@ class Trained:
         return self.restarts[0]
 
 
-def resolve_decay(decay: float | str, problem: Problem) -> float:
-    return 1.0 if decay == "auto" else float(decay)
+def resolve_decay(decay: float | str, hidden_size: int | None = None) -> float:
+    """The best constants on the study's development sets, where rules by shape did no better."""
+    if decay != "auto":
+        return float(decay)
+    return 1.0 if hidden_size is None else 0.3
 
 
 def ranked(losses: np.ndarray) -> list[int]:
@@ -110,8 +113,8 @@ def ranked(losses: np.ndarray) -> list[int]:
 def train(
     problem: Problem, recipe: Recipe, verbose: int = 0, observer: Observer | None = None
 ) -> Trained:
-    decay, seed = resolve_decay(recipe.decay, problem), settings.draw_seed(recipe.seed)
-    runs = Runs(problem, [Run(problem.network, decay, seed, i) for i in range(recipe.restarts)])
+    decay, seed = resolve_decay(recipe.decay), settings.draw_seed(recipe.seed)
+    runs = Runs(problem, restarts_of(problem.network, decay, seed, recipe.restarts))
     bar = keras.utils.Progbar(
         recipe.iterations, verbose=verbose, stateful_metrics=["loss"], unit_name="iteration"
     )

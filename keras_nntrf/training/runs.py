@@ -27,12 +27,15 @@ _lock = threading.Lock()  # or folds that start together would each compile the 
 
 @dataclasses.dataclass(frozen=True)
 class Run:
-    """One network to train from the starting weights of a seed and restart."""
+    """One network to train from its starting parameters."""
 
     network: Network
     decay: float
-    seed: int
-    restart: int
+    start: np.ndarray
+
+
+def restarts_of(network: Network, decay: float, seed: int, count: int) -> list[Run]:
+    return [Run(network, decay, network.draw(seed, restart)) for restart in range(count)]
 
 
 @functools.lru_cache(maxsize=32)
@@ -92,7 +95,7 @@ class Runs:
         for index, (run, positions) in enumerate(zip(runs, self._positions, strict=True)):
             in_use = run.network.in_use(scaling.varies)
             masks[index, positions] = in_use
-            points[index, positions] = run.network.draw(run.seed, run.restart) * in_use
+            points[index, positions] = run.start * in_use
             decays[index] = run.decay
         starts = self._by_stack(points)
         blank = keras.tree.map_structure(keras.ops.convert_to_tensor, lbfgs.start(starts[0]))

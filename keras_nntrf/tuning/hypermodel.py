@@ -19,7 +19,7 @@ from keras_nntrf.tuning.space import Setting, Space
 from keras_nntrf.tuning.study import Study
 from keras_nntrf.tuning.trial_model import TrialModel
 
-PAPER_GRID: dict[str, Any] = {
+_PAPER_GRID: dict[str, Any] = {
     "size": tuple(range(1, 11)),
     "iterations": (10, 50, *range(100, 1001, 100)),
     "sigmoid": (False, True),
@@ -52,12 +52,12 @@ class NNTrfHyperModel(keras_tuner.HyperModel):
     def __init__(
         self,
         *,
-        size: int | Iterable[int] = PAPER_GRID["size"],
-        iterations: int | Iterable[int] = PAPER_GRID["iterations"],
-        sigmoid: bool | Iterable[bool] = PAPER_GRID["sigmoid"],
-        k: int | Iterable[int] = PAPER_GRID["k"],
-        decay: float | str | Iterable[float | str] = "auto",
-        hidden_size: int | Iterable[int | None] | None = None,
+        size: int | Iterable[int] = (3, 10),
+        iterations: int | Iterable[int] = (30, 100, 300),
+        sigmoid: bool | Iterable[bool] = (False, True),
+        k: int | Iterable[int] = (1, 3, 5, 10, 20),
+        decay: float | str | Iterable[float | str] = (0.01, 0.1, 1.0, 10.0),
+        hidden_size: int | Iterable[int | None] | None = (None, 32),
         restarts: int = 1,
         standardize: bool = True,
         encoder: TableEncoder | None = None,
@@ -88,7 +88,7 @@ class NNTrfHyperModel(keras_tuner.HyperModel):
     @classmethod
     def from_paper(cls, **overrides: Any) -> Self:
         """The grid of Valls et al.: sizes 1-10, 10 to 1,000 iterations, k 1-10 and no decay."""
-        return cls(**{**PAPER_GRID, **overrides})
+        return cls(**{**_PAPER_GRID, **overrides})
 
     @property
     def objective(self) -> keras_tuner.Objective:

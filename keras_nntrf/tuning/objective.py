@@ -14,12 +14,12 @@ from keras_nntrf.data.samples import Samples
 from keras_nntrf.data.statistics import Scaling, row_chunks
 from keras_nntrf.data.table import read_table
 from keras_nntrf.scoring import Scorer
-from keras_nntrf.training import relevance
 from keras_nntrf.training.blocks import Blocks, reserve
 from keras_nntrf.training.network import Dense
 from keras_nntrf.training.problem import Problem
-from keras_nntrf.training.restarts import ranked, resolve_decay
-from keras_nntrf.training.runs import Run, Runs, blocks_of
+from keras_nntrf.training.projection import Projection
+from keras_nntrf.training.restarts import ranked
+from keras_nntrf.training.runs import Runs, blocks_of, restarts_of
 from keras_nntrf.tuning.space import Setting, Space
 
 _FAMILIES_KEPT = 16
@@ -45,7 +45,7 @@ class _Trajectory:
     def __init__(self, problem: Problem, runs: Runs, stops: Sequence[int]) -> None:
         self.problem, self._runs, self._stops = problem, runs, stops
         self._snapshots: dict[int, list[list[Dense]]] = {}
-        self._directions: dict[int, np.ndarray] = {}
+        self._projections: dict[int, Projection] = {}
 
     def at(self, iterations: int) -> list[list[Dense]]:
         """The restarts' weights, best first."""
@@ -55,11 +55,11 @@ class _Trajectory:
                 self._snapshots[stop] = list(map(self._runs.layers, ranked(self._runs.losses)))
         return self._snapshots[iterations]
 
-    def directions(self, iterations: int) -> np.ndarray:
-        if iterations not in self._directions:
-            root = relevance.information_root(self.problem, self.at(iterations))
-            self._directions[iterations] = relevance.directions(root)
-        return self._directions[iterations]
+    def projection(self, iterations: int) -> Projection:
+        if iterations not in self._projections:
+            decay, restarts = self._runs.runs[0].decay, self.at(iterations)
+            self._projections[iterations] = Projection(self.problem, restarts, decay, iterations)
+        return self._projections[iterations]
 
 
 class Fold:
@@ -76,7 +76,7 @@ class Fold:
         )
         self.num_rows = len(self._table.x)
         self._frames: dict[int, tuple[Problem, Blocks]] = {}
-        self._families: dict[tuple[int, float | str], _Trajectory] = {}
+        self._families: dict[tuple[int, float], _Trajectory] = {}
         self._scores: dict[tuple[bytes, bool], np.ndarray] = {}
 
     def _frame(self, size: int) -> tuple[Problem, Blocks]:
@@ -94,10 +94,7 @@ class Fold:
             (units, decay), protocol = setting.family, self._protocol
             frame, blocks = self._frame(protocol.space.frame_size(units))
             problem = dataclasses.replace(frame, network=frame.network.resized(units))
-            strength = resolve_decay(decay, problem)
-            runs = [
-                Run(problem.network, strength, protocol.seed, i) for i in range(protocol.restarts)
-            ]
+            runs = restarts_of(problem.network, decay, protocol.seed, protocol.restarts)
             stops = protocol.space.iterations
             self._families[setting.family] = _Trajectory(
                 problem, Runs(problem, runs, blocks), stops
@@ -108,7 +105,7 @@ class Fold:
         trajectory = self.trajectory(setting)
         if setting.hidden_size is None:
             return trajectory.at(setting.iterations)[0][0]
-        kernel = trajectory.directions(setting.iterations)[:, : setting.size]
+        kernel, _ = trajectory.projection(setting.iterations).by_count(setting.size)
         return kernel, np.zeros(kernel.shape[1])
 
     def scores(self, setting: Setting, ks: Sequence[int]) -> np.ndarray:

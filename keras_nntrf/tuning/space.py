@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import keras_tuner
 
 from keras_nntrf import settings
+from keras_nntrf.training.restarts import resolve_decay
 
 # Networks up to this size train in one compiled program, with the spare units idle.
 _SHARED_SIZE = 16
@@ -35,9 +36,9 @@ class Setting(NamedTuple):
         )
 
     @property
-    def family(self) -> tuple[int, float | str]:
+    def family(self) -> tuple[int, float]:
         """The hidden units and decay. Settings that share them share one training."""
-        return self.hidden_size or self.size, self.decay
+        return self.hidden_size or self.size, resolve_decay(self.decay, self.hidden_size)
 
     @property
     def is_valid(self) -> bool:

@@ -41,7 +41,8 @@ class NNTrfTuner(keras_tuner.Tuner):
 
     >>> import keras_nntrf as nntrf
     >>> x, y = nntrf.datasets.make_doughnut(500, seed=0)
-    >>> tuner = nntrf.NNTrfTuner(nntrf.NNTrfHyperModel(size=[1, 4], iterations=50))
+    >>> space = nntrf.NNTrfHyperModel(size=[1, 4], iterations=50, hidden_size=None)
+    >>> tuner = nntrf.NNTrfTuner(space)
     >>> tuner.search(x, y, verbose=0)
     >>> tuner.get_best_layer().size
     4
