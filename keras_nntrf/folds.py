@@ -43,6 +43,8 @@ def split(cv: Any, samples: Samples, groups: Any, seed: int) -> list[Split]:
     """Training and validation indices, without the rows of zero weight."""
     targets = samples.targets
     if groups is not None:
+        if isinstance(cv, list):
+            raise ValueError("`groups` does not apply to a list of folds, which is used as it is.")
         column = columns.read_column("groups", groups)
         if column.values.shape != (len(samples),):
             raise ValueError(

@@ -1,5 +1,6 @@
 """Several layers adapted in turn, as one Keras model."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,10 +8,12 @@ import keras
 
 from keras_nntrf import backend
 from keras_nntrf.data import columns
+from keras_nntrf.data.features import read_features
 from keras_nntrf.data.sources import read_source
 from keras_nntrf.layers.base import FrozenLayer
 from keras_nntrf.layers.table_encoder import TableEncoder
 from keras_nntrf.layers.trained import TrainedLayer
+from keras_nntrf.training.model_layers import Standardize
 
 _TRAINING_ONLY = ("callbacks", "memory_budget")
 
@@ -37,10 +40,18 @@ class Pipeline(keras.Model):
             outputs = super().__call__(inputs, **kwargs)
         return (outputs, *labels) if labels else outputs
 
+    def _by_name(self, x: Any) -> Any:
+        named = columns.named_parts(x) is not None and not _is_wrapped(x, self)
+        return to_inputs(x, self) if named else x
+
     def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
-        if columns.named_parts(x) is not None and not _is_wrapped(x, self):
-            x = to_inputs(x, self)
-        return super().predict(x, *args, **kwargs)
+        return super().predict(self._by_name(x), *args, **kwargs)
+
+    def predict_on_batch(self, x: Any) -> Any:
+        return super().predict_on_batch(self._by_name(x))
+
+    def evaluate(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return super().evaluate(self._by_name(x), *args, **kwargs)
 
     def export(
         self, filepath: Any, format: str = "tf_saved_model", *args: Any, **kwargs: Any
@@ -55,7 +66,9 @@ class Pipeline(keras.Model):
 
 
 def _leaves(inputs: Any) -> list[Any]:
-    return list(inputs.values()) if isinstance(inputs, dict) else [inputs]
+    if isinstance(inputs, dict):
+        return list(inputs.values())
+    return list(inputs) if isinstance(inputs, list | tuple) else [inputs]
 
 
 def _is_wrapped(x: Any, model: keras.Model) -> bool:
@@ -102,7 +115,8 @@ def adapt_pipeline(
 ) -> keras.Model:
     """Adapt each layer on the output of the one before, and join them in a model.
 
-    If any of them fails, all stay as they were.
+    The layers are adapted in place, so an earlier model that holds one of them changes too. If any
+    of them fails, all stay as they were. A `task` that one of them names applies to all.
 
     Args:
         layers: Layers of this package. A `TableEncoder` can only come first.
@@ -129,7 +143,12 @@ def adapt_pipeline(
         adapt_kwargs.pop("steps", None),
         adapt_kwargs.get("memory_budget"),
     )
-    trials = [layer._fresh() for layer in layers]
+    # Whole numbers fit either task, so a task that one layer names holds for all.
+    named = [layer.task for layer in layers if layer.task not in (None, "auto")]
+    trials = [
+        layer._fresh(task=named[0]) if named and layer.task == "auto" else layer._fresh()
+        for layer in layers
+    ]
     _adapt_in_turn(trials, x, y, **adapt_kwargs)
     require_servable(trials[0])
     for layer, trial in zip(layers, trials, strict=True):
@@ -170,13 +189,22 @@ def to_inputs(frame: Any, model: keras.Model) -> Any:
 
     Args:
         frame: A pandas or polars frame, or a dict of columns. Other columns are ignored.
-        model: A model that starts with a layer of this package.
+        model: A model that starts with a layer of this package, or one from `build_mlp`.
 
     Returns:
         After a `TableEncoder`, a dict from signature name to a `(rows, 1)` column of strings or
         floats. Otherwise one float matrix.
     """
     steps = steps_of(model)
-    if not steps:
+    fronts = [layer for layer in getattr(model, "layers", ()) if isinstance(layer, Standardize)]
+    if not steps and not fronts:
         raise ValueError("`model` has no layer of keras_nntrf, so its columns' names are unknown.")
+    names = fronts[0].names if fronts else steps[0]._known.names
+    if names is None and columns.named_parts(frame) is not None:
+        warnings.warn(
+            "The model was not adapted on named columns, so these are taken by position.",
+            stacklevel=2,
+        )
+    if fronts:
+        return read_features(frame, names).values.astype("float32")
     return steps[0]._as_model_input(frame)

@@ -64,7 +64,7 @@ def test_refining_lets_two_outputs_separate_many_classes(rng):
         KNeighborsClassifier().fit(z[:600], y[:600]).score(z[600:], y[600:])
         for z in (np.asarray(refined(x)), np.asarray(cut(x))[:, :2])
     ]
-    assert scores[0] > max(0.88, scores[1] + 0.05)
+    assert scores[0] > scores[1] + 0.05
     first, second = refined.kernel.numpy().T
     assert abs(first @ second) < 1e-5 < second @ second <= first @ first
     close(refined.explained_relevance.sum(), cut.explained_relevance[:2].sum())

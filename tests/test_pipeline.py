@@ -170,3 +170,30 @@ def test_columns_named_like_keras_arguments(tmp_path):
 def test_text_in_a_model_needs_tensorflow():
     with pytest.raises(ValueError, match="TensorFlow backend only"):
         pipeline([nntrf.TableEncoder(), *pair()], FRAME, LABELS)
+
+
+def test_a_task_that_one_layer_names_holds_for_all():
+    layers = [nntrf.NNTrfLayer(2, task="regression"), nntrf.KNNLayer()]
+    assert pipeline(layers).output_shape == (None, 1)
+
+
+def test_evaluate_and_build_mlp_go_by_name_too():
+    frame = pd.DataFrame(X, columns=list("dcba"))
+    model, mlp, shuffled = (
+        pipeline(pair(), frame),
+        nntrf.build_mlp(4, 3, size=2),
+        frame[list("abcd")],
+    )
+    model.compile(loss="sparse_categorical_crossentropy")
+    close(model.evaluate(shuffled, Y, verbose=0), model.evaluate(X, Y, verbose=0))
+    assert model(model.inputs).shape == (None, 3)
+    nntrf.fit_with_restarts(mlp, frame, Y, iterations=1, verbose=0)
+    close(nntrf.to_inputs(shuffled, mlp), X)
+    with pytest.warns(UserWarning, match="taken by position"):
+        nntrf.to_inputs(frame, pipeline(pair(), {"features": X}))
+
+
+@pytest.mark.tensorflow
+def test_a_layer_after_the_encoder_points_to_it(model):
+    with pytest.raises(ValueError, match="Apply that encoder first"):
+        model.layers[-2](FRAME)

@@ -230,3 +230,16 @@ def test_signature_names_are_distinct_identifiers(names):
 def test_a_mixed_policy_does_not_round_numbers(mixed_policy):
     close(encoder_of({"a": [123456.0]})({"a": [123457.0]}), [[123457.0]], 0)
     assert keras.config.dtype_policy().name == "mixed_float16"
+
+
+def test_bins_are_categories():
+    encoder = encoder_of(pd.DataFrame({"c": pd.cut([1, 6, 99], [0, 5, 9])}))
+    assert encoder.output_names == ["c=(0, 5]", "c=(5, 9]", "c=<missing>"]
+    equal(encoder(pd.DataFrame({"c": pd.cut([6], [0, 5, 9])})), [[0, 1, 0]])
+
+
+def test_warns_of_row_numbers_and_of_text_that_became_numbers():
+    with pytest.warns(UserWarning, match="'row' looks like an id"):
+        encoder_of(FRAME.assign(row=FRAME.index))
+    with pytest.warns(UserWarning, match="'zip' held text.*dtype=str"):
+        encoder_of({"zip": ["01234", "?"]}, categorical=["zip"])({"zip": [1234]})

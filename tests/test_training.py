@@ -180,3 +180,8 @@ def test_mismatches_are_named(rows):
         fit(x, y, model=keras.Sequential([keras.Input((4,)), keras.layers.Dense(3)]))
     with pytest.raises(ValueError, match="num_outputs"):
         nntrf.build_mlp(4, 1)
+
+
+def test_warns_of_weights_that_decay_would_outweigh(rows):
+    with pytest.warns(UserWarning, match="mean near 1"):
+        fit(*rows, sample_weight=np.full(120, 1 / 120))

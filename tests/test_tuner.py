@@ -202,6 +202,8 @@ def test_bad_data_is_refused_before_training(monkeypatch):
         "`groups` needs": lambda: searched(groups=[1, 2]),
         "`validation_data` has 3": lambda: searched(validation_data=(X[:, :3], Y)),
         "not in `y`": lambda: searched(validation_data=(X, Y.astype(str))),
+        "list of folds": lambda: searched(space(cv=SPLITS), groups=Y),
+        "makes no folds": lambda: searched(validation_data=(X, Y), groups=Y),
         "one class": lambda: searched(y=0 * Y),
         "Call `search` first": lambda: nntrf.NNTrfTuner().get_best_models(),
     }

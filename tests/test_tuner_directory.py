@@ -98,7 +98,8 @@ def test_resumes_from_half_written_files(share, tmp_path, unbroken):
 
 
 def test_raising_max_trials_goes_on(tmp_path, unbroken, scored):
-    assert len(searched(tuner={"directory": tmp_path, "max_trials": 3}).results()) == 3
+    part = searched(tuner={"directory": tmp_path, "max_trials": 3}).results()
+    assert (len(part), set(part["size"])) == (3, {1, 2})
     same(searched(tuner={"directory": tmp_path}), unbroken)
     assert len(scored) == 8
 
@@ -130,3 +131,16 @@ def test_an_unseeded_search_resumes_with_the_seed_it_drew(tmp_path, scored):
     first = searched(space(seed=None), tuner={"directory": tmp_path})
     same(searched(space(seed=None), tuner={"directory": tmp_path}), first)
     assert len(scored) == 8
+
+
+def test_the_grid_completes_a_random_search(tmp_path, unbroken, scored):
+    oracle = keras_tuner.oracles.RandomSearchOracle(space().objective, 3, seed=3)
+    searched(tuner={"directory": tmp_path, "oracle": oracle})
+    same(searched(tuner={"directory": tmp_path}), unbroken)
+    assert len(scored) == 8
+
+
+def test_refitting_on_new_rows_keeps_the_class_weights(tmp_path):
+    searched(tuner={"directory": tmp_path}, class_weight={1: 20})
+    tuner = nntrf.NNTrfTuner(directory=tmp_path)
+    close(tuner.get_best_layer(X, Y)(X), tuner.get_best_layer()(X), 1e-3)

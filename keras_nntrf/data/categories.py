@@ -56,9 +56,9 @@ def numbers(column: Column) -> np.ndarray:
     if column.kind in ("number", "boolean", "empty"):
         return column.numbers()
     raise ValueError(
-        f"Column {column.name!r} held numbers or booleans in `adapt`, but now holds "
+        f"Column {column.name!r} held numbers, booleans or only gaps in `adapt`, but now holds "
         f"{column.kind} values, such as {_oddities(texts(column))}. Convert it, for example with "
-        '`pd.to_numeric(column, errors="coerce")`.'
+        '`pd.to_numeric(column, errors="coerce")`, or name it in `categorical=` and adapt again.'
     )
 
 
@@ -79,6 +79,7 @@ def plan(column: Column, declared: bool, max_categories: int) -> Encoding:
     if column.kind == "mixed" and not all(map(np.isscalar, column.values[~pd.isna(column.values)])):
         raise ValueError(f"Column {column.name!r} holds lists or other objects. Expand or drop it.")
     if column.kind in ("number", "empty") and not (declared or column.categorical):
+        _warn_of_row_numbers(column)
         return Encoding("number")
 
     if column.kind in ("number", "boolean") and _fits_float32(column.numbers()):
@@ -99,6 +100,19 @@ def plan(column: Column, declared: bool, max_categories: int) -> Encoding:
             f"`max_categories={max_categories}`. Drop it, group its rare values, or raise it."
         )
     return encoding
+
+
+def _warn_of_row_numbers(column: Column) -> None:
+    values = column.numbers()
+    if len(values) < _ID_MIN_ROWS or not (np.isfinite(values) & (values == values.round())).all():
+        return
+    # A part of a numbered table has holes, but measurements this dense would repeat.
+    if np.ptp(values) < 2 * len(values) and len(np.unique(values)) == len(values):
+        warnings.warn(
+            f"Column {column.name!r} looks like an id: it numbers the rows. Drop it, unless it "
+            "really is a measurement.",
+            stacklevel=2,
+        )
 
 
 def _fits_float32(values: np.ndarray) -> bool:
@@ -152,7 +166,14 @@ def plain_values(column: Column, encoding: Encoding, declared: bool) -> np.ndarr
         return numbers(column)
     values = texts(column)
     unseen = set(pd.unique(values.ravel())) - {"", *encoding.categories}
-    if unseen and not declared:
+    if unseen and column.kind in ("number", "boolean"):
+        if not all(re.fullmatch(r"0|[1-9]\d*", value) for value in encoding.categories):
+            warnings.warn(
+                f"Column {column.name!r} held text in `adapt`, but now holds numbers, of which "
+                f"{listing(sorted(unseen))} count as unseen. Read it with `dtype=str`.",
+                stacklevel=2,
+            )
+    elif unseen and not declared:
         known = set(map(_folded, encoding.categories))
         if alike := sorted(value for value in unseen if _folded(value) in known):
             warnings.warn(

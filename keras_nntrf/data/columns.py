@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ _KIND_OF_INFERRED = {
     "decimal": "number",
     "string": "text",
     "bytes": "text",
+    "interval": "text",
     "date": "date",
     "datetime": "date",
     "datetime64": "date",
@@ -74,6 +76,11 @@ def to_array(value: Any, what: str) -> np.ndarray:
     return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
 
 
+def _bin_name(value: Any) -> str:
+    # pandas turns whole bounds into floats in a batch with a gap, which must not rename the bin.
+    return re.sub(r"\.0(?=[,\])])", "", str(value))
+
+
 def read_column(name: str, source: Any) -> Column:
     if isinstance(source, Column):
         return source
@@ -87,7 +94,10 @@ def read_column(name: str, source: Any) -> Column:
         kind = "empty"
     elif values.dtype == object:
         present = values[~pd.isna(values)]
-        kind = _KIND_OF_INFERRED.get(pd.api.types.infer_dtype(present), "mixed")
+        inferred = pd.api.types.infer_dtype(present)
+        if inferred == "interval":  # the bins of `pd.cut`
+            values = np.where(pd.isna(values), values, np.frompyfunc(_bin_name, 1, 1)(values))
+        kind = _KIND_OF_INFERRED.get(inferred, "mixed")
     else:
         kind = _KIND_OF_INFERRED.get(pd.api.types.infer_dtype(values.ravel()), "mixed")
     return Column(name, values, kind if values.size else "empty", categorical)

@@ -31,6 +31,8 @@ def read_features(x: Any, names: Sequence[str] | None = None) -> Features:
     parts = columns.named_parts(x)
     if parts is None:
         features = Features(_read_array(x))
+    elif not names and len(parts) == 1 and np.shape(lone := next(iter(parts.values())))[1:] > (1,):
+        features = Features(_read_array(lone))  # a whole matrix under a model input's name
     else:
         parts = columns.pick(parts, names) if names else parts
         features = Features(_stack(columns.read_columns(parts)), tuple(parts))

@@ -98,7 +98,8 @@ def read_targets(y: Any, task: str, row_shape: tuple[int, ...]) -> Targets:
     if task == "auto" and sparse and not column.categorical:
         raise ValueError(
             f"`y` has {targets.width} different whole numbers in {len(values)} rows, which could "
-            'be classes or measurements. Pass task="classification" or task="regression".'
+            'be classes or measurements. Give the constructor task="classification" or '
+            'task="regression".'
         )
     return targets
 

@@ -90,7 +90,10 @@ class FrozenLayer(keras.Layer):
         num_features = table.x.shape[1]
         if self._schema is not None and num_features != self._schema.num_features:
             raise self._reshaping_error(f"{num_features} columns")
-        self._commit(self._learn(table, verbose, **options), num_features, table.features.names)
+        learned = self._learn(table, verbose, **options)
+        if table.features.sources is not None:
+            learned.facts["sources"] = list(table.features.sources)
+        self._commit(learned, num_features, table.features.names)
 
     def _commit(self, learned: Learned, num_features: int, names: Sequence[str] | None) -> None:
         with np.errstate(over="ignore"):
@@ -225,6 +228,12 @@ class FrozenLayer(keras.Layer):
         if backend.is_tensor(inputs):
             return inputs
         names = self._known.names
+        given = columns.named_parts(inputs) if self._known.facts.get("sources") else None
+        if given is not None and not given.keys() >= set(names or ()):
+            raise ValueError(
+                f"Layer {self.name!r} was adapted on a `TableEncoder`'s outputs. Apply that "
+                "encoder first, or call the whole model."
+            )
         if isinstance(inputs, pd.Series) and names and inputs.index.dtype.kind not in "iu":
             inputs = inputs.to_dict()
         if isinstance(inputs, Mapping):

@@ -21,7 +21,10 @@ def column_groups(features: Features) -> np.ndarray:
 
 
 class Selector(FrozenLayer):
-    """Outputs the selected columns as they are, with gaps at their training mean."""
+    """Outputs the selected columns as they are, with gaps at their training mean.
+
+    In `adapt_pipeline` and `compare`, an encoded categorical column is kept or dropped whole.
+    """
 
     @property
     def selected(self) -> np.ndarray:
@@ -46,10 +49,10 @@ class Selector(FrozenLayer):
         self, table: Table, scaling: Scaling, keep: np.ndarray, scores: np.ndarray, **facts: Any
     ) -> Learned:
         """The outcome for a mask and scores that have an entry per group of columns."""
-        groups, sources = column_groups(table.features), table.features.sources
+        groups = column_groups(table.features)
         indices = np.flatnonzero(keep[groups])
         weights = {"indices": indices, "mean": scaling.mean, "column_scores": scores[groups]}
-        return Learned(len(indices), weights, {"sources": sources and list(sources), **facts})
+        return Learned(len(indices), weights, facts)
 
     def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
         x = ops.cast(x, self.variable_dtype)

@@ -114,6 +114,12 @@ def train(
     problem: Problem, recipe: Recipe, verbose: int = 0, observer: Observer | None = None
 ) -> Trained:
     decay, seed = resolve_decay(recipe.decay), settings.draw_seed(recipe.seed)
+    if decay > 0 and (weight := problem.table.weights.mean()) < 0.02:
+        warnings.warn(
+            f"The rows' mean weight is {weight:.2g}. Weights count as repeated rows, so `decay` "
+            "will outweigh the data. Scale the weights to a mean near 1.",
+            stacklevel=2,
+        )
     runs = Runs(problem, restarts_of(problem.network, decay, seed, recipe.restarts))
     bar = keras.utils.Progbar(
         recipe.iterations, verbose=verbose, stateful_metrics=["loss"], unit_name="iteration"

@@ -189,10 +189,8 @@ class NNTrfHyperModel(keras_tuner.HyperModel):
         if self._latest is None or self._latest.digest != study.digest:
             self._latest = study
         setting = self.space.declare(hp)
-        if not setting.is_valid:
-            raise keras_tuner.errors.FailedTrialError(
-                f"`size` is above `hidden_size` in {setting}."
-            )
+        # A stock tuner cannot skip a pair, and would stop after three failed trials in a row.
+        setting = setting._replace(size=min(setting.size, setting.family[0]))
         metrics = dict(self._latest.score(setting))
         model.adopt(self._refit(study, setting, int(metrics["k"])))
         # A stock tuner saves the model from a callback.

@@ -62,21 +62,22 @@ class JournalOracle(keras_tuner.Oracle):
         if self._advisor is None:
             self._proposer = GridWalk(self._grid, self.max_trials)
         else:
-            self._proposer = Advice(
-                self._advisor, self.hyperparameters, self._grid, self.max_trials
-            )
+            self._proposer = Advice(self._advisor, self.hyperparameters, self._grid)
 
     def create_trial(self, tuner_id: str) -> Trial:
         if tuner_id in self.ongoing_trials:
             return self.ongoing_trials[tuner_id]
         proposal = None
         if len(self.trials) < self.max_trials:
-            proposal = self._proposer.propose(tuner_id, self.trials)
+            tried = {self._grid[int(key)]: trial for key, trial in self.trials.items()}
+            proposal = self._proposer.propose(tuner_id, tried)
         if proposal is None:
             self.tuner_ids.discard(tuner_id)
             return Trial(self.get_space(), "none", TrialStatus.STOPPED)
         self.tuner_ids.add(tuner_id)
-        trial = self._trial(*proposal)
+        # A trial's id is its place in the grid, whichever oracle chose it.
+        trial_id = str(self._grid.index(proposal)).zfill(len(str(len(self._grid))))
+        trial = self._trial(trial_id, proposal)
         self.trials[trial.trial_id] = self.ongoing_trials[tuner_id] = trial
         return trial
 

@@ -9,28 +9,26 @@ from keras_tuner.engine.trial import Trial
 
 from keras_nntrf.tuning.space import Setting
 
-Proposal = tuple[str, Setting]  # a trial's id and its setting
+_GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
 def setting_of(trial: Trial) -> Setting:
     return Setting.from_values(trial.hyperparameters.values)
 
 
-def _trial_id(index: int, grid: list[Setting]) -> str:
-    return str(index).zfill(len(str(len(grid))))
-
-
 class GridWalk:
-    """Walks the first `limit` settings. Each worker keeps a family, so none is trained twice."""
+    """Walks `limit` settings. Each worker keeps a family, so none is trained twice."""
 
     def __init__(self, grid: list[Setting], limit: int) -> None:
-        self._proposals = [(_trial_id(i, grid), setting) for i, setting in enumerate(grid[:limit])]
+        # A part of the grid is spread over all of it, and a larger part holds every smaller one.
+        spread = np.argsort(np.arange(len(grid)) * _GOLDEN_RATIO % 1)
+        self._settings = [grid[index] for index in sorted(spread[:limit])]
         self._owners: dict[object, str] = {}
 
-    def propose(self, worker: str, trials: Mapping[str, Trial]) -> Proposal | None:
-        for trial_id, setting in self._proposals:
-            if trial_id not in trials and self._owners.setdefault(setting.family, worker) == worker:
-                return trial_id, setting
+    def propose(self, worker: str, tried: Mapping[Setting, Trial]) -> Setting | None:
+        for setting in self._settings:
+            if setting not in tried and self._owners.setdefault(setting.family, worker) == worker:
+                return setting
         return None
 
 
@@ -42,30 +40,22 @@ class Advice:
         oracle: keras_tuner.Oracle,
         space: keras_tuner.HyperParameters,
         grid: list[Setting],
-        limit: int,
     ) -> None:
-        self._oracle, self._grid, self._limit = copy.deepcopy(oracle), grid, limit
+        self._oracle, self._grid = copy.deepcopy(oracle), grid
         self._oracle.hyperparameters = space
         self._oracle.objective = keras_tuner.Objective("knn_score", "max")
         self._asked = 0
 
-    def propose(self, worker: str, trials: Mapping[str, Trial]) -> Proposal | None:
-        while self._asked < self._limit:
-            # After a resume it is asked for the earlier trials again, to reach the same state.
-            trial_id = _trial_id(self._asked, self._grid)
+    def propose(self, worker: str, tried: Mapping[Setting, Trial]) -> Setting | None:
+        values = None
+        # After a resume it is asked for the earlier trials again, to reach the same state.
+        while self._asked <= len(tried):
+            earlier = list(tried.values())[: self._asked]
+            self._oracle.trials = {t.trial_id: t for t in earlier if t.status == "COMPLETED"}
+            values = self._oracle.populate_space(str(self._asked)).get("values")
             self._asked += 1
-            self._oracle.trials = {
-                key: trial
-                for key, trial in sorted(trials.items())
-                if key < trial_id and trial.status == "COMPLETED"
-            }
-            values = self._oracle.populate_space(trial_id).get("values")
-            if trial_id in trials:
-                continue
-            tried = set(map(setting_of, trials.values()))
-            untried = [setting for setting in self._grid if setting not in tried]
-            if values and Setting.from_values(values) in untried:
-                return trial_id, Setting.from_values(values)
-            generator = np.random.default_rng([self._oracle.seed, self._asked])
-            return trial_id, untried[generator.integers(len(untried))]
-        return None
+        untried = [setting for setting in self._grid if setting not in tried]
+        if values and Setting.from_values(values) in untried:
+            return Setting.from_values(values)
+        generator = np.random.default_rng([self._oracle.seed, self._asked])
+        return untried[generator.integers(len(untried))]

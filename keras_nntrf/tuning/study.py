@@ -46,6 +46,8 @@ class Study:
             for train, test in splits:
                 digest.update(train.tobytes() + b"|" + test.tobytes())
             sides: Any = ((samples.take(train), samples.take(test)) for train, test in splits)
+        elif groups is not None:
+            raise ValueError("`groups` does not apply to `validation_data`, which makes no folds.")
         else:
             held_out = _read_validation(validation_data, samples)
             digest.update(held_out.digest().encode())

@@ -4,11 +4,13 @@ import copy
 import math
 import os
 import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import keras
 import keras_tuner
+import numpy as np
 import pandas as pd
 from keras_tuner.engine.trial import Trial, TrialStatus
 
@@ -32,7 +34,8 @@ class NNTrfTuner(keras_tuner.Tuner):
         hypermodel: The space. By default that of the search in `directory`, or `NNTrfHyperModel()`.
         oracle: One of KerasTuner's random or Bayesian oracles, to choose the trials. By default the
             whole grid is walked. No setting is tried twice.
-        max_trials: The most trials. By default the oracle's, or the whole grid.
+        max_trials: The most trials. By default the oracle's, or the whole grid. A part of the
+            grid is spread over all of it.
         directory: Where to keep the search, so that it can resume. By default nothing is written.
         project_name: The folder within `directory`. The default is `"nntrf"`.
         overwrite: Whether `search` discards an earlier search in that folder. Other files stay.
@@ -154,6 +157,10 @@ class NNTrfTuner(keras_tuner.Tuner):
         if header is not None and not same and self._folder and not self._overwrite:
             raise self._conflict("other data, weights or folds (a splitter needs a `random_state`)")
         described = {"settings": self.hypermodel._describe(), "seed": self.hypermodel._drawn_seed}
+        weights = study.class_weight
+        if isinstance(weights, Mapping):  # as pairs, since JSON would turn the labels into text
+            weights = [[np.array(label).item(), float(value)] for label, value in weights.items()]
+        described["class_weight"] = weights
         self._journal.begin({**described, "data": study.digest}, keep=same)
         self._study = study
         self._ledger.restart()
@@ -230,6 +237,7 @@ class NNTrfTuner(keras_tuner.Tuner):
     def get_best_layer(self, x: Any = None, y: Any = None) -> NNTrfLayer:
         """The best `NNTrfLayer`, refitted on all rows of the search, or on `x` and `y` if given.
 
+        The search's `class_weight` applies to `x` and `y` too.
         If the search used an encoder, the layer takes the outputs of the best model's encoder.
         """
         if x is None and y is not None:
@@ -241,7 +249,9 @@ class NNTrfTuner(keras_tuner.Tuner):
         x, y, weights = read_source(x, y, None, steps=None)
         layer = layer._fresh()
         encoded = steps[0]._forward(x) if isinstance(steps[0], TableEncoder) else x
-        layer.adapt(encoded, y, sample_weight=weights, verbose=0)
+        by_class = (self._journal.header or {})["class_weight"]
+        by_class = dict(by_class) if isinstance(by_class, list) else by_class
+        layer.adapt(encoded, y, sample_weight=weights, class_weight=by_class, verbose=0)
         return layer
 
     def results(self) -> pd.DataFrame:
