@@ -156,6 +156,15 @@ def tuned(*fold) -> Rows:
     yield from searched("nntrf", nntrf.NNTrfHyperModel(cv=FOLDS), *fold)
 
 
+def mlp_accuracy(fold, setting, x, y) -> float:
+    """The accuracy of the network that a search trained for a setting."""
+    trajectory = fold.trajectory(setting)
+    (kernel, bias), (out_kernel, out_bias) = trajectory.at(setting.iterations)[0]
+    z = expit(trajectory.problem.scaling.apply(x) @ kernel + bias) @ out_kernel + out_bias
+    codes = (z[:, 0] > 0).astype(int) if z.shape[1] == 1 else z.argmax(axis=1)
+    return np.mean(trajectory.problem.classes[codes] == y)
+
+
 def paper(train, y_train, test, y_test) -> Rows:
     """nntrf + KNN and the MLP itself on the paper's grid.
 
@@ -164,13 +173,6 @@ def paper(train, y_train, test, y_test) -> Rows:
     start, grid = time.process_time(), nntrf.NNTrfHyperModel.from_paper(cv=FOLDS)
     outer = grid._study(train, y_train, validation_data=(test, y_test)).folds[0]
     inner, held_out = grid._study(train, y_train), [rows for _, rows in FOLDS.split(train, y_train)]
-
-    def mlp_accuracy(fold, setting, x, y) -> float:
-        trajectory = fold.trajectory(setting)
-        (kernel, bias), (out_kernel, out_bias) = trajectory.at(setting.iterations)[0]
-        z = expit(trajectory.problem.scaling.apply(x) @ kernel + bias) @ out_kernel + out_bias
-        codes = (z[:, 0] > 0).astype(int) if z.shape[1] == 1 else z.argmax(axis=1)
-        return np.mean(trajectory.problem.classes[codes] == y)
 
     with_knn, alone = {}, {}
     for setting in sorted(grid.space.grid(), key=lambda setting: setting.cost):
@@ -208,6 +210,6 @@ def jobs(variant: str) -> dict[str, Callable]:
     methods = {"peers": functools.partial(peers, tune)}
     if tune:
         methods |= {"black_boxes": black_boxes, "paper": paper, "tuned": tuned}
-    settings = {"paper5": {"decay": 0}, "decay_one5": {"decay": 1.0}, "nntrf5": {}}
+    settings = {"paper5": {"decay": 0}, "nntrf5": {}}
     methods["untuned"] = functools.partial(untuned, settings)
     return {key: functools.partial(over_folds, method) for key, method in methods.items()}
