@@ -1,4 +1,4 @@
-"""Redraw the paper's figures 3 and 4: many runs on the doughnut, by size, iterations and restarts."""
+"""Redraw the paper's figures 3 and 4: runs on the doughnut, by size, iterations and restarts."""
 
 import argparse
 import itertools
@@ -17,7 +17,7 @@ METHODS = ("No sigmoid", "Sigmoid", "MLP")
 
 
 def one_seed(rows: int, seed: int, restarts: int) -> pd.DataFrame:
-    """The MLP is the same training as the layer, so this reads both through the tuner's internals."""
+    """The MLP and the layer are one training, so this reads both through the tuner's internals."""
     x, y = doughnut(rows)
     cut = int(0.6 * rows)
     grid = nntrf.NNTrfHyperModel.from_paper(

@@ -243,3 +243,8 @@ def test_warns_of_row_numbers_and_of_text_that_became_numbers():
         encoder_of(FRAME.assign(row=FRAME.index))
     with pytest.warns(UserWarning, match="'zip' held text.*dtype=str"):
         encoder_of({"zip": ["01234", "?"]}, categorical=["zip"])({"zip": [1234]})
+
+
+def test_a_file_read_with_the_wrong_separator():
+    with pytest.raises(ValueError, match="several columns in one.*sep=';'"):
+        encoder_of({"age;city": ["31;Lima", "52;Oslo"]})

@@ -130,6 +130,12 @@ def _folded(value: str) -> str:
 def _check_text(column: Column, counts: collections.Counter[str]) -> None:
     name, total = column.name, counts.total()
     override = f"If these are its categories, pass `categorical=[{name!r}]`."
+    for separator in ";\t|":
+        if separator in name and all(separator in value for value in counts):
+            raise ValueError(
+                f"Column {name!r} looks like several columns in one. Read the file with "
+                f"`sep={separator!r}`. {override}"
+            )
     numeric = {value: n for value, n in counts.items() if _NUMBER_LIKE.fullmatch(value)}
     # By distinct values too, or a column that is mostly "?" would pass for categories.
     mostly = 2 * sum(numeric.values()) > total or 2 * len(numeric) > max(len(counts), 10)
