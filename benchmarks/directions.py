@@ -6,7 +6,8 @@ import numpy as np
 import pandas as pd
 from common import doughnut, in_new_process, load, megabytes, parser, show, timed
 from sklearn.cross_decomposition import PLSRegression
-from sklearn.model_selection import train_test_split
+from sklearn.metrics import r2_score
+from sklearn.model_selection import KFold, train_test_split
 from sklearn.neighbors import KNeighborsClassifier, NeighborhoodComponentsAnalysis
 from sklearn.preprocessing import StandardScaler
 
@@ -63,6 +64,16 @@ def nca() -> dict:
     }
 
 
+def tuned_r2(x: np.ndarray, y: np.ndarray, size: int) -> float:
+    """On `compare`'s folds, with the default space searched inside each at that size and k = 5."""
+    scores = []
+    for train, test in KFold(3, shuffle=True, random_state=0).split(x):
+        tuner = nntrf.NNTrfTuner(nntrf.NNTrfHyperModel(size=size, sigmoid=False, k=5))
+        tuner.search(x[train], y[train], verbose=0)
+        scores.append(r2_score(y[test], tuner.get_best_models()[0](x[test])))
+    return np.mean(scores)
+
+
 def regression(folder) -> pd.DataFrame:
     rows = []
     for name, size in (("airfoil", 2), ("airfoil", 5), ("communities", 2), ("communities", 10)):
@@ -77,6 +88,7 @@ def regression(folder) -> pd.DataFrame:
         results = nntrf.compare(
             x, y, reducers=reducers, predictors={"knn": nntrf.KNNLayer()}, verbose=0
         )
+        results.loc[len(results), ["reducer", "score"]] = "tuned", tuned_r2(x.to_numpy(), y, size)
         rows.append(
             {"set": name, "size": size, **results.groupby("reducer", sort=False).score.mean()}
         )

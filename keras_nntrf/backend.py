@@ -5,6 +5,7 @@ TensorFlow is imported only where it is already in use, so the JAX backend runs 
 
 import functools
 import os
+import re
 import sys
 import threading
 import types
@@ -16,6 +17,11 @@ import numpy as np
 
 Tensor = Any
 Ops = Any  # `keras.ops`, or its stand-in from `ops_for`
+
+_KEEPS_ENDLESS = (
+    "(Parallel|Padded|Flat)?"
+    "(Batch|Filter|Interleave|Map|Options|Prefetch|Repeat|Shuffle|Skip|Unbatch)Dataset"
+)
 
 
 def on_tensorflow() -> bool:
@@ -228,11 +234,34 @@ def is_dataset(value: Any) -> bool:
     return tf is not None and isinstance(value, tf.data.Dataset)
 
 
+def _repeats_forever(dataset: Any) -> bool:
+    """Whether an endless `repeat()` hides behind steps such as `filter`, which lose the length."""
+    import tensorflow as tf
+
+    try:
+        serialized = tf.raw_ops.DatasetToGraphV2(
+            input_dataset=tf.data.experimental.to_variant(dataset), external_state_policy=1
+        )
+    except tf.errors.OpError:  # not every source can be written as a graph
+        return False
+    nodes = {node.name: node for node in tf.compat.v1.GraphDef.FromString(serialized.numpy()).node}
+    node = next(node for node in nodes.values() if node.op == "_Retval")
+    while re.match(_KEEPS_ENDLESS, (node := nodes[node.input[0].split(":")[0]]).op):
+        if (
+            node.op == "RepeatDataset"
+            and tf.make_ndarray(nodes[node.input[1]].attr["value"].tensor) < 0
+        ):
+            return True
+    return False
+
+
 def dataset_length(dataset: Any) -> float | None:
     """The number of elements: infinite if endless, None if unknown."""
     import tensorflow as tf
 
     length = int(dataset.cardinality())
+    if length == tf.data.UNKNOWN_CARDINALITY and _repeats_forever(dataset):
+        return np.inf
     special = {tf.data.INFINITE_CARDINALITY: np.inf, tf.data.UNKNOWN_CARDINALITY: None}
     return special.get(length, length)
 

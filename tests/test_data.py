@@ -1,4 +1,5 @@
 import datetime
+import itertools
 
 import keras
 import numpy as np
@@ -40,6 +41,11 @@ class Batches(keras.utils.PyDataset):
         return self.buffer, Y[rows]
 
 
+def generated(rows):
+    shapeless = (tf.TensorSpec(None, "float64"), tf.TensorSpec(None, "int64"))
+    return tf.data.Dataset.from_generator(rows, output_signature=shapeless)
+
+
 CONTAINERS = {
     "lists": lambda: read(X.tolist(), Y.tolist()),
     "tensors": lambda: read(keras.ops.convert_to_tensor(X), keras.ops.convert_to_tensor(Y)),
@@ -56,6 +62,9 @@ CONTAINERS = {
     "endless rows": lambda: read(PAIRS.repeat(), steps=30),
     "filtered": lambda: read(PAIRS.filter(lambda x, y: True)),
     "dataset of dicts": lambda: read(tf.data.Dataset.from_tensor_slices((dict(FRAME), Y))),
+    "cut short": lambda: read(PAIRS.repeat().filter(lambda x, y: True).take(30)),
+    "repeated once": lambda: read(PAIRS.repeat(1).filter(lambda x, y: True)),
+    "generator": lambda: read(generated(lambda: zip(X, Y, strict=True))),
     "PyDataset": lambda: read(Batches()),
     "endless PyDataset": lambda: read(Batches(None), steps=3),
 }
@@ -171,6 +180,9 @@ BAD = {
     "at least 0": lambda: read(X, Y, class_weight={1: -1}),
     "needs class labels": lambda: read(X, X[:, 0], class_weight="balanced"),
     "is endless. Pass `steps`": lambda: read(PAIRS.repeat()),
+    "dataset is endless": lambda: read(
+        PAIRS.repeat().filter(lambda x, y: True).shuffle(9).batch(4).prefetch(1)
+    ),
     "is endless": lambda: read(Batches(None)),
     "in its elements": lambda: read(PAIRS, Y),
     "datasets only": lambda: read(X, Y, steps=2),
@@ -184,11 +196,15 @@ def test_bad_input_names_its_cause(message):
 
 
 @pytest.mark.parametrize("data", [PAIRS, PAIRS.batch(4)])
-def test_an_endless_dataset_of_unknown_length_is_refused(data, monkeypatch):
+def test_an_endless_generator_is_refused(data, monkeypatch):
     monkeypatch.setattr(sources, "MAX_UNCOUNTED_BATCHES", 50)
     monkeypatch.setattr(sources, "MAX_UNCOUNTED_ROWS", 2000)
     with pytest.raises(ValueError, match="looks endless.*`steps`"):
-        read(data.repeat().filter(lambda x, y: True))
+        read(
+            tf.data.Dataset.from_generator(
+                lambda: itertools.cycle(list(data)), output_signature=data.element_spec
+            )
+        )
 
 
 @given(st.integers(0, 1000), st.sampled_from([0, 1e9]), st.sampled_from([20, 100_000]))

@@ -121,12 +121,18 @@ def test_callbacks_see_the_best_restart_and_can_stop(rows):
 def test_stock_callbacks_work(rows, tmp_path):
     callbacks = [
         keras.callbacks.EarlyStopping("loss", min_delta=5),
+        keras.callbacks.TensorBoard(tmp_path / "board"),
         keras.callbacks.CSVLogger(tmp_path / "log.csv"),
         keras.callbacks.ModelCheckpoint(tmp_path / "best.keras", "loss", save_best_only=True),
     ]
     model, result = fit(*rows, callbacks=callbacks)
     assert max(result.iterations) == len((tmp_path / "log.csv").read_text().split()) - 1 < 20
     close(keras.saving.load_model(tmp_path / "best.keras")(rows[0]), model(rows[0]))
+
+
+def test_backup_and_restore_is_refused(rows, tmp_path):
+    with pytest.raises(ValueError, match="cannot resume"):
+        fit(*rows, callbacks=[keras.callbacks.BackupAndRestore(tmp_path)])
 
 
 def test_an_interrupted_fit_leaves_the_model_as_it_was(rows):

@@ -44,6 +44,10 @@ def read_source(
                 f"Received {len(element)} parts."
             )
         batches.append([_to_arrays(part) for part in keras.utils.unpack_x_y_sample_weight(element)])
+        first = batches[-1][0]
+        if backend.is_dataset(x) and isinstance(first, np.ndarray) and first.ndim == 1:
+            # A single row, from a generator that declares no shapes.
+            batches[-1] = [None if part is None else part[None] for part in batches[-1]]
         num_bytes += sum(map(_size, batches[-1]))
         if num_bytes > budget:
             raise ValueError(

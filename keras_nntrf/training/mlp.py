@@ -91,8 +91,14 @@ def train_with_callbacks(
     """Train, showing callbacks the best restart so far in `model`, or in a new one."""
     if not callbacks:
         return train(problem, recipe, verbose)
+    if any(isinstance(c, keras.callbacks.BackupAndRestore) for c in keras.tree.flatten(callbacks)):
+        raise ValueError(
+            "`BackupAndRestore` cannot resume this training: it saves neither the solver's "
+            "history nor the other restarts."
+        )
     shown = _to_model(problem.network, problem.scaling.standardize) if model is None else model
     shown.stop_training = False
+    shown.optimizer = getattr(shown, "optimizer", None)  # TensorBoard looks for one
     listeners = keras.callbacks.CallbackList(
         callbacks, model=shown, epochs=recipe.iterations, steps=1, verbose=verbose
     )
