@@ -171,7 +171,7 @@ def test_labels_that_are_output_indices_need_not_all_occur(rows):
     x, y = rows
     model, result = fit(x[y != 1], y[y != 1])
     assert result.classes.tolist() == [0, 1, 2]
-    assert set(np.argmax(model(x), axis=1)) == {0, 2}
+    assert set(np.asarray(model(x)).argmax(axis=1)) == {0, 2}
 
 
 def test_mismatches_are_named(rows):

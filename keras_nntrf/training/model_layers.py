@@ -30,7 +30,7 @@ class Standardize(keras.Layer):
         _add_statistics(self, input_shape[-1], "mean", "scale", "fill")
 
     def call(self, inputs: Tensor) -> Tensor:
-        weights = {"mean": self.mean, "scale": self.scale, "fill": self.fill}
+        weights = {name: getattr(self, name).value for name in ("mean", "scale", "fill")}
         return standardized(ops, weights, inputs)
 
     def get_config(self) -> dict[str, Any]:
@@ -46,7 +46,7 @@ class TargetUnits(keras.Layer):
         _add_statistics(self, input_shape[-1], "mean", "scale")
 
     def call(self, inputs: Tensor) -> Tensor:
-        return inputs * self.scale + self.mean
+        return ops.add(ops.multiply(inputs, self.scale), self.mean)
 
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
