@@ -23,6 +23,7 @@ class Pipeline(keras.Model):
     """A functional model of frozen layers, which also takes frames by their columns' names."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        # Keras reads this signature to decide that a subclass can be saved as a functional model.
         super().__init__(*args, **kwargs)
 
     @backend.without_autograph

@@ -177,7 +177,8 @@ class TableEncoder(FrozenLayer):
 
     def _to_tensors(self, inputs: Any) -> Any:
         # Keras gives meaning to some keys of a saved call, so users' names stay out of it.
-        return {self.input_names[name]: part for name, part in inputs.items()}
+        renamed = self.input_names
+        return {renamed[name]: part for name, part in inputs.items()}
 
     def _typed(self, parts: Mapping[str, Tensor], ops: Ops) -> list[Tensor]:
         """Each column's tensor as text or floats, with a last axis of length 1."""
