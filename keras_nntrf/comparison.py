@@ -15,8 +15,9 @@ import sklearn.base
 from keras_nntrf import folds, settings
 from keras_nntrf import scoring as scores
 from keras_nntrf.data.features import Features, read_features
+from keras_nntrf.data.moments import Moments
 from keras_nntrf.data.samples import Samples, read_samples
-from keras_nntrf.data.statistics import Scaling
+from keras_nntrf.data.scaling import Scaling
 from keras_nntrf.data.targets import Targets, require_variation
 from keras_nntrf.layers.auto_associative import AutoAssociativeLayer
 from keras_nntrf.layers.base import FrozenLayer
@@ -155,7 +156,7 @@ def _checked(role: str, methods: Any) -> Mapping[str, Any]:
 
 
 def _standardized(train: Samples, test: Samples) -> tuple[Samples, Samples]:
-    scaling = Scaling.measure(folds.matrix(train), train.weights)
+    scaling = Scaling.from_moments(Moments.of(folds.matrix(train), train.weights))
 
     def scaled(side: Samples) -> Samples:
         assert isinstance(side.x, Features)

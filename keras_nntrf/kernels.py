@@ -4,7 +4,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from keras_nntrf.data.statistics import Scaling, row_chunks
+from keras_nntrf.data.moments import Moments, row_chunks
+from keras_nntrf.data.scaling import Scaling
 from keras_nntrf.data.targets import Targets
 
 _SMALLEST_EXPONENT = -60  # below this a float32 exponential nears the slow, denormal range
@@ -20,7 +21,9 @@ class LeaveOneOut:
     def __init__(self, targets: Targets, weights: np.ndarray, judged: np.ndarray) -> None:
         truth = targets.matrix()
         if targets.classes is None:
-            truth = Scaling.measure(truth, weights).apply(truth) / np.sqrt(targets.width)
+            truth = Scaling.from_moments(Moments.of(truth, weights)).apply(truth) / np.sqrt(
+                targets.width
+            )
         weights = np.maximum(weights / weights.max(), 1e-10)
         self._votes = np.column_stack([truth, np.ones(len(truth))]) * weights[:, None]
         self._votes = self._votes.astype(np.float32)

@@ -7,12 +7,14 @@ from typing import Any
 import keras
 
 from keras_nntrf import backend
+from keras_nntrf.backend.team import scope_of
 from keras_nntrf.data import columns
 from keras_nntrf.data.features import read_features
 from keras_nntrf.data.sources import read_source
 from keras_nntrf.layers.base import FrozenLayer
 from keras_nntrf.layers.table_encoder import TableEncoder
 from keras_nntrf.layers.trained import TrainedLayer
+from keras_nntrf.training.backup import Backup, backing_up
 from keras_nntrf.training.model_layers import Standardize
 
 _TRAINING_ONLY = ("callbacks", "memory_budget")
@@ -137,34 +139,40 @@ def adapt_pipeline(
     (None, 2)
     """
     layers = _checked(layers)
-    x, y, adapt_kwargs["sample_weight"] = read_source(
-        x,
-        y,
-        adapt_kwargs.get("sample_weight"),
-        adapt_kwargs.pop("steps", None),
-        adapt_kwargs.get("memory_budget"),
-    )
+    strategy = next((layer._strategy for layer in layers if layer._strategy), None)
+    with scope_of(strategy), backing_up(adapt_kwargs.pop("backup_dir", None)) as backup:
+        x, y, adapt_kwargs["sample_weight"] = read_source(
+            x,
+            y,
+            adapt_kwargs.get("sample_weight"),
+            adapt_kwargs.pop("steps", None),
+            adapt_kwargs.get("memory_budget"),
+        )
+        trials = _adapted_copies(layers, x, y, backup, **adapt_kwargs)
+        require_servable(trials[0])
+        for layer, trial in zip(layers, trials, strict=True):
+            layer._check_replaceable(trial._known)
+        for layer, trial in zip(layers, trials, strict=True):
+            layer._install(trial._known, trial._values())
+        return assemble(layers)
+
+
+def _adapted_copies(
+    layers: Sequence[FrozenLayer], x: Any, y: Any, backup: Backup, **options: Any
+) -> list[FrozenLayer]:
     # Whole numbers fit either task, so a task that one layer names holds for all.
     named = [layer.task for layer in layers if layer.task not in (None, "auto")]
-    trials = [
+    copies = [
         layer._fresh(task=named[0]) if named and layer.task == "auto" else layer._fresh()
         for layer in layers
     ]
-    _adapt_in_turn(trials, x, y, **adapt_kwargs)
-    require_servable(trials[0])
-    for layer, trial in zip(layers, trials, strict=True):
-        layer._check_replaceable(trial._known)
-    for layer, trial in zip(layers, trials, strict=True):
-        layer._install(trial._known, trial._values())
-    return assemble(layers)
-
-
-def _adapt_in_turn(layers: Sequence[FrozenLayer], x: Any, y: Any, **options: Any) -> None:
     common = {key: value for key, value in options.items() if key not in _TRAINING_ONLY}
-    for layer in layers:
-        layer.adapt(x, y, **(options if isinstance(layer, TrainedLayer) else common))
-        if layer is not layers[-1]:
+    for index, layer in enumerate(copies):
+        training = {**options, "backup_dir": backup.part(str(index))}
+        layer.adapt(x, y, **(training if isinstance(layer, TrainedLayer) else common))
+        if layer is not copies[-1]:
             x = layer._forward(x)
+    return copies
 
 
 def _checked(layers: Any) -> list[FrozenLayer]:

@@ -66,3 +66,11 @@ def make_table(num_rows=120, seed=0):
     frame.loc[::9, "net income"] = np.nan
     y = np.where((frame["año/colour"] == "red") | (frame["Age"] > 65), "yes", "no")
     return frame, y
+
+
+def same_training(layer, expected, x):
+    """Equal up to rounding, as the first ten iterations are in any order of summation."""
+    found, wanted = layer.training_result, expected.training_result
+    close(np.array(found.loss_curves), np.array(wanted.loss_curves), 1e-3)
+    assert np.array_equal(found.classes, wanted.classes)
+    close(layer(x), expected(x), 5e-3)

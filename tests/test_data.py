@@ -13,7 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from keras_nntrf.data import sources
-from keras_nntrf.data.statistics import Scaling, moments
+from keras_nntrf.data.moments import Moments
+from keras_nntrf.data.scaling import Scaling
 from keras_nntrf.data.table import read_table
 
 X, Y = make_rows(30)
@@ -198,7 +199,7 @@ def test_bad_input_names_its_cause(message):
 @pytest.mark.parametrize("data", [PAIRS, PAIRS.batch(4)])
 def test_an_endless_generator_is_refused(data, monkeypatch):
     monkeypatch.setattr(sources, "MAX_UNCOUNTED_BATCHES", 50)
-    monkeypatch.setattr(sources, "MAX_UNCOUNTED_ROWS", 2000)
+    monkeypatch.setattr(sources, "MAX_UNCOUNTED_SINGLE_ROWS", 2000)
     with pytest.raises(ValueError, match="looks endless.*`steps`"):
         read(
             tf.data.Dataset.from_generator(
@@ -212,7 +213,8 @@ def test_moments_match_numpy(seed, offset, num_rows):
     rng = np.random.default_rng(seed)
     x, weights = offset + rng.normal(size=(num_rows, 3)), rng.random(num_rows)
     x[: int(0.9 * num_rows), 1] = np.nan
-    mean, spread = moments(x, weights)
+    moments = Moments.of(x, weights)
+    mean, spread = moments.mean, moments.deviation
     for column in range(3):
         present = ~np.isnan(x[:, column])
         values = x[present, column] - offset
@@ -221,6 +223,8 @@ def test_moments_match_numpy(seed, offset, num_rows):
 
 
 def test_constant_and_empty_columns_do_not_vary(rng):
-    scaling = Scaling.measure(np.tile([0.1, np.nan, 1e30], (50, 1)), rng.random(50))
+    scaling = Scaling.from_moments(
+        Moments.of(np.tile([0.1, np.nan, 1e30], (50, 1)), rng.random(50))
+    )
     assert not scaling.varies.any()
     assert scaling.mean.tolist() == [0.1, 0, 1e30]

@@ -6,7 +6,7 @@ from helpers import adapted, close, make_rows
 from sklearn.neighbors import KNeighborsClassifier
 
 import keras_nntrf as nntrf
-from keras_nntrf.training.runs import Runs
+from keras_nntrf.training.resident import ResidentRuns
 
 X, Y = make_rows()
 
@@ -92,8 +92,8 @@ def hypermodel(**changes):
 
 
 def test_one_training_serves_every_size(monkeypatch):
-    started, start = [], Runs.__init__
-    monkeypatch.setattr(Runs, "__init__", lambda *args: started.append(1) or start(*args))
+    started, start = [], ResidentRuns.__init__
+    monkeypatch.setattr(ResidentRuns, "__init__", lambda *args: started.append(1) or start(*args))
     tuner = nntrf.NNTrfTuner(hypermodel())
     tuner.search(X[:80], Y[:80], validation_data=(X[80:], Y[80:]), verbose=0)
     # Two plain sizes, one wide training, the refining of size 1, and the refit.

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from keras import ops, tree
 
-from keras_nntrf import backend
+from keras_nntrf.backend.programs import compile_function
 from keras_nntrf.training import lbfgs
 
 
@@ -13,7 +13,7 @@ def solver(evaluate):
     def advance(state, until, *args):
         return lbfgs.advance(lambda p: evaluate(p, *args), state, until, -np.inf)
 
-    program = backend.compile_function(advance)
+    program = compile_function(advance)
 
     def solve(start, until, *args):
         state = start if isinstance(start, lbfgs.State) else lbfgs.start(np.float32(start))

@@ -4,10 +4,14 @@ from helpers import close
 from keras import ops
 from scipy.special import expit, log_softmax
 
-from keras_nntrf.data.statistics import Scaling
+from keras_nntrf.data.features import Features
+from keras_nntrf.data.scaling import Scaling
+from keras_nntrf.data.table import Table
+from keras_nntrf.data.targets import Targets
 from keras_nntrf.training.blocks import to_blocks
 from keras_nntrf.training.network import Network
 from keras_nntrf.training.objective import loss_and_gradient
+from keras_nntrf.training.problem import Problem
 
 NETWORKS = [
     Network((3, 4, 1), "logistic"),
@@ -40,7 +44,9 @@ def test_loss_by_hand_and_gradient_by_finite_differences(network, members, rng):
     else:
         y = rng.integers(max(outputs, 2), size=1100)
     points = rng.normal(size=(*members, network.num_parameters)).astype(np.float32)
-    blocks = to_blocks(network, x, Scaling(np.zeros(3), np.ones(3)), y, weights)
+    table = Table(Features(x), Targets(y), weights)
+    units = Scaling(np.zeros(outputs), np.ones(outputs)) if network.loss == "squared" else None
+    blocks = to_blocks(Problem(network, table, Scaling(np.zeros(3), np.ones(3)), units), table)
     losses, gradients = loss_and_gradient(
         network, blocks, ops.convert_to_tensor(points), 1.0, ops.full(members, 0.3)
     )

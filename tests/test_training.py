@@ -6,7 +6,7 @@ from sklearn.datasets import load_iris
 from sklearn.metrics import log_loss, r2_score
 
 import keras_nntrf as nntrf
-from keras_nntrf.training import runs
+from keras_nntrf.training import resident
 from keras_nntrf.training.network import Network
 
 
@@ -74,16 +74,16 @@ def test_long_curves_continue_short_ones(rng):
 
 def test_stacked_restarts_match_separate_ones(rows, monkeypatch):
     separate = fit(*rows, iterations=10, restarts=3)[1]
-    monkeypatch.setattr(runs, "_stack_size", lambda network, members: 2)
+    monkeypatch.setattr(resident, "stack_size", lambda network, members: 2)
     close(fit(*rows, iterations=10, restarts=3)[1].losses, separate.losses, 1e-3)
 
 
 def test_new_seeds_iterations_and_row_counts_compile_nothing():
     fit(*make_rows(4000), iterations=2)
-    compiled = runs._program.cache_info().misses
+    compiled = resident._program.cache_info().misses
     fit(*make_rows(4300), iterations=3, seed=1, restarts=2, decay=0.5)
     fit(*make_rows(3000), iterations=3)
-    assert runs._program.cache_info().misses == compiled
+    assert resident._program.cache_info().misses == compiled
 
 
 def test_diverged_restarts_are_dropped_and_reported(rows, monkeypatch):

@@ -10,7 +10,7 @@ from sklearn.model_selection import GroupKFold, StratifiedKFold
 from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
 
 import keras_nntrf as nntrf
-from keras_nntrf.training.runs import Runs
+from keras_nntrf.training.resident import ResidentRuns
 from keras_nntrf.tuning.objective import Fold
 from keras_nntrf.tuning.space import Setting
 
@@ -82,8 +82,8 @@ def test_a_shared_run_has_the_weights_of_that_setting_trained_alone(columns, rng
 
 
 def test_one_training_per_size_and_fold(monkeypatch):
-    started, start = [], Runs.__init__
-    monkeypatch.setattr(Runs, "__init__", lambda *args: started.append(1) or start(*args))
+    started, start = [], ResidentRuns.__init__
+    monkeypatch.setattr(ResidentRuns, "__init__", lambda *args: started.append(1) or start(*args))
     searched()
     assert len(started) == 2 * 3 + 1
 
@@ -193,7 +193,7 @@ def test_bad_spaces(bad):
 
 
 def test_bad_data_is_refused_before_training(monkeypatch):
-    monkeypatch.delattr(Runs, "advance")
+    monkeypatch.delattr(ResidentRuns, "advance")
     cases = {
         "a fold trains on 80 rows": lambda: searched(space(k=81)),
         "does not apply to classification": lambda: searched(space(scoring="r2")),

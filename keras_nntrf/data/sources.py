@@ -1,41 +1,68 @@
-"""Reading a `tf.data.Dataset` or `PyDataset` in one pass, so that x and y stay aligned."""
+"""Reading a `tf.data.Dataset` or `PyDataset`, always x and y together so that they stay aligned."""
 
+import collections
 import itertools
-import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
-from keras_nntrf import backend, settings
+from keras_nntrf import settings
+from keras_nntrf.backend import datasets
+from keras_nntrf.backend.team import Team, current_strategy
 from keras_nntrf.data import columns
 
 DEFAULT_MEMORY_BUDGET = 2 * 2**30
 
-# A source of unknown length may be endless. Past these counts it is taken to be.
+# A generator may be endless. Past these counts it is taken to be.
 MAX_UNCOUNTED_BATCHES = 100_000
-MAX_UNCOUNTED_ROWS = 1_000_000
+MAX_UNCOUNTED_SINGLE_ROWS = 1_000_000
+MAX_UNCOUNTED_BYTES = 8 * 2**30
 _ROWS_PER_READ = 1000
 
+Batch = tuple[Any, ...]  # x, y and weights: each None, an array or a dict of arrays
 
-def read_source(
-    x: Any, y: Any, sample_weight: Any, steps: int | None, memory_budget: int | None = None
-) -> tuple[Any, Any, Any]:
-    """`(x, y, sample_weight)` in memory. Anything but a dataset is returned as it came."""
-    steps = settings.optional_count("steps", steps)
-    budget = settings.optional_count("memory_budget", memory_budget) or DEFAULT_MEMORY_BUDGET
-    if not (backend.is_dataset(x) or isinstance(x, keras.utils.PyDataset)):
-        if steps is not None:
-            raise ValueError("`steps` applies to datasets only. Slice `x` and `y` instead.")
-        return x, y, sample_weight
-    if y is not None or sample_weight is not None:
-        raise ValueError(
-            "With a dataset, labels and weights must come in its elements, as `(x, y)` or "
-            "`(x, y, weight)`. Passed separately they could not be matched to its rows."
+
+def checked_budget(memory_budget: Any) -> int:
+    return settings.optional_count("memory_budget", memory_budget) or DEFAULT_MEMORY_BUDGET
+
+
+class DatasetBatches:
+    """A dataset's batches as arrays, read anew by every loop."""
+
+    def __init__(self, source: Any, steps: int | None) -> None:
+        self._source, self._steps = source, steps
+        self._is_tf = datasets.is_dataset(source)
+        self._single = self._is_tf and datasets.yields_single_rows(source)
+        self._ends = steps is not None or (
+            datasets.ends(source) if self._is_tf else source.num_batches is not None
         )
-    batches, num_bytes = [], 0
-    for element in _elements(x, steps):
+        if self._ends is False:
+            raise ValueError("The dataset is endless. Pass `steps`, the number of batches to read.")
+
+    def _elements(self) -> Iterator[Any]:
+        if self._is_tf:
+            regroup = _ROWS_PER_READ if self._single else None
+            return datasets.elements(self._source, self._steps, regroup)
+        indices = itertools.islice(itertools.count(), self._source.num_batches)
+        return map(self._source.__getitem__, itertools.islice(indices, self._steps))
+
+    def __iter__(self) -> Iterator[Batch]:
+        singles = MAX_UNCOUNTED_SINGLE_ROWS // _ROWS_PER_READ
+        limit, num_rows, size = singles if self._single else MAX_UNCOUNTED_BATCHES, 0, 0
+        for index, element in enumerate(self._elements()):
+            if not self._ends and (index == limit or size > MAX_UNCOUNTED_BYTES):
+                raise ValueError(
+                    "The dataset has no known length and looks endless: it had not ended after "
+                    f"{num_rows:,} rows. Pass `steps`, the most elements to read."
+                )
+            batch = self._to_batch(element)
+            num_rows, size = num_rows + length(batch[0]), size + num_bytes(batch)
+            if length(batch[0]):
+                yield batch
+
+    def _to_batch(self, element: Any) -> Batch:
         if not isinstance(element, tuple | list):
             element = (element,)
         if len(element) > 3:
@@ -43,61 +70,90 @@ def read_source(
                 "A dataset must yield `x`, `(x, y)` or `(x, y, weight)`. "
                 f"Received {len(element)} parts."
             )
-        batches.append([_to_arrays(part) for part in keras.utils.unpack_x_y_sample_weight(element)])
-        first = batches[-1][0]
-        if backend.is_dataset(x) and isinstance(first, np.ndarray) and first.ndim == 1:
+        batch = tuple(map(_to_arrays, keras.utils.unpack_x_y_sample_weight(element)))
+        if self._is_tf and isinstance(batch[0], np.ndarray) and batch[0].ndim == 1:
             # A single row, from a generator that declares no shapes.
-            batches[-1] = [None if part is None else part[None] for part in batches[-1]]
-        num_bytes += sum(map(_size, batches[-1]))
-        if num_bytes > budget:
-            raise ValueError(
-                f"The dataset is endless or exceeds the memory budget of {budget:,} bytes. "
-                "Pass `steps` to read a part of it, or a larger `memory_budget` where the "
-                "layer takes one."
-            )
-    if not batches:
-        raise ValueError("The dataset has no rows.")
-    x, y, sample_weight = (_join(parts) for parts in zip(*batches, strict=True))
-    return x, y, sample_weight
+            return tuple(None if part is None else part[None] for part in batch)
+        return batch
 
 
-def _elements(source: Any, steps: int | None) -> Iterator[Any]:
-    if backend.is_dataset(source):
-        length = backend.dataset_length(source)
-        single = backend.yields_single_rows(source)
-        elements = backend.dataset_batches(source, steps, _ROWS_PER_READ if single else None)
-    else:
-        length = math.inf if source.num_batches is None else source.num_batches
-        single = False
-        indices = itertools.count() if length == math.inf else range(source.num_batches)
-        elements = map(source.__getitem__, itertools.islice(indices, steps))
-    if steps is None and length == math.inf:
-        raise ValueError("The dataset is endless. Pass `steps`, the number of batches to read.")
-    limit = MAX_UNCOUNTED_ROWS // _ROWS_PER_READ if single else MAX_UNCOUNTED_BATCHES
-    for index, element in enumerate(elements):
-        if steps is None and length is None and index == limit:
-            read = f"{MAX_UNCOUNTED_ROWS:,} rows" if single else f"{limit:,} batches"
-            raise ValueError(
-                f"The dataset has no known length and looks endless: it had not ended after "
-                f"{read}. Pass `steps`, the most elements to read."
-            )
-        yield element
+def open_dataset(x: Any, y: Any, sample_weight: Any, steps: Any) -> DatasetBatches | None:
+    """None if `x` is no dataset."""
+    steps = settings.optional_count("steps", steps)
+    if not (datasets.is_dataset(x) or isinstance(x, keras.utils.PyDataset)):
+        if steps is not None:
+            raise ValueError("`steps` applies to datasets only. Slice `x` and `y` instead.")
+        return None
+    if y is not None or sample_weight is not None:
+        raise ValueError(
+            "With a dataset, labels and weights must come in its elements, as `(x, y)` or "
+            "`(x, y, weight)`. Passed separately they could not be matched to its rows."
+        )
+    return DatasetBatches(x, steps)
+
+
+def read_ahead(source: Iterable[Batch], budget: int) -> list[Batch] | Iterator[Batch]:
+    """All batches in a list if they fit. Otherwise an iterator that goes on with the same pass."""
+    rest, size = iter(source), 0
+    held: collections.deque[Batch] = collections.deque()
+    for batch in rest:
+        held.append(batch)
+        size += num_bytes(batch)
+        if size > budget:
+            return itertools.chain((held.popleft() for _ in range(len(held))), rest)
+    return list(held)
+
+
+def read_source(
+    x: Any, y: Any, sample_weight: Any, steps: int | None, memory_budget: int | None = None
+) -> Batch:
+    """`(x, y, sample_weight)` for code that holds all rows. Only a dataset is changed."""
+    budget, source = checked_budget(memory_budget), open_dataset(x, y, sample_weight, steps)
+    if Team(current_strategy()).size > 1:
+        raise ValueError(
+            "This needs all rows in one process, so it cannot run under a multi-worker strategy. "
+            "Create and run it outside the strategy's scope, on the same rows in each worker."
+        )
+    if source is None and not (isinstance(x, np.memmap) and num_bytes(x) > budget):
+        return x, y, sample_weight
+    batches = None if source is None else read_ahead(source, budget)
+    if not isinstance(batches, list):
+        raise ValueError(
+            f"The data exceeds the memory budget of {budget:,} bytes, and this must hold all its "
+            "rows. Pass a sample of them, or arrays that are in memory. `NNTrfLayer.adapt` and "
+            "`fit_with_restarts` can stream the whole."
+        )
+    return join(batches)
 
 
 def _to_arrays(part: Any) -> Any:
     if part is None:
         return None
     named = columns.named_parts(part)
-    # Copies, since a PyDataset may hand out the same buffer again.
+    # Copies, since a generator or a PyDataset may hand out the same buffer again.
     if named is None:
         return np.atleast_1d(columns.to_array(part, "The dataset")).copy()
-    return {name: columns.read_column(name, value).values.copy() for name, value in named.items()}
+    return {
+        name: np.atleast_1d(columns.read_column(name, value).values).copy()
+        for name, value in named.items()
+    }
 
 
-def _size(part: Any) -> int:
-    if isinstance(part, dict):
-        return sum(map(_size, part.values()))
-    return 0 if part is None else part.nbytes
+def length(part: Any) -> int:
+    return len(next(iter(part.values()), ()) if isinstance(part, dict) else part)
+
+
+def num_bytes(part: Any) -> int:
+    """The size of arrays, with narrow types counted as the float32 that they become."""
+    if isinstance(part, dict | tuple):
+        return sum(map(num_bytes, part.values() if isinstance(part, dict) else part))
+    return 0 if part is None else part.size * max(4, part.itemsize)
+
+
+def join(batches: Sequence[Batch]) -> Batch:
+    if not batches:
+        raise ValueError("The dataset has no rows.")
+    return batches[0] if len(batches) == 1 else tuple(map(_join, zip(*batches, strict=True)))
 
 
 def _join(parts: Any) -> Any:

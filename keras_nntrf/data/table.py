@@ -1,11 +1,15 @@
 """Training data, checked and in memory."""
 
 import dataclasses
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import numpy as np
 
+from keras_nntrf.backend.team import Team
 from keras_nntrf.data.features import Features, read_features
+from keras_nntrf.data.moments import Summary, row_chunks
 from keras_nntrf.data.sources import read_source
 from keras_nntrf.data.targets import Targets, read_targets, require_variation
 from keras_nntrf.data.weights import read_weights
@@ -13,11 +17,15 @@ from keras_nntrf.data.weights import read_weights
 
 @dataclasses.dataclass(frozen=True)
 class Table:
-    """A matrix of rows, each with a positive weight and, if supervised, a target."""
+    """A matrix of rows, each with a positive weight and, if supervised, a target.
+
+    Training uses only what a `Stream` has too: `head`, `summary`, `team`, `total` and the classes.
+    """
 
     features: Features
     targets: Targets | None
     weights: np.ndarray
+    team: ClassVar[Team] = Team()
 
     @property
     def x(self) -> np.ndarray:
@@ -28,10 +36,30 @@ class Table:
         assert self.targets is not None
         return self.targets
 
-    def without_absent_classes(self) -> "Table":
-        return dataclasses.replace(self, targets=self.y.without_absent_classes())
+    @property
+    def head(self) -> "Table":
+        return self
 
-    def take(self, rows: np.ndarray) -> "Table":
+    @functools.cached_property
+    def summary(self) -> Summary:
+        numeric = self.targets is not None and self.targets.classes is None
+        return Summary.of(self.x, self.y.values if numeric else None, self.weights)
+
+    def total(
+        self, function: Callable[["Table"], np.ndarray], combine: Any = np.add, width: int = 1
+    ) -> np.ndarray:
+        """The function's results on all chunks, combined. Its arrays may be `width` wide."""
+        chunks = row_chunks(len(self.x), max(width, self.x.shape[1]))
+        return functools.reduce(combine, (function(self.take(rows)) for rows in chunks))
+
+    def with_classes(self, classes: np.ndarray) -> "Table":
+        return dataclasses.replace(self, targets=self.y.among(classes))
+
+    def without_absent_classes(self) -> "Table":
+        classes = self.y.classes
+        return self if classes is None else self.with_classes(classes[np.unique(self.y.values)])
+
+    def take(self, rows: np.ndarray | slice) -> "Table":
         return Table(
             dataclasses.replace(self.features, values=self.x[rows]),
             None if self.targets is None else self.targets.take(rows),

@@ -30,14 +30,15 @@ class Targets:
         """The number of classes or targets."""
         return self.values.shape[1] if self.classes is None else len(self.classes)
 
-    def take(self, rows: np.ndarray) -> "Targets":
+    def take(self, rows: np.ndarray | slice) -> "Targets":
         return Targets(self.values[rows], self.classes)
 
-    def without_absent_classes(self) -> "Targets":
-        if self.classes is None:
-            return self
-        present = np.bincount(self.values, minlength=self.width) > 0
-        return Targets((np.cumsum(present) - 1)[self.values], self.classes[present])
+    def among(self, classes: np.ndarray) -> "Targets":
+        """With indices into other classes. A label that is not among them gets -1."""
+        assert self.classes is not None
+        places = {label: index for index, label in enumerate(classes.tolist())}
+        moved = np.array([places.get(label, -1) for label in self.classes.tolist()])
+        return Targets(moved[self.values], classes)
 
     def labels(self) -> np.ndarray:
         """`y` as scikit-learn takes it."""
@@ -54,13 +55,24 @@ class Targets:
 
 def read_targets(y: Any, task: str, row_shape: tuple[int, ...]) -> Targets:
     """Read `y` for inputs whose axes before the last have `row_shape`."""
+    if isinstance(y, Targets):
+        return y
+    labels = read_labels(y, row_shape)
+    if are_measurements(labels, task):
+        return Targets(labels.numbers())
+    targets = as_classes(labels)
+    if task == "auto" and may_be_measurements(labels):
+        refuse_sparse_classes(targets.width, len(targets.values))
+    return targets
+
+
+def read_labels(y: Any, row_shape: tuple[int, ...]) -> columns.Column:
+    """`y` as a checked matrix with a row for each row of `x`."""
     if y is None:
         raise ValueError(
             "There are no labels. Pass `y`, or a dataset of `(x, y)` or `(x, y, weight)`."
         )
-    if isinstance(y, Targets):
-        return y
-    column = _read(y)
+    column = label_column(y)
     shape = column.values.shape
     if shape[: len(row_shape)] != row_shape or len(shape) > len(row_shape) + 1 or 0 in shape:
         raise ValueError(
@@ -78,33 +90,36 @@ def read_targets(y: Any, task: str, row_shape: tuple[int, ...]) -> Targets:
         raise ValueError(
             f"`y` must be all text, all booleans or all numbers. It holds {column.kind} values."
         )
-    if column.kind == "text":
-        if task == "regression" or values.shape[1] > 1:
-            raise ValueError("`y` is text, which can only be one column of class labels.")
-        return _as_classes(values[:, 0])
-
-    numbers = column.numbers().reshape(values.shape)
-    if np.abs(numbers).max() > FLOAT32_MAX:
+    if column.kind != "text" and np.abs(column.numbers()).max() > FLOAT32_MAX:
         raise ValueError("`y` holds infinite values or values beyond float32.")
-    if task == "regression":
-        return Targets(numbers)
-    whole = bool((numbers == np.round(numbers)).all())
-    if task == "auto" and not whole and not column.categorical:
-        return Targets(numbers)
-    if values.shape[1] > 1:
-        return _from_one_hot(numbers)
-    targets = _as_classes(values[:, 0])
-    sparse = targets.width > max(_MAX_PLAIN_CLASSES, len(values) / _MIN_ROWS_PER_CLASS)
-    if task == "auto" and sparse and not column.categorical:
+    return dataclasses.replace(column, values=values)
+
+
+def are_measurements(labels: columns.Column, task: str) -> bool:
+    if labels.kind == "text":
+        if task == "regression" or labels.values.shape[1] > 1:
+            raise ValueError("`y` is text, which can only be one column of class labels.")
+        return False
+    if task != "auto" or labels.categorical:
+        return task == "regression"
+    numbers = labels.numbers()
+    return bool((numbers != np.round(numbers)).any())
+
+
+def may_be_measurements(labels: columns.Column) -> bool:
+    return labels.kind != "text" and not labels.categorical and labels.values.shape[1] == 1
+
+
+def refuse_sparse_classes(num_classes: int, num_rows: int) -> None:
+    if num_classes > max(_MAX_PLAIN_CLASSES, num_rows / _MIN_ROWS_PER_CLASS):
         raise ValueError(
-            f"`y` has {targets.width} different whole numbers in {len(values)} rows, which could "
+            f"`y` has {num_classes} different whole numbers in {num_rows} rows, which could "
             'be classes or measurements. Give the constructor task="classification" or '
             'task="regression".'
         )
-    return targets
 
 
-def _read(y: Any) -> columns.Column:
+def label_column(y: Any) -> columns.Column:
     parts = columns.named_parts(y)
     if parts is None:
         return columns.read_column("y", y)
@@ -114,7 +129,10 @@ def _read(y: Any) -> columns.Column:
     return columns.read_column("y", np.stack([column.values for column in read], axis=-1))
 
 
-def _as_classes(labels: np.ndarray) -> Targets:
+def as_classes(column: columns.Column) -> Targets:
+    if column.values.shape[1] > 1:
+        return _from_one_hot(column.numbers())
+    labels = column.values[:, 0]
     codes, distinct = pd.factorize(labels)
     plain = [label.decode() if isinstance(label, bytes) else label for label in distinct.tolist()]
     classes = np.array(plain, dtype=None if labels.dtype == object else labels.dtype)

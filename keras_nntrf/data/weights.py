@@ -10,38 +10,46 @@ from keras_nntrf.data import columns
 from keras_nntrf.data.features import FLOAT32_MAX
 from keras_nntrf.data.targets import Targets
 
+NEEDS_CLASSES = "`class_weight` needs class labels. Use `sample_weight` instead."
+ALL_ZERO = "All weights are zero. At least some rows need a positive weight."
+
+
+def read_sample_weights(sample_weight: Any, num_rows: int) -> np.ndarray:
+    if sample_weight is None:
+        return np.ones(num_rows)
+    column = columns.read_column("sample_weight", sample_weight)
+    if column.kind not in ("number", "boolean"):
+        raise ValueError(f"`sample_weight` must be numbers. It holds {column.kind} values.")
+    weights = column.numbers().ravel()
+    if len(weights) != num_rows:
+        raise ValueError(
+            f"`x` and `sample_weight` differ in length: {num_rows} rows and shape "
+            f"{column.values.shape}."
+        )
+    bad = ~((weights >= 0) & (weights <= FLOAT32_MAX))
+    if bad.any():
+        raise ValueError(
+            "`sample_weight` is negative, missing or infinite in rows "
+            f"{columns.listing(np.flatnonzero(bad))}."
+        )
+    return weights
+
 
 def read_weights(
     sample_weight: Any, class_weight: Any, targets: Targets | None, num_rows: int
 ) -> np.ndarray:
-    weights = np.ones(num_rows)
-    if sample_weight is not None:
-        column = columns.read_column("sample_weight", sample_weight)
-        if column.kind not in ("number", "boolean"):
-            raise ValueError(f"`sample_weight` must be numbers. It holds {column.kind} values.")
-        weights = column.numbers().ravel()
-        if len(weights) != num_rows:
-            raise ValueError(
-                f"`x` and `sample_weight` differ in length: {num_rows} rows and shape "
-                f"{column.values.shape}."
-            )
-        bad = ~((weights >= 0) & (weights <= FLOAT32_MAX))
-        if bad.any():
-            raise ValueError(
-                "`sample_weight` is negative, missing or infinite in rows "
-                f"{columns.listing(np.flatnonzero(bad))}."
-            )
+    weights = read_sample_weights(sample_weight, num_rows)
     if class_weight is not None:
         if targets is None or targets.classes is None:
-            raise ValueError("`class_weight` needs class labels. Use `sample_weight` instead.")
+            raise ValueError(NEEDS_CLASSES)
         totals = np.bincount(targets.values, weights, minlength=targets.width)
-        weights = weights * _class_factors(class_weight, targets.classes, totals)[targets.values]
+        weights = weights * class_factors(class_weight, targets.classes, totals)[targets.values]
     if not weights.any():
-        raise ValueError("All weights are zero. At least some rows need a positive weight.")
+        raise ValueError(ALL_ZERO)
     return weights
 
 
-def _class_factors(class_weight: Any, classes: np.ndarray, totals: np.ndarray) -> np.ndarray:
+def class_factors(class_weight: Any, classes: np.ndarray, totals: np.ndarray) -> np.ndarray:
     if isinstance(class_weight, str) and class_weight == "balanced":
         share = totals.sum() / max(np.count_nonzero(totals), 1)
         return np.divide(share, totals, out=np.zeros(len(totals)), where=totals > 0)

@@ -6,8 +6,8 @@ import keras
 
 from keras_nntrf import settings
 from keras_nntrf.backend import Ops, Tensor
-from keras_nntrf.data.statistics import Scaling, standardized
-from keras_nntrf.data.table import Table
+from keras_nntrf.data.scaling import Scaling, standardized
+from keras_nntrf.data.stream import Rows
 from keras_nntrf.layers.base import Weights
 from keras_nntrf.layers.dense import dense, network_shapes, network_weights
 from keras_nntrf.layers.invertible import Invertible
@@ -70,12 +70,12 @@ class AutoAssociativeLayer(TrainedLayer, Invertible):
         size = settings.resolve_size(self.size, num_features)
         return Schema(num_features, size, network_shapes(self._network(num_features)))
 
-    def _learn(self, table: Table, verbose: int, **options: Any) -> Learned:
-        scaling = Scaling.centered(table, self.standardize)
+    def _learn(self, rows: Rows, verbose: int, /, **options: Any) -> Learned:
+        scaling = Scaling.centered(rows, self.standardize)
         if not scaling.varies.any():
             raise ValueError("Every column of `x` is constant, so there is nothing to learn.")
-        network = self._network(table.x.shape[1])
-        problem = Problem(network, table, scaling, scaling.apply(table.x), target_scaling=scaling)
+        network = self._network(rows.head.x.shape[1])
+        problem = Problem(network, rows, scaling, target_scaling=scaling)
         trained, facts = self._train(problem, verbose, **options)
         layers = trained.layers
         # A constant column comes back exactly, not as the network's guess at zero.

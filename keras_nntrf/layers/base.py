@@ -9,10 +9,11 @@ import pandas as pd
 
 from keras_nntrf import backend, settings
 from keras_nntrf.backend import Ops, Tensor
+from keras_nntrf.backend.team import current_strategy, scope_of
 from keras_nntrf.data import columns
 from keras_nntrf.data.features import Features, read_features
-from keras_nntrf.data.statistics import row_chunks
-from keras_nntrf.data.table import Table, read_table
+from keras_nntrf.data.moments import row_chunks
+from keras_nntrf.data.table import read_table
 from keras_nntrf.layers.schema import Learned, Schema
 
 Weights = Mapping[str, Tensor]
@@ -27,6 +28,7 @@ class FrozenLayer(keras.Layer):
     """
 
     task: str | None = None  # None for a layer that needs no labels
+    _read: Any = staticmethod(read_table)  # or `read_rows`, if `_learn` can take a stream
 
     def __init__(self, *, name: str | None = None, dtype: Any = None, **kwargs: Any) -> None:
         # Raw columns overflow half precision, so a global mixed policy is not followed.
@@ -38,6 +40,7 @@ class FrozenLayer(keras.Layer):
         self.supports_masking = True
         self._schema: Schema | None = None
         self._seen_adapted = False
+        self._strategy = current_strategy()
 
     def _settings(self) -> dict[str, Any]:
         """The constructor's arguments, without Keras's."""
@@ -50,7 +53,7 @@ class FrozenLayer(keras.Layer):
         """The shapes that `adapt` will give, or None if they depend on the rows."""
         return None
 
-    def _learn(self, table: Table, verbose: int, **options: Any) -> Learned:
+    def _learn(self, table: Any, verbose: int, /, **options: Any) -> Learned:
         raise NotImplementedError
 
     def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
@@ -86,14 +89,18 @@ class FrozenLayer(keras.Layer):
         self, x: Any, y: Any, verbose: Any, options: Mapping[str, Any] = {}, **reading: Any
     ) -> None:
         verbose = settings.verbosity(verbose)
-        table = read_table(x, y, task=self.task, **reading)
-        num_features = table.x.shape[1]
-        if self._schema is not None and num_features != self._schema.num_features:
-            raise self._reshaping_error(f"{num_features} columns")
-        learned = self._learn(table, verbose, **options)
-        if table.features.sources is not None:
-            learned.facts["sources"] = list(table.features.sources)
-        self._commit(learned, num_features, table.features.names)
+        with scope_of(self._strategy):
+            rows = self._read(x, y, task=self.task, **reading)
+            features = rows.head.features
+            num_features = features.values.shape[1]
+            if self._schema is not None and num_features != self._schema.num_features:
+                raise self._reshaping_error(f"{num_features} columns")
+            learned = self._learn(rows, verbose, **options)
+            if features.sources is not None:
+                learned.facts["sources"] = list(features.sources)
+            # Workers on unlike processors can differ in the last digits.
+            learned = Learned(**rows.team.first(lambda: vars(learned)))
+            self._commit(learned, num_features, features.names)
 
     def _commit(self, learned: Learned, num_features: int, names: Sequence[str] | None) -> None:
         with np.errstate(over="ignore"):

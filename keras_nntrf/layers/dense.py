@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from keras_nntrf import backend
 from keras_nntrf.backend import Ops, Tensor
-from keras_nntrf.data.statistics import Scaling, scaling_shapes
+from keras_nntrf.data.scaling import Scaling, scaling_shapes
 from keras_nntrf.layers.base import Weights
 from keras_nntrf.layers.schema import Shapes
 from keras_nntrf.training.network import Dense, Network
@@ -31,4 +32,4 @@ def network_weights(scaling: Scaling, layers: list[Dense], dtype: str) -> dict[s
 
 def dense(ops: Ops, weights: Weights, x: Tensor, index: int = 0) -> Tensor:
     kernel, bias = _names(index)
-    return ops.matmul(x, weights[kernel]) + weights[bias]
+    return backend.matmul(ops, x, weights[kernel]) + weights[bias]

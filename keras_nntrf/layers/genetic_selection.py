@@ -7,7 +7,7 @@ import keras
 import numpy as np
 
 from keras_nntrf import settings
-from keras_nntrf.data.statistics import Scaling
+from keras_nntrf.data.scaling import Scaling
 from keras_nntrf.data.table import Table
 from keras_nntrf.kernels import LeaveOneOut
 from keras_nntrf.layers.schema import Learned
@@ -90,7 +90,7 @@ class GeneticSelectionLayer(Selector):
         """How many different masks the search evaluated."""
         return int(self._require_adapted().facts["evaluations"])
 
-    def _learn(self, table: Table, verbose: int, **options: Any) -> Learned:
+    def _learn(self, table: Table, verbose: int, /, **options: Any) -> Learned:
         generator = np.random.default_rng(settings.draw_seed(self.seed))
         scaling, groups, sample = Scaling.of(table), column_groups(table.features), table
         if len(table.x) > self.max_rows:

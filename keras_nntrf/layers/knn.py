@@ -43,7 +43,7 @@ class KNNLayer(RowPredictor):
     def _settings(self) -> dict[str, Any]:
         return self._attributes("k", "standardize", "task")
 
-    def _learn(self, table: Table, verbose: int, **options: Any) -> Learned:
+    def _learn(self, table: Table, verbose: int, /, **options: Any) -> Learned:
         if self.k > len(table.x):
             raise ValueError(f"`k` is {self.k}, but there are only {len(table.x)} rows. Lower it.")
         return self._predicting(table, self._stored_rows(table, table.weights))

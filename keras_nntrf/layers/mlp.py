@@ -6,8 +6,8 @@ import keras
 
 from keras_nntrf import settings
 from keras_nntrf.backend import Ops, Tensor
-from keras_nntrf.data.statistics import standardized
-from keras_nntrf.data.table import Table
+from keras_nntrf.data.scaling import standardized
+from keras_nntrf.data.stream import Rows
 from keras_nntrf.layers.base import Weights
 from keras_nntrf.layers.dense import dense, network_weights
 from keras_nntrf.layers.predictor import Predictor
@@ -54,8 +54,8 @@ class MLPLayer(TrainedLayer, Predictor):
     def _settings(self) -> dict[str, Any]:
         return {**self._attributes("size", "standardize", "task"), **vars(self._recipe())}
 
-    def _learn(self, table: Table, verbose: int, **options: Any) -> Learned:
-        problem = Problem.supervised(table, self.size, self.standardize)
+    def _learn(self, rows: Rows, verbose: int, /, **options: Any) -> Learned:
+        problem = Problem.supervised(rows, self.size, self.standardize)
         trained, facts = self._train(problem, verbose, **options)
         hidden, (kernel, bias) = trained.layers
         if (units := problem.target_scaling) is not None:
@@ -64,7 +64,7 @@ class MLPLayer(TrainedLayer, Predictor):
             # A softmax of 0 and z is the logistic function of z.
             kernel, bias = kernel * [0, 1], bias * [0, 1]
         weights = network_weights(problem.scaling, [hidden, (kernel, bias)], self.variable_dtype)
-        return self._predicting(table, weights, **facts)
+        return self._predicting(rows.head, weights, **facts)
 
     def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
         hidden = ops.sigmoid(dense(ops, weights, standardized(ops, weights, x)))

@@ -9,7 +9,8 @@ import scipy.special
 
 from keras_nntrf import settings
 from keras_nntrf.backend import Ops, Tensor
-from keras_nntrf.data.statistics import row_chunks, scaling_shapes, standardized
+from keras_nntrf.data.scaling import scaling_shapes, standardized
+from keras_nntrf.data.stream import Rows
 from keras_nntrf.data.table import Table
 from keras_nntrf.layers.base import Weights
 from keras_nntrf.layers.dense import dense, network_weights
@@ -17,6 +18,7 @@ from keras_nntrf.layers.extraction import extract
 from keras_nntrf.layers.schema import Learned, Schema
 from keras_nntrf.layers.trained import TrainedLayer
 from keras_nntrf.training import relevance
+from keras_nntrf.training.backup import Backup
 from keras_nntrf.training.network import Dense
 from keras_nntrf.training.problem import Problem
 from keras_nntrf.training.projection import Projection
@@ -156,11 +158,12 @@ class NNTrfLayer(TrainedLayer):
         return Schema(num_features, size, shapes)
 
     def _learn(
-        self, table: Table, verbose: int, frame_size: int | None = None, **options: Any
+        self, rows: Rows, verbose: int, /, frame_size: int | None = None, **options: Any
     ) -> Learned:
-        units = self.hidden_size or self._count(table.x.shape[1])
-        table = table.without_absent_classes()
-        problem = Problem.supervised(table, units, self.standardize, frame_size)
+        units = self.hidden_size or self._count(rows.head.x.shape[1])
+        problem = Problem.supervised(
+            rows.without_absent_classes(), units, self.standardize, frame_size
+        )
         trained, facts = self._train(problem, verbose, self.hidden_size, **options)
         weights: dict[str, np.ndarray] = {}
         if self.hidden_size is None:
@@ -170,30 +173,30 @@ class NNTrfLayer(TrainedLayer):
             projection = Projection(
                 problem, trained.restarts, trained.result.decay, self.iterations
             )
-            root, (hidden, weights["relevance"]) = projection.root, self._kept(projection)
+            root = projection.root
+            hidden, weights["relevance"] = self._kept(projection, options["backup"])
         weights |= network_weights(problem.scaling, [hidden], self.variable_dtype)
         weights["reliance"] = relevance.importances(problem, root)
         if self.rescale_output:
             weights |= self._output_range(problem, hidden)
         return Learned(len(hidden[1]), weights, facts)
 
-    def _kept(self, projection: Projection) -> tuple[Dense, np.ndarray]:
+    def _kept(self, projection: Projection, backup: Backup) -> tuple[Dense, np.ndarray]:
         if isinstance(self.size, float):
             kernel, shares = projection.by_share(self.size)
         else:
             size = self._count(len(projection.root))
-            kernel, shares = projection.by_count(size)
+            kernel, shares = projection.by_count(size, backup.part("refining"))
             missing = (0, size - len(shares))  # there are no more directions than columns
             kernel, shares = np.pad(kernel, [(0, 0), missing]), np.pad(shares, missing)
         return (kernel, np.zeros(len(shares))), shares
 
     def _output_range(self, problem: Problem, hidden: Dense) -> dict[str, np.ndarray]:
-        (kernel, bias), x = hidden, problem.table.x
-        ends = []
-        for rows in row_chunks(*x.shape):
-            z = problem.scaling.apply(x[rows]) @ kernel + bias
-            ends += [z.min(axis=0), z.max(axis=0)]
-        low, high = np.min(ends, axis=0), np.max(ends, axis=0)
+        def extremes(chunk: Table) -> np.ndarray:
+            z = problem.scaling.apply(chunk.x) @ hidden[0] + hidden[1]
+            return np.array([-z.min(axis=0), z.max(axis=0)])
+
+        low, high = problem.rows.total(extremes, np.maximum) * [[-1], [1]]
         if self.sigmoid:
             low, high = scipy.special.expit([low, high])
         # A range that rounding alone could make is no range to stretch.

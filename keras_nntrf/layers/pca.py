@@ -5,9 +5,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_nntrf import settings
+from keras_nntrf import backend, settings
 from keras_nntrf.backend import Ops, Tensor
-from keras_nntrf.data.statistics import Scaling, scaling_shapes, standardized
+from keras_nntrf.data.scaling import Scaling, scaling_shapes, standardized
 from keras_nntrf.data.table import Table
 from keras_nntrf.layers.base import Weights
 from keras_nntrf.layers.dense import dense, network_weights
@@ -65,7 +65,7 @@ class PCALayer(Invertible):
         }
         return Schema(num_features, size, scaling_shapes(num_features) | shapes)
 
-    def _learn(self, table: Table, verbose: int, **options: Any) -> Learned:
+    def _learn(self, table: Table, verbose: int, /, **options: Any) -> Learned:
         from sklearn.decomposition import PCA
 
         size = (
@@ -99,4 +99,4 @@ class PCALayer(Invertible):
         return dense(ops, weights, standardized(ops, weights, x))
 
     def _reconstruct(self, ops: Ops, weights: Weights, z: Tensor) -> Tensor:
-        return ops.matmul(z, ops.transpose(weights["kernel"]))
+        return backend.matmul(ops, z, ops.transpose(weights["kernel"]))

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_nntrf import settings
+from keras_nntrf import backend, settings
 from keras_nntrf.backend import Ops, Tensor
 from keras_nntrf.data.table import Table
 from keras_nntrf.data.weights import per_class
@@ -85,7 +85,7 @@ class PNNLayer(RowPredictor):
         weights = table.weights / totals[targets.values] * shares[targets.values]
         return dataclasses.replace(table, weights=weights)
 
-    def _learn(self, table: Table, verbose: int, **options: Any) -> Learned:
+    def _learn(self, table: Table, verbose: int, /, **options: Any) -> Learned:
         weighted = self._with_priors(table)
         weights = self._stored_rows(table, weighted.weights)
         smoothing = self.smoothing
@@ -104,7 +104,7 @@ class PNNLayer(RowPredictor):
         def average(distances: Tensor) -> Tensor:
             # In log space, so that a far query does not give 0 / 0.
             logits = log_mass - distances / (2 * weights["width"] ** 2)
-            return ops.matmul(ops.softmax(logits), votes)
+            return backend.matmul(ops, ops.softmax(logits), votes)
 
         return self._over_rows(ops, weights, x, average)
 

@@ -8,7 +8,7 @@ import numpy as np
 from keras_nntrf import settings
 from keras_nntrf.backend import Ops, Tensor
 from keras_nntrf.data.columns import to_array
-from keras_nntrf.data.statistics import Scaling, standardized
+from keras_nntrf.data.scaling import Scaling, standardized
 from keras_nntrf.data.table import Table
 from keras_nntrf.layers.base import FrozenLayer, Weights
 from keras_nntrf.layers.schema import Learned

@@ -8,7 +8,7 @@ import scipy.spatial.distance
 
 from keras_nntrf import settings
 from keras_nntrf.backend import Ops, Tensor
-from keras_nntrf.data.statistics import Scaling, standardized
+from keras_nntrf.data.scaling import Scaling, standardized
 from keras_nntrf.data.table import Table
 from keras_nntrf.layers.base import Weights
 from keras_nntrf.layers.dense import dense
@@ -65,7 +65,7 @@ class RBFLayer(Predictor):
     def _settings(self) -> dict[str, Any]:
         return self._attributes("size", "ridge", "standardize", "task", "seed")
 
-    def _learn(self, table: Table, verbose: int, **options: Any) -> Learned:
+    def _learn(self, table: Table, verbose: int, /, **options: Any) -> Learned:
         from sklearn.cluster import KMeans
         from sklearn.linear_model import RidgeCV
 

@@ -7,7 +7,7 @@ import pandas as pd
 
 from keras_nntrf.backend import Ops, Tensor
 from keras_nntrf.data.features import Features, read_features
-from keras_nntrf.data.statistics import Scaling
+from keras_nntrf.data.scaling import Scaling
 from keras_nntrf.data.table import Table
 from keras_nntrf.layers.base import FrozenLayer, Weights
 from keras_nntrf.layers.schema import Learned

@@ -6,8 +6,8 @@ import keras
 import numpy as np
 
 from keras_nntrf import settings
-from keras_nntrf.data.statistics import Scaling
-from keras_nntrf.data.table import Table
+from keras_nntrf.data.scaling import Scaling
+from keras_nntrf.data.table import Table, read_table
 from keras_nntrf.data.targets import Targets
 from keras_nntrf.layers.schema import Learned, Schema, Shapes
 from keras_nntrf.layers.selector import Selector, column_groups
@@ -41,6 +41,8 @@ class SensitivitySelectionLayer(TrainedLayer, Selector):
     >>> layer.selected.tolist()
     [0, 1]
     """
+
+    _read: Any = staticmethod(read_table)
 
     def __init__(
         self,
@@ -82,7 +84,7 @@ class SensitivitySelectionLayer(TrainedLayer, Selector):
         }
         return Schema(num_features, self.size, shapes)
 
-    def _learn(self, table: Table, verbose: int, **options: Any) -> Learned:
+    def _learn(self, table: Table, verbose: int, /, **options: Any) -> Learned:
         groups = column_groups(table.features)
         count = groups.max() + 1
         size = max(1, round(self.size * count)) if isinstance(self.size, float) else self.size
@@ -91,9 +93,10 @@ class SensitivitySelectionLayer(TrainedLayer, Selector):
                 f"`size` is {size}, but there are only {count} columns to choose from."
             )
         table = table.without_absent_classes()
-        generator = np.random.default_rng(settings.draw_seed(self.seed))
+        generator = np.random.default_rng(options["backup"].draw_seed(self.seed))
         held = verification_rows(table.y, self.verification, generator)
-        problem = Problem.supervised(table.take(~held), self.hidden_size, standardize=True)
+        kept = table.take(~held)
+        problem = Problem.supervised(kept, self.hidden_size, standardize=True)
         trained, facts = self._train(problem, verbose, **options)
 
         def ratios_on(part: Table) -> np.ndarray:
@@ -104,7 +107,7 @@ class SensitivitySelectionLayer(TrainedLayer, Selector):
                 trained.layers, problem.scaling.apply(part.x), targets, part.weights, groups
             )
 
-        ratios = np.column_stack([ratios_on(problem.table), ratios_on(table.take(held))])
+        ratios = np.column_stack([ratios_on(kept), ratios_on(table.take(held))])
         scores = ratios.max(axis=1)
         size = size or max(1, int((scores >= self.threshold).sum()))
         keep = np.isin(np.arange(count), np.argsort(-scores, kind="stable")[:size])

@@ -9,6 +9,7 @@ import numpy as np
 
 from keras_nntrf import backend, settings
 from keras_nntrf.backend import Ops, Tensor
+from keras_nntrf.backend.team import scope_of
 from keras_nntrf.data import categories, columns
 from keras_nntrf.data.categories import Encoding
 from keras_nntrf.data.features import Features, refuse_huge
@@ -85,7 +86,8 @@ class TableEncoder(FrozenLayer):
         self, x: Any, y: Any, verbose: Any, options: Mapping[str, Any] = {}, **reading: Any
     ) -> None:
         settings.verbosity(verbose)
-        x, _, sample_weight = read_source(x, y, reading["sample_weight"], reading["steps"])
+        with scope_of(self._strategy):
+            x, _, sample_weight = read_source(x, y, reading["sample_weight"], reading["steps"])
         read = columns.read_columns(_named(x))
         weights = read_weights(sample_weight, None, None, *columns.require_rows(read))
         names, declared = [column.name for column in read], self.categorical or ()

@@ -1,13 +1,16 @@
 """The base of the layers that train a network."""
 
 import dataclasses
+import os
 from collections.abc import Sequence
 from typing import Any
 
 import keras
 
+from keras_nntrf.data.reading import read_rows
 from keras_nntrf.layers.base import FrozenLayer
-from keras_nntrf.training.mlp import train_with_callbacks
+from keras_nntrf.training.backup import backing_up
+from keras_nntrf.training.mlp import check_callbacks, train_with_callbacks
 from keras_nntrf.training.problem import Problem
 from keras_nntrf.training.restarts import (
     Recipe,
@@ -21,6 +24,8 @@ from keras_nntrf.training.restarts import (
 
 class TrainedLayer(FrozenLayer):
     """A frozen layer whose `adapt` trains with restarts."""
+
+    _read: Any = staticmethod(read_rows)
 
     def __init__(
         self, iterations: int, restarts: int, decay: float | str, seed: int | None, **kwargs: Any
@@ -52,6 +57,7 @@ class TrainedLayer(FrozenLayer):
         verbose: int | str = "auto",
         callbacks: Sequence[keras.callbacks.Callback] | None = None,
         memory_budget: int | None = None,
+        backup_dir: str | os.PathLike[str] | None = None,
     ) -> None:
         """Train the network afresh. If this fails, the layer stays as it was.
 
@@ -65,18 +71,23 @@ class TrainedLayer(FrozenLayer):
             verbose: 0 is silent, 1 or `"auto"` shows a progress bar, and 2 prints one line.
             callbacks: Keras callbacks. An iteration is their epoch, and their model holds the
                 best restart so far.
-            memory_budget: The most bytes to read from a dataset. The default is 2 GiB.
+            memory_budget: The most bytes of data to keep. Larger data is streamed, with one pass
+                for each evaluation. The default is 2 GiB.
+            backup_dir: A folder to save the training in as it goes. If it is killed, the same
+                call resumes it. The backup is deleted at the end.
         """
-        self._adapt(
-            x,
-            y,
-            verbose,
-            {"callbacks": callbacks},
-            sample_weight=sample_weight,
-            class_weight=class_weight,
-            steps=steps,
-            memory_budget=memory_budget,
-        )
+        check_callbacks(callbacks)
+        with backing_up(backup_dir) as backup:
+            self._adapt(
+                x,
+                y,
+                verbose,
+                {"callbacks": callbacks, "backup": backup},
+                sample_weight=sample_weight,
+                class_weight=class_weight,
+                steps=steps,
+                memory_budget=memory_budget,
+            )
 
     @property
     def training_result(self) -> TrainingResult | None:

@@ -9,8 +9,12 @@ from keras import ops
 
 from keras_nntrf import backend
 from keras_nntrf.backend import Tensor
-from keras_nntrf.data.statistics import Scaling, row_chunks
+from keras_nntrf.data.moments import row_chunks
+from keras_nntrf.data.table import Table
 from keras_nntrf.training.network import Network
+from keras_nntrf.training.problem import Problem
+
+_CELLS_IN_CACHE = 2**16
 
 # Buffer lengths handed out so far. Reusing one avoids a compilation and cannot change a result,
 # because blocks past `used` are never read.
@@ -44,28 +48,28 @@ def reserve(network: Network, num_rows: int) -> int:
     return capacity
 
 
-def to_blocks(
-    network: Network, x: np.ndarray, scaling: Scaling, y: np.ndarray, weights: np.ndarray
-) -> Blocks:
-    """Standardise raw rows into blocks. `y` has a class index or the targets for each row."""
-    size = _rows_per_block(network)
-    used = -(-len(x) // size)
-    capacity = reserve(network, len(x))
+def to_blocks(problem: Problem, chunk: Table, room: int = 0) -> Blocks:
+    """Standardised rows of the problem, in a buffer that could also hold `room` rows."""
+    size = _rows_per_block(problem.frame)
+    used = -(-len(chunk.x) // size)
+    capacity = reserve(problem.frame, max(room, len(chunk.x)))
 
     def laid_out(values: np.ndarray, standardize: bool = False) -> Tensor:
         width = values.shape[1]
         buffer = np.zeros((capacity, width + standardize, size), np.float32)
         buffer[:used, width:] = 1
-        for blocks in row_chunks(used, width * size):
-            chunk = values[blocks.start * size : blocks.stop * size]
-            padded = np.zeros((-(-len(chunk) // size), size, width), np.float32)
-            padded.reshape(-1, width)[: len(chunk)] = scaling.apply(chunk) if standardize else chunk
-            buffer[blocks.start : blocks.start + len(padded), :width] = padded.transpose(0, 2, 1)
+        for blocks in row_chunks(used, width * size, _CELLS_IN_CACHE):
+            rows = values[blocks.start * size : blocks.stop * size]
+            rows = problem.scaling.apply(rows) if standardize else rows
+            if len(rows) % size:
+                rows = np.pad(rows, [(0, -len(rows) % size), (0, 0)])
+            turned = rows.reshape(-1, size, width).transpose(0, 2, 1)
+            buffer[blocks.start : blocks.start + len(turned), :width] = turned
         return ops.convert_to_tensor(buffer)
 
     return Blocks(
-        laid_out(x, standardize=True),
-        laid_out(y.reshape(len(x), -1)),
-        laid_out(weights[:, None]),
+        laid_out(chunk.x, standardize=True),
+        laid_out(problem.outputs_for(chunk)),
+        laid_out(chunk.weights[:, None]),
         ops.convert_to_tensor(np.int32(used)),
     )

@@ -1,6 +1,6 @@
 """The network as an ordinary Keras model, and training it with Keras's callbacks."""
 
-import dataclasses
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,9 +8,11 @@ import keras
 import numpy as np
 
 from keras_nntrf import settings
+from keras_nntrf.backend.team import scope_of
 from keras_nntrf.data import columns
-from keras_nntrf.data.table import Table, read_table
-from keras_nntrf.data.targets import Targets
+from keras_nntrf.data.reading import read_rows
+from keras_nntrf.data.stream import Rows
+from keras_nntrf.training.backup import Backup, backing_up
 from keras_nntrf.training.model_layers import Standardize, TargetUnits, TwoClasses
 from keras_nntrf.training.network import INITIAL_RANGE, Dense, Network
 from keras_nntrf.training.problem import Problem
@@ -78,24 +80,29 @@ def _load(model: keras.Model, problem: Problem, layers: list[Dense]) -> None:
     if problem.target_scaling is not None:
         weights += [problem.target_scaling.center, problem.target_scaling.scale]
     model.set_weights([array.astype(np.float32) for array in weights])
-    model.get_layer("standardize").names = problem.table.features.names
+    model.get_layer("standardize").names = problem.rows.head.features.names
+
+
+def check_callbacks(callbacks: Any) -> None:
+    if any(isinstance(c, keras.callbacks.BackupAndRestore) for c in keras.tree.flatten(callbacks)):
+        raise ValueError(
+            "`BackupAndRestore` cannot resume this training: it saves neither the solver's "
+            "history nor the other restarts. Pass `backup_dir` instead."
+        )
 
 
 def train_with_callbacks(
     problem: Problem,
     recipe: Recipe,
     verbose: int,
+    backup: Backup,
     callbacks: Sequence[keras.callbacks.Callback] | None = None,
     model: keras.Model | None = None,
 ) -> Trained:
     """Train, showing callbacks the best restart so far in `model`, or in a new one."""
-    if not callbacks:
-        return train(problem, recipe, verbose)
-    if any(isinstance(c, keras.callbacks.BackupAndRestore) for c in keras.tree.flatten(callbacks)):
-        raise ValueError(
-            "`BackupAndRestore` cannot resume this training: it saves neither the solver's "
-            "history nor the other restarts."
-        )
+    team = problem.rows.team
+    if not team.any(bool(callbacks)):
+        return train(problem, recipe, verbose, backup)
     shown = _to_model(problem.network, problem.scaling.standardize) if model is None else model
     shown.stop_training = False
     shown.optimizer = getattr(shown, "optimizer", None)  # TensorBoard looks for one
@@ -107,10 +114,10 @@ def train_with_callbacks(
         listeners.on_epoch_begin(iteration - 1)
         _load(shown, problem, layers)
         listeners.on_epoch_end(iteration - 1, {"loss": loss})
-        return bool(shown.stop_training)
+        return team.any(shown.stop_training)
 
     listeners.on_train_begin()
-    trained = train(problem, recipe, verbose, observe)
+    trained = train(problem, recipe, verbose, backup, observe)
     _load(shown, problem, trained.layers)
     listeners.on_train_end({"loss": float(trained.result.losses.min())})
     return trained
@@ -131,6 +138,7 @@ def fit_with_restarts(
     verbose: int | str = "auto",
     callbacks: Sequence[keras.callbacks.Callback] | None = None,
     memory_budget: int | None = None,
+    backup_dir: str | os.PathLike[str] | None = None,
 ) -> TrainingResult:
     """Train a `build_mlp` model several times from random weights, and leave the best in it.
 
@@ -147,27 +155,30 @@ def fit_with_restarts(
     ((3,), 2)
     """
     recipe = Recipe.checked(iterations, restarts, decay, seed)
-    verbose = settings.verbosity(verbose)
-    table = read_table(
-        x,
-        y,
-        task=_task_of(model),
-        sample_weight=sample_weight,
-        class_weight=class_weight,
-        steps=steps,
-        memory_budget=memory_budget,
-    )
-    front = model.get_layer("standardize")
-    size = model.get_layer("hidden").units
-    problem = Problem.supervised(_matched(table, model), size, front.enabled)
-    weights, names = model.get_weights(), front.names
-    try:
-        trained = train_with_callbacks(problem, recipe, verbose, callbacks, model)
-        _load(model, problem, trained.layers)
-    except BaseException:
-        model.set_weights(weights)
-        front.names = names
-        raise
+    verbose, task = settings.verbosity(verbose), _task_of(model)
+    check_callbacks(callbacks)
+    strategy = getattr(model, "distribute_strategy", None)
+    with scope_of(strategy), backing_up(backup_dir) as backup:
+        rows = read_rows(
+            x,
+            y,
+            task=task,
+            sample_weight=sample_weight,
+            class_weight=class_weight,
+            steps=steps,
+            memory_budget=memory_budget,
+        )
+        front = model.get_layer("standardize")
+        size = model.get_layer("hidden").units
+        problem = Problem.supervised(_matched(rows, model), size, front.enabled)
+        weights, names = model.get_weights(), front.names
+        try:
+            trained = train_with_callbacks(problem, recipe, verbose, backup, callbacks, model)
+            _load(model, problem, trained.layers)
+        except BaseException:
+            model.set_weights(weights)
+            front.names = names
+            raise
     return trained.result
 
 
@@ -182,20 +193,20 @@ def _task_of(model: Any) -> str:
     return "regression" if isinstance(layers[-1], TargetUnits) else "classification"
 
 
-def _matched(table: Table, model: keras.Model) -> Table:
-    """The table, if it has the model's columns and outputs."""
+def _matched(rows: Rows, model: keras.Model) -> Rows:
+    """The rows, if they have the model's columns and outputs."""
+    table = rows.head
     num_features, width = model.input_shape[-1], model.output_shape[-1]
     if table.x.shape[1] != num_features:
         raise ValueError(f"The model takes {num_features} columns, but `x` has {table.x.shape[1]}.")
     targets = table.y
     if targets.width == width:
-        return table
+        return rows
     if targets.classes is None:
         raise ValueError(f"The model predicts {width} targets, but `y` has {targets.width}.")
     if set(targets.classes.tolist()) <= set(range(width)):
         # As in Keras, labels that are output indices need not all occur.
-        codes = targets.classes.astype(int)[targets.values]
-        return dataclasses.replace(table, targets=Targets(codes, np.arange(width)))
+        return rows.with_classes(np.arange(width))
     raise ValueError(
         f"The model predicts {width} classes, but `y` has {targets.width}: "
         f"{columns.listing(targets.classes)}. Check `num_outputs` and `task` in `build_mlp`."

@@ -7,7 +7,7 @@ import keras
 from keras import ops
 
 from keras_nntrf.backend import Tensor
-from keras_nntrf.data.statistics import standardized
+from keras_nntrf.data.scaling import standardized
 
 
 def _add_statistics(layer: keras.Layer, width: int, *names: str) -> None:

@@ -67,10 +67,8 @@ def _block(
     return [losses * weight, *reversed(gradients)]
 
 
-def loss_and_gradient(
-    network: Network, blocks: Blocks, parameters: Tensor, mask: Tensor, decay: Tensor
-) -> tuple[Tensor, Tensor]:
-    """The loss summed over weighted rows plus `decay · Σw²`. Masked parameters get no gradient."""
+def _sums(network: Network, blocks: Blocks, parameters: Tensor) -> tuple[Tensor, Tensor]:
+    """The losses summed for each position of a block, and the gradient."""
     members = parameters.shape[:-1]
     layers = [
         ops.reshape(parameters[..., start:end], (*members, *shape))
@@ -89,6 +87,20 @@ def loss_and_gradient(
         (ops.zeros((), "int32"), [losses, *map(ops.zeros_like, layers)]),
     )
     gradient = ops.concatenate([ops.reshape(part, (*members, -1)) for part in gradients], axis=-1)
+    return losses[..., 0, :], gradient
+
+
+def data_terms(network: Network, blocks: Blocks, parameters: Tensor) -> tuple[Tensor, Tensor]:
+    """The part of the loss and its gradient that adds up over chunks of rows."""
+    losses, gradient = _sums(network, blocks, parameters)
+    return ops.sum(losses, axis=-1), gradient
+
+
+def loss_and_gradient(
+    network: Network, blocks: Blocks, parameters: Tensor, mask: Tensor, decay: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The loss summed over weighted rows plus `decay · Σw²`. Masked parameters get no gradient."""
+    losses, gradient = _sums(network, blocks, parameters)
     penalty = decay[..., None] * parameters
-    terms = ops.concatenate([losses[..., 0, :], penalty * parameters], axis=-1)
+    terms = ops.concatenate([losses, penalty * parameters], axis=-1)
     return ops.sum(terms, axis=-1), (gradient + 2 * penalty) * mask

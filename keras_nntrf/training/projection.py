@@ -5,11 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from keras_nntrf.data.statistics import row_chunks
+from keras_nntrf.data.table import Table
+from keras_nntrf.training.backup import Backup
 from keras_nntrf.training.network import Dense, Network
 from keras_nntrf.training.problem import Problem
+from keras_nntrf.training.progress import start_runs, strides
 from keras_nntrf.training.relevance import information_root
-from keras_nntrf.training.runs import Run, Runs
+from keras_nntrf.training.runs import Run
 
 _MAX_REFINING_ITERATIONS = 100
 
@@ -44,7 +46,7 @@ class Projection:
         size = int(np.searchsorted(shares.cumsum(), share)) + 1
         return self._directions[:, :size], shares[:size]
 
-    def by_count(self, size: int) -> tuple[np.ndarray, np.ndarray]:
+    def by_count(self, size: int, backup: Backup | None = None) -> tuple[np.ndarray, np.ndarray]:
         """The kernel of up to `size` directions, and each one's share."""
         kernel, shares = self._directions[:, :size], _shares(self._directions)[:size]
         network = self._problem.network
@@ -54,18 +56,21 @@ class Projection:
         )
         if size >= needed or not shares.all():
             return kernel, shares
-        kernel = _directions(information_root(self._problem, [self._refined(kernel)]))[:, :size]
+        refined = self._refined(kernel, backup or Backup())
+        kernel = _directions(information_root(self._problem, [refined]))[:, :size]
         return kernel, _shares(kernel) * shares.sum()
 
-    def _refined(self, kernel: np.ndarray) -> list[Dense]:
+    def _refined(self, kernel: np.ndarray, backup: Backup) -> list[Dense]:
         """The best network, trained on with its first layer limited to the rank of `kernel`."""
         problem, ((wide, bias), output) = self._problem, self._best
-        axes, x = kernel / np.linalg.norm(kernel, axis=0), problem.table.x
+        axes = kernel / np.linalg.norm(kernel, axis=0)
+
+        def products(chunk: Table) -> np.ndarray:
+            scaled = problem.scaling.apply(chunk.x)
+            return ((scaled @ axes).T * chunk.weights) @ scaled
+
         # It starts from the least-squares copy of the hidden inputs from those directions.
-        moments = np.zeros((axes.shape[1], x.shape[1]))
-        for rows in row_chunks(*x.shape):
-            scaled = problem.scaling.apply(x[rows])
-            moments += ((scaled @ axes).T * problem.table.weights[rows]) @ scaled
+        moments = problem.rows.total(products)
         spread = np.linalg.lstsq(moments @ axes, moments @ wide)[0]
         # Decay is least when both factors of a product have the same length.
         balance = np.sqrt(np.linalg.norm(spread, axis=1)) + 1e-12
@@ -74,7 +79,9 @@ class Projection:
         inputs, *rest = problem.network.widths
         network = Network((inputs, axes.shape[1], *rest), problem.network.loss, linear=(0,))
         narrowed = dataclasses.replace(problem, network=network, frame_size=None)
-        runs = Runs(narrowed, [Run(network, self._decay, network.pack(layers))])
-        runs.advance(self._iterations)
+        runs = start_runs(narrowed, [Run(network, self._decay, network.pack(layers))])
+        backup.resume(runs, narrowed, {"iterations": self._iterations, "decay": self._decay})
+        for _ in strides(runs, self._iterations, backup):
+            pass
         (first, first_bias), (second, second_bias), output = runs.layers(0)
         return [(first @ second, first_bias @ second + second_bias), output]

@@ -9,9 +9,11 @@ import keras
 import numpy as np
 
 from keras_nntrf import settings
+from keras_nntrf.training.backup import Backup
 from keras_nntrf.training.network import Dense
 from keras_nntrf.training.problem import Problem
-from keras_nntrf.training.runs import Runs, restarts_of
+from keras_nntrf.training.progress import start_runs, strides
+from keras_nntrf.training.runs import restarts_of
 
 # Gets the iteration, the lowest loss and that restart's weights. Returns True to stop.
 Observer = Callable[[int, float, list[Dense]], bool]
@@ -110,39 +112,53 @@ def ranked(losses: np.ndarray) -> list[int]:
     return [i for i in np.argsort(losses, kind="stable").tolist() if np.isfinite(losses[i])]
 
 
+def _agreed_seed(problem: Problem, recipe: Recipe, backup: Backup) -> int:
+    """The first worker's seed, once it is clear that all workers mean the same training."""
+    mine = {**problem.describe(), **vars(recipe), "backup_dir": backup.is_kept}
+    replies = problem.rows.team.gather(lambda: (mine, settings.draw_seed(recipe.seed)))
+    first, seed = replies[0]
+    if differing := [name for name in first if any(r[name] != first[name] for r, _ in replies)]:
+        raise ValueError(f"All workers need the same settings, but {', '.join(differing)} differ.")
+    return int(seed)
+
+
 def train(
-    problem: Problem, recipe: Recipe, verbose: int = 0, observer: Observer | None = None
+    problem: Problem, recipe: Recipe, verbose: int, backup: Backup, observer: Observer | None = None
 ) -> Trained:
-    decay, seed = resolve_decay(recipe.decay), settings.draw_seed(recipe.seed)
-    if decay > 0 and (weight := problem.table.weights.mean()) < 0.02:
+    decay, seed = resolve_decay(recipe.decay), _agreed_seed(problem, recipe, backup)
+    summary = problem.rows.summary
+    if decay > 0 and (weight := summary.weight / summary.num_rows) < 0.02:
         warnings.warn(
             f"The rows' mean weight is {weight:.2g}. Weights count as repeated rows, so `decay` "
             "will outweigh the data. Scale the weights to a mean near 1.",
             stacklevel=2,
         )
-    runs = Runs(problem, restarts_of(problem.network, decay, seed, recipe.restarts))
+    runs = start_runs(problem, restarts_of(problem.network, decay, seed, recipe.restarts))
+    backup.resume(runs, problem, {**vars(recipe), "decay": decay})
     bar = keras.utils.Progbar(
         recipe.iterations, verbose=verbose, stateful_metrics=["loss"], unit_name="iteration"
     )
-    stopped = done = False
-    while not done:
-        runs.advance(min(recipe.iterations, runs.iteration + (1 if observer else runs.stride)))
+    for _ in strides(runs, recipe.iterations, backup, in_step=observer is not None):
         best = ranked(runs.losses)[0]
-        loss = float(runs.losses[best])
-        reached = max(map(len, runs.curves)) - 1
-        if observer and reached == runs.iteration:
-            stopped = observer(reached, loss, runs.layers(best))
-        done = stopped or runs.finished or reached == recipe.iterations
-        bar.update(reached, [("loss", loss)], finalize=done)
+        loss, reached = float(runs.losses[best]), max(map(len, runs.curves)) - 1
+        if observer and reached >= runs.iteration:
+            stop = observer(runs.iteration, loss, runs.layers(best))
+            runs.interrupted = stop and runs.iteration < recipe.iterations
+        done = runs.finished or runs.iteration == recipe.iterations
+        bar.update(reached if done else runs.iteration, [("loss", loss)], finalize=done)
 
-    reasons = runs.stop_reasons
-    if stopped and runs.iteration < recipe.iterations:
-        reasons = ["callback" if reason == "iterations" else reason for reason in reasons]
+    order, reasons = ranked(runs.losses), runs.stop_reasons
     if diverged := reasons.count("diverged"):
         message = f"{diverged} of {len(reasons)} restarts diverged and were dropped."
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     curves = tuple(np.array(curve[1:]) for curve in runs.curves)
     result = TrainingResult(
-        runs.losses, best, problem.classes, decay, curves, tuple(map(len, curves)), tuple(reasons)
+        runs.losses,
+        order[0],
+        problem.classes,
+        decay,
+        curves,
+        tuple(map(len, curves)),
+        tuple(reasons),
     )
-    return Trained([runs.layers(index) for index in ranked(runs.losses)], result)
+    return Trained([runs.layers(index) for index in order], result)

@@ -14,6 +14,7 @@ from keras_nntrf.layers.knn import KNNLayer
 from keras_nntrf.layers.nntrf import NNTrfLayer
 from keras_nntrf.layers.table_encoder import TableEncoder
 from keras_nntrf.pipeline import assemble
+from keras_nntrf.training.backup import Backup
 from keras_nntrf.tuning.objective import Protocol
 from keras_nntrf.tuning.space import Setting, Space
 from keras_nntrf.tuning.study import Study
@@ -157,7 +158,8 @@ class NNTrfHyperModel(keras_tuner.HyperModel):
             x = encoders[0]._forward(x)
         weights = {"sample_weight": samples.weights, "class_weight": study.class_weight}
         reducer, knn = self._reducer(setting, task), KNNLayer(k, task=task, name="knn")
-        reducer._adapt(x, y, 0, {"frame_size": self.space.frame_size(setting.family[0])}, **weights)
+        options = {"frame_size": self.space.frame_size(setting.family[0]), "backup": Backup()}
+        reducer._adapt(x, y, 0, options, **weights)
         knn.adapt(reducer._forward(x), y, **weights)
         return assemble([*encoders, reducer, knn])
 

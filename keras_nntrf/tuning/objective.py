@@ -10,16 +10,18 @@ import numpy as np
 import scipy.special
 
 from keras_nntrf import folds, neighbors
+from keras_nntrf.data.moments import row_chunks
 from keras_nntrf.data.samples import Samples
-from keras_nntrf.data.statistics import Scaling, row_chunks
+from keras_nntrf.data.scaling import Scaling
 from keras_nntrf.data.table import read_table
 from keras_nntrf.scoring import Scorer
-from keras_nntrf.training.blocks import Blocks, reserve
+from keras_nntrf.training.blocks import Blocks, reserve, to_blocks
 from keras_nntrf.training.network import Dense
 from keras_nntrf.training.problem import Problem
 from keras_nntrf.training.projection import Projection
+from keras_nntrf.training.resident import ResidentRuns
 from keras_nntrf.training.restarts import ranked
-from keras_nntrf.training.runs import Runs, blocks_of, restarts_of
+from keras_nntrf.training.runs import Runs, restarts_of
 from keras_nntrf.tuning.space import Setting, Space
 
 _FAMILIES_KEPT = 16
@@ -84,7 +86,7 @@ class Fold:
             table, protocol = self._table.without_absent_classes(), self._protocol
             problem = Problem.supervised(table, size, protocol.standardize, size)
             reserve(problem.frame, protocol.num_rows)
-            self._frames[size] = problem, blocks_of(problem)
+            self._frames[size] = problem, to_blocks(problem, table)
         return self._frames[size]
 
     def trajectory(self, setting: Setting) -> _Trajectory:
@@ -97,7 +99,7 @@ class Fold:
             runs = restarts_of(problem.network, decay, protocol.seed, protocol.restarts)
             stops = protocol.space.iterations
             self._families[setting.family] = _Trajectory(
-                problem, Runs(problem, runs, blocks), stops
+                problem, ResidentRuns(problem, blocks, runs), stops
             )
         return self._families[setting.family]
 

@@ -1,44 +1,15 @@
-"""Column statistics, and standardising with them."""
+"""Standardising columns."""
 
 import dataclasses
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import keras
 import numpy as np
 
 from keras_nntrf.backend import Ops, Tensor
-from keras_nntrf.data.table import Table
-
-_CHUNK_CELLS = 2**18
-
-
-def row_chunks(num_rows: int, width: int, cells: int = _CHUNK_CELLS) -> Iterator[slice]:
-    """Slices of rows that keep temporary arrays small."""
-    step = max(1, cells // width)
-    return (slice(start, start + step) for start in range(0, num_rows, step))
-
-
-def moments(x: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Weighted mean and standard deviation of each column's present values; 0 and 0 if none."""
-    # Measuring from one of the column's own values keeps a constant column exactly constant.
-    origin = np.full(x.shape[1], np.nan)
-    total, mean, squares = np.zeros((3, x.shape[1]))
-    for rows in row_chunks(*x.shape):
-        present = ~np.isnan(x[rows])
-        first = x[rows][present.argmax(axis=0), np.arange(x.shape[1])]
-        origin = np.where(np.isnan(origin), first, origin)
-        values = np.where(present, x[rows] - origin, 0.0)
-        mass = present * weights[rows, None]
-        added = mass.sum(axis=0)
-        chunk_mean = np.einsum("ij,ij->j", mass, values) / np.where(added > 0, added, 1)
-        values -= chunk_mean
-        share = added / np.where(added > 0, total + added, 1)
-        squares += np.einsum("ij,ij,ij->j", mass, values, values)
-        squares += (chunk_mean - mean) ** 2 * total * share
-        mean += (chunk_mean - mean) * share
-        total += added
-    return np.nan_to_num(origin) + mean, np.sqrt(squares / np.where(total > 0, total, 1))
+from keras_nntrf.data.moments import Moments
+from keras_nntrf.data.stream import Rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,15 +21,15 @@ class Scaling:
     standardize: bool = True
 
     @classmethod
-    def measure(cls, x: np.ndarray, weights: np.ndarray, standardize: bool = True) -> "Scaling":
-        mean, spread = moments(x, weights)
+    def from_moments(cls, moments: Moments, standardize: bool = True) -> "Scaling":
+        mean, spread = moments.mean, moments.deviation
         # Variation at the level of float64 rounding, or too small to divide by, is none.
         floor = np.maximum(np.abs(mean) * 4 * np.finfo(np.float64).eps, np.finfo(np.float32).tiny)
         return cls(mean, np.where(spread > floor, spread, 0.0), standardize)
 
     @classmethod
-    def of(cls, table: Table, standardize: bool = True) -> "Scaling":
-        scaling = cls.measure(table.x, table.weights, standardize)
+    def of(cls, rows: Rows, standardize: bool = True) -> "Scaling":
+        scaling, table = cls.from_moments(rows.summary.columns, standardize), rows.head
         coarse = scaling.varies & (np.abs(scaling.mean) * np.finfo(np.float32).eps > scaling.spread)
         if coarse.any() and table.x.dtype == np.float64:
             warnings.warn(
@@ -70,9 +41,9 @@ class Scaling:
         return scaling
 
     @classmethod
-    def centered(cls, table: Table, standardize: bool) -> "Scaling":
+    def centered(cls, rows: Rows, standardize: bool) -> "Scaling":
         """A scaling that subtracts the mean even if it does not standardise."""
-        scaling = cls.of(table)
+        scaling = cls.of(rows)
         return scaling if standardize else cls(scaling.mean, scaling.varies.astype(float))
 
     @property
@@ -89,8 +60,12 @@ class Scaling:
 
     def apply(self, x: np.ndarray) -> np.ndarray:
         """Standardised rows. Columns that did not vary in training are zero."""
-        filled = np.where(np.isnan(x), self.mean, x)
-        return (filled - self.center) * (self.varies / self.scale)
+        result = x.astype(np.float64)
+        if (gaps := np.isnan(x)).any():
+            np.copyto(result, self.mean, where=gaps)
+        result -= self.center
+        result *= self.varies / self.scale
+        return result
 
     def weights(self, dtype: str) -> dict[str, np.ndarray]:
         """The weights that `standardized` takes."""

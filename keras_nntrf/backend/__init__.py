@@ -1,15 +1,11 @@
-"""Everything that depends on TensorFlow or JAX by name.
+"""Everything that depends on TensorFlow or JAX by name. This file has the tensors' part.
 
 TensorFlow is imported only where it is already in use, so the JAX backend runs without it.
 """
 
 import functools
-import os
-import re
 import sys
-import threading
 import types
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -17,11 +13,6 @@ import numpy as np
 
 Tensor = Any
 Ops = Any  # `keras.ops`, or its stand-in from `ops_for`
-
-_KEEPS_ENDLESS = (
-    "(Parallel|Padded|Flat)?"
-    "(Batch|Filter|Interleave|Map|Options|Prefetch|Repeat|Shuffle|Skip|Unbatch)Dataset"
-)
 
 
 def on_tensorflow() -> bool:
@@ -31,54 +22,6 @@ def on_tensorflow() -> bool:
 def _is_tf(value: Any, *type_names: str) -> bool:
     tf = sys.modules.get("tensorflow")
     return tf is not None and isinstance(value, tuple(getattr(tf, name) for name in type_names))
-
-
-class _TensorFlowProgram:
-    """Traced once, even if several threads make the first call, and called with little overhead."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
-        self._traced: Any = None
-        self._lock = threading.Lock()
-
-    def __call__(self, *args: Any) -> Any:
-        import tensorflow as tf
-
-        flat = [tf.convert_to_tensor(leaf) for leaf in tf.nest.flatten(args)]
-        with self._lock:
-            if self._traced is None:
-                self._traced = self._trace(keras.tree.map_structure(lambda _: 0, args), flat)
-        return tf.nest.pack_sequence_as(self._outputs, self._traced(*flat))
-
-    def _trace(self, inputs: Any, flat: list[Tensor]) -> Any:
-        import tensorflow as tf
-
-        def on_leaves(*leaves: Tensor) -> list[Tensor]:
-            outputs = self._function(*tf.nest.pack_sequence_as(inputs, leaves))
-            self._outputs = keras.tree.map_structure(lambda _: 0, outputs)
-            return list(tf.nest.flatten(outputs))
-
-        return tf.function(on_leaves, jit_compile=True, autograph=False).get_concrete_function(
-            *flat
-        )
-
-
-def compile_function(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compile a function of nested tensors with XLA, for the shapes of its first call."""
-    if on_tensorflow():
-        return _TensorFlowProgram(function)
-    if keras.backend.backend() != "jax":
-        raise RuntimeError(
-            "keras_nntrf trains on the TensorFlow and JAX backends, but Keras is using "
-            f"{keras.backend.backend()!r}. Set KERAS_BACKEND before importing Keras."
-        )
-    import jax
-
-    def at_full_precision(*args: Any) -> Any:
-        with jax.default_matmul_precision("highest"):
-            return function(*args)
-
-    return jax.jit(at_full_precision)
 
 
 def without_autograph(function: Any) -> Any:
@@ -98,8 +41,17 @@ def has_accelerator() -> bool:
     return bool(jax.default_backend() != "cpu")
 
 
-def num_cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+def matmul(ops: Ops, a: Tensor, b: Tensor) -> Tensor:
+    """A product that keeps float32's digits, where an accelerator would keep three."""
+    if not has_accelerator():
+        return ops.matmul(a, b)
+    if on_tensorflow() or is_foreign_graph_tensor(a):
+        # TensorFlow has only a global switch, which a saved model would not carry.
+        return ops.cast(ops.matmul(ops.cast(a, "float64"), ops.cast(b, "float64")), a.dtype)
+    import jax
+
+    with jax.default_matmul_precision("highest"):
+        return ops.matmul(a, b)
 
 
 def is_tensor(value: Any) -> bool:
@@ -227,55 +179,3 @@ def refuse_nan(variable: keras.Variable, x: Tensor, message: str) -> None:
         fail()
     is_nan = jax.numpy.isnan(variable.value).any()
     jax.lax.cond(is_nan, lambda: jax.debug.callback(fail), lambda: None)
-
-
-def is_dataset(value: Any) -> bool:
-    tf = sys.modules.get("tensorflow")
-    return tf is not None and isinstance(value, tf.data.Dataset)
-
-
-def _repeats_forever(dataset: Any) -> bool:
-    """Whether an endless `repeat()` hides behind steps such as `filter`, which lose the length."""
-    import tensorflow as tf
-
-    try:
-        serialized = tf.raw_ops.DatasetToGraphV2(
-            input_dataset=tf.data.experimental.to_variant(dataset), external_state_policy=1
-        )
-    except tf.errors.OpError:  # not every source can be written as a graph
-        return False
-    nodes = {node.name: node for node in tf.compat.v1.GraphDef.FromString(serialized.numpy()).node}
-    node = next(node for node in nodes.values() if node.op == "_Retval")
-    while re.match(_KEEPS_ENDLESS, (node := nodes[node.input[0].split(":")[0]]).op):
-        if (
-            node.op == "RepeatDataset"
-            and tf.make_ndarray(nodes[node.input[1]].attr["value"].tensor) < 0
-        ):
-            return True
-    return False
-
-
-def dataset_length(dataset: Any) -> float | None:
-    """The number of elements: infinite if endless, None if unknown."""
-    import tensorflow as tf
-
-    length = int(dataset.cardinality())
-    if length == tf.data.UNKNOWN_CARDINALITY and _repeats_forever(dataset):
-        return np.inf
-    special = {tf.data.INFINITE_CARDINALITY: np.inf, tf.data.UNKNOWN_CARDINALITY: None}
-    return special.get(length, length)
-
-
-def yields_single_rows(dataset: Any) -> bool:
-    spec = dataset.element_spec
-    features = spec[0] if isinstance(spec, tuple) else spec
-    if isinstance(features, dict):
-        return any(column.shape.rank == 0 for column in keras.tree.flatten(features))
-    return getattr(getattr(features, "shape", None), "rank", None) == 1
-
-
-def dataset_batches(dataset: Any, steps: int | None, regroup: int | None) -> Iterator[Any]:
-    """The first `steps` elements, `regroup` at a time if given."""
-    if steps is not None:
-        dataset = dataset.take(steps)
-    return iter(dataset.batch(regroup) if regroup else dataset)

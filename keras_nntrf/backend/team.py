@@ -1,0 +1,133 @@
+"""The devices and workers of a `tf.distribute` strategy, and what they exchange."""
+
+import contextlib
+import json
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from keras_nntrf import backend
+
+
+def current_strategy() -> Any:
+    """The strategy whose scope this thread is in, or None."""
+    if not backend.on_tensorflow():
+        return None
+    import tensorflow as tf
+
+    return tf.distribute.get_strategy() if tf.distribute.has_strategy() else None
+
+
+def scope_of(strategy: Any) -> contextlib.AbstractContextManager[Any]:
+    """The scope that a layer or model was made in, unless the caller is in one already."""
+    if strategy is None or strategy.num_replicas_in_sync == 1 or current_strategy() is not None:
+        return contextlib.nullcontext()
+    return strategy.scope()
+
+
+def on_device(name: str | None) -> contextlib.AbstractContextManager[Any]:
+    if name is None:
+        return contextlib.nullcontext()
+    import tensorflow as tf
+
+    return tf.device(name)
+
+
+class Team:
+    """The `size` workers that share a fit, and this one's `devices`. By default, just this process.
+
+    Every worker must make the same calls in the same order. The calls take a function, so that
+    an error on one worker is raised on all, and nobody is left waiting.
+    """
+
+    def __init__(self, strategy: Any = None) -> None:
+        self._strategy = strategy
+        self.devices: tuple[str | None, ...] = (None,)
+        self.size, self.rank = 1, 0
+        if strategy is None or strategy.num_replicas_in_sync == 1:
+            return
+        import tensorflow as tf
+
+        known = tf.distribute.MirroredStrategy | tf.distribute.MultiWorkerMirroredStrategy
+        if not isinstance(strategy, known):
+            raise ValueError(
+                f"{type(strategy).__name__} is not supported. Use `MirroredStrategy` or "
+                "`MultiWorkerMirroredStrategy`."
+            )
+        self.devices = tuple(strategy.extended.worker_devices)
+        self.size = strategy.num_replicas_in_sync // len(self.devices)
+        replicas = strategy.experimental_distribute_values_from_function(
+            lambda context: context.replica_id_in_sync_group
+        )
+        self.rank = int(strategy.experimental_local_results(replicas)[0]) // len(self.devices)
+
+    @property
+    def is_one_replica(self) -> bool:
+        return self.size == len(self.devices) == 1
+
+    def _exchange(self, collective: Callable[[Any], Any], mine: Any, spare: Any) -> np.ndarray:
+        """Run a collective on this worker's array, with `spare` for its further devices."""
+        import tensorflow as tf
+
+        def place(context: Any) -> Any:
+            local = context.replica_id_in_sync_group % len(self.devices)
+            with tf.device(self.devices[local]):
+                return tf.constant(spare if local else mine)
+
+        try:
+            values = self._strategy.experimental_distribute_values_from_function(place)
+            return np.asarray(collective(values))
+        except tf.errors.OpError as error:
+            raise ConnectionError(
+                "Another worker has died or cannot be reached. Restart all workers: with "
+                "`backup_dir`, the fit resumes."
+            ) from error
+
+    def gather(self, compute: Callable[[], Any]) -> list[Any]:
+        """Every worker's result, by rank. It travels as JSON, since anyone could send a pickle."""
+        if self.size == 1:
+            return [compute()]
+        failure = None
+        try:
+            text = json.dumps({"result": compute()}, default=lambda array: array.tolist())
+        except Exception as error:
+            failure, text = error, json.dumps({"error": f"{type(error).__name__}: {error}"})
+        words = np.frombuffer(f"{text}{' ' * (7 - len(text) % 8)}\n".encode(), np.int64)
+        joined = self._exchange(lambda values: self._strategy.gather(values, 0), words, words[:0])
+        if failure is not None:
+            raise failure
+        replies = [json.loads(line) for line in joined.tobytes().splitlines()]
+        for rank, reply in enumerate(replies):
+            if "error" in reply:
+                raise RuntimeError(f"Worker {rank} failed. {reply['error']}")
+        return [reply["result"] for reply in replies]
+
+    def first(self, compute: Callable[[], Any]) -> Any:
+        """The result of the first worker, which alone calls the function."""
+        return self.gather(compute if self.rank == 0 else lambda: None)[0]
+
+    def any(self, flag: bool) -> bool:
+        return bool(self.sum(lambda: np.array([float(flag)]), 1)[0])
+
+    def sum(self, compute: Callable[[], np.ndarray], length: int) -> np.ndarray:
+        """The sum of the workers' vectors of that length, in one reduction."""
+        if self.size == 1:
+            return compute()
+        packed, failure = np.zeros(length + 1), None
+        try:
+            packed[:-1] = compute()
+        except Exception as error:
+            packed[-1], failure = 1, error
+
+        def reduce(values: Any) -> Any:
+            return self._strategy.reduce("sum", values, axis=None)
+
+        def report() -> None:
+            if failure is not None:
+                raise failure
+
+        total = self._exchange(reduce, packed, np.zeros_like(packed))
+        if total[-1]:
+            self.gather(report)
+        return total[:-1]

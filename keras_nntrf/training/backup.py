@@ -1,0 +1,130 @@
+"""Saving a training as it goes, so that a killed one can resume."""
+
+import contextlib
+import json
+import os
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from keras_nntrf import settings
+from keras_nntrf.backend.team import Team
+from keras_nntrf.data.fingerprints import fingerprint, row_hashes
+from keras_nntrf.data.table import Table
+from keras_nntrf.files import replacing
+from keras_nntrf.training.problem import Problem
+from keras_nntrf.training.runs import Runs, Snapshot
+
+FORMAT = 1
+
+
+class Backup:
+    """One training's file, which only the first worker touches. Without a folder, a no-op."""
+
+    def __init__(self, folder: Path | None = None, stem: str = "nntrf_backup") -> None:
+        self._path = None if folder is None else folder / f"{stem}.npz"
+        self._header: dict[str, Any] = {"format": FORMAT}
+        self._parts: list[Backup] = []
+        self._team: Team | None = None  # set once the file is known to be this training's
+
+    def part(self, name: str) -> "Backup":
+        """The backup of a further training in the same job."""
+        if self._path is None:
+            return self
+        self._parts.append(Backup(self._path.parent, f"{self._path.stem}_{name}"))
+        return self._parts[-1]
+
+    def _read(self) -> tuple[dict[str, Any], Snapshot] | None:
+        if self._path is None or not self._path.exists():
+            return None
+        try:
+            with np.load(self._path) as file:
+                arrays = dict(file)
+            header = json.loads(str(arrays.pop("header")))
+            newer = header["format"] > FORMAT
+        except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
+            raise self._refusal("is not a readable backup") from error
+        if newer:
+            raise self._refusal("is from a newer keras_nntrf, to which you could upgrade")
+        return header, arrays
+
+    def _refusal(self, reason: str) -> ValueError:
+        return ValueError(
+            f"{self._path} {reason}. Use another `backup_dir`, or delete that file to start afresh."
+        )
+
+    def draw_seed(self, seed: int | None) -> int:
+        """A seed for choices made before the training, which a resumed one must repeat."""
+        saved = self._read() if seed is None else None
+        drawn = settings.draw_seed(saved[0].get("drawn_seed") if saved else seed)
+        self._header["drawn_seed"] = drawn
+        return drawn
+
+    def resume(self, runs: Runs, problem: Problem, recipe: dict[str, Any]) -> None:
+        """Bring the runs to the state saved by the same training, if there is one."""
+        if self._path is None:
+            return
+        path, rows = self._path, problem.rows
+        data = rows.total(_fingerprint).tolist()
+        described = {**problem.describe(), **recipe}
+        self._header |= json.loads(json.dumps({"settings": described, "data": data}))
+
+        def load() -> Snapshot | None:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if (saved := self._read()) is None:
+                return None
+            header, mine = saved[0], self._header["settings"]
+            if header["data"] != data:
+                raise self._refusal("is from a fit on other data or weights")
+            if differing := [name for name in mine if mine[name] != header["settings"].get(name)]:
+                raise self._refusal(f"is from a fit with other settings ({', '.join(differing)})")
+            return saved[1]
+
+        if snapshot := rows.team.first(load):
+            runs.restore({name: np.asarray(values) for name, values in snapshot.items()})
+        self._team = rows.team
+
+    def save(self, runs: Runs) -> None:
+        def write() -> None:
+            assert self._path is not None
+            arrays: dict[str, Any] = {"header": json.dumps(self._header), **runs.snapshot()}
+            with replacing(self._path) as partial:
+                np.savez(partial, **arrays)
+
+        if self._team is not None:
+            self._team.first(write)
+
+    def discard(self) -> None:
+        for part in self._parts:
+            part.discard()
+        if self._path and self._team and self._team.rank == 0:
+            self._path.unlink(missing_ok=True)
+
+    @property
+    def is_kept(self) -> bool:
+        return self._path is not None
+
+
+def _fingerprint(chunk: Table) -> np.ndarray:
+    labels = None if chunk.targets is None else chunk.y.labels()
+    # Class weights depend on the order of a sum, in float64's last digits.
+    weights = chunk.weights.astype(np.float32)
+    return fingerprint(row_hashes(chunk.x.astype(np.float64), labels, weights))
+
+
+@contextlib.contextmanager
+def backing_up(backup_dir: Any) -> Iterator[Backup]:
+    """A job's backup, whose files are deleted if the block ends well."""
+    if isinstance(backup_dir, Backup):  # a part of a larger job
+        yield backup_dir
+        return
+    if not isinstance(backup_dir, str | os.PathLike | None) or "://" in str(backup_dir):
+        raise ValueError(f"`backup_dir` must be a local folder's path. Received: {backup_dir!r}")
+    folder = None if backup_dir is None else Path(backup_dir).absolute()
+    if folder is not None and folder.exists() and not folder.is_dir():
+        raise ValueError(f"`backup_dir` must be a folder, but {folder} is a file.")
+    yield (backup := Backup(folder))
+    backup.discard()
