@@ -144,3 +144,11 @@ def test_refitting_on_new_rows_keeps_the_class_weights(tmp_path):
     searched(tuner={"directory": tmp_path}, class_weight={1: 20})
     tuner = nntrf.NNTrfTuner(directory=tmp_path)
     close(tuner.get_best_layer(X, Y)(X), tuner.get_best_layer()(X), 1e-3)
+
+
+def test_an_interrupted_search_on_other_data_leaves_the_earlier_results(unbroken, scored):
+    tuner = searched()
+    scored.stop = 10
+    with pytest.raises(KeyboardInterrupt):
+        tuner.search(X[::-1] ** 2, Y, verbose=0)
+    same(tuner, unbroken)

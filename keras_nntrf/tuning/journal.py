@@ -53,6 +53,11 @@ class Journal:
                 path.write_text("".join(json.dumps(record) + "\n" for record in records))
         self.header, self.trials, self._winner = header, trials, winner
 
+    def mirror(self, header: Record, records: list[Record]) -> None:
+        """Hold the chief's journal in memory, and leave the folder to the chief."""
+        self._folder, self._winner, self.header = None, None, header
+        self.trials = {record["trial"]: record for record in records}
+
     def _append(self, record: Record) -> None:
         if self._folder is not None:
             with (self._folder / "nntrf_trials.jsonl").open("a") as file:

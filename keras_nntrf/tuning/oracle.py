@@ -8,8 +8,8 @@ from typing import Any
 import keras_tuner
 from keras_tuner.engine.trial import Trial, TrialStatus
 
-from keras_nntrf.tuning.journal import Journal
-from keras_nntrf.tuning.proposals import Advice, GridWalk, setting_of
+from keras_nntrf.tuning.journal import Journal, Record
+from keras_nntrf.tuning.proposals import Advice, GridWalk, Proposer, setting_of
 from keras_nntrf.tuning.space import Setting, Space
 
 
@@ -31,8 +31,8 @@ class JournalOracle(keras_tuner.Oracle):
             seed=1,
         )
         space.declare(self.hyperparameters)
-        self.on_trial_end: Callable[[], None] = lambda: None
-        self._proposer: GridWalk | Advice = GridWalk(self._grid, self.max_trials)
+        self.on_trial_end: Callable[[Record], None] = lambda record: None
+        self._proposer: Proposer = GridWalk(self._grid, self.max_trials)
         self.reload()
 
     def _trial(self, trial_id: str, setting: Setting) -> Trial:
@@ -46,40 +46,35 @@ class JournalOracle(keras_tuner.Oracle):
 
     def reload(self) -> None:
         self.trials: dict[str, Trial] = {}
-        for trial_id, record in self._journal.trials.items():
-            self.trials[trial_id] = self._trial(trial_id, Setting.from_values(record["values"]))
-            self.update_trial(trial_id, record["metrics"])
-            self._close(self.trials[trial_id], record["error"])
+        for record in self._journal.trials.values():
+            self._close(record)
 
-    def restart(self) -> None:
+    def restart(self, proposer: Proposer | None = None) -> None:
         """Get ready for a search, in which trials that failed or never ended run again."""
         self.reload()
         self.trials = {
             key: t for key, t in self.trials.items() if t.status == TrialStatus.COMPLETED
         }
-        self.ongoing_trials: dict[str, Trial] = {}
-        self.tuner_ids: set[str] = set()
-        if self._advisor is None:
+        if proposer is not None:
+            self._proposer = proposer
+        elif self._advisor is None:
             self._proposer = GridWalk(self._grid, self.max_trials)
         else:
             self._proposer = Advice(self._advisor, self.hyperparameters, self._grid)
 
-    def create_trial(self, tuner_id: str) -> Trial:
-        if tuner_id in self.ongoing_trials:
-            return self.ongoing_trials[tuner_id]
-        proposal = None
-        if len(self.trials) < self.max_trials:
-            tried = {self._grid[int(key)]: trial for key, trial in self.trials.items()}
-            proposal = self._proposer.propose(tuner_id, tried)
-        if proposal is None:
-            self.tuner_ids.discard(tuner_id)
-            return Trial(self.get_space(), "none", TrialStatus.STOPPED)
-        self.tuner_ids.add(tuner_id)
+    def next_trial(self) -> Trial | None:
+        if len(self.trials) >= self.max_trials:
+            return None
+        tried = {self._grid[int(key)]: trial for key, trial in self.trials.items()}
+        if (proposal := self._proposer.propose(tried)) is None:
+            return None
         # A trial's id is its place in the grid, whichever oracle chose it.
         trial_id = str(self._grid.index(proposal)).zfill(len(str(len(self._grid))))
-        trial = self._trial(trial_id, proposal)
-        self.trials[trial.trial_id] = self.ongoing_trials[tuner_id] = trial
-        return trial
+        self.trials[trial_id] = self._trial(trial_id, proposal)
+        return self.trials[trial_id]
+
+    def create_trial(self, tuner_id: str) -> Trial:
+        return self.next_trial() or Trial(self.get_space(), "none", TrialStatus.STOPPED)
 
     def update_trial(self, trial_id: str, metrics: Mapping[str, float], step: int = 0) -> Trial:
         trial = self.trials[trial_id]
@@ -96,20 +91,23 @@ class JournalOracle(keras_tuner.Oracle):
         if not math.isfinite(metrics.get("knn_score", math.nan)):
             error, metrics = message or "The trial gave no score.", {}
         values = setting_of(trial)._asdict()
-        self._journal.add_trial(
-            {"trial": trial.trial_id, "values": values, "metrics": metrics, "error": error}
-        )
-        self._close(trial, error)
-        self.on_trial_end()
-        self.ongoing_trials = {key: t for key, t in self.ongoing_trials.items() if t is not trial}
+        self.accept({"trial": trial.trial_id, "values": values, "metrics": metrics, "error": error})
 
-    def _close(self, trial: Trial, error: str | None) -> None:
-        trial.status = TrialStatus.COMPLETED if error is None else TrialStatus.FAILED
-        trial.message = error
-        if error is None:
-            metrics = metrics_of(trial)
-            trial.score = metrics["knn_score"]
-            trial.hyperparameters.values["k"] = int(metrics["k"])
+    def accept(self, record: Record) -> None:
+        """Take in an ended trial, from this process or from a worker."""
+        self._journal.add_trial(record)
+        self._close(record)
+        self.on_trial_end(record)
+
+    def _close(self, record: Record) -> None:
+        trial = self._trial(record["trial"], Setting.from_values(record["values"]))
+        self.trials[trial.trial_id] = trial
+        self.update_trial(trial.trial_id, record["metrics"])
+        trial.message = record["error"]
+        trial.status = TrialStatus.COMPLETED if trial.message is None else TrialStatus.FAILED
+        if trial.message is None:
+            trial.score = float(record["metrics"]["knn_score"])
+            trial.hyperparameters.values["k"] = int(record["metrics"]["k"])
 
     def get_best_trials(self, num_trials: int = 1) -> list[Trial]:
         """The best of the completed trials. Ties go to the smaller, cheaper setting."""

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from typing import Any, Protocol
 
 import keras_tuner
 import numpy as np
@@ -16,20 +17,20 @@ def setting_of(trial: Trial) -> Setting:
     return Setting.from_values(trial.hyperparameters.values)
 
 
+class Proposer(Protocol):
+    def propose(self, tried: Mapping[Setting, Trial]) -> Setting | None: ...
+
+
 class GridWalk:
-    """Walks `limit` settings. Each worker keeps a family, so none is trained twice."""
+    """Walks `limit` settings, a family at a time."""
 
     def __init__(self, grid: list[Setting], limit: int) -> None:
         # A part of the grid is spread over all of it, and a larger part holds every smaller one.
         spread = np.argsort(np.arange(len(grid)) * _GOLDEN_RATIO % 1)
         self._settings = [grid[index] for index in sorted(spread[:limit])]
-        self._owners: dict[object, str] = {}
 
-    def propose(self, worker: str, tried: Mapping[Setting, Trial]) -> Setting | None:
-        for setting in self._settings:
-            if setting not in tried and self._owners.setdefault(setting.family, worker) == worker:
-                return setting
-        return None
+    def propose(self, tried: Mapping[Setting, Trial]) -> Setting | None:
+        return next((setting for setting in self._settings if setting not in tried), None)
 
 
 class Advice:
@@ -46,7 +47,7 @@ class Advice:
         self._oracle.objective = keras_tuner.Objective("knn_score", "max")
         self._asked = 0
 
-    def propose(self, worker: str, tried: Mapping[Setting, Trial]) -> Setting | None:
+    def propose(self, tried: Mapping[Setting, Trial]) -> Setting | None:
         values = None
         # After a resume it is asked for the earlier trials again, to reach the same state.
         while self._asked <= len(tried):
@@ -59,3 +60,22 @@ class Advice:
             return Setting.from_values(values)
         generator = np.random.default_rng([self._oracle.seed, self._asked])
         return untried[generator.integers(len(untried))]
+
+
+def checked_oracle(oracle: Any) -> keras_tuner.Oracle | None:
+    """The oracle that is to choose the trials, or None for the grid."""
+    if oracle is None:
+        return None
+    if not isinstance(oracle, keras_tuner.Oracle):
+        raise ValueError(f"`oracle` must be a `keras_tuner.Oracle`. Received: {oracle!r}")
+    if isinstance(oracle, keras_tuner.oracles.HyperbandOracle):
+        raise ValueError(
+            "Hyperband does not apply: all iteration counts share one training already. Use the "
+            "default grid, or a random or Bayesian oracle."
+        )
+    objective = (oracle.objective.name, oracle.objective.direction)
+    if objective not in (("knn_score", "max"), ("default_objective", "min")):
+        raise ValueError(f"The oracle's objective must be `hypermodel.objective`, not {objective}.")
+    if oracle.hyperparameters.space:
+        raise ValueError("The oracle has a space of its own. Set it in `NNTrfHyperModel` instead.")
+    return None if isinstance(oracle, keras_tuner.oracles.GridSearchOracle) else oracle

@@ -1,10 +1,11 @@
 """The tuner."""
 
 import copy
+import functools
 import math
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +20,17 @@ from keras_nntrf.data.sources import read_source
 from keras_nntrf.layers.nntrf import NNTrfLayer
 from keras_nntrf.layers.table_encoder import TableEncoder
 from keras_nntrf.pipeline import steps_of
+from keras_nntrf.tuning import messages
+from keras_nntrf.tuning.chief import Chief
 from keras_nntrf.tuning.hypermodel import NNTrfHyperModel
-from keras_nntrf.tuning.journal import Journal
+from keras_nntrf.tuning.journal import Journal, Record
 from keras_nntrf.tuning.oracle import JournalOracle, metrics_of
-from keras_nntrf.tuning.proposals import setting_of
+from keras_nntrf.tuning.proposals import checked_oracle, setting_of
 from keras_nntrf.tuning.space import Setting
 from keras_nntrf.tuning.study import Study
+from keras_nntrf.tuning.worker import Worker
+
+_OTHER_DATA = "other data, weights or folds (a splitter needs a `random_state`)"
 
 
 class NNTrfTuner(keras_tuner.Tuner):
@@ -63,7 +69,7 @@ class NNTrfTuner(keras_tuner.Tuner):
     ) -> None:
         if not isinstance(hypermodel, NNTrfHyperModel | None):
             raise ValueError(f"`hypermodel` must be an `NNTrfHyperModel`. Received: {hypermodel!r}")
-        advisor = _checked_oracle(oracle)
+        advisor = checked_oracle(oracle)
         limit = settings.optional_count("max_trials", max_trials) or (oracle and oracle.max_trials)
         project_name = project_name or "nntrf"
         self._folder = None if directory is None else Path(directory, project_name).absolute()
@@ -80,6 +86,9 @@ class NNTrfTuner(keras_tuner.Tuner):
         self._adopt_header(hypermodel)
         self._ledger = JournalOracle(hypermodel.space, self._journal, advisor, limit)
         super().__init__(self._ledger, hypermodel, directory=directory, project_name=project_name)
+        # On a worker KerasTuner has put its client here, which hangs once the chief has left.
+        self._client: Any = self.oracle
+        self.oracle: keras_tuner.Oracle = self._ledger
 
     def _adopt_header(self, hypermodel: NNTrfHyperModel) -> None:
         header = self._journal.header
@@ -92,6 +101,8 @@ class NNTrfTuner(keras_tuner.Tuner):
         hypermodel._drawn_seed = header["seed"]
 
     def _conflict(self, what: str) -> ValueError:
+        if messages.role() == "worker":
+            return ValueError(f"The chief's search has {what}. All processes need the same.")
         return ValueError(
             f"{self._folder} holds a search with {what}. Use another `directory` or "
             "`project_name`, or pass `overwrite=True` to discard that search."
@@ -124,6 +135,9 @@ class NNTrfTuner(keras_tuner.Tuner):
     ) -> None:
         """Run the trials that have not completed yet, then refit the best on all rows of `x`.
 
+        Under KerasTuner's chief and workers, every process makes this same call, and has all
+        results once it returns.
+
         Args:
             x, y: As for `adapt`. A table may have text and categorical columns.
             validation_data: `(x, y)`, `(x, y, weight)` or a dataset to score on, in place of `cv`.
@@ -133,9 +147,8 @@ class NNTrfTuner(keras_tuner.Tuner):
             verbose: 0 is silent, 1 or `"auto"` shows a progress bar, and 2 prints one line.
         """
         verbose = settings.verbosity(verbose)
-        if not self._overwrite or self._journal.header is not None:
-            self.reload()
-        study = self.hypermodel._study(
+        read = functools.partial(
+            self.hypermodel._study,
             x,
             y,
             validation_data=validation_data,
@@ -143,19 +156,72 @@ class NNTrfTuner(keras_tuner.Tuner):
             sample_weight=sample_weight,
             class_weight=class_weight,
         )
-        self._begin(study)
-        self._show_progress(verbose)
+        if messages.role() == "worker":
+            self._work_for_chief(read)
+            self._report_failures()
+            return
+        if not self._overwrite or self._journal.header is not None:
+            self.reload()
+        study, earlier = read(), (dict(vars(self._journal)), self._study)
+        resumed = self._begin(study)
         try:
-            super().search()
+            self._show_progress(verbose)
+            self._run_trials()
+            self._report_failures()
+            best = self._best_trials(1)[0]
+            self._journal.save_winner(best.trial_id, self.load_model(best))
+        except BaseException:
+            if self._folder is None and earlier[1] is not None and not resumed:
+                vars(self._journal).update(earlier[0])
+                self._study = earlier[1]
+                self._ledger.reload()
+            raise
         finally:
             study.release()
-        self._finish()
 
-    def _begin(self, study: Study) -> None:
+    def _run_trials(self) -> None:
+        if messages.role() != "chief":
+            super().search()
+            return
+        self.oracle = chief = Chief(self._ledger, self._journal)
+        try:
+            chief.serve(super().search)
+        finally:
+            self.oracle = self._ledger
+
+    def _work_for_chief(self, read: Callable[[], Study]) -> None:
+        grid = self.hypermodel.space.grid()
+        worker = Worker(self._client, self.tuner_id, grid, self._finished_journal)
+        with worker.joined() as header:
+            self._journal.mirror(header, [])
+            self._adopt_header(self.hypermodel)
+            study = read()
+            if study.digest != header["data"]:
+                raise self._conflict(_OTHER_DATA)
+            self._study = study
+            self._ledger.restart(worker)
+            self._ledger.on_trial_end = worker.report
+            try:
+                self._run_trials()
+                self._journal.mirror(header, worker.all_records())
+            finally:
+                study.release()
+                self._ledger.reload()
+
+    def _finished_journal(self, time_is_up: bool) -> Journal | None:
+        """The folder's search, if a chief would find nothing to hand out, or has had its time."""
+        journal = Journal(self._folder)
+        if time_is_up or not self._overwrite:
+            journal.read()
+        ended = [trial for trial in journal.trials.values() if time_is_up or not trial["error"]]
+        return journal if len(ended) >= self._ledger.max_trials else None
+
+    def _begin(self, study: Study) -> bool:
+        """Start the journal, and say whether it goes on from an earlier search."""
         header = self._journal.header
         same = header is not None and header["data"] == study.digest
         if header is not None and not same and self._folder and not self._overwrite:
-            raise self._conflict("other data, weights or folds (a splitter needs a `random_state`)")
+            raise self._conflict(_OTHER_DATA)
         described = {"settings": self.hypermodel._describe(), "seed": self.hypermodel._drawn_seed}
         weights = study.class_weight
         if isinstance(weights, Mapping):  # as pairs, since JSON would turn the labels into text
@@ -164,6 +230,7 @@ class NNTrfTuner(keras_tuner.Tuner):
         self._journal.begin({**described, "data": study.digest}, keep=same)
         self._study = study
         self._ledger.restart()
+        return same
 
     def _show_progress(self, verbose: int) -> None:
         ledger, name = self._ledger, "best_knn_score"
@@ -172,13 +239,13 @@ class NNTrfTuner(keras_tuner.Tuner):
             total, verbose=verbose, stateful_metrics=[name], unit_name="trial"
         )
 
-        def update() -> None:
+        def update(record: Record | None = None) -> None:
             ended = [t for t in ledger.trials.values() if t.status != TrialStatus.RUNNING]
             scores = [trial.score for trial in ended if trial.score is not None]
             bar.update(len(ended), [(name, max(scores))] if scores else [])
 
-        ledger.on_trial_end = update if verbose else lambda: None
-        ledger.on_trial_end()
+        ledger.on_trial_end = update if verbose else lambda record: None
+        update()
 
     def run_trial(self, trial: Trial, *args: Any, **kwargs: Any) -> dict[str, float]:
         assert self._study is not None
@@ -190,7 +257,7 @@ class NNTrfTuner(keras_tuner.Tuner):
             self._failure = error
             return {"knn_score": math.nan}
 
-    def _finish(self) -> None:
+    def _report_failures(self) -> None:
         failed = [t for t in self._ledger.trials.values() if t.status == TrialStatus.FAILED]
         if not self._ledger.get_best_trials():
             raise RuntimeError(
@@ -202,8 +269,6 @@ class NNTrfTuner(keras_tuner.Tuner):
                 f"{failed[0].message}",
                 stacklevel=3,
             )
-        best = self._best_trials(1)[0]
-        self._journal.save_winner(best.trial_id, self.load_model(best))
 
     def _best_trials(self, count: int) -> list[Trial]:
         trials = self._ledger.get_best_trials(settings.count("the number of trials", count))
@@ -270,22 +335,3 @@ class NNTrfTuner(keras_tuner.Tuner):
         ]
         names = ["trial_id", *Setting._fields, "k", "knn_score", "std", "status", "error"]
         return pd.DataFrame(rows, columns=names).astype({"k": "Int64", "hidden_size": "Int64"})
-
-
-def _checked_oracle(oracle: Any) -> keras_tuner.Oracle | None:
-    """The oracle that is to choose the trials, or None for the grid."""
-    if oracle is None:
-        return None
-    if not isinstance(oracle, keras_tuner.Oracle):
-        raise ValueError(f"`oracle` must be a `keras_tuner.Oracle`. Received: {oracle!r}")
-    if isinstance(oracle, keras_tuner.oracles.HyperbandOracle):
-        raise ValueError(
-            "Hyperband does not apply: all iteration counts share one training already. Use the "
-            "default grid, or a random or Bayesian oracle."
-        )
-    objective = (oracle.objective.name, oracle.objective.direction)
-    if objective not in (("knn_score", "max"), ("default_objective", "min")):
-        raise ValueError(f"The oracle's objective must be `hypermodel.objective`, not {objective}.")
-    if oracle.hyperparameters.space:
-        raise ValueError("The oracle has a space of its own. Set it in `NNTrfHyperModel` instead.")
-    return None if isinstance(oracle, keras_tuner.oracles.GridSearchOracle) else oracle

@@ -1,0 +1,132 @@
+"""The chief's side of a distributed search."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator
+
+import keras_tuner
+from keras_tuner.engine.trial import Trial, TrialStatus
+
+from keras_nntrf.tuning import messages
+from keras_nntrf.tuning.journal import Journal
+from keras_nntrf.tuning.oracle import JournalOracle
+from keras_nntrf.tuning.proposals import setting_of
+
+
+class Chief(keras_tuner.Oracle):
+    """The oracle that KerasTuner's server shows to the workers.
+
+    All trials of a family go to one worker, since they share one training. Workers wait until the
+    last trial has ended, so that they can take over from one that dies.
+    """
+
+    def __init__(self, ledger: JournalOracle, journal: Journal) -> None:
+        super().__init__(ledger.objective, seed=1)
+        self._ledger, self._journal = ledger, journal
+        self._lock = threading.Lock()
+        self._open: dict[str, Trial] = {}  # proposed, and not ended
+        self._exhausted = False
+        self._owners: dict[object, str] = {}
+        self._heard: dict[str, float] = {}
+        self._left: set[str] = set()
+        self._deadline = time.monotonic() + messages.FIRST_WORKER_SECONDS
+        self._failure: BaseException | None = None
+
+    @contextlib.contextmanager
+    def _answering(self, worker: str) -> Iterator[None]:
+        with self._lock:
+            if worker not in self._left:
+                self._heard[worker] = time.monotonic()
+                self._deadline = time.monotonic() + messages.PATIENCE_SECONDS
+            try:
+                yield
+            except Exception as error:  # in the server's thread, where nobody would see it
+                self._failure = error
+                raise
+
+    def _propose(self) -> None:
+        if (trial := self._ledger.next_trial()) is None:
+            self._exhausted = True
+        else:
+            self._open[trial.trial_id] = trial
+
+    def _next_for(self, worker: str) -> Trial | None:
+        deadline = time.monotonic() + 1  # a Bayesian oracle is slow, and others are waiting
+        while True:
+            for trial in self._open.values():
+                if self._owners.setdefault(setting_of(trial).family, worker) == worker:
+                    return trial
+            if self._exhausted or time.monotonic() > deadline:
+                return None
+            self._propose()
+
+    @property
+    def _done(self) -> bool:
+        return self._exhausted and not self._open
+
+    def get_trial(self, trial_id: str) -> Trial:
+        """A greeting or heartbeat, with a worker's id. One that has left wants the next search."""
+        with self._answering(worker := trial_id):
+            return messages.wrap({} if worker in self._left else {"header": self._journal.header})
+
+    def create_trial(self, tuner_id: str) -> Trial:
+        with self._answering(tuner_id):
+            if self._failure is not None:
+                return messages.wrap({"error": repr(self._failure)}, TrialStatus.STOPPED)
+            if trial := self._next_for(tuner_id):
+                return messages.wrap({"trial": trial.trial_id})
+            if not self._done:
+                return messages.wrap({})
+            self._left.add(tuner_id)
+            self._heard.pop(tuner_id, None)
+            # The first STOPPED shuts the server down, so it goes to the last worker.
+            status = TrialStatus.IDLE if self._heard else TrialStatus.STOPPED
+            return messages.wrap({"records": list(self._journal.trials.values())}, status)
+
+    def end_trial(self, trial: Trial) -> None:
+        message = messages.unwrap(trial)
+        with self._answering(message["worker"]):
+            if self._failure is None and message["record"]["trial"] in self._open:
+                self._ledger.accept(message["record"])
+                del self._open[message["record"]["trial"]]
+
+    def _is_over(self) -> bool:
+        now = time.monotonic()
+        self._heard = {w: t for w, t in self._heard.items() if now - t < messages.SILENCE_SECONDS}
+        self._owners = {family: w for family, w in self._owners.items() if w in self._heard}
+        if self._failure is not None:
+            raise self._failure
+        if not self._open and not self._exhausted:
+            self._propose()
+        if not self._done and now > self._deadline:
+            raise ConnectionError(
+                "No worker is answering. Restart the chief and the workers: with a `directory`, "
+                "no completed trial is lost."
+            )
+        return self._done and not self._heard
+
+    def serve(self, run_server: Callable[[], None]) -> None:
+        """Return once every trial has ended and every living worker has the results."""
+
+        def run() -> None:
+            try:
+                run_server()
+            except Exception as error:
+                self._failure = error
+
+        # In a thread, since KerasTuner's server waits forever if its workers die.
+        server = threading.Thread(target=run, daemon=True)
+        if self._is_over():
+            return
+        server.start()
+        try:
+            while True:
+                time.sleep(0.05)
+                with self._lock:
+                    if self._is_over():
+                        break
+        except BaseException as error:
+            self._failure = error
+            raise
+        server.join(messages.HEARTBEAT_SECONDS)

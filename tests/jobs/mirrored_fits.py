@@ -1,0 +1,52 @@
+"""Fits on two logical devices, which must be set up before TensorFlow starts."""
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+cpu = tf.config.list_physical_devices("CPU")[0]
+tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+
+from helpers import adapted, close, make_table, same_training  # noqa: E402
+from test_strategies import X, Y, layer  # noqa: E402
+
+import keras_nntrf as nntrf  # noqa: E402
+from keras_nntrf.training import streamed  # noqa: E402
+
+used, kernel = set(), streamed._kernel
+
+
+def spy(*shape):
+    def run(blocks, points):
+        loss, gradient = kernel(*shape)(blocks, points)
+        used.add((loss.device[-5:], int(np.sum(blocks.weights))))
+        return loss, gradient
+
+    return run
+
+
+streamed._kernel = spy
+order = np.argsort(Y)[1:]  # an odd number of rows, and each half lacks a class
+x, y = X[order], Y[order]
+expected = adapted(layer(), x, y)
+data = tf.data.Dataset.from_tensor_slices((x, y)).batch(50)
+with strategy.scope():
+    mirrored = adapted(layer(), x, y)
+    assert used == {("CPU:0", 60), ("CPU:1", 59)}, used
+    same_training(mirrored, expected, X)
+    same_training(adapted(layer(), data, memory_budget=100), expected, X)
+    same_training(adapted(layer(), strategy.experimental_distribute_dataset(data)), expected, X)
+
+    frame, labels = make_table()
+    pipeline = nntrf.adapt_pipeline(
+        [nntrf.TableEncoder(), layer(), nntrf.KNNLayer(1)], frame, labels
+    )
+    assert (pipeline.layers[-1].decode(pipeline(frame)) == labels).all()
+
+    model = keras.Sequential([keras.Input((4,)), mirrored, keras.layers.Dense(3, "softmax")])
+    model.compile("adam", "sparse_categorical_crossentropy")
+model.fit(X, Y, verbose=0)
+model.save("model.keras")
+close(keras.saving.load_model("model.keras").layers[0](X), expected(X), 5e-3)
+print("done")
