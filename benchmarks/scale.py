@@ -100,7 +100,8 @@ def start(job: str, core: int | None, *arguments: object, **variables: str) -> s
 
 
 def first_result(*processes: subprocess.Popen) -> dict:
-    return [json.loads(process.communicate()[0]) for process in processes].pop(0)
+    outputs = [process.communicate()[0] for process in processes]
+    return json.loads(outputs[0])
 
 
 def loopback_bytes() -> int:
@@ -114,15 +115,16 @@ def fit_job() -> dict:
     strategy, spans = tf.distribute.MultiWorkerMirroredStrategy(), []
     reduce, mine = strategy.reduce, slice(strategy.cluster_resolver.task_id, None, 2)
 
-    def counted(operation: str, value: tf.Tensor, axis: None) -> tf.Tensor:
-        spans.append(8 * len(value))
+    def counted(operation: str, value: object, axis: None) -> tf.Tensor:
+        spans.append(8 * len(strategy.experimental_local_results(value)[0]))
         return reduce(operation, value, axis)
 
     strategy.reduce, before = counted, loopback_bytes()
     with strategy.scope():
         result = fit(x[mine].copy(), y[mine].copy(), iterations=50)
         result["wire bytes per iteration"] = (loopback_bytes() - before) / 50
-        vector = tf.zeros(max(spans) // 8, "float64")
+        zeros = tf.zeros(max(spans) // 8, "float64")
+        vector = strategy.experimental_distribute_values_from_function(lambda _: zeros)
         alone = statistics.median(timed(lambda: reduce("sum", vector, None)) for _ in range(100))
     passes = spans.count(max(spans))
     return result | {"passes": passes, "bytes per pass": max(spans), "reduction (ms)": 1e3 * alone}

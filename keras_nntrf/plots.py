@@ -10,7 +10,7 @@ import pandas as pd
 from keras_nntrf import neighbors, settings
 from keras_nntrf.data.table import read_matrix
 from keras_nntrf.data.targets import Targets, read_targets
-from keras_nntrf.training.restarts import TrainingResult
+from keras_nntrf.training.result import TrainingResult
 
 try:
     import matplotlib.pyplot as plt

@@ -136,6 +136,16 @@ def test_another_fit_is_refused_and_the_backup_stays(
     assert (tmp_path / "nntrf_backup.npz").read_bytes() == before
 
 
+def test_the_refining_of_another_training_is_refused(tmp_path, monkeypatch):
+    def fit(seed):
+        adapted(layer(size=1, hidden_size=5, seed=seed), X, Y, backup_dir=tmp_path)
+
+    interrupt(lambda: fit(0), monkeypatch, saves=12)
+    (tmp_path / "nntrf_backup.npz").unlink()
+    with pytest.raises(ValueError, match=r"refining.npz .* settings \(seed\)"):
+        fit(1)
+
+
 def test_foreign_files_are_refused_and_kept(tmp_path):
     path = tmp_path / "nntrf_backup.npz"
     for write, message in [

@@ -28,7 +28,7 @@ LAYERS = {
     "genetic": lambda **kw: nntrf.GeneticSelectionLayer(generations=3, penalty=0.02, seed=0, **kw),
     "sensitivity": lambda **kw: nntrf.SensitivitySelectionLayer(2, hidden_size=2, **QUICK, **kw),
     "mlp": lambda **kw: nntrf.MLPLayer(2, **QUICK, **kw),
-    "rbf": lambda **kw: nntrf.RBFLayer(8, seed=0, **kw),
+    "rbf": lambda **kw: nntrf.RBFLayer(size=8, seed=0, **kw),
     "pnn": lambda **kw: nntrf.PNNLayer(smoothing=0.7, **kw),
 }
 

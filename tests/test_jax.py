@@ -19,6 +19,8 @@ def test_the_contract_holds_on_jax():
         "tests/test_training.py::test_regression_predicts_in_the_targets_units",
         "tests/test_tuner.py::test_the_best_is_refitted_on_all_rows",
         "tests/test_table_encoder.py",
+        "tests/test_streaming.py::test_every_source_matches_the_fit_in_memory[reshuffled]",
+        "tests/test_backup.py::test_order_budget_and_stacking_may_change[1]",
     ]
     assert " passed" in run_python(code, *arguments, cwd=ROOT, KERAS_BACKEND="jax")
 

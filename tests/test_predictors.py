@@ -52,7 +52,10 @@ def test_mlp_is_the_trained_model(y, outputs, task):
 def test_rbf_by_hand():
     weights = Y + 1.0
     layer = adapted(
-        nntrf.RBFLayer(6, ridge=0.1, standardize=False, seed=0), Z, TARGETS, sample_weight=weights
+        nntrf.RBFLayer(size=6, ridge=0.1, standardize=False, seed=0),
+        Z,
+        TARGETS,
+        sample_weight=weights,
     )
     centers = KMeans(6, random_state=0).fit(Z, sample_weight=weights).cluster_centers_
     widths = np.sqrt((np.sort(cdist(centers, centers))[:, 1:4] ** 2).mean(axis=1))
@@ -65,7 +68,7 @@ def test_rbf_on_few_distinct_rows():
     layer = adapted(nntrf.RBFLayer(seed=0), x, y)
     np.testing.assert_array_equal(layer.decode(layer(x)), y)
     with pytest.raises(ValueError, match="`x` has 4"):
-        adapted(nntrf.RBFLayer(5), x, y)
+        adapted(nntrf.RBFLayer(size=5), x, y)
 
 
 @pytest.mark.parametrize(

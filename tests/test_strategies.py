@@ -84,7 +84,9 @@ def test_two_workers(tmp_path):
     for name, message in {
         "bad shard": "infinite values",
         "other columns": "num_features 4 and 3",
-        "other settings": "seed differ",
+        "other settings": "settings differ: seed",
+        "other class weights": "settings differ: class_weight",
+        "bad distributed dataset": "infinite values",
         "changing shard": "changed between passes",
         "holds rows": "outside the strategy's scope",
     }.items():

@@ -13,11 +13,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import keras_nntrf as nntrf
-from keras_nntrf.data import chunks, sources, survey
+from keras_nntrf.data import chunks, pieces, sources, survey
 from keras_nntrf.data.fingerprints import fingerprint, row_hashes
 from keras_nntrf.data.reading import read_rows
 from keras_nntrf.data.stream import Stream
-from keras_nntrf.training import streamed
+from keras_nntrf.training import passes as passes_module
 
 X, Y = make_rows()
 WEIGHTS = np.arange(120) % 4 / 2
@@ -90,6 +90,11 @@ def test_every_source_matches_the_fit_in_memory(name, tmp_path):
         (lambda: layer(size=1, hidden_size=5, restarts=1), Y, {}),
         (lambda: layer(), Y, {"class_weight": {0: 0}}),
         (lambda: layer(), np.where(np.arange(120) < 70, Y, X[:, 0]), {}),
+        (
+            lambda: layer(),
+            np.round(X[:, :2] * 2) / np.where(np.arange(120) < 90, 1, 2)[:, None],
+            {},
+        ),
         (lambda: nntrf.MLPLayer(2, iterations=8, restarts=3, seed=0), X[:, :1], {}),
         (lambda: nntrf.AutoAssociativeLayer(2, iterations=8, restarts=3, seed=0), Y, {}),
     ],
@@ -117,7 +122,7 @@ def test_a_whole_fit_is_as_good_and_callbacks_see_each_iteration():
 
 
 def test_stacked_restarts_match_separate_ones(monkeypatch):
-    monkeypatch.setattr(streamed, "stack_size", lambda network, members: 2)
+    monkeypatch.setattr(passes_module, "stack_size", lambda network, members: 2)
     same_training(adapted(layer(), X, Y, memory_budget=TINY), adapted(layer(), X, Y), X)
 
 
@@ -135,8 +140,8 @@ def test_restarts_share_their_passes_and_small_data_is_read_once():
 
 def test_memory_does_not_grow_with_the_rows(tmp_path, monkeypatch):
     monkeypatch.setattr(chunks, "MAX_ROWS", 2000)
-    monkeypatch.setattr(chunks, "num_cores", lambda: 2)
-    x, y = on_disk(tmp_path / "x.npy", np.tile(X, (2000, 1))), np.tile(Y, 2000)
+    monkeypatch.setattr(pieces, "num_cores", lambda: 1)
+    x, y = on_disk(tmp_path / "x.npy", np.tile(X, (3000, 1))), np.tile(Y, 3000)
     wide = layer(hidden_size=5, iterations=1, rescale_output=True)
     adapted(wide, x[:4000], y[:4000], memory_budget=TINY)
     tracemalloc.start()
@@ -144,6 +149,39 @@ def test_memory_does_not_grow_with_the_rows(tmp_path, monkeypatch):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < x.nbytes / 3
+
+
+def test_a_large_offset_costs_no_digits():
+    with pytest.warns(UserWarning, match="vary too little"):
+        shifted = adapted(layer(), X + 1e9, Y, memory_budget=TINY)
+    close(shifted(X + 1e9), adapted(layer(), X, Y)(X), 5e-3)
+
+
+def test_a_source_may_reuse_its_buffer():
+    class Reusing(Batches):
+        buffer = np.empty((30, 4))
+
+        def __getitem__(self, index):
+            self.buffer[:] = X[index::4]
+            return self.buffer, Y[index::4]
+
+    same_training(adapted(layer(), Reusing(), memory_budget=TINY), adapted(layer(), X, Y), X)
+
+
+def test_many_slabs_add_up(monkeypatch):
+    monkeypatch.setattr(chunks, "MAX_ROWS", 2**16)
+    x, y = make_rows(100_001)
+    settings = {"iterations": 3, "restarts": 2}
+    same_training(
+        adapted(layer(**settings), x, y, memory_budget=TINY), adapted(layer(**settings), x, y), X
+    )
+
+
+def test_the_best_layer_can_be_refitted_on_a_stream(monkeypatch):
+    tuner = nntrf.NNTrfTuner(nntrf.NNTrfHyperModel(size=2, iterations=8, decay=1, hidden_size=None))
+    tuner.search(X, Y, verbose=0)
+    monkeypatch.setattr(sources, "DEFAULT_MEMORY_BUDGET", 1000)
+    same_training(tuner.get_best_layer(pairs()), tuner.get_best_layer(), X)
 
 
 def test_edits_to_a_private_memmap_survive(tmp_path):
@@ -205,6 +243,7 @@ LATE = np.arange(120) == 110
     [
         (X, None, {}, "no labels"),
         (X, Y[1:], {}, "differ in length"),
+        (X, np.column_stack([Y, Y]), {}, "not one-hot"),
         (X, 0 * Y, {}, "only one class"),
         (X, 0 * Y + 0.5, {}, "is constant"),
         (X, np.arange(120), {}, "could be classes or measurements"),

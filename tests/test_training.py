@@ -6,6 +6,7 @@ from sklearn.datasets import load_iris
 from sklearn.metrics import log_loss, r2_score
 
 import keras_nntrf as nntrf
+from keras_nntrf.backend import programs
 from keras_nntrf.training import resident
 from keras_nntrf.training.network import Network
 
@@ -78,12 +79,15 @@ def test_stacked_restarts_match_separate_ones(rows, monkeypatch):
     close(fit(*rows, iterations=10, restarts=3)[1].losses, separate.losses, 1e-3)
 
 
-def test_new_seeds_iterations_and_row_counts_compile_nothing():
+def test_new_seeds_iterations_and_row_counts_compile_nothing(monkeypatch):
     fit(*make_rows(4000), iterations=2)
-    compiled = resident._program.cache_info().misses
+    compiled, compile_function = [], programs.compile_function
+    monkeypatch.setattr(
+        programs, "compile_function", lambda f: compiled.append(f) or compile_function(f)
+    )
     fit(*make_rows(4300), iterations=3, seed=1, restarts=2, decay=0.5)
     fit(*make_rows(3000), iterations=3)
-    assert resident._program.cache_info().misses == compiled
+    assert not compiled
 
 
 def test_diverged_restarts_are_dropped_and_reported(rows, monkeypatch):

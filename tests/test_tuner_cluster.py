@@ -78,6 +78,7 @@ def test_a_chief_and_two_workers(tmp_path):
         pd.testing.assert_frame_equal(results, alone.results())
         close(outputs, alone.get_best_layer()(X))
 
+    assert agreed("bayesian")[0].trial_id.nunique() == 7
     first, second = ran("random", "restarted")
     assert sorted(trial for trial, _ in first + second) == sorted(agreed("random")[0].trial_id)
     assert len(first + second) == 12

@@ -46,7 +46,9 @@ def matmul(ops: Ops, a: Tensor, b: Tensor) -> Tensor:
     if not has_accelerator():
         return ops.matmul(a, b)
     if on_tensorflow() or is_foreign_graph_tensor(a):
-        # TensorFlow has only a global switch, which a saved model would not carry.
+        # TensorFlow has only a global switch, which is the user's to set.
+        if not sys.modules["tensorflow"].config.experimental.tensor_float_32_execution_enabled():
+            return ops.matmul(a, b)
         return ops.cast(ops.matmul(ops.cast(a, "float64"), ops.cast(b, "float64")), a.dtype)
     import jax
 
@@ -92,6 +94,20 @@ def to_tensor(values: np.ndarray) -> Tensor:
     return keras.ops.convert_to_tensor(values, widest_float() if values.itemsize == 8 else None)
 
 
+def empty_matrix(num_rows: int, width: int) -> np.ndarray:
+    """A float32 matrix for `adopt`, on the 64-byte boundary that XLA needs."""
+    buffer = np.empty(num_rows * width + 16, np.float32)
+    start = -buffer.ctypes.data % 64 // 4
+    return buffer[start : start + num_rows * width].reshape(num_rows, width)
+
+
+def adopt(matrix: np.ndarray) -> Tensor:
+    """As a program's argument, without the copy that TensorFlow makes while holding the GIL."""
+    if not on_tensorflow():
+        return matrix
+    return sys.modules["tensorflow"].experimental.dlpack.from_dlpack(matrix.__dlpack__())
+
+
 def is_sparse(value: Any) -> bool:
     return _is_tf(value, "SparseTensor", "RaggedTensor")
 
@@ -132,7 +148,6 @@ def _tensorflow_ops() -> Ops:
         reshape=tf.reshape,
         shape=lambda x: tuple(tf.unstack(tf.shape(x))),
         sigmoid=tf.sigmoid,
-        stack=tf.stack,
         where=tf.where,
     )
 

@@ -20,7 +20,7 @@ def is_dataset(value: Any) -> bool:
     return tf is not None and isinstance(value, tf.data.Dataset | tf.distribute.DistributedDataset)
 
 
-def _is_distributed(dataset: Any) -> bool:
+def is_distributed(dataset: Any) -> bool:
     return not isinstance(dataset, sys.modules["tensorflow"].data.Dataset)
 
 
@@ -28,10 +28,10 @@ def ends(dataset: Any) -> bool | None:
     """Whether the dataset has a last element. None if only reading it can tell."""
     import tensorflow as tf
 
-    length = int((dataset.cardinality or -2) if _is_distributed(dataset) else dataset.cardinality())
+    length = int((dataset.cardinality or -2) if is_distributed(dataset) else dataset.cardinality())
     if length != tf.data.UNKNOWN_CARDINALITY:
         return length != tf.data.INFINITE_CARDINALITY
-    if _is_distributed(dataset):
+    if is_distributed(dataset):
         return None
     # Files, and steps such as `filter`, have no length. The pipeline's graph still shows a repeat.
     try:
@@ -54,7 +54,7 @@ def ends(dataset: Any) -> bool | None:
 
 
 def yields_single_rows(dataset: Any) -> bool:
-    if _is_distributed(dataset):
+    if is_distributed(dataset):
         return False
     spec = dataset.element_spec
     features = spec[0] if isinstance(spec, tuple) else spec
@@ -67,7 +67,9 @@ def elements(dataset: Any, steps: int | None, regroup: int | None) -> Iterator[A
     """The first `steps` elements, `regroup` at a time if given. If distributed, this worker's."""
     import tensorflow as tf
 
-    if _is_distributed(dataset):
+    if is_distributed(dataset):
+        if not tf.distribute.has_strategy():
+            raise ValueError("A distributed dataset needs the scope of the strategy that made it.")
         local = tf.distribute.get_strategy().experimental_local_results
         return itertools.chain.from_iterable(map(local, itertools.islice(dataset, steps)))
     if steps is not None:

@@ -1,6 +1,7 @@
 """Compiling with XLA, at float32's full precision."""
 
 import contextlib
+import functools
 import os
 import sys
 import threading
@@ -95,3 +96,15 @@ def compile_function(function: Callable[..., Any]) -> Callable[..., Any]:
             return function(*args)
 
     return jax.jit(at_full_precision)
+
+
+def compiled_per_shape(make: Callable[..., Callable[..., Any]]) -> Any:
+    """Compile the function that `make` returns, once for each of the 32 latest arguments."""
+    cached = functools.lru_cache(maxsize=32)(lambda *shape: compile_function(make(*shape)))
+    lock = threading.Lock()  # or threads that start together would each compile their own
+
+    def program(*shape: Any) -> Callable[..., Any]:
+        with lock:
+            return cached(*shape)
+
+    return program

@@ -66,18 +66,17 @@ class Team:
     def is_one_replica(self) -> bool:
         return self.size == len(self.devices) == 1
 
-    def _exchange(self, collective: Callable[[Any], Any], mine: Any, spare: Any) -> np.ndarray:
-        """Run a collective on this worker's array, with `spare` for its further devices."""
+    def _reduce(self, mine: np.ndarray) -> np.ndarray:
         import tensorflow as tf
 
         def place(context: Any) -> Any:
             local = context.replica_id_in_sync_group % len(self.devices)
             with tf.device(self.devices[local]):
-                return tf.constant(spare if local else mine)
+                return tf.constant(np.zeros_like(mine) if local else mine)
 
         try:
             values = self._strategy.experimental_distribute_values_from_function(place)
-            return np.asarray(collective(values))
+            return np.asarray(self._strategy.reduce("sum", values, axis=None))
         except tf.errors.OpError as error:
             raise ConnectionError(
                 "Another worker has died or cannot be reached. Restart all workers: with "
@@ -94,7 +93,11 @@ class Team:
         except Exception as error:
             failure, text = error, json.dumps({"error": f"{type(error).__name__}: {error}"})
         words = np.frombuffer(f"{text}{' ' * (7 - len(text) % 8)}\n".encode(), np.int64)
-        joined = self._exchange(lambda values: self._strategy.gather(values, 0), words, words[:0])
+        # By sums with zeros, since the strategy's own `gather` traces anew and warns of it.
+        ends = self._reduce(len(words) * (np.arange(self.size) >= self.rank).astype(np.int64))
+        joined = self._reduce(
+            np.pad(words, (ends[self.rank] - len(words), ends[-1] - ends[self.rank]))
+        )
         if failure is not None:
             raise failure
         replies = [json.loads(line) for line in joined.tobytes().splitlines()]
@@ -107,8 +110,13 @@ class Team:
         """The result of the first worker, which alone calls the function."""
         return self.gather(compute if self.rank == 0 else lambda: None)[0]
 
-    def any(self, flag: bool) -> bool:
-        return bool(self.sum(lambda: np.array([float(flag)]), 1)[0])
+    def require_same(self, settings: dict[str, Any]) -> None:
+        first, *others = self.gather(lambda: settings)
+        if differing := [k for k in first if any(other.get(k) != first[k] for other in others)]:
+            raise ValueError(f"The workers' settings differ: {', '.join(differing)}.")
+
+    def any(self, compute: Callable[[], Any]) -> bool:
+        return bool(self.sum(lambda: np.array([float(bool(compute()))]), 1)[0])
 
     def sum(self, compute: Callable[[], np.ndarray], length: int) -> np.ndarray:
         """The sum of the workers' vectors of that length, in one reduction."""
@@ -120,14 +128,11 @@ class Team:
         except Exception as error:
             packed[-1], failure = 1, error
 
-        def reduce(values: Any) -> Any:
-            return self._strategy.reduce("sum", values, axis=None)
-
         def report() -> None:
             if failure is not None:
                 raise failure
 
-        total = self._exchange(reduce, packed, np.zeros_like(packed))
+        total = self._reduce(packed)
         if total[-1]:
             self.gather(report)
         return total[:-1]

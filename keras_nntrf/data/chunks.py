@@ -1,19 +1,17 @@
-"""Batches of any size as checked chunks of a bounded size, worked on side by side."""
+"""Batches of any size as checked chunks of a bounded size."""
 
-import collections
-import concurrent.futures
 import contextlib
 import dataclasses
 import mmap
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
-from keras_nntrf.backend.programs import num_cores
 from keras_nntrf.data import columns, sources
 from keras_nntrf.data.features import Features, read_features
 from keras_nntrf.data.fingerprints import row_hashes
+from keras_nntrf.data.pieces import Result, side_by_side
 from keras_nntrf.data.sources import Batch
 from keras_nntrf.data.table import read_matrix
 from keras_nntrf.data.targets import read_labels
@@ -21,10 +19,6 @@ from keras_nntrf.data.weights import read_sample_weights
 
 MAX_ROWS = 2**16
 _MAX_CELLS = 2**21
-_MAX_THREADS = 16
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,10 +40,13 @@ class Reader:
 
     labelled: bool
     names: tuple[str, ...] | None = None
+    checked: bool = False  # by an earlier pass, whose fingerprint this one must match
 
-    def read(self, batch: Batch, start: int) -> Chunk:
-        x, y, weights = batch
+    def read(self, pieces: list[Batch], start: int) -> Chunk:
+        x, y, weights = sources.join(pieces)
         with _counting_from(start):
+            if self.checked and type(x) is np.ndarray and x.dtype in (np.float32, np.float64):
+                x = Features(x)
             features, row_shape = read_matrix(read_features(x, self.names))
             labels = read_labels(y, row_shape) if self.labelled else None
             weights = read_sample_weights(weights, len(features.values))
@@ -64,7 +61,7 @@ class Reader:
     ) -> Iterator[Result]:
         """The function of each chunk's index and content."""
 
-        def work(index: int, placed: tuple[Batch, int]) -> Result:
+        def work(index: int, placed: tuple[list[Batch], int]) -> Result:
             return function(index, self.read(*placed))
 
         return side_by_side(work, _regrouped(batches, max_rows or MAX_ROWS), min_threads)
@@ -84,36 +81,21 @@ def rows_per_chunk(num_features: int) -> int:
     return int(np.clip(_MAX_CELLS // num_features, 1, MAX_ROWS))
 
 
-def side_by_side(
-    function: Callable[[int, Item], Result], items: Iterable[Item], min_threads: int = 1
-) -> Iterator[Result]:
-    """Results in order, so that sums repeat. Unlike `Executor.map`, it reads few items ahead."""
-    threads = max(min_threads, min(num_cores(), _MAX_THREADS))
-    pending: collections.deque[concurrent.futures.Future[Result]] = collections.deque()
-    with concurrent.futures.ThreadPoolExecutor(threads) as pool:
-        for index, item in enumerate(items):
-            pending.append(pool.submit(function, index, item))
-            if len(pending) > threads + 1:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
-
-
-def _regrouped(batches: Iterable[Batch], max_rows: int) -> Iterator[tuple[Batch, int]]:
-    """Large batches cut and small ones joined, each with the number of rows before it."""
+def _regrouped(batches: Iterable[Batch], max_rows: int) -> Iterator[tuple[list[Batch], int]]:
+    """Each chunk's pieces of batches, with the number of rows before it."""
     pending: list[Batch] = []
     start = count = 0
     for batch in batches:
-        length, step = _checked_length(batch), _step(batch[0], max_rows)
-        for first in range(0, length, step):
-            size = min(step, length - first)
-            if count + size > step:
-                yield sources.join(pending), start
+        length, step, first = _checked_length(batch), _step(batch[0], max_rows), 0
+        while first < length:
+            rows = slice(first, min(length, first + max(1, step - count)))
+            pending.append(tuple(_cut(part, rows) for part in batch))
+            count, first = count + rows.stop - first, rows.stop
+            if count >= step:
+                yield pending, start
                 pending, start, count = [], start + count, 0
-            pending.append(tuple(_cut(part, slice(first, first + step)) for part in batch))
-            count += size
     if pending:
-        yield sources.join(pending), start
+        yield pending, start
 
 
 def _checked_length(batch: Batch) -> int:
@@ -130,7 +112,7 @@ def _step(x: Any, max_rows: int) -> int:
     """How many entries of the first axis make a chunk."""
     arrays = list(x.values()) if isinstance(x, dict) else [x]
     cells = sum(array[:1].size for array in arrays) or 1
-    width = len(arrays) if len(arrays) > 1 else arrays[0].shape[-1] or 1
+    width = len(arrays) if len(arrays) > 1 or arrays[0].ndim == 1 else arrays[0].shape[-1] or 1
     return max(1, min(max_rows, rows_per_chunk(width)) // max(1, cells // width))
 
 

@@ -1,18 +1,11 @@
 """Weighted means and variances that add up over chunks and workers without losing digits."""
 
 import functools
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-_CHUNK_CELLS = 2**18
-
-
-def row_chunks(num_rows: int, width: int, cells: int = _CHUNK_CELLS) -> Iterator[slice]:
-    """Slices of rows that keep temporary arrays small."""
-    step = max(1, cells // width)
-    return (slice(start, start + step) for start in range(0, num_rows, step))
+from keras_nntrf.data.pieces import row_chunks
 
 
 class Moments(NamedTuple):

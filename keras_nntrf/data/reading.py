@@ -3,14 +3,14 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
 from keras_nntrf.backend.team import Team, current_strategy
 from keras_nntrf.data import columns, sources, targets, weights
-from keras_nntrf.data.chunks import Reader
+from keras_nntrf.data.chunks import Chunk, Reader
 from keras_nntrf.data.features import Features, read_features
 from keras_nntrf.data.moments import Summary
 from keras_nntrf.data.sources import Batch
@@ -23,9 +23,13 @@ from keras_nntrf.data.targets import Targets
 class _Source:
     """One worker's data. A dataset is read ahead as far as the budget goes."""
 
-    def __init__(self, given: Batch, task: str | None, steps: Any, budget: int) -> None:
+    def __init__(
+        self, given: Batch, task: str | None, by_class: bool, steps: Any, budget: int
+    ) -> None:
         x, y, sample_weight = self._given = given
-        self.task, self.reader = task, Reader(labelled=True)
+        self.task, self.reader = task, Reader(labelled=task is not None or by_class)
+        self._by_class = by_class
+        self.classes: np.ndarray | None = None  # if they were given, with any that are absent
         self.table_columns: tuple[str, ...] | None = None  # as in `Features.sources`
         self._dataset = sources.open_dataset(x, y, sample_weight, steps)
         self._first_pass: Iterable[Batch] = ()
@@ -50,7 +54,7 @@ class _Source:
             self.reader = dataclasses.replace(self.reader, names=x.names)
             self.table_columns, x = x.sources, x.values
         if isinstance(y, Targets):
-            self.task, y = self.task and y.task, y.labels()
+            self.task, self.classes, y = self.task and y.task, y.classes, y.labels()
         if y is not None and not isinstance(y, np.ndarray):
             column = targets.label_column(y)
             if column.categorical and self.task == "auto":
@@ -60,22 +64,24 @@ class _Source:
             sample_weight = columns.read_column("sample_weight", sample_weight).values
         return x, y, sample_weight
 
-    def survey(self, by_class: bool) -> Survey | None:
+    def survey(self) -> Survey | None:
         """The first pass. None if there are no rows."""
-        self.reader = Reader(labelled=self.task is not None or by_class)
         if self._dataset is None:
             self._first_pass = [self._as_batch()]
         batches = iter(self._first_pass)
         first = next(batches, None)
         if first is None:
             return None
-        if isinstance(first[0], dict):
-            self.reader = dataclasses.replace(self.reader, names=read_features(first[0]).names)
-        task, total = self.task or "auto", None
-        batches = itertools.chain([first], batches)
-        for part in self.reader.map(lambda _, chunk: Survey.of(chunk, task, by_class), batches):
-            total = part if total is None else total.plus(part)
-        return total
+
+        def survey_of(_: int, chunk: Chunk) -> Survey:
+            return Survey.of(chunk, self.task or "auto", self._by_class)
+
+        with sources.in_step(self._dataset):
+            if isinstance(first[0], dict):
+                self.reader = dataclasses.replace(self.reader, names=read_features(first[0]).names)
+            parts = self.reader.map(survey_of, itertools.chain([first], batches))
+            total = next(parts, None)
+            return total and functools.reduce(Survey.plus, parts, total)
 
     def later_passes(self, all_fit: bool) -> Iterable[Batch]:
         return self._first_pass if all_fit or self._dataset is None else self._dataset
@@ -93,15 +99,18 @@ def read_rows(
 ) -> Rows:
     """Like `read_table`, for code that can work a chunk at a time and on several replicas."""
     team, budget = Team(current_strategy()), sources.checked_budget(memory_budget)
+    by_class = class_weight is not None
+    pairs = class_weight.items() if isinstance(class_weight, Mapping) else [(class_weight, 0)]
+    team.require_same({"task": task, "class_weight": sorted(f"{c}: {w}" for c, w in pairs)})
     # Opened on first use, so that one worker's bad input is reported to all.
-    source = functools.cache(lambda: _Source((x, y, sample_weight), task, steps, budget))
+    source = functools.cache(lambda: _Source((x, y, sample_weight), task, by_class, steps, budget))
     if team.is_one_replica and source().fits:
         x, y, sample_weight = source().whole()
         given = {"sample_weight": sample_weight, "class_weight": class_weight}
         return read_table(x, y, task=task, memory_budget=budget, **given)
 
     def look() -> tuple[bool, Any]:
-        survey = source().survey(by_class=class_weight is not None)
+        survey = source().survey()
         return source().fits, survey and survey.to_lists()
 
     fits, saved = zip(*team.gather(look), strict=True)
@@ -115,7 +124,7 @@ def read_rows(
     shard = Shard(
         # A distributed dataset is read in step, so either all workers read again or none does.
         source().later_passes(all(fits)),
-        source().reader,
+        dataclasses.replace(source().reader, checked=True),
         np.array(mine),
         all(fits),
         copies=keys.count(mine),
@@ -130,6 +139,8 @@ def _to_stream(
     layout, classes, factors, present = survey.layout, None, None, None
     summaries = list(survey.summaries.values())
     if survey.classes is not None:
+        if survey.objection:
+            raise ValueError(survey.objection)
         if source.task in ("auto", None) and layout.label_columns == 1 and not layout.text_labels:
             targets.refuse_sparse_classes(len(survey.classes), int(survey.fingerprint[0]))
         labels = sorted(survey.classes)
@@ -160,4 +171,6 @@ def _to_stream(
         targets.require_variation(examples)
         head = dataclasses.replace(head, targets=examples.take(slice(0)))
     with_weight = None if classes is None else classes[present]
-    return Stream(shard, team, head, summary, classes, factors, with_weight)
+    stream = Stream(shard, team, head, summary, classes, factors, with_weight)
+    known = source.classes if source.task else None
+    return stream if known is None else stream.with_classes(known)

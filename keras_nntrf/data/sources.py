@@ -1,7 +1,11 @@
 """Reading a `tf.data.Dataset` or `PyDataset`, always x and y together so that they stay aligned."""
 
 import collections
+import contextlib
+import copy
 import itertools
+import math
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -34,10 +38,14 @@ class DatasetBatches:
     def __init__(self, source: Any, steps: int | None) -> None:
         self._source, self._steps = source, steps
         self._is_tf = datasets.is_dataset(source)
+        self.is_distributed = self._is_tf and datasets.is_distributed(source)
+        self.unread: Iterator[Any] = iter(())  # the rest of the latest pass
         self._single = self._is_tf and datasets.yields_single_rows(source)
         self._ends = steps is not None or (
             datasets.ends(source) if self._is_tf else source.num_batches is not None
         )
+        # A generator or a PyDataset may hand out the same buffer again.
+        self._copies = not (self._is_tf and self._ends and steps is None)
         if self._ends is False:
             raise ValueError("The dataset is endless. Pass `steps`, the number of batches to read.")
 
@@ -51,8 +59,12 @@ class DatasetBatches:
     def __iter__(self) -> Iterator[Batch]:
         singles = MAX_UNCOUNTED_SINGLE_ROWS // _ROWS_PER_READ
         limit, num_rows, size = singles if self._single else MAX_UNCOUNTED_BATCHES, 0, 0
-        for index, element in enumerate(self._elements()):
-            if not self._ends and (index == limit or size > MAX_UNCOUNTED_BYTES):
+        max_size = math.inf if self.is_distributed else MAX_UNCOUNTED_BYTES
+        spent, self.unread = [self.unread], self._elements()
+        # Freeing an iterator waits for its autotuner to wake, which can take half a pass.
+        threading.Thread(target=spent.clear).start()
+        for index, element in enumerate(self.unread):
+            if not self._ends and (index == limit or size > max_size):
                 raise ValueError(
                     "The dataset has no known length and looks endless: it had not ended after "
                     f"{num_rows:,} rows. Pass `steps`, the most elements to read."
@@ -71,10 +83,22 @@ class DatasetBatches:
                 f"Received {len(element)} parts."
             )
         batch = tuple(map(_to_arrays, keras.utils.unpack_x_y_sample_weight(element)))
+        batch = copy.deepcopy(batch) if self._copies else batch
         if self._is_tf and isinstance(batch[0], np.ndarray) and batch[0].ndim == 1:
             # A single row, from a generator that declares no shapes.
             return tuple(None if part is None else part[None] for part in batch)
         return batch
+
+
+@contextlib.contextmanager
+def in_step(source: Any) -> Iterator[None]:
+    """Workers read a distributed dataset together, so one that fails must still finish the pass."""
+    try:
+        yield
+    except Exception:
+        if isinstance(source, DatasetBatches) and source.is_distributed:
+            collections.deque(itertools.islice(source.unread, MAX_UNCOUNTED_BATCHES), maxlen=0)
+        raise
 
 
 def open_dataset(x: Any, y: Any, sample_weight: Any, steps: Any) -> DatasetBatches | None:
@@ -130,11 +154,10 @@ def _to_arrays(part: Any) -> Any:
     if part is None:
         return None
     named = columns.named_parts(part)
-    # Copies, since a generator or a PyDataset may hand out the same buffer again.
     if named is None:
-        return np.atleast_1d(columns.to_array(part, "The dataset")).copy()
+        return np.atleast_1d(columns.to_array(part, "The dataset"))
     return {
-        name: np.atleast_1d(columns.read_column(name, value).values).copy()
+        name: np.atleast_1d(columns.read_column(name, value).values)
         for name, value in named.items()
     }
 

@@ -9,10 +9,11 @@ import numpy as np
 
 from keras_nntrf.backend.team import Team
 from keras_nntrf.data import chunks
-from keras_nntrf.data.chunks import Chunk, Reader, Result
+from keras_nntrf.data.chunks import Chunk, Reader
 from keras_nntrf.data.fingerprints import fingerprint
 from keras_nntrf.data.moments import Summary
-from keras_nntrf.data.sources import Batch
+from keras_nntrf.data.pieces import Result
+from keras_nntrf.data.sources import Batch, in_step
 from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Targets, as_classes
 
@@ -55,21 +56,22 @@ class Stream:
         def work(index: int, chunk: Chunk) -> tuple[np.ndarray, list[Result]]:
             hashes = chunk.hashes()
             # By content, since each worker may shuffle in its own way.
-            table = self._to_table(chunk, mine=hashes % shard.copies == shard.copy)
+            table = self._to_table(chunk, shard.copies == 1 or hashes % shard.copies == shard.copy)
             return fingerprint(hashes), [function(index, table)] if len(table.x) else []
 
         devices = len(self.team.devices)
-        for sums, results in shard.reader.map(work, shard.batches, self.chunk_rows, devices):
-            seen += sums
-            if seen[0] > shard.fingerprint[0]:
-                raise _changed(f"it had {shard.fingerprint[0]:,} rows, and now has more")
-            yield from results
+        with in_step(shard.batches):
+            for sums, results in shard.reader.map(work, shard.batches, self.chunk_rows, devices):
+                seen += sums
+                if seen[0] > shard.fingerprint[0]:
+                    raise _changed(f"it had {shard.fingerprint[0]:,} rows, and now has more")
+                yield from results
         if seen[0] < shard.fingerprint[0]:
             raise _changed(f"it had {shard.fingerprint[0]:,} rows, and now has {seen[0]:,}")
         if (seen != shard.fingerprint).any():
             raise _changed("its values, labels or weights are not the same")
 
-    def _to_table(self, chunk: Chunk, mine: np.ndarray) -> Table:
+    def _to_table(self, chunk: Chunk, mine: np.ndarray | bool) -> Table:
         if chunk.features.values.shape[1] != self.head.x.shape[1]:
             raise _changed("it has another number of columns")
         targets, weights = None, chunk.weights * mine

@@ -25,32 +25,40 @@ class Survey(NamedTuple):
     layout: Layout
     double: bool  # whether any rows came in float64
     fingerprint: np.ndarray
+    objection: str  # to the labels as classes, which is void if other rows show them to be targets
     classes: dict[Any, float] | None  # each label's weight; None for measurements or no labels
     summaries: dict[Any, Summary]  # by label if class weights are still to come, else under None
 
     @classmethod
     def of(cls, chunk: Chunk, task: str, by_class: bool) -> "Survey":
         x, labels, weights = chunk.features.values, chunk.labels, chunk.weights
-        classes, groups, numbers = None, {None: weights > 0}, None
+        classes: dict[Any, float] | None = None
+        groups, numbers, objection = [(None, np.flatnonzero(weights))], None, ""
         if labels is not None and not targets.are_measurements(labels, task):
-            found = targets.as_classes(labels)
-            assert found.classes is not None
-            totals = np.bincount(found.values, weights, minlength=found.width)
-            classes = _limited(dict(zip(found.classes.tolist(), totals.tolist(), strict=True)))
-            if by_class:
-                groups = {c: (found.values == i) & (weights > 0) for i, c in enumerate(classes)}
+            try:
+                found = targets.as_classes(labels)
+            except ValueError as error:
+                classes, objection = {}, str(error)
+            else:
+                assert found.classes is not None
+                totals = np.bincount(found.values, weights, minlength=found.width)
+                classes = _limited(dict(zip(found.classes.tolist(), totals.tolist(), strict=True)))
+                if by_class:
+                    codes = np.where(weights > 0, found.values, -1)
+                    groups = [(c, np.flatnonzero(codes == i)) for i, c in enumerate(classes)]
         if labels is not None and labels.kind != "text" and task != "classification":
             numbers = labels.numbers()  # a later chunk's fractions can still make them targets
         summaries = {
             label: Summary.of(x[rows], None if numbers is None else numbers[rows], weights[rows])
-            for label, rows in groups.items()
-            if rows.any()
+            for label, rows in groups
+            if len(rows)
         }
         width, text = (
             (0, False) if labels is None else (labels.values.shape[1], labels.kind == "text")
         )
         layout = Layout(x.shape[1], chunk.features.names, width, text)
-        return cls(layout, x.dtype == np.float64, fingerprint(chunk.hashes()), classes, summaries)
+        sums = fingerprint(chunk.hashes())
+        return cls(layout, x.dtype == np.float64, sums, objection, classes, summaries)
 
     def plus(self, other: "Survey") -> "Survey":
         pairs = zip(Layout._fields, self.layout, other.layout, strict=True)
@@ -65,6 +73,7 @@ class Survey(NamedTuple):
             self.layout,
             self.double or other.double,
             self.fingerprint + other.fingerprint,
+            self.objection or other.objection,
             classes,
             _merged(self.summaries, other.summaries, Summary.plus),
         )
@@ -72,15 +81,16 @@ class Survey(NamedTuple):
     def to_lists(self) -> list[Any]:
         """For JSON, whose keys could only be text."""
         classes = None if self.classes is None else list(self.classes.items())
-        return [*self[:3], classes, list(self.summaries.items())]
+        return [*self[:4], classes, list(self.summaries.items())]
 
     @classmethod
     def from_lists(cls, saved: list[Any]) -> "Survey":
-        (num_features, names, *labels), double, sums, classes, summaries = saved
+        (num_features, names, *labels), double, sums, objection, classes, summaries = saved
         return cls(
             Layout(num_features, names and tuple(names), *labels),
             double,
             np.array(sums),
+            objection,
             None if classes is None else dict(classes),
             {label: Summary.from_lists(summary) for label, summary in summaries},
         )

@@ -9,7 +9,8 @@ import numpy as np
 
 from keras_nntrf.backend.team import Team
 from keras_nntrf.data.features import Features, read_features
-from keras_nntrf.data.moments import Summary, row_chunks
+from keras_nntrf.data.moments import Summary
+from keras_nntrf.data.pieces import row_chunks
 from keras_nntrf.data.sources import read_source
 from keras_nntrf.data.targets import Targets, read_targets, require_variation
 from keras_nntrf.data.weights import read_weights

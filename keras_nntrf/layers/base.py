@@ -12,7 +12,7 @@ from keras_nntrf.backend import Ops, Tensor
 from keras_nntrf.backend.team import current_strategy, scope_of
 from keras_nntrf.data import columns
 from keras_nntrf.data.features import Features, read_features
-from keras_nntrf.data.moments import row_chunks
+from keras_nntrf.data.pieces import row_chunks
 from keras_nntrf.data.table import read_table
 from keras_nntrf.layers.schema import Learned, Schema
 
@@ -91,6 +91,7 @@ class FrozenLayer(keras.Layer):
         verbose = settings.verbosity(verbose)
         with scope_of(self._strategy):
             rows = self._read(x, y, task=self.task, **reading)
+            rows.team.require_same(self._settings())
             features = rows.head.features
             num_features = features.values.shape[1]
             if self._schema is not None and num_features != self._schema.num_features:

@@ -8,7 +8,7 @@ from keras_nntrf import settings
 from keras_nntrf.backend import Ops, Tensor
 from keras_nntrf.data.table import Table
 from keras_nntrf.layers.base import Weights
-from keras_nntrf.layers.predictor import RowPredictor
+from keras_nntrf.layers.predictor import RowPredictor, over_points
 from keras_nntrf.layers.schema import Learned
 
 
@@ -55,4 +55,4 @@ class KNNLayer(RowPredictor):
             votes = self._as_votes(ops, ops.take(weights["row_targets"], found, axis=0))
             return ops.sum(votes * mass, axis=1) / ops.sum(mass, axis=1)
 
-        return self._over_rows(ops, weights, x, vote)
+        return over_points("rows", ops, weights, x, vote)

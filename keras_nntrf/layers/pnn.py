@@ -13,7 +13,7 @@ from keras_nntrf.data.table import Table
 from keras_nntrf.data.weights import per_class
 from keras_nntrf.kernels import LeaveOneOut
 from keras_nntrf.layers.base import Weights
-from keras_nntrf.layers.predictor import RowPredictor
+from keras_nntrf.layers.predictor import RowPredictor, over_points
 from keras_nntrf.layers.schema import Learned
 
 _JUDGED_ROWS = 1000
@@ -106,7 +106,7 @@ class PNNLayer(RowPredictor):
             logits = log_mass - distances / (2 * weights["width"] ** 2)
             return backend.matmul(ops, ops.softmax(logits), votes)
 
-        return self._over_rows(ops, weights, x, average)
+        return over_points("rows", ops, weights, x, average)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -51,9 +51,7 @@ class RowPredictor(Predictor):
         # Centred even if not standardised, so that float32 resolves them.
         scaling = Scaling.centered(table, self.standardize)
         return {
-            **scaling.weights(self.variable_dtype),
-            "in_use": scaling.varies,
-            "rows": (scaling.apply(table.x) + scaling.excess(self.variable_dtype)) * scaling.varies,
+            **stored_points("rows", scaling.apply(table.x), scaling, self.variable_dtype),
             "row_targets": table.y.values,
             "row_weights": np.maximum(votes / votes.max(), np.finfo(np.float32).tiny),
         }
@@ -65,8 +63,18 @@ class RowPredictor(Predictor):
         classes = np.arange(self._known.num_outputs, dtype=self.variable_dtype)
         return ops.cast(ops.equal(targets[..., None], classes), self.variable_dtype)
 
-    def _over_rows(
-        self, ops: Ops, weights: Weights, x: Tensor, reduce: Callable[[Tensor], Tensor]
-    ) -> Tensor:
-        queries = standardized(ops, weights, x) * weights["in_use"]
-        return over_distances(ops, queries, weights["rows"], reduce)
+
+def stored_points(
+    name: str, points: np.ndarray, scaling: Scaling, dtype: str
+) -> dict[str, np.ndarray]:
+    """The weights that `over_points` needs, for points in the units of `scaling.apply`."""
+    shifted = (points + scaling.excess(dtype)) * scaling.varies
+    return {**scaling.weights(dtype), "in_use": scaling.varies, name: shifted}
+
+
+def over_points(
+    name: str, ops: Ops, weights: Weights, x: Tensor, reduce: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """`reduce` of the squared distances from raw rows to the stored points."""
+    queries = standardized(ops, weights, x) * weights["in_use"]
+    return over_distances(ops, queries, weights[name], reduce)

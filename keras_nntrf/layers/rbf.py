@@ -8,13 +8,12 @@ import scipy.spatial.distance
 
 from keras_nntrf import settings
 from keras_nntrf.backend import Ops, Tensor
-from keras_nntrf.data.scaling import Scaling, standardized
+from keras_nntrf.data.scaling import Scaling
 from keras_nntrf.data.table import Table
 from keras_nntrf.layers.base import Weights
 from keras_nntrf.layers.dense import dense
-from keras_nntrf.layers.predictor import Predictor
+from keras_nntrf.layers.predictor import Predictor, over_points, stored_points
 from keras_nntrf.layers.schema import Learned
-from keras_nntrf.neighbors import over_distances
 
 _MAX_DEFAULT_CENTERS = 200
 _NEIGHBORS = 3
@@ -47,8 +46,8 @@ class RBFLayer(Predictor):
 
     def __init__(
         self,
-        size: int | None = None,
         *,
+        size: int | None = None,
         ridge: float | str = "auto",
         standardize: bool = True,
         task: str = "auto",
@@ -84,9 +83,7 @@ class RBFLayer(Predictor):
         ridge = RidgeCV(_RIDGES if self.ridge == "auto" else [self.ridge])
         ridge.fit(bumps, table.y.matrix(), sample_weight=table.weights)
         weights = {
-            **scaling.weights(self.variable_dtype),
-            "in_use": scaling.varies,
-            "centers": (centers + scaling.excess(self.variable_dtype)) * scaling.varies,
+            **stored_points("centers", centers, scaling, self.variable_dtype),
             "widths": widths,
             "kernel": ridge.coef_.reshape(-1, size).T,
             "bias": np.atleast_1d(ridge.intercept_),
@@ -97,5 +94,4 @@ class RBFLayer(Predictor):
         def combine(distances: Tensor) -> Tensor:
             return dense(ops, weights, ops.exp(-distances / (2 * weights["widths"] ** 2)))
 
-        queries = standardized(ops, weights, x) * weights["in_use"]
-        return over_distances(ops, queries, weights["centers"], combine)
+        return over_points("centers", ops, weights, x, combine)

@@ -10,16 +10,14 @@ import keras
 from keras_nntrf.data.reading import read_rows
 from keras_nntrf.layers.base import FrozenLayer
 from keras_nntrf.training.backup import backing_up
-from keras_nntrf.training.mlp import check_callbacks, train_with_callbacks
+from keras_nntrf.training.callbacks import check_callbacks, train_with_callbacks
 from keras_nntrf.training.problem import Problem
 from keras_nntrf.training.restarts import (
     Recipe,
     Trained,
-    TrainingResult,
     resolve_decay,
-    result_from_json,
-    result_to_json,
 )
+from keras_nntrf.training.result import TrainingResult, result_from_json, result_to_json
 
 
 class TrainedLayer(FrozenLayer):
@@ -71,8 +69,8 @@ class TrainedLayer(FrozenLayer):
             verbose: 0 is silent, 1 or `"auto"` shows a progress bar, and 2 prints one line.
             callbacks: Keras callbacks. An iteration is their epoch, and their model holds the
                 best restart so far.
-            memory_budget: The most bytes of data to keep. Larger data is streamed, with one pass
-                for each evaluation. The default is 2 GiB.
+            memory_budget: The most bytes of data to keep. Larger data is streamed, or refused
+                by a layer that must hold its rows. The default is 2 GiB.
             backup_dir: A folder to save the training in as it goes. If it is killed, the same
                 call resumes it. The backup is deleted at the end.
         """

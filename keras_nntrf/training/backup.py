@@ -26,7 +26,7 @@ class Backup:
 
     def __init__(self, folder: Path | None = None, stem: str = "nntrf_backup") -> None:
         self._path = None if folder is None else folder / f"{stem}.npz"
-        self._header: dict[str, Any] = {"format": FORMAT}
+        self._header: dict[str, Any] = {"format": FORMAT, "settings": {}}
         self._parts: list[Backup] = []
         self._team: Team | None = None  # set once the file is known to be this training's
 
@@ -34,8 +34,10 @@ class Backup:
         """The backup of a further training in the same job."""
         if self._path is None:
             return self
-        self._parts.append(Backup(self._path.parent, f"{self._path.stem}_{name}"))
-        return self._parts[-1]
+        part = Backup(self._path.parent, f"{self._path.stem}_{name}")
+        part._header["settings"] = self._header["settings"]  # it goes on from this one's result
+        self._parts.append(part)
+        return part
 
     def _read(self) -> tuple[dict[str, Any], Snapshot] | None:
         if self._path is None or not self._path.exists():
@@ -69,7 +71,7 @@ class Backup:
             return
         path, rows = self._path, problem.rows
         data = rows.total(_fingerprint).tolist()
-        described = {**problem.describe(), **recipe}
+        described = {**self._header["settings"], **problem.describe(), **recipe}
         self._header |= json.loads(json.dumps({"settings": described, "data": data}))
 
         def load() -> Snapshot | None:

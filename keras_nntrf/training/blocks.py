@@ -9,7 +9,8 @@ from keras import ops
 
 from keras_nntrf import backend
 from keras_nntrf.backend import Tensor
-from keras_nntrf.data.moments import row_chunks
+from keras_nntrf.data.pieces import row_chunks
+from keras_nntrf.data.scaling import Scaling
 from keras_nntrf.data.table import Table
 from keras_nntrf.training.network import Network
 from keras_nntrf.training.problem import Problem
@@ -31,7 +32,7 @@ class Blocks(NamedTuple):
     used: Tensor
 
 
-def _rows_per_block(network: Network) -> int:
+def rows_per_block(network: Network) -> int:
     """Enough to pay for a block's fixed costs, few enough to stay in the processor's cache."""
     if backend.has_accelerator():
         return 8192
@@ -40,7 +41,7 @@ def _rows_per_block(network: Network) -> int:
 
 def reserve(network: Network, num_rows: int) -> int:
     """The number of blocks in the buffer for that many rows. Fewer rows can then share it."""
-    used = -(-num_rows // _rows_per_block(network))
+    used = -(-num_rows // rows_per_block(network))
     with _lock:
         fitting = [known for known in _capacities[network] if used <= known <= 2 * used + 8]
         capacity = min(fitting, default=used + used // 4 + 2)
@@ -48,28 +49,29 @@ def reserve(network: Network, num_rows: int) -> int:
     return capacity
 
 
-def to_blocks(problem: Problem, chunk: Table, room: int = 0) -> Blocks:
-    """Standardised rows of the problem, in a buffer that could also hold `room` rows."""
-    size = _rows_per_block(problem.frame)
-    used = -(-len(chunk.x) // size)
-    capacity = reserve(problem.frame, max(room, len(chunk.x)))
+def _laid_out(
+    values: np.ndarray, size: int, capacity: int, scaling: Scaling | None = None
+) -> Tensor:
+    """Rows as blocks. With a scaling they are the inputs, and get their column of ones."""
+    used, width = -(-len(values) // size), values.shape[1]
+    buffer = np.zeros((capacity, width + (scaling is not None), size), np.float32)
+    buffer[:used, width:] = 1
+    for blocks in row_chunks(used, width * size, _CELLS_IN_CACHE):
+        rows = values[blocks.start * size : blocks.stop * size]
+        rows = rows if scaling is None else scaling.apply(rows)
+        if len(rows) % size:
+            rows = np.pad(rows, [(0, -len(rows) % size), (0, 0)])
+        turned = rows.reshape(-1, size, width).transpose(0, 2, 1)
+        buffer[blocks.start : blocks.start + len(turned), :width] = turned
+    return ops.convert_to_tensor(buffer)
 
-    def laid_out(values: np.ndarray, standardize: bool = False) -> Tensor:
-        width = values.shape[1]
-        buffer = np.zeros((capacity, width + standardize, size), np.float32)
-        buffer[:used, width:] = 1
-        for blocks in row_chunks(used, width * size, _CELLS_IN_CACHE):
-            rows = values[blocks.start * size : blocks.stop * size]
-            rows = problem.scaling.apply(rows) if standardize else rows
-            if len(rows) % size:
-                rows = np.pad(rows, [(0, -len(rows) % size), (0, 0)])
-            turned = rows.reshape(-1, size, width).transpose(0, 2, 1)
-            buffer[blocks.start : blocks.start + len(turned), :width] = turned
-        return ops.convert_to_tensor(buffer)
 
+def to_blocks(problem: Problem, table: Table) -> Blocks:
+    """The problem's rows, standardised."""
+    size, capacity = rows_per_block(problem.frame), reserve(problem.frame, len(table.x))
     return Blocks(
-        laid_out(chunk.x, standardize=True),
-        laid_out(problem.outputs_for(chunk)),
-        laid_out(chunk.weights[:, None]),
-        ops.convert_to_tensor(np.int32(used)),
+        _laid_out(table.x, size, capacity, problem.scaling),
+        _laid_out(problem.outputs_for(table), size, capacity),
+        _laid_out(table.weights[:, None], size, capacity),
+        ops.convert_to_tensor(np.int32(-(-len(table.x) // size))),
     )

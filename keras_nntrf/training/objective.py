@@ -90,10 +90,10 @@ def _sums(network: Network, blocks: Blocks, parameters: Tensor) -> tuple[Tensor,
     return losses[..., 0, :], gradient
 
 
-def data_terms(network: Network, blocks: Blocks, parameters: Tensor) -> tuple[Tensor, Tensor]:
-    """The part of the loss and its gradient that adds up over chunks of rows."""
+def data_terms(network: Network, blocks: Blocks, parameters: Tensor) -> Tensor:
+    """The loss followed by its gradient, without decay: what adds up over chunks of rows."""
     losses, gradient = _sums(network, blocks, parameters)
-    return ops.sum(losses, axis=-1), gradient
+    return ops.concatenate([ops.sum(losses, axis=-1, keepdims=True), gradient], axis=-1)
 
 
 def loss_and_gradient(

@@ -80,7 +80,7 @@ class Projection:
         network = Network((inputs, axes.shape[1], *rest), problem.network.loss, linear=(0,))
         narrowed = dataclasses.replace(problem, network=network, frame_size=None)
         runs = start_runs(narrowed, [Run(network, self._decay, network.pack(layers))])
-        backup.resume(runs, narrowed, {"iterations": self._iterations, "decay": self._decay})
+        backup.resume(runs, narrowed, {})
         for _ in strides(runs, self._iterations, backup):
             pass
         (first, first_bias), (second, second_bias), output = runs.layers(0)

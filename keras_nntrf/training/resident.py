@@ -1,15 +1,13 @@
 """Training runs on rows in memory, where the whole solver is one compiled program."""
 
 import concurrent.futures
-import functools
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from keras_nntrf.backend import Tensor
-from keras_nntrf.backend.programs import compile_function, num_cores
+from keras_nntrf.backend.programs import compiled_per_shape, num_cores
 from keras_nntrf.training import lbfgs, objective
 from keras_nntrf.training.blocks import Blocks
 from keras_nntrf.training.network import Network
@@ -18,13 +16,9 @@ from keras_nntrf.training.runs import Run, Runs, stack_size
 
 _WORK_PER_CALL = 10**10  # rows x parameters x iterations: about a second, so Ctrl-C is heard
 
-_lock = threading.Lock()  # or folds that start together would each compile the same program
 
-
-@functools.lru_cache(maxsize=32)
+@compiled_per_shape
 def _program(network: Network, members: int, capacity: int) -> Callable[..., Any]:
-    """One compiled program per shape, so that the least recently used can be freed."""
-
     def advance(
         state: lbfgs.State, blocks: Blocks, mask: Tensor, decay: Tensor, until: Tensor, tiny: Tensor
     ) -> tuple[lbfgs.State, Tensor]:
@@ -35,7 +29,7 @@ def _program(network: Network, members: int, capacity: int) -> Callable[..., Any
             tiny,
         )
 
-    return compile_function(advance)
+    return advance
 
 
 class ResidentRuns(Runs):
@@ -46,8 +40,7 @@ class ResidentRuns(Runs):
         self._blocks = blocks
         work = problem.rows.summary.num_rows * problem.frame.num_parameters * len(runs)
         self.stride = int(np.clip(_WORK_PER_CALL // work, 1, lbfgs.MAX_ADVANCE - 1))
-        with _lock:
-            self._advance = _program(problem.frame, self._stack, blocks.x.shape[0])
+        self._advance = _program(problem.frame, self._stack, blocks.x.shape[0])
 
     def advance(self, until: int, ahead: int | None = None) -> None:
         while self.iteration < until and not self.finished:

@@ -13,57 +13,11 @@ from keras_nntrf.training.backup import Backup
 from keras_nntrf.training.network import Dense
 from keras_nntrf.training.problem import Problem
 from keras_nntrf.training.progress import start_runs, strides
+from keras_nntrf.training.result import TrainingResult
 from keras_nntrf.training.runs import restarts_of
 
 # Gets the iteration, the lowest loss and that restart's weights. Returns True to stop.
 Observer = Callable[[int, float, list[Dense]], bool]
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class TrainingResult:
-    """What happened in each restart of a training.
-
-    Attributes:
-        losses: The final loss of each restart, decay included. Infinite if it diverged.
-        best_restart: The index of the restart that was kept.
-        classes: The labels in the order of the network's outputs. None for regression.
-        decay: The weight decay that was used.
-        loss_curves: For each restart, its loss after each iteration.
-        iterations: For each restart, the number of iterations it ran.
-        stop_reasons: For each restart, `"iterations"` (it ran them all), `"negligible_loss"`,
-            `"converged"`, `"callback"` or `"diverged"`.
-    """
-
-    losses: np.ndarray
-    best_restart: int
-    classes: np.ndarray | None
-    decay: float
-    loss_curves: tuple[np.ndarray, ...] = dataclasses.field(repr=False)
-    iterations: tuple[int, ...]
-    stop_reasons: tuple[str, ...]
-
-
-def result_to_json(result: TrainingResult) -> dict[str, Any]:
-    return {
-        "losses": [loss if np.isfinite(loss) else None for loss in result.losses.tolist()],
-        "classes": None if result.classes is None else result.classes.tolist(),
-        "decay": result.decay,
-        "loss_curves": [curve.tolist() for curve in result.loss_curves],
-        "stop_reasons": list(result.stop_reasons),
-    }
-
-
-def result_from_json(saved: dict[str, Any]) -> TrainingResult:
-    losses = np.array([np.inf if loss is None else loss for loss in saved["losses"]])
-    return TrainingResult(
-        losses=losses,
-        best_restart=int(losses.argmin()),
-        classes=None if saved["classes"] is None else np.array(saved["classes"]),
-        decay=saved["decay"],
-        loss_curves=tuple(map(np.array, saved["loss_curves"])),
-        iterations=tuple(map(len, saved["loss_curves"])),
-        stop_reasons=tuple(saved["stop_reasons"]),
-    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,21 +66,12 @@ def ranked(losses: np.ndarray) -> list[int]:
     return [i for i in np.argsort(losses, kind="stable").tolist() if np.isfinite(losses[i])]
 
 
-def _agreed_seed(problem: Problem, recipe: Recipe, backup: Backup) -> int:
-    """The first worker's seed, once it is clear that all workers mean the same training."""
-    mine = {**problem.describe(), **vars(recipe), "backup_dir": backup.is_kept}
-    replies = problem.rows.team.gather(lambda: (mine, settings.draw_seed(recipe.seed)))
-    first, seed = replies[0]
-    if differing := [name for name in first if any(r[name] != first[name] for r, _ in replies)]:
-        raise ValueError(f"All workers need the same settings, but {', '.join(differing)} differ.")
-    return int(seed)
-
-
 def train(
     problem: Problem, recipe: Recipe, verbose: int, backup: Backup, observer: Observer | None = None
 ) -> Trained:
-    decay, seed = resolve_decay(recipe.decay), _agreed_seed(problem, recipe, backup)
-    summary = problem.rows.summary
+    team, summary = problem.rows.team, problem.rows.summary
+    team.require_same({**problem.describe(), **vars(recipe), "backup_dir": backup.is_kept})
+    decay, seed = resolve_decay(recipe.decay), team.first(lambda: settings.draw_seed(recipe.seed))
     if decay > 0 and (weight := summary.weight / summary.num_rows) < 0.02:
         warnings.warn(
             f"The rows' mean weight is {weight:.2g}. Weights count as repeated rows, so `decay` "

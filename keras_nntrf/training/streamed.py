@@ -1,80 +1,27 @@
 """Training runs whose loss and gradient are summed over chunks, devices and workers."""
 
-import functools
-import threading
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from keras_nntrf.backend import Tensor
-from keras_nntrf.backend.programs import compile_function
-from keras_nntrf.backend.team import on_device
-from keras_nntrf.data.chunks import side_by_side
+from keras_nntrf.backend.programs import compiled_per_shape
 from keras_nntrf.data.stream import Stream
-from keras_nntrf.data.table import Table
-from keras_nntrf.training import lbfgs, objective
-from keras_nntrf.training.blocks import Blocks, to_blocks
-from keras_nntrf.training.network import Network
+from keras_nntrf.training import lbfgs
+from keras_nntrf.training.passes import Passes
 from keras_nntrf.training.problem import Problem
-from keras_nntrf.training.runs import Run, Runs, stack_size
-
-_lock = threading.Lock()  # or the first chunks would each compile the same program
+from keras_nntrf.training.runs import Run, Runs
 
 
-@functools.lru_cache(maxsize=32)
-def _kernel(network: Network, members: int, capacity: int) -> Callable[..., Any]:
-    return compile_function(functools.partial(objective.data_terms, network))
-
-
-@functools.lru_cache(maxsize=32)
+@compiled_per_shape
 def _solver(num_parameters: int, members: int) -> Callable[..., Any]:
     def step(state: lbfgs.State, *values: Tensor) -> tuple[lbfgs.State, Tensor]:
         state = lbfgs.tell(state, *values)
         return state, lbfgs.ask(state)
 
-    return compile_function(step)
-
-
-class _Passes:
-    """This worker's part of the runs' losses and gradients, without decay."""
-
-    def __init__(self, problem: Problem, stream: Stream, num_runs: int) -> None:
-        self._problem, self._stream = problem, stream
-        self._stack = stack_size(problem.frame, num_runs)
-        self._held: list[tuple[str | None, Blocks]] | None = None
-
-    def _placed(self, index: int, chunk: Table) -> tuple[str | None, Blocks]:
-        devices = self._stream.team.devices
-        with on_device(device := devices[index % len(devices)]):
-            return device, to_blocks(self._problem, chunk, self._stream.chunk_rows)
-
-    def _each_chunk(self, function: Callable[..., np.ndarray]) -> Iterator[np.ndarray]:
-        stream = self._stream
-        if not stream.shard.fits:
-            return stream.map(lambda index, chunk: function(*self._placed(index, chunk)))
-        if self._held is None:
-            self._held = list(stream.map(self._placed))
-        return side_by_side(lambda _, held: function(*held), self._held, len(stream.team.devices))
-
-    def at(self, points: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-        """One pass. Each run's row has its loss, then its gradient; zeros if it is not wanted."""
-        stack, shape = self._stack, (len(points), 1 + points.shape[1])
-        # Always in the same stacks, so that a run's rounding does not depend on the others.
-        groups = np.resize(np.arange(len(points)), (-(-len(points) // stack), stack))
-        groups = groups[wanted[groups].any(axis=1)]
-
-        def on_chunk(device: str | None, blocks: Blocks) -> np.ndarray:
-            with _lock:
-                kernel = _kernel(self._problem.frame, stack, blocks.x.shape[0])
-            part = np.zeros(shape)
-            with on_device(device):
-                for group in groups[:, 0] if stack == 1 else groups:
-                    part[group, 0], part[group, 1:] = kernel(blocks, points[group])
-            return part
-
-        return sum(self._each_chunk(on_chunk), np.zeros(shape)) * wanted[:, None]
+    return step
 
 
 class StreamedRuns(Runs):
@@ -82,7 +29,7 @@ class StreamedRuns(Runs):
 
     def __init__(self, problem: Problem, stream: Stream, runs: Sequence[Run]) -> None:
         super().__init__(problem, runs, stack=len(runs))
-        self._team, self._passes = stream.team, _Passes(problem, stream, len(runs))
+        self._team, self._passes = stream.team, Passes(problem, stream, len(runs))
         self._step = _solver(problem.frame.num_parameters, len(runs))
         self._asked: np.ndarray | None = None
         self._following = False

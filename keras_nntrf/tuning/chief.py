@@ -26,7 +26,7 @@ class Chief(keras_tuner.Oracle):
         self._ledger, self._journal = ledger, journal
         self._lock = threading.Lock()
         self._open: dict[str, Trial] = {}  # proposed, and not ended
-        self._exhausted = False
+        self._exhausted = self._released = False
         self._owners: dict[object, str] = {}
         self._heard: dict[str, float] = {}
         self._left: set[str] = set()
@@ -36,6 +36,8 @@ class Chief(keras_tuner.Oracle):
     @contextlib.contextmanager
     def _answering(self, worker: str) -> Iterator[None]:
         with self._lock:
+            if self._released and worker not in self._heard:
+                self._left.add(worker)
             if worker not in self._left:
                 self._heard[worker] = time.monotonic()
                 self._deadline = time.monotonic() + messages.PATIENCE_SECONDS
@@ -52,12 +54,13 @@ class Chief(keras_tuner.Oracle):
             self._open[trial.trial_id] = trial
 
     def _next_for(self, worker: str) -> Trial | None:
-        deadline = time.monotonic() + 1  # a Bayesian oracle is slow, and others are waiting
         while True:
             for trial in self._open.values():
                 if self._owners.setdefault(setting_of(trial).family, worker) == worker:
                     return trial
-            if self._exhausted or time.monotonic() > deadline:
+            # An oracle that learns from scores must not be asked far ahead of them.
+            far_ahead = self._ledger.learns and len(self._open) >= 2 * len(self._heard)
+            if self._exhausted or far_ahead:
                 return None
             self._propose()
 
@@ -76,7 +79,7 @@ class Chief(keras_tuner.Oracle):
                 return messages.wrap({"error": repr(self._failure)}, TrialStatus.STOPPED)
             if trial := self._next_for(tuner_id):
                 return messages.wrap({"trial": trial.trial_id})
-            if not self._done:
+            if not self._released:
                 return messages.wrap({})
             self._left.add(tuner_id)
             self._heard.pop(tuner_id, None)
@@ -91,7 +94,7 @@ class Chief(keras_tuner.Oracle):
                 self._ledger.accept(message["record"])
                 del self._open[message["record"]["trial"]]
 
-    def _is_over(self) -> bool:
+    def _look_around(self) -> None:
         now = time.monotonic()
         self._heard = {w: t for w, t in self._heard.items() if now - t < messages.SILENCE_SECONDS}
         self._owners = {family: w for family, w in self._owners.items() if w in self._heard}
@@ -104,10 +107,17 @@ class Chief(keras_tuner.Oracle):
                 "No worker is answering. Restart the chief and the workers: with a `directory`, "
                 "no completed trial is lost."
             )
-        return self._done and not self._heard
 
-    def serve(self, run_server: Callable[[], None]) -> None:
-        """Return once every trial has ended and every living worker has the results."""
+    def _wait_until(self, condition: Callable[[], bool]) -> None:
+        while True:
+            with self._lock:
+                self._look_around()
+                if condition():
+                    return
+            time.sleep(0.05)
+
+    def serve(self, run_server: Callable[[], None], finish: Callable[[], None]) -> None:
+        """Hand out the trials, call `finish`, and then give every living worker the results."""
 
         def run() -> None:
             try:
@@ -115,18 +125,20 @@ class Chief(keras_tuner.Oracle):
             except Exception as error:
                 self._failure = error
 
+        self._look_around()
+        if self._done:
+            return finish()
         # In a thread, since KerasTuner's server waits forever if its workers die.
         server = threading.Thread(target=run, daemon=True)
-        if self._is_over():
-            return
         server.start()
         try:
-            while True:
-                time.sleep(0.05)
-                with self._lock:
-                    if self._is_over():
-                        break
+            self._wait_until(lambda: self._done)
+            finish()
+            self._released = True
+            self._wait_until(lambda: not self._heard)
         except BaseException as error:
             self._failure = error
             raise
-        server.join(messages.HEARTBEAT_SECONDS)
+        finally:
+            if self._heard or self._released:  # a worker's next call, or its last, stops the server
+                server.join(messages.HEARTBEAT_SECONDS)

@@ -16,7 +16,7 @@ from keras_nntrf.layers.table_encoder import TableEncoder
 from keras_nntrf.pipeline import assemble
 from keras_nntrf.training.backup import Backup
 from keras_nntrf.tuning.objective import Protocol
-from keras_nntrf.tuning.space import Setting, Space
+from keras_nntrf.tuning.space import Setting, Space, knn_objective
 from keras_nntrf.tuning.study import Study
 from keras_nntrf.tuning.trial_model import TrialModel
 
@@ -94,7 +94,7 @@ class NNTrfHyperModel(keras_tuner.HyperModel):
     @property
     def objective(self) -> keras_tuner.Objective:
         """`"knn_score"`, maximised."""
-        return keras_tuner.Objective("knn_score", "max")
+        return knn_objective()
 
     def _describe(self) -> dict[str, Any]:
         """The settings as JSON. Folds that are not a number are known by the data's digest."""

@@ -11,6 +11,7 @@ import keras
 from keras_nntrf.files import replacing
 
 FORMAT = 1
+_TRIALS, _WINNER = "nntrf_trials.jsonl", "nntrf_best.keras"
 
 Record = dict[str, Any]
 
@@ -28,7 +29,7 @@ class Journal:
     def read(self) -> None:
         if self._folder is None:
             return
-        path, records = self._folder / "nntrf_trials.jsonl", []
+        path, records = self._folder / _TRIALS, []
         for line in path.read_bytes().splitlines() if path.exists() else ():
             try:
                 records.append(json.loads(line))
@@ -49,7 +50,7 @@ class Journal:
         trials, winner = (self.trials, self._winner) if keep else ({}, None)
         if self._folder is not None:
             records = [header, *trials.values(), *[{"winner": winner}] * (winner is not None)]
-            with replacing(self._folder / "nntrf_trials.jsonl") as path:
+            with replacing(self._folder / _TRIALS) as path:
                 path.write_text("".join(json.dumps(record) + "\n" for record in records))
         self.header, self.trials, self._winner = header, trials, winner
 
@@ -60,7 +61,7 @@ class Journal:
 
     def _append(self, record: Record) -> None:
         if self._folder is not None:
-            with (self._folder / "nntrf_trials.jsonl").open("a") as file:
+            with (self._folder / _TRIALS).open("a") as file:
                 file.write(json.dumps(record) + "\n")
 
     def add_trial(self, record: Record) -> None:
@@ -71,7 +72,7 @@ class Journal:
         if self._folder is None:
             self._model = model
         else:
-            with replacing(self._folder / "nntrf_best.keras") as path:
+            with replacing(self._folder / _WINNER) as path:
                 model.save(path)
         self._append({"winner": trial_id})
         self._winner = trial_id
@@ -82,5 +83,5 @@ class Journal:
             return None
         if self._folder is None:
             return copy.deepcopy(self._model)
-        path = self._folder / "nntrf_best.keras"
+        path = self._folder / _WINNER
         return keras.saving.load_model(path) if zipfile.is_zipfile(path) else None

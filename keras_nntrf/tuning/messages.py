@@ -9,7 +9,7 @@ from keras_tuner.engine.trial import Trial, TrialStatus
 
 HEARTBEAT_SECONDS = 2.0
 SILENCE_SECONDS = 30.0  # after which a worker's trials go to the others
-PATIENCE_SECONDS = 60.0  # after which one side gives up on the other
+PATIENCE_SECONDS = 120.0  # after which one side gives up on the other
 FIRST_WORKER_SECONDS = 600.0
 
 

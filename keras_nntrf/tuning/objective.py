@@ -10,7 +10,7 @@ import numpy as np
 import scipy.special
 
 from keras_nntrf import folds, neighbors
-from keras_nntrf.data.moments import row_chunks
+from keras_nntrf.data.pieces import row_chunks
 from keras_nntrf.data.samples import Samples
 from keras_nntrf.data.scaling import Scaling
 from keras_nntrf.data.table import read_table

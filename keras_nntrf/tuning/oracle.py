@@ -10,7 +10,7 @@ from keras_tuner.engine.trial import Trial, TrialStatus
 
 from keras_nntrf.tuning.journal import Journal, Record
 from keras_nntrf.tuning.proposals import Advice, GridWalk, Proposer, setting_of
-from keras_nntrf.tuning.space import Setting, Space
+from keras_nntrf.tuning.space import Setting, Space, knn_objective
 
 
 class JournalOracle(keras_tuner.Oracle):
@@ -25,14 +25,16 @@ class JournalOracle(keras_tuner.Oracle):
     ) -> None:
         self._space, self._grid = space, space.grid()
         self._journal, self._advisor = journal, advisor
+        self.learns = not isinstance(advisor, keras_tuner.oracles.RandomSearchOracle | None)
         super().__init__(
-            keras_tuner.Objective("knn_score", "max"),
+            knn_objective(),
             max_trials=min(limit or len(self._grid), len(self._grid)),
             seed=1,
         )
         space.declare(self.hyperparameters)
         self.on_trial_end: Callable[[Record], None] = lambda record: None
         self._proposer: Proposer = GridWalk(self._grid, self.max_trials)
+        self._limit = self.max_trials
         self.reload()
 
     def _trial(self, trial_id: str, setting: Setting) -> Trial:
@@ -55,15 +57,16 @@ class JournalOracle(keras_tuner.Oracle):
         self.trials = {
             key: t for key, t in self.trials.items() if t.status == TrialStatus.COMPLETED
         }
-        if proposer is not None:
-            self._proposer = proposer
+        self._limit = self.max_trials
+        if proposer is not None:  # the chief, whose limit counts
+            self._proposer, self._limit = proposer, len(self._grid)
         elif self._advisor is None:
             self._proposer = GridWalk(self._grid, self.max_trials)
         else:
             self._proposer = Advice(self._advisor, self.hyperparameters, self._grid)
 
     def next_trial(self) -> Trial | None:
-        if len(self.trials) >= self.max_trials:
+        if len(self.trials) >= self._limit:
             return None
         tried = {self._grid[int(key)]: trial for key, trial in self.trials.items()}
         if (proposal := self._proposer.propose(tried)) is None:

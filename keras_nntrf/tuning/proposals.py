@@ -8,7 +8,7 @@ import keras_tuner
 import numpy as np
 from keras_tuner.engine.trial import Trial
 
-from keras_nntrf.tuning.space import Setting
+from keras_nntrf.tuning.space import Setting, knn_objective
 
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 
@@ -44,7 +44,7 @@ class Advice:
     ) -> None:
         self._oracle, self._grid = copy.deepcopy(oracle), grid
         self._oracle.hyperparameters = space
-        self._oracle.objective = keras_tuner.Objective("knn_score", "max")
+        self._oracle.objective = knn_objective()
         self._asked = 0
 
     def propose(self, tried: Mapping[Setting, Trial]) -> Setting | None:

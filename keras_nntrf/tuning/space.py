@@ -14,6 +14,10 @@ from keras_nntrf.training.restarts import resolve_decay
 _SHARED_SIZE = 16
 
 
+def knn_objective() -> keras_tuner.Objective:
+    return keras_tuner.Objective("knn_score", "max")
+
+
 class Setting(NamedTuple):
     """One trial."""
 

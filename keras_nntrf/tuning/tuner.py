@@ -158,7 +158,7 @@ class NNTrfTuner(keras_tuner.Tuner):
         )
         if messages.role() == "worker":
             self._work_for_chief(read)
-            self._report_failures()
+            self._warn_of_failures()
             return
         if not self._overwrite or self._journal.header is not None:
             self.reload()
@@ -166,10 +166,12 @@ class NNTrfTuner(keras_tuner.Tuner):
         resumed = self._begin(study)
         try:
             self._show_progress(verbose)
-            self._run_trials()
-            self._report_failures()
-            best = self._best_trials(1)[0]
-            self._journal.save_winner(best.trial_id, self.load_model(best))
+            if messages.role() == "chief":
+                self.oracle = chief = Chief(self._ledger, self._journal)
+                chief.serve(super().search, self._save_winner)
+            else:
+                super().search()
+                self._save_winner()
         except BaseException:
             if self._folder is None and earlier[1] is not None and not resumed:
                 vars(self._journal).update(earlier[0])
@@ -177,17 +179,9 @@ class NNTrfTuner(keras_tuner.Tuner):
                 self._ledger.reload()
             raise
         finally:
-            study.release()
-
-    def _run_trials(self) -> None:
-        if messages.role() != "chief":
-            super().search()
-            return
-        self.oracle = chief = Chief(self._ledger, self._journal)
-        try:
-            chief.serve(super().search)
-        finally:
             self.oracle = self._ledger
+            study.release()
+        self._warn_of_failures()
 
     def _work_for_chief(self, read: Callable[[], Study]) -> None:
         grid = self.hypermodel.space.grid()
@@ -202,7 +196,7 @@ class NNTrfTuner(keras_tuner.Tuner):
             self._ledger.restart(worker)
             self._ledger.on_trial_end = worker.report
             try:
-                self._run_trials()
+                super().search()
                 self._journal.mirror(header, worker.all_records())
             finally:
                 study.release()
@@ -257,13 +251,18 @@ class NNTrfTuner(keras_tuner.Tuner):
             self._failure = error
             return {"knn_score": math.nan}
 
-    def _report_failures(self) -> None:
-        failed = [t for t in self._ledger.trials.values() if t.status == TrialStatus.FAILED]
-        if not self._ledger.get_best_trials():
-            raise RuntimeError(
-                f"All {len(failed)} trials failed. {failed[0].message}"
-            ) from self._failure
-        if failed:
+    def _failed_trials(self) -> list[Trial]:
+        return [t for t in self._ledger.trials.values() if t.status == TrialStatus.FAILED]
+
+    def _save_winner(self) -> None:
+        if not (best := self._ledger.get_best_trials()):
+            failed = self._failed_trials()
+            message = f"All {len(failed)} trials failed. {failed[0].message}"
+            raise RuntimeError(message) from self._failure
+        self._journal.save_winner(best[0].trial_id, self.load_model(best[0]))
+
+    def _warn_of_failures(self) -> None:
+        if failed := self._failed_trials():
             warnings.warn(
                 f"{len(failed)} of {len(self._ledger.trials)} trials failed; see `results()`. "
                 f"{failed[0].message}",
@@ -311,18 +310,18 @@ class NNTrfTuner(keras_tuner.Tuner):
         layer = next(step for step in steps if isinstance(step, NNTrfLayer))
         if x is None:
             return layer
-        x, y, weights = read_source(x, y, None, steps=None)
-        layer = layer._fresh()
-        encoded = steps[0]._forward(x) if isinstance(steps[0], TableEncoder) else x
+        layer, weights = layer._fresh(), None
+        if isinstance(steps[0], TableEncoder):
+            x, y, weights = read_source(x, y, None, steps=None)
+            x = steps[0]._forward(x)
         by_class = (self._journal.header or {})["class_weight"]
         by_class = dict(by_class) if isinstance(by_class, list) else by_class
-        layer.adapt(encoded, y, sample_weight=weights, class_weight=by_class, verbose=0)
+        layer.adapt(x, y, sample_weight=weights, class_weight=by_class, verbose=0)
         return layer
 
     def results(self) -> pd.DataFrame:
         """A row per ended trial, best first: its setting, best `k`, score, and `std` over folds."""
-        trials = self._ledger.get_best_trials(len(self._ledger.trials))
-        trials += [t for t in self._ledger.trials.values() if t.status == TrialStatus.FAILED]
+        trials = self._ledger.get_best_trials(len(self._ledger.trials)) + self._failed_trials()
         rows = [
             {
                 "trial_id": trial.trial_id,

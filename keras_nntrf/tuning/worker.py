@@ -42,9 +42,8 @@ class Worker:
             if reply.done() and reply.exception() is None and reply.result() is not None:
                 return dict(reply.result())
             late = time.monotonic() > deadline
-            if journal := self._finished(late):
-                self._records = list(journal.trials.values())
-                return {"header": journal.header}
+            if on_disk := self._read_finished(late):
+                return on_disk
             if late:
                 raise ConnectionError(
                     f"The chief has not answered for {messages.PATIENCE_SECONDS:.0f} s: it has "
@@ -55,13 +54,20 @@ class Worker:
                 time.sleep(_PAUSE_SECONDS)
                 reply = _in_background(call)
 
+    def _read_finished(self, late: bool) -> dict[str, Any] | None:
+        if (journal := self._finished(late)) is None:
+            return None
+        self._records = list(journal.trials.values())
+        return {"header": journal.header}
+
     def _greet(self) -> dict[str, Any] | None:
         return messages.unwrap(self._client.get_trial(self._name)) or None
 
     @contextlib.contextmanager
     def joined(self) -> Iterator[Record]:
         """The header of the chief's search. The chief hears a heartbeat until the block ends."""
-        header, over = self._ask(self._greet)["header"], threading.Event()
+        # A chief skips a finished search, and may be serving its script's next one by now.
+        reply, over = self._read_finished(False) or self._ask(self._greet), threading.Event()
 
         def beat() -> None:
             while not over.wait(messages.HEARTBEAT_SECONDS) and self._records is None:
@@ -70,7 +76,7 @@ class Worker:
 
         _in_background(beat)
         try:
-            yield header
+            yield reply["header"]
         finally:
             over.set()
 

@@ -12,21 +12,21 @@ from helpers import adapted, close, make_table, same_training  # noqa: E402
 from test_strategies import X, Y, layer  # noqa: E402
 
 import keras_nntrf as nntrf  # noqa: E402
-from keras_nntrf.training import streamed  # noqa: E402
+from keras_nntrf.training import passes  # noqa: E402
 
-used, kernel = set(), streamed._kernel
+used, kernel = set(), passes._kernel
 
 
 def spy(*shape):
-    def run(blocks, points):
-        loss, gradient = kernel(*shape)(blocks, points)
-        used.add((loss.device[-5:], int(np.sum(blocks.weights))))
-        return loss, gradient
+    def run(raw, *arguments):
+        totals = kernel(*shape)(raw, *arguments)
+        used.add((totals.device[-5:], int(np.sum(raw.weights[:60]))))
+        return totals
 
     return run
 
 
-streamed._kernel = spy
+passes._kernel = spy
 order = np.argsort(Y)[1:]  # an odd number of rows, and each half lacks a class
 x, y = X[order], Y[order]
 expected = adapted(layer(), x, y)

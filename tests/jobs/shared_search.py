@@ -25,8 +25,9 @@ def search(name, hypermodel, dies_at=None, stalls_at=None, **keywords):
 
     class Logged(nntrf.NNTrfTuner):
         def run_trial(self, trial):
+            # Both take part, which a Bayesian oracle's few open trials do not allow for sure.
             (folder / f"{name}-{stage}-{me}.ready").touch()
-            while len(list(folder.glob(f"{name}-{stage}-*.ready"))) < 2:  # both take part
+            while name != "bayesian" and len(list(folder.glob(f"{name}-{stage}-*.ready"))) < 2:
                 time.sleep(0.05)
             if len(ran) == dies_at:
                 os.kill(os.getpid(), signal.SIGKILL)
@@ -51,4 +52,6 @@ else:
     unseeded = space(seed=None, decay=[0.1, "auto"])
     oracle = keras_tuner.oracles.RandomSearchOracle(unseeded.objective, 12, seed=3)
     search("random", unseeded, oracle=oracle)
+    oracle = keras_tuner.oracles.BayesianOptimizationOracle(unseeded.objective, 7, 3, seed=3)
+    search("bayesian", unseeded, oracle=oracle)
     search("takeover", space(), dies_at=1 if me == "tuner0" else None)
