@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -77,7 +78,7 @@ def cached(folder: Path) -> None:
 
 
 def mapping(folder: Path) -> None:
-    x, y = make_rows(MILLION // 2, 0)
+    x, y = make_rows(MILLION // 4, 0)
     layer = nntrf.NNTrfLayer(10, seed=0)
     layer.adapt(x[:2000], y[:2000], verbose=0)
     kernel = tf.constant(layer.kernel.numpy())
@@ -85,10 +86,9 @@ def mapping(folder: Path) -> None:
     rows = []
     for name, source in {"slices": batches, "cached batches": batches.cache()}.items():
         pipelines = source.map(lambda x, y: (x @ kernel, y)), source.map(layer)
-        times = [[timed(lambda p=p: sum(1 for _ in p)) for p in pipelines] for _ in range(22)][1:]
-        bare, ours = np.median(times, axis=0)
-        ratio = statistics.median(b / a for a, b in times)
-        rows.append({"source": name, "product (s)": bare, "layer (s)": ours, "ratio": ratio})
+        times = [[timed(lambda p=p: sum(1 for _ in p)) for p in pipelines] for _ in range(61)][1:]
+        bare, ours = np.mean(times, axis=0)
+        rows.append({"source": name, "product (s)": bare, "layer (s)": ours, "ratio": ours / bare})
     show(rows)
 
 
@@ -137,12 +137,22 @@ def cluster_job() -> dict:
     return first_result(*(start("fit", i, TF_CONFIG=json.dumps(t)) for i, t in enumerate(tasks)))
 
 
+def one_against_two(one: Callable[[], dict], two: Callable[[], dict]) -> None:
+    """Three times in turn, since a virtual machine's cores vary in speed."""
+    rows = []
+    for _ in range(3):
+        alone, shared = one()["seconds"], two()
+        rows.append({"one worker (s)": alone, "speed": alone / shared["seconds"], **shared})
+    show(rows)
+
+
 def shared_fit(folder: Path) -> None:
-    one = first_result(start("fit", 0))
     # TensorFlow's workers listen on every interface, so they get a network with only loopback.
     command = ["unshare", "-rn", sys.executable, __file__, "--job", "cluster"]
-    two = first_result(subprocess.Popen(command, stdout=subprocess.PIPE))
-    show([{"workers": 1, **one}, {"workers": 2, **two, "speed": one["seconds"] / two["seconds"]}])
+    one_against_two(
+        lambda: first_result(start("fit", 0)),
+        lambda: first_result(subprocess.Popen(command, stdout=subprocess.PIPE)),
+    )
 
 
 def search_job(folder: str, processes: str) -> dict:
@@ -156,15 +166,19 @@ def search_job(folder: str, processes: str) -> dict:
 
 
 def shared_search(folder: Path) -> None:
-    one = first_result(start("search", 0, tempfile.mkdtemp(dir=folder), 1))
+    def search(cores: dict[str, int], **variables: str) -> dict:
+        meeting = tempfile.mkdtemp(dir=folder), len(cores)
+        named = ({"KERASTUNER_TUNER_ID": name, **variables} for name in cores)
+        pairs = zip(cores.values(), named, strict=True)
+        return first_result(*(start("search", core, *meeting, **given) for core, given in pairs))
+
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = str(server.getsockname()[1])
     chief = {"KERASTUNER_ORACLE_IP": "127.0.0.1", "KERASTUNER_ORACLE_PORT": port}
-    meeting, cores = tempfile.mkdtemp(dir=folder), {"chief": 0, "tuner0": 0, "tuner1": 1}
-    two = first_result(
-        *(start("search", c, meeting, 3, KERASTUNER_TUNER_ID=n, **chief) for n, c in cores.items())
+    one_against_two(
+        lambda: search({"tuner0": 0}),
+        lambda: search({"chief": 0, "tuner0": 0, "tuner1": 1}, **chief),
     )
-    show([{"workers": 1, **one}, {"workers": 2, **two, "speed": one["seconds"] / two["seconds"]}])
 
 
 PARTS = {"disk": disk, "cached": cached, "fit": shared_fit, "search": shared_search, "map": mapping}

@@ -16,6 +16,7 @@ def test_the_contract_holds_on_jax():
         "tests/test_contract.py",
         "tests/test_pipeline.py",
         "tests/test_from_model.py",
+        "tests/test_released.py::test_models",
         "tests/test_training.py::test_regression_predicts_in_the_targets_units",
         "tests/test_tuner.py::test_the_best_is_refitted_on_all_rows",
         "tests/test_table_encoder.py",

@@ -41,6 +41,8 @@ def ends(dataset: Any) -> bool | None:
     except tf.errors.OpError:  # not every source can be written as a graph
         return None
     graph = tf.compat.v1.GraphDef.FromString(serialized.numpy())
+    if not graph.node:  # its data is beyond the 2 GB that a graph can hold
+        return None
     nodes = {node.name: node for node in graph.node}
     node = next(node for node in nodes.values() if node.op == "_Retval")
     while re.match(_KEEPS_ENDLESS, (node := nodes[node.input[0].split(":")[0]]).op):

@@ -1,6 +1,7 @@
 """The chief's side of a distributed search."""
 
 import contextlib
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -27,7 +28,7 @@ class Chief(keras_tuner.Oracle):
         self._lock = threading.Lock()
         self._open: dict[str, Trial] = {}  # proposed, and not ended
         self._exhausted = self._released = False
-        self._owners: dict[object, str] = {}
+        self._owners: dict[tuple[int, float], str] = {}
         self._heard: dict[str, float] = {}
         self._left: set[str] = set()
         self._deadline = time.monotonic() + messages.FIRST_WORKER_SECONDS
@@ -54,15 +55,18 @@ class Chief(keras_tuner.Oracle):
             self._open[trial.trial_id] = trial
 
     def _next_for(self, worker: str) -> Trial | None:
-        while True:
-            for trial in self._open.values():
-                if self._owners.setdefault(setting_of(trial).family, worker) == worker:
-                    return trial
-            # An oracle that learns from scores must not be asked far ahead of them.
-            far_ahead = self._ledger.learns and len(self._open) >= 2 * len(self._heard)
-            if self._exhausted or far_ahead:
-                return None
+        # An oracle that learns from scores must not be asked far ahead of them.
+        ahead = 2 * len(self._heard) if self._ledger.learns else math.inf
+        while not self._exhausted and len(self._open) < ahead:
             self._propose()
+        families = {setting_of(trial).family: trial for trial in reversed(self._open.values())}
+        mine = [family for family in families if self._owners.get(family) == worker]
+        # The widest first, so that the workers end together.
+        family = max(mine or families.keys() - self._owners.keys(), default=None)
+        if family is None:
+            return None
+        self._owners[family] = worker
+        return families[family]
 
     @property
     def _done(self) -> bool:

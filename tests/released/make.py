@@ -1,0 +1,71 @@
+"""Saves a sample of every stored format in a folder named after the version. Never rerun it there.
+
+Run it from the tests' folder, as `python -m released.make`, when a release changes a format.
+"""
+
+import contextlib
+import pickle
+from pathlib import Path
+
+import keras
+import keras_tuner
+import numpy as np
+import pandas as pd
+from helpers import adapted, make_rows, make_table
+from test_contract import LAYERS
+
+import keras_nntrf as nntrf
+
+folder = Path(__file__).with_name(nntrf.__version__)
+folder.mkdir()
+x, y = make_rows(30)
+frame = pd.DataFrame(x, columns=["a", "año", "c/d", "e"])
+labels = np.array(["b", "ñ", "a"])[y]
+table, answers = make_table(30)
+table.to_json(folder / "table.json")
+expected = {"x": x, "labels": labels}
+
+
+def keep(name, model, inputs):
+    model.save(folder / f"{name}.keras")
+    expected[name] = np.asarray(model(inputs))
+
+
+for name, make in LAYERS.items():
+    keep(name, keras.Sequential([keras.Input((4,)), adapted(make(), frame, labels)]), x)
+for name, outputs, targets in [("two_classes", 2, y == 0), ("regression", 1, x[:, 0])]:
+    task = "regression" if outputs == 1 else "classification"
+    mlp = nntrf.build_mlp(4, outputs, size=2, task=task)
+    nntrf.fit_with_restarts(mlp, x, targets, iterations=10, seed=0, verbose=0)
+    keep(f"build_mlp_{name}", mlp, x)
+steps = [nntrf.TableEncoder(categorical=["区"]), LAYERS["nntrf"](), LAYERS["knn"]()]
+keep("table_pipeline", nntrf.adapt_pipeline(steps, table, answers, verbose=0), table)
+
+transformer = nntrf.NNTrfTransformer(2, iterations=10, random_state=0).fit(frame, labels)
+(folder / "transformer.pickle").write_bytes(pickle.dumps(transformer))
+expected["transformer"] = transformer.transform(frame)
+
+space = nntrf.NNTrfHyperModel(
+    size=[1, 2], iterations=10, decay=[0.1, "auto"], hidden_size=[None, 5]
+)
+tuner = nntrf.NNTrfTuner(space, max_trials=6, directory=folder, project_name="search")
+tuner.search(x, labels, class_weight={"ñ": 2}, verbose=0)
+tuner.results().to_csv(folder / "search_results.csv", index=False)
+expected["search"] = np.asarray(tuner.get_best_models()[0](x))
+
+hp = keras_tuner.HyperParameters()
+space.fit(hp, trial_model := space.build(hp), x, labels)
+keep("stock_trial", trial_model, x)
+
+
+def interrupt(epoch, logs):
+    if epoch == 4:
+        raise KeyboardInterrupt
+
+
+layer = nntrf.NNTrfLayer(2, iterations=8, restarts=2, seed=0)
+with contextlib.suppress(KeyboardInterrupt):
+    callbacks = [keras.callbacks.LambdaCallback(on_epoch_end=interrupt)]
+    adapted(layer, x, labels, callbacks=callbacks, backup_dir=folder / "backup")
+expected["backup"] = np.asarray(adapted(layer, x, labels)(x))
+np.savez_compressed(folder / "expected.npz", **expected)
