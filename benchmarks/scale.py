@@ -108,8 +108,8 @@ def loopback_bytes() -> int:
     return int(Path("/proc/net/dev").read_text().split("lo:")[1].split()[0])
 
 
-def fit_job() -> dict:
-    x, y = make_rows(2 * MILLION, 0)
+def fit_job(millions: str = "2") -> dict:
+    x, y = make_rows(int(millions) * MILLION, 0)
     if "TF_CONFIG" not in os.environ:
         return fit(x, y, iterations=50)
     strategy, spans = tf.distribute.MultiWorkerMirroredStrategy(), []
@@ -149,14 +149,19 @@ def one_against_two(one: Callable[[], dict], two: Callable[[], dict]) -> None:
 def shared_fit(folder: Path) -> None:
     # TensorFlow's workers listen on every interface, so they get a network with only loopback.
     command = ["unshare", "-rn", sys.executable, __file__, "--job", "cluster"]
-    one_against_two(
-        lambda: first_result(start("fit", 0)),
-        lambda: first_result(subprocess.Popen(command, stdout=subprocess.PIPE)),
-    )
+
+    def two() -> dict:
+        # Two plain fits of half the rows each show what the machine allows without any traffic.
+        halves = [start("fit", core, 1) for core in range(2)]
+        apart = max(first_result(half)["seconds"] for half in halves)
+        shared = first_result(subprocess.Popen(command, stdout=subprocess.PIPE))
+        return {"unconnected (s)": apart, **shared}
+
+    one_against_two(lambda: first_result(start("fit", 0)), two)
 
 
-def search_job(folder: str, processes: str) -> dict:
-    x, y = doughnut(30_000)
+def search_job(rows: str, folder: str, processes: str) -> dict:
+    x, y = doughnut(int(rows))
     tuner = nntrf.NNTrfTuner(nntrf.NNTrfHyperModel.from_paper())
     Path(folder, str(os.getpid())).touch()  # the clock starts once all have imported
     while len(os.listdir(folder)) < int(processes):
@@ -166,19 +171,21 @@ def search_job(folder: str, processes: str) -> dict:
 
 
 def shared_search(folder: Path) -> None:
-    def search(cores: dict[str, int], **variables: str) -> dict:
-        meeting = tempfile.mkdtemp(dir=folder), len(cores)
+    def search(rows: int, cores: dict[str, int], **variables: str) -> dict:
+        job = rows, tempfile.mkdtemp(dir=folder), len(cores)
         named = ({"KERASTUNER_TUNER_ID": name, **variables} for name in cores)
         pairs = zip(cores.values(), named, strict=True)
-        return first_result(*(start("search", core, *meeting, **given) for core, given in pairs))
+        return first_result(*(start("search", core, *job, **given) for core, given in pairs))
 
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = str(server.getsockname()[1])
     chief = {"KERASTUNER_ORACLE_IP": "127.0.0.1", "KERASTUNER_ORACLE_PORT": port}
-    one_against_two(
-        lambda: search({"tuner0": 0}),
-        lambda: search({"chief": 0, "tuner0": 0, "tuner1": 1}, **chief),
-    )
+    for rows in (30_000, 100_000):
+        print(f"{rows:,} rows", flush=True)
+        one_against_two(
+            lambda rows=rows: search(rows, {"tuner0": 0}),
+            lambda rows=rows: search(rows, {"chief": 0, "tuner0": 0, "tuner1": 1}, **chief),
+        )
 
 
 PARTS = {"disk": disk, "cached": cached, "fit": shared_fit, "search": shared_search, "map": mapping}
