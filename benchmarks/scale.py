@@ -108,8 +108,16 @@ def loopback_bytes() -> int:
     return int(Path("/proc/net/dev").read_text().split("lo:")[1].split()[0])
 
 
-def fit_job(millions: str = "2") -> dict:
-    x, y = make_rows(int(millions) * MILLION, 0)
+def chunked_job() -> dict:
+    """The workers' code in one process, which two logical devices bring about."""
+    cpu = tf.config.list_physical_devices("CPU")[0]
+    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+        return fit_job()
+
+
+def fit_job() -> dict:
+    x, y = make_rows(2 * MILLION, 0)
     if "TF_CONFIG" not in os.environ:
         return fit(x, y, iterations=50)
     strategy, spans = tf.distribute.MultiWorkerMirroredStrategy(), []
@@ -137,27 +145,23 @@ def cluster_job() -> dict:
     return first_result(*(start("fit", i, TF_CONFIG=json.dumps(t)) for i, t in enumerate(tasks)))
 
 
-def one_against_two(one: Callable[[], dict], two: Callable[[], dict]) -> None:
-    """Three times in turn, since a virtual machine's cores vary in speed."""
+def one_against_two(baselines: dict[str, Callable[[], dict]], two: Callable[[], dict]) -> None:
+    """Against the fastest baseline. Three times in turn, since a virtual machine's speed varies."""
     rows = []
     for _ in range(3):
-        alone, shared = one()["seconds"], two()
-        rows.append({"one worker (s)": alone, "speed": alone / shared["seconds"], **shared})
+        alone = {f"one, {name} (s)": one()["seconds"] for name, one in baselines.items()}
+        shared = two()
+        rows.append({**alone, "speed": min(alone.values()) / shared["seconds"], **shared})
     show(rows)
 
 
 def shared_fit(folder: Path) -> None:
     # TensorFlow's workers listen on every interface, so they get a network with only loopback.
     command = ["unshare", "-rn", sys.executable, __file__, "--job", "cluster"]
-
-    def two() -> dict:
-        # Two plain fits of half the rows each show what the machine allows without any traffic.
-        halves = [start("fit", core, 1) for core in range(2)]
-        apart = max(first_result(half)["seconds"] for half in halves)
-        shared = first_result(subprocess.Popen(command, stdout=subprocess.PIPE))
-        return {"unconnected (s)": apart, **shared}
-
-    one_against_two(lambda: first_result(start("fit", 0)), two)
+    one_against_two(
+        {job: lambda job=job: first_result(start(job, 0)) for job in ("fit", "chunked")},
+        lambda: first_result(subprocess.Popen(command, stdout=subprocess.PIPE)),
+    )
 
 
 def search_job(rows: str, folder: str, processes: str) -> dict:
@@ -183,13 +187,13 @@ def shared_search(folder: Path) -> None:
     for rows in (30_000, 100_000):
         print(f"{rows:,} rows", flush=True)
         one_against_two(
-            lambda rows=rows: search(rows, {"tuner0": 0}),
+            {"search": lambda rows=rows: search(rows, {"tuner0": 0})},
             lambda rows=rows: search(rows, {"chief": 0, "tuner0": 0, "tuner1": 1}, **chief),
         )
 
 
 PARTS = {"disk": disk, "cached": cached, "fit": shared_fit, "search": shared_search, "map": mapping}
-JOBS = {"fit": fit_job, "cluster": cluster_job, "search": search_job}
+JOBS = {"fit": fit_job, "chunked": chunked_job, "cluster": cluster_job, "search": search_job}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

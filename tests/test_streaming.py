@@ -122,7 +122,7 @@ def test_a_whole_fit_is_as_good_and_callbacks_see_each_iteration():
 
 
 def test_stacked_restarts_match_separate_ones(monkeypatch):
-    monkeypatch.setattr(passes_module, "stack_size", lambda network, members: 2)
+    monkeypatch.setattr(passes_module, "stack_size", lambda network, members, threaded: 2)
     same_training(adapted(layer(), X, Y, memory_budget=TINY), adapted(layer(), X, Y), X)
 
 

@@ -102,7 +102,7 @@ class Passes:
 
     def __init__(self, problem: Problem, stream: Stream, num_runs: int) -> None:
         self._problem, self._stream = problem, stream
-        stack = stack_size(problem.frame, num_runs)
+        stack = stack_size(problem.frame, num_runs, threaded=False)  # the chunks have the threads
         # Always the same stacks, so that a run's rounding does not depend on the others.
         self._stacks = np.resize(np.arange(num_runs), (-(-num_runs // stack), stack))
         self._held: list[tuple[str | None, RawChunk]] | None = None

@@ -32,12 +32,13 @@ def restarts_of(network: Network, decay: float, seed: int, count: int) -> list[R
     return [Run(network, decay, network.draw(seed, restart)) for restart in range(count)]
 
 
-def stack_size(network: Network, members: int) -> int:
+def stack_size(network: Network, members: int, threaded: bool = True) -> int:
     """How many runs share one program call.
 
     On a CPU a run per thread is fastest, until reading wide inputs once for all outweighs it.
+    Runs that are not `threaded` have nothing to gain from being apart.
     """
-    if network.widths[0] < _STACK_FROM_FEATURES and not backend.has_accelerator():
+    if threaded and network.widths[0] < _STACK_FROM_FEATURES and not backend.has_accelerator():
         return 1
     stacks = -(-members // _MAX_STACK)
     return -(-members // stacks)
