@@ -85,3 +85,66 @@ def test_the_backup_resumes(release):
     adapted(layer, expected["x"], expected["labels"], **keywords)
     assert history.epoch == [4, 5, 6, 7]
     close(layer(expected["x"]), expected["backup"], 5e-3)
+
+
+@pytest.fixture
+def unfinished(tmp_path):
+    """Pickles, and searches and backups that 0.1.0 left half done."""
+    return shutil.copytree(ROOT / "tests/released/0.1.0/unfinished", tmp_path / "copy")
+
+
+def unfinished_data(folder, name):
+    expected = saved(folder)
+    if name.startswith("table") or name == "pipeline":
+        return pd.read_json(folder / "table.json"), expected["answers"]
+    return expected["x"], expected["y"]
+
+
+def unpickled(folder, name):
+    return pickle.loads((folder / f"{name}.pickle").read_bytes())
+
+
+@pytest.mark.parametrize("name", ["layer", "pipeline", "build_mlp"])
+def test_pickled_layers_and_models(name, unfinished):
+    x, _ = unfinished_data(unfinished, name)
+    close(unpickled(unfinished, name)(x), saved(unfinished)[name], 1e-4)
+
+
+def test_the_pickled_training_result(unfinished):
+    result = unpickled(unfinished, "training_result")
+    assert isinstance(result, nntrf.TrainingResult)
+    close(result.losses, saved(unfinished)["training_result"], 0)
+
+
+def test_the_pickled_hypermodel_searches_with_the_seed_it_drew(unfinished):
+    tuner = nntrf.NNTrfTuner(unpickled(unfinished, "hypermodel"))
+    tuner.search(*unfinished_data(unfinished, "hypermodel"), verbose=0)
+    close(tuner.results().sort_values("trial_id").knn_score, saved(unfinished)["hypermodel"])
+
+
+@pytest.mark.parametrize("name", ["search", "table_search"])
+def test_a_half_finished_default_search_resumes(name, unfinished):
+    tuner, begun = nntrf.NNTrfTuner(directory=unfinished, project_name=name), []
+    tuner.on_trial_begin = begun.append
+    tuner.search(*unfinished_data(unfinished, name), verbose=0)
+    whole = pd.read_csv(unfinished / f"{name}_results.csv", dtype={"trial_id": str})
+    found, whole = (t.set_index("trial_id").sort_index() for t in (tuner.results(), whole))
+    assert (len(begun), len(found)) == (36, 72)
+    for setting in ("size", "iterations", "sigmoid", "decay"):
+        assert found[setting].tolist() == whole[setting].tolist()
+    # Long trainings drift apart by rounding, and a few rows then change sides.
+    assert np.median(np.abs(found.knn_score - whole.knn_score)[36:]) < 1e-9
+    close(found.knn_score.mean(), whole.knn_score.mean(), 0.005)
+
+
+@pytest.mark.parametrize("name", ["backup", "wide_backup", "table_backup"])
+def test_a_backup_with_automatic_decay_resumes(name, unfinished):
+    quick = {"iterations": 8, "restarts": 2, "decay": "auto", "seed": 0}
+    wide = {"size": 1, "hidden_size": 5} if name == "wide_backup" else {"size": 2}
+    layer, history = nntrf.NNTrfLayer(**wide, **quick), keras.callbacks.History()
+    x, y = unfinished_data(unfinished, name)
+    layers = [nntrf.TableEncoder(), layer] if name == "table_backup" else [layer]
+    keywords = {"backup_dir": unfinished / name, "callbacks": [history], "verbose": 0}
+    close(nntrf.adapt_pipeline(layers, x, y, **keywords)(x), saved(unfinished)[name], 5e-3)
+    assert history.epoch[:4] == [4, 5, 6, 7]
+    assert layer.training_result.decay == (0.3 if name == "wide_backup" else 1.0)
