@@ -6,6 +6,7 @@ import csv
 import multiprocessing
 import shutil
 import subprocess
+import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -89,11 +90,23 @@ def megabytes(when: str) -> float:
     return int(Path("/proc/self/status").read_text().split(key)[1].split()[0]) / 1024
 
 
-def in_new_process(function: Callable[..., dict], *args: object) -> dict:
-    """Run with nothing compiled yet and a peak memory of its own."""
-    context = multiprocessing.get_context("spawn")
-    with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
-        return pool.submit(function, *args).result()
+def add_release_option(arguments: argparse.ArgumentParser) -> None:
+    arguments.add_argument(
+        "--release", type=Path, help="a checkout of another version, to time in the same run"
+    )
+
+
+def in_new_process(
+    function: Callable[..., dict], *args: object, release: Path | None = None
+) -> dict:
+    """Run with nothing loaded yet and a peak memory of its own, on this version or on `release`."""
+    context, before = multiprocessing.get_context("spawn"), list(sys.path)
+    sys.path[:0] = [str(release)] if release else []  # which the new process inherits
+    try:
+        with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
+            return pool.submit(function, *args).result()
+    finally:
+        sys.path[:] = before
 
 
 def show(rows: list[dict] | pd.DataFrame) -> None:

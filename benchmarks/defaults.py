@@ -5,7 +5,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from common import parser, show
-from study_data import FOLDS, development_half, run, set_names
+from sklearn.neighbors import KNeighborsClassifier
+from study_data import development_half, run, set_names, splits
 
 import keras_nntrf as nntrf
 
@@ -19,17 +20,18 @@ SPACE = {
 
 
 def scores(x: np.ndarray, y: np.ndarray) -> pd.DataFrame:
-    """Each setting's accuracy for each fold and k, which only the tuner's internals give."""
-    hypermodel = nntrf.NNTrfHyperModel(**SPACE, sigmoid=(False, True), k=KS, restarts=1, cv=FOLDS)
-    rows = [
-        {
-            **setting._asdict(),
-            "fold": index,
-            **dict(zip(map(str, KS), fold.scores(setting, KS), strict=True)),
-        }
-        for index, fold in enumerate(hypermodel._study(x, y).folds)
-        for setting in hypermodel.space.grid()
-    ]
+    """Each setting's accuracy for each fold and k."""
+    rows = []
+    for index, (train, y_train, test, y_test) in enumerate(splits(x, y)):
+        for trial in nntrf.NNTrfHyperModel(**SPACE).space.grid():
+            layer = nntrf.NNTrfLayer(**trial._asdict(), restarts=1, seed=0)
+            layer.adapt(train, y_train, verbose=0)
+            z_train, z_test = np.asarray(layer(train)), np.asarray(layer(test))
+            by_k = {
+                str(k): KNeighborsClassifier(k).fit(z_train, y_train).score(z_test, y_test)
+                for k in KS
+            }
+            rows.append({**trial._asdict(), "fold": index, **by_k})
     return pd.DataFrame(rows).assign(rows=len(x), columns=x.shape[1], classes=y.max() + 1)
 
 

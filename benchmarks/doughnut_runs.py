@@ -7,36 +7,19 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 import pandas as pd
 from common import doughnut
-from study_methods import mlp_accuracy
-
-import keras_nntrf as nntrf
-from keras_nntrf.tuning.space import Setting
+from paper_grid import accuracies
 
 ITERATIONS = (10, 100, 1000)
 METHODS = ("No sigmoid", "Sigmoid", "MLP")
 
 
 def one_seed(rows: int, seed: int, restarts: int) -> pd.DataFrame:
-    """The MLP and the layer are one training, so this reads both through the tuner's internals."""
     x, y = doughnut(rows)
     cut = int(0.6 * rows)
-    grid = nntrf.NNTrfHyperModel.from_paper(
-        iterations=ITERATIONS, k=1, restarts=restarts, seed=seed
-    )
-    fold = grid._study(x[:cut], y[:cut], validation_data=(x[cut:], y[cut:])).folds[0]
-    found = []
-    for size, iterations in itertools.product(grid.space.size, ITERATIONS):
-        plain, squashed = (Setting(size, iterations, sigmoid, 0.0) for sigmoid in (False, True))
-        scores = [
-            *fold.scores(plain, [1]),
-            *fold.scores(squashed, [1]),
-            mlp_accuracy(fold, plain, x[cut:], y[cut:]),
-        ]
-        found += [
-            [method, size, iterations, score] for method, score in zip(METHODS, scores, strict=True)
-        ]
-    table = pd.DataFrame(found, columns=["method", "size", "iterations", "accuracy"])
-    return table.assign(seed=seed, restarts=restarts)
+    fold = x[:cut], y[:cut], x[cut:], y[cut:]
+    table = pd.DataFrame(accuracies(fold, range(1, 11), ITERATIONS, [1], restarts, seed))
+    method = table.sigmoid.map({0: "No sigmoid", 1: "Sigmoid"}).fillna("MLP")
+    return table.assign(method=method, seed=seed, restarts=restarts)
 
 
 def draw(results: pd.DataFrame, path: Path) -> None:

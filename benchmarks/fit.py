@@ -1,13 +1,17 @@
 """Time `NNTrfLayer.adapt` against R's nnet and scikit-learn, and check how it scales."""
 
 import gc
+import os
 import tempfile
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pandas as pd
+import threadpoolctl
 from common import (
+    add_release_option,
     doughnut,
     has_r,
     in_new_process,
@@ -116,15 +120,83 @@ def at_scale(rows: int) -> dict:
     }
 
 
-def many_calls() -> dict:
+def growth() -> dict:
+    """Megabytes added by many shapes, and then by many fits of one shape."""
+
+    def fit(columns: int, size: int) -> None:
+        nntrf.NNTrfLayer(size, iterations=10, seed=0).adapt(x[:, :columns], y, verbose=0)
+
+    def added_by(shapes: list[tuple[int, int]]) -> float:
+        gc.collect()
+        before = megabytes("now")
+        for shape in shapes:
+            fit(*shape)
+        gc.collect()
+        return megabytes("now") - before
+
     x, y = doughnut(2000)
-    marks = {}
-    for call in range(1, 201):
-        nntrf.NNTrfLayer(5, seed=call).adapt(x[call:], y[call:], verbose=0)
-        if call in (20, 100, 200):
-            gc.collect()
-            marks[f"mb_after_{call}"] = megabytes("now")
-    return marks
+    fit(10, 11)
+    shapes = [(columns, size) for columns in range(3, 11) for size in range(1, 11)]
+    return {"80 shapes": added_by(shapes), "800 fits": added_by([(10, 5)] * 800)}
+
+
+def first_fit() -> dict:
+    x, y = doughnut(200)
+    first, repeat = (timed(lambda: nntrf.NNTrfLayer().adapt(x, y, verbose=0)) for _ in range(2))
+    return {"above a repeat": first - repeat}
+
+
+def empty_numba_function() -> dict:
+    """The least that any cached Numba code costs a process."""
+
+    def load() -> None:
+        import numba
+
+        numba.njit("void()", cache=True)(nothing)
+
+    return {"above a repeat": timed(load)}
+
+
+def nothing() -> None:
+    pass
+
+
+def start_up(release: Path | None) -> None:
+    with tempfile.TemporaryDirectory() as cache, mock.patch.dict(os.environ, NUMBA_CACHE_DIR=cache):
+        rows = [{"what": "first fit after installing", **in_new_process(first_fit)}]
+        rows.append({"what": "first fit of a process", **in_new_process(first_fit)})
+        in_new_process(empty_numba_function)
+        rows.append({"what": "an empty Numba function", **in_new_process(empty_numba_function)})
+    if release:
+        rows.append({"what": "the release", **in_new_process(first_fit, release=release)})
+    show(rows)
+
+
+def kernel_speed(folder: Path) -> None:
+    """The products' operations per second of an evaluation, against a large product, on a core."""
+    rows, square = [], np.ones((1500, 1500), np.float32)
+    with threadpoolctl.threadpool_limits(1):
+        peak = 2 * 1500**3 / min(timed(lambda: square @ square) for _ in range(10))
+    for name, size in SIZES.items():
+        x, _, y, _ = split(*load_or_make(folder, name))
+        rows.append({"set": name, "GFLOP/s": evaluation_speed(x, y, size) / 1e9})
+    show(pd.DataFrame(rows).assign(share=lambda table: 1e9 * table["GFLOP/s"] / peak))
+    print(f"Peak: {peak / 1e9:.0f} GFLOP/s")
+
+
+def evaluation_speed(x: np.ndarray, y: np.ndarray, size: int) -> float:
+    from keras_nntrf.backend.threads import one_blas_thread
+    from keras_nntrf.data.table import read_table
+    from keras_nntrf.engines.processor import ProcessorEngine
+    from keras_nntrf.method.problem import Problem
+
+    problem = Problem.supervised(read_table(x, y, task="classification"), size, standardize=True)
+    network, engine = problem.network, ProcessorEngine(problem.rows, problem.units, threaded=False)
+    points = np.float32([network.draw(0, restart) for restart in range(20)])
+    with one_blas_thread:
+        seconds = min(timed(lambda: engine.evaluate(network, points)) for _ in range(10))
+    hidden, output = (units * width for units, width in network.shapes)
+    return len(points) * len(x) * (4 * hidden + 6 * output) / seconds
 
 
 def recovery(rows: int, seeds: int) -> dict:
@@ -146,15 +218,21 @@ def recovery(rows: int, seeds: int) -> dict:
 
 def main() -> None:
     arguments = parser(__doc__)
-    parts = ["peers", "scaling", "doughnut"]
+    parts = ["peers", "start", "kernel", "scaling", "doughnut"]
     arguments.add_argument("--parts", nargs="+", choices=parts, default=parts)
     arguments.add_argument("--seeds", type=int, default=3, help="timed repeats of each method")
+    add_release_option(arguments)
     args = arguments.parse_args()
+    first_fit()  # compiles, if this install has not yet
     if "peers" in args.parts:
         against_peers(args.data, args.seeds)
+    if "start" in args.parts:
+        start_up(args.release)
+    if "kernel" in args.parts:
+        kernel_speed(args.data)
     if "scaling" in args.parts:
         show([in_new_process(at_scale, rows) for rows in (100_000, 1_000_000)])
-        show([in_new_process(many_calls)])
+        show([in_new_process(growth)])
     if "doughnut" in args.parts:
         show([recovery(10_000, 50), recovery(100_000, 10)])
 

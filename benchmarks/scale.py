@@ -17,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 import tensorflow as tf
-from common import doughnut, in_new_process, megabytes, show, timed
+from common import add_release_option, doughnut, in_new_process, megabytes, show, timed
 
 import keras_nntrf as nntrf
 
@@ -65,15 +65,24 @@ def disk(folder: Path) -> None:
     show(rows)
 
 
-def cached(folder: Path) -> None:
+def million_rows(streamed: bool) -> dict:
     x, y = make_rows(MILLION, 0)
-    dataset = tf.data.Dataset.from_tensor_slices((x, y)).batch(BATCH).cache()
-    ways = {"in memory": ((x, y), None), "streamed": ((dataset,), BUDGET)}
-    rows = []
-    for name, (data, budget) in ways.items():
-        fit(*data, iterations=1, memory_budget=budget)  # compiles, and fills the cache
-        rows.append({"way": name, **fit(*data, iterations=100, memory_budget=budget)})
-        rows[-1]["ratio"] = rows[-1]["seconds"] / rows[0]["seconds"]
+    data = (
+        (tf.data.Dataset.from_tensor_slices((x, y)).batch(BATCH).cache(),) if streamed else (x, y)
+    )
+    budget = BUDGET if streamed else None
+    fit(*data, iterations=1, memory_budget=budget)  # loads the compiled code, and fills the cache
+    return fit(*data, iterations=100, memory_budget=budget)
+
+
+def cached(folder: Path) -> None:
+    ways = {"in memory": (False, None), "streamed": (True, None)}
+    if options.release:
+        ways["streamed by the release"] = True, options.release
+    rows = [
+        {"way": name, **in_new_process(million_rows, streamed, release=release)}
+        for name, (streamed, release) in ways.items()
+    ]
     show(rows)
 
 
@@ -200,6 +209,7 @@ if __name__ == "__main__":
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--folder", help="where to put temporary files")
     parser.add_argument("--job", nargs="+", help=argparse.SUPPRESS)
+    add_release_option(parser)
     options = parser.parse_args()
     if options.job:
         print(json.dumps(JOBS[options.job[0]](*options.job[1:])))

@@ -1,11 +1,21 @@
-"""Time the paper's whole grid against R's nnet and FNN, compilation included."""
+"""Time the paper's whole grid against R's nnet and FNN, in a new process."""
 
 import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
-from common import has_r, in_new_process, load_or_make, megabytes, parser, run_r, show, timed
+from common import (
+    add_release_option,
+    has_r,
+    in_new_process,
+    load_or_make,
+    megabytes,
+    parser,
+    run_r,
+    show,
+    timed,
+)
 from sklearn.model_selection import StratifiedKFold
 
 import keras_nntrf as nntrf
@@ -67,6 +77,7 @@ def main() -> None:
     arguments.add_argument(
         "--baseline", nargs="*", default=["vehicle"], help="the sets to run in R as well"
     )
+    add_release_option(arguments)
     args = arguments.parse_args()
     with_r = args.baseline if args.baseline and has_r("nnet", "FNN") else []
     for name in args.sets:
@@ -75,6 +86,8 @@ def main() -> None:
         if name in with_r:
             row |= baseline(x, y)
             row["speed_up"] = row["r_seconds"] / row["seconds"]
+        if args.release:
+            row["release_seconds"] = in_new_process(ours, x, y, release=args.release)["seconds"]
         show([row])
 
 

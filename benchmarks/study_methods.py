@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 import pandas as pd
-from scipy.special import expit
+from paper_grid import accuracies as grid_accuracies
 from sklearn.decomposition import PCA
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.ensemble import RandomForestClassifier
@@ -156,51 +156,25 @@ def tuned(*fold) -> Rows:
     yield from searched("nntrf", nntrf.NNTrfHyperModel(cv=FOLDS), *fold)
 
 
-def mlp_accuracy(fold, setting, x, y) -> float:
-    """The accuracy of the network that a search trained for a setting."""
-    trajectory = fold.trajectory(setting)
-    (kernel, bias), (out_kernel, out_bias) = trajectory.at(setting.iterations)[0]
-    z = expit(trajectory.problem.scaling.apply(x) @ kernel + bias) @ out_kernel + out_bias
-    codes = (z[:, 0] > 0).astype(int) if z.shape[1] == 1 else z.argmax(axis=1)
-    return np.mean(trajectory.problem.classes[codes] == y)
-
-
-def paper(train, y_train, test, y_test) -> Rows:
-    """nntrf + KNN and the MLP itself on the paper's grid.
-
-    Both are the same trainings, so this reads them through the tuner's internals.
-    """
-    start, grid = time.process_time(), nntrf.NNTrfHyperModel.from_paper(cv=FOLDS)
-    outer = grid._study(train, y_train, validation_data=(test, y_test)).folds[0]
-    inner, held_out = grid._study(train, y_train), [rows for _, rows in FOLDS.split(train, y_train)]
-
-    with_knn, alone = {}, {}
-    for setting in sorted(grid.space.grid(), key=lambda setting: setting.cost):
-        with_knn[setting] = inner.score(setting)
-        if not setting.sigmoid:
-            pairs = zip(inner.folds, held_out, strict=True)
-            alone[setting] = sum(mlp_accuracy(f, setting, train[r], y_train[r]) for f, r in pairs)
-    best = max(with_knn, key=lambda setting: with_knn[setting]["knn_score"])
-    k = with_knn[best]["k"]
-    row = {
-        "method": "paper",
-        "accuracy": outer.scores(best, [k])[0],
-        "k": k,
-        "sigmoid": 1.0 * best.sigmoid,
-    }
-    yield {
-        **row,
-        "size": best.size,
-        "iterations": best.iterations,
-        "seconds": time.process_time() - start,
-    }
-    best = max(alone, key=alone.get)
-    row = {"method": "mlp", "accuracy": mlp_accuracy(outer, best, test, y_test)}
-    yield {**row, "size": best.size, "iterations": best.iterations}
+def paper(*fold) -> Rows:
+    """nntrf + KNN and the MLP itself, each at its best setting of the paper's grid."""
+    start, space = time.process_time(), nntrf.NNTrfHyperModel.from_paper().space
+    inner = pd.DataFrame(
+        row
+        for part in splits(*fold[:2])
+        for row in grid_accuracies(part, space.size, space.iterations, KS)
+    )
+    for method, keys in {"paper": ["sigmoid", "k"], "mlp": []}.items():
+        keys = ["size", "iterations", *keys]
+        means = inner[inner.method == method].groupby(keys).accuracy.mean().round(12)
+        best = dict(zip(keys, means.idxmax(), strict=True))  # of equals, the cheapest
+        for row in grid_accuracies(fold, [best["size"]], [best["iterations"]], KS):
+            if row["method"] == method and all(row[key] == best[key] for key in keys):
+                yield {**row, "seconds": time.process_time() - start}
 
 
 def over_folds(method: Callable[..., Rows], x: np.ndarray, y: np.ndarray) -> pd.DataFrame:
-    """Means over the outer folds. The time is their median, which leaves out compilation."""
+    """Means over the outer folds. The time is their median, which leaves out the start-up."""
     groups = pd.DataFrame([row for fold in splits(x, y) for row in method(*fold)]).groupby("method")
     return groups.mean().assign(seconds=groups["seconds"].median()).reset_index()
 

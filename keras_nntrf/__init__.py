@@ -14,9 +14,9 @@ from keras_nntrf.layers.pnn import PNNLayer
 from keras_nntrf.layers.rbf import RBFLayer
 from keras_nntrf.layers.sensitivity_selection import SensitivitySelectionLayer
 from keras_nntrf.layers.table_encoder import TableEncoder
+from keras_nntrf.mlp.fitting import fit_with_restarts
+from keras_nntrf.mlp.model import build_mlp
 from keras_nntrf.pipeline import adapt_pipeline, to_inputs
-from keras_nntrf.training.fitting import fit_with_restarts
-from keras_nntrf.training.mlp import build_mlp
 from keras_nntrf.training.result import TrainingResult
 
 # Registered on import, so that a stock tuner's saved model loads without KerasTuner.

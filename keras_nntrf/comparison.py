@@ -16,9 +16,9 @@ from keras_nntrf import folds, settings
 from keras_nntrf import scoring as scores
 from keras_nntrf.data.features import Features, read_features
 from keras_nntrf.data.moments import Moments
-from keras_nntrf.data.samples import Samples, read_samples
 from keras_nntrf.data.scaling import Scaling
-from keras_nntrf.data.targets import Targets, require_variation
+from keras_nntrf.data.table import Table, read_for_folds
+from keras_nntrf.data.targets import Classes
 from keras_nntrf.layers.auto_associative import AutoAssociativeLayer
 from keras_nntrf.layers.base import FrozenLayer
 from keras_nntrf.layers.genetic_selection import GeneticSelectionLayer
@@ -109,9 +109,9 @@ def compare(
     predictors = _checked("predictors", _default_predictors() if predictors is None else predictors)
     cv, encoder = folds.checked_cv(cv), folds.checked_encoder(encoder)
     seed, verbose = settings.draw_seed(settings.seed(seed)), settings.verbosity(verbose)
-    samples = read_samples(x, y, settings.task(task), keep_columns=encoder is not None)
-    require_variation(samples.targets)
-    scoring, _ = scores.scorer(scores.checked_name(scoring), samples.targets.task)
+    samples = read_for_folds(x, y, settings.task(task), keep_columns=encoder is not None)
+    samples.y.require_variation()
+    scoring, _ = scores.scorer(scores.checked_name(scoring), samples.y.task)
     encoder = folds.vetted_encoder(encoder, samples)
     splits = folds.split(cv, samples, None, seed)
 
@@ -155,13 +155,12 @@ def _checked(role: str, methods: Any) -> Mapping[str, Any]:
     return methods
 
 
-def _standardized(train: Samples, test: Samples) -> tuple[Samples, Samples]:
-    scaling = Scaling.from_moments(Moments.of(folds.matrix(train), train.weights))
+def _standardized(train: Table, test: Table) -> tuple[Table, Table]:
+    scaling = Scaling.from_moments(Moments.of(train.x, train.weights))
 
-    def scaled(side: Samples) -> Samples:
-        assert isinstance(side.x, Features)
-        x = dataclasses.replace(side.x, values=scaling.apply(side.x.values))
-        return dataclasses.replace(side, x=x)
+    def scaled(side: Table) -> Table:
+        features = dataclasses.replace(side.features, values=scaling.apply(side.x))
+        return dataclasses.replace(side, inputs=features)
 
     return scaled(train), scaled(test)
 
@@ -169,8 +168,8 @@ def _standardized(train: Samples, test: Samples) -> tuple[Samples, Samples]:
 def _under_predictors(
     reducer: Any,
     predictors: Mapping[str, Any],
-    train: Samples,
-    test: Samples,
+    train: Table,
+    test: Table,
     scoring: str,
     seed: int,
 ) -> Iterator[dict[str, Any]]:
@@ -178,58 +177,63 @@ def _under_predictors(
     try:
         if reducer is not None:
             fitted = _fit(reducer, train, seed)
-            train, test = (dataclasses.replace(s, x=_outputs(fitted, s)) for s in (train, test))
+            train, test = (
+                dataclasses.replace(s, inputs=_outputs(fitted, s)) for s in (train, test)
+            )
     except Exception as error:
         failure = f"{type(error).__name__}: {error}"
     reducing = time.perf_counter() - start
-    _, scorer = scores.scorer(scoring, train.targets.task)
+    _, scorer = scores.scorer(scoring, train.y.task)
     for name, predictor in predictors.items():
         start = time.perf_counter()
         row: dict[str, Any] = {"predictor": name, "reducer_seconds": reducing, "error": failure}
         if failure is None:
-            row["num_outputs"] = folds.matrix(train).shape[1]
+            row["num_outputs"] = train.x.shape[1]
             try:
                 predicted = _predict(_fit(predictor, train, seed), test, ranked="auc" in scoring)
-                row["score"] = scorer(test.targets.values, predicted, test.weights)
+                row["score"] = scorer(test.y.values, predicted, test.weights)
             except Exception as error:
                 row["error"] = f"{type(error).__name__}: {error}"
         yield {**row, "seconds": reducing + time.perf_counter() - start}
 
 
-def _fit(method: Any, train: Samples, seed: int) -> Any:
+def _fit(method: Any, train: Table, seed: int) -> Any:
     """A fitted copy."""
     if isinstance(method, FrozenLayer):
-        layer = method._fresh(**({"seed": seed} if getattr(method, "seed", 0) is None else {}))
-        layer.adapt(train.x, train.targets, verbose=0)
+        layer = method.unadapted_copy(
+            **({"seed": seed} if getattr(method, "seed", 0) is None else {})
+        )
+        layer.adapt(train.inputs, train.y, verbose=0)
         return layer
     estimator = sklearn.base.clone(method)
     for name, value in estimator.get_params().items():
         if name.endswith("random_state") and value is None:
             estimator.set_params(**{name: seed % 2**32})
     # Copies, since an estimator may work in place on what the next one needs.
-    return estimator.fit(folds.matrix(train).copy(), train.targets.labels().copy())
+    return estimator.fit(train.x.copy(), train.y.as_given().copy())
 
 
-def _outputs(fitted: Any, side: Samples) -> Features:
+def _outputs(fitted: Any, side: Table) -> Features:
     if isinstance(fitted, FrozenLayer):
-        return fitted._forward(side.x)
-    outputs = fitted.transform(folds.matrix(side).copy())
+        return fitted.transform_table(side.inputs)
+    outputs = fitted.transform(side.x.copy())
     return read_features(
         outputs.toarray() if scipy.sparse.issparse(outputs) else np.asarray(outputs)
     )
 
 
-def _predict(fitted: Any, test: Samples, ranked: bool) -> np.ndarray:
+def _predict(fitted: Any, test: Table, ranked: bool) -> np.ndarray:
     """A column per class or target. `ranked` asks for scores that order the rows."""
     if isinstance(fitted, FrozenLayer):
-        return fitted._forward(test.x).values
-    x, classes = folds.matrix(test).copy(), test.targets.classes
-    if classes is None:
-        return np.reshape(fitted.predict(x), test.targets.values.shape)
+        return fitted.transform_table(test.inputs).values
+    x, targets = test.x.copy(), test.y
+    if not isinstance(targets, Classes):
+        return np.reshape(fitted.predict(x), targets.values.shape)
+    classes = targets.classes
     if not sklearn.base.is_classifier(fitted):
         raise ValueError(f"`y` holds classes, but {fitted!r} is not a classifier.")
     if not ranked:
-        return Targets(np.searchsorted(classes, fitted.predict(x)), classes).matrix()
+        return Classes(np.searchsorted(classes, fitted.predict(x)), classes).matrix()
     known = (
         fitted.predict_proba(x) if hasattr(fitted, "predict_proba") else fitted.decision_function(x)
     )

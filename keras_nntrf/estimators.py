@@ -1,11 +1,9 @@
 """`NNTrfLayer` as a scikit-learn transformer."""
 
 import numbers
-import types
 from typing import Any, Self
 
 import numpy as np
-import scipy.special
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
@@ -15,9 +13,6 @@ from keras_nntrf.data.features import Features, read_features
 from keras_nntrf.layers.nntrf import NNTrfLayer
 
 _ARRAY_RULES: dict[str, Any] = {"dtype": [np.float64, np.float32], "ensure_all_finite": "allow-nan"}
-_NUMPY_OPS = types.SimpleNamespace(
-    cast=np.asarray, isnan=np.isnan, matmul=np.matmul, sigmoid=scipy.special.expit, where=np.where
-)
 
 
 class NNTrfTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
@@ -88,8 +83,7 @@ class NNTrfTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEs
         check_is_fitted(self)
         x = validate_data(self, X, reset=False, **_ARRAY_RULES)
         # In float64, so that a row's result does not depend on the rows around it.
-        weights = {name: v.astype(np.float64) for name, v in self.layer_._values().items()}
-        return self.layer_._transform(_NUMPY_OPS, weights, x).astype(x.dtype)
+        return self.layer_.transform_array(x, "float64").astype(x.dtype)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

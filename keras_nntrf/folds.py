@@ -11,9 +11,9 @@ import sklearn.model_selection as selection
 
 from keras_nntrf import settings
 from keras_nntrf.data import columns
-from keras_nntrf.data.features import Features, read_features
-from keras_nntrf.data.samples import Samples
-from keras_nntrf.data.targets import Targets
+from keras_nntrf.data.features import Features
+from keras_nntrf.data.table import Table
+from keras_nntrf.data.targets import Classes, Targets
 from keras_nntrf.layers.table_encoder import TableEncoder
 
 Split = tuple[np.ndarray, np.ndarray]
@@ -39,9 +39,9 @@ def checked_encoder(encoder: Any) -> TableEncoder | None:
     return encoder
 
 
-def split(cv: Any, samples: Samples, groups: Any, seed: int) -> list[Split]:
+def split(cv: Any, samples: Table, groups: Any, seed: int) -> list[Split]:
     """Training and validation indices, without the rows of zero weight."""
-    targets = samples.targets
+    targets = samples.y
     if groups is not None:
         if isinstance(cv, list):
             raise ValueError("`groups` does not apply to a list of folds, which is used as it is.")
@@ -65,7 +65,7 @@ def split(cv: Any, samples: Samples, groups: Any, seed: int) -> list[Split]:
 
 
 def _default_splitter(folds: int, targets: Targets, grouped: bool, seed: int) -> Any:
-    if targets.classes is None:
+    if not isinstance(targets, Classes):
         kind = selection.GroupKFold if grouped else selection.KFold
     else:
         kind = selection.StratifiedGroupKFold if grouped else selection.StratifiedKFold
@@ -79,7 +79,7 @@ def _default_splitter(folds: int, targets: Targets, grouped: bool, seed: int) ->
     return kind(folds, shuffle=True, random_state=seed % 2**32)
 
 
-def _indices(given: Any, samples: Samples) -> np.ndarray:
+def _indices(given: Any, samples: Table) -> np.ndarray:
     rows = np.asarray(given)
     if rows.dtype == bool and rows.shape == (len(samples),):
         rows = np.flatnonzero(rows)
@@ -94,30 +94,24 @@ def _indices(given: Any, samples: Samples) -> np.ndarray:
     return rows[samples.weights[rows] > 0].astype(np.int64)
 
 
-def vetted_encoder(encoder: TableEncoder | None, samples: Samples) -> TableEncoder | None:
+def vetted_encoder(encoder: TableEncoder | None, samples: Table) -> TableEncoder | None:
     """An encoder adapted on all rows, which refuses bad columns before anything is trained."""
-    if encoder is None and isinstance(samples.x, Features):
+    if encoder is None and isinstance(samples.inputs, Features):
         return None
-    vetted = TableEncoder() if encoder is None else encoder._fresh()
-    vetted.adapt(samples.x, sample_weight=samples.weights)
+    vetted = TableEncoder() if encoder is None else encoder.unadapted_copy()
+    vetted.adapt(samples.inputs, sample_weight=samples.weights)
     return vetted
 
 
-def encode_fold(
-    vetted: TableEncoder | None, train: Samples, test: Samples
-) -> tuple[Samples, Samples]:
+def encode_fold(vetted: TableEncoder | None, train: Table, test: Table) -> tuple[Table, Table]:
     """Both sides as matrices, with the categories learned from the training side alone."""
     if vetted is None:
         return train, test
     # The columns passed the checks whole, and a part of them must not be judged again.
-    categorical = [name for name, e in vetted._encodings().items() if e.kind != "number"]
-    encoder = vetted._fresh(categorical=categorical)
-    encoder.adapt(train.x)
+    categorical = [name for name, e in vetted.encodings().items() if e.kind != "number"]
+    encoder = vetted.unadapted_copy(categorical=categorical)
+    encoder.adapt(train.inputs)
     return (
-        dataclasses.replace(train, x=encoder._forward(train.x)),
-        dataclasses.replace(test, x=encoder._forward(test.x)),
+        dataclasses.replace(train, inputs=encoder.transform_table(train.inputs)),
+        dataclasses.replace(test, inputs=encoder.transform_table(test.inputs)),
     )
-
-
-def matrix(samples: Samples) -> np.ndarray:
-    return read_features(samples.x).values

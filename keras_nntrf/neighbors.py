@@ -1,6 +1,7 @@
 """Distances and nearest neighbours: in chunks inside a model, and by a tree on the host."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator, Sequence
 
 import keras
 import numpy as np
@@ -8,6 +9,7 @@ import scipy.spatial
 
 from keras_nntrf import backend
 from keras_nntrf.backend import Ops, Tensor
+from keras_nntrf.data.targets import Classes, Targets
 
 CHUNK_CELLS = 2**21
 
@@ -51,20 +53,18 @@ def over_distances(
 
 def nearest(rows: np.ndarray, queries: np.ndarray, k: int) -> np.ndarray:
     """The indices of each query's `k` nearest rows. Of equal rows, earlier ones come first."""
-    rows, queries = rows.astype(np.float64), queries.astype(np.float64)
     # A tree cannot split equal rows, and saturated sigmoids make many: it gets one of each.
-    mixed = (rows * np.sqrt(np.arange(2, rows.shape[1] + 2) * np.pi)).sum(axis=1)
-    order = np.argsort(mixed, kind="stable")
-    starts = np.flatnonzero(np.diff(mixed[order], prepend=-np.inf))
-    distinct = rows[order[starts]]
+    as_bytes = np.ascontiguousarray(rows + 0.0).view(f"V{rows.shape[1] * rows.itemsize}")[:, 0]
+    _, groups, counts = np.unique(as_bytes, return_inverse=True, return_counts=True)
+    order, starts = np.argsort(groups, kind="stable"), counts.cumsum() - counts
+    distinct = rows[order[starts]].astype(np.float64)
     # Learned outputs are correlated. Along their principal axes the tree's boxes are tight.
     centered = distinct - distinct.mean(axis=0)
-    axes = np.linalg.eigh(np.einsum("ij,ik->jk", centered, centered))[1][:, ::-1]
-    tree = scipy.spatial.KDTree(product(distinct, axes), leafsize=32, balanced_tree=False)
-    found = tree.query(product(queries, axes), min(k, len(distinct)))[1].reshape(len(queries), -1)
+    axes = np.linalg.eigh(centered.T @ centered)[1][:, ::-1]
+    found = _query(distinct @ axes, queries @ axes, min(k, len(distinct)))
     if len(distinct) == len(rows):
         return order[found]
-    copies = np.diff(starts, append=len(rows))[found]
+    copies = counts[found]
     ends = copies.cumsum(axis=1)
     places = np.empty((len(queries), k), int)
     each = np.arange(len(queries))
@@ -74,6 +74,27 @@ def nearest(rows: np.ndarray, queries: np.ndarray, k: int) -> np.ndarray:
     return order[places]
 
 
-def product(x: np.ndarray, axes: np.ndarray) -> np.ndarray:
-    # Not `@`: BLAS's own threads would spin against those that run the other folds.
-    return np.einsum("ij,jk->ik", x, axes, optimize=False)
+def _query(rows: np.ndarray, queries: np.ndarray, k: int) -> np.ndarray:
+    build = functools.partial(scipy.spatial.KDTree, balanced_tree=False)
+    # With nearby points next to each other in memory, the search takes under half the time.
+    row_order, query_order = (build(part, leafsize=256).indices for part in (rows, queries))
+    found = np.empty((len(queries), k), int)
+    tree = build(rows[row_order], leafsize=16)
+    found[query_order] = tree.query(queries[query_order], k)[1].reshape(-1, k)
+    return row_order[found]
+
+
+def votes(
+    targets: Targets, row_weights: np.ndarray, found: np.ndarray, ks: Sequence[int]
+) -> Iterator[np.ndarray]:
+    """For each of the rising `ks`, the weighted mean target of the first k rows in `found`."""
+    totals, mass = np.zeros((len(found), targets.width)), np.zeros((len(found), 1))
+    for k, neighbor in enumerate(found.T, start=1):
+        weight = row_weights[neighbor]
+        mass[:, 0] += weight
+        if isinstance(targets, Classes):
+            totals[np.arange(len(found)), targets.values[neighbor]] += weight
+        else:
+            totals += targets.values[neighbor] * weight[:, None]
+        if k in ks:
+            yield totals / mass

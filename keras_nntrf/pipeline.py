@@ -1,12 +1,14 @@
 """Several layers adapted in turn, as one Keras model."""
 
+import contextlib
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import keras
 
 from keras_nntrf import backend
+from keras_nntrf.backend import forks
 from keras_nntrf.backend.team import scope_of
 from keras_nntrf.data import columns
 from keras_nntrf.data.features import read_features
@@ -14,8 +16,8 @@ from keras_nntrf.data.sources import read_source
 from keras_nntrf.layers.base import FrozenLayer
 from keras_nntrf.layers.table_encoder import TableEncoder
 from keras_nntrf.layers.trained import TrainedLayer
-from keras_nntrf.training.backup import Backup, backing_up
-from keras_nntrf.training.model_layers import Standardize
+from keras_nntrf.mlp.model_layers import Standardize
+from keras_nntrf.observers.backup import Backup, backing_up
 
 _TRAINING_ONLY = ("callbacks", "memory_budget")
 
@@ -48,6 +50,7 @@ class Pipeline(keras.Model):
         return to_inputs(x, self) if named else x
 
     def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        forks.refuse_if_forked("`predict`")
         return super().predict(self._by_name(x), *args, **kwargs)
 
     def predict_on_batch(self, x: Any) -> Any:
@@ -79,7 +82,7 @@ def _is_wrapped(x: Any, model: keras.Model) -> bool:
     first = steps_of(model)[0]
     if not isinstance(x, dict) or list(x) != ["features"] or isinstance(first, TableEncoder):
         return False
-    return first._known.names != ("features",)
+    return first.schema.names != ("features",)
 
 
 def steps_of(model: Any) -> list[FrozenLayer]:
@@ -90,7 +93,7 @@ def steps_of(model: Any) -> list[FrozenLayer]:
 
 
 def _takes_text(first: FrozenLayer) -> bool:
-    encodings = first._encodings().values() if isinstance(first, TableEncoder) else ()
+    encodings = first.encodings().values() if isinstance(first, TableEncoder) else ()
     return any(encoding.kind == "text" for encoding in encodings)
 
 
@@ -104,7 +107,7 @@ def require_servable(first: FrozenLayer) -> None:
 
 def assemble(layers: Sequence[FrozenLayer]) -> keras.Model:
     """Adapted layers as one model."""
-    outputs = inputs = layers[0]._model_inputs()
+    outputs = inputs = layers[0].model_inputs()
     for layer in layers:
         outputs = layer(outputs)
     model = Pipeline(inputs=inputs, outputs=outputs, dtype=layers[0].dtype)
@@ -139,7 +142,7 @@ def adapt_pipeline(
     (None, 2)
     """
     layers = _checked(layers)
-    strategy = next((layer._strategy for layer in layers if layer._strategy), None)
+    strategy = next((layer.strategy for layer in layers if layer.strategy), None)
     with scope_of(strategy), backing_up(adapt_kwargs.pop("backup_dir", None)) as backup:
         x, y, adapt_kwargs["sample_weight"] = read_source(
             x,
@@ -149,12 +152,12 @@ def adapt_pipeline(
             adapt_kwargs.get("memory_budget"),
         )
         trials = _adapted_copies(layers, x, y, backup, **adapt_kwargs)
-        require_servable(trials[0])
         for layer, trial in zip(layers, trials, strict=True):
-            layer._check_replaceable(trial._known)
-        for layer, trial in zip(layers, trials, strict=True):
-            layer._install(trial._known, trial._values())
-        return assemble(layers)
+            layer.check_replaceable(trial.schema)
+        with contextlib.ExitStack() as changes:
+            for layer, trial in zip(layers, trials, strict=True):
+                changes.enter_context(layer.installing(trial.schema, trial.weight_values()))
+            return assemble(layers)
 
 
 def _adapted_copies(
@@ -163,16 +166,31 @@ def _adapted_copies(
     # Whole numbers fit either task, so a task that one layer names holds for all.
     named = [layer.task for layer in layers if layer.task not in (None, "auto")]
     copies = [
-        layer._fresh(task=named[0]) if named and layer.task == "auto" else layer._fresh()
+        layer.unadapted_copy(task=named[0])
+        if named and layer.task == "auto"
+        else layer.unadapted_copy()
         for layer in layers
     ]
     common = {key: value for key, value in options.items() if key not in _TRAINING_ONLY}
+    if not isinstance(copies[0], TableEncoder):
+        _require_free_names(copies, ["features"])
     for index, layer in enumerate(copies):
         training = {**options, "backup_dir": backup.part(str(index))}
         layer.adapt(x, y, **(training if isinstance(layer, TrainedLayer) else common))
+        if isinstance(layer, TableEncoder):
+            require_servable(layer)
+            _require_free_names(copies, layer.input_names.values())
         if layer is not copies[-1]:
-            x = layer._forward(x)
+            x = layer.transform_table(x)
     return copies
+
+
+def _require_free_names(layers: Sequence[FrozenLayer], input_names: Iterable[str]) -> None:
+    if taken := {layer.name for layer in layers}.intersection(input_names):
+        raise ValueError(
+            f"The model has inputs named {columns.listing(sorted(taken))}, so no layer can have "
+            "that name. Give the layer another `name`."
+        )
 
 
 def _checked(layers: Any) -> list[FrozenLayer]:
@@ -208,7 +226,7 @@ def to_inputs(frame: Any, model: keras.Model) -> Any:
     fronts = [layer for layer in getattr(model, "layers", ()) if isinstance(layer, Standardize)]
     if not steps and not fronts:
         raise ValueError("`model` has no layer of keras_nntrf, so its columns' names are unknown.")
-    names = fronts[0].names if fronts else steps[0]._known.names
+    names = fronts[0].names if fronts else steps[0].schema.names
     if names is None and columns.named_parts(frame) is not None:
         warnings.warn(
             "The model was not adapted on named columns, so these are taken by position.",
@@ -216,4 +234,4 @@ def to_inputs(frame: Any, model: keras.Model) -> Any:
         )
     if fronts:
         return read_features(frame, names).values.astype("float32")
-    return steps[0]._as_model_input(frame)
+    return steps[0].as_model_input(frame)

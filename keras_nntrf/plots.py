@@ -9,7 +9,7 @@ import pandas as pd
 
 from keras_nntrf import neighbors, settings
 from keras_nntrf.data.table import read_matrix
-from keras_nntrf.data.targets import Targets, read_targets
+from keras_nntrf.data.targets import Classes, Targets, read_targets
 from keras_nntrf.training.result import TrainingResult
 
 try:
@@ -77,7 +77,7 @@ def _most_telling(z: np.ndarray, targets: Targets | None) -> list[int]:
         part = z[:, list(outputs)]
         near = values[neighbors.nearest(part, part, min(6, len(z)))]
         gaps = near - values[:, None]
-        return float(np.mean(gaps**2 if targets.classes is None else gaps != 0))
+        return float(np.mean(gaps != 0 if isinstance(targets, Classes) else gaps**2))
 
     singles = sorted(range(z.shape[1]), key=lambda output: disagreement([output]))
     return list(min(itertools.combinations(sorted(singles[:_JUDGED_OUTPUTS]), 2), key=disagreement))
@@ -96,7 +96,7 @@ def embedding(z: Any, y: Any = None, *, task: str = "auto", ax: Axes | None = No
     if np.isnan(values).any():
         raise ValueError("`z` has missing values. Pass a layer's outputs, which have none.")
     targets = None if y is None else read_targets(y, settings.task(task), row_shape)
-    if targets is not None and targets.classes is None and targets.width > 1:
+    if targets is not None and not isinstance(targets, Classes) and targets.width > 1:
         raise ValueError(f"A colour scale shows one target, but `y` has {targets.width}.")
     shown = _most_telling(values, targets)
     names = [_short(features.names[i]) if features.names else f"output {i}" for i in shown]
@@ -111,7 +111,7 @@ def embedding(z: Any, y: Any = None, *, task: str = "auto", ax: Axes | None = No
     ax.set_ylabel([*names, "random spread"][1], **_LITERAL)
     if targets is None:
         return ax
-    if targets.classes is None:
+    if not isinstance(targets, Classes):
         dots.set_array(targets.values[order, 0])
         ax.figure.colorbar(dots, ax=ax).set_label(
             _short(getattr(y, "name", None) or "target"), **_LITERAL

@@ -1,3 +1,4 @@
+import gc
 import sys
 
 import hypothesis
@@ -12,6 +13,10 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_collection_finish(session):
+    gc.freeze()  # or every full collection would walk through all of TensorFlow's modules
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("tensorflow") and keras.backend.backend() != "tensorflow":
         pytest.skip("needs the TensorFlow backend")
@@ -19,7 +24,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture
 def rows():
-    """Three classes in four columns. Tests share this shape, since each new one compiles."""
+    """Three classes in four columns."""
     return make_rows()
 
 

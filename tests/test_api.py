@@ -11,6 +11,11 @@ PINNED = (ROOT / "tests/released/api.txt").read_text().splitlines()
 # Keras and KerasTuner call these, and define their signatures.
 HOOKS = {"build", "call", "compute_output_shape", "fit", "from_config", "get_config"}
 HOOKS |= {"load_own_variables", "run_trial"}
+# The package's own modules call these on each other. They are not part of the contract.
+HOOKS |= {"as_model_input", "check_replaceable", "encodings", "get_settings", "installing"}
+HOOKS |= {"is_adapted", "learned_task", "model_inputs", "schema", "transform_array"}
+HOOKS |= {"transform_table", "unadapted_copy", "weight_values"}
+HOOKS |= {"describe", "from_description", "refit", "study"}
 
 
 def signature(function):

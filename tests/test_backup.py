@@ -1,5 +1,6 @@
 """A fit with `backup_dir` resumes, and ends like an unbroken one."""
 
+import itertools
 import json
 import signal
 import subprocess
@@ -11,8 +12,6 @@ import tensorflow as tf
 from helpers import adapted, child_environment, close, make_rows, python_command, same_training
 
 import keras_nntrf as nntrf
-from keras_nntrf.training import resident
-from keras_nntrf.training.backup import Backup
 
 X, Y = make_rows()
 
@@ -21,20 +20,16 @@ def layer(**settings):
     return nntrf.NNTrfLayer(**{"size": 2, "iterations": 9, "restarts": 3, "seed": 0, **settings})
 
 
-def interrupt(fit, monkeypatch, saves=4):
-    """Run `fit` until that many iterations are saved."""
-    save, done = Backup.save, []
+def interrupt(fit, saves=4):
+    """Run `fit` with a callback that raises Ctrl-C once that many iterations are saved."""
+    begun = itertools.count()
 
-    def save_then_fail(*args):
-        save(*args)
-        done.append(1)
-        if len(done) == saves:
+    def begin(epoch, logs):
+        if next(begun) == saves:
             raise KeyboardInterrupt
 
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Backup, "save", save_then_fail)
-        patch.setattr(resident, "_WORK_PER_CALL", 1)
-        fit()
+    with pytest.raises(KeyboardInterrupt):
+        fit(callbacks=[keras.callbacks.LambdaCallback(on_epoch_begin=begin)])
 
 
 def identical(found, expected):
@@ -64,30 +59,26 @@ def test_a_killed_process_resumes(tmp_path):
 
 @pytest.mark.parametrize("budget", [None, 100])
 @pytest.mark.parametrize("saves", [4, 9, 12])  # within, at the end of, and after the wide training
-def test_each_stage_resumes_without_repeating_work(budget, saves, tmp_path, monkeypatch):
+def test_each_stage_resumes_without_repeating_work(budget, saves, tmp_path):
     def fit(**keywords):
         return adapted(layer(size=1, hidden_size=5), X, Y, memory_budget=budget, **keywords)
 
-    interrupt(lambda: fit(backup_dir=tmp_path), monkeypatch, saves)
-    expected, later, save = fit(), [], Backup.save
-    monkeypatch.setattr(Backup, "save", lambda *args: later.append(1) or save(*args))
-    monkeypatch.setattr(resident, "_WORK_PER_CALL", 1)
-    identical(fit(backup_dir=tmp_path), expected)
-    assert len(later) == 18 - saves
+    interrupt(lambda **k: fit(backup_dir=tmp_path, **k), saves)
+    history = keras.callbacks.History()
+    identical(fit(backup_dir=tmp_path, callbacks=[history]), fit())
+    assert history.epoch == list(range(saves, 18))
     assert not any(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("stack", [1, 2])
-def test_order_budget_and_stacking_may_change(stack, tmp_path, monkeypatch):
+def test_order_and_budget_may_change(tmp_path):
     data = tf.data.Dataset.from_tensor_slices((X.astype("float32"), Y)).shuffle(120).batch(7)
-    interrupt(lambda: adapted(layer(), data, memory_budget=100, backup_dir=tmp_path), monkeypatch)
+    interrupt(lambda **k: adapted(layer(), data, memory_budget=100, backup_dir=tmp_path, **k))
     expected, history = adapted(layer(), X, Y), keras.callbacks.History()
-    monkeypatch.setattr(resident, "stack_size", lambda network, members: stack)
     same_training(adapted(layer(), X, Y, backup_dir=tmp_path, callbacks=[history]), expected, X)
     assert history.epoch[0] == 4
 
 
-def test_an_unseeded_pipeline_resumes(tmp_path, monkeypatch):
+def test_an_unseeded_pipeline_resumes(tmp_path):
     def fit(**keywords):
         layers = [nntrf.SensitivitySelectionLayer(4, hidden_size=2, iterations=9), layer()]
         return nntrf.adapt_pipeline(layers, X, Y, verbose=0, **keywords)
@@ -95,7 +86,7 @@ def test_an_unseeded_pipeline_resumes(tmp_path, monkeypatch):
     keras.utils.set_random_seed(1)
     expected = fit()
     keras.utils.set_random_seed(1)
-    interrupt(lambda: fit(backup_dir=tmp_path), monkeypatch, saves=12)
+    interrupt(lambda **k: fit(backup_dir=tmp_path, **k), saves=12)
     resumed = fit(backup_dir=tmp_path)
     for found, wanted in zip(resumed.layers[1:], expected.layers[1:], strict=True):
         identical(found, wanted)
@@ -109,7 +100,7 @@ def test_fit_with_restarts_resumes(tmp_path, monkeypatch):
         return model
 
     monkeypatch.setattr(nntrf.settings, "draw_seed", lambda seed: 5)
-    interrupt(lambda: fit(backup_dir=tmp_path / "a" / "b"), monkeypatch)
+    interrupt(lambda **k: fit(backup_dir=tmp_path / "a" / "b", **k))
     monkeypatch.undo()
     close(fit(backup_dir=tmp_path / "a" / "b")(X), fit(seed=5)(X), 0)
 
@@ -126,21 +117,19 @@ def test_fit_with_restarts_resumes(tmp_path, monkeypatch):
         ({}, {"class_weight": {0: 2}}, "other data"),
     ],
 )
-def test_another_fit_is_refused_and_the_backup_stays(
-    settings, data, message, tmp_path, monkeypatch
-):
-    interrupt(lambda: adapted(layer(), X, Y, backup_dir=tmp_path), monkeypatch)
+def test_another_fit_is_refused_and_the_backup_stays(settings, data, message, tmp_path):
+    interrupt(lambda **k: adapted(layer(), X, Y, backup_dir=tmp_path, **k))
     before = (tmp_path / "nntrf_backup.npz").read_bytes()
     with pytest.raises(ValueError, match=message):
         adapted(layer(**settings), **{"x": X, "y": Y, **data}, backup_dir=tmp_path)
     assert (tmp_path / "nntrf_backup.npz").read_bytes() == before
 
 
-def test_the_refining_of_another_training_is_refused(tmp_path, monkeypatch):
-    def fit(seed):
-        adapted(layer(size=1, hidden_size=5, seed=seed), X, Y, backup_dir=tmp_path)
+def test_the_refining_of_another_training_is_refused(tmp_path):
+    def fit(seed, **keywords):
+        adapted(layer(size=1, hidden_size=5, seed=seed), X, Y, backup_dir=tmp_path, **keywords)
 
-    interrupt(lambda: fit(0), monkeypatch, saves=12)
+    interrupt(lambda **k: fit(0, **k), saves=12)
     (tmp_path / "nntrf_backup.npz").unlink()
     with pytest.raises(ValueError, match=r"refining.npz .* settings \(seed\)"):
         fit(1)

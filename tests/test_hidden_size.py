@@ -6,7 +6,7 @@ from helpers import adapted, close, make_rows
 from sklearn.neighbors import KNeighborsClassifier
 
 import keras_nntrf as nntrf
-from keras_nntrf.training.resident import ResidentRuns
+from keras_nntrf.method.training import Training
 
 X, Y = make_rows()
 
@@ -70,6 +70,41 @@ def test_refining_lets_two_outputs_separate_many_classes(rng):
     close(refined.explained_relevance.sum(), cut.explained_relevance[:2].sum())
 
 
+def test_stop_training_ends_the_whole_adapt():
+    stopper = keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda epoch, logs: setattr(stopper.model, "stop_training", True)
+    )
+    layer, history = nntrf.NNTrfLayer(1, hidden_size=5, seed=0), keras.callbacks.History()
+    adapted(layer, X, Y, callbacks=[stopper, history])
+    assert history.epoch == [0]
+    close(layer(X), np.asarray(wide(2, iterations=1)(X))[:, :1])
+
+
+def test_callbacks_and_the_bar_cover_the_refining(capsys):
+    events, printed = [], []
+
+    class Watch(keras.callbacks.Callback):
+        def on_train_begin(self, logs):
+            events.append(self.params["epochs"])
+
+        def on_epoch_begin(self, epoch, logs):
+            events.append(("begin", epoch))
+
+        def on_epoch_end(self, epoch, logs):
+            events.append(("end", epoch))
+
+        def on_train_end(self, logs):
+            events.append(np.linalg.matrix_rank(self.model.get_layer("hidden").kernel, 1e-4))
+            printed.append(capsys.readouterr().out)
+
+    layer = nntrf.NNTrfLayer(1, hidden_size=5, iterations=6, seed=0)
+    layer.adapt(X, Y, callbacks=[Watch()])
+    assert events == [12, *[(hook, epoch) for epoch in range(12) for hook in ("begin", "end")], 1]
+    assert "12/12" not in printed[0]
+    assert "12/12" in capsys.readouterr().out
+    np.testing.assert_array_equal(layer.kernel, wide(1, iterations=6).kernel)
+
+
 def test_errors():
     cases = {
         "does not go with `hidden_size`": lambda: nntrf.NNTrfLayer(2, hidden_size=8, sigmoid=True),
@@ -92,8 +127,8 @@ def hypermodel(**changes):
 
 
 def test_one_training_serves_every_size(monkeypatch):
-    started, start = [], ResidentRuns.__init__
-    monkeypatch.setattr(ResidentRuns, "__init__", lambda *args: started.append(1) or start(*args))
+    started, start = [], Training.__init__
+    monkeypatch.setattr(Training, "__init__", lambda *args: started.append(1) or start(*args))
     tuner = nntrf.NNTrfTuner(hypermodel())
     tuner.search(X[:80], Y[:80], validation_data=(X[80:], Y[80:]), verbose=0)
     # Two plain sizes, one wide training, the refining of size 1, and the refit.

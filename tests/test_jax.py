@@ -21,9 +21,12 @@ def test_the_contract_holds_on_jax():
         "tests/test_tuner.py::test_the_best_is_refitted_on_all_rows",
         "tests/test_table_encoder.py",
         "tests/test_streaming.py::test_every_source_matches_the_fit_in_memory[reshuffled]",
-        "tests/test_backup.py::test_order_budget_and_stacking_may_change[1]",
+        "tests/test_backup.py::test_order_and_budget_may_change",
+        "tests/test_accelerator.py",
+        "tests/test_processes.py::test_a_forked_pool_works_or_says_to_spawn",
     ]
-    assert " passed" in run_python(code, *arguments, cwd=ROOT, KERAS_BACKEND="jax")
+    quick = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}  # compiling takes most of the time
+    assert " passed" in run_python(code, *arguments, cwd=ROOT, KERAS_BACKEND="jax", **quick)
 
 
 def test_jax_trains_without_tensorflow():

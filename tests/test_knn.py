@@ -68,6 +68,12 @@ def test_the_tree_matches_brute_force_with_repeated_rows(seed, k, distinct):
     np.testing.assert_array_equal(neighbors.nearest(rows, queries, k), expected)
 
 
+def test_rows_are_equal_only_if_every_column_is():
+    rows = np.zeros((3, 7))
+    rows[0, 0], rows[1, 6], rows[2, 0] = 2, 1, -0.0
+    assert neighbors.nearest(rows, rows, 1).ravel().tolist() == [0, 1, 2]
+
+
 def test_errors(rows):
     x, y = rows
     with pytest.raises(ValueError, match="only 3 rows"):

@@ -3,80 +3,82 @@ import pytest
 from helpers import close
 from hypothesis import given
 from hypothesis import strategies as st
-from keras import ops, tree
+from scipy.optimize import rosen, rosen_der
 
-from keras_nntrf.backend.programs import compile_function
-from keras_nntrf.training import lbfgs
-
-
-def solver(evaluate):
-    def advance(state, until, *args):
-        return lbfgs.advance(lambda p: evaluate(p, *args), state, until, -np.inf)
-
-    program = compile_function(advance)
-
-    def solve(start, until, *args):
-        state = start if isinstance(start, lbfgs.State) else lbfgs.start(np.float32(start))
-        return tree.map_structure(np.asarray, program(state, np.float32(until), *args))
-
-    return solve
+from keras_nntrf.method import lbfgs
+from keras_nntrf.method.descent import Run
 
 
-def rosenbrock(p):
-    a, b = p[..., 0], p[..., 1]
-    gradient = [2 * (a - 1) - 400 * a * (b - a * a), 200 * (b - a * a)]
-    return (1 - a) ** 2 + 100 * (b - a * a) ** 2, ops.stack(gradient, axis=-1)
+def solve(evaluate, start, until, decay=0.0):
+    run = start if isinstance(start, Run) else Run(np.array(start), decay, -np.inf)
+    while run.is_short_of(until):
+        with np.errstate(all="ignore"):
+            run.tell(np.append(*evaluate(run.state.trial)).astype(float))
+    return run
 
 
-def quadratic(p, matrix, center):
-    pull = ops.matmul(matrix, (p - center)[:, None])[:, 0]
-    return ops.sum(pull * (p - center)) / 2, pull
-
-
-solve_rosenbrock, solve_quadratic = solver(rosenbrock), solver(quadratic)
-STARTS = [[-1.2, 1], [2, -1], [0, 3]]
-
-
-def test_every_member_reaches_rosenbrocks_minimum_and_never_rises():
-    state, curves = solve_rosenbrock(STARTS, 120)
-    close(state.point, np.ones((3, 2)), 1e-3)
-    for curve, last in zip(curves, state.scalars.iteration.astype(int), strict=True):
-        assert 10 < last < 120
-        assert (np.diff(curve[: last + 1]) <= 0).all()
-    assert (state.scalars.status == lbfgs.CONVERGED).all()
-
-
-def test_pausing_changes_nothing():
-    state = STARTS
-    for until in range(1, 16):
-        state, _ = solve_rosenbrock(state, until)
-    np.testing.assert_array_equal(state.point, solve_rosenbrock(STARTS, 15)[0].point)
-
-
-def test_a_diverged_member_leaves_the_others_alone():
-    state, _ = solve_rosenbrock([STARTS[0], [1e30, 0], STARTS[2]], 15)
-    assert state.scalars.status.tolist() == [lbfgs.RUNNING, lbfgs.DIVERGED, lbfgs.RUNNING]
-    np.testing.assert_array_equal(state.point[::2], solve_rosenbrock(STARTS, 15)[0].point[::2])
+def rosenbrock(point):
+    return rosen(point), rosen_der(point)
 
 
 def random_quadratic(seed, scale=1.0):
     rng = np.random.default_rng(seed)
     basis = np.linalg.qr(rng.normal(size=(40, 40)))[0]
-    matrix = scale * (basis * np.logspace(0, 2, 40)) @ basis.T
-    return np.float32(matrix), np.float32(rng.normal(size=40))
+    matrix, center = scale * (basis * np.logspace(0, 2, 40)) @ basis.T, rng.normal(size=40)
+
+    def evaluate(point):
+        pull = matrix @ (point - center)
+        return pull @ (point - center) / 2, pull
+
+    return evaluate, matrix, center
+
+
+@pytest.mark.parametrize("start", [[-1.2, 1], [2, -1], [0, 3]])
+def test_reaches_rosenbrocks_minimum_and_never_rises(start):
+    run = solve(rosenbrock, start, 120)
+    close(run.state.point, np.ones(2), 1e-3)
+    assert 10 < len(run.curve) < 120
+    assert (np.diff(run.curve) <= 0).all()
+    assert run.stop_reason == "converged"
+
+
+def test_pausing_changes_nothing():
+    run = [-1.2, 1]
+    for until in range(1, 16):
+        run = solve(rosenbrock, run, until)
+    np.testing.assert_array_equal(run.state.point, solve(rosenbrock, [-1.2, 1], 15).state.point)
+
+
+def test_a_start_beyond_float32_has_diverged():
+    run = solve(rosenbrock, [1e30, 0], 15)
+    assert (run.stop_reason, run.loss) == ("diverged", np.inf)
+
+
+@pytest.mark.parametrize("honest_for", [0, 5])
+def test_a_failed_line_search_is_not_convergence(honest_for):
+    run = solve(rosenbrock, [-1.2, 1], honest_for - 1)
+    run = solve(lambda point: (rosen(point), 100 - rosen_der(point) ** 2), run, 500)
+    assert run.stop_reason == "line_search_failed"
 
 
 @given(st.integers(0, 1000), st.sampled_from([1e-4, 1, 1e6]))
 def test_finds_the_minimum_of_a_quadratic_at_any_scale(seed, scale):
-    matrix, center = random_quadratic(seed, scale)
-    close(solve_quadratic(np.zeros(40), 120, matrix, center)[0].point, center, 1e-3)
+    evaluate, _, center = random_quadratic(seed, scale)
+    close(solve(evaluate, np.zeros(40), 120).state.point, center, 1e-3)
+
+
+def test_decay_gives_the_ridge_solution():
+    evaluate, matrix, center = random_quadratic(0)
+    run = solve(evaluate, np.zeros(40), 500, decay=3.0)
+    close(run.state.point, np.linalg.solve(matrix + 6 * np.eye(40), matrix @ center), 2e-3)
+    assert run.stop_reason == "converged"
 
 
 @pytest.mark.parametrize("until", [5, lbfgs.HISTORY + 6])
 def test_direction_is_that_of_the_textbook_update(until):
-    state, _ = solve_quadratic(np.zeros(40), until, *random_quadratic(0))
+    state = solve(random_quadratic(0)[0], np.zeros(40), until).state
     ring = [i % lbfgs.HISTORY for i in range(max(0, until - lbfgs.HISTORY), until)]
-    steps, changes = np.float64(state.memory.steps[ring]), np.float64(state.memory.changes[ring])
+    steps, changes = np.float64(state.step_history[ring]), np.float64(state.grad_diff_history[ring])
     inverse = np.eye(40) * (steps[-1] @ changes[-1]) / (changes[-1] @ changes[-1])
     for s, y in zip(steps, changes, strict=True):
         left = np.eye(40) - np.outer(s, y) / (s @ y)
@@ -86,7 +88,5 @@ def test_direction_is_that_of_the_textbook_update(until):
 
 
 def test_steps_back_from_where_the_loss_is_undefined():
-    def barrier(p):
-        return ops.sum(20 * p - ops.log(p), axis=-1), 20 - 1 / p
-
-    close(solver(barrier)([[0.5]], 50)[0].point, [[0.05]], 1e-3)
+    run = solve(lambda p: (np.sum(20 * p - np.log(p)), 20 - 1 / p), [0.5], 50)
+    close(run.state.point, [0.05], 1e-3)

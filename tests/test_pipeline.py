@@ -197,3 +197,34 @@ def test_evaluate_and_build_mlp_go_by_name_too():
 def test_a_layer_after_the_encoder_points_to_it(model):
     with pytest.raises(ValueError, match="Apply that encoder first"):
         model.layers[-2](FRAME)
+
+
+def test_a_layer_named_like_an_input_is_refused_before_anything_changes(rows):
+    x, y = rows
+    layer = adapted(nntrf.PCALayer(2, name="features"), x)
+    before = layer.get_weights()
+    with pytest.raises(ValueError, match="inputs named 'features'"):
+        nntrf.adapt_pipeline([layer], x**2)
+    np.testing.assert_equal(layer.get_weights(), before)
+    layers, history = [nntrf.TableEncoder(), nntrf.NNTrfLayer(name="a")], keras.callbacks.History()
+    with pytest.raises(ValueError, match="inputs named 'a'"):
+        nntrf.adapt_pipeline(layers, {"a": x[:, 0]}, y, callbacks=[history])
+    assert not history.history
+    assert not layers[0].built
+
+
+def test_a_search_takes_columns_named_like_its_layers(rows):
+    x, y = rows
+    table = {"knn": x[:, 0], "nntrf": x[:, 1]}
+    small = {"size": 2, "iterations": 9, "decay": 1, "hidden_size": None}
+    tuner = nntrf.NNTrfTuner(nntrf.NNTrfHyperModel(**small, encoder=nntrf.TableEncoder()))
+    tuner.search(table, y, verbose=0)
+    assert np.mean(np.argmax(tuner.get_best_models()[0](table), axis=1) == y) > 0.8
+
+
+@pytest.mark.skipif(keras.backend.backend() == "tensorflow", reason="TensorFlow takes text")
+def test_text_is_refused_before_training():
+    layers, history = [nntrf.TableEncoder(), nntrf.NNTrfLayer()], keras.callbacks.History()
+    with pytest.raises(ValueError, match="TensorFlow backend only"):
+        nntrf.adapt_pipeline(layers, *make_table(), callbacks=[history])
+    assert not history.history

@@ -13,8 +13,8 @@ from sklearn.metrics import r2_score
 from sklearn.neighbors import KernelDensity
 
 import keras_nntrf as nntrf
-from keras_nntrf.data.targets import Targets
-from keras_nntrf.kernels import LeaveOneOut
+from keras_nntrf.data.targets import Classes
+from keras_nntrf.leave_one_out import LeaveOneOut
 
 X, Y = make_rows()
 Z = (X - X.mean(0)) / X.std(0)
@@ -103,7 +103,7 @@ def by_hand(x, y, weights, smoothing):
 @given(st.integers(0, 1000), st.sampled_from([0.02, 0.5, 5]))
 def test_leave_one_out_error_by_hand(seed, smoothing):
     weights = np.random.default_rng(seed).uniform(0.1, 2, 120)
-    judge = LeaveOneOut(Targets(Y, np.arange(3)), weights, np.arange(120))
+    judge = LeaveOneOut(Classes(Y, np.arange(3)), weights, np.arange(120))
     close(judge.errors(Z, [smoothing])[0], by_hand(Z, Y, weights, smoothing))
 
 

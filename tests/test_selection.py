@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import keras_nntrf as nntrf
-from keras_nntrf.data.targets import Targets
+from keras_nntrf.data.targets import Classes
 from keras_nntrf.selection.genetic import Breeding, evolve, selection_odds
 from keras_nntrf.selection.sensitivity import verification_rows
 
@@ -81,7 +81,7 @@ def test_own_fitness_sampling_and_progress(capsys):
 
 def test_sensitivity_ratios_by_hand():
     layer = adapted(nntrf.SensitivitySelectionLayer(hidden_size=2, seed=0), X, Y)
-    held = verification_rows(Targets(Y, np.arange(3)), 0.25, np.random.default_rng(0))
+    held = verification_rows(Classes(Y, np.arange(3)), 0.25, np.random.default_rng(0))
     assert np.bincount(Y[held]).tolist() == [10, 10, 10]
     mlp = adapted(nntrf.MLPLayer(2, seed=0), X[~held], Y[~held])
 

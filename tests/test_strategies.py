@@ -70,7 +70,6 @@ def test_two_workers(tmp_path):
         "the same rows",
         "an empty shard",
         "distributed dataset",
-        "unlike processors",
     ):
         matches(name, plain)
     wide = layer(size=1, hidden_size=5, rescale_output=True)

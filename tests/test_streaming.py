@@ -13,11 +13,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import keras_nntrf as nntrf
-from keras_nntrf.data import chunks, pieces, sources, survey
-from keras_nntrf.data.fingerprints import fingerprint, row_hashes
-from keras_nntrf.data.reading import read_rows
-from keras_nntrf.data.stream import Stream
-from keras_nntrf.training import passes as passes_module
+from keras_nntrf.backend import threads
+from keras_nntrf.data import sources
+from keras_nntrf.data.hashing import fingerprint, row_hashes
+from keras_nntrf.data.streaming import chunks, survey
+from keras_nntrf.data.streaming.reading import read_rows
+from keras_nntrf.data.streaming.stream import Stream
 
 X, Y = make_rows()
 WEIGHTS = np.arange(120) % 4 / 2
@@ -121,11 +122,6 @@ def test_a_whole_fit_is_as_good_and_callbacks_see_each_iteration():
     assert history.epoch == list(range(max(result.iterations)))
 
 
-def test_stacked_restarts_match_separate_ones(monkeypatch):
-    monkeypatch.setattr(passes_module, "stack_size", lambda network, members, threaded: 2)
-    same_training(adapted(layer(), X, Y, memory_budget=TINY), adapted(layer(), X, Y), X)
-
-
 def test_restarts_share_their_passes_and_small_data_is_read_once():
     passes = []
     data = generated(lambda: passes.append(1) or [(X, Y)])
@@ -140,7 +136,7 @@ def test_restarts_share_their_passes_and_small_data_is_read_once():
 
 def test_memory_does_not_grow_with_the_rows(tmp_path, monkeypatch):
     monkeypatch.setattr(chunks, "MAX_ROWS", 2000)
-    monkeypatch.setattr(pieces, "num_cores", lambda: 1)
+    monkeypatch.setattr(threads, "num_cores", lambda: 1)
     x, y = on_disk(tmp_path / "x.npy", np.tile(X, (3000, 1))), np.tile(Y, 3000)
     wide = layer(hidden_size=5, iterations=1, rescale_output=True)
     adapted(wide, x[:4000], y[:4000], memory_budget=TINY)
@@ -168,7 +164,7 @@ def test_a_source_may_reuse_its_buffer():
     same_training(adapted(layer(), Reusing(), memory_budget=TINY), adapted(layer(), X, Y), X)
 
 
-def test_many_slabs_add_up(monkeypatch):
+def test_many_blocks_add_up(monkeypatch):
     monkeypatch.setattr(chunks, "MAX_ROWS", 2**16)
     x, y = make_rows(100_001)
     settings = {"iterations": 3, "restarts": 2}

@@ -2,13 +2,12 @@ import keras
 import numpy as np
 import pytest
 from helpers import close, make_rows
+from numba.core import event
 from sklearn.datasets import load_iris
 from sklearn.metrics import log_loss, r2_score
 
 import keras_nntrf as nntrf
-from keras_nntrf.backend import programs
-from keras_nntrf.training import resident
-from keras_nntrf.training.network import Network
+from keras_nntrf.method.network import Network
 
 
 def fit(x, y, outputs=3, task="classification", model=None, **kwargs):
@@ -73,21 +72,20 @@ def test_long_curves_continue_short_ones(rng):
         assert (np.diff(whole) <= 0).all()
 
 
-def test_stacked_restarts_match_separate_ones(rows, monkeypatch):
-    separate = fit(*rows, iterations=10, restarts=3)[1]
-    monkeypatch.setattr(resident, "stack_size", lambda network, members: 2)
-    close(fit(*rows, iterations=10, restarts=3)[1].losses, separate.losses, 1e-3)
+def test_a_restart_does_not_depend_on_the_others(rows):
+    few, many = (fit(*rows, iterations=10, restarts=count)[1].losses for count in (2, 9))
+    np.testing.assert_array_equal(few, many[:2])
 
 
-def test_new_seeds_iterations_and_row_counts_compile_nothing(monkeypatch):
-    fit(*make_rows(4000), iterations=2)
-    compiled, compile_function = [], programs.compile_function
-    monkeypatch.setattr(
-        programs, "compile_function", lambda f: compiled.append(f) or compile_function(f)
-    )
-    fit(*make_rows(4300), iterations=3, seed=1, restarts=2, decay=0.5)
-    fit(*make_rows(3000), iterations=3)
-    assert not compiled
+def test_new_shapes_losses_and_arrays_compile_nothing(rows):
+    fit(*rows, iterations=2)
+    x, y = make_rows(4300)
+    x.flags.writeable = False
+    with event.install_recorder("numba:compile") as compiled:
+        fit(np.asfortranarray(x, "float32"), y % 2, 2, iterations=3, restarts=2, decay=0.5)
+        fit(x, x[:, :2], 2, "regression", iterations=3, memory_budget=1000)
+        nntrf.AutoAssociativeLayer(1, hidden_size=7, iterations=3).adapt(x[:, :3], verbose=0)
+    assert not compiled.buffer
 
 
 def test_diverged_restarts_are_dropped_and_reported(rows, monkeypatch):

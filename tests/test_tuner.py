@@ -10,9 +10,11 @@ from sklearn.model_selection import GroupKFold, StratifiedKFold
 from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
 
 import keras_nntrf as nntrf
-from keras_nntrf.training.resident import ResidentRuns
-from keras_nntrf.tuning.objective import Fold
-from keras_nntrf.tuning.space import Setting
+from keras_nntrf.data.table import read_table
+from keras_nntrf.method.problem import Problem
+from keras_nntrf.method.reduction import Reduction
+from keras_nntrf.method.training import Training, TrainingSettings
+from keras_nntrf.tuning.fold_scores import Fold
 
 X, Y = make_rows()
 SPLITS = list(StratifiedKFold(3, shuffle=True, random_state=0).split(X, Y))
@@ -72,18 +74,18 @@ def test_regression():
 @pytest.mark.parametrize("columns", [4, 100])
 def test_a_shared_run_has_the_weights_of_that_setting_trained_alone(columns, rng):
     x = np.hstack([X, rng.normal(size=(120, columns - 4))])
-    fold = space(size=[1, 2], iterations=[3, 10, 50], restarts=2)._study(x, Y).folds[0]
-    fold.hidden_layer(Setting(1, 50, False, "auto"))
-    kernel, bias = fold.hidden_layer(Setting(1, 10, False, "auto"))
-    train = SPLITS[0][0]
-    alone = adapted(nntrf.NNTrfLayer(1, iterations=10, restarts=2, seed=0), x[train], Y[train])
-    close(kernel, alone.kernel, 1e-3)
-    close(bias, alone.bias, 1e-3)
+    problem = Problem.supervised(read_table(x, Y, task="auto"), 1, standardize=True)
+    reduction = Reduction(problem, TrainingSettings(50, 2, "auto", 0), earlier=[3, 10])
+    reduction.transformation(50)
+    kernel, bias = reduction.transformation(10).layer
+    alone = adapted(nntrf.NNTrfLayer(1, iterations=10, restarts=2, seed=0), x, Y)
+    np.testing.assert_array_equal(kernel, alone.kernel)
+    close(bias, alone.bias)
 
 
 def test_one_training_per_size_and_fold(monkeypatch):
-    started, start = [], ResidentRuns.__init__
-    monkeypatch.setattr(ResidentRuns, "__init__", lambda *args: started.append(1) or start(*args))
+    started, start = [], Training.__init__
+    monkeypatch.setattr(Training, "__init__", lambda *args: started.append(1) or start(*args))
     searched()
     assert len(started) == 2 * 3 + 1
 
@@ -193,7 +195,7 @@ def test_bad_spaces(bad):
 
 
 def test_bad_data_is_refused_before_training(monkeypatch):
-    monkeypatch.delattr(ResidentRuns, "advance")
+    monkeypatch.delattr(Training, "advance")
     cases = {
         "a fold trains on 80 rows": lambda: searched(space(k=81)),
         "does not apply to classification": lambda: searched(space(scoring="r2")),

@@ -14,7 +14,7 @@ import pytest
 from helpers import ROOT, child_environment, close
 from test_tuner import X, searched, space
 
-from keras_nntrf.tuning import messages
+from keras_nntrf.tuning.distributed import messages
 
 NAMES = ("chief", "tuner0", "tuner1")
 

@@ -5,14 +5,23 @@ TensorFlow is imported only where it is already in use, so the JAX backend runs 
 
 import functools
 import sys
-import types
 from typing import Any
 
 import keras
 import numpy as np
 
+from keras_nntrf.backend.ops import NUMPY, tensorflow_ops
+from keras_nntrf.backend.ops import Ops as Ops
+
 Tensor = Any
-Ops = Any  # `keras.ops`, or its stand-in from `ops_for`
+
+
+def require_supported() -> None:
+    if keras.backend.backend() not in ("tensorflow", "jax"):
+        raise RuntimeError(
+            "keras_nntrf runs on the TensorFlow and JAX backends, but Keras is using "
+            f"{keras.backend.backend()!r}. Set KERAS_BACKEND before importing Keras."
+        )
 
 
 def on_tensorflow() -> bool:
@@ -43,7 +52,7 @@ def has_accelerator() -> bool:
 
 def matmul(ops: Ops, a: Tensor, b: Tensor) -> Tensor:
     """A product that keeps float32's digits, where an accelerator would keep three."""
-    if not has_accelerator():
+    if ops is NUMPY or not has_accelerator():
         return ops.matmul(a, b)
     if on_tensorflow() or is_foreign_graph_tensor(a):
         # TensorFlow has only a global switch, which is the user's to set.
@@ -91,21 +100,8 @@ def widest_float() -> str:
 
 def to_tensor(values: np.ndarray) -> Tensor:
     """A float array as a tensor, in float64 if it is and the backend can."""
-    return keras.ops.convert_to_tensor(values, widest_float() if values.itemsize == 8 else None)
-
-
-def empty_matrix(num_rows: int, width: int) -> np.ndarray:
-    """A float32 matrix for `adopt`, on the 64-byte boundary that XLA needs."""
-    buffer = np.empty(num_rows * width + 16, np.float32)
-    start = -buffer.ctypes.data % 64 // 4
-    return buffer[start : start + num_rows * width].reshape(num_rows, width)
-
-
-def adopt(matrix: np.ndarray) -> Tensor:
-    """As a program's argument, without the copy that TensorFlow makes while holding the GIL."""
-    if not on_tensorflow():
-        return matrix
-    return sys.modules["tensorflow"].experimental.dlpack.from_dlpack(matrix.__dlpack__())
+    dtype = widest_float() if values.itemsize == 8 else values.dtype.name
+    return keras.ops.convert_to_tensor(values.astype(dtype, copy=False), dtype)
 
 
 def is_sparse(value: Any) -> bool:
@@ -118,38 +114,10 @@ def is_foreign_graph_tensor(value: Any) -> bool:
 
 
 def ops_for(value: Any) -> Ops:
-    """`keras.ops`, or TensorFlow's equivalents where Keras's own would fail on `value`."""
-    return _tensorflow_ops() if is_foreign_graph_tensor(value) else keras.ops
-
-
-@functools.cache
-def _tensorflow_ops() -> Ops:
-    import tensorflow as tf
-
-    return types.SimpleNamespace(
-        exp=tf.exp,
-        log=tf.math.log,
-        softmax=tf.nn.softmax,
-        cast=tf.cast,
-        equal=tf.equal,
-        map=tf.map_fn,
-        maximum=tf.maximum,
-        minimum=tf.minimum,
-        sum=tf.reduce_sum,
-        take=tf.gather,
-        top_k=tf.math.top_k,
-        transpose=tf.transpose,
-        zeros=tf.zeros,
-        concatenate=tf.concat,
-        convert_to_tensor=tf.convert_to_tensor,
-        expand_dims=tf.expand_dims,
-        isnan=tf.math.is_nan,
-        matmul=tf.matmul,
-        reshape=tf.reshape,
-        shape=lambda x: tuple(tf.unstack(tf.shape(x))),
-        sigmoid=tf.sigmoid,
-        where=tf.where,
-    )
+    """`keras.ops`, or a stand-in where Keras's own would fail on `value` or convert it."""
+    if isinstance(value, np.ndarray):
+        return NUMPY
+    return tensorflow_ops() if is_foreign_graph_tensor(value) else keras.ops
 
 
 def holds_nan(variable: keras.Variable) -> bool | None:

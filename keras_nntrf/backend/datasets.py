@@ -8,6 +8,8 @@ from typing import Any
 
 import keras
 
+from keras_nntrf.backend import forks
+
 _KEEPS_ENDLESS = (
     "(Parallel|Padded|Flat)?"
     "(Batch|Filter|Interleave|Map|Options|Prefetch|Repeat|Shuffle|Skip|Unbatch)Dataset"
@@ -33,7 +35,8 @@ def ends(dataset: Any) -> bool | None:
         return length != tf.data.INFINITE_CARDINALITY
     if is_distributed(dataset):
         return None
-    # Files, and steps such as `filter`, have no length. The pipeline's graph still shows a repeat.
+    # Files, and steps such as `filter`, have no length. No bounded count could tell large files
+    # from an endless repeat, but the pipeline's graph shows which it is.
     try:
         serialized = tf.raw_ops.DatasetToGraphV2(
             input_dataset=tf.data.experimental.to_variant(dataset), external_state_policy=1
@@ -69,6 +72,7 @@ def elements(dataset: Any, steps: int | None, regroup: int | None) -> Iterator[A
     """The first `steps` elements, `regroup` at a time if given. If distributed, this worker's."""
     import tensorflow as tf
 
+    forks.refuse_if_forked("Reading a `tf.data.Dataset`")
     if is_distributed(dataset):
         if not tf.distribute.has_strategy():
             raise ValueError("A distributed dataset needs the scope of the strategy that made it.")

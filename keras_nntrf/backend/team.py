@@ -26,14 +26,6 @@ def scope_of(strategy: Any) -> contextlib.AbstractContextManager[Any]:
     return strategy.scope()
 
 
-def on_device(name: str | None) -> contextlib.AbstractContextManager[Any]:
-    if name is None:
-        return contextlib.nullcontext()
-    import tensorflow as tf
-
-    return tf.device(name)
-
-
 class Team:
     """The `size` workers that share a fit, and this one's `devices`. By default, just this process.
 
@@ -76,7 +68,7 @@ class Team:
 
         try:
             values = self._strategy.experimental_distribute_values_from_function(place)
-            return np.asarray(self._strategy.reduce("sum", values, axis=None))
+            return np.array(self._strategy.reduce("sum", values, axis=None))
         except tf.errors.OpError as error:
             raise ConnectionError(
                 "Another worker has died or cannot be reached. Restart all workers: with "

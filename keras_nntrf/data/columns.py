@@ -41,6 +41,9 @@ class Column:
     kind: str
     categorical: bool = False
 
+    def take(self, rows: np.ndarray | slice) -> "Column":
+        return dataclasses.replace(self, values=self.values[rows])
+
     def numbers(self) -> np.ndarray:
         """The values as float64, with NaN where they are missing."""
         if self.kind == "empty":

@@ -19,6 +19,9 @@ class Features:
     names: tuple[str, ...] | None = None
     sources: tuple[str, ...] | None = None  # the table column behind each, after an encoder
 
+    def take(self, rows: np.ndarray | slice) -> "Features":
+        return dataclasses.replace(self, values=self.values[rows])
+
     def labels(self, mask: np.ndarray) -> str:
         """The flagged columns, for a message."""
         return columns.listing(self.names[i] if self.names else i for i in np.flatnonzero(mask))

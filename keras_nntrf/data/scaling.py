@@ -2,14 +2,14 @@
 
 import dataclasses
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import keras
 import numpy as np
 
 from keras_nntrf.backend import Ops, Tensor
 from keras_nntrf.data.moments import Moments
-from keras_nntrf.data.stream import Rows
+from keras_nntrf.data.streaming.stream import Rows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Scaling:
 
     @classmethod
     def of(cls, rows: Rows, standardize: bool = True) -> "Scaling":
-        scaling, table = cls.from_moments(rows.summary.columns, standardize), rows.head
+        scaling, table = cls.from_moments(rows.summary.columns, standardize), rows.layout
         coarse = scaling.varies & (np.abs(scaling.mean) * np.finfo(np.float32).eps > scaling.spread)
         if coarse.any() and table.x.dtype == np.float64:
             warnings.warn(
@@ -77,7 +77,7 @@ class Scaling:
         return (self.center - self.center.astype(dtype)) / self.scale
 
     def fold(
-        self, layers: list[tuple[np.ndarray, np.ndarray]], dtype: str
+        self, layers: Sequence[tuple[np.ndarray, np.ndarray]], dtype: str
     ) -> tuple[dict[str, np.ndarray], list[tuple[np.ndarray, np.ndarray]]]:
         """`weights`, and dense layers trained on `apply` with their first bias corrected."""
         (kernel, bias), *rest = layers

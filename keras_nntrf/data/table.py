@@ -2,31 +2,41 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, ClassVar
 
 import numpy as np
 
 from keras_nntrf.backend.team import Team
+from keras_nntrf.data import columns
 from keras_nntrf.data.features import Features, read_features
 from keras_nntrf.data.moments import Summary
 from keras_nntrf.data.pieces import row_chunks
 from keras_nntrf.data.sources import read_source
-from keras_nntrf.data.targets import Targets, read_targets, require_variation
+from keras_nntrf.data.targets import Classes, Numbers, Targets, read_targets
 from keras_nntrf.data.weights import read_weights
 
 
 @dataclasses.dataclass(frozen=True)
 class Table:
-    """A matrix of rows, each with a positive weight and, if supervised, a target.
+    """Rows, each with a weight and, if supervised, a target.
 
-    Training uses only what a `Stream` has too: `head`, `summary`, `team`, `total` and the classes.
+    Training uses only what a `Stream` has too: `layout`, `summary`, `team`, `total`, the classes.
     """
 
-    features: Features
+    inputs: Features | dict[str, columns.Column]  # the latter still need an encoder
     targets: Targets | None
     weights: np.ndarray
     team: ClassVar[Team] = Team()
+
+    def __len__(self) -> int:
+        return len(self.weights)
+
+    @property
+    def features(self) -> Features:
+        assert isinstance(self.inputs, Features)
+        return self.inputs
 
     @property
     def x(self) -> np.ndarray:
@@ -38,31 +48,40 @@ class Table:
         return self.targets
 
     @property
-    def head(self) -> "Table":
+    def layout(self) -> "Table":
+        """A table that shows the columns and the kind of targets. Its rows are not to be used."""
         return self
 
     @functools.cached_property
     def summary(self) -> Summary:
-        numeric = self.targets is not None and self.targets.classes is None
-        return Summary.of(self.x, self.y.values if numeric else None, self.weights)
+        numbers = self.y.values if isinstance(self.targets, Numbers) else None
+        return Summary.of(self.x, numbers, self.weights)
 
     def total(
         self, function: Callable[["Table"], np.ndarray], combine: Any = np.add, width: int = 1
     ) -> np.ndarray:
         """The function's results on all chunks, combined. Its arrays may be `width` wide."""
-        chunks = row_chunks(len(self.x), max(width, self.x.shape[1]))
+        chunks = row_chunks(len(self), max(width, self.x.shape[1]))
         return functools.reduce(combine, (function(self.take(rows)) for rows in chunks))
 
     def with_classes(self, classes: np.ndarray) -> "Table":
-        return dataclasses.replace(self, targets=self.y.among(classes))
+        assert isinstance(self.targets, Classes)
+        return dataclasses.replace(self, targets=self.targets.among(classes))
 
     def without_absent_classes(self) -> "Table":
-        classes = self.y.classes
-        return self if classes is None else self.with_classes(classes[np.unique(self.y.values)])
+        if not isinstance(self.targets, Classes):
+            return self
+        return self.with_classes(self.targets.classes[self.targets.totals(self.weights) > 0])
+
+    def without_weightless_rows(self) -> "Table":
+        return self if self.weights.all() else self.take(self.weights > 0)
 
     def take(self, rows: np.ndarray | slice) -> "Table":
+        inputs = self.inputs
         return Table(
-            dataclasses.replace(self.features, values=self.x[rows]),
+            inputs.take(rows)
+            if isinstance(inputs, Features)
+            else {name: column.take(rows) for name, column in inputs.items()},
             None if self.targets is None else self.targets.take(rows),
             self.weights[rows],
         )
@@ -93,16 +112,33 @@ def read_table(
     steps: int | None = None,
     memory_budget: int | None = None,
 ) -> Table:
-    """Read what `adapt` was given. With `task=None`, labels serve only `class_weight`."""
+    """What `adapt` was given, less the weightless rows. Without a task, it has no targets."""
     x, y, sample_weight = read_source(x, y, sample_weight, steps, memory_budget)
     features, row_shape = read_matrix(x)
     targets = None
     if task is not None or class_weight is not None:
         targets = read_targets(y, task or "auto", row_shape)
     weights = read_weights(sample_weight, class_weight, targets, len(features.values))
-    table = Table(features, targets if task else None, weights)
-    if not weights.all():
-        table = table.take(weights > 0)
+    table = Table(features, targets if task else None, weights).without_weightless_rows()
     if task is not None:
-        require_variation(table.y)
+        table.y.require_variation()
     return table
+
+
+def read_for_folds(
+    x: Any, y: Any, task: str, sample_weight: Any = None, keep_columns: bool = False
+) -> Table:
+    """Labelled rows to be split. A table with text or categories is kept as columns.
+
+    Weightless rows stay, so that users' indices of rows stay right.
+    """
+    x, y, sample_weight = read_source(x, y, sample_weight, steps=None)
+    parts = columns.named_parts(x)
+    read = [] if parts is None else columns.read_columns(parts)
+    inputs: Features | dict[str, columns.Column] = {column.name: column for column in read}
+    if read and (keep_columns or any(c.categorical or c.kind in ("text", "mixed") for c in read)):
+        row_shape = columns.require_rows(read)
+    else:
+        inputs, row_shape = read_matrix(inputs if read else x)
+    targets = read_targets(y, task, row_shape)
+    return Table(inputs, targets, read_weights(sample_weight, None, None, math.prod(row_shape)))

@@ -8,7 +8,7 @@ import numpy as np
 from keras_nntrf import settings
 from keras_nntrf.data import columns
 from keras_nntrf.data.features import FLOAT32_MAX
-from keras_nntrf.data.targets import Targets
+from keras_nntrf.data.targets import Classes, Targets
 
 NEEDS_CLASSES = "`class_weight` needs class labels. Use `sample_weight` instead."
 ALL_ZERO = "All weights are zero. At least some rows need a positive weight."
@@ -40,9 +40,9 @@ def read_weights(
 ) -> np.ndarray:
     weights = read_sample_weights(sample_weight, num_rows)
     if class_weight is not None:
-        if targets is None or targets.classes is None:
+        if not isinstance(targets, Classes):
             raise ValueError(NEEDS_CLASSES)
-        totals = np.bincount(targets.values, weights, minlength=targets.width)
+        totals = targets.totals(weights)
         weights = weights * class_factors(class_weight, targets.classes, totals)[targets.values]
     if not weights.any():
         raise ValueError(ALL_ZERO)

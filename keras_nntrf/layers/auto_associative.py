@@ -7,14 +7,16 @@ import keras
 from keras_nntrf import settings
 from keras_nntrf.backend import Ops, Tensor
 from keras_nntrf.data.scaling import Scaling, standardized
-from keras_nntrf.data.stream import Rows
+from keras_nntrf.data.streaming.stream import Rows
+from keras_nntrf.engines.interface import Units
 from keras_nntrf.layers.base import Weights
 from keras_nntrf.layers.dense import dense, network_shapes, network_weights
 from keras_nntrf.layers.invertible import Invertible
 from keras_nntrf.layers.schema import Learned, Schema
 from keras_nntrf.layers.trained import TrainedLayer
-from keras_nntrf.training.network import Network
-from keras_nntrf.training.problem import Problem
+from keras_nntrf.method.network import LayerWeights, Network
+from keras_nntrf.method.problem import Problem
+from keras_nntrf.observers.watching import Watching
 
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
@@ -57,8 +59,11 @@ class AutoAssociativeLayer(TrainedLayer, Invertible):
         self.hidden_size = settings.optional_count("hidden_size", hidden_size)
         self.standardize = settings.flag("standardize", standardize)
 
-    def _settings(self) -> dict[str, Any]:
-        return {**self._attributes("size", "hidden_size", "standardize"), **vars(self._recipe())}
+    def get_settings(self) -> dict[str, Any]:
+        return {
+            **self._attributes("size", "hidden_size", "standardize"),
+            **vars(self._training_settings()),
+        }
 
     def _network(self, width: int) -> Network:
         size, hidden = settings.resolve_size(self.size, width), self.hidden_size
@@ -70,24 +75,22 @@ class AutoAssociativeLayer(TrainedLayer, Invertible):
         size = settings.resolve_size(self.size, num_features)
         return Schema(num_features, size, network_shapes(self._network(num_features)))
 
-    def _learn(self, rows: Rows, verbose: int, /, **options: Any) -> Learned:
+    def _learn(self, rows: Rows, watching: Watching, /) -> Learned:
         scaling = Scaling.centered(rows, self.standardize)
         if not scaling.varies.any():
             raise ValueError("Every column of `x` is constant, so there is nothing to learn.")
-        network = self._network(rows.head.x.shape[1])
-        problem = Problem(network, rows, scaling, target_scaling=scaling)
-        trained, facts = self._train(problem, verbose, **options)
-        layers = trained.layers
+        network = self._network(rows.layout.x.shape[1])
+        problem = Problem.of(network, rows, Units(scaling, scaling))
+        layers, metadata = self._train(problem, watching)
         # A constant column comes back exactly, not as the network's guess at zero.
-        layers[-1] = (layers[-1][0] * scaling.varies, layers[-1][1] * scaling.varies)
+        layers[-1] = LayerWeights(*(part * scaling.varies for part in layers[-1]))
         weights = network_weights(scaling, layers, self.variable_dtype)
-        return Learned(network.widths[len(layers) // 2], weights, facts)
+        return Learned(network.widths[len(layers) // 2], weights, metadata)
 
     def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
-        hidden = ops.sigmoid(dense(ops, weights, standardized(ops, weights, x)))
-        return hidden if self.hidden_size is None else dense(ops, weights, hidden, 1)
+        encoder = ["sigmoid"] if self.hidden_size is None else ["sigmoid", "linear"]
+        return dense(weights, standardized(ops, weights, x), *encoder)
 
     def _reconstruct(self, ops: Ops, weights: Weights, z: Tensor) -> Tensor:
-        if self.hidden_size is None:
-            return dense(ops, weights, z, 1)
-        return dense(ops, weights, ops.sigmoid(dense(ops, weights, z, 2)), 3)
+        decoder = ["linear"] if self.hidden_size is None else ["sigmoid", "linear"]
+        return dense(weights, z, *decoder, first=len(decoder))

@@ -1,13 +1,14 @@
 """A trained network's dense layers as a frozen layer's weights."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from keras_nntrf import backend
-from keras_nntrf.backend import Ops, Tensor
+from keras_nntrf.backend import Tensor
 from keras_nntrf.data.scaling import Scaling, scaling_shapes
 from keras_nntrf.layers.base import Weights
 from keras_nntrf.layers.schema import Shapes
-from keras_nntrf.training.network import Dense, Network
+from keras_nntrf.method.network import LayerWeights, Network, forward
 
 
 def _names(index: int) -> tuple[str, str]:
@@ -22,14 +23,18 @@ def network_shapes(network: Network) -> Shapes:
     return shapes
 
 
-def network_weights(scaling: Scaling, layers: list[Dense], dtype: str) -> dict[str, np.ndarray]:
+def network_weights(
+    scaling: Scaling, layers: Sequence[LayerWeights], dtype: str
+) -> dict[str, np.ndarray]:
     """The weights for `standardized` and `dense`, from layers that took `scaling.apply(x)`."""
-    weights, layers = scaling.fold(layers, dtype)
-    for index, layer in enumerate(layers):
+    weights, folded = scaling.fold(layers, dtype)
+    for index, layer in enumerate(folded):
         weights |= zip(_names(index), layer, strict=True)
     return weights
 
 
-def dense(ops: Ops, weights: Weights, x: Tensor, index: int = 0) -> Tensor:
-    kernel, bias = _names(index)
-    return backend.matmul(ops, x, weights[kernel]) + weights[bias]
+def dense(weights: Weights, x: Tensor, *activations: str, first: int = 0) -> Tensor:
+    """Pass `x` through a stored layer for each activation, from number `first` on."""
+    names = map(_names, range(first, first + len(activations)))
+    layers = [LayerWeights(weights[kernel], weights[bias]) for kernel, bias in names]
+    return forward(layers, activations, x)

@@ -9,9 +9,10 @@ import numpy as np
 from keras_nntrf import settings
 from keras_nntrf.data.scaling import Scaling
 from keras_nntrf.data.table import Table
-from keras_nntrf.kernels import LeaveOneOut
 from keras_nntrf.layers.schema import Learned
 from keras_nntrf.layers.selector import Selector, column_groups
+from keras_nntrf.leave_one_out import LeaveOneOut
+from keras_nntrf.observers.watching import Watching
 from keras_nntrf.selection.genetic import Breeding, evolve
 
 
@@ -79,18 +80,18 @@ class GeneticSelectionLayer(Selector):
             self.population, self.generations, self.crossover, self.mutation, self.elite
         )
 
-    def _settings(self) -> dict[str, Any]:
+    def get_settings(self) -> dict[str, Any]:
         return {**vars(self._breeding()), **self._attributes("penalty", "max_rows", "task", "seed")}
 
-    def _fresh(self, **changes: Any) -> Self:
-        return super()._fresh(**{"fitness": self.fitness, **changes})
+    def unadapted_copy(self, **changes: Any) -> Self:
+        return super().unadapted_copy(**{"fitness": self.fitness, **changes})
 
     @property
     def evaluations(self) -> int:
         """How many different masks the search evaluated."""
-        return int(self._require_adapted().facts["evaluations"])
+        return int(self._require_adapted().metadata["evaluations"])
 
-    def _learn(self, table: Table, verbose: int, /, **options: Any) -> Learned:
+    def _learn(self, table: Table, watching: Watching, /) -> Learned:
         generator = np.random.default_rng(settings.draw_seed(self.seed))
         scaling, groups, sample = Scaling.of(table), column_groups(table.features), table
         if len(table.x) > self.max_rows:
@@ -103,7 +104,7 @@ class GeneticSelectionLayer(Selector):
                     "Raise `max_rows`, or drop rows of the commonest class."
                 )
         fitness = self._fitness_on(sample, scaling.apply(sample.x), groups)
-        found = evolve(fitness, groups.max() + 1, self._breeding(), generator, verbose)
+        found = evolve(fitness, groups.max() + 1, self._breeding(), generator, watching.verbose)
         return self._selecting(
             table, scaling, found.best, found.frequencies, evaluations=found.evaluations
         )
@@ -112,7 +113,7 @@ class GeneticSelectionLayer(Selector):
         self, table: Table, x: np.ndarray, groups: np.ndarray
     ) -> Callable[[np.ndarray], float]:
         if (custom := self.fitness) is not None:
-            labels = table.y.labels()
+            labels = table.y.as_given()
             return lambda mask: custom(x[:, mask[groups]], labels.copy())
         # A category's columns together weigh as much as one number.
         x = (x / np.sqrt(np.bincount(groups))[groups]).astype(np.float32)

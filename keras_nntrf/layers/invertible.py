@@ -21,4 +21,4 @@ class Invertible(FrozenLayer):
             return centered * weights["scale"] + weights["fill"] + weights["mean"]
 
         z = z if backend.is_tensor(z) else backend.to_tensor(read_features(z).values)
-        return self._on_rows(in_units, z, self._known.num_outputs)
+        return self._on_rows(in_units, z, self.schema.num_outputs)

@@ -10,6 +10,7 @@ from keras_nntrf.data.table import Table
 from keras_nntrf.layers.base import Weights
 from keras_nntrf.layers.predictor import RowPredictor, over_points
 from keras_nntrf.layers.schema import Learned
+from keras_nntrf.observers.watching import Watching
 
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
@@ -40,10 +41,10 @@ class KNNLayer(RowPredictor):
         super().__init__(standardize, task, **kwargs)
         self.k = settings.count("k", k)
 
-    def _settings(self) -> dict[str, Any]:
+    def get_settings(self) -> dict[str, Any]:
         return self._attributes("k", "standardize", "task")
 
-    def _learn(self, table: Table, verbose: int, /, **options: Any) -> Learned:
+    def _learn(self, table: Table, watching: Watching, /) -> Learned:
         if self.k > len(table.x):
             raise ValueError(f"`k` is {self.k}, but there are only {len(table.x)} rows. Lower it.")
         return self._predicting(table, self._stored_rows(table, table.weights))

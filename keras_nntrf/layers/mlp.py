@@ -7,13 +7,15 @@ import keras
 from keras_nntrf import settings
 from keras_nntrf.backend import Ops, Tensor
 from keras_nntrf.data.scaling import standardized
-from keras_nntrf.data.stream import Rows
+from keras_nntrf.data.streaming.stream import Rows
 from keras_nntrf.layers.base import Weights
 from keras_nntrf.layers.dense import dense, network_weights
 from keras_nntrf.layers.predictor import Predictor
 from keras_nntrf.layers.schema import Learned
 from keras_nntrf.layers.trained import TrainedLayer
-from keras_nntrf.training.problem import Problem
+from keras_nntrf.method.network import LayerWeights
+from keras_nntrf.method.problem import Problem
+from keras_nntrf.observers.watching import Watching
 
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
@@ -51,22 +53,25 @@ class MLPLayer(TrainedLayer, Predictor):
         self.standardize = settings.flag("standardize", standardize)
         self.task = settings.task(task)
 
-    def _settings(self) -> dict[str, Any]:
-        return {**self._attributes("size", "standardize", "task"), **vars(self._recipe())}
+    def get_settings(self) -> dict[str, Any]:
+        return {
+            **self._attributes("size", "standardize", "task"),
+            **vars(self._training_settings()),
+        }
 
-    def _learn(self, rows: Rows, verbose: int, /, **options: Any) -> Learned:
+    def _learn(self, rows: Rows, watching: Watching, /) -> Learned:
         problem = Problem.supervised(rows, self.size, self.standardize)
-        trained, facts = self._train(problem, verbose, **options)
-        hidden, (kernel, bias) = trained.layers
-        if (units := problem.target_scaling) is not None:
+        (hidden, (kernel, bias)), metadata = self._train(problem, watching)
+        if (units := problem.units.outputs) is not None:
             kernel, bias = kernel * units.spread, bias * units.spread + units.mean
         elif problem.network.loss == "logistic":
             # A softmax of 0 and z is the logistic function of z.
             kernel, bias = kernel * [0, 1], bias * [0, 1]
-        weights = network_weights(problem.scaling, [hidden, (kernel, bias)], self.variable_dtype)
-        return self._predicting(rows.head, weights, **facts)
+        weights = network_weights(
+            problem.scaling, [hidden, LayerWeights(kernel, bias)], self.variable_dtype
+        )
+        return self._predicting(rows.layout, weights, **metadata)
 
     def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
-        hidden = ops.sigmoid(dense(ops, weights, standardized(ops, weights, x)))
-        outputs = dense(ops, weights, hidden, 1)
-        return outputs if self._known.facts["classes"] is None else ops.softmax(outputs)
+        outputs = dense(weights, standardized(ops, weights, x), "sigmoid", "linear")
+        return ops.softmax(outputs) if self.learned_task == "classification" else outputs

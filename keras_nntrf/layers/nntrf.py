@@ -1,27 +1,26 @@
 """The frozen hidden layer."""
 
+import dataclasses
 from typing import Any, Self
 
 import keras
 import numpy as np
 import pandas as pd
-import scipy.special
 
 from keras_nntrf import settings
 from keras_nntrf.backend import Ops, Tensor
 from keras_nntrf.data.scaling import scaling_shapes, standardized
-from keras_nntrf.data.stream import Rows
+from keras_nntrf.data.streaming.stream import Rows
 from keras_nntrf.data.table import Table
 from keras_nntrf.layers.base import Weights
 from keras_nntrf.layers.dense import dense, network_weights
-from keras_nntrf.layers.extraction import extract
 from keras_nntrf.layers.schema import Learned, Schema
 from keras_nntrf.layers.trained import TrainedLayer
-from keras_nntrf.training import relevance
-from keras_nntrf.training.backup import Backup
-from keras_nntrf.training.network import Dense
-from keras_nntrf.training.problem import Problem
-from keras_nntrf.training.projection import Projection
+from keras_nntrf.method.problem import Problem
+from keras_nntrf.method.reduction import Reduction, Transformation, refining_iterations
+from keras_nntrf.method.training import resolve_decay
+from keras_nntrf.mlp.extraction import extract
+from keras_nntrf.observers.watching import Watching
 
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
@@ -92,11 +91,11 @@ class NNTrfLayer(TrainedLayer):
         self.rescale_output = settings.flag("rescale_output", rescale_output)
         self.task = settings.task(task)
 
-    def _settings(self) -> dict[str, Any]:
+    def get_settings(self) -> dict[str, Any]:
         own = self._attributes(
             "size", "sigmoid", "hidden_size", "standardize", "rescale_output", "task"
         )
-        return {**own, **vars(self._recipe())}
+        return {**own, **vars(self._training_settings())}
 
     @classmethod
     def from_model(cls, model: keras.Model, *, sigmoid: bool = False) -> Self:
@@ -157,56 +156,37 @@ class NNTrfLayer(TrainedLayer):
             shapes |= {"output_low": (size,), "output_span": (size,)}
         return Schema(num_features, size, shapes)
 
-    def _learn(
-        self, rows: Rows, verbose: int, /, frame_size: int | None = None, **options: Any
-    ) -> Learned:
-        units = self.hidden_size or self._count(rows.head.x.shape[1])
-        problem = Problem.supervised(
-            rows.without_absent_classes(), units, self.standardize, frame_size
-        )
-        trained, facts = self._train(problem, verbose, self.hidden_size, **options)
-        weights: dict[str, np.ndarray] = {}
-        if self.hidden_size is None:
-            root = relevance.information_root(problem, [trained.layers])
-            hidden = trained.layers[0]
-        else:
-            projection = Projection(
-                problem, trained.restarts, trained.result.decay, self.iterations
-            )
-            root = projection.root
-            hidden, weights["relevance"] = self._kept(projection, options["backup"])
-        weights |= network_weights(problem.scaling, [hidden], self.variable_dtype)
-        weights["reliance"] = relevance.importances(problem, root)
-        if self.rescale_output:
-            weights |= self._output_range(problem, hidden)
-        return Learned(len(hidden[1]), weights, facts)
+    def _learn(self, rows: Rows, watching: Watching, /) -> Learned:
+        size = self.size if isinstance(self.size, float) else self._count(rows.layout.x.shape[1])
+        is_wide, iterations = self.hidden_size is not None, self.iterations
+        units = self.hidden_size or int(size)
+        problem = Problem.supervised(rows.without_absent_classes(), units, self.standardize)
+        decay = resolve_decay(self.decay, self.hidden_size)
+        given = dataclasses.replace(self._training_settings(), decay=decay)
+        further = refining_iterations(problem, size, iterations) if is_wide else 0
+        with watching.job(problem, given, further) as trainer:
+            reduction = Reduction(problem, given, trainer=trainer)
+            found = reduction.transformation(iterations, size if is_wide else None)
+            weights = network_weights(problem.scaling, [found.layer], self.variable_dtype)
+            weights["reliance"] = reduction.importances(iterations, pooled=is_wide)
+            if found.relevance is not None:
+                weights["relevance"] = found.relevance
+            if self.rescale_output:
+                weights |= self._output_range(rows, found)
+            return Learned(len(found.layer.bias), weights, self._record(reduction.training))
 
-    def _kept(self, projection: Projection, backup: Backup) -> tuple[Dense, np.ndarray]:
-        if isinstance(self.size, float):
-            kernel, shares = projection.by_share(self.size)
-        else:
-            size = self._count(len(projection.root))
-            kernel, shares = projection.by_count(size, backup.part("refining"))
-            missing = (0, size - len(shares))  # there are no more directions than columns
-            kernel, shares = np.pad(kernel, [(0, 0), missing]), np.pad(shares, missing)
-        return (kernel, np.zeros(len(shares))), shares
-
-    def _output_range(self, problem: Problem, hidden: Dense) -> dict[str, np.ndarray]:
+    def _output_range(self, rows: Rows, transformation: Transformation) -> dict[str, np.ndarray]:
         def extremes(chunk: Table) -> np.ndarray:
-            z = problem.scaling.apply(chunk.x) @ hidden[0] + hidden[1]
+            z = transformation.apply(chunk.x, self.sigmoid)
             return np.array([-z.min(axis=0), z.max(axis=0)])
 
-        low, high = problem.rows.total(extremes, np.maximum) * [[-1], [1]]
-        if self.sigmoid:
-            low, high = scipy.special.expit([low, high])
+        low, high = rows.total(extremes, np.maximum) * [[-1], [1]]
         # A range that rounding alone could make is no range to stretch.
         resolved = high - low > 1e-6 * np.maximum(np.abs(high), 1e-30)
         return {"output_low": low, "output_span": np.where(resolved, high - low, 1.0)}
 
     def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
-        z = dense(ops, weights, standardized(ops, weights, x))
-        if self.sigmoid:
-            z = ops.sigmoid(z)
+        z = dense(weights, standardized(ops, weights, x), "sigmoid" if self.sigmoid else "linear")
         if self.rescale_output:
             z = (z - weights["output_low"]) / weights["output_span"]
         return z

@@ -13,6 +13,8 @@ from keras_nntrf.layers.base import Weights
 from keras_nntrf.layers.dense import dense, network_weights
 from keras_nntrf.layers.invertible import Invertible
 from keras_nntrf.layers.schema import Learned, Schema
+from keras_nntrf.method.network import LayerWeights
+from keras_nntrf.observers.watching import Watching
 
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
@@ -40,7 +42,7 @@ class PCALayer(Invertible):
         self.size = settings.size(size)
         self.standardize = settings.flag("standardize", standardize)
 
-    def _settings(self) -> dict[str, Any]:
+    def get_settings(self) -> dict[str, Any]:
         return self._attributes("size", "standardize")
 
     @property
@@ -65,7 +67,7 @@ class PCALayer(Invertible):
         }
         return Schema(num_features, size, scaling_shapes(num_features) | shapes)
 
-    def _learn(self, table: Table, verbose: int, /, **options: Any) -> Learned:
+    def _learn(self, table: Table, watching: Watching, /) -> Learned:
         from sklearn.decomposition import PCA
 
         size = (
@@ -89,14 +91,16 @@ class PCALayer(Invertible):
 
         total = table.weights.sum()
         freedom = total - 1 if total >= 2 else total
-        hidden = (pca.components_.T * scaling.varies[:, None], np.zeros(pca.n_components_))
+        hidden = LayerWeights(
+            pca.components_.T * scaling.varies[:, None], np.zeros(pca.n_components_)
+        )
         weights = network_weights(scaling, [hidden], self.variable_dtype)
         weights["shares"] = pca.explained_variance_ratio_
         weights["deviations"] = pca.singular_values_ / np.sqrt(copies * freedom)
         return Learned(int(pca.n_components_), weights)
 
     def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
-        return dense(ops, weights, standardized(ops, weights, x))
+        return dense(weights, standardized(ops, weights, x), "linear")
 
     def _reconstruct(self, ops: Ops, weights: Weights, z: Tensor) -> Tensor:
         return backend.matmul(ops, z, ops.transpose(weights["kernel"]))

@@ -10,11 +10,13 @@ import numpy as np
 from keras_nntrf import backend, settings
 from keras_nntrf.backend import Ops, Tensor
 from keras_nntrf.data.table import Table
+from keras_nntrf.data.targets import Classes
 from keras_nntrf.data.weights import per_class
-from keras_nntrf.kernels import LeaveOneOut
 from keras_nntrf.layers.base import Weights
 from keras_nntrf.layers.predictor import RowPredictor, over_points
 from keras_nntrf.layers.schema import Learned
+from keras_nntrf.leave_one_out import LeaveOneOut
+from keras_nntrf.observers.watching import Watching
 
 _JUDGED_ROWS = 1000
 _CANDIDATES = 2.0 ** np.arange(1, -7.1, -0.5)  # times the rows' root mean square distance from 0
@@ -66,7 +68,7 @@ class PNNLayer(RowPredictor):
         given = self._priors.value
         return dict(given) if isinstance(given, list) else given
 
-    def _settings(self) -> dict[str, Any]:
+    def get_settings(self) -> dict[str, Any]:
         return {
             **self._attributes("smoothing", "standardize", "task"),
             "priors": self._priors.value,
@@ -76,16 +78,16 @@ class PNNLayer(RowPredictor):
         priors, targets = self.priors, table.y
         if priors is None:
             return table
-        if targets.classes is None:
+        if not isinstance(targets, Classes):
             raise ValueError("`priors` needs class labels, but `y` holds regression targets.")
-        totals = np.bincount(targets.values, table.weights, minlength=targets.width)
+        totals = targets.totals(table.weights)
         shares = np.ones(targets.width)
         if isinstance(priors, dict):
             shares = per_class("priors", priors, targets.classes, default=None)
         weights = table.weights / totals[targets.values] * shares[targets.values]
         return dataclasses.replace(table, weights=weights)
 
-    def _learn(self, table: Table, verbose: int, /, **options: Any) -> Learned:
+    def _learn(self, table: Table, watching: Watching, /) -> Learned:
         weighted = self._with_priors(table)
         weights = self._stored_rows(table, weighted.weights)
         smoothing = self.smoothing

@@ -21,22 +21,26 @@ class Predictor(FrozenLayer):
     @property
     def classes(self) -> np.ndarray | None:
         """The labels in the order of the outputs. None for regression."""
-        labels = self._require_adapted().facts["classes"]
+        labels = self._require_adapted().metadata["classes"]
         return None if labels is None else np.array(labels)
+
+    @property
+    def learned_task(self) -> str:
+        """What `task` turned out to be."""
+        return "regression" if self.schema.metadata["classes"] is None else "classification"
 
     def decode(self, scores: Any) -> np.ndarray:
         """The label with the highest score in each row. Regression outputs stay as they are."""
         classes, scores = self.classes, to_array(scores, "`scores`")
-        if scores.shape[-1:] != (self._known.num_outputs,):
+        if scores.shape[-1:] != (self.schema.num_outputs,):
             raise ValueError(
-                f"`scores` must have this layer's {self._known.num_outputs} outputs on the last "
+                f"`scores` must have this layer's {self.schema.num_outputs} outputs on the last "
                 f"axis. Received shape {scores.shape}."
             )
         return scores if classes is None else classes[scores.argmax(axis=-1)]
 
-    def _predicting(self, table: Table, weights: dict[str, np.ndarray], **facts: Any) -> Learned:
-        classes = None if table.y.classes is None else table.y.classes.tolist()
-        return Learned(table.y.width, weights, {"classes": classes, **facts})
+    def _predicting(self, table: Table, weights: dict[str, np.ndarray], **metadata: Any) -> Learned:
+        return Learned(table.y.width, weights, {"classes": table.y.names, **metadata})
 
 
 class RowPredictor(Predictor):
@@ -58,9 +62,9 @@ class RowPredictor(Predictor):
 
     def _as_votes(self, ops: Ops, targets: Tensor) -> Tensor:
         """Rows' targets with a last axis of one entry per output."""
-        if self._known.facts["classes"] is None:
+        if self.learned_task != "classification":
             return targets
-        classes = np.arange(self._known.num_outputs, dtype=self.variable_dtype)
+        classes = np.arange(self.schema.num_outputs, dtype=self.variable_dtype)
         return ops.cast(ops.equal(targets[..., None], classes), self.variable_dtype)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import keras
 import numpy as np
 import scipy.spatial.distance
+import threadpoolctl
 
 from keras_nntrf import settings
 from keras_nntrf.backend import Ops, Tensor
@@ -14,6 +15,7 @@ from keras_nntrf.layers.base import Weights
 from keras_nntrf.layers.dense import dense
 from keras_nntrf.layers.predictor import Predictor, over_points, stored_points
 from keras_nntrf.layers.schema import Learned
+from keras_nntrf.observers.watching import Watching
 
 _MAX_DEFAULT_CENTERS = 200
 _NEIGHBORS = 3
@@ -61,10 +63,10 @@ class RBFLayer(Predictor):
         self.task = settings.task(task)
         self.seed = settings.seed(seed)
 
-    def _settings(self) -> dict[str, Any]:
+    def get_settings(self) -> dict[str, Any]:
         return self._attributes("size", "ridge", "standardize", "task", "seed")
 
-    def _learn(self, table: Table, verbose: int, /, **options: Any) -> Learned:
+    def _learn(self, table: Table, watching: Watching, /) -> Learned:
         from sklearn.cluster import KMeans
         from sklearn.linear_model import RidgeCV
 
@@ -75,7 +77,9 @@ class RBFLayer(Predictor):
         if size > distinct:
             raise ValueError(f"{size} centres need as many different rows, but `x` has {distinct}.")
         clustering = KMeans(size, random_state=settings.draw_seed(self.seed) % 2**32)
-        centers = clustering.fit(x, sample_weight=table.weights).cluster_centers_
+        # OpenMP's threads would hang in a forked process, and their number changes the rounding.
+        with threadpoolctl.threadpool_limits(1, user_api="openmp"):
+            centers = clustering.fit(x, sample_weight=table.weights).cluster_centers_
         gaps = np.sort(scipy.spatial.distance.cdist(centers, centers, "sqeuclidean"), axis=1)
         widths = np.sqrt(gaps[:, 1 : _NEIGHBORS + 1].mean(axis=1))
         bumps = np.exp(-scipy.spatial.distance.cdist(x, centers, "sqeuclidean") / (2 * widths**2))
@@ -92,6 +96,6 @@ class RBFLayer(Predictor):
 
     def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
         def combine(distances: Tensor) -> Tensor:
-            return dense(ops, weights, ops.exp(-distances / (2 * weights["widths"] ** 2)))
+            return dense(weights, ops.exp(-distances / (2 * weights["widths"] ** 2)), "linear")
 
         return over_points("centers", ops, weights, x, combine)

@@ -13,13 +13,13 @@ Shapes = dict[str, tuple[int, ...]]
 
 @dataclasses.dataclass(frozen=True)
 class Schema:
-    """The layer's widths, its weights' shapes, its columns' names and other JSON `facts`."""
+    """The layer's widths, its weights' shapes, its columns' names and other JSON `metadata`."""
 
     num_features: int
     num_outputs: int
     shapes: Shapes
     names: tuple[str, ...] | None = None
-    facts: dict[str, Any] = dataclasses.field(default_factory=dict)
+    metadata: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def describe(self) -> str:
         sizes = ", ".join(f"{name} {shape}" for name, shape in self.shapes.items() if shape[1:])
@@ -31,7 +31,9 @@ class Schema:
 
     def to_json(self) -> str:
         # One string, since Keras gives meaning to some keys and values of a nested config.
-        return json.dumps({"format": FORMAT, **vars(self)})
+        saved = {"format": FORMAT, **vars(self)}
+        saved["facts"] = saved.pop("metadata")
+        return json.dumps(saved)
 
     @classmethod
     def from_json(cls, text: str) -> "Schema":
@@ -56,4 +58,4 @@ class Learned:
 
     num_outputs: int
     weights: dict[str, np.ndarray]
-    facts: dict[str, Any] = dataclasses.field(default_factory=dict)
+    metadata: dict[str, Any] = dataclasses.field(default_factory=dict)

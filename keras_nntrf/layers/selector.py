@@ -36,7 +36,7 @@ class Selector(FrozenLayer):
     def selected_names(self) -> list[str] | None:
         """The kept columns' names, if known. After a `TableEncoder`, those of the table."""
         known = self._require_adapted()
-        names = known.facts.get("sources") or known.names
+        names = known.metadata.get("sources") or known.names
         return None if names is None else list(dict.fromkeys(names[i] for i in self.selected))
 
     @property
@@ -46,24 +46,24 @@ class Selector(FrozenLayer):
         return self.column_scores.numpy()
 
     def _selecting(
-        self, table: Table, scaling: Scaling, keep: np.ndarray, scores: np.ndarray, **facts: Any
+        self, table: Table, scaling: Scaling, keep: np.ndarray, scores: np.ndarray, **metadata: Any
     ) -> Learned:
         """The outcome for a mask and scores that have an entry per group of columns."""
         groups = column_groups(table.features)
         indices = np.flatnonzero(keep[groups])
         weights = {"indices": indices, "mean": scaling.mean, "column_scores": scores[groups]}
-        return Learned(len(indices), weights, facts)
+        return Learned(len(indices), weights, metadata)
 
     def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
         x = ops.cast(x, self.variable_dtype)
         filled = ops.where(ops.isnan(x), weights["mean"], x)
         return ops.take(filled, ops.cast(weights["indices"], "int32"), axis=1)
 
-    def _forward(self, x: Any) -> Features:
+    def transform_table(self, x: Any) -> Features:
         known, kept = self._require_adapted(), self.selected
         values = read_features(x, known.names).values[..., kept]
         names, sources = (
             None if labels is None else tuple(labels[i] for i in kept)
-            for labels in (known.names, known.facts.get("sources"))
+            for labels in (known.names, known.metadata.get("sources"))
         )
         return Features(np.where(np.isnan(values), self.mean.numpy()[kept], values), names, sources)

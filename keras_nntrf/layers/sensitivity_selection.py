@@ -8,12 +8,12 @@ import numpy as np
 from keras_nntrf import settings
 from keras_nntrf.data.scaling import Scaling
 from keras_nntrf.data.table import Table, read_table
-from keras_nntrf.data.targets import Targets
 from keras_nntrf.layers.schema import Learned, Schema, Shapes
 from keras_nntrf.layers.selector import Selector, column_groups
 from keras_nntrf.layers.trained import TrainedLayer
+from keras_nntrf.method.problem import Problem
+from keras_nntrf.observers.watching import Watching
 from keras_nntrf.selection.sensitivity import error_ratios, verification_rows
-from keras_nntrf.training.problem import Problem
 
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
@@ -65,14 +65,14 @@ class SensitivitySelectionLayer(TrainedLayer, Selector):
         self.hidden_size = settings.count("hidden_size", hidden_size)
         self.task = settings.task(task)
 
-    def _settings(self) -> dict[str, Any]:
+    def get_settings(self) -> dict[str, Any]:
         own = self._attributes("size", "threshold", "verification", "hidden_size", "task")
-        return {**own, **vars(self._recipe())}
+        return {**own, **vars(self._training_settings())}
 
     @property
     def ratios(self) -> np.ndarray:
         """For each input column, the error ratio on the training and on the verification rows."""
-        return np.array(self._require_adapted().facts["ratios"])
+        return np.array(self._require_adapted().metadata["ratios"])
 
     def _plan(self, num_features: int) -> Schema | None:
         if not isinstance(self.size, int):
@@ -84,7 +84,7 @@ class SensitivitySelectionLayer(TrainedLayer, Selector):
         }
         return Schema(num_features, self.size, shapes)
 
-    def _learn(self, table: Table, verbose: int, /, **options: Any) -> Learned:
+    def _learn(self, table: Table, watching: Watching, /) -> Learned:
         groups = column_groups(table.features)
         count = groups.max() + 1
         size = max(1, round(self.size * count)) if isinstance(self.size, float) else self.size
@@ -93,23 +93,15 @@ class SensitivitySelectionLayer(TrainedLayer, Selector):
                 f"`size` is {size}, but there are only {count} columns to choose from."
             )
         table = table.without_absent_classes()
-        generator = np.random.default_rng(options["backup"].draw_seed(self.seed))
+        generator = np.random.default_rng(watching.backup.draw_seed(self.seed))
         held = verification_rows(table.y, self.verification, generator)
         kept = table.take(~held)
         problem = Problem.supervised(kept, self.hidden_size, standardize=True)
-        trained, facts = self._train(problem, verbose, **options)
-
-        def ratios_on(part: Table) -> np.ndarray:
-            targets = part.y
-            if problem.target_scaling is not None:
-                targets = Targets(problem.target_scaling.apply(targets.values))
-            return error_ratios(
-                trained.layers, problem.scaling.apply(part.x), targets, part.weights, groups
-            )
-
-        ratios = np.column_stack([ratios_on(kept), ratios_on(table.take(held))])
+        layers, metadata = self._train(problem, watching)
+        parts = kept, table.take(held)
+        ratios = np.column_stack([error_ratios(problem, layers, part, groups) for part in parts])
         scores = ratios.max(axis=1)
         size = size or max(1, int((scores >= self.threshold).sum()))
         keep = np.isin(np.arange(count), np.argsort(-scores, kind="stable")[:size])
-        facts["ratios"] = ratios[groups].tolist()
-        return self._selecting(table, Scaling.of(table), keep, scores, **facts)
+        metadata["ratios"] = ratios[groups].tolist()
+        return self._selecting(table, Scaling.of(table), keep, scores, **metadata)

@@ -1,6 +1,5 @@
 """Named columns of any type to one numeric matrix."""
 
-import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -10,14 +9,16 @@ import numpy as np
 from keras_nntrf import backend, settings
 from keras_nntrf.backend import Ops, Tensor
 from keras_nntrf.backend.team import scope_of
-from keras_nntrf.data import categories, columns
-from keras_nntrf.data.categories import Encoding
+from keras_nntrf.data import columns
 from keras_nntrf.data.features import Features, refuse_huge
-from keras_nntrf.data.signature import signature_names
 from keras_nntrf.data.sources import read_source
+from keras_nntrf.data.tables import categories
+from keras_nntrf.data.tables.categories import Encoding
+from keras_nntrf.data.tables.signature import signature_names
 from keras_nntrf.data.weights import read_weights
 from keras_nntrf.layers.base import FrozenLayer, as_column
 from keras_nntrf.layers.schema import Learned
+from keras_nntrf.observers.watching import Watching
 
 _UNSEEN = "\x1funseen\x1f"  # Keras's own "[UNK]" could be somebody's category
 
@@ -58,35 +59,32 @@ class TableEncoder(FrozenLayer):
         self.supports_masking = False
         self._lookups: dict[str, keras.Layer] = {}
 
-    def _settings(self) -> dict[str, Any]:
+    def get_settings(self) -> dict[str, Any]:
         categorical = None if self.categorical is None else list(self.categorical)
         return {"categorical": categorical, "max_categories": self.max_categories}
 
-    def _encodings(self) -> dict[str, Encoding]:
-        known = self._known
-        pairs = zip(known.names or (), known.facts["encodings"], strict=True)
+    def encodings(self) -> dict[str, Encoding]:
+        known = self.schema
+        pairs = zip(known.names or (), known.metadata["encodings"], strict=True)
         return {name: Encoding(kind, tuple(levels), gaps) for name, (kind, levels, gaps) in pairs}
 
     @property
     def input_names(self) -> dict[str, str]:
         """Each column's name in a model's inputs and in its SavedModel signature."""
-        return dict(zip(self._known.names or (), self._known.facts["inputs"], strict=True))
+        return dict(zip(self.schema.names or (), self.schema.metadata["inputs"], strict=True))
 
     @property
     def output_names(self) -> list[str]:
         """The name of each output, such as `"age"` or `"city=Oslo"`."""
-        return [out for name, e in self._encodings().items() for out in e.output_names(name)]
+        return [out for name, e in self.encodings().items() for out in e.output_names(name)]
 
     @property
     def output_sources(self) -> list[str]:
         """The column that each output comes from."""
-        return [name for name, e in self._encodings().items() for _ in e.output_names(name)]
+        return [name for name, e in self.encodings().items() for _ in e.output_names(name)]
 
-    def _adapt(
-        self, x: Any, y: Any, verbose: Any, options: Mapping[str, Any] = {}, **reading: Any
-    ) -> None:
-        settings.verbosity(verbose)
-        with scope_of(self._strategy):
+    def _adapt(self, x: Any, y: Any, watching: Watching, **reading: Any) -> None:
+        with scope_of(self.strategy):
             x, _, sample_weight = read_source(x, y, reading["sample_weight"], reading["steps"])
         read = columns.read_columns(_named(x))
         weights = read_weights(sample_weight, None, None, *columns.require_rows(read))
@@ -97,18 +95,18 @@ class TableEncoder(FrozenLayer):
             )
         encodings = []
         for column in read:
-            column = dataclasses.replace(column, values=column.values[weights > 0])
+            column = column.take(weights > 0)
             encodings.append(categories.plan(column, column.name in declared, self.max_categories))
             if encodings[-1].kind == "number":
                 refuse_huge(Features(column.numbers()[:, None], (column.name,)))
-        facts = {
+        metadata = {
             "encodings": [[e.kind, list(e.categories), e.has_gaps] for e in encodings],
             "inputs": signature_names(names),
         }
         width = sum(len(encoding.output_names("")) for encoding in encodings)
-        self._commit(Learned(width, {}, facts), len(names), names)
+        self._commit(Learned(width, {}, metadata), len(names), names)
 
-    def _check_replaceable(self, schema: Any) -> None:
+    def check_replaceable(self, schema: Any) -> None:
         # Lookups and a model's inputs are fixed once they are built.
         if self._schema is not None and schema != self._schema:
             raise self._reshaping_error("other columns or categories")
@@ -116,7 +114,7 @@ class TableEncoder(FrozenLayer):
     def build(self, input_shape: Any) -> None:
         if self._schema is None:
             raise ValueError(self._unadapted_message())
-        for index, encoding in enumerate(self._encodings().values()):
+        for index, encoding in enumerate(self.encodings().values()):
             if encoding.kind == "text" and str(index) not in self._lookups:
                 self._lookups[str(index)] = keras.layers.StringLookup(
                     vocabulary=[*encoding.categories, *[""] * encoding.has_gaps],
@@ -132,28 +130,28 @@ class TableEncoder(FrozenLayer):
         return columns.pick(parts, list(renamed))
 
     def _plain_columns(self, x: Any) -> dict[str, np.ndarray]:
-        encodings, declared = self._encodings(), self.categorical or ()
+        encodings, declared = self.encodings(), self.categorical or ()
         return {
             c.name: categories.plain_values(c, encodings[c.name], c.name in declared)
             for c in columns.read_columns(self._picked(x))
         }
 
-    def _forward(self, x: Any) -> Features:
+    def transform_table(self, x: Any) -> Features:
         plain = self._plain_columns(x)
-        parts = [categories.encode(plain[name], e) for name, e in self._encodings().items()]
+        parts = [categories.encode(plain[name], e) for name, e in self.encodings().items()]
         matrix = np.concatenate(parts, axis=-1, dtype=np.float64)
         features = Features(matrix, tuple(self.output_names), tuple(self.output_sources))
         refuse_huge(features)
         return features
 
-    def _model_inputs(self) -> dict[str, keras.KerasTensor]:
-        kinds = [encoding.kind for encoding in self._encodings().values()]
+    def model_inputs(self) -> dict[str, keras.KerasTensor]:
+        kinds = [encoding.kind for encoding in self.encodings().values()]
         return {
             name: keras.Input((1,), name=name, dtype="string" if kind == "text" else self.dtype)
             for name, kind in zip(self.input_names.values(), kinds, strict=True)
         }
 
-    def _as_model_input(self, x: Any) -> Any:
+    def as_model_input(self, x: Any) -> Any:
         parts, renamed = self._picked(x), self.input_names
         if all(map(backend.is_symbolic, parts.values())):
             typed = self._typed(parts, backend.ops_for(next(iter(parts.values()))))
@@ -174,7 +172,7 @@ class TableEncoder(FrozenLayer):
         parts = self._picked(inputs)
         if all(map(backend.is_symbolic, parts.values())):
             return super().__call__(parts, *labels, **kwargs)
-        outputs = keras.ops.convert_to_tensor(self._forward(parts).values, self.compute_dtype)
+        outputs = backend.to_tensor(self.transform_table(parts).values.astype(self.compute_dtype))
         return (outputs, *labels) if labels else outputs
 
     def _to_tensors(self, inputs: Any) -> Any:
@@ -185,7 +183,7 @@ class TableEncoder(FrozenLayer):
     def _typed(self, parts: Mapping[str, Tensor], ops: Ops) -> list[Tensor]:
         """Each column's tensor as text or floats, with a last axis of length 1."""
         typed = []
-        for name, encoding in self._encodings().items():
+        for name, encoding in self.encodings().items():
             part = as_column(ops, parts[name])
             dtype = keras.backend.standardize_dtype(part.dtype)
             if encoding.kind == "text" and "int" in dtype:
@@ -202,7 +200,7 @@ class TableEncoder(FrozenLayer):
         typed = self._typed({name: inputs[key] for name, key in self.input_names.items()}, ops)
         outputs = []
         for index, (part, encoding) in enumerate(
-            zip(typed, self._encodings().values(), strict=True)
+            zip(typed, self.encodings().values(), strict=True)
         ):
             if encoding.kind == "number":
                 outputs.append(part)
@@ -221,7 +219,7 @@ class TableEncoder(FrozenLayer):
     def compute_output_shape(self, input_shape: Any) -> tuple[int | None, ...]:
         shape = next(iter(input_shape.values()))
         rows = shape[:-1] if len(shape) > 1 and shape[-1] == 1 else shape
-        return (*rows, self._known.num_outputs)
+        return (*rows, self.schema.num_outputs)
 
 
 def _named(x: Any) -> dict[str, Any]:

@@ -1,22 +1,20 @@
 """The base of the layers that train a network."""
 
-import dataclasses
 import os
 from collections.abc import Sequence
 from typing import Any
 
 import keras
 
-from keras_nntrf.data.reading import read_rows
+from keras_nntrf import settings
+from keras_nntrf.data.streaming.reading import read_rows
 from keras_nntrf.layers.base import FrozenLayer
-from keras_nntrf.training.backup import backing_up
-from keras_nntrf.training.callbacks import check_callbacks, train_with_callbacks
-from keras_nntrf.training.problem import Problem
-from keras_nntrf.training.restarts import (
-    Recipe,
-    Trained,
-    resolve_decay,
-)
+from keras_nntrf.method.network import LayerWeights
+from keras_nntrf.method.problem import Problem
+from keras_nntrf.method.training import Training, TrainingSettings
+from keras_nntrf.observers.backup import backing_up
+from keras_nntrf.observers.callbacks import check_callbacks
+from keras_nntrf.observers.watching import Watching, report
 from keras_nntrf.training.result import TrainingResult, result_from_json, result_to_json
 
 
@@ -29,20 +27,26 @@ class TrainedLayer(FrozenLayer):
         self, iterations: int, restarts: int, decay: float | str, seed: int | None, **kwargs: Any
     ) -> None:
         super().__init__(**kwargs)
-        recipe = Recipe.checked(iterations, restarts, decay, seed)
-        self.iterations, self.restarts = recipe.iterations, recipe.restarts
-        self.decay, self.seed = recipe.decay, recipe.seed
+        given = TrainingSettings.checked(iterations, restarts, decay, seed)
+        self.iterations, self.restarts = given.iterations, given.restarts
+        self.decay, self.seed = given.decay, given.seed
 
-    def _recipe(self) -> Recipe:
-        return Recipe.checked(self.iterations, self.restarts, self.decay, self.seed)
+    def _training_settings(self) -> TrainingSettings:
+        return TrainingSettings.checked(self.iterations, self.restarts, self.decay, self.seed)
 
     def _train(
-        self, problem: Problem, verbose: int, wide: int | None = None, **options: Any
-    ) -> tuple[Trained, dict[str, Any]]:
-        """The restarts' weights, and the facts to keep."""
-        recipe = dataclasses.replace(self._recipe(), decay=resolve_decay(self.decay, wide))
-        trained = train_with_callbacks(problem, recipe, verbose, **options)
-        return trained, {"training": result_to_json(trained.result)}
+        self, problem: Problem, watching: Watching
+    ) -> tuple[list[LayerWeights], dict[str, Any]]:
+        """The best restart's weights, and the metadata to keep."""
+        given = self._training_settings()
+        with watching.job(problem, given) as train:
+            training = Training.with_restarts(problem, given)
+            train(training, given.iterations)
+            return training.layers(), self._record(training)
+
+    @staticmethod
+    def _record(training: Training) -> dict[str, Any]:
+        return {"training": result_to_json(report(training))}
 
     def adapt(
         self,
@@ -79,8 +83,7 @@ class TrainedLayer(FrozenLayer):
             self._adapt(
                 x,
                 y,
-                verbose,
-                {"callbacks": callbacks, "backup": backup},
+                Watching(settings.verbosity(verbose), callbacks, backup),
                 sample_weight=sample_weight,
                 class_weight=class_weight,
                 steps=steps,
@@ -90,5 +93,5 @@ class TrainedLayer(FrozenLayer):
     @property
     def training_result(self) -> TrainingResult | None:
         """The record of the latest `adapt`. None if the weights did not come from one."""
-        saved = self._known.facts.get("training") if self._is_adapted() else None
+        saved = self.schema.metadata.get("training") if self.is_adapted() else None
         return None if saved is None else result_from_json(saved)

@@ -3,8 +3,11 @@
 import numpy as np
 import scipy.special
 
+from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Targets
-from keras_nntrf.training.network import Dense, probabilities
+from keras_nntrf.method import losses
+from keras_nntrf.method.network import LayerWeights, forward
+from keras_nntrf.method.problem import Problem
 
 # Added to both errors, so that a full error of zero gives finite ratios.
 _ERROR_FLOOR = 1e-3
@@ -13,7 +16,7 @@ _ERROR_FLOOR = 1e-3
 def verification_rows(targets: Targets, share: float, generator: np.random.Generator) -> np.ndarray:
     """A random mask of that share of each class, which leaves each a row to train on."""
     count = len(targets.values)
-    labels = np.zeros(count, int) if targets.classes is None else targets.values
+    labels = targets.strata()
     held = np.zeros(count, bool)
     for label in np.unique(labels):
         rows = generator.permutation(np.flatnonzero(labels == label))
@@ -24,23 +27,19 @@ def verification_rows(targets: Targets, share: float, generator: np.random.Gener
 
 
 def error_ratios(
-    layers: list[Dense],
-    x: np.ndarray,
-    targets: Targets,
-    weights: np.ndarray,
-    groups: np.ndarray,
+    problem: Problem, layers: list[LayerWeights], table: Table, groups: np.ndarray
 ) -> np.ndarray:
-    """For each group of columns, the root mean square error without it, over that with all.
+    """For each group of columns, the root mean square error without it, over that with all."""
+    x, kernel = problem.scaling.apply(table.x), layers[0].kernel  # an unavailable column is zero
+    truth = (
+        table.y.matrix() if problem.units.outputs is None else problem.units.wanted_outputs(table)
+    )
+    full = forward(layers[:1], ["linear"], x)
 
-    `x` and numeric targets are standardised, so an unavailable column is zero.
-    """
-    (kernel, bias), (out_kernel, out_bias) = layers
-    truth, full = targets.matrix(), x @ kernel + bias
-
-    def error(z: np.ndarray) -> float:
-        outputs = scipy.special.expit(z) @ out_kernel + out_bias
-        misses = (outputs if targets.classes is None else probabilities(outputs)) - truth
-        return _ERROR_FLOOR + float(np.sqrt(np.average((misses**2).sum(axis=1), weights=weights)))
+    def error(sums: np.ndarray) -> float:
+        outputs = forward(layers[1:], ["linear"], scipy.special.expit(sums))
+        squares = ((losses.predictions(problem.network.loss, outputs) - truth) ** 2).sum(axis=1)
+        return _ERROR_FLOOR + float(np.sqrt(np.average(squares, weights=table.weights)))
 
     members = (np.flatnonzero(groups == group) for group in range(groups.max() + 1))
     errors = [error(full - x[:, own] @ kernel[own]) for own in members]

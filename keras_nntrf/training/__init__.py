@@ -1,1 +1,1 @@
-"""The network, its objective, the solver and restarts."""
+"""Holds `TrainingResult`, at the path by which pickles know it."""

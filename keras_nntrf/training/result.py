@@ -18,7 +18,8 @@ class TrainingResult:
         loss_curves: For each restart, its loss after each iteration.
         iterations: For each restart, the number of iterations it ran.
         stop_reasons: For each restart, `"iterations"` (it ran them all), `"negligible_loss"`,
-            `"converged"`, `"callback"` or `"diverged"`.
+            `"converged"`, `"line_search_failed"` (no step lowered the loss, although the gradient
+            says that one should), `"callback"` or `"diverged"`.
     """
 
     losses: np.ndarray

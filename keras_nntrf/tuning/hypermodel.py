@@ -9,14 +9,13 @@ import keras_tuner
 
 from keras_nntrf import folds, settings
 from keras_nntrf import scoring as scores
-from keras_nntrf.data.samples import read_samples
+from keras_nntrf.data.table import read_for_folds
 from keras_nntrf.layers.knn import KNNLayer
 from keras_nntrf.layers.nntrf import NNTrfLayer
 from keras_nntrf.layers.table_encoder import TableEncoder
 from keras_nntrf.pipeline import assemble
-from keras_nntrf.training.backup import Backup
-from keras_nntrf.tuning.objective import Protocol
-from keras_nntrf.tuning.space import Setting, Space, knn_objective
+from keras_nntrf.tuning.fold_scores import SearchConfig
+from keras_nntrf.tuning.space import Space, TrialSettings, knn_objective
 from keras_nntrf.tuning.study import Study
 from keras_nntrf.tuning.trial_model import TrialModel
 
@@ -83,8 +82,16 @@ class NNTrfHyperModel(keras_tuner.HyperModel):
         self.scoring = scores.checked_name(scoring)
         self.task = settings.task(task)
         self.seed = settings.seed(seed)
-        self._drawn_seed = settings.draw_seed(self.seed)
+        self.drawn_seed = settings.draw_seed(self.seed)
         self._latest: Study | None = None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_drawn_seed" in state:  # pickled by 0.1.0
+            state["drawn_seed"] = state.pop("_drawn_seed")
+        self.__dict__.update(state)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_latest": None}  # which holds the data and its trainings
 
     @classmethod
     def from_paper(cls, **overrides: Any) -> Self:
@@ -96,13 +103,13 @@ class NNTrfHyperModel(keras_tuner.HyperModel):
         """`"knn_score"`, maximised."""
         return knn_objective()
 
-    def _describe(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, Any]:
         """The settings as JSON. Folds that are not a number are known by the data's digest."""
         return {
             **{name: list(options) for name, options in dataclasses.asdict(self.space).items()},
             "restarts": self.restarts,
             "standardize": self.standardize,
-            "encoder": None if self.encoder is None else self.encoder._settings(),
+            "encoder": None if self.encoder is None else self.encoder.get_settings(),
             "cv": self.cv if isinstance(self.cv, int) else None,
             "scoring": self.scoring,
             "task": self.task,
@@ -110,11 +117,11 @@ class NNTrfHyperModel(keras_tuner.HyperModel):
         }
 
     @classmethod
-    def _from_description(cls, saved: dict[str, Any]) -> Self:
+    def from_description(cls, saved: dict[str, Any]) -> Self:
         encoder = None if saved["encoder"] is None else TableEncoder(**saved["encoder"])
         return cls(**{**saved, "encoder": encoder, "cv": saved["cv"] or 3})
 
-    def _study(
+    def study(
         self,
         x: Any,
         y: Any = None,
@@ -124,43 +131,41 @@ class NNTrfHyperModel(keras_tuner.HyperModel):
         sample_weight: Any = None,
         class_weight: Any = None,
     ) -> Study:
-        samples = read_samples(x, y, self.task, sample_weight, self.encoder is not None)
-        _, scorer = scores.scorer(self.scoring, samples.targets.task)
-        protocol = Protocol(
-            self.space,
-            self.restarts,
-            self.standardize,
-            self._drawn_seed,
-            scorer,
-            class_weight,
-            len(samples),
+        samples = read_for_folds(x, y, self.task, sample_weight, self.encoder is not None)
+        _, scorer = scores.scorer(self.scoring, samples.y.task)
+        config = SearchConfig(
+            self.space, self.restarts, self.standardize, self.drawn_seed, scorer, class_weight
         )
-        return Study(samples, protocol, self.encoder, self.cv, groups, validation_data)
+        return Study(samples, config, self.encoder, self.cv, groups, validation_data)
 
-    def _reducer(self, setting: Setting, task: str) -> NNTrfLayer:
-        return NNTrfLayer(
-            **setting._asdict(),
+    def refit(self, study: Study, trial: TrialSettings, k: int) -> keras.Model:
+        """The pipeline of a trial, adapted on all of the study's rows."""
+        samples, task = study.samples, study.samples.y.task
+        taken = () if study.encoder is None else study.encoder.input_names.values()
+
+        def free(name: str) -> str:
+            """A layer cannot have the name of one of its model's inputs."""
+            return free(f"{name}_") if name in taken else name
+
+        x, encoders = samples.inputs, []
+        if study.encoder is not None:
+            encoders.append(
+                TableEncoder(**study.encoder.get_settings(), name=free("table_encoder"))
+            )
+            encoders[0].adapt(x, sample_weight=samples.weights)
+            x = encoders[0].transform_table(x)
+        reducer = NNTrfLayer(
+            **trial._asdict(),
             restarts=self.restarts,
             standardize=self.standardize,
             task=task,
-            seed=self._drawn_seed,
-            name="nntrf",
+            seed=self.drawn_seed,
+            name=free("nntrf"),
         )
-
-    def _refit(self, study: Study, setting: Setting, k: int) -> keras.Model:
-        """The pipeline of a setting, adapted on all of the study's rows."""
-        samples, task = study.samples, study.samples.targets.task
-        encoders = []
-        x, y = samples.x, samples.targets
-        if study.encoder is not None:
-            encoders.append(TableEncoder(**study.encoder._settings(), name="table_encoder"))
-            encoders[0].adapt(x, sample_weight=samples.weights)
-            x = encoders[0]._forward(x)
+        knn = KNNLayer(k, task=task, name=free("knn"))
         weights = {"sample_weight": samples.weights, "class_weight": study.class_weight}
-        reducer, knn = self._reducer(setting, task), KNNLayer(k, task=task, name="knn")
-        options = {"frame_size": self.space.frame_size(setting.family[0]), "backup": Backup()}
-        reducer._adapt(x, y, 0, options, **weights)
-        knn.adapt(reducer._forward(x), y, **weights)
+        reducer.adapt(x, samples.y, verbose=0, **weights)
+        knn.adapt(reducer.transform_table(x), samples.y, **weights)
         return assemble([*encoders, reducer, knn])
 
     def build(self, hp: keras_tuner.HyperParameters) -> keras.Model:
@@ -184,7 +189,7 @@ class NNTrfHyperModel(keras_tuner.HyperModel):
         `data` takes `NNTrfTuner.search`'s keywords. The best `k` is reported as a metric.
         """
         try:
-            study = self._study(x, y, **data)
+            study = self.study(x, y, **data)
         except ValueError as error:
             # No other trial would fare better, and a stock tuner would try them all the same.
             raise keras_tuner.errors.FatalValueError(str(error)) from error
@@ -192,9 +197,9 @@ class NNTrfHyperModel(keras_tuner.HyperModel):
             self._latest = study
         setting = self.space.declare(hp)
         # A stock tuner cannot skip a pair, and would stop after three failed trials in a row.
-        setting = setting._replace(size=min(setting.size, setting.family[0]))
+        setting = setting._replace(size=min(setting.size, setting.training_key[0]))
         metrics = dict(self._latest.score(setting))
-        model.adopt(self._refit(study, setting, int(metrics["k"])))
+        model.adopt(self.refit(study, setting, int(metrics["k"])))
         # A stock tuner saves the model from a callback.
         listeners = keras.callbacks.CallbackList(list(callbacks), model=model, epochs=1, verbose=0)
         listeners.on_train_begin()

@@ -9,8 +9,8 @@ import keras_tuner
 from keras_tuner.engine.trial import Trial, TrialStatus
 
 from keras_nntrf.tuning.journal import Journal, Record
-from keras_nntrf.tuning.proposals import Advice, GridWalk, Proposer, setting_of
-from keras_nntrf.tuning.space import Setting, Space, knn_objective
+from keras_nntrf.tuning.proposals import GridWalk, OracleProposer, Proposer, setting_of
+from keras_nntrf.tuning.space import Space, TrialSettings, knn_objective
 
 
 class JournalOracle(keras_tuner.Oracle):
@@ -37,7 +37,7 @@ class JournalOracle(keras_tuner.Oracle):
         self._limit = self.max_trials
         self.reload()
 
-    def _trial(self, trial_id: str, setting: Setting) -> Trial:
+    def _trial(self, trial_id: str, setting: TrialSettings) -> Trial:
         # The trials share the space, which never changes; a deep copy would double their cost.
         hyperparameters = copy.copy(self.hyperparameters)
         hyperparameters.values = self._space.to_values(setting)
@@ -63,7 +63,7 @@ class JournalOracle(keras_tuner.Oracle):
         elif self._advisor is None:
             self._proposer = GridWalk(self._grid, self.max_trials)
         else:
-            self._proposer = Advice(self._advisor, self.hyperparameters, self._grid)
+            self._proposer = OracleProposer(self._advisor, self.hyperparameters, self._grid)
 
     def next_trial(self) -> Trial | None:
         if len(self.trials) >= self._limit:
@@ -103,7 +103,7 @@ class JournalOracle(keras_tuner.Oracle):
         self.on_trial_end(record)
 
     def _close(self, record: Record) -> None:
-        trial = self._trial(record["trial"], Setting.from_values(record["values"]))
+        trial = self._trial(record["trial"], TrialSettings.from_values(record["values"]))
         self.trials[trial.trial_id] = trial
         self.update_trial(trial.trial_id, record["metrics"])
         trial.message = record["error"]

@@ -8,46 +8,46 @@ import keras_tuner
 import numpy as np
 from keras_tuner.engine.trial import Trial
 
-from keras_nntrf.tuning.space import Setting, knn_objective
+from keras_nntrf.tuning.space import TrialSettings, knn_objective
 
 _GOLDEN_RATIO = (1 + 5**0.5) / 2
 
 
-def setting_of(trial: Trial) -> Setting:
-    return Setting.from_values(trial.hyperparameters.values)
+def setting_of(trial: Trial) -> TrialSettings:
+    return TrialSettings.from_values(trial.hyperparameters.values)
 
 
 class Proposer(Protocol):
-    def propose(self, tried: Mapping[Setting, Trial]) -> Setting | None: ...
+    def propose(self, tried: Mapping[TrialSettings, Trial]) -> TrialSettings | None: ...
 
 
 class GridWalk:
-    """Walks `limit` settings, a family at a time."""
+    """Walks `limit` settings, a training at a time."""
 
-    def __init__(self, grid: list[Setting], limit: int) -> None:
+    def __init__(self, grid: list[TrialSettings], limit: int) -> None:
         # A part of the grid is spread over all of it, and a larger part holds every smaller one.
         spread = np.argsort(np.arange(len(grid)) * _GOLDEN_RATIO % 1)
-        self._settings = [grid[index] for index in sorted(spread[:limit])]
+        self.get_settings = [grid[index] for index in sorted(spread[:limit])]
 
-    def propose(self, tried: Mapping[Setting, Trial]) -> Setting | None:
-        return next((setting for setting in self._settings if setting not in tried), None)
+    def propose(self, tried: Mapping[TrialSettings, Trial]) -> TrialSettings | None:
+        return next((setting for setting in self.get_settings if setting not in tried), None)
 
 
-class Advice:
+class OracleProposer:
     """Asks a copy of a stock oracle. A repeat, or its giving up, draws an untried setting."""
 
     def __init__(
         self,
         oracle: keras_tuner.Oracle,
         space: keras_tuner.HyperParameters,
-        grid: list[Setting],
+        grid: list[TrialSettings],
     ) -> None:
         self._oracle, self._grid = copy.deepcopy(oracle), grid
         self._oracle.hyperparameters = space
         self._oracle.objective = knn_objective()
         self._asked = 0
 
-    def propose(self, tried: Mapping[Setting, Trial]) -> Setting | None:
+    def propose(self, tried: Mapping[TrialSettings, Trial]) -> TrialSettings | None:
         values = None
         # After a resume it is asked for the earlier trials again, to reach the same state.
         while self._asked <= len(tried):
@@ -56,8 +56,8 @@ class Advice:
             values = self._oracle.populate_space(str(self._asked)).get("values")
             self._asked += 1
         untried = [setting for setting in self._grid if setting not in tried]
-        if values and Setting.from_values(values) in untried:
-            return Setting.from_values(values)
+        if values and TrialSettings.from_values(values) in untried:
+            return TrialSettings.from_values(values)
         generator = np.random.default_rng([self._oracle.seed, self._asked])
         return untried[generator.integers(len(untried))]
 

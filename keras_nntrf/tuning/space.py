@@ -8,17 +8,14 @@ from typing import Any, NamedTuple
 import keras_tuner
 
 from keras_nntrf import settings
-from keras_nntrf.training.restarts import resolve_decay
-
-# Networks up to this size train in one compiled program, with the spare units idle.
-_SHARED_SIZE = 16
+from keras_nntrf.method.training import resolve_decay
 
 
 def knn_objective() -> keras_tuner.Objective:
     return keras_tuner.Objective("knn_score", "max")
 
 
-class Setting(NamedTuple):
+class TrialSettings(NamedTuple):
     """One trial."""
 
     size: int
@@ -28,7 +25,7 @@ class Setting(NamedTuple):
     hidden_size: int | None = None
 
     @classmethod
-    def from_values(cls, values: Mapping[str, Any]) -> "Setting":
+    def from_values(cls, values: Mapping[str, Any]) -> "TrialSettings":
         """The setting behind KerasTuner's values. Undoes `to_values`."""
         decay = values["decay"]
         return cls(
@@ -40,7 +37,7 @@ class Setting(NamedTuple):
         )
 
     @property
-    def family(self) -> tuple[int, float]:
+    def training_key(self) -> tuple[int, float]:
         """The hidden units and decay. Settings that share them share one training."""
         return self.hidden_size or self.size, resolve_decay(self.decay, self.hidden_size)
 
@@ -83,19 +80,14 @@ class Space:
             space, hidden_size=tuple(h for h in space.hidden_size if h in usable)
         )
 
-    def grid(self) -> list[Setting]:
-        """Every valid setting, with those of a family together."""
+    def grid(self) -> list[TrialSettings]:
+        """Every valid setting, with those that share a training together."""
         options = (self.hidden_size, self.decay, self.size, self.iterations, self.sigmoid)
         every = (
-            Setting(size, iterations, sigmoid, decay, hidden_size)
+            TrialSettings(size, iterations, sigmoid, decay, hidden_size)
             for hidden_size, decay, size, iterations, sigmoid in itertools.product(*options)
         )
         return [setting for setting in every if setting.is_valid]
-
-    def frame_size(self, units: int) -> int:
-        """The width of the program that trains a network of that many hidden units."""
-        widths = [*self.size * (None in self.hidden_size), *filter(None, self.hidden_size)]
-        return max(w for w in widths if w <= _SHARED_SIZE) if units <= _SHARED_SIZE else units
 
     def _encoded(self, name: str, value: Any) -> Any:
         """A value as KerasTuner can hold it: a `Choice` has one type only, and no None."""
@@ -103,10 +95,10 @@ class Space:
             return str(value)
         return 0 if value is None else value
 
-    def to_values(self, setting: Setting) -> dict[str, Any]:
+    def to_values(self, setting: TrialSettings) -> dict[str, Any]:
         return {name: self._encoded(name, value) for name, value in setting._asdict().items()}
 
-    def declare(self, hp: keras_tuner.HyperParameters) -> Setting:
+    def declare(self, hp: keras_tuner.HyperParameters) -> TrialSettings:
         """Register the space in `hp`, and return the setting that `hp` holds."""
         for name in ("size", "iterations", "decay", "hidden_size"):
             options = [self._encoded(name, value) for value in getattr(self, name)]
@@ -121,7 +113,7 @@ class Space:
             hp.Boolean(
                 "sigmoid", **{"parent_name": "hidden_size", "parent_values": [0]} if mixed else {}
             )
-        return Setting.from_values(hp.values)
+        return TrialSettings.from_values(hp.values)
 
 
 def _options(name: str, given: Any, check: Callable[[str, Any], Any]) -> tuple[Any, ...]:

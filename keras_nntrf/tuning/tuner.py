@@ -16,19 +16,21 @@ import pandas as pd
 from keras_tuner.engine.trial import Trial, TrialStatus
 
 from keras_nntrf import settings
+from keras_nntrf.backend import native
+from keras_nntrf.backend.threads import one_blas_thread
 from keras_nntrf.data.sources import read_source
 from keras_nntrf.layers.nntrf import NNTrfLayer
 from keras_nntrf.layers.table_encoder import TableEncoder
 from keras_nntrf.pipeline import steps_of
-from keras_nntrf.tuning import messages
-from keras_nntrf.tuning.chief import Chief
+from keras_nntrf.tuning.distributed import messages
+from keras_nntrf.tuning.distributed.chief import Chief
+from keras_nntrf.tuning.distributed.worker import Worker
 from keras_nntrf.tuning.hypermodel import NNTrfHyperModel
 from keras_nntrf.tuning.journal import Journal, Record
 from keras_nntrf.tuning.oracle import JournalOracle, metrics_of
 from keras_nntrf.tuning.proposals import checked_oracle, setting_of
-from keras_nntrf.tuning.space import Setting
+from keras_nntrf.tuning.space import TrialSettings
 from keras_nntrf.tuning.study import Study
-from keras_nntrf.tuning.worker import Worker
 
 _OTHER_DATA = "other data, weights or folds (a splitter needs a `random_state`)"
 
@@ -81,24 +83,24 @@ class NNTrfTuner(keras_tuner.Tuner):
             self._journal.read()
         header = self._journal.header
         if hypermodel is None:
-            saved = header and NNTrfHyperModel._from_description(header["settings"])
+            saved = header and NNTrfHyperModel.from_description(header["settings"])
             hypermodel = saved or NNTrfHyperModel()
         self._adopt_header(hypermodel)
-        self._ledger = JournalOracle(hypermodel.space, self._journal, advisor, limit)
-        super().__init__(self._ledger, hypermodel, directory=directory, project_name=project_name)
+        self._oracle = JournalOracle(hypermodel.space, self._journal, advisor, limit)
+        super().__init__(self._oracle, hypermodel, directory=directory, project_name=project_name)
         # On a worker KerasTuner has put its client here, which hangs once the chief has left.
         self._client: Any = self.oracle
-        self.oracle: keras_tuner.Oracle = self._ledger
+        self.oracle: keras_tuner.Oracle = self._oracle
 
     def _adopt_header(self, hypermodel: NNTrfHyperModel) -> None:
         header = self._journal.header
         if header is None:
             return
-        mine, saved = hypermodel._describe(), header["settings"]
+        mine, saved = hypermodel.describe(), header["settings"]
         differing = [name for name in mine if mine[name] != saved[name]]
         if differing := [name for name in differing if name != "cv" or saved["cv"] is not None]:
             raise self._conflict(f"other settings ({', '.join(differing)})")
-        hypermodel._drawn_seed = header["seed"]
+        hypermodel.drawn_seed = header["seed"]
 
     def _conflict(self, what: str) -> ValueError:
         if messages.role() == "worker":
@@ -120,7 +122,7 @@ class NNTrfTuner(keras_tuner.Tuner):
         """Read the folder again, for example while another process is searching."""
         self._journal.read()
         self._adopt_header(self.hypermodel)
-        self._ledger.reload()
+        self._oracle.reload()
 
     def search(
         self,
@@ -148,7 +150,7 @@ class NNTrfTuner(keras_tuner.Tuner):
         """
         verbose = settings.verbosity(verbose)
         read = functools.partial(
-            self.hypermodel._study,
+            self.hypermodel.study,
             x,
             y,
             validation_data=validation_data,
@@ -163,23 +165,25 @@ class NNTrfTuner(keras_tuner.Tuner):
         if not self._overwrite or self._journal.header is not None:
             self.reload()
         study, earlier = read(), (dict(vars(self._journal)), self._study)
+        native.load(verbose)
         resumed = self._begin(study)
         try:
             self._show_progress(verbose)
             if messages.role() == "chief":
-                self.oracle = chief = Chief(self._ledger, self._journal)
+                self.oracle = chief = Chief(self._oracle, self._journal)
                 chief.serve(super().search, self._save_winner)
             else:
-                super().search()
+                with one_blas_thread:  # also for a Bayesian oracle's many small products
+                    super().search()
                 self._save_winner()
         except BaseException:
             if self._folder is None and earlier[1] is not None and not resumed:
                 vars(self._journal).update(earlier[0])
                 self._study = earlier[1]
-                self._ledger.reload()
+                self._oracle.reload()
             raise
         finally:
-            self.oracle = self._ledger
+            self.oracle = self._oracle
             study.release()
         self._warn_of_failures()
 
@@ -193,14 +197,14 @@ class NNTrfTuner(keras_tuner.Tuner):
             if study.digest != header["data"]:
                 raise self._conflict(_OTHER_DATA)
             self._study = study
-            self._ledger.restart(worker)
-            self._ledger.on_trial_end = worker.report
+            self._oracle.restart(worker)
+            self._oracle.on_trial_end = worker.report
             try:
                 super().search()
                 self._journal.mirror(header, worker.all_records())
             finally:
                 study.release()
-                self._ledger.reload()
+                self._oracle.reload()
 
     def _finished_journal(self, time_is_up: bool) -> Journal | None:
         """The folder's search, if a chief would find nothing to hand out, or has had its time."""
@@ -208,7 +212,7 @@ class NNTrfTuner(keras_tuner.Tuner):
         if time_is_up or not self._overwrite:
             journal.read()
         ended = [trial for trial in journal.trials.values() if time_is_up or not trial["error"]]
-        return journal if len(ended) >= self._ledger.max_trials else None
+        return journal if len(ended) >= self._oracle.max_trials else None
 
     def _begin(self, study: Study) -> bool:
         """Start the journal, and say whether it goes on from an earlier search."""
@@ -216,29 +220,29 @@ class NNTrfTuner(keras_tuner.Tuner):
         same = header is not None and header["data"] == study.digest
         if header is not None and not same and self._folder and not self._overwrite:
             raise self._conflict(_OTHER_DATA)
-        described = {"settings": self.hypermodel._describe(), "seed": self.hypermodel._drawn_seed}
+        described = {"settings": self.hypermodel.describe(), "seed": self.hypermodel.drawn_seed}
         weights = study.class_weight
         if isinstance(weights, Mapping):  # as pairs, since JSON would turn the labels into text
             weights = [[np.array(label).item(), float(value)] for label, value in weights.items()]
         described["class_weight"] = weights
         self._journal.begin({**described, "data": study.digest}, keep=same)
         self._study = study
-        self._ledger.restart()
+        self._oracle.restart()
         return same
 
     def _show_progress(self, verbose: int) -> None:
-        ledger, name = self._ledger, "best_knn_score"
-        total = max(ledger.max_trials, len(ledger.trials))
+        oracle, name = self._oracle, "best_knn_score"
+        total = max(oracle.max_trials, len(oracle.trials))
         bar = keras.utils.Progbar(
             total, verbose=verbose, stateful_metrics=[name], unit_name="trial"
         )
 
         def update(record: Record | None = None) -> None:
-            ended = [t for t in ledger.trials.values() if t.status != TrialStatus.RUNNING]
+            ended = [t for t in oracle.trials.values() if t.status != TrialStatus.RUNNING]
             scores = [trial.score for trial in ended if trial.score is not None]
             bar.update(len(ended), [(name, max(scores))] if scores else [])
 
-        ledger.on_trial_end = update if verbose else lambda record: None
+        oracle.on_trial_end = update if verbose else lambda record: None
         update()
 
     def run_trial(self, trial: Trial, *args: Any, **kwargs: Any) -> dict[str, float]:
@@ -252,10 +256,10 @@ class NNTrfTuner(keras_tuner.Tuner):
             return {"knn_score": math.nan}
 
     def _failed_trials(self) -> list[Trial]:
-        return [t for t in self._ledger.trials.values() if t.status == TrialStatus.FAILED]
+        return [t for t in self._oracle.trials.values() if t.status == TrialStatus.FAILED]
 
     def _save_winner(self) -> None:
-        if not (best := self._ledger.get_best_trials()):
+        if not (best := self._oracle.get_best_trials()):
             failed = self._failed_trials()
             message = f"All {len(failed)} trials failed. {failed[0].message}"
             raise RuntimeError(message) from self._failure
@@ -264,13 +268,13 @@ class NNTrfTuner(keras_tuner.Tuner):
     def _warn_of_failures(self) -> None:
         if failed := self._failed_trials():
             warnings.warn(
-                f"{len(failed)} of {len(self._ledger.trials)} trials failed; see `results()`. "
+                f"{len(failed)} of {len(self._oracle.trials)} trials failed; see `results()`. "
                 f"{failed[0].message}",
                 stacklevel=3,
             )
 
     def _best_trials(self, count: int) -> list[Trial]:
-        trials = self._ledger.get_best_trials(settings.count("the number of trials", count))
+        trials = self._oracle.get_best_trials(settings.count("the number of trials", count))
         if not trials:
             raise ValueError("No trial has completed. Call `search` first.")
         return trials
@@ -284,7 +288,7 @@ class NNTrfTuner(keras_tuner.Tuner):
                 "Only the winner of a finished search is saved. Call `search` with the same data "
                 "first: it repeats no completed trial."
             )
-        return self.hypermodel._refit(self._study, setting_of(trial), trial.hyperparameters["k"])
+        return self.hypermodel.refit(self._study, setting_of(trial), trial.hyperparameters["k"])
 
     def get_best_models(self, num_models: int = 1) -> list[keras.Model]:
         """The best pipelines, refitted on all rows: an encoder if needed, the layer, then KNN."""
@@ -310,10 +314,10 @@ class NNTrfTuner(keras_tuner.Tuner):
         layer = next(step for step in steps if isinstance(step, NNTrfLayer))
         if x is None:
             return layer
-        layer, weights = layer._fresh(), None
+        layer, weights = layer.unadapted_copy(), None
         if isinstance(steps[0], TableEncoder):
             x, y, weights = read_source(x, y, None, steps=None)
-            x = steps[0]._forward(x)
+            x = steps[0].transform_table(x)
         by_class = (self._journal.header or {})["class_weight"]
         by_class = dict(by_class) if isinstance(by_class, list) else by_class
         layer.adapt(x, y, sample_weight=weights, class_weight=by_class, verbose=0)
@@ -321,7 +325,7 @@ class NNTrfTuner(keras_tuner.Tuner):
 
     def results(self) -> pd.DataFrame:
         """A row per ended trial, best first: its setting, best `k`, score, and `std` over folds."""
-        trials = self._ledger.get_best_trials(len(self._ledger.trials)) + self._failed_trials()
+        trials = self._oracle.get_best_trials(len(self._oracle.trials)) + self._failed_trials()
         rows = [
             {
                 "trial_id": trial.trial_id,
@@ -332,5 +336,5 @@ class NNTrfTuner(keras_tuner.Tuner):
             }
             for trial in trials
         ]
-        names = ["trial_id", *Setting._fields, "k", "knn_score", "std", "status", "error"]
+        names = ["trial_id", *TrialSettings._fields, "k", "knn_score", "std", "status", "error"]
         return pd.DataFrame(rows, columns=names).astype({"k": "Int64", "hidden_size": "Int64"})

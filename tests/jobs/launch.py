@@ -19,6 +19,8 @@ if sys.argv[1:]:
     for index in range(2):
         config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}})
         environment = {**os.environ, "TF_CONFIG": config, "no_proxy": "127.0.0.1"}
+        if index:  # an older processor, which rounds differently
+            environment |= {"NUMBA_CPU_NAME": "generic", "OPENBLAS_CORETYPE": "Nehalem"}
         workers.append(subprocess.Popen([sys.executable, *sys.argv[1:]], env=environment))
     deadline = time.monotonic() + 300
     try:

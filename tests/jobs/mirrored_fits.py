@@ -2,6 +2,7 @@
 
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 
 cpu = tf.config.list_physical_devices("CPU")[0]
@@ -12,27 +13,29 @@ from helpers import adapted, close, make_table, same_training  # noqa: E402
 from test_strategies import X, Y, layer  # noqa: E402
 
 import keras_nntrf as nntrf  # noqa: E402
-from keras_nntrf.training import passes  # noqa: E402
+from keras_nntrf.backend import programs  # noqa: E402
+from keras_nntrf.engines import accelerator, choice  # noqa: E402
 
-used, kernel = set(), passes._kernel
-
-
-def spy(*shape):
-    def run(raw, *arguments):
-        totals = kernel(*shape)(raw, *arguments)
-        used.add((totals.device[-5:], int(np.sum(raw.weights[:60]))))
-        return totals
-
-    return run
+used, padded = set(), accelerator._padded
 
 
-passes._kernel = spy
+def spy(values):
+    used.add((padded(values).device[-5:], len(values)))
+    return padded(values)
+
+
 order = np.argsort(Y)[1:]  # an odd number of rows, and each half lacks a class
 x, y = X[order], Y[order]
 expected = adapted(layer(), x, y)
 data = tf.data.Dataset.from_tensor_slices((x, y)).batch(50)
 with strategy.scope():
     mirrored = adapted(layer(), x, y)
+    with pytest.MonkeyPatch.context() as patch:  # as if the devices were GPUs
+        patch.setattr(programs, "accelerator_in_use", lambda device: device)
+        patch.setattr(choice, "MIN_WORK_PER_CALL", 0)
+        patch.setattr(choice, "MIN_WORK", 0)
+        patch.setattr(accelerator, "_padded", spy)
+        same_training(adapted(layer(), x, y), expected, X)
     assert used == {("CPU:0", 60), ("CPU:1", 59)}, used
     same_training(mirrored, expected, X)
     same_training(adapted(layer(), data, memory_budget=100), expected, X)

@@ -16,8 +16,7 @@ strategy = tf.distribute.MultiWorkerMirroredStrategy()
 from test_strategies import NAMES, X, Y, layer, record  # noqa: E402
 
 import keras_nntrf as nntrf  # noqa: E402
-from keras_nntrf.data import chunks  # noqa: E402
-from keras_nntrf.training import streamed  # noqa: E402
+from keras_nntrf.data.streaming import chunks  # noqa: E402
 
 folder, stage, rank = Path(sys.argv[1]), sys.argv[2], strategy.cluster_resolver.task_id
 small = (np.arange(120) < 40) & (Y != 0)  # the first worker lacks a class
@@ -46,15 +45,6 @@ def on_epoch(number, action):
     return [callback]
 
 
-def unlike_processor():
-    tell = streamed.StreamedRuns._tell
-    streamed.StreamedRuns._tell = lambda self, loss, gradient, until: tell(
-        self, loss, gradient * (1 + 1e-5 * rank), until
-    )
-    fit("unlike processors", X[mine], Y[mine])
-    streamed.StreamedRuns._tell = tell
-
-
 if stage == "first":
     fit("uneven shards", X[mine], Y[mine])
     fit("streamed", shard, memory_budget=1000 if rank else None)
@@ -66,7 +56,6 @@ if stage == "first":
     fit("unseeded", shard, settings={"seed": None})
     stop = on_epoch(2, lambda callback: setattr(callback.model, "stop_training", True))
     fit("one worker stops", shard, callbacks=stop * rank)
-    unlike_processor()
     fit("bad shard", X + (np.inf if rank else 0), Y)
     fit("other columns", X[:, rank:], Y)
     fit("other settings", shard, settings={"seed": rank})

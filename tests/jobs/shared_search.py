@@ -13,7 +13,7 @@ import numpy as np
 from test_tuner import X, Y, space
 
 import keras_nntrf as nntrf
-from keras_nntrf.tuning import messages
+from keras_nntrf.tuning.distributed import messages
 from keras_nntrf.tuning.proposals import setting_of
 
 folder, stage, me = Path(sys.argv[1]), sys.argv[2], os.environ["KERASTUNER_TUNER_ID"]
@@ -34,7 +34,7 @@ def search(name, hypermodel, dies_at=None, stalls_at=None, **keywords):
             if len(ran) == stalls_at:
                 (folder / "stalled").touch()
                 time.sleep(300)
-            ran.append([trial.trial_id, setting_of(trial).family])
+            ran.append([trial.trial_id, setting_of(trial).training_key])
             (folder / f"{name}-{stage}-{me}.json").write_text(json.dumps(ran))
             return super().run_trial(trial)
 

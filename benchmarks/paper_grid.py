@@ -1,0 +1,50 @@
+"""Scores of the layer and of the network itself, which share their trainings."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from keras_nntrf import neighbors
+from keras_nntrf.data.table import read_table
+from keras_nntrf.method.problem import Problem
+from keras_nntrf.method.reduction import Reduction
+from keras_nntrf.method.training import TrainingSettings
+
+
+def accuracies(
+    fold: Sequence[np.ndarray],
+    sizes: Sequence[int],
+    counts: Sequence[int],
+    ks: Sequence[int],
+    restarts: int = 1,
+    seed: int = 0,
+) -> Iterator[dict]:
+    """Without decay: a row per size and iteration count for "mlp", and per sigmoid and k for KNN."""
+    train, y_train, test, y_test = fold
+    table = read_table(train, y_train, task="classification")
+    problem = Problem.supervised(table, 1, standardize=True)
+
+    def accuracy(scores: np.ndarray) -> float:
+        return np.mean(table.y.classes[scores.argmax(axis=1)] == y_test)
+
+    for size in sizes:
+        settings = TrainingSettings(max(counts), restarts, 0.0, seed)
+        reduction = Reduction(problem.with_hidden(size), settings, earlier=counts)
+        for iterations in counts:
+            setting = {"size": size, "iterations": iterations}
+            yield {
+                "method": "mlp",
+                **setting,
+                "accuracy": accuracy(reduction.predict(iterations, test)),
+            }
+            for sigmoid in (False, True):
+                transformation = reduction.transformation(iterations)
+                rows, queries = (
+                    np.float32(transformation.apply(x, sigmoid)) for x in (train, test)
+                )
+                found = neighbors.nearest(rows, queries, max(ks))
+                for k, votes in zip(
+                    ks, neighbors.votes(table.y, table.weights, found, ks), strict=True
+                ):
+                    knn = {"sigmoid": float(sigmoid), "k": k, "accuracy": accuracy(votes)}
+                    yield {"method": "paper", **setting, **knn}

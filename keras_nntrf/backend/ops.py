@@ -1,0 +1,59 @@
+"""Stand-ins for the part of `keras.ops` that the package uses, on NumPy and on TensorFlow."""
+
+import functools
+import types
+from typing import Any
+
+import numpy as np
+import scipy.special
+
+Ops = Any  # `keras.ops`, or one of these
+
+
+def _top_k(values: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+    indices = np.argsort(-values, axis=-1, kind="stable")[..., :k]
+    return np.take_along_axis(values, indices, axis=-1), indices
+
+
+_SAME_IN_NUMPY = "concatenate equal exp expand_dims isnan log matmul maximum minimum reshape shape"
+_SAME_IN_NUMPY += " sum take transpose where zeros"
+
+NUMPY = types.SimpleNamespace(
+    **{name: getattr(np, name) for name in _SAME_IN_NUMPY.split()},
+    cast=np.asarray,
+    convert_to_tensor=np.asarray,
+    map=lambda function, parts: np.stack([function(part) for part in parts]),
+    sigmoid=scipy.special.expit,
+    softmax=functools.partial(scipy.special.softmax, axis=-1),
+    top_k=_top_k,
+)
+
+
+@functools.cache
+def tensorflow_ops() -> Ops:
+    import tensorflow as tf
+
+    return types.SimpleNamespace(
+        cast=tf.cast,
+        concatenate=tf.concat,
+        convert_to_tensor=tf.convert_to_tensor,
+        equal=tf.equal,
+        exp=tf.exp,
+        expand_dims=tf.expand_dims,
+        isnan=tf.math.is_nan,
+        log=tf.math.log,
+        map=tf.map_fn,
+        matmul=tf.matmul,
+        maximum=tf.maximum,
+        minimum=tf.minimum,
+        reshape=tf.reshape,
+        shape=lambda x: tuple(tf.unstack(tf.shape(x))),
+        sigmoid=tf.sigmoid,
+        softmax=tf.nn.softmax,
+        sum=tf.reduce_sum,
+        take=tf.gather,
+        top_k=tf.math.top_k,
+        transpose=tf.transpose,
+        where=tf.where,
+        zeros=tf.zeros,
+    )

@@ -1,0 +1,84 @@
+"""The process's cores, and settings that several threads change together."""
+
+import collections
+import concurrent.futures
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import joblib
+import threadpoolctl
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_MAX_THREADS = 16
+
+num_cores = functools.cache(joblib.cpu_count)
+
+
+def side_by_side(
+    function: Callable[[Item], Result], items: Iterable[Item], min_threads: int = 1
+) -> Iterator[Result]:
+    """Results in order, so that sums repeat. Unlike `Executor.map`, it reads few items ahead."""
+    if isinstance(items, list) and len(items) == 1:
+        yield function(items[0])
+        return
+    # More threads than cores, so that five equal jobs on two cores end together.
+    threads = max(min_threads, min(2 * num_cores() + 1, _MAX_THREADS))
+    pending: collections.deque[concurrent.futures.Future[Result]] = collections.deque()
+    with concurrent.futures.ThreadPoolExecutor(threads) as pool:
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+
+class SharedSetting:
+    """A change to the whole process, which the first thread in makes and the last out undoes."""
+
+    def __init__(self, change: Callable[[], contextlib.AbstractContextManager[Any]]) -> None:
+        self._change, self._undo = change, contextlib.ExitStack()
+        self._lock, self._users = threading.Lock(), 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if self._users == 0:
+                self._undo.enter_context(self._change())
+            self._users += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if self._users == 0:
+                self._undo.close()
+
+
+@functools.cache
+def _blas_libraries() -> threadpoolctl.ThreadpoolController:
+    import scipy.linalg  # noqa: F401 (loads the library that compiled code calls)
+
+    return threadpoolctl.ThreadpoolController().select(user_api="blas")
+
+
+def _in_new_thread(function: Callable[[], Result]) -> Result:
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        return pool.submit(function).result()
+
+
+@contextlib.contextmanager
+def _limiting_blas() -> Iterator[None]:
+    # threadpoolctl lets no thread undo a limit while the thread that set it is alive.
+    limit = _in_new_thread(lambda: _blas_libraries().limit(limits=1))
+    try:
+        yield
+    finally:
+        _in_new_thread(limit.restore_original_limits)
+
+
+# BLAS's own threads would compete with ours, and their number could change the rounding.
+one_blas_thread = SharedSetting(_limiting_blas)

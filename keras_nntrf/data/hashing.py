@@ -1,0 +1,55 @@
+"""Telling whether data is the same. Backups and searches store these values: never change them."""
+
+import hashlib
+
+import numpy as np
+from pandas.util import hash_array
+
+from keras_nntrf.data.features import Features
+from keras_nntrf.data.table import Table
+from keras_nntrf.data.tables import categories
+
+
+def row_hashes(x: np.ndarray, labels: np.ndarray | None, weights: np.ndarray) -> np.ndarray:
+    """64 bits per row, which depend on every bit of its values, its label and its weight."""
+    words = np.ascontiguousarray(x).view(np.uint32)
+    factors = hash_array(np.arange(1, words.shape[1] + 1)) | np.uint64(1)
+    hashes = np.einsum("ij,j->i", words, factors)
+    for column in (weights, *([] if labels is None else labels.reshape(len(x), -1).T)):
+        plain = column.astype(object if column.dtype.kind in "OU" else np.float64)
+        hashes = hash_array(hashes) + hash_array(plain)
+    return hash_array(hashes)
+
+
+def fingerprint(hashes: np.ndarray) -> np.ndarray:
+    """The number of rows and two sums. Those of several chunks add up without overflow."""
+    return np.array([len(hashes), (hashes >> 40).sum(), (hashes & 0xFFFFFF).sum()], np.int64)
+
+
+def training_fingerprint(table: Table) -> np.ndarray:
+    """The same for rows in any order, batches and float type."""
+    labels = None if table.targets is None else table.y.as_given()
+    # Class weights depend on the order of a sum, in float64's last digits.
+    weights = table.weights.astype(np.float32)
+    return fingerprint(row_hashes(table.x.astype(np.float64), labels, weights))
+
+
+def ordered_digest(table: Table) -> str:
+    """For rows that are split by position: it depends on their order, and on columns' names."""
+    digest, inputs = hashlib.sha256(), table.inputs
+    if isinstance(inputs, Features):
+        digest.update(repr((inputs.names, inputs.values.shape)).encode())
+        parts = list(inputs.values.T)
+    else:
+        digest.update(repr([(c.name, c.kind, c.categorical) for c in inputs.values()]).encode())
+        parts = [
+            c.numbers() if c.kind in ("number", "boolean") else categories.texts(c)
+            for c in inputs.values()
+        ]
+    digest.update(repr(table.y.names).encode())
+    for part in (*parts, table.y.values, table.weights):
+        if part.dtype == object:
+            digest.update(repr(part.tolist()).encode())
+        else:
+            digest.update(np.where(np.isnan(part), np.nan, part).astype(np.float64).tobytes())
+    return digest.hexdigest()

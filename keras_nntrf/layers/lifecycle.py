@@ -1,0 +1,235 @@
+"""A layer's life: unadapted, adapted, saved and loaded."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import keras
+import numpy as np
+
+from keras_nntrf import backend, settings
+from keras_nntrf.backend import forks
+from keras_nntrf.backend.team import current_strategy, scope_of
+from keras_nntrf.data import columns
+from keras_nntrf.data.table import read_table
+from keras_nntrf.layers.schema import Learned, Schema
+from keras_nntrf.observers.watching import Watching
+
+
+class _Given(keras.initializers.Initializer):
+    """Unlike Keras's `Constant`, it computes nothing, which is faster and is safe after a fork."""
+
+    def __init__(self, value: np.ndarray) -> None:
+        self._value = value
+
+    def __call__(self, shape: Any, dtype: Any = None) -> Any:
+        return keras.ops.convert_to_tensor(self._value, dtype)
+
+
+class AdaptableLayer(keras.Layer):
+    """A layer that learns in `adapt` and never in `fit`.
+
+    Its weights are NaN until then, which stays true through cloning and `set_weights`.
+    A subclass gives `get_settings` and `_learn`, and `_plan` if its shapes follow from the number
+    of columns.
+    """
+
+    task: str | None = None  # None for a layer that needs no labels
+    _read: Any = staticmethod(read_table)  # or `read_rows`, if `_learn` can take a stream
+
+    def __init__(self, *, name: str | None = None, dtype: Any = None, **kwargs: Any) -> None:
+        backend.require_supported()
+        # Raw columns overflow half precision, so a global mixed policy is not followed.
+        super().__init__(name=name, dtype=dtype or "float32", autocast=False, **kwargs)
+        if self.variable_dtype not in ("float32", "float64"):
+            raise ValueError(
+                f"`dtype` must be float32, float64 or a mixed policy. Received: {dtype!r}"
+            )
+        self.supports_masking = True
+        self._schema: Schema | None = None
+        self._seen_adapted = False
+        self.strategy = current_strategy()
+
+    def get_settings(self) -> dict[str, Any]:
+        """The constructor's arguments, without Keras's."""
+        raise NotImplementedError
+
+    def _attributes(self, *names: str) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in names}
+
+    def _plan(self, num_features: int) -> Schema | None:
+        """The shapes that `adapt` will give, or None if they depend on the rows."""
+        return None
+
+    def _learn(self, table: Any, watching: Watching, /) -> Learned:
+        raise NotImplementedError
+
+    def adapt(
+        self,
+        x: Any,
+        y: Any = None,
+        *,
+        sample_weight: Any = None,
+        class_weight: Any = None,
+        steps: int | None = None,
+        verbose: int | str = "auto",
+    ) -> None:
+        """Learn the layer's weights afresh. If this fails, the layer stays as it was.
+
+        Args:
+            x: Rows of numbers, with NaN for gaps: an array, list, tensor, DataFrame or dict of
+                columns. Or a `tf.data.Dataset` or `PyDataset` of `(x, y)` or `(x, y, weight)`.
+            y: Labels (text, booleans, integers, one-hot rows) or numeric targets.
+            sample_weight: A weight per row. A weight of 2 counts as the row given twice.
+            class_weight: A dict from label to weight, or `"balanced"`.
+            steps: The number of elements to read from a dataset. Needed if it is endless.
+            verbose: 0 is silent, 1 or `"auto"` shows a progress bar, and 2 prints one line.
+        """
+        watching = Watching(settings.verbosity(verbose))
+        self._adapt(
+            x, y, watching, sample_weight=sample_weight, class_weight=class_weight, steps=steps
+        )
+
+    def _adapt(self, x: Any, y: Any, watching: Watching, **reading: Any) -> None:
+        forks.must_avoid_backend()
+        with scope_of(self.strategy):
+            rows = self._read(x, y, task=self.task, **reading)
+            rows.team.require_same(self.get_settings())
+            features = rows.layout.features
+            num_features = features.values.shape[1]
+            if self._schema is not None and num_features != self._schema.num_features:
+                raise self._reshaping_error(f"{num_features} columns")
+            learned = self._learn(rows, watching)
+            if features.sources is not None:
+                learned.metadata["sources"] = list(features.sources)
+            # Workers on unlike processors can differ in the last digits.
+            learned = Learned(**rows.team.first(lambda: vars(learned)))
+            self._commit(learned, num_features, features.names)
+
+    def _commit(self, learned: Learned, num_features: int, names: Sequence[str] | None) -> None:
+        with np.errstate(over="ignore"):
+            values = {k: np.asarray(v, self.variable_dtype) for k, v in learned.weights.items()}
+        if beyond := [name for name, value in values.items() if not np.isfinite(value).all()]:
+            raise ValueError(
+                f"The learned {columns.listing(beyond)} would be beyond {self.variable_dtype}. "
+                "Rescale the data."
+            )
+        shapes = {name: value.shape for name, value in values.items()}
+        names = None if names is None else tuple(names)
+        schema = Schema(num_features, learned.num_outputs, shapes, names, learned.metadata)
+        self.check_replaceable(schema)
+        with self.installing(schema, values):
+            pass
+
+    def check_replaceable(self, schema: Schema) -> None:
+        if self._schema is not None and not schema.same_shapes(self._schema):
+            raise self._reshaping_error(schema.describe())
+
+    @contextlib.contextmanager
+    def installing(self, schema: Schema, values: Mapping[str, np.ndarray]) -> Iterator[None]:
+        """Take on a schema and weights, and give them up again if the block fails."""
+        if self._schema is None:
+            earlier = {name: np.full_like(value, np.nan) for name, value in values.items()}
+        else:
+            earlier = self.weight_values()
+        earlier_schema = self._schema or schema
+        try:
+            self._assign(values, schema)
+            yield
+        except BaseException:
+            self._assign(earlier, earlier_schema)
+            raise
+        self._seen_adapted = True
+
+    def _assign(self, values: Mapping[str, np.ndarray], schema: Schema) -> None:
+        self._schema = schema
+        if self.built:
+            for name, value in values.items():
+                getattr(self, name).assign(value)
+        else:
+            self._add_weights(values)
+            self.build((None, schema.num_features))
+
+    def _add_weights(self, values: Mapping[str, np.ndarray]) -> None:
+        forks.note_use()
+        # Files store weights by position, so the order must not depend on the code's.
+        for name, value in sorted(values.items()):
+            weight = self.add_weight(
+                value.shape, _Given(value), trainable=False, autocast=False, name=name
+            )
+            setattr(self, name, weight)
+
+    def _reshaping_error(self, needed: str) -> ValueError:
+        return ValueError(
+            f"Layer {self.name!r} is built for {self.schema.describe()}, but this data needs "
+            f"{needed}. A built layer cannot change shape: adapt a new {type(self).__name__}."
+        )
+
+    @property
+    def schema(self) -> Schema:
+        if self._schema is None:
+            raise ValueError(self._unadapted_message())
+        return self._schema
+
+    def _unadapted_message(self) -> str:
+        return (
+            f"{type(self).__name__} {self.name!r} has not been adapted. Call its `adapt` before "
+            "using or exporting it."
+        )
+
+    def _variables_by_name(self) -> dict[str, keras.Variable]:
+        return {name: getattr(self, name) for name in self.schema.shapes}
+
+    def weight_values(self) -> dict[str, np.ndarray]:
+        return {name: weight.numpy() for name, weight in self._variables_by_name().items()}
+
+    def is_adapted(self) -> bool:
+        return self._schema is not None and not any(map(backend.holds_nan, self.weights[:1]))
+
+    def _require_adapted(self) -> Schema:
+        if not self.is_adapted():
+            raise ValueError(self._unadapted_message())
+        return self.schema
+
+    def unadapted_copy(self, **changes: Any) -> Self:
+        """An unadapted layer with the same settings."""
+        return type(self)(
+            **{**self.get_settings(), **changes}, name=self.name, dtype=self.dtype_policy
+        )
+
+    def build(self, input_shape: Any) -> None:
+        if self._schema is None:
+            if input_shape[-1] is None:
+                raise ValueError(f"The last axis must have a known size. Received: {input_shape}")
+            self._schema = self._plan(input_shape[-1])
+        if self._schema is None:
+            raise ValueError(
+                f"The shapes of {type(self).__name__} {self.name!r} depend on the data. Call its "
+                "`adapt` before putting it in a model, or use `adapt_pipeline`."
+            )
+        if not self.weights:
+            shapes, dtype = self._schema.shapes, self.variable_dtype
+            self._add_weights({name: np.full(shapes[name], np.nan, dtype) for name in shapes})
+
+    def load_own_variables(self, store: Any) -> None:
+        super().load_own_variables(store)
+        self._seen_adapted = self.is_adapted()
+
+    def get_config(self) -> dict[str, Any]:
+        schema = None if self._schema is None else self._schema.to_json()
+        keras_part = {
+            "name": self.name,
+            "trainable": self.trainable,
+            "dtype": keras.dtype_policies.serialize(self.dtype_policy),
+        }
+        return {**keras_part, **self.get_settings(), "schema": schema}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        config = dict(config)
+        schema = config.pop("schema", None)
+        layer = cls(**config)
+        if schema is not None:
+            layer._schema = Schema.from_json(schema)
+            layer.build((None, layer._schema.num_features))
+        return layer

@@ -1,0 +1,29 @@
+"""The losses, and the predictions that go with them.
+
+The processor's engine has the same losses, with their gradients derived by hand.
+"""
+
+import numpy as np
+import scipy.special
+from keras import ops
+
+from keras_nntrf.backend import Tensor
+
+
+def per_row(loss: str, outputs: Tensor, y: Tensor) -> Tensor:
+    """Each row's loss, as a column. For "softmax", `y` is a column of class indices."""
+    if loss == "softmax":
+        is_class = ops.equal(y, ops.arange(outputs.shape[-1], dtype="float32"))
+        terms = ops.where(is_class, -ops.log_softmax(outputs), 0.0)
+    elif loss == "logistic":
+        terms = ops.softplus((1 - 2 * y) * outputs)
+    else:
+        terms = ops.square(outputs - y)
+    return ops.sum(terms, axis=-1, keepdims=True)
+
+
+def predictions(loss: str, outputs: np.ndarray) -> np.ndarray:
+    """Standardised numbers, or a probability per class, also from the one output of two classes."""
+    if loss == "softmax":
+        return scipy.special.softmax(outputs, axis=1)
+    return scipy.special.expit(outputs * [-1, 1]) if loss == "logistic" else outputs

@@ -1,0 +1,1 @@
+"""The network as an ordinary Keras model."""

@@ -1,0 +1,1 @@
+"""What watches a training from outside: backups, callbacks and the progress bar."""

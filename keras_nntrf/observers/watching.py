@@ -1,0 +1,128 @@
+"""Running a user's job: its trainings advance in steps, and observers see each step."""
+
+import contextlib
+import dataclasses
+import warnings
+from collections.abc import Iterator, Sequence
+
+import keras
+import numpy as np
+
+from keras_nntrf.backend import native
+from keras_nntrf.backend.threads import one_blas_thread
+from keras_nntrf.data.streaming.stream import Stream
+from keras_nntrf.data.targets import Classes
+from keras_nntrf.method.problem import Problem
+from keras_nntrf.method.training import Trainer, Training, TrainingSettings, resolve_decay
+from keras_nntrf.observers.backup import Backup, BackupObserver, describe
+from keras_nntrf.observers.callbacks import Callbacks
+from keras_nntrf.observers.observer import Observer
+from keras_nntrf.observers.progress_bar import ProgressBar
+from keras_nntrf.training.result import TrainingResult
+
+_WORK_PER_STEP = 4e9  # rows x parameters x evaluations: under a second, so that Ctrl-C is heard
+
+
+@dataclasses.dataclass(frozen=True)
+class Watching:
+    """What a user asks to see and keep of a job."""
+
+    verbose: int = 0
+    callbacks: Sequence[keras.callbacks.Callback] | None = None
+    backup: Backup = dataclasses.field(default_factory=Backup)
+    model: keras.Model | None = None  # for the callbacks, if they are not to get a new one
+
+    @contextlib.contextmanager
+    def job(
+        self, problem: Problem, settings: TrainingSettings, further_iterations: int = 0
+    ) -> Iterator[Trainer]:
+        """A trainer for all trainings in the block, which ends when the job does."""
+        team, epochs = problem.rows.team, settings.iterations + further_iterations
+        settings = dataclasses.replace(settings, decay=resolve_decay(settings.decay))
+        team.require_same(
+            {**describe(problem), **vars(settings), "backup_dir": self.backup.is_kept}
+        )
+        _warn_of_small_weights(problem, float(settings.decay))
+        native.load(self.verbose)
+        observers: list[Observer] = [ProgressBar(epochs, self.verbose)]
+        if has_callbacks := team.any(lambda: self.callbacks):
+            observers.append(Callbacks(self.callbacks, problem, self.model, epochs, self.verbose))
+        if self.backup.is_kept:  # last, so that a step counts as done once all have seen it
+            observers.append(BackupObserver(self.backup, settings))
+        with one_blas_thread:
+            yield _Stepper(observers, has_callbacks)
+        for observer in reversed(observers):
+            observer.after_job()
+
+
+class _Stepper:
+    """A `Trainer` that pauses for the observers: about once a second, or at every iteration."""
+
+    def __init__(self, observers: Sequence[Observer], every_iteration: bool) -> None:
+        self._observers, self._every_iteration = observers, every_iteration
+        self._earlier_epochs = 0
+
+    def __call__(self, training: Training, until: int) -> None:
+        _share_starts(training)
+        for observer in self._observers:
+            observer.before_training(training)
+        stride = self._stride(training)
+        while training.iteration < until and not training.has_ended:
+            for observer in self._observers:
+                observer.before_step(self._earlier_epochs + training.iteration)
+            pause = min(until, training.iteration + stride)
+            training.advance(pause, ahead=pause if self._every_iteration else until)
+            for observer in self._observers:
+                observer.after_step(training, self._earlier_epochs + _completed(training) - 1)
+        self._earlier_epochs += _completed(training)
+
+    def _stride(self, training: Training) -> int:
+        rows, network = training.problem.rows, training.problem.network
+        if self._every_iteration or isinstance(rows, Stream):  # whose source may be slow
+            return 1
+        work = len(rows) * network.num_parameters * len(training.runs)
+        return int(np.clip(_WORK_PER_STEP // work, 1, 1000))
+
+
+def _completed(training: Training) -> int:
+    return min(training.iteration, max(len(run.curve) for run in training.runs) - 1)
+
+
+def _share_starts(training: Training) -> None:
+    """Give all workers the first one's starting points, which may be unseeded or rounded apart."""
+    states = [run.state for run in training.runs]
+    points = training.problem.rows.team.first(lambda: [state.point for state in states])
+    for state, point in zip(states, points, strict=True):
+        state.point[:] = state.trial[:] = point
+
+
+def _warn_of_small_weights(problem: Problem, decay: float) -> None:
+    summary = problem.rows.summary
+    if decay > 0 and (weight := summary.weight / summary.num_rows) < 0.02:
+        warnings.warn(
+            f"The rows' mean weight is {weight:.2g}. Weights count as repeated rows, so `decay` "
+            "will outweigh the data. Scale the weights to a mean near 1.",
+            stacklevel=2,
+        )
+
+
+def report(training: Training) -> TrainingResult:
+    """The record of an ended training, with a warning of any restarts that diverged."""
+    runs, targets = training.runs, training.problem.rows.layout.targets
+    reasons = [run.stop_reason for run in runs]
+    if training.is_stopped and training.iteration < training.iterations:
+        reasons = ["callback" if reason == "iterations" else reason for reason in reasons]
+    best = runs.index(training.ranked()[0])
+    if diverged := reasons.count("diverged"):
+        message = f"{diverged} of {len(runs)} restarts diverged and were dropped."
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    curves = tuple(np.array(run.curve[1:]) for run in runs)
+    return TrainingResult(
+        losses=np.array([run.loss for run in runs]),
+        best_restart=best,
+        classes=targets.classes if isinstance(targets, Classes) else None,
+        decay=training.decay,
+        loss_curves=curves,
+        iterations=tuple(map(len, curves)),
+        stop_reasons=tuple(reasons),
+    )

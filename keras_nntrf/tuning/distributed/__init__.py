@@ -1,0 +1,1 @@
+"""A search under KerasTuner's chief and workers."""
