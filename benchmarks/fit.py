@@ -89,14 +89,14 @@ def sklearn(data: Split, size: int, seed: int) -> dict:
     return {"seconds": seconds, "loss": loss, "accuracy": accuracy(data, best.coefs_[0])}
 
 
-def against_peers(folder: Path, seeds: int) -> None:
+def against_peers(folder: Path, seeds: int, peer_seeds: int) -> None:
     peers = [nnet, sklearn] if has_r("nnet") else [sklearn]
     rows = []
     for name, size in SIZES.items():
         data = split(*load_or_make(folder, name))
         rows.append({"set": name, "method": "ours", **in_new_process(ours, data, size, seeds)})
         for peer in peers:
-            runs = pd.DataFrame([peer(data, size, seed) for seed in range(seeds)])
+            runs = pd.DataFrame([peer(data, size, seed) for seed in range(peer_seeds)])
             summary = {**runs.mean(), "seconds": runs.seconds.median()}
             rows.append({"set": name, "method": peer.__name__, **summary})
     show(rows)
@@ -220,12 +220,13 @@ def main() -> None:
     arguments = parser(__doc__)
     parts = ["peers", "start", "kernel", "scaling", "doughnut"]
     arguments.add_argument("--parts", nargs="+", choices=parts, default=parts)
-    arguments.add_argument("--seeds", type=int, default=3, help="timed repeats of each method")
+    arguments.add_argument("--seeds", type=int, default=3, help="timed repeats of the layer")
+    arguments.add_argument("--peer-seeds", type=int, default=1, help="and of each slow peer")
     add_release_option(arguments)
     args = arguments.parse_args()
     first_fit()  # compiles, if this install has not yet
     if "peers" in args.parts:
-        against_peers(args.data, args.seeds)
+        against_peers(args.data, args.seeds, args.peer_seeds)
     if "start" in args.parts:
         start_up(args.release)
     if "kernel" in args.parts:

@@ -19,7 +19,7 @@ def accuracies(
     restarts: int = 1,
     seed: int = 0,
 ) -> Iterator[dict]:
-    """Without decay: a row per size and iteration count for "mlp", and per sigmoid and k for KNN."""
+    """Without decay: a row per size and count for "mlp", and per sigmoid and k too for KNN."""
     train, y_train, test, y_test = fold
     table = read_table(train, y_train, task="classification")
     problem = Problem.supervised(table, 1, standardize=True)

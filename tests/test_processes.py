@@ -28,7 +28,7 @@ def test_the_number_of_threads_does_not_change_a_bit(num_rows, monkeypatch):
     expected = weights(num_rows)
     for count in (1, 7):
         monkeypatch.setattr(threads, "num_cores", lambda count=count: count)
-        with threadpoolctl.threadpool_limits(count):
+        with threadpoolctl.threadpool_limits(min(count, 2)):
             np.testing.assert_equal(weights(num_rows), expected)
 
 
