@@ -3,7 +3,7 @@
 import dataclasses
 import time
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -14,11 +14,11 @@ import sklearn.base
 
 from keras_nntrf import folds, settings
 from keras_nntrf import scoring as scores
+from keras_nntrf.data import outliers
 from keras_nntrf.data.features import Features, read_features
-from keras_nntrf.data.moments import Moments
 from keras_nntrf.data.scaling import Scaling
 from keras_nntrf.data.table import Table, read_for_folds
-from keras_nntrf.data.targets import Classes
+from keras_nntrf.data.targets import Classes, Labels
 from keras_nntrf.layers.auto_associative import AutoAssociativeLayer
 from keras_nntrf.layers.base import FrozenLayer
 from keras_nntrf.layers.genetic_selection import GeneticSelectionLayer
@@ -109,7 +109,12 @@ def compare(
     predictors = _checked("predictors", _default_predictors() if predictors is None else predictors)
     cv, encoder = folds.checked_cv(cv), folds.checked_encoder(encoder)
     seed, verbose = settings.draw_seed(settings.seed(seed)), settings.verbosity(verbose)
-    samples = read_for_folds(x, y, settings.task(task), keep_columns=encoder is not None)
+    samples = read_for_folds(
+        x,
+        y,
+        _task_of(task, [*reducers.values(), *predictors.values()]),
+        keep_columns=encoder is not None,
+    )
     samples.y.require_variation()
     scoring, _ = scores.scorer(scores.checked_name(scoring), samples.y.task)
     encoder = folds.vetted_encoder(encoder, samples)
@@ -130,6 +135,15 @@ def compare(
         warnings.warn(message, stacklevel=2)
     results.attrs["scoring"] = scoring
     return results
+
+
+def _task_of(task: str, methods: Sequence[Any]) -> str:
+    """The task that the call or any layer names."""
+    named = [settings.task(task), *(m.task for m in methods if isinstance(m, FrozenLayer))]
+    task = settings.shared_task(named)
+    if others := set(named) - {task, "auto", None}:
+        raise ValueError(f"`compare` scores one task, but got both {task!r} and {others.pop()!r}.")
+    return task
 
 
 def _checked(role: str, methods: Any) -> Mapping[str, Any]:
@@ -156,11 +170,17 @@ def _checked(role: str, methods: Any) -> Mapping[str, Any]:
 
 
 def _standardized(train: Table, test: Table) -> tuple[Table, Table]:
-    scaling = Scaling.from_moments(Moments.of(train.x, train.weights))
+    """Columns of 0 and 1 stay as they are, and so do sparse rows."""
+    train = outliers.capped(train)
+    if train.features.is_sparse:
+        return train, test
+    scaling = Scaling.for_network(train)
+    is_binary = scaling.varies & (train.summary.columns.others == 0)
 
     def scaled(side: Table) -> Table:
-        features = dataclasses.replace(side.features, values=scaling.apply(side.x))
-        return dataclasses.replace(side, inputs=features)
+        values = scaling.apply(side.x)
+        values[:, is_binary] = np.where(np.isnan(side.x), scaling.mean, side.x)[:, is_binary]
+        return dataclasses.replace(side, inputs=dataclasses.replace(side.features, values=values))
 
     return scaled(train), scaled(test)
 
@@ -217,9 +237,9 @@ def _outputs(fitted: Any, side: Table) -> Features:
     if isinstance(fitted, FrozenLayer):
         return fitted.transform_table(side.inputs)
     outputs = fitted.transform(side.x.copy())
-    return read_features(
-        outputs.toarray() if scipy.sparse.issparse(outputs) else np.asarray(outputs)
-    )
+    if scipy.sparse.issparse(outputs):
+        return read_features(outputs if side.features.is_sparse else outputs.toarray())
+    return read_features(np.asarray(outputs))
 
 
 def _predict(fitted: Any, test: Table, ranked: bool) -> np.ndarray:
@@ -227,18 +247,21 @@ def _predict(fitted: Any, test: Table, ranked: bool) -> np.ndarray:
     if isinstance(fitted, FrozenLayer):
         return fitted.transform_table(test.inputs).values
     x, targets = test.x.copy(), test.y
+    if isinstance(targets, Labels) and ranked:
+        scores = fitted.predict_proba(x)  # for some estimators, a list with a matrix per label
+        return np.array(scores)[:, :, -1].T if isinstance(scores, list) else scores
     if not isinstance(targets, Classes):
         return np.reshape(fitted.predict(x), targets.values.shape)
     classes = targets.classes
     if not sklearn.base.is_classifier(fitted):
         raise ValueError(f"`y` holds classes, but {fitted!r} is not a classifier.")
     if not ranked:
-        return Classes(np.searchsorted(classes, fitted.predict(x)), classes).matrix()
+        return Classes(pd.Index(classes).get_indexer(fitted.predict(x)), classes).matrix()
     known = (
         fitted.predict_proba(x) if hasattr(fitted, "predict_proba") else fitted.decision_function(x)
     )
-    result = np.zeros((len(x), len(classes)))
-    result[:, np.searchsorted(classes, fitted.classes_)] = (
+    result = np.zeros((len(test), len(classes)))
+    result[:, pd.Index(classes).get_indexer(fitted.classes_)] = (
         known if known.ndim == 2 else known[:, None] * [-1, 1]
     )
     return result

@@ -6,7 +6,7 @@ import numpy as np
 import scipy.stats
 
 from keras_nntrf import settings
-from keras_nntrf.data.features import read_features
+from keras_nntrf.data.features import read_features, require_dense
 
 __all__ = ["add_noise_features", "make_doughnut"]
 
@@ -44,6 +44,7 @@ def add_noise_features(
         rotate: Whether to mix the columns.
         seed: An integer that fixes the noise and the rotation.
     """
+    require_dense(x, "`add_noise_features`")
     values = read_features(x).values
     if values.ndim != 2:
         raise ValueError(f"`x` must have shape (rows, columns). Received: {values.shape}")

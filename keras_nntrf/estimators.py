@@ -12,7 +12,11 @@ from keras_nntrf.data import columns
 from keras_nntrf.data.features import Features, read_features
 from keras_nntrf.layers.nntrf import NNTrfLayer
 
-_ARRAY_RULES: dict[str, Any] = {"dtype": [np.float64, np.float32], "ensure_all_finite": "allow-nan"}
+_ARRAY_RULES: dict[str, Any] = {
+    "accept_sparse": "csr",
+    "dtype": [np.float64, np.float32],
+    "ensure_all_finite": "allow-nan",
+}
 
 
 class NNTrfTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
@@ -65,11 +69,14 @@ class NNTrfTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEs
         layer = NNTrfLayer(**settings, seed=int(seed))
         before = dict(vars(self))
         try:
+            columns.warn_of_other_order(X, y=y, sample_weight=sample_weight)
             if columns.named_parts(X) is not None:
                 read_features(X)  # names the text and date columns, which scikit-learn would not
             values = validate_data(self, X, None if y is None else "no_validation", **_ARRAY_RULES)
             names = getattr(self, "feature_names_in_", None)
-            features = Features(values, None if names is None else tuple(names))
+            features = Features(
+                read_features(values).values, None if names is None else tuple(names)
+            )
             layer.adapt(features, y, sample_weight=sample_weight, verbose=0)
         except BaseException:
             self.__dict__ = before
@@ -83,11 +90,12 @@ class NNTrfTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEs
         check_is_fitted(self)
         x = validate_data(self, X, reset=False, **_ARRAY_RULES)
         # In float64, so that a row's result does not depend on the rows around it.
-        return self.layer_.transform_array(x, "float64").astype(x.dtype)
+        return self.layer_.transform_array(read_features(x).values, "float64").astype(x.dtype)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = True
+        tags.input_tags.sparse = True
         tags.target_tags.required = True
         tags.target_tags.multi_output = True
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]

@@ -107,10 +107,7 @@ def encode_fold(vetted: TableEncoder | None, train: Table, test: Table) -> tuple
     """Both sides as matrices, with the categories learned from the training side alone."""
     if vetted is None:
         return train, test
-    # The columns passed the checks whole, and a part of them must not be judged again.
-    categorical = [name for name, e in vetted.encodings().items() if e.kind != "number"]
-    encoder = vetted.unadapted_copy(categorical=categorical)
-    encoder.adapt(train.inputs)
+    encoder = vetted.relearned(train.inputs)
     return (
         dataclasses.replace(train, inputs=encoder.transform_table(train.inputs)),
         dataclasses.replace(test, inputs=encoder.transform_table(test.inputs)),

@@ -12,6 +12,7 @@ from keras_nntrf.backend import Ops, Tensor
 from keras_nntrf.data.targets import Classes, Targets
 
 CHUNK_CELLS = 2**21
+_ROWS_IN_CACHE = 5000
 
 
 def over_distances(
@@ -76,6 +77,8 @@ def nearest(rows: np.ndarray, queries: np.ndarray, k: int) -> np.ndarray:
 
 def _query(rows: np.ndarray, queries: np.ndarray, k: int) -> np.ndarray:
     build = functools.partial(scipy.spatial.KDTree, balanced_tree=False)
+    if len(rows) < _ROWS_IN_CACHE:
+        return np.reshape(build(rows, leafsize=32).query(queries, k)[1], (-1, k))
     # With nearby points next to each other in memory, the search takes under half the time.
     row_order, query_order = (build(part, leafsize=256).indices for part in (rows, queries))
     found = np.empty((len(queries), k), int)

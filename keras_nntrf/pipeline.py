@@ -7,11 +7,12 @@ from typing import Any
 
 import keras
 
-from keras_nntrf import backend
-from keras_nntrf.backend import forks
+from keras_nntrf import backend, settings
+from keras_nntrf.backend import exporting, sparse
 from keras_nntrf.backend.team import scope_of
+from keras_nntrf.by_name import ByName
 from keras_nntrf.data import columns
-from keras_nntrf.data.features import read_features
+from keras_nntrf.data.features import read_features, require_dense
 from keras_nntrf.data.sources import read_source
 from keras_nntrf.layers.base import FrozenLayer
 from keras_nntrf.layers.table_encoder import TableEncoder
@@ -23,11 +24,13 @@ _TRAINING_ONLY = ("callbacks", "memory_budget")
 
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
-class Pipeline(keras.Model):
+class Pipeline(ByName, keras.Model):
     """A functional model of frozen layers, which also takes frames by their columns' names."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         # Keras reads this signature to decide that a subclass can be saved as a functional model.
+        if isinstance(kwargs.get("inputs"), list):  # Keras 3.10 loads the only input as a list
+            (kwargs["inputs"],) = kwargs["inputs"]
         super().__init__(*args, **kwargs)
 
     @backend.without_autograph
@@ -45,19 +48,11 @@ class Pipeline(keras.Model):
             outputs = super().__call__(inputs, **kwargs)
         return (outputs, *labels) if labels else outputs
 
-    def _by_name(self, x: Any) -> Any:
+    def in_order(self, x: Any) -> Any:
+        if isinstance(x, keras.utils.PyDataset):
+            return _InOrder(x, self)
         named = columns.named_parts(x) is not None and not _is_wrapped(x, self)
-        return to_inputs(x, self) if named else x
-
-    def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
-        forks.refuse_if_forked("`predict`")
-        return super().predict(self._by_name(x), *args, **kwargs)
-
-    def predict_on_batch(self, x: Any) -> Any:
-        return super().predict_on_batch(self._by_name(x))
-
-    def evaluate(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
-        return super().evaluate(self._by_name(x), *args, **kwargs)
+        return to_inputs(x, self) if named or sparse.is_sparse(x) else x
 
     def export(
         self, filepath: Any, format: str = "tf_saved_model", *args: Any, **kwargs: Any
@@ -65,14 +60,40 @@ class Pipeline(keras.Model):
         # These exports would succeed, and write a file that does not run.
         if format != "tf_saved_model" and _takes_text(steps_of(self)[0]):
             raise ValueError(
-                f"Format {format!r} cannot hold the `TableEncoder`'s text lookups. Export a "
+                f"Format {format!r} cannot hold the `TableEncoder`'s text columns. Export a "
                 "SavedModel, or a model of the layers after the encoder."
             )
+        takes_sparse = format == "tf_saved_model" and self.inputs[0].sparse
+        if (
+            takes_sparse
+            and backend.on_tensorflow()
+            and not args
+            and not kwargs.get("input_signature")
+        ):
+            return exporting.export_for_sparse_rows(self, filepath, kwargs.get("verbose"))
         return super().export(filepath, format, *args, **kwargs)
 
 
+class _InOrder(keras.utils.PyDataset):
+    """Another dataset's batches, with their frames as the model's inputs."""
+
+    def __init__(self, source: keras.utils.PyDataset, model: Pipeline) -> None:
+        super().__init__(source.workers, source.use_multiprocessing, source.max_queue_size)
+        self._source, self._model = source, model
+        self.on_epoch_begin, self.on_epoch_end = source.on_epoch_begin, source.on_epoch_end
+
+    @property
+    def num_batches(self) -> int | None:
+        return self._source.num_batches
+
+    def __getitem__(self, index: int) -> Any:
+        batch = self._source[index]
+        x, *labels = batch if isinstance(batch, tuple | list) else [batch]
+        return self._model.in_order(x), *labels
+
+
 def _leaves(inputs: Any) -> list[Any]:
-    if isinstance(inputs, dict):
+    if columns.named_parts(inputs) is not None and isinstance(inputs, dict):
         return list(inputs.values())
     return list(inputs) if isinstance(inputs, list | tuple) else [inputs]
 
@@ -80,7 +101,12 @@ def _leaves(inputs: Any) -> list[Any]:
 def _is_wrapped(x: Any, model: keras.Model) -> bool:
     """Whether `x` is a matrix under its input's name, as Keras allows."""
     first = steps_of(model)[0]
-    if not isinstance(x, dict) or list(x) != ["features"] or isinstance(first, TableEncoder):
+    if (
+        not isinstance(x, dict)
+        or sparse.is_sparse(x)
+        or list(x) != ["features"]
+        or isinstance(first, TableEncoder)
+    ):
         return False
     return first.schema.names != ("features",)
 
@@ -93,8 +119,7 @@ def steps_of(model: Any) -> list[FrozenLayer]:
 
 
 def _takes_text(first: FrozenLayer) -> bool:
-    encodings = first.encodings().values() if isinstance(first, TableEncoder) else ()
-    return any(encoding.kind == "text" for encoding in encodings)
+    return isinstance(first, TableEncoder) and first.takes_text()
 
 
 def require_servable(first: FrozenLayer) -> None:
@@ -163,13 +188,9 @@ def adapt_pipeline(
 def _adapted_copies(
     layers: Sequence[FrozenLayer], x: Any, y: Any, backup: Backup, **options: Any
 ) -> list[FrozenLayer]:
-    # Whole numbers fit either task, so a task that one layer names holds for all.
-    named = [layer.task for layer in layers if layer.task not in (None, "auto")]
+    task = settings.shared_task(layer.task for layer in layers)
     copies = [
-        layer.unadapted_copy(task=named[0])
-        if named and layer.task == "auto"
-        else layer.unadapted_copy()
-        for layer in layers
+        layer.unadapted_copy(**({"task": task} if layer.task == "auto" else {})) for layer in layers
     ]
     common = {key: value for key, value in options.items() if key not in _TRAINING_ONLY}
     if not isinstance(copies[0], TableEncoder):
@@ -219,8 +240,8 @@ def to_inputs(frame: Any, model: keras.Model) -> Any:
         model: A model that starts with a layer of this package, or one from `build_mlp`.
 
     Returns:
-        After a `TableEncoder`, a dict from signature name to a `(rows, 1)` column of strings or
-        floats. Otherwise one float matrix.
+        After a `TableEncoder`, a dict from signature name to a `(rows, 1)` column of strings,
+        floats, or integer seconds for dates. Otherwise one float matrix, sparse if `frame` is.
     """
     steps = steps_of(model)
     fronts = [layer for layer in getattr(model, "layers", ()) if isinstance(layer, Standardize)]
@@ -233,5 +254,6 @@ def to_inputs(frame: Any, model: keras.Model) -> Any:
             stacklevel=2,
         )
     if fronts:
+        require_dense(frame, "a `build_mlp` model")
         return read_features(frame, names).values.astype("float32")
     return steps[0].as_model_input(frame)

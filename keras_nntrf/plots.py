@@ -8,8 +8,10 @@ import numpy as np
 import pandas as pd
 
 from keras_nntrf import neighbors, settings
+from keras_nntrf.data.features import require_dense
 from keras_nntrf.data.table import read_matrix
-from keras_nntrf.data.targets import Classes, Targets, read_targets
+from keras_nntrf.data.targets import Classes, Targets
+from keras_nntrf.data.task import read_targets
 from keras_nntrf.training.result import TrainingResult
 
 try:
@@ -91,6 +93,7 @@ def embedding(z: Any, y: Any = None, *, task: str = "auto", ax: Axes | None = No
         y: Labels, or one numeric target. Without it, the outputs that vary most are drawn.
         task: `"classification"`, `"regression"`, or `"auto"` to tell from `y`.
     """
+    require_dense(z, "`embedding`")
     features, row_shape = read_matrix(z)
     values = features.values
     if np.isnan(values).any():
@@ -164,14 +167,14 @@ def losses(result: Any, *, ax: Axes | None = None) -> Axes:
 
 
 def importances(layer: Any, *, top: int = 20, ax: Axes | None = None) -> Axes:
-    """Draw a bar for each of the `top` most important inputs.
+    """Draw a bar for each of the `top` most important columns.
 
     Args:
-        layer: An adapted `NNTrfLayer`, or its `feature_importances`.
+        layer: An adapted `NNTrfLayer`, or its `column_importances` or `feature_importances`.
     """
-    shares = getattr(layer, "feature_importances", layer)
+    shares = getattr(layer, "column_importances", layer)
     if not isinstance(shares, pd.Series):
-        raise ValueError("`layer` must be an `NNTrfLayer`, or its `feature_importances`.")
+        raise ValueError("`layer` must be an `NNTrfLayer`, or its `column_importances`.")
     shown = shares.nlargest(settings.count("top", top))
     ax = _axes(ax, height=1.2 + 0.25 * len(shown))
     ax.barh(np.arange(len(shown)), shown.to_numpy())

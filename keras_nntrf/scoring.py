@@ -67,6 +67,23 @@ def _negative_rmse(y: np.ndarray, predicted: np.ndarray, weights: np.ndarray) ->
     return -float(np.mean(np.sqrt(_mean_square(y - predicted, weights))))
 
 
+def _all_labels_right(y: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> float:
+    return float(np.average(((scores > 0.5) == y).all(axis=1), weights=weights))
+
+
+def _f1_per_label(y: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> float:
+    right, either = weights @ (y * (scores > 0.5)), weights @ (y + (scores > 0.5))
+    return float(np.mean(2 * right / np.where(either > 0, either, 1)))
+
+
+def _roc_auc_per_label(y: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> float:
+    """Averaged over the labels that have both values."""
+    varies = np.ptp(y, axis=0) > 0
+    return float(
+        sklearn.metrics.roc_auc_score(y[:, varies], scores[:, varies], sample_weight=weights)
+    )
+
+
 _SCORERS: dict[str, dict[str, Scorer]] = {
     "classification": {
         "accuracy": _accuracy,
@@ -75,12 +92,17 @@ _SCORERS: dict[str, dict[str, Scorer]] = {
         "roc_auc": _roc_auc,
         "roc_auc_ovr": _roc_auc,
     },
+    "multilabel": {
+        "f1_macro": _f1_per_label,
+        "accuracy": _all_labels_right,
+        "roc_auc": _roc_auc_per_label,
+    },
     "regression": {"r2": _r2, "neg_root_mean_squared_error": _negative_rmse},
 }
 
 
 def checked_name(scoring: str | None) -> str | None:
-    names = tuple(name for scorers in _SCORERS.values() for name in scorers)
+    names = tuple({name: None for scorers in _SCORERS.values() for name in scorers})
     return None if scoring is None else settings.choice("scoring", scoring, names)
 
 

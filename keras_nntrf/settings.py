@@ -3,11 +3,12 @@
 import math
 import numbers
 import random
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-TASKS = ("auto", "classification", "regression")
+TASKS = ("auto", "classification", "regression", "multilabel")
 
 
 def _is_number(value: Any, kind: type = numbers.Real) -> bool:
@@ -51,11 +52,25 @@ def share(name: str, value: Any) -> float:
     return float(value)
 
 
-def size(value: Any) -> int | float | None:
-    """A count, a share, or None."""
+def count_or_share(name: str, value: Any) -> int | float | None:
     if _is_number(value) and not _is_number(value, numbers.Integral):
-        return share("size", value)
-    return optional_count("size", value)
+        return share(name, value)
+    return optional_count(name, value)
+
+
+def size(value: Any) -> int | float | None:
+    return count_or_share("size", value)
+
+
+def names(name: str, value: Any) -> tuple[str, ...] | None:
+    if isinstance(value, str) or not isinstance(value, Iterable | None):
+        raise ValueError(f"`{name}` must be a list of names. Received: {value!r}")
+    return None if value is None else tuple(map(str, value))
+
+
+def shared_task(tasks: Iterable[str | None]) -> str:
+    """The first task that is named. Whole numbers fit several, so it holds for all layers."""
+    return next((task for task in tasks if task not in (None, "auto")), None) or "auto"
 
 
 def resolve_size(value: int | None, num_features: int) -> int:

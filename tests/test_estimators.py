@@ -19,10 +19,11 @@ FRAME = pd.DataFrame(X, columns=list("abcd"), index=np.arange(120)[::-1])
 
 
 EXPECTED_FAILURES = {
-    "check_sample_weight_equivalence_on_dense_data": (
+    f"check_sample_weight_equivalence_on_{kind}_data": (
         "Training sums in float32, so weights match repeated rows to about 1e-6, not the check's "
         "1e-7. test_contract.py checks the same at float32's precision."
     )
+    for kind in ("dense", "sparse")
 }
 
 

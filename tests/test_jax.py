@@ -23,6 +23,9 @@ def test_the_contract_holds_on_jax():
         "tests/test_streaming.py::test_every_source_matches_the_fit_in_memory[reshuffled]",
         "tests/test_backup.py::test_order_and_budget_may_change",
         "tests/test_accelerator.py",
+        "tests/test_sparse.py::test_a_keras_model_trains_on_it",
+        "tests/test_sparse.py::test_datasets_streams_and_backups[None]",
+        "tests/test_dates.py::test_a_weekly_pattern_is_learned_saved_and_served",
         "tests/test_processes.py::test_a_forked_pool_works_or_says_to_spawn",
     ]
     quick = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}  # compiling takes most of the time

@@ -68,6 +68,12 @@ def test_the_tree_matches_brute_force_with_repeated_rows(seed, k, distinct):
     np.testing.assert_array_equal(neighbors.nearest(rows, queries, k), expected)
 
 
+def test_a_large_tree_matches_brute_force(rng):
+    rows, queries = rng.normal(size=(6000, 3)), rng.normal(size=(600, 3))
+    expected = np.argsort(cdist(queries, rows), axis=1)[:, :4]
+    np.testing.assert_array_equal(neighbors.nearest(rows, queries, 4), expected)
+
+
 def test_rows_are_equal_only_if_every_column_is():
     rows = np.zeros((3, 7))
     rows[0, 0], rows[1, 6], rows[2, 0] = 2, 1, -0.0

@@ -36,7 +36,7 @@ def test_predict_new_rows(make):
         close(np.sum(layer(x), axis=1), np.ones(120), 1e-3)
     layer = adapted(make(), X, TARGETS[:, 0])
     assert layer.classes is None
-    assert r2_score(100 + 10 * x[:, 0], layer(x)) > 0.8
+    assert r2_score(100 + 10 * x[:, 0], np.asarray(layer(x))) > 0.8
 
 
 @pytest.mark.parametrize(

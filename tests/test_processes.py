@@ -19,11 +19,12 @@ MANY = np.tile(X, (200, 1))  # enough for TensorFlow to hand the work to its thr
 
 
 def weights(num_rows):
-    layer = nntrf.NNTrfLayer(1, hidden_size=100, iterations=3, restarts=2, seed=0)
-    return adapted(layer, *make_rows(num_rows)).get_weights()
+    x, y = make_rows(num_rows)
+    layer = nntrf.NNTrfLayer(1, hidden_size=40, iterations=3, restarts=2, seed=0)
+    return adapted(layer, np.tile(x, 100), y).get_weights()
 
 
-@pytest.mark.parametrize("num_rows", [120, 100_000])  # a thread per run, and per segment of rows
+@pytest.mark.parametrize("num_rows", [120, 5000])  # a thread per run, and per segment of rows
 def test_the_number_of_threads_does_not_change_a_bit(num_rows, monkeypatch):
     expected = weights(num_rows)
     for count in (1, 7):

@@ -17,6 +17,11 @@ MODELS = [path for release in RELEASES for path in sorted(release.glob("*.keras"
 NAMES = ["a", "año", "c/d", "e"]
 
 
+def skip_if_keras_is_older(name):
+    if name.startswith("build_mlp") and tuple(map(int, keras.__version__.split(".")[:2])) < (3, 16):
+        pytest.skip("Keras cannot read the Dense layers that a later Keras has saved")
+
+
 def saved(release):
     with np.load(release / "expected.npz") as file:
         return dict(file)
@@ -32,6 +37,7 @@ def test_models(path):
     expected = saved(path.parent)
     if path.stem == "table_pipeline" and keras.backend.backend() != "tensorflow":
         pytest.skip("text needs the TensorFlow backend")
+    skip_if_keras_is_older(path.stem)
     model = keras.saving.load_model(path)
     is_table = path.stem == "table_pipeline"
     inputs = pd.read_json(path.with_name("table.json")) if is_table else expected["x"]
@@ -49,7 +55,8 @@ def test_models(path):
 def test_every_layer_has_a_sample():
     exported = [getattr(nntrf, name) for name in nntrf.__all__]
     layers = {kind for kind in exported if isinstance(kind, type) and issubclass(kind, keras.Layer)}
-    found = {type(step) for path in MODELS for step in steps_of(keras.saving.load_model(path))}
+    ours = [path for path in MODELS if not path.stem.startswith("build_mlp")]
+    found = {type(step) for path in ours for step in steps_of(keras.saving.load_model(path))}
     assert found == layers
 
 
@@ -106,6 +113,7 @@ def unpickled(folder, name):
 
 @pytest.mark.parametrize("name", ["layer", "pipeline", "build_mlp"])
 def test_pickled_layers_and_models(name, unfinished):
+    skip_if_keras_is_older(name)
     x, _ = unfinished_data(unfinished, name)
     close(unpickled(unfinished, name)(x), saved(unfinished)[name], 1e-4)
 

@@ -1,10 +1,13 @@
+import io
 import keyword
 import pickle
+import unicodedata
 
 import keras
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 import tensorflow as tf
 from helpers import adapted, close, make_table
@@ -162,10 +165,10 @@ REFUSED = {
     "like numbers.*decimal=": ["1,5", "2,25", "1.000,5"],
     "mostly look like": [1.5, "n/a", 2],
     "values mostly": ["?"] * 90 + [str(i) for i in range(10)],
-    "differ only by case": ["Red", "red", "blue"],
-    "surrounding spaces": ["red ", "red", "blue"],
-    "looks like an id": [f"user-{i}" for i in range(30)],
-    "dates as text": ["2024-01-05", "2024-02-11"],
+    "like numbers.*'01234'": ["01234", "55555"],
+    "could be swapped.*dayfirst": ["01/02/2024", "03/04/2024"],
+    "dates as text, but 'soon'": ["2024-01-05", "2024-02-11", "soon"],
+    "do not fit their format": ["31-Jan-2024", "2024-02-11"],
 }
 
 
@@ -179,9 +182,9 @@ def test_suspect_text_is_refused_unless_declared(message):
 
 def test_other_errors_name_the_column(encoder):
     cases = {
-        "'when' holds dates": lambda: encoder_of(FRAME.assign(when=pd.Timestamp(0))),
         "'tags' holds lists": lambda: encoder_of(pd.DataFrame({"tags": [[1], [2, 3]]})),
-        "has 3 categories.*max_categories=2": lambda: encoder_of(FRAME, max_categories=2),
+        "`drop` names.*'age'": lambda: encoder_of(FRAME, drop=["age"]),
+        "`min_frequency`": lambda: nntrf.TableEncoder(min_frequency=1.5),
         "repeated: 'Age'": lambda: encoder(FRAME[["Age", *FRAME]]),
         "missing: 'Age'": lambda: encoder(FRAME.drop(columns="Age")),
         "'Age' held numbers.*'\\?'": lambda: encoder(FRAME.assign(Age="?")),
@@ -199,8 +202,6 @@ def test_other_errors_name_the_column(encoder):
         with pytest.raises(ValueError, match=message):
             case()
     equal(encoder(FRAME), before)
-    with pytest.warns(UserWarning, match="'Red '.*count as unseen"):
-        encoder(FRAME.assign(**{COLOUR: "Red "}))
 
 
 def test_signature_names():
@@ -248,3 +249,136 @@ def test_warns_of_row_numbers_and_of_text_that_became_numbers():
 def test_a_file_read_with_the_wrong_separator():
     with pytest.raises(ValueError, match="several columns in one.*sep=';'"):
         encoder_of({"age;city": ["31;Lima", "52;Oslo"]})
+
+
+def in_graph(encoder, columns):
+    """The outputs for raw tensors, as a service or `tf.data` gets them."""
+    return next(iter(tf.data.Dataset.from_tensors(columns).map(encoder)))
+
+
+def test_one_error_lists_every_unclear_column():
+    table = {
+        "a": ["1,5", "2,5"],
+        "fine": ["x", "y"],
+        "b": ["1", "?"],
+        "c": ["1/2/2024", "3/4/2024"],
+    }
+    table = {name: values * 2 + values[:1] for name, values in table.items()}
+    with pytest.raises(ValueError) as raised:
+        encoder_of(table)
+    assert [line.split("'")[1] for line in str(raised.value).splitlines()] == ["a", "b", "c"]
+
+
+def test_blank_cells_among_numbers_are_gaps():
+    encoder = encoder_of({"paid": ["1.5", " ", "20", ""]})
+    equal(both_paths(encoder, {"paid": ["3", " ", None]}), [[3], [np.nan], [np.nan]])
+    equal(in_graph(encoder, {"paid": [" 7 ", " "]}), [[7], [np.nan]])
+    equal(encoder_of({"paid": ["1.5", "20"]})({"paid": [4.0]}), [[4]])
+
+
+def test_spellings_are_one_category_unless_declared():
+    decomposed = unicodedata.normalize("NFD", "Malmö")
+    table = {"c": ["Malmö", "Malmö", "malmö ", decomposed, "Oslo", " "]}
+    with pytest.warns(UserWarning, match="'c' has categories that differ only by case"):
+        encoder = encoder_of(table)
+    assert encoder.output_names == ["c=Malmö", "c=Oslo", "c=<missing>"]
+    later = {"c": [decomposed.upper(), "\u00a0OSLO\t", "Oslo\0", "  ", "Bergen"]}
+    expected = [[1, 0, 0], [0, 1, 0], [0, 1, 0], [0, 0, 1], [0, 0, 0]]
+    equal(both_paths(encoder, later), expected)
+    equal(in_graph(encoder, later), expected)
+    assert len(encoder_of(table, categorical=["c"]).output_names) == 5
+
+
+def test_a_category_that_ends_in_nul_is_the_same_in_a_graph():
+    table = {"c": ["a\0", "a", "b\0x", "b\0y"]}
+    equal(both_paths(encoder_of(table, categorical=["c"]), table), np.eye(4)[[1, 0, 2, 3]])
+
+
+def test_ids_and_free_text_are_left_out(rng):
+    words = rng.choice(list("abcdefgh"), (60, 6))
+    table = FRAME.assign(
+        user=[f"u-{i}" for i in range(120)],
+        zip=[f"{i:05}" for i in range(120)],
+        note=[" ".join(row) for row in words] * 2,
+    )
+    with pytest.warns(UserWarning, match="'user', 'zip', 'note' look like ids or free text"):
+        encoder = encoder_of(table, drop=["Age"], max_categories=50)
+    assert encoder.dropped == ["Age", "user", "zip", "note"]
+    rest = FRAME.drop(columns="Age")
+    equal(both_paths(encoder, rest), encoder_of(rest)(rest))
+    assert len(encoder_of(table[["user"]], categorical=["user"]).output_names) == 120
+    with pytest.raises(ValueError, match="No column"), pytest.warns(UserWarning):
+        encoder_of(table[["user"]])
+
+
+@pytest.mark.parametrize(
+    "settings", [{"min_frequency": 3}, {"min_frequency": 0.2}, {"max_categories": 3}]
+)
+@pytest.mark.parametrize("levels", [list("abcde"), [1, 2, 3, 4, 5]])
+def test_rare_and_unseen_values_share_an_output(settings, levels):
+    a, b, c, d, new = levels
+    seen = {"c": [a] * 5 + [b] * 4 + [c, c, d, None]}
+    encoder = pickle.loads(pickle.dumps(encoder_of(seen, categorical=["c"], **settings)))
+    assert encoder.output_names == [f"c={a}", f"c={b}", "c=<missing>", "c=<rare>"]
+    equal(both_paths(encoder, {"c": [b, c, new, None]}), np.eye(4)[[1, 3, 3, 2]])
+
+
+def test_a_column_that_was_empty_takes_anything_later():
+    encoder = encoder_of({"a": [1.0, 2.0], "note": [None, None]})
+    equal(both_paths(encoder, {"a": [1.0], "note": ["late"]}), [[1, np.nan]])
+
+
+def test_warns_when_nearly_all_values_are_unseen(encoder, recwarn):
+    encoder(FRAME[:3].assign(**{COLOUR: "pink"}))
+    assert not recwarn.list
+    for name, value in {COLOUR: "pink", "区": 77}.items():
+        with pytest.warns(UserWarning, match=f"Nearly all values of column '{name}' are unseen"):
+            encoder(FRAME.assign(**{name: value}))
+
+
+BIG = [2**60 + 1, None, 2**60 + 2]
+WITH_NULLS = {
+    "list": lambda values: {"c": [np.nan if v is None else v for v in values]},
+    "nullable": lambda values: pd.DataFrame({"c": pd.array(values)}),
+    "categorical": lambda values: pd.DataFrame({"c": pd.Categorical(pd.array(values))}),
+    "polars": lambda values: pl.DataFrame({"c": values}),
+    "arrow": lambda values: pa.table({"c": values}),
+    "arrow dictionary": lambda values: pa.table({"c": pa.array(values).dictionary_encode()}),
+    "dictionary in a dict": lambda values: {"c": pa.array(values).dictionary_encode()},
+    "dictionary in pandas": lambda values: pa.table(
+        {"c": pa.array(values).dictionary_encode()}
+    ).to_pandas(types_mapper=pd.ArrowDtype),
+}
+
+
+@pytest.mark.parametrize("values", [BIG, ["a", None, "b"], [3, None, 4]], ids=str)
+@pytest.mark.parametrize("form", WITH_NULLS)
+def test_a_null_changes_no_other_value(form, values):
+    table = WITH_NULLS[form](values)
+    encoder = encoder_of(table, categorical=["c"])
+    assert encoder.output_names == [f"c={values[0]}", f"c={values[2]}", "c=<missing>"]
+    equal(both_paths(encoder, table), np.eye(3)[[0, 2, 1]])
+
+
+def test_a_categorical_frame_stays_so_inside_a_pydataset():
+    frame = FRAME.astype({"区": "category"})
+
+    class Frames(keras.utils.PyDataset):
+        num_batches = 3
+
+        def __getitem__(self, index):
+            return (frame[index::3],)
+
+    assert encoder_of(Frames()).output_names == encoder_of(frame).output_names
+
+
+def test_compatibility_characters_are_a_unicode_form():
+    table = {"c": ["m\u00b2", "m\u00b2", "m2", "a b", "a b", "a\u00a0b", "\uff41 b"]}
+    with pytest.warns(UserWarning, match="Unicode form"):
+        encoder = encoder_of(table)
+    equal(both_paths(encoder, table), np.eye(2)[[1, 1, 1, 0, 0, 0, 0]])
+
+
+def test_semicolons_with_decimal_commas_get_a_warning():
+    with pytest.warns(UserWarning, match="like a whole header.*sep=';'"):
+        encoder_of(pd.read_csv(io.StringIO("town;height\nLima;1,5\nOslo;2,25")))

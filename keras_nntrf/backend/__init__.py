@@ -3,6 +3,7 @@
 TensorFlow is imported only where it is already in use, so the JAX backend runs without it.
 """
 
+import contextlib
 import functools
 import sys
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 
 from keras_nntrf.backend.ops import NUMPY, tensorflow_ops
 from keras_nntrf.backend.ops import Ops as Ops
+from keras_nntrf.backend.sparse import Standardized
 
 Tensor = Any
 
@@ -52,6 +54,8 @@ def has_accelerator() -> bool:
 
 def matmul(ops: Ops, a: Tensor, b: Tensor) -> Tensor:
     """A product that keeps float32's digits, where an accelerator would keep three."""
+    if isinstance(a, Standardized):
+        return a @ b
     if ops is NUMPY or not has_accelerator():
         return ops.matmul(a, b)
     if on_tensorflow() or is_foreign_graph_tensor(a):
@@ -76,22 +80,30 @@ def is_tensor(value: Any) -> bool:
 
 def is_symbolic(value: Any) -> bool:
     """Whether `value` is being traced, so that it has no numbers to read."""
+    if _is_tf(value, "SparseTensor"):
+        value = value.values
     if _is_tf(value, "Tensor"):
         return bool(sys.modules["tensorflow"].is_symbolic_tensor(value))
     jax = sys.modules.get("jax")
     return isinstance(value, keras.KerasTensor) or bool(jax and isinstance(value, jax.core.Tracer))
 
 
-def to_text_tensor(values: np.ndarray) -> Tensor:
-    import tensorflow as tf
+def plain_variable_names() -> contextlib.AbstractContextManager[Any]:
+    """A scope in which TensorFlow names variables without their layer's unique name.
 
-    return tf.constant(values, tf.string)
+    It keeps 30 kB for every name that it has ever seen, so many fits would fill the memory.
+    """
+    if not on_tensorflow():
+        return contextlib.nullcontext()
+
+    def create(make: Any, name: str, **settings: Any) -> Any:
+        return make(name=f"{name}/", **settings)  # the slash makes the name absolute
+
+    return sys.modules["tensorflow"].variable_creator_scope(create)
 
 
-def integers_as_text(values: Tensor) -> Tensor:
-    import tensorflow as tf
-
-    return tf.strings.as_string(values)
+def widest_integer() -> str:
+    return "int64" if on_tensorflow() else "int32"
 
 
 def widest_float() -> str:
@@ -104,13 +116,13 @@ def to_tensor(values: np.ndarray) -> Tensor:
     return keras.ops.convert_to_tensor(values.astype(dtype, copy=False), dtype)
 
 
-def is_sparse(value: Any) -> bool:
-    return _is_tf(value, "SparseTensor", "RaggedTensor")
+def is_ragged(value: Any) -> bool:
+    return _is_tf(value, "RaggedTensor")
 
 
 def is_foreign_graph_tensor(value: Any) -> bool:
     """Whether `tf.data` is tracing `value` while Keras computes with another backend."""
-    return not on_tensorflow() and _is_tf(value, "Tensor") and is_symbolic(value)
+    return not on_tensorflow() and _is_tf(value, "Tensor", "SparseTensor") and is_symbolic(value)
 
 
 def ops_for(value: Any) -> Ops:

@@ -63,7 +63,7 @@ def yields_single_rows(dataset: Any) -> bool:
         return False
     spec = dataset.element_spec
     features = spec[0] if isinstance(spec, tuple) else spec
-    if isinstance(features, dict):
+    if isinstance(features, dict | tuple):
         return any(column.shape.rank == 0 for column in keras.tree.flatten(features))
     return getattr(getattr(features, "shape", None), "rank", None) == 1
 

@@ -5,7 +5,8 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
-_OPTIONS = {"nogil": True, "error_model": "numpy"}
+_NO_WRAPPERS: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy"}
 
 
 def compiled(signature: Any, **options: Any) -> Callable[[Any], Any]:
@@ -26,7 +27,7 @@ def inner(**options: Any) -> Callable[[Any], Any]:
     """Mark a function that compiled code calls."""
     import numba
 
-    return numba.njit(no_cpython_wrapper=True, no_cfunc_wrapper=True, **_OPTIONS, **options)
+    return numba.njit(**_OPTIONS, **_NO_WRAPPERS, **options)
 
 
 def load(verbose: int) -> None:

@@ -16,7 +16,7 @@ def _top_k(values: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 _SAME_IN_NUMPY = "concatenate equal exp expand_dims isnan log matmul maximum minimum reshape shape"
-_SAME_IN_NUMPY += " sum take transpose where zeros"
+_SAME_IN_NUMPY += " cos sin sum take transpose where zeros"
 
 NUMPY = types.SimpleNamespace(
     **{name: getattr(np, name) for name in _SAME_IN_NUMPY.split()},
@@ -37,6 +37,8 @@ def tensorflow_ops() -> Ops:
         cast=tf.cast,
         concatenate=tf.concat,
         convert_to_tensor=tf.convert_to_tensor,
+        cos=tf.cos,
+        sin=tf.sin,
         equal=tf.equal,
         exp=tf.exp,
         expand_dims=tf.expand_dims,

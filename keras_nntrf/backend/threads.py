@@ -3,6 +3,7 @@
 import collections
 import concurrent.futures
 import contextlib
+import contextvars
 import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -20,18 +21,21 @@ num_cores = functools.cache(joblib.cpu_count)
 
 
 def side_by_side(
-    function: Callable[[Item], Result], items: Iterable[Item], min_threads: int = 1
+    function: Callable[[Item], Result],
+    items: Iterable[Item],
+    min_threads: int = 1,
+    exact_threads: int = 0,
 ) -> Iterator[Result]:
     """Results in order, so that sums repeat. Unlike `Executor.map`, it reads few items ahead."""
     if isinstance(items, list) and len(items) == 1:
         yield function(items[0])
         return
     # More threads than cores, so that five equal jobs on two cores end together.
-    threads = max(min_threads, min(2 * num_cores() + 1, _MAX_THREADS))
+    threads = exact_threads or max(min_threads, min(2 * num_cores() + 1, _MAX_THREADS))
     pending: collections.deque[concurrent.futures.Future[Result]] = collections.deque()
     with concurrent.futures.ThreadPoolExecutor(threads) as pool:
         for item in items:
-            pending.append(pool.submit(function, item))
+            pending.append(pool.submit(contextvars.copy_context().run, function, item))
             if len(pending) > threads:
                 yield pending.popleft().result()
         while pending:

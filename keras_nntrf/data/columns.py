@@ -3,15 +3,17 @@
 import collections
 import dataclasses
 import re
+import sys
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import narwhals as nw
 import numpy as np
 import pandas as pd
-import scipy.sparse
 
 from keras_nntrf import backend
+from keras_nntrf.backend import sparse
 
 _KIND_OF_INFERRED = {
     "boolean": "boolean",
@@ -26,20 +28,21 @@ _KIND_OF_INFERRED = {
     "datetime": "date",
     "datetime64": "date",
     "period": "date",
-    "time": "date",
-    "timedelta": "date",
-    "timedelta64": "date",
+    "time": "mixed",
+    "timedelta": "duration",
+    "timedelta64": "duration",
 }
 
 
 @dataclasses.dataclass(frozen=True)
 class Column:
-    """One column. `kind` is "number", "boolean", "text", "date", "empty" or "mixed"."""
+    """One column. `kind` is "number", "boolean", "text", "date", "duration", "empty" or "mixed"."""
 
     name: str
     values: np.ndarray
     kind: str
     categorical: bool = False
+    zone: str | None = None  # of dates that have one. Their values are then in UTC
 
     def take(self, rows: np.ndarray | slice) -> "Column":
         return dataclasses.replace(self, values=self.values[rows])
@@ -62,7 +65,7 @@ def listing(items: Iterable[Any], limit: int = 8) -> str:
 
 def to_array(value: Any, what: str) -> np.ndarray:
     """`value` as a dense array whose missing entries are still recognisable."""
-    if scipy.sparse.issparse(value) or backend.is_sparse(value):
+    if sparse.is_sparse(value) or backend.is_ragged(value):
         raise ValueError(
             f"{what} is sparse or ragged, which is not supported. Make it dense first, for "
             "example with `.toarray()` or `tf.sparse.to_dense`."
@@ -73,8 +76,9 @@ def to_array(value: Any, what: str) -> np.ndarray:
         array = np.asarray(value)
     except ValueError as error:
         raise ValueError(f"{what} has rows of different lengths.") from error
-    if array.dtype.kind in "UST":
-        # NumPy would have turned the numbers and NaNs of a list into text too.
+    is_rounded = isinstance(value, list) and array.dtype == float and (abs(array) > 2**53).any()
+    if array.dtype.kind in "UST" or is_rounded:
+        # NumPy gives a list one type, which makes text of its NaNs and rounds its large integers.
         return np.asarray(value, dtype=object)
     return array.astype(np.float32) if array.dtype.name == "bfloat16" else array
 
@@ -84,14 +88,32 @@ def _bin_name(value: Any) -> str:
     return re.sub(r"\.0(?=[,\])])", "", str(value))
 
 
+def _as_series(source: Any) -> Any:
+    """A column of a frame library as a narwhals series. Anything else stays as it is."""
+    pyarrow = sys.modules.get("pyarrow")
+    if isinstance(source, pd.api.extensions.ExtensionArray | pd.Index):
+        source = pd.Series(source)
+    elif pyarrow is not None and isinstance(source, pyarrow.Array):
+        source = pyarrow.chunked_array([source])
+    return nw.from_native(source, series_only=True, pass_through=True)
+
+
+def is_series(source: Any) -> bool:
+    return isinstance(_as_series(source), nw.Series)
+
+
 def read_column(name: str, source: Any) -> Column:
     if isinstance(source, Column):
         return source
-    series = nw.from_native(source, series_only=True, pass_through=True)
-    categorical = False
+    series, categorical, zone = _as_series(source), False, None
     if isinstance(series, nw.Series):
         categorical = series.dtype in (nw.Categorical, nw.Enum)
-        source = series.to_numpy()
+        zone = getattr(series.dtype, "time_zone", None)
+        if (categorical or series.dtype.is_integer()) and series.null_count():
+            # As NumPy's, a gap would round large codes, or become one of the categories.
+            source = np.fromiter(series.to_list(), object, len(series))
+        else:
+            source = series.to_numpy()
     values = to_array(source, f"Column {name!r}")
     if values.size and pd.isna(values).all():
         kind = "empty"
@@ -103,12 +125,12 @@ def read_column(name: str, source: Any) -> Column:
         kind = _KIND_OF_INFERRED.get(inferred, "mixed")
     else:
         kind = _KIND_OF_INFERRED.get(pd.api.types.infer_dtype(values.ravel()), "mixed")
-    return Column(name, values, kind if values.size else "empty", categorical)
+    return Column(name, values, kind if values.size else "empty", categorical, zone)
 
 
 def named_parts(x: Any) -> dict[str, Any] | None:
     """The columns of a frame or dict by name, unread. None for any other container."""
-    if isinstance(x, Mapping):
+    if isinstance(x, Mapping) and not sparse.is_sparse(x):  # SciPy's `dok_array` is a dict
         names, parts = list(x), list(x.values())
     elif nw.dependencies.is_into_dataframe(x):
         _refuse_repeats(x.columns if isinstance(x, pd.DataFrame) else ())
@@ -154,6 +176,21 @@ def read_columns(parts: Mapping[str, Any]) -> list[Column]:
                 f"{columns[0].values.shape} and {column.name!r} has {column.values.shape}."
             )
     return columns
+
+
+def warn_of_other_order(x: Any, **others: Any) -> None:
+    """Rows are paired by position, where a user of pandas may expect their index to count."""
+    indexed = pd.DataFrame | pd.Series
+    for name, other in others.items():
+        if isinstance(x, indexed) and isinstance(other, indexed) and len(x) == len(other):
+            mine, theirs = x.index, other.index
+            if not mine.equals(theirs) and mine.isin(theirs).all() and theirs.isin(mine).all():
+                warnings.warn(
+                    f"`x` and `{name}` have the same index in different orders, but rows are "
+                    f"paired by position. To pair them by index, pass `{name}.loc[x.index]`. If "
+                    f"they are in order, pass `{name}.to_numpy()`.",
+                    stacklevel=2,
+                )
 
 
 def require_rows(columns: Sequence[Column]) -> tuple[int, ...]:

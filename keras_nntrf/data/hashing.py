@@ -1,21 +1,31 @@
 """Telling whether data is the same. Backups and searches store these values: never change them."""
 
 import hashlib
+from typing import Any
 
 import numpy as np
+import scipy.sparse
 from pandas.util import hash_array
 
 from keras_nntrf.data.features import Features
 from keras_nntrf.data.table import Table
-from keras_nntrf.data.tables import categories
+from keras_nntrf.data.tables import spelling
 
 
-def row_hashes(x: np.ndarray, labels: np.ndarray | None, weights: np.ndarray) -> np.ndarray:
-    """64 bits per row, which depend on every bit of its values, its label and its weight."""
+def _sums_of_words(x: Any) -> np.ndarray:
+    if scipy.sparse.issparse(x):
+        entries = hash_array(hash_array(x.data.astype(np.float64)) + x.indices.astype(np.uint64))
+        running = np.append(np.uint64(0), np.cumsum(entries * (x.data != 0)))
+        return np.diff(running[x.indptr])
     words = np.ascontiguousarray(x).view(np.uint32)
     factors = hash_array(np.arange(1, words.shape[1] + 1)) | np.uint64(1)
-    hashes = np.einsum("ij,j->i", words, factors)
-    for column in (weights, *([] if labels is None else labels.reshape(len(x), -1).T)):
+    return np.einsum("ij,j->i", words, factors)
+
+
+def row_hashes(x: Any, labels: np.ndarray | None, weights: np.ndarray) -> np.ndarray:
+    """64 bits per row, which depend on every bit of its values, its label and its weight."""
+    hashes = _sums_of_words(x)
+    for column in (weights, *([] if labels is None else labels.reshape(len(weights), -1).T)):
         plain = column.astype(object if column.dtype.kind in "OU" else np.float64)
         hashes = hash_array(hashes) + hash_array(plain)
     return hash_array(hashes)
@@ -39,11 +49,13 @@ def ordered_digest(table: Table) -> str:
     digest, inputs = hashlib.sha256(), table.inputs
     if isinstance(inputs, Features):
         digest.update(repr((inputs.names, inputs.values.shape)).encode())
-        parts = list(inputs.values.T)
+        if inputs.is_sparse:
+            digest.update(_sums_of_words(inputs.values).tobytes())
+        parts = [] if inputs.is_sparse else list(inputs.values.T)
     else:
         digest.update(repr([(c.name, c.kind, c.categorical) for c in inputs.values()]).encode())
         parts = [
-            c.numbers() if c.kind in ("number", "boolean") else categories.texts(c)
+            c.numbers() if c.kind in ("number", "boolean") else spelling.texts(c)
             for c in inputs.values()
         ]
     digest.update(repr(table.y.names).encode())

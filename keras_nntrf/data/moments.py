@@ -1,11 +1,12 @@
 """Weighted means and variances that add up over chunks and workers without losing digits."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import scipy.sparse
 
-from keras_nntrf.data.pieces import row_chunks
+from keras_nntrf.data.pieces import chunks_of
 
 
 class Moments(NamedTuple):
@@ -18,22 +19,52 @@ class Moments(NamedTuple):
     weight: np.ndarray
     offset: np.ndarray  # of the mean
     squares: np.ndarray  # of the distances from the mean
+    low: np.ndarray  # NaN for an empty column, as is `high`
+    high: np.ndarray
+    zeros: np.ndarray  # the weight of the values that are exactly 0
+    others: np.ndarray  # how many are neither 0 nor 1
 
     @classmethod
-    def of(cls, x: np.ndarray, weights: np.ndarray) -> "Moments":
-        parts = (cls._of_chunk(x[rows], weights[rows]) for rows in row_chunks(*x.shape))
+    def of(cls, x: Any, weights: np.ndarray) -> "Moments":
+        if scipy.sparse.issparse(x):
+            return cls._of_sparse(x, weights)
+        parts = (cls._of_chunk(x[rows], weights[rows]) for rows in chunks_of(x))
         return functools.reduce(cls.plus, parts)
 
     @classmethod
     def _of_chunk(cls, x: np.ndarray, weights: np.ndarray) -> "Moments":
-        present = ~np.isnan(x)
+        x = np.asfortranarray(x)  # sums down a column are fastest where it lies together
+        present, is_zero = ~np.isnan(x), x == 0
         origin = x[present.argmax(axis=0), np.arange(x.shape[1])].astype(np.float64)
         values = np.where(present, x - origin, 0.0)
-        mass = present * weights[:, None]
-        weight = mass.sum(axis=0)
-        offset = np.einsum("ij,ij->j", mass, values) / np.where(weight > 0, weight, 1)
+        weight = weights @ present
+        offset = weights @ values / np.where(weight > 0, weight, 1)
         values -= offset
-        return cls(origin, weight, offset, np.einsum("ij,ij,ij->j", mass, values, values))
+        values *= present
+        low, high = (extreme.reduce(x).astype(np.float64) for extreme in (np.fmin, np.fmax))
+        others = (present & ~is_zero & (x != 1)).sum(axis=0)
+        return cls(
+            origin, weight, offset, weights @ values**2, low, high, weights @ is_zero, others
+        )
+
+    @classmethod
+    def _of_sparse(cls, x: scipy.sparse.csr_array, weights: np.ndarray) -> "Moments":
+        def by_column(terms: np.ndarray) -> np.ndarray:
+            return np.bincount(x.indices, terms, minlength=x.shape[1])
+
+        is_gap, mass = np.isnan(x.data), np.repeat(weights, np.diff(x.indptr))
+        data = np.where(is_gap, 0.0, x.data.astype(np.float64))
+        weight = np.maximum(weights.sum() - by_column(mass * is_gap), 0)
+        mass = mass * (data != 0)
+        has_zeros = by_column(is_gap | (data != 0)) < x.shape[0]
+        zeros = np.maximum(weight - by_column(mass), 0) * has_zeros
+        mean = by_column(mass * data) / np.where(weight > 0, weight, 1)
+        squares = by_column(mass * (data - mean[x.indices]) ** 2) + zeros * mean**2
+        low, high = np.where([has_zeros] * 2, 0.0, np.nan)
+        np.fmin.at(low, x.indices, x.data.astype(np.float64))
+        np.fmax.at(high, x.indices, x.data.astype(np.float64))
+        others = by_column((data != 0) & (data != 1))
+        return cls(0 * mean, weight, mean, squares, low, high, zeros, others)
 
     def plus(self, other: "Moments") -> "Moments":
         origin = np.where(np.isnan(self.origin), other.origin, self.origin)
@@ -41,11 +72,20 @@ class Moments(NamedTuple):
         weight = self.weight + other.weight
         share = other.weight / np.where(weight > 0, weight, 1)
         squares = self.squares + other.squares + gap**2 * self.weight * share
-        return Moments(origin, weight, self.offset + gap * share, squares)
+        extremes = np.fmin(self.low, other.low), np.fmax(self.high, other.high)
+        counts = self.zeros + other.zeros, self.others + other.others
+        return Moments(origin, weight, self.offset + gap * share, squares, *extremes, *counts)
+
+    @classmethod
+    def add_arrays(cls, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        """`plus`, for moments as arrays with a row per field."""
+        return np.array(cls(*first).plus(cls(*second)))
 
     def times(self, factor: float) -> "Moments":
         """With every row's weight multiplied."""
-        return self._replace(weight=self.weight * factor, squares=self.squares * factor)
+        return self._replace(
+            weight=self.weight * factor, squares=self.squares * factor, zeros=self.zeros * factor
+        )
 
     @property
     def mean(self) -> np.ndarray:
@@ -68,7 +108,7 @@ class Summary(NamedTuple):
     @classmethod
     def of(cls, x: np.ndarray, targets: np.ndarray | None, weights: np.ndarray) -> "Summary":
         numeric = None if targets is None else Moments.of(targets, weights)
-        return cls(len(x), weights.sum(), weights.max(), Moments.of(x, weights), numeric)
+        return cls(len(weights), weights.sum(), weights.max(), Moments.of(x, weights), numeric)
 
     @classmethod
     def from_lists(cls, saved: list) -> "Summary":

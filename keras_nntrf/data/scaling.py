@@ -3,11 +3,13 @@
 import dataclasses
 import warnings
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import keras
 import numpy as np
 
-from keras_nntrf.backend import Ops, Tensor
+from keras_nntrf import editions
+from keras_nntrf.backend import Ops, Tensor, sparse
 from keras_nntrf.data.moments import Moments
 from keras_nntrf.data.streaming.stream import Rows
 
@@ -19,6 +21,7 @@ class Scaling:
     mean: np.ndarray
     spread: np.ndarray
     standardize: bool = True
+    divisor: np.ndarray | None = None  # what standardising divides by, if not the spread
 
     @classmethod
     def from_moments(cls, moments: Moments, standardize: bool = True) -> "Scaling":
@@ -29,7 +32,13 @@ class Scaling:
 
     @classmethod
     def of(cls, rows: Rows, standardize: bool = True) -> "Scaling":
-        scaling, table = cls.from_moments(rows.summary.columns, standardize), rows.layout
+        """To variance 1, except for an encoder's categories, since rare ones would inflate."""
+        moments, table = rows.summary.columns, rows.layout
+        scaling = cls.from_moments(moments, standardize)
+        if not editions.is_first():
+            spread = np.where(_is_only_rounding(moments), 0.0, scaling.spread)
+            is_category = (moments.others == 0) & (table.features.sources is not None)
+            scaling = cls(scaling.mean, spread, standardize, np.where(is_category, 1.0, spread))
         coarse = scaling.varies & (np.abs(scaling.mean) * np.finfo(np.float32).eps > scaling.spread)
         if coarse.any() and table.x.dtype == np.float64:
             warnings.warn(
@@ -39,6 +48,19 @@ class Scaling:
                 stacklevel=2,
             )
         return scaling
+
+    @classmethod
+    def for_network(cls, rows: Rows, standardize: bool = True) -> "Scaling":
+        """As `of`, but no column of 0 and 1 is inflated, nor one that is mostly zero if sparse."""
+        scaling, moments = cls.of(rows, standardize), rows.summary.columns
+        if editions.is_first():
+            return scaling
+        divisor, is_rare = scaling.spread, scaling.varies & (2 * moments.zeros > moments.weight)
+        if rows.layout.features.is_sparse and is_rare.any():
+            # They share one scale, so that a rare word stays as large as a common one.
+            typical = np.median(np.maximum(moments.high, -moments.low)[is_rare])
+            divisor = np.where(is_rare, np.maximum(divisor, typical), divisor)
+        return dataclasses.replace(scaling, divisor=np.where(moments.others == 0, 1.0, divisor))
 
     @classmethod
     def centered(cls, rows: Rows, standardize: bool) -> "Scaling":
@@ -56,10 +78,14 @@ class Scaling:
 
     @property
     def scale(self) -> np.ndarray:
-        return np.where(self.varies & self.standardize, self.spread, 1.0)
+        divisor = self.spread if self.divisor is None else self.divisor
+        return np.where(self.varies & self.standardize, divisor, 1.0)
 
-    def apply(self, x: np.ndarray) -> np.ndarray:
+    def apply(self, x: Any) -> Any:
         """Standardised rows. Columns that did not vary in training are zero."""
+        if sparse.is_sparse(x):
+            filled = sparse.fill_gaps(None, x, self.mean)
+            return sparse.Standardized(filled, self.center, self.varies / self.scale)
         result = x.astype(np.float64)
         if (gaps := np.isnan(x)).any():
             np.copyto(result, self.mean, where=gaps)
@@ -84,12 +110,24 @@ class Scaling:
         return self.weights(dtype), [(kernel, bias - self.excess(dtype) @ kernel), *rest]
 
 
+def _is_only_rounding(moments: Moments) -> np.ndarray:
+    """Which columns span only a few steps of float32 or of float64, as sums that should be 1 do."""
+    size, span = np.abs(moments.mean), moments.high - moments.low
+    step = size * np.finfo(np.float32).eps
+    # Float32 cannot vary by less than half a step, and large whole numbers are counts or codes.
+    in_float32 = (span >= step / 4) & (span <= 8 * step) & (span < 1)
+    return in_float32 | (span <= 32 * size * np.finfo(np.float64).eps)
+
+
 def scaling_shapes(num_features: int) -> dict[str, tuple[int, ...]]:
     return dict.fromkeys(("mean", "scale", "fill"), (num_features,))
 
 
 def standardized(ops: Ops, weights: Mapping[str, Tensor], x: Tensor) -> Tensor:
     """`(x - mean) / scale` in the weights' dtype, with `fill` for `x - mean` at gaps."""
+    if sparse.is_sparse(x):
+        filled = sparse.fill_gaps(ops, x, weights["fill"] + weights["mean"])
+        return sparse.Standardized(filled, weights["mean"], 1 / weights["scale"])
     dtype = keras.backend.standardize_dtype(weights["mean"].dtype)
     # Centre before narrowing float64, so that a large offset costs no digits.
     given = keras.backend.standardize_dtype(x.dtype)

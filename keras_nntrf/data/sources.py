@@ -6,7 +6,8 @@ import copy
 import itertools
 import math
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -15,7 +16,9 @@ import numpy as np
 from keras_nntrf import settings
 from keras_nntrf.backend import datasets
 from keras_nntrf.backend.team import Team, current_strategy
+from keras_nntrf.backend.threads import side_by_side
 from keras_nntrf.data import columns
+from keras_nntrf.data.batches import Batch, join, length, num_bytes, read_part
 
 DEFAULT_MEMORY_BUDGET = 2 * 2**30
 
@@ -24,8 +27,6 @@ MAX_UNCOUNTED_BATCHES = 100_000
 MAX_UNCOUNTED_SINGLE_ROWS = 1_000_000
 MAX_UNCOUNTED_BYTES = 8 * 2**30
 _ROWS_PER_READ = 1000
-
-Batch = tuple[Any, ...]  # x, y and weights: each None, an array or a dict of arrays
 
 
 def checked_budget(memory_budget: Any) -> int:
@@ -44,32 +45,60 @@ class DatasetBatches:
         self._ends = steps is not None or (
             datasets.ends(source) if self._is_tf else source.num_batches is not None
         )
+        self._tuples_are_columns: bool | None = self._is_tf or None  # None until a batch shows
         # A generator or a PyDataset may hand out the same buffer again.
         self._copies = not (self._is_tf and self._ends and steps is None)
         if self._ends is False:
             raise ValueError("The dataset is endless. Pass `steps`, the number of batches to read.")
+        if not self._is_tf:
+            source.on_epoch_begin()
 
-    def _elements(self) -> Iterator[Any]:
+    def end_epoch(self, is_streamed: bool) -> None:
+        """Tell a `PyDataset` that it has been read, unless its rows must stay as they are."""
+        if self._is_tf:
+            return
+        if not is_streamed:
+            self._source.on_epoch_end()
+        elif type(self._source).on_epoch_end is not keras.utils.PyDataset.on_epoch_end:
+            warnings.warn(
+                "The `PyDataset`'s `on_epoch_end` is not called while it is streamed, since every "
+                "pass must give the same rows.",
+                stacklevel=2,
+            )
+
+    def _batches(self) -> Iterator[Batch]:
+        source = self._source
         if self._is_tf:
             regroup = _ROWS_PER_READ if self._single else None
-            return datasets.elements(self._source, self._steps, regroup)
-        indices = itertools.islice(itertools.count(), self._source.num_batches)
-        return map(self._source.__getitem__, itertools.islice(indices, self._steps))
+            self.unread = datasets.elements(source, self._steps, regroup)
+            return map(self._to_batch, self.unread)
+
+        def read(index: int) -> Batch:
+            return self._to_batch(source[index])
+
+        indices = itertools.islice(
+            itertools.islice(itertools.count(), source.num_batches), self._steps
+        )
+        if source.workers > 1 and source.use_multiprocessing:
+            message = "The `PyDataset` is read in this process: `use_multiprocessing` is not used."
+            warnings.warn(message, stacklevel=2)
+        elif source.workers > 1:
+            return side_by_side(read, indices, exact_threads=source.workers)
+        return map(read, indices)
 
     def __iter__(self) -> Iterator[Batch]:
         singles = MAX_UNCOUNTED_SINGLE_ROWS // _ROWS_PER_READ
         limit, num_rows, size = singles if self._single else MAX_UNCOUNTED_BATCHES, 0, 0
         max_size = math.inf if self.is_distributed else MAX_UNCOUNTED_BYTES
-        spent, self.unread = [self.unread], self._elements()
+        spent, self.unread = [self.unread], iter(())
         # Freeing an iterator waits for its autotuner to wake, which can take half a pass.
         threading.Thread(target=spent.clear).start()
-        for index, element in enumerate(self.unread):
+        for index, batch in enumerate(self._batches()):
             if not self._ends and (index == limit or size > max_size):
                 raise ValueError(
                     "The dataset has no known length and looks endless: it had not ended after "
                     f"{num_rows:,} rows. Pass `steps`, the most elements to read."
                 )
-            batch = self._to_batch(element)
             num_rows, size = num_rows + length(batch[0]), size + num_bytes(batch)
             if length(batch[0]):
                 yield batch
@@ -82,12 +111,36 @@ class DatasetBatches:
                 "A dataset must yield `x`, `(x, y)` or `(x, y, weight)`. "
                 f"Received {len(element)} parts."
             )
-        batch = tuple(map(_to_arrays, keras.utils.unpack_x_y_sample_weight(element)))
+        x, y, weights = keras.utils.unpack_x_y_sample_weight(element)
+        if isinstance(x, tuple) and self._are_columns(x, y):
+            x = _stacked(x)
+        if isinstance(y, tuple) and self._is_tf:
+            y = _stacked(y)
+        batch = tuple(read_part(part, "The dataset") for part in (x, y, weights))
         batch = copy.deepcopy(batch) if self._copies else batch
         if self._is_tf and isinstance(batch[0], np.ndarray) and batch[0].ndim == 1:
             # A single row, from a generator that declares no shapes.
             return tuple(None if part is None else part[None] for part in batch)
         return batch
+
+    def _are_columns(self, x: tuple[Any, ...], y: Any) -> bool:
+        """Whether a tuple holds columns, as in `tf.data`. In a `PyDataset` it could hold rows."""
+        if self._tuples_are_columns is None:
+            num_rows = length(read_part(y, "The dataset"))
+            if y is None or np.shape(x[0])[:1] == (len(x),):
+                raise ValueError(
+                    "The `PyDataset` gives a tuple that could hold rows or columns. Return an "
+                    "array of shape (rows, columns), or a dict of columns."
+                )
+            self._tuples_are_columns = len(x) != num_rows
+        return self._tuples_are_columns
+
+
+def _stacked(parts: tuple[Any, ...]) -> np.ndarray:
+    read = columns.read_columns({str(index): part for index, part in enumerate(parts)})
+    if read[0].values.ndim > 1:
+        raise ValueError("The dataset gives a tuple of matrices. Concatenate them into one.")
+    return np.stack([column.values for column in read], axis=-1)
 
 
 @contextlib.contextmanager
@@ -103,6 +156,7 @@ def in_step(source: Any) -> Iterator[None]:
 
 def open_dataset(x: Any, y: Any, sample_weight: Any, steps: Any) -> DatasetBatches | None:
     """None if `x` is no dataset."""
+    columns.warn_of_other_order(x, y=y, sample_weight=sample_weight)
     steps = settings.optional_count("steps", steps)
     if not (datasets.is_dataset(x) or isinstance(x, keras.utils.PyDataset)):
         if steps is not None:
@@ -116,7 +170,7 @@ def open_dataset(x: Any, y: Any, sample_weight: Any, steps: Any) -> DatasetBatch
     return DatasetBatches(x, steps)
 
 
-def read_ahead(source: Iterable[Batch], budget: int) -> list[Batch] | Iterator[Batch]:
+def read_ahead(source: DatasetBatches, budget: int) -> list[Batch] | Iterator[Batch]:
     """All batches in a list if they fit. Otherwise an iterator that goes on with the same pass."""
     rest, size = iter(source), 0
     held: collections.deque[Batch] = collections.deque()
@@ -124,7 +178,9 @@ def read_ahead(source: Iterable[Batch], budget: int) -> list[Batch] | Iterator[B
         held.append(batch)
         size += num_bytes(batch)
         if size > budget:
+            source.end_epoch(is_streamed=True)
             return itertools.chain((held.popleft() for _ in range(len(held))), rest)
+    source.end_epoch(is_streamed=False)
     return list(held)
 
 
@@ -148,44 +204,3 @@ def read_source(
             "`fit_with_restarts` can stream the whole."
         )
     return join(batches)
-
-
-def _to_arrays(part: Any) -> Any:
-    if part is None:
-        return None
-    named = columns.named_parts(part)
-    if named is None:
-        return np.atleast_1d(columns.to_array(part, "The dataset"))
-    return {
-        name: np.atleast_1d(columns.read_column(name, value).values)
-        for name, value in named.items()
-    }
-
-
-def length(part: Any) -> int:
-    return len(next(iter(part.values()), ()) if isinstance(part, dict) else part)
-
-
-def num_bytes(part: Any) -> int:
-    """The size of arrays, with narrow types counted as the float32 that they become."""
-    if isinstance(part, dict | tuple):
-        return sum(map(num_bytes, part.values() if isinstance(part, dict) else part))
-    return 0 if part is None else part.size * max(4, part.itemsize)
-
-
-def join(batches: Sequence[Batch]) -> Batch:
-    if not batches:
-        raise ValueError("The dataset has no rows.")
-    return batches[0] if len(batches) == 1 else tuple(map(_join, zip(*batches, strict=True)))
-
-
-def _join(parts: Any) -> Any:
-    if parts[0] is None:
-        return None
-    if isinstance(parts[0], dict):
-        picked = [columns.pick(part, list(parts[0])) for part in parts]
-        return {name: _join([part[name] for part in picked]) for name in parts[0]}
-    shapes = {part.shape[1:] for part in parts}
-    if len(shapes) > 1:
-        raise ValueError(f"The dataset's rows differ in shape: {columns.listing(sorted(shapes))}.")
-    return np.concatenate(parts)

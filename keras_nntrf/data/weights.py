@@ -43,13 +43,13 @@ def read_weights(
         if not isinstance(targets, Classes):
             raise ValueError(NEEDS_CLASSES)
         totals = targets.totals(weights)
-        weights = weights * class_factors(class_weight, targets.classes, totals)[targets.values]
+        weights = weights * class_factors(class_weight, targets, totals)[targets.values]
     if not weights.any():
         raise ValueError(ALL_ZERO)
     return weights
 
 
-def class_factors(class_weight: Any, classes: np.ndarray, totals: np.ndarray) -> np.ndarray:
+def class_factors(class_weight: Any, targets: Classes, totals: np.ndarray) -> np.ndarray:
     if isinstance(class_weight, str) and class_weight == "balanced":
         share = totals.sum() / max(np.count_nonzero(totals), 1)
         return np.divide(share, totals, out=np.zeros(len(totals)), where=totals > 0)
@@ -58,14 +58,14 @@ def class_factors(class_weight: Any, classes: np.ndarray, totals: np.ndarray) ->
             '`class_weight` must be a dict from label to weight, or "balanced". '
             f"Received: {class_weight!r}"
         )
-    return per_class("class_weight", class_weight, classes, default=1.0)
+    return per_class("class_weight", class_weight, targets, default=1.0)
 
 
 def per_class(
-    name: str, given: Mapping[Any, float], classes: np.ndarray, default: float | None
+    name: str, given: Mapping[Any, float], targets: Classes, default: float | None
 ) -> np.ndarray:
-    """A dict's amounts in the order of `classes`."""
-    labels = classes.tolist()
+    """A dict's amounts in the order of the classes."""
+    labels, given = targets.names, targets.by_label(given)
     if unknown := [label for label in given if label not in labels]:
         raise ValueError(
             f"`{name}` names labels that are not in `y`: {columns.listing(unknown)}. "

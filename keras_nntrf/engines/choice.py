@@ -24,19 +24,21 @@ class Engines:
     def choose(self, network: Architecture, evaluations: int) -> Engine:
         work = self._rows.summary.num_rows * network.num_parameters
         is_large = work >= MIN_WORK_PER_CALL and work * evaluations >= MIN_WORK
-        accelerated = is_large and None not in self._accelerators
+        is_sparse = self._rows.layout.features.is_sparse
+        accelerated = is_large and not is_sparse and None not in self._accelerators
         if accelerated not in self._made:
             self._made[accelerated] = self._make(accelerated)
         return self._made[accelerated]
 
     def _make(self, accelerated: bool) -> Engine:
-        from keras_nntrf.engines.processor import ProcessorEngine  # imports Numba
+        from keras_nntrf.engines.processor import ProcessorEngine, SparseEngine  # imports Numba
 
         rows, units, devices = self._rows, self._units, self._accelerators
 
         def for_chunk(index: int, chunk: Table) -> Engine:
             if accelerated:
                 return AcceleratorEngine(chunk, units, devices[index % len(devices)])
-            return ProcessorEngine(chunk, units, threaded=chunk is rows)
+            kind = SparseEngine if chunk.features.is_sparse else ProcessorEngine
+            return kind(chunk, units, threaded=chunk is rows)
 
         return SummedEngine(rows, for_chunk) if isinstance(rows, Stream) else for_chunk(0, rows)

@@ -136,6 +136,13 @@ def _times_sigmoid_slope(delta: np.ndarray, hidden: np.ndarray) -> None:
 
 
 @_step
+def _copy(source: np.ndarray, target: np.ndarray) -> None:
+    for unit in range(source.shape[0]):
+        for row in range(source.shape[1]):
+            target[unit, row] = source[unit, row]
+
+
+@_step
 def _kernel(point: np.ndarray, layer: np.record) -> np.ndarray:
     end = layer.start + layer.units * layer.width
     return point[layer.start : end].reshape(layer.units, layer.width)
@@ -169,11 +176,15 @@ class Job(NamedTuple):
     activations: np.ndarray  # of all layers for one block, with a row of ones below each layer's
     deltas: np.ndarray  # the loss's derivatives with respect to those layers' sums
     spare: np.ndarray
+    # For sparse rows the caller multiplies: `x` brings the first layer's sums and takes its deltas.
+    has_first_sums: bool
 
 
 _BLOCKS, _MATRIX = numba.float32[:, :, ::1], numba.float32[:, ::1]
 _JOB_FIELDS = _BLOCKS, _BLOCKS, _MATRIX, numba.from_dtype(LAYER)[::1], numba.int64
-JOB = numba.types.NamedTuple([*_JOB_FIELDS, _MATRIX, _MATRIX, numba.float32[::1]], Job)
+JOB = numba.types.NamedTuple(
+    [*_JOB_FIELDS, _MATRIX, _MATRIX, numba.float32[::1], numba.boolean], Job
+)
 EVALUATE = numba.void(JOB, _MATRIX, numba.float64[:, ::1])
 
 
@@ -187,7 +198,10 @@ def evaluate(job: Job, points: np.ndarray, totals: np.ndarray) -> None:
             inputs = x
             for layer in layers:
                 z = activations[layer.top : layer.top + layer.units]
-                np.dot(_kernel(points[run], layer), inputs, z)
+                if job.has_first_sums and layer.top == 0:
+                    _copy(x, z)
+                else:
+                    np.dot(_kernel(points[run], layer), inputs, z)
                 if layer.is_sigmoid:
                     _apply_sigmoid(z)
                 inputs = activations[layer.top : layer.top + layer.units + 1]
@@ -201,6 +215,9 @@ def evaluate(job: Job, points: np.ndarray, totals: np.ndarray) -> None:
 
             delta = z
             for index in range(len(layers) - 1, -1, -1):
+                if job.has_first_sums and index == 0:
+                    _copy(delta, x)
+                    break
                 layer = layers[index]
                 inputs = activations[layer.top - layer.width : layer.top] if index else x
                 _add_gradient(delta, inputs, totals[run, 1 + layer.start :], job.spare)

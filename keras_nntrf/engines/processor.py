@@ -1,10 +1,11 @@
-"""The engine for rows in memory, on the processor."""
+"""The engines for rows in memory, on the processor."""
 
 import functools
 import math
 
 import numpy as np
 
+from keras_nntrf.backend.sparse import Standardized
 from keras_nntrf.backend.threads import side_by_side
 from keras_nntrf.data.pieces import row_chunks
 from keras_nntrf.data.scaling import Scaling
@@ -57,14 +58,33 @@ def _standardized_blocks(x: np.ndarray, scaling: Scaling, block_size: int) -> np
     return blocks
 
 
+def _job(
+    network: Architecture, x: np.ndarray, y: np.ndarray, row_weights: np.ndarray, are_sums: bool
+) -> fused.Job:
+    layers, start, top = [], 0, 0
+    for (units, width), activation in zip(network.shapes, network.activations, strict=True):
+        layers.append((start, units, width, top, activation == "sigmoid"))
+        start, top = start + units * width, top + units + 1
+    activations, deltas = _aligned(2, top, x.shape[2])
+    activations.fill(1)
+    spare = _aligned(max(_SMALL_PRODUCT, _VECTOR * max(units for units, _ in network.shapes)))
+    described = np.array(layers, fused.LAYER), fused.LOSSES.index(network.loss)
+    return fused.Job(x, y, row_weights, *described, activations, deltas, spare, are_sums)
+
+
+def _outputs_and_weights(table: Table, units: Units, block_size: int) -> tuple[np.ndarray, ...]:
+    """In blocks, whose padding rows have no weight."""
+    row_weights = _as_blocks(table.weights[:, None], block_size).reshape(-1, block_size)
+    return _as_blocks(units.wanted_outputs(table), block_size), row_weights
+
+
 class ProcessorEngine:
-    """Keeps the rows in blocks for the compiled code. Padding rows have no weight."""
+    """Keeps dense rows in blocks for the compiled code."""
 
     def __init__(self, table: Table, units: Units, threaded: bool = True) -> None:
         block_size = _block_size(*table.x.shape)
         self._x = _standardized_blocks(table.x, units.inputs, block_size)
-        self._y = _as_blocks(units.wanted_outputs(table), block_size)
-        self._row_weights = _as_blocks(table.weights[:, None], block_size).reshape(-1, block_size)
+        self._y, self._row_weights = _outputs_and_weights(table, units, block_size)
         self._threaded = threaded
 
     def _segments(self, network: Architecture) -> list[slice]:
@@ -75,24 +95,7 @@ class ProcessorEngine:
         return [slice(first, first + step) for first in range(0, num_blocks, step)]
 
     def _job(self, network: Architecture, blocks: slice) -> fused.Job:
-        layers, start, top = [], 0, 0
-        for (units, width), activation in zip(network.shapes, network.activations, strict=True):
-            layers.append((start, units, width, top, activation == "sigmoid"))
-            start, top = start + units * width, top + units + 1
-        activations, deltas = _aligned(2, top, self._x.shape[2])
-        activations.fill(1)
-        return fused.Job(
-            self._x[blocks],
-            self._y[blocks],
-            self._row_weights[blocks],
-            np.array(layers, fused.LAYER),
-            fused.LOSSES.index(network.loss),
-            activations,
-            deltas,
-            spare=_aligned(
-                max(_SMALL_PRODUCT, _VECTOR * max(units for units, _ in network.shapes))
-            ),
-        )
+        return _job(network, self._x[blocks], self._y[blocks], self._row_weights[blocks], False)
 
     def compiled_job(self, network: Architecture) -> fused.Job | None:
         return self._job(network, slice(None)) if len(self._segments(network)) == 1 else None
@@ -104,3 +107,35 @@ class ProcessorEngine:
             return totals
 
         return functools.reduce(np.add, side_by_side(on_segment, self._segments(network)))
+
+
+class SparseEngine:
+    """SciPy takes the first layer's two products, and the compiled code does the rest."""
+
+    def __init__(self, table: Table, units: Units, threaded: bool = True) -> None:
+        x = units.inputs.apply(table.x)
+        self._x = Standardized(
+            *(a.astype(np.float32, copy=False) for a in (x.matrix, x.center, x.factor))
+        )
+        self._num_rows, self._block_size = len(table), _block_size(len(table), table.x.shape[1])
+        self._y, self._row_weights = _outputs_and_weights(table, units, self._block_size)
+        self._map = side_by_side if threaded else map
+
+    def compiled_job(self, network: Architecture) -> None:
+        return None
+
+    def evaluate(self, network: Architecture, points: np.ndarray) -> np.ndarray:
+        totals, (units, width) = np.zeros((len(points), 1 + points.shape[1])), network.shapes[0]
+
+        def on_point(run: int) -> None:
+            first_layer = points[run, : units * width].reshape(units, width)
+            kernel, bias = np.ascontiguousarray(first_layer[:, :-1].T), first_layer[:, -1]
+            blocks = _as_blocks(self._x @ kernel + bias, self._block_size)
+            job = _job(network, blocks, self._y, self._row_weights, are_sums=True)
+            fused.evaluate(job, points[run : run + 1], totals[run : run + 1])
+            deltas = blocks.transpose(0, 2, 1).reshape(-1, units)[: self._num_rows].T
+            gradient = totals[run, 1 : 1 + units * width].reshape(units, width)
+            gradient[:, :-1], gradient[:, -1] = deltas @ self._x, deltas.sum(axis=1)
+
+        list(self._map(on_point, list(range(len(points)))))
+        return totals

@@ -1,17 +1,18 @@
 """Calling a layer: on frames, arrays and tensors, in a model and in `tf.data`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 import pandas as pd
+import scipy.sparse
 
 from keras_nntrf import backend
-from keras_nntrf.backend import Ops, Tensor, forks
+from keras_nntrf.backend import Ops, Tensor, forks, sparse
 from keras_nntrf.data import columns
 from keras_nntrf.data.features import Features, read_features
-from keras_nntrf.data.pieces import row_chunks
+from keras_nntrf.data.pieces import chunks_of
 from keras_nntrf.layers.lifecycle import AdaptableLayer
 
 Weights = Mapping[str, Tensor]
@@ -27,23 +28,39 @@ class FrozenLayer(AdaptableLayer):
     def transform_table(self, x: Any) -> Features:
         """The outputs for data in memory, as the next layer's `adapt` takes them."""
         values = read_features(x, self._require_adapted().names).values
-        chunks = row_chunks(len(values), values[0].size, cells=2**22)
+        chunks = chunks_of(values, cells=2**22)
         return Features(np.concatenate([self(values[rows]) for rows in chunks]))
 
-    def transform_array(self, x: np.ndarray, dtype: str) -> np.ndarray:
+    def transform_array(self, x: Any, dtype: str) -> np.ndarray:
         """The outputs for a float matrix, computed by NumPy with weights of that type."""
         self._require_adapted()
         weights = {name: value.astype(dtype) for name, value in self.weight_values().items()}
         return np.asarray(self._transform(backend.NUMPY, weights, x))
 
     def model_inputs(self) -> Any:
-        return keras.Input((self.schema.num_features,), name="features", dtype=self.dtype)
+        return keras.Input(
+            (self.schema.num_features,),
+            name="features",
+            dtype=self.dtype,
+            sparse=self.schema.metadata.get("sparse", False),
+        )
 
     def as_model_input(self, x: Any) -> Any:
         matrix = self._to_tensors(x)
         self._check_width(matrix.shape, self.schema.num_features)
+        if scipy.sparse.issparse(matrix):
+            matrix = matrix.astype(self.dtype)
+            return (
+                sparse.to_tensorflow(matrix)
+                if backend.on_tensorflow()
+                else scipy.sparse.csr_matrix(matrix)
+            )
         matrix = backend.ops_for(matrix).cast(matrix, self.dtype)
-        return matrix if backend.is_symbolic(matrix) else np.asarray(matrix)
+        return (
+            matrix
+            if backend.is_symbolic(matrix) or sparse.is_sparse(matrix)
+            else np.asarray(matrix)
+        )
 
     def compute_output_shape(self, input_shape: Any) -> tuple[int | None, ...]:
         if self._schema is None:
@@ -62,24 +79,32 @@ class FrozenLayer(AdaptableLayer):
     def __call__(self, inputs: Any, *labels: Any, **kwargs: Any) -> Any:
         """Transform `inputs`. Labels and weights, as `dataset.map` passes them, are handed on."""
         in_numpy, inputs = forks.must_avoid_backend(), self._to_tensors(inputs)
-        first = keras.tree.flatten(inputs)[0]
-        if in_numpy and not backend.is_symbolic(first):
-            outputs = self._call_in_numpy(np.asarray(inputs))
+        first = next(iter(inputs.values())) if isinstance(inputs, dict) else inputs
+        if scipy.sparse.issparse(inputs):
+            outputs = self._call_in_numpy(inputs)
+        elif in_numpy and not backend.is_symbolic(first):
+            outputs = self._call_in_numpy(read_features(inputs).values)
         elif backend.is_foreign_graph_tensor(first):
             outputs = self.call(inputs)
         else:
             outputs = super().__call__(inputs, **kwargs)
         return (outputs, *labels) if labels else outputs
 
-    def _call_in_numpy(self, x: np.ndarray) -> Tensor:
+    def _call_in_numpy(self, x: Any) -> Tensor:
         self._check_width(x.shape, self.schema.num_features)
-        outputs = self.transform_array(x.reshape(-1, x.shape[-1]), self.variable_dtype)
+        matrix = x if x.ndim == 2 else x.reshape(-1, x.shape[-1])
+        outputs = self.transform_array(matrix, self.variable_dtype)
         outputs = outputs.reshape(*x.shape[:-1], outputs.shape[-1])
         return backend.to_tensor(outputs.astype(self.compute_dtype))
 
     def _to_tensors(self, inputs: Any) -> Any:
+        self._refuse_sparse(inputs)
         if backend.is_tensor(inputs):
             return inputs
+        if isinstance(inputs, tuple) and inputs and all(map(backend.is_symbolic, inputs)):
+            return _join_columns(dict(enumerate(inputs)), self.variable_dtype)  # of a dataset
+        if sparse.is_sparse(inputs):
+            return read_features(inputs).values
         names = self.schema.names
         given = columns.named_parts(inputs) if self.schema.metadata.get("sources") else None
         if given is not None and not given.keys() >= set(names or ()):
@@ -87,7 +112,7 @@ class FrozenLayer(AdaptableLayer):
                 f"Layer {self.name!r} was adapted on a `TableEncoder`'s outputs. Apply that "
                 "encoder first, or call the whole model."
             )
-        if isinstance(inputs, pd.Series) and names and inputs.index.dtype.kind not in "iu":
+        if isinstance(inputs, pd.Series) and names and _is_indexed_by_names(inputs, names):
             inputs = inputs.to_dict()
         if isinstance(inputs, Mapping):
             if names is None:
@@ -110,10 +135,8 @@ class FrozenLayer(AdaptableLayer):
         forks.refuse_if_forked(f"Running layer {self.name!r} inside a model")
         self._check_width(x.shape, width)
         dtype = keras.backend.standardize_dtype(x.dtype)
-        if dtype == "string" or backend.is_sparse(x):
-            raise ValueError(
-                f"Layer {self.name!r} takes dense numbers, not text or sparse tensors."
-            )
+        if dtype == "string" or backend.is_ragged(x):
+            raise ValueError(f"Layer {self.name!r} takes numbers, not text or ragged tensors.")
         ops = backend.ops_for(x)
         if ops is not keras.ops:
             self._require_adapted()
@@ -125,6 +148,9 @@ class FrozenLayer(AdaptableLayer):
             weights = {
                 name: ops.convert_to_tensor(v) for name, v in self._variables_by_name().items()
             }
+        if sparse.is_sparse(x):
+            outputs = function(ops, weights, sparse.as_matrix(x))
+            return outputs[0] if len(x.shape) == 1 else outputs
         if dtype != self.variable_dtype and dtype != "float64":
             x = ops.cast(
                 x, backend.widest_float() if dtype.endswith("int64") else self.variable_dtype
@@ -135,7 +161,12 @@ class FrozenLayer(AdaptableLayer):
         return ops.reshape(outputs, (*ops.shape(x)[:-1], outputs.shape[-1]))
 
 
-def _join_columns(parts: Mapping[str, Tensor], dtype: str) -> Tensor:
+def _is_indexed_by_names(row: pd.Series, names: Sequence[str]) -> bool:
+    """Integers that are not the columns' names are only positions."""
+    return row.index.dtype.kind not in "iu" or set(map(str, row.index)) >= set(names)
+
+
+def _join_columns(parts: Mapping[Any, Tensor], dtype: str) -> Tensor:
     """Tensors of shape `(...)` or `(..., 1)` as the columns of one."""
     dtypes = {name: keras.backend.standardize_dtype(part.dtype) for name, part in parts.items()}
     if text := [name for name, given in dtypes.items() if given == "string"]:

@@ -33,7 +33,7 @@ class GeneticSelectionLayer(Selector):
         fitness: A function `(x, y) -> float` to maximise instead. It gets the standardised
             candidate columns and the labels. It is not saved with the layer.
         max_rows: Above this many rows, a random sample of this many is used.
-        task: `"classification"`, `"regression"`, or `"auto"` to tell from the labels.
+        task: `"classification"`, `"multilabel"`, `"regression"`, or `"auto"` to tell from `y`.
         seed: An integer that fixes the search.
 
     Example:

@@ -4,7 +4,7 @@ from typing import Any
 
 from keras_nntrf import backend
 from keras_nntrf.backend import Ops, Tensor
-from keras_nntrf.data.features import read_features
+from keras_nntrf.data.features import read_features, require_dense
 from keras_nntrf.layers.base import FrozenLayer, Weights
 
 
@@ -20,5 +20,6 @@ class Invertible(FrozenLayer):
             centered = self._reconstruct(ops, weights, ops.cast(z, self.variable_dtype))
             return centered * weights["scale"] + weights["fill"] + weights["mean"]
 
+        require_dense(z, "`inverse`")
         z = z if backend.is_tensor(z) else backend.to_tensor(read_features(z).values)
         return self._on_rows(in_units, z, self.schema.num_outputs)

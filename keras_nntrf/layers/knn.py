@@ -24,7 +24,7 @@ class KNNLayer(RowPredictor):
     Args:
         k: The number of neighbours. Of rows at the same distance, earlier ones come first.
         standardize: Whether to bring each column to variance 1 before measuring distances.
-        task: `"classification"`, `"regression"`, or `"auto"` to tell from the labels.
+        task: `"classification"`, `"multilabel"`, `"regression"`, or `"auto"` to tell from `y`.
 
     Example:
 

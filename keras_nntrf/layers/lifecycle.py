@@ -10,7 +10,8 @@ import numpy as np
 from keras_nntrf import backend, settings
 from keras_nntrf.backend import forks
 from keras_nntrf.backend.team import current_strategy, scope_of
-from keras_nntrf.data import columns
+from keras_nntrf.data import columns, outliers
+from keras_nntrf.data.features import require_dense
 from keras_nntrf.data.table import read_table
 from keras_nntrf.layers.schema import Learned, Schema
 from keras_nntrf.observers.watching import Watching
@@ -23,7 +24,7 @@ class _Given(keras.initializers.Initializer):
         self._value = value
 
     def __call__(self, shape: Any, dtype: Any = None) -> Any:
-        return keras.ops.convert_to_tensor(self._value, dtype)
+        return self._value.copy()
 
 
 class AdaptableLayer(keras.Layer):
@@ -35,6 +36,7 @@ class AdaptableLayer(keras.Layer):
     """
 
     task: str | None = None  # None for a layer that needs no labels
+    _takes_sparse = False
     _read: Any = staticmethod(read_table)  # or `read_rows`, if `_learn` can take a stream
 
     def __init__(self, *, name: str | None = None, dtype: Any = None, **kwargs: Any) -> None:
@@ -79,7 +81,8 @@ class AdaptableLayer(keras.Layer):
         Args:
             x: Rows of numbers, with NaN for gaps: an array, list, tensor, DataFrame or dict of
                 columns. Or a `tf.data.Dataset` or `PyDataset` of `(x, y)` or `(x, y, weight)`.
-            y: Labels (text, booleans, integers, one-hot rows) or numeric targets.
+            y: Classes (text, booleans, integers, one-hot rows), several labels as rows of 0 and 1,
+                or numeric targets.
             sample_weight: A weight per row. A weight of 2 counts as the row given twice.
             class_weight: A dict from label to weight, or `"balanced"`.
             steps: The number of elements to read from a dataset. Needed if it is endless.
@@ -99,12 +102,19 @@ class AdaptableLayer(keras.Layer):
             num_features = features.values.shape[1]
             if self._schema is not None and num_features != self._schema.num_features:
                 raise self._reshaping_error(f"{num_features} columns")
-            learned = self._learn(rows, watching)
+            self._refuse_sparse(features.values)
+            learned = self._learn(outliers.capped(rows), watching)
+            if features.is_sparse:
+                learned.metadata["sparse"] = True
             if features.sources is not None:
                 learned.metadata["sources"] = list(features.sources)
             # Workers on unlike processors can differ in the last digits.
             learned = Learned(**rows.team.first(lambda: vars(learned)))
             self._commit(learned, num_features, features.names)
+
+    def _refuse_sparse(self, x: Any) -> None:
+        if not self._takes_sparse:
+            require_dense(x, type(self).__name__)
 
     def _commit(self, learned: Learned, num_features: int, names: Sequence[str] | None) -> None:
         with np.errstate(over="ignore"):
@@ -154,9 +164,10 @@ class AdaptableLayer(keras.Layer):
         forks.note_use()
         # Files store weights by position, so the order must not depend on the code's.
         for name, value in sorted(values.items()):
-            weight = self.add_weight(
-                value.shape, _Given(value), trainable=False, autocast=False, name=name
-            )
+            with backend.plain_variable_names():
+                weight = self.add_weight(
+                    value.shape, _Given(value), trainable=False, autocast=False, name=name
+                )
             setattr(self, name, weight)
 
     def _reshaping_error(self, needed: str) -> ValueError:

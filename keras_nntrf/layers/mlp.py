@@ -20,7 +20,7 @@ from keras_nntrf.observers.watching import Watching
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
 class MLPLayer(TrainedLayer, Predictor):
-    """Predicts class probabilities, or targets, with the network that `NNTrfLayer` trains.
+    """Predicts probabilities, or targets, with the network that `NNTrfLayer` trains.
 
     Args:
         size: The number of sigmoid hidden units.
@@ -35,6 +35,8 @@ class MLPLayer(TrainedLayer, Predictor):
     >>> tuple(mlp(x).shape)
     (500, 2)
     """
+
+    _takes_sparse = True
 
     def __init__(
         self,
@@ -64,7 +66,7 @@ class MLPLayer(TrainedLayer, Predictor):
         (hidden, (kernel, bias)), metadata = self._train(problem, watching)
         if (units := problem.units.outputs) is not None:
             kernel, bias = kernel * units.spread, bias * units.spread + units.mean
-        elif problem.network.loss == "logistic":
+        elif problem.network.has_two_classes:
             # A softmax of 0 and z is the logistic function of z.
             kernel, bias = kernel * [0, 1], bias * [0, 1]
         weights = network_weights(
@@ -73,5 +75,6 @@ class MLPLayer(TrainedLayer, Predictor):
         return self._predicting(rows.layout, weights, **metadata)
 
     def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
-        outputs = dense(weights, standardized(ops, weights, x), "sigmoid", "linear")
+        last = "sigmoid" if self.learned_task == "multilabel" else "linear"
+        outputs = dense(weights, standardized(ops, weights, x), "sigmoid", last)
         return ops.softmax(outputs) if self.learned_task == "classification" else outputs

@@ -29,7 +29,7 @@ class NNTrfLayer(TrainedLayer):
 
     `adapt` trains the network several times and keeps the hidden layer of the run with the lowest
     loss. The layer then computes `((x - mean) / scale) @ kernel + bias` on the last axis of raw
-    rows, with a missing value at its training mean.
+    rows, with a missing value at its training mean. Rows can be sparse, and then stay so.
 
     Args:
         size: The number of outputs. None is the number of columns, up to 10. With
@@ -41,9 +41,10 @@ class NNTrfLayer(TrainedLayer):
             `"auto"` is 1.0, or 0.3 with `hidden_size`. 0 is the paper's method.
         hidden_size: None trains `size` hidden units, as in the paper. A number trains that many,
             and keeps the `size` directions of the inputs that the prediction depends on most.
-        standardize: Whether to bring each column to mean 0 and variance 1.
+        standardize: Whether to bring each column to mean 0 and variance 1. Columns of 0 and 1 are
+            only centred, and the mostly empty columns of a sparse matrix share one scale.
         rescale_output: Whether to map each output's training range to 0-1.
-        task: `"classification"`, `"regression"`, or `"auto"` to tell from the labels.
+        task: `"classification"`, `"multilabel"`, `"regression"`, or `"auto"` to tell from `y`.
         seed: An integer that fixes the starting weights.
 
     Attributes:
@@ -59,6 +60,8 @@ class NNTrfLayer(TrainedLayer):
     >>> tuple(layer(x).shape)
     (500, 3)
     """
+
+    _takes_sparse = True
 
     def __init__(
         self,
@@ -134,6 +137,21 @@ class NNTrfLayer(TrainedLayer):
         return pd.Series(shares, index=names and list(names), name="importance")
 
     @property
+    def column_importances(self) -> pd.Series:
+        """`feature_importances` for each column of the table, where a `TableEncoder` came first.
+
+        The squares of a column's shares are added up, less what each further output would get by
+        chance. So having many categories is no gain.
+        """
+        shares, sources = self.feature_importances, self.schema.metadata.get("sources")
+        if sources is None:
+            return shares
+        squares = (shares**2).groupby(np.array(sources, object), sort=False)
+        by_chance = (squares.size() - 1) * self.schema.metadata.get("chance_share", 0.0) ** 2
+        combined = (squares.sum() - by_chance).clip(lower=0) ** 0.5
+        return combined / (combined.sum() or 1.0)
+
+    @property
     def explained_relevance(self) -> np.ndarray:
         """With `hidden_size`, each output's share of the prediction's Fisher information."""
         if "relevance" not in self._require_adapted().shapes:
@@ -168,12 +186,13 @@ class NNTrfLayer(TrainedLayer):
             reduction = Reduction(problem, given, trainer=trainer)
             found = reduction.transformation(iterations, size if is_wide else None)
             weights = network_weights(problem.scaling, [found.layer], self.variable_dtype)
-            weights["reliance"] = reduction.importances(iterations, pooled=is_wide)
+            weights["reliance"], by_chance = reduction.importances(iterations, pooled=is_wide)
             if found.relevance is not None:
                 weights["relevance"] = found.relevance
             if self.rescale_output:
                 weights |= self._output_range(rows, found)
-            return Learned(len(found.layer.bias), weights, self._record(reduction.training))
+            metadata = {**self._record(reduction.training), "chance_share": by_chance}
+            return Learned(len(found.layer.bias), weights, metadata)
 
     def _output_range(self, rows: Rows, transformation: Transformation) -> dict[str, np.ndarray]:
         def extremes(chunk: Table) -> np.ndarray:

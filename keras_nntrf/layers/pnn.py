@@ -36,7 +36,7 @@ class PNNLayer(RowPredictor):
         priors: None for the classes' shares of the training weight, `"uniform"`, or a dict from
             every label to its prior.
         standardize: Whether to bring each column to variance 1 before measuring distances.
-        task: `"classification"`, `"regression"`, or `"auto"` to tell from the labels.
+        task: `"classification"`, `"multilabel"`, `"regression"`, or `"auto"` to tell from `y`.
 
     Attributes:
         width: A weight that holds the smoothing in use.
@@ -79,11 +79,11 @@ class PNNLayer(RowPredictor):
         if priors is None:
             return table
         if not isinstance(targets, Classes):
-            raise ValueError("`priors` needs class labels, but `y` holds regression targets.")
+            raise ValueError("`priors` needs class labels, one for each row.")
         totals = targets.totals(table.weights)
         shares = np.ones(targets.width)
         if isinstance(priors, dict):
-            shares = per_class("priors", priors, targets.classes, default=None)
+            shares = per_class("priors", priors, targets, default=None)
         weights = table.weights / totals[targets.values] * shares[targets.values]
         return dataclasses.replace(table, weights=weights)
 

@@ -20,27 +20,36 @@ class Predictor(FrozenLayer):
 
     @property
     def classes(self) -> np.ndarray | None:
-        """The labels in the order of the outputs. None for regression."""
+        """The classes or labels, in the order of the outputs. None for regression."""
         labels = self._require_adapted().metadata["classes"]
         return None if labels is None else np.array(labels)
 
     @property
     def learned_task(self) -> str:
         """What `task` turned out to be."""
-        return "regression" if self.schema.metadata["classes"] is None else "classification"
+        metadata = self.schema.metadata
+        in_format_1 = "regression" if metadata["classes"] is None else "classification"
+        return str(metadata.get("task", in_format_1))
 
     def decode(self, scores: Any) -> np.ndarray:
-        """The label with the highest score in each row. Regression outputs stay as they are."""
+        """Each row's best class or, for several labels, 1 for each that scores above one half.
+
+        Regression outputs stay as they are.
+        """
         classes, scores = self.classes, to_array(scores, "`scores`")
         if scores.shape[-1:] != (self.schema.num_outputs,):
             raise ValueError(
                 f"`scores` must have this layer's {self.schema.num_outputs} outputs on the last "
                 f"axis. Received shape {scores.shape}."
             )
+        if self.learned_task == "multilabel":
+            return (scores > 0.5).astype(int)
         return scores if classes is None else classes[scores.argmax(axis=-1)]
 
     def _predicting(self, table: Table, weights: dict[str, np.ndarray], **metadata: Any) -> Learned:
-        return Learned(table.y.width, weights, {"classes": table.y.names, **metadata})
+        return Learned(
+            table.y.width, weights, {"classes": table.y.names, "task": table.y.task, **metadata}
+        )
 
 
 class RowPredictor(Predictor):

@@ -33,7 +33,7 @@ class RBFLayer(Predictor):
         size: The number of centres. None is four times the root of the number of rows, up to 200.
         ridge: The penalty on the squared output weights. `"auto"` chooses it by leave-one-out.
         standardize: Whether to bring each column to variance 1 before measuring distances.
-        task: `"classification"`, `"regression"`, or `"auto"` to tell from the labels.
+        task: `"classification"`, `"multilabel"`, `"regression"`, or `"auto"` to tell from `y`.
         seed: An integer that fixes k-means.
 
     Example:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-FORMAT = 1
+FORMAT = 2
 
 Shapes = dict[str, tuple[int, ...]]
 

@@ -1,43 +1,48 @@
 """Named columns of any type to one numeric matrix."""
 
-from collections.abc import Iterable, Mapping
+import functools
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
 from keras_nntrf import backend, settings
-from keras_nntrf.backend import Ops, Tensor
+from keras_nntrf.backend import Tensor, text
 from keras_nntrf.backend.team import scope_of
 from keras_nntrf.data import columns
-from keras_nntrf.data.features import Features, refuse_huge
+from keras_nntrf.data.features import Features
 from keras_nntrf.data.sources import read_source
-from keras_nntrf.data.tables import categories
-from keras_nntrf.data.tables.categories import Encoding
+from keras_nntrf.data.tables import encodings
+from keras_nntrf.data.tables.encodings import Codes, Dates, Encoding
+from keras_nntrf.data.tables.planning import Planner
 from keras_nntrf.data.tables.signature import signature_names
 from keras_nntrf.data.weights import read_weights
 from keras_nntrf.layers.base import FrozenLayer, as_column
-from keras_nntrf.layers.schema import Learned
+from keras_nntrf.layers.schema import Learned, Schema
 from keras_nntrf.observers.watching import Watching
-
-_UNSEEN = "\x1funseen\x1f"  # Keras's own "[UNK]" could be somebody's category
 
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
 class TableEncoder(FrozenLayer):
-    """Turns named columns into one matrix: numbers as they are, and categories one-hot.
+    """Turns a table, as `pandas.read_csv` gives it, into one matrix.
 
-    Text, categorical and boolean columns are categories. If such a column had gaps in `adapt`,
-    they are a level of their own. An unseen category is all zeros. A missing number stays NaN,
-    for the next layer to fill. Nothing is parsed: text that looks like numbers is an error.
+    Numbers stay as they are, with NaN where they are missing or blank. Text, categorical and
+    boolean columns become one-hot, with a level for gaps if they had any in `adapt`. Dates become
+    the elapsed days and their yearly, weekly and daily cycles. Text ids and free text are left out,
+    with a warning. Columns that could be read in several ways are listed in one error.
 
     The layer takes a pandas or polars frame, or a dict of arrays or tensors of shape `(rows,)` or
     `(rows, 1)`. In tensors, a gap is NaN or the empty string.
 
     Args:
         categorical: The names of columns to one-hot encode whatever they hold, such as integer
-            codes. Naming a text column also turns off the checks of its values.
-        max_categories: The most categories that a column may have.
+            codes. Text in such a column is taken exactly as it is spelled.
+        max_categories: The most categories that a column may have. If it has more, the rare ones
+            share one output.
+        drop: The names of columns to leave out.
+        min_frequency: Categories in fewer rows than this count, or this share of the rows, share
+            one output. Unseen values then count as rare too. Otherwise they are all zeros.
 
     Example:
 
@@ -49,24 +54,37 @@ class TableEncoder(FrozenLayer):
     """
 
     def __init__(
-        self, *, categorical: Iterable[Any] | None = None, max_categories: int = 1000, **kwargs: Any
+        self,
+        *,
+        categorical: Iterable[Any] | None = None,
+        max_categories: int = 1000,
+        drop: Iterable[Any] | None = None,
+        min_frequency: int | float | None = None,
+        **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        if isinstance(categorical, str) or not isinstance(categorical, Iterable | None):
-            raise ValueError(f"`categorical` must be a list of names. Received: {categorical!r}")
-        self.categorical = None if categorical is None else tuple(map(str, categorical))
+        self.categorical = settings.names("categorical", categorical)
         self.max_categories = settings.count("max_categories", max_categories)
+        self.drop = settings.names("drop", drop)
+        self.min_frequency = settings.count_or_share("min_frequency", min_frequency)
         self.supports_masking = False
-        self._lookups: dict[str, keras.Layer] = {}
 
     def get_settings(self) -> dict[str, Any]:
-        categorical = None if self.categorical is None else list(self.categorical)
-        return {"categorical": categorical, "max_categories": self.max_categories}
+        given = self._attributes("categorical", "max_categories", "drop", "min_frequency")
+        return {key: list(v) if isinstance(v, tuple) else v for key, v in given.items()}
 
-    def encodings(self) -> dict[str, Encoding]:
-        known = self.schema
-        pairs = zip(known.names or (), known.metadata["encodings"], strict=True)
-        return {name: Encoding(kind, tuple(levels), gaps) for name, (kind, levels, gaps) in pairs}
+    def _planner(self) -> Planner:
+        return Planner(self.categorical or (), self.max_categories, self.min_frequency)
+
+    def encodings(self, schema: Schema | None = None) -> dict[str, Encoding]:
+        schema, declared = schema or self.schema, self.categorical or ()
+        pairs = zip(schema.names or (), schema.metadata["encodings"], strict=True)
+        return {name: encodings.from_json(saved, name in declared) for name, saved in pairs}
+
+    @property
+    def dropped(self) -> list[str]:
+        """The columns that are left out: those named in `drop`, ids and free text."""
+        return list(self.schema.metadata.get("dropped", ()))
 
     @property
     def input_names(self) -> dict[str, str]:
@@ -86,41 +104,52 @@ class TableEncoder(FrozenLayer):
     def _adapt(self, x: Any, y: Any, watching: Watching, **reading: Any) -> None:
         with scope_of(self.strategy):
             x, _, sample_weight = read_source(x, y, reading["sample_weight"], reading["steps"])
-        read = columns.read_columns(_named(x))
+        parts = _named(x)
+        for setting in ("categorical", "drop"):
+            if unknown := [name for name in getattr(self, setting) or () if name not in parts]:
+                raise ValueError(
+                    f"`{setting}` names columns that are not in `x`: {columns.listing(unknown)}."
+                )
+        read = columns.read_columns(
+            {n: part for n, part in parts.items() if n not in (self.drop or ())}
+        )
         weights = read_weights(sample_weight, None, None, *columns.require_rows(read))
-        names, declared = [column.name for column in read], self.categorical or ()
-        if unknown := [name for name in declared if name not in names]:
-            raise ValueError(
-                f"`categorical` names columns that are not in `x`: {columns.listing(unknown)}."
-            )
-        encodings = []
-        for column in read:
-            column = column.take(weights > 0)
-            encodings.append(categories.plan(column, column.name in declared, self.max_categories))
-            if encodings[-1].kind == "number":
-                refuse_huge(Features(column.numbers()[:, None], (column.name,)))
-        metadata = {
-            "encodings": [[e.kind, list(e.categories), e.has_gaps] for e in encodings],
-            "inputs": signature_names(names),
-        }
-        width = sum(len(encoding.output_names("")) for encoding in encodings)
-        self._commit(Learned(width, {}, metadata), len(names), names)
+        planned = self._planner().plan_all([column.take(weights > 0) for column in read])
+        if not planned:
+            raise ValueError("No column of `x` is left: all look like ids or free text.")
+        self._commit_plan(planned, [name for name in parts if name not in planned])
 
-    def check_replaceable(self, schema: Any) -> None:
-        # Lookups and a model's inputs are fixed once they are built.
-        if self._schema is not None and schema != self._schema:
+    def _commit_plan(self, planned: Mapping[str, Encoding], dropped: Sequence[str]) -> None:
+        metadata = {
+            "encodings": [encodings.to_json(encoding) for encoding in planned.values()],
+            "inputs": signature_names(list(planned)),
+            "dropped": list(dropped),
+        }
+        width = sum(len(encoding.output_names("")) for encoding in planned.values())
+        self._commit(Learned(width, {}, metadata), len(planned), list(planned))
+
+    def relearned(self, x: Any, name: str | None = None) -> "TableEncoder":
+        """An encoder that reads each column as this one does, with the categories of `x` alone."""
+        planned = self.encodings()
+        for column in columns.read_columns(self._picked(x)):
+            if isinstance(encoding := planned[column.name], Codes):
+                planned[column.name] = self._planner().categories(column, encoding.kind)
+        encoder = TableEncoder(**self.get_settings(), name=name or self.name)
+        encoder._commit_plan(planned, self.dropped)
+        return encoder
+
+    def check_replaceable(self, schema: Schema) -> None:
+        # A model's inputs, and the categories in its traced graphs, are fixed once it is built.
+        if self._schema is None:
+            return
+        if list(self.encodings(schema).items()) != list(self.encodings().items()):
             raise self._reshaping_error("other columns or categories")
 
     def build(self, input_shape: Any) -> None:
-        if self._schema is None:
-            raise ValueError(self._unadapted_message())
-        for index, encoding in enumerate(self.encodings().values()):
-            if encoding.kind == "text" and str(index) not in self._lookups:
-                self._lookups[str(index)] = keras.layers.StringLookup(
-                    vocabulary=[*encoding.categories, *[""] * encoding.has_gaps],
-                    oov_token=_UNSEEN,
-                    name=f"lookup_{index}",
-                )
+        self.supports_jit = not self.takes_text()
+
+    def takes_text(self) -> bool:
+        return any(encoding.kind == "text" for encoding in self.encodings().values())
 
     def _picked(self, x: Any) -> dict[str, Any]:
         """The columns by their own names, given those or their signature names."""
@@ -129,41 +158,45 @@ class TableEncoder(FrozenLayer):
             return {name: parts[signature] for name, signature in renamed.items()}
         return columns.pick(parts, list(renamed))
 
-    def _plain_columns(self, x: Any) -> dict[str, np.ndarray]:
-        encodings, declared = self.encodings(), self.categorical or ()
-        return {
-            c.name: categories.plain_values(c, encodings[c.name], c.name in declared)
-            for c in columns.read_columns(self._picked(x))
-        }
+    def _input_arrays(self, x: Any) -> dict[str, np.ndarray]:
+        """Each column as a model takes it, with a last axis of length 1."""
+        parts, planned, arrays = self._picked(x), self.encodings(), {}
+        for column in columns.read_columns(parts):
+            encoding, given = planned[column.name], parts[column.name]
+            # A column of integers with that axis has come from `to_inputs`.
+            is_ready = column.values.dtype.kind == "i" and len(getattr(given, "shape", ())) > 1
+            values = (
+                column.values
+                if is_ready and isinstance(encoding, Dates)
+                else encoding.to_input(column)
+            )
+            arrays[column.name] = values[..., None]
+        return arrays
 
     def transform_table(self, x: Any) -> Features:
-        plain = self._plain_columns(x)
-        parts = [categories.encode(plain[name], e) for name, e in self.encodings().items()]
-        matrix = np.concatenate(parts, axis=-1, dtype=np.float64)
-        features = Features(matrix, tuple(self.output_names), tuple(self.output_sources))
-        refuse_huge(features)
-        return features
+        arrays = self._input_arrays(x)
+        parts = [e.encode(backend.NUMPY, arrays[n], "float64") for n, e in self.encodings().items()]
+        matrix = np.concatenate(parts, axis=-1)
+        return Features(matrix, tuple(self.output_names), tuple(self.output_sources))
 
     def model_inputs(self) -> dict[str, keras.KerasTensor]:
-        kinds = [encoding.kind for encoding in self.encodings().values()]
+        pairs = zip(self.input_names.values(), self.encodings().values(), strict=True)
         return {
-            name: keras.Input((1,), name=name, dtype="string" if kind == "text" else self.dtype)
-            for name, kind in zip(self.input_names.values(), kinds, strict=True)
+            key: keras.Input((1,), name=key, dtype=e.input_dtype(self.dtype)) for key, e in pairs
         }
 
     def as_model_input(self, x: Any) -> Any:
-        parts, renamed = self._picked(x), self.input_names
+        parts, renamed, planned = self._picked(x), self.input_names, self.encodings()
         if all(map(backend.is_symbolic, parts.values())):
-            typed = self._typed(parts, backend.ops_for(next(iter(parts.values()))))
-            return dict(zip(renamed.values(), typed, strict=True))
+            return {renamed[n]: self._input_tensor(n, planned[n], parts[n]) for n in planned}
         inputs = {}
-        for name, values in self._plain_columns(parts).items():
-            values = values.reshape(-1, 1)
-            if values.dtype == object:
-                inputs[renamed[name]] = backend.to_text_tensor(values)
-            else:
-                refuse_huge(Features(values, (name,)))
-                inputs[renamed[name]] = values.astype(self.dtype)
+        for name, values in self._input_arrays(parts).items():
+            values, dtype = values.reshape(-1, 1), planned[name].input_dtype(self.dtype)
+            if dtype == "int32" and (values.astype(dtype) != values).any():
+                raise ValueError(f"Column {name!r} has dates outside 1902-2037, JAX's range.")
+            inputs[renamed[name]] = (
+                text.to_tensor(values) if dtype == "string" else values.astype(dtype)
+            )
         return inputs
 
     @backend.without_autograph
@@ -180,40 +213,31 @@ class TableEncoder(FrozenLayer):
         renamed = self.input_names
         return {renamed[name]: part for name, part in inputs.items()}
 
-    def _typed(self, parts: Mapping[str, Tensor], ops: Ops) -> list[Tensor]:
-        """Each column's tensor as text or floats, with a last axis of length 1."""
-        typed = []
-        for name, encoding in self.encodings().items():
-            part = as_column(ops, parts[name])
-            dtype = keras.backend.standardize_dtype(part.dtype)
-            if encoding.kind == "text" and "int" in dtype:
-                part = backend.integers_as_text(part)
-            elif (encoding.kind == "text") != (dtype == "string"):
-                held = "text" if encoding.kind == "text" else "numbers"
-                raise ValueError(f"Column {name!r} held {held} in `adapt`, but is now {dtype}.")
-            typed.append(part if encoding.kind == "text" else ops.cast(part, self.dtype))
-        return typed
+    def _input_tensor(self, name: str, encoding: Encoding, part: Tensor) -> Tensor:
+        """As `_input_arrays`, for one column of a graph."""
+        ops = backend.ops_for(part)
+        part, wanted = as_column(ops, part), encoding.input_dtype(self.dtype)
+        given = keras.backend.standardize_dtype(part.dtype)
+        if given == wanted:
+            return part
+        if given == "string" and not isinstance(part, keras.KerasTensor):
+            read = functools.partial(columns.read_column, name)
+            return text.parse_on_host(lambda values: encoding.to_input(read(values)), part, wanted)
+        if wanted == "string" and "int" in given:
+            return text.from_integers(part)
+        if "string" in (given, wanted) or (isinstance(encoding, Dates) and "int" not in given):
+            raise ValueError(f"Column {name!r} must enter a model as {wanted}, but is {given}.")
+        return ops.cast(part, wanted)
 
     @backend.without_autograph
     def call(self, inputs: Mapping[str, Tensor]) -> Tensor:
-        ops = backend.ops_for(next(iter(inputs.values())))
-        typed = self._typed({name: inputs[key] for name, key in self.input_names.items()}, ops)
-        outputs = []
-        for index, (part, encoding) in enumerate(
-            zip(typed, self.encodings().values(), strict=True)
-        ):
-            if encoding.kind == "number":
-                outputs.append(part)
-                continue
-            if encoding.kind == "text":
-                levels = 1 + np.arange(len(encoding.output_names("")))  # 0 is an unseen one
-                hits = ops.equal(self._lookups[str(index)](part), levels)
-            else:
-                hits = ops.equal(
-                    ops.cast(part, "float32"), np.array(encoding.categories, "float32")
-                )
-                hits = ops.concatenate([hits, ops.isnan(part)], -1) if encoding.has_gaps else hits
-            outputs.append(ops.cast(hits, self.dtype))
+        ops, renamed = backend.ops_for(next(iter(inputs.values()))), self.input_names
+        outputs = [
+            encoding.encode(
+                ops, self._input_tensor(name, encoding, inputs[renamed[name]]), self.dtype
+            )
+            for name, encoding in self.encodings().items()
+        ]
         return ops.cast(ops.concatenate(outputs, -1), self.compute_dtype)
 
     def compute_output_shape(self, input_shape: Any) -> tuple[int | None, ...]:
@@ -227,6 +251,6 @@ def _named(x: Any) -> dict[str, Any]:
     if parts is None:
         raise ValueError(
             "`TableEncoder` takes named columns: a DataFrame, a dict of arrays, or a dataset of "
-            f"dicts. Received: {type(x).__name__}"
+            f"dicts. Arrays and sparse matrices need no encoder. Received: {type(x).__name__}"
         )
     return parts

@@ -7,6 +7,7 @@ from typing import Any
 import keras
 
 from keras_nntrf import settings
+from keras_nntrf.backend.team import scope_of
 from keras_nntrf.data.streaming.reading import read_rows
 from keras_nntrf.layers.base import FrozenLayer
 from keras_nntrf.method.network import LayerWeights
@@ -66,7 +67,8 @@ class TrainedLayer(FrozenLayer):
         Args:
             x: Rows of numbers, with NaN for gaps: an array, list, tensor, DataFrame or dict of
                 columns. Or a `tf.data.Dataset` or `PyDataset` of `(x, y)` or `(x, y, weight)`.
-            y: Labels (text, booleans, integers, one-hot rows) or numeric targets.
+            y: Classes (text, booleans, integers, one-hot rows), several labels as rows of 0 and 1,
+                or numeric targets.
             sample_weight: A weight per row. A weight of 2 counts as the row given twice.
             class_weight: A dict from label to weight, or `"balanced"`.
             steps: The number of elements to read from a dataset. Needed if it is endless.
@@ -79,7 +81,7 @@ class TrainedLayer(FrozenLayer):
                 call resumes it. The backup is deleted at the end.
         """
         check_callbacks(callbacks)
-        with backing_up(backup_dir) as backup:
+        with scope_of(self.strategy), backing_up(backup_dir) as backup:
             self._adapt(
                 x,
                 y,

@@ -38,6 +38,14 @@ def _descend(
     return count
 
 
+# Looking the types and addresses up on every call would take a millisecond.
+_DESCEND = _descend.get_overload(_descend.signatures[0])
+_EVALUATE, _TELL = (
+    numba.types.CompileResultWAP(function.overloads[function.signatures[0]])
+    for function in (fused.evaluate, lbfgs.tell)
+)
+
+
 class Run:
     """One descent from a starting point."""
 
@@ -57,7 +65,7 @@ class Run:
         while self.is_short_of(until):
             losses = np.empty(min(until + 1 - len(self.curve), 1000))
             arrays = trial, values, losses
-            count = _descend(fused.evaluate, lbfgs.tell, job, self.state, *arrays, *self._limits)
+            count = _DESCEND(_EVALUATE, _TELL, job, self.state, *arrays, *self._limits)
             self.curve += losses[:count].tolist()
 
     def is_short_of(self, iteration: float) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+import scipy.special
 
 from keras_nntrf.data.table import Table
 from keras_nntrf.method import losses
@@ -22,12 +23,17 @@ def _hidden_information(
     slopes = hidden * (1 - hidden) * np.sqrt(row_weights[:, None])
     if loss == "squared":
         return (slopes.T @ slopes) * (out_kernel @ out_kernel.T)
-    p = losses.predictions(loss, forward(layers[1:], ["linear"], hidden))
-    per_class = out_kernel * [0, 1] if loss == "logistic" else out_kernel
+    outputs = forward(layers[1:], ["linear"], hidden)
+    # A logistic output's variance is p(1 - p). A softmax has diag(p) less the outer product of p.
+    p = scipy.special.expit(outputs) if loss == "logistic" else losses.predictions(loss, outputs)
     total = np.zeros((len(out_kernel), len(out_kernel)))
-    for column, share in zip(per_class.T, p.T, strict=True):
+    for column, share in zip(
+        out_kernel.T, (p * (1 - p) if loss == "logistic" else p).T, strict=True
+    ):
         total += ((slopes.T * share) @ slopes) * np.outer(column, column)
-    expected = slopes * (p @ per_class.T)
+    if loss == "logistic":
+        return total
+    expected = slopes * (p @ out_kernel.T)
     return total - expected.T @ expected
 
 
@@ -38,17 +44,26 @@ def information_root(problem: Problem, networks: Sequence[list[LayerWeights]]) -
         x, loss = problem.scaling.apply(chunk.x), problem.network.loss
         return np.array([_hidden_information(loss, one, x, chunk.weights) for one in networks])
 
-    totals, roots = problem.rows.total(on_chunk, width=max(problem.network.widths)), []
+    totals, roots = problem.rows.total(on_chunk, width=max(problem.network.widths[1:])), []
     for layers, total in zip(networks, totals, strict=True):
         values, vectors = np.linalg.eigh(total / problem.rows.summary.weight)
         roots.append(layers[0].kernel @ (vectors * np.sqrt(np.maximum(values, 0))))
     return np.hstack(roots) / np.sqrt(len(networks))
 
 
-def importances(problem: Problem, root: np.ndarray) -> np.ndarray:
-    """Each input's root mean square effect per standard deviation, as shares of 1."""
-    effects = np.linalg.norm(root, axis=1) * problem.scaling.spread / problem.scaling.scale
-    return effects / (effects.sum() or 1.0)
+def effects(problem: Problem, root: np.ndarray) -> np.ndarray:
+    """Each input's root mean square effect on the prediction, per standard deviation."""
+    return np.linalg.norm(root, axis=1) * problem.scaling.spread / problem.scaling.scale
+
+
+def chance_effect(problem: Problem, loss: float) -> float:
+    """About the effect that fitting gives an input of pure noise.
+
+    Its square times the number of rows is Wald's statistic, which averages 1 per free weight.
+    """
+    network, num_rows = problem.network, problem.rows.summary.weight
+    variance = loss / (num_rows * network.widths[-1]) if network.loss == "squared" else 1.0
+    return float(np.sqrt(variance * min(network.num_free_outputs, network.widths[1]) / num_rows))
 
 
 def principal_directions(root: np.ndarray) -> np.ndarray:

@@ -23,7 +23,9 @@ def per_row(loss: str, outputs: Tensor, y: Tensor) -> Tensor:
 
 
 def predictions(loss: str, outputs: np.ndarray) -> np.ndarray:
-    """Standardised numbers, or a probability per class, also from the one output of two classes."""
+    """Standardised numbers, or a probability per class or label. One output gives two classes."""
     if loss == "softmax":
         return scipy.special.softmax(outputs, axis=1)
-    return scipy.special.expit(outputs * [-1, 1]) if loss == "logistic" else outputs
+    if loss == "logistic":
+        return scipy.special.expit(outputs * [-1, 1] if outputs.shape[1] == 1 else outputs)
+    return outputs

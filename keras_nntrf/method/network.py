@@ -20,8 +20,8 @@ class LayerWeights(NamedTuple):
 
 
 def forward(layers: Sequence[LayerWeights], activations: Sequence[str], x: Tensor) -> Tensor:
-    """Pass rows, as an array or a tensor, through layers that are "sigmoid" or "linear"."""
-    ops = backend.ops_for(x)
+    """Pass rows, dense or sparse, through layers that are "sigmoid" or "linear"."""
+    ops = backend.ops_for(layers[0].kernel)
     for (kernel, bias), activation in zip(layers, activations, strict=True):
         x = backend.matmul(ops, x, kernel) + bias
         if activation == "sigmoid":
@@ -44,9 +44,21 @@ class Network(NamedTuple):
     def three_layer(cls, num_features: int, size: int, num_outputs: int, task: str) -> "Network":
         if task == "regression":
             return cls((num_features, size, num_outputs), "squared")
+        if task == "multilabel":
+            return cls((num_features, size, num_outputs), "logistic")
         if num_outputs == 2:
             return cls((num_features, size, 1), "logistic")
         return cls((num_features, size, num_outputs), "softmax")
+
+    @property
+    def has_two_classes(self) -> bool:
+        """Whether a single output stands for the second of two classes."""
+        return self.loss == "logistic" and self.widths[-1] == 1
+
+    @property
+    def num_free_outputs(self) -> int:
+        """The probabilities of C classes can differ in only C - 1 ways."""
+        return self.widths[-1] - (self.loss == "softmax")
 
     @property
     def shapes(self) -> list[tuple[int, int]]:

@@ -30,7 +30,7 @@ class Problem:
         network = Network.three_layer(rows.layout.x.shape[1], size, targets.width, targets.task)
         if isinstance(targets, Numbers) and rows.summary.targets:
             target_scaling = Scaling.from_moments(rows.summary.targets)
-        return cls.of(network, rows, Units(Scaling.of(rows, standardize), target_scaling))
+        return cls.of(network, rows, Units(Scaling.for_network(rows, standardize), target_scaling))
 
     @property
     def scaling(self) -> Scaling:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from keras_nntrf.data.pieces import row_chunks
+from keras_nntrf.data.pieces import chunks_of
 from keras_nntrf.data.scaling import Scaling
 from keras_nntrf.method import directions
 from keras_nntrf.method.network import LayerWeights, forward
@@ -24,7 +24,7 @@ class Transformation:
     def apply(self, x: np.ndarray, sigmoid: bool = False) -> np.ndarray:
         """The outputs for raw rows."""
         activation = "sigmoid" if sigmoid else "linear"
-        parts = (self.scaling.apply(x[rows]) for rows in row_chunks(*x.shape))
+        parts = (self.scaling.apply(x[rows]) for rows in chunks_of(x))
         return np.concatenate([forward([self.layer], [activation], part) for part in parts])
 
 
@@ -33,8 +33,7 @@ def refining_iterations(problem: Problem, size: int | float, iterations: int) ->
 
     C classes can differ along C - 1 directions. With fewer, the top ones confuse some classes.
     """
-    network = problem.network
-    needed = min(network.widths[-1] - (network.loss == "softmax"), problem.scaling.varies.sum())
+    needed = min(problem.network.num_free_outputs, problem.scaling.varies.sum())
     is_narrow = isinstance(size, int) and size < needed
     return min(iterations, _MAX_REFINING_ITERATIONS) if is_narrow else 0
 
@@ -92,12 +91,17 @@ class Reduction:
         layer = LayerWeights(kernel, np.zeros(len(shares)))
         return Transformation(self.problem.scaling, layer, shares)
 
-    def importances(self, iterations: int, pooled: bool) -> np.ndarray:
-        """Each input's share in the prediction of the best restart, or of all of them."""
+    def importances(self, iterations: int, pooled: bool) -> tuple[np.ndarray, float]:
+        """Each input's share in the prediction of the best restart, or of all of them, and the
+        share that an input of pure noise would get."""
         if pooled:
-            return directions.importances(self.problem, self._pooled_root(iterations))
-        root = directions.information_root(self.problem, self.networks(iterations)[:1])
-        return directions.importances(self.problem, root)
+            root = self._pooled_root(iterations)
+        else:
+            root = directions.information_root(self.problem, self.networks(iterations)[:1])
+        effects = directions.effects(self.problem, root)
+        by_chance = directions.chance_effect(self.problem, self.training.ranked()[0].loss)
+        total = float(effects.sum()) or 1.0
+        return effects / total, by_chance / total
 
     def _pooled_root(self, iterations: int) -> np.ndarray:
         if iterations not in self._roots:

@@ -80,8 +80,8 @@ class Training:
         while any(run.is_short_of(until) for run in self.runs):
             active = [run for run in self.runs if run.is_short_of(ahead or until)]
             trials = np.array([run.state.trial for run in active])
-            for run, values in zip(active, engine.evaluate(network, trials), strict=True):
-                run.tell(values)
+            answers = list(zip(active, engine.evaluate(network, trials), strict=True))
+            list(side_by_side(lambda pair: pair[0].tell(pair[1]), answers))
         self.iteration = until
 
     @property

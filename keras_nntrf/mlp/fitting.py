@@ -9,7 +9,8 @@ import numpy as np
 
 from keras_nntrf import settings
 from keras_nntrf.backend.team import scope_of
-from keras_nntrf.data import columns
+from keras_nntrf.data import columns, outliers
+from keras_nntrf.data.features import require_dense
 from keras_nntrf.data.streaming.reading import read_rows
 from keras_nntrf.data.streaming.stream import Rows
 from keras_nntrf.data.targets import Classes
@@ -69,7 +70,7 @@ def fit_with_restarts(
         )
         front = model.get_layer("standardize")
         size = model.get_layer("hidden").units
-        problem = Problem.supervised(_matched(rows, model), size, front.enabled)
+        problem = Problem.supervised(outliers.capped(_matched(rows, model)), size, front.enabled)
         weights, names = model.get_weights(), front.names
         try:
             with Watching(verbose, callbacks, backup, model).job(problem, given) as train:
@@ -87,6 +88,7 @@ def fit_with_restarts(
 def _matched(rows: Rows, model: keras.Model) -> Rows:
     """The rows, if they have the model's columns and outputs."""
     table = rows.layout
+    require_dense(table.x, "a `build_mlp` model")
     num_features, width = model.input_shape[-1], model.output_shape[-1]
     if table.x.shape[1] != num_features:
         raise ValueError(f"The model takes {num_features} columns, but `x` has {table.x.shape[1]}.")

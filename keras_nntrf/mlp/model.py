@@ -26,21 +26,21 @@ def build_mlp(
 
     Args:
         num_features: The number of input columns.
-        num_outputs: The number of classes, or of regression targets.
+        num_outputs: The number of classes, labels or regression targets.
         size: The number of sigmoid hidden units.
-        task: `"classification"` or `"regression"`.
+        task: `"classification"`, `"multilabel"` or `"regression"`.
         standardize: Whether `fit_with_restarts` standardises the inputs inside the model.
 
     Returns:
         An uncompiled model from `(batch, num_features)` raw rows to `(batch, num_outputs)`
-        class probabilities, or targets in their own units.
+        probabilities, or targets in their own units.
     """
     backend.require_supported()
     task = settings.choice("task", task, settings.TASKS[1:])
     network = Network.three_layer(
         settings.count("num_features", num_features),
         settings.count("size", size),
-        settings.count("num_outputs", num_outputs, minimum=2 if task == "classification" else 1),
+        settings.count("num_outputs", num_outputs, minimum=1 if task == "regression" else 2),
         task,
     )
     return to_model(network, settings.flag("standardize", standardize))
@@ -62,7 +62,7 @@ def to_model(network: Network, standardize: bool, seed: int | None = None) -> ke
     for index, (units, activation) in enumerate(hidden):
         x = dense(units, activation, f"hidden_{index + 1}" if index else "hidden")(x)
     x = dense(network.widths[-1], _OUTPUT_ACTIVATIONS[network.loss], "output")(x)
-    if network.loss == "logistic":
+    if network.has_two_classes:
         x = TwoClasses(name="probabilities", dtype="float32")(x)
     elif network.loss == "squared":
         x = TargetUnits(name="targets", dtype="float32")(x)
@@ -87,4 +87,7 @@ def task_of(model: Any) -> str:
             "`model` must come from `build_mlp`. Train any other network with Keras's `fit`, "
             f"then use `NNTrfLayer.from_model`. Received: {model!r}"
         )
-    return "regression" if isinstance(layers[-1], TargetUnits) else "classification"
+    if isinstance(layers[-1], TargetUnits):
+        return "regression"
+    is_logistic = getattr(layers[-1], "activation", None) is keras.activations.sigmoid
+    return "multilabel" if is_logistic else "classification"

@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.recfunctions import structured_to_unstructured
 
-from keras_nntrf import settings
-from keras_nntrf.backend.team import Team
+from keras_nntrf import editions, settings
+from keras_nntrf.backend.team import Team, current_strategy
 from keras_nntrf.data.hashing import training_fingerprint
 from keras_nntrf.files import replacing
 from keras_nntrf.method.problem import Problem
@@ -42,7 +42,7 @@ class Backup:
         self._parts.append(part)
         return part
 
-    def _read(self) -> tuple[dict[str, Any], Snapshot] | None:
+    def read(self) -> tuple[dict[str, Any], Snapshot] | None:
         if self._path is None or not self._path.exists():
             return None
         try:
@@ -63,7 +63,7 @@ class Backup:
 
     def draw_seed(self, seed: int | None) -> int:
         """A seed for choices made before the training, which a resumed one must repeat."""
-        saved = self._read() if seed is None else None
+        saved = self.read() if seed is None else None
         drawn = settings.draw_seed(saved[0].get("drawn_seed") if saved else seed)
         self._header["drawn_seed"] = drawn
         return drawn
@@ -74,11 +74,12 @@ class Backup:
         path, rows = self._path, training.problem.rows
         data = rows.total(training_fingerprint).tolist()
         described = {**self._header["settings"], **describe(training.problem), **given}
-        self._header |= json.loads(json.dumps({"settings": described, "data": data}))
+        header = {"settings": described, "data": data, "edition": editions.current()}
+        self._header |= json.loads(json.dumps(header))
 
         def load() -> Snapshot | None:
             path.parent.mkdir(parents=True, exist_ok=True)
-            if (saved := self._read()) is None:
+            if (saved := self.read()) is None:
                 return None
             header, mine = saved[0], self._header["settings"]
             if header["data"] != data:
@@ -176,6 +177,14 @@ def _from_format_1(saved: Snapshot) -> Snapshot:
     }
 
 
+def _edition_in(folder: Path | None) -> int:
+    """That of the unfinished job in the folder, if there is one."""
+    for path in sorted(folder.glob("nntrf_backup*.npz")) if folder else ():
+        if ".partial" not in path.suffixes and (saved := Backup(folder, path.stem).read()):
+            return editions.of_header(saved[0])
+    return editions.current()
+
+
 @contextlib.contextmanager
 def backing_up(backup_dir: Any) -> Iterator[Backup]:
     """A job's backup, whose files are deleted if the block ends well."""
@@ -187,5 +196,6 @@ def backing_up(backup_dir: Any) -> Iterator[Backup]:
     folder = None if backup_dir is None else Path(backup_dir).absolute()
     if folder is not None and folder.exists() and not folder.is_dir():
         raise ValueError(f"`backup_dir` must be a folder, but {folder} is a file.")
-    yield (backup := Backup(folder))
+    with editions.using(Team(current_strategy()).first(lambda: _edition_in(folder))):
+        yield (backup := Backup(folder))
     backup.discard()

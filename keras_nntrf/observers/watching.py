@@ -11,7 +11,6 @@ import numpy as np
 from keras_nntrf.backend import native
 from keras_nntrf.backend.threads import one_blas_thread
 from keras_nntrf.data.streaming.stream import Stream
-from keras_nntrf.data.targets import Classes
 from keras_nntrf.method.problem import Problem
 from keras_nntrf.method.training import Trainer, Training, TrainingSettings, resolve_decay
 from keras_nntrf.observers.backup import Backup, BackupObserver, describe
@@ -80,7 +79,8 @@ class _Stepper:
         rows, network = training.problem.rows, training.problem.network
         if self._every_iteration or isinstance(rows, Stream):  # whose source may be slow
             return 1
-        work = len(rows) * network.num_parameters * len(training.runs)
+        filled_rows = 1 + rows.x.size // rows.x.shape[1]  # of a sparse matrix, the non-zeros count
+        work = filled_rows * network.num_parameters * len(training.runs)
         return int(np.clip(_WORK_PER_STEP // work, 1, 1000))
 
 
@@ -109,6 +109,7 @@ def _warn_of_small_weights(problem: Problem, decay: float) -> None:
 def report(training: Training) -> TrainingResult:
     """The record of an ended training, with a warning of any restarts that diverged."""
     runs, targets = training.runs, training.problem.rows.layout.targets
+    names = None if targets is None else targets.names
     reasons = [run.stop_reason for run in runs]
     if training.is_stopped and training.iteration < training.iterations:
         reasons = ["callback" if reason == "iterations" else reason for reason in reasons]
@@ -120,7 +121,7 @@ def report(training: Training) -> TrainingResult:
     return TrainingResult(
         losses=np.array([run.loss for run in runs]),
         best_restart=best,
-        classes=targets.classes if isinstance(targets, Classes) else None,
+        classes=None if names is None else np.array(names),
         decay=training.decay,
         loss_curves=curves,
         iterations=tuple(map(len, curves)),

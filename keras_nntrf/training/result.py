@@ -13,7 +13,7 @@ class TrainingResult:
     Attributes:
         losses: The final loss of each restart, decay included. Infinite if it diverged.
         best_restart: The index of the restart that was kept.
-        classes: The labels in the order of the network's outputs. None for regression.
+        classes: The classes or labels, in the order of the network's outputs. None for regression.
         decay: The weight decay that was used.
         loss_curves: For each restart, its loss after each iteration.
         iterations: For each restart, the number of iterations it ran.

@@ -10,6 +10,7 @@ import numpy as np
 
 from keras_nntrf import neighbors
 from keras_nntrf.backend.threads import one_blas_thread, side_by_side
+from keras_nntrf.data import outliers
 from keras_nntrf.data.table import Table, read_table
 from keras_nntrf.method.problem import Problem
 from keras_nntrf.method.reduction import Reduction
@@ -38,7 +39,9 @@ class Fold:
     def __init__(self, train: Table, test: Table, config: SearchConfig) -> None:
         self._config, self._test = config, test
         weights = {"sample_weight": train.weights, "class_weight": config.class_weight}
-        self.train = read_table(train.inputs, train.y, task=train.y.task, **weights)
+        self.train = outliers.capped(
+            read_table(train.inputs, train.y, task=train.y.task, **weights)
+        )
         self._problem = Problem.supervised(
             self.train.without_absent_classes(), 1, config.standardize
         )

@@ -9,6 +9,7 @@ import keras_tuner
 
 from keras_nntrf import folds, settings
 from keras_nntrf import scoring as scores
+from keras_nntrf.data import columns
 from keras_nntrf.data.table import read_for_folds
 from keras_nntrf.layers.knn import KNNLayer
 from keras_nntrf.layers.nntrf import NNTrfLayer
@@ -46,6 +47,7 @@ class NNTrfHyperModel(keras_tuner.HyperModel):
             list of (training indices, validation indices).
         scoring: `"accuracy"` (the default for classes), `"balanced_accuracy"`, `"f1_macro"`,
             `"roc_auc"`, `"r2"` (the default for regression) or `"neg_root_mean_squared_error"`.
+            Several labels take `"f1_macro"` (the default), `"accuracy"` or `"roc_auc"`.
         seed: An integer that fixes the folds and the starting weights.
     """
 
@@ -131,6 +133,7 @@ class NNTrfHyperModel(keras_tuner.HyperModel):
         sample_weight: Any = None,
         class_weight: Any = None,
     ) -> Study:
+        columns.warn_of_other_order(x, groups=groups)
         samples = read_for_folds(x, y, self.task, sample_weight, self.encoder is not None)
         _, scorer = scores.scorer(self.scoring, samples.y.task)
         config = SearchConfig(
@@ -150,9 +153,10 @@ class NNTrfHyperModel(keras_tuner.HyperModel):
         x, encoders = samples.inputs, []
         if study.encoder is not None:
             encoders.append(
-                TableEncoder(**study.encoder.get_settings(), name=free("table_encoder"))
+                study.encoder.relearned(
+                    samples.without_weightless_rows().inputs, free("table_encoder")
+                )
             )
-            encoders[0].adapt(x, sample_weight=samples.weights)
             x = encoders[0].transform_table(x)
         reducer = NNTrfLayer(
             **trial._asdict(),

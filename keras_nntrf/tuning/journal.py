@@ -10,7 +10,7 @@ import keras
 
 from keras_nntrf.files import replacing
 
-FORMAT = 1
+FORMAT = 2
 _TRIALS, _WINNER = "nntrf_trials.jsonl", "nntrf_best.keras"
 
 Record = dict[str, Any]

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from keras_nntrf import folds
+from keras_nntrf import editions, folds
 from keras_nntrf.data import columns
 from keras_nntrf.data.features import Features, read_features
 from keras_nntrf.data.hashing import ordered_digest
 from keras_nntrf.data.sources import read_source
 from keras_nntrf.data.table import Table, read_for_folds
-from keras_nntrf.data.targets import Classes
+from keras_nntrf.data.targets import Classes, Labels
 from keras_nntrf.data.weights import read_weights
 from keras_nntrf.layers.table_encoder import TableEncoder
 from keras_nntrf.pipeline import require_servable
@@ -34,6 +34,7 @@ class Study:
         validation_data: Any,
     ) -> None:
         self.samples, self.class_weight = samples, config.class_weight
+        self.edition = editions.current()
         weights = read_weights(samples.weights, self.class_weight, samples.y, len(samples))
         samples.y.take(weights > 0).require_variation()
         self.encoder = folds.vetted_encoder(encoder, samples)
@@ -49,7 +50,8 @@ class Study:
         elif groups is not None:
             raise ValueError("`groups` does not apply to `validation_data`, which makes no folds.")
         else:
-            held_out = _read_validation(validation_data, samples)
+            dropped = [] if self.encoder is None else self.encoder.dropped
+            held_out = _read_validation(validation_data, samples, dropped)
             digest.update(ordered_digest(held_out).encode())
             sides = [(samples.without_weightless_rows(), held_out.without_weightless_rows())]
         self.digest = digest.hexdigest()
@@ -71,7 +73,7 @@ class Study:
         return cross_validate(setting, self.folds, self._ks)
 
 
-def _read_validation(data: Any, samples: Table) -> Table:
+def _read_validation(data: Any, samples: Table, dropped: list[str]) -> Table:
     """Validation rows in the training rows' columns and classes."""
     if isinstance(data, tuple | list) and len(data) not in (2, 3):
         raise ValueError("`validation_data` must be `(x, y)`, `(x, y, weight)` or a dataset.")
@@ -80,7 +82,9 @@ def _read_validation(data: Any, samples: Table) -> Table:
     is_matrix = isinstance(samples.inputs, Features)
     names = samples.inputs.names if isinstance(samples.inputs, Features) else list(samples.inputs)
     if names and (parts := columns.named_parts(x)) is not None:
-        x = columns.pick(parts, names)
+        x = columns.pick(parts, [name for name in names if name in parts or name not in dropped])
+    if isinstance(samples.y, Labels) and samples.y.is_named and columns.named_parts(y):
+        y = columns.pick(columns.named_parts(y) or {}, list(map(str, samples.y.names)))
     held_out = read_for_folds(
         read_features(x) if is_matrix else x, y, samples.y.task, weights, keep_columns=True
     )

@@ -5,10 +5,11 @@ from typing import Any
 import keras
 
 from keras_nntrf import backend
+from keras_nntrf.by_name import ByName
 
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
-class TrialModel(keras.Model):
+class TrialModel(ByName, keras.Model):
     """A pipeline whose shapes are known only after the trial.
 
     A stock tuner reloads a trial by building its model anew and applying the saved build config,
@@ -43,6 +44,9 @@ class TrialModel(keras.Model):
 
     def call(self, inputs: Any) -> Any:
         return self._adopted()(inputs)
+
+    def in_order(self, x: Any) -> Any:
+        return self._adopted().in_order(x)
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
         return self._adopted().predict(*args, **kwargs)

@@ -1,7 +1,6 @@
 """The tuner."""
 
 import copy
-import functools
 import math
 import os
 import warnings
@@ -15,7 +14,7 @@ import numpy as np
 import pandas as pd
 from keras_tuner.engine.trial import Trial, TrialStatus
 
-from keras_nntrf import settings
+from keras_nntrf import editions, settings
 from keras_nntrf.backend import native
 from keras_nntrf.backend.threads import one_blas_thread
 from keras_nntrf.data.sources import read_source
@@ -96,7 +95,9 @@ class NNTrfTuner(keras_tuner.Tuner):
         header = self._journal.header
         if header is None:
             return
-        mine, saved = hypermodel.describe(), header["settings"]
+        mine, saved = hypermodel.describe(), dict(header["settings"])
+        if saved["encoder"] is not None:  # with the defaults of settings that came later
+            saved["encoder"] = TableEncoder(**saved["encoder"]).get_settings()
         differing = [name for name in mine if mine[name] != saved[name]]
         if differing := [name for name in differing if name != "cv" or saved["cv"] is not None]:
             raise self._conflict(f"other settings ({', '.join(differing)})")
@@ -149,15 +150,18 @@ class NNTrfTuner(keras_tuner.Tuner):
             verbose: 0 is silent, 1 or `"auto"` shows a progress bar, and 2 prints one line.
         """
         verbose = settings.verbosity(verbose)
-        read = functools.partial(
-            self.hypermodel.study,
-            x,
-            y,
-            validation_data=validation_data,
-            groups=groups,
-            sample_weight=sample_weight,
-            class_weight=class_weight,
-        )
+
+        def read() -> Study:
+            with editions.using(editions.of_header(self._journal.header)):
+                return self.hypermodel.study(
+                    x,
+                    y,
+                    validation_data=validation_data,
+                    groups=groups,
+                    sample_weight=sample_weight,
+                    class_weight=class_weight,
+                )
+
         if messages.role() == "worker":
             self._work_for_chief(read)
             self._warn_of_failures()
@@ -225,7 +229,9 @@ class NNTrfTuner(keras_tuner.Tuner):
         if isinstance(weights, Mapping):  # as pairs, since JSON would turn the labels into text
             weights = [[np.array(label).item(), float(value)] for label, value in weights.items()]
         described["class_weight"] = weights
-        self._journal.begin({**described, "data": study.digest}, keep=same)
+        self._journal.begin(
+            {**described, "data": study.digest, "edition": study.edition}, keep=same
+        )
         self._study = study
         self._oracle.restart()
         return same
@@ -288,7 +294,8 @@ class NNTrfTuner(keras_tuner.Tuner):
                 "Only the winner of a finished search is saved. Call `search` with the same data "
                 "first: it repeats no completed trial."
             )
-        return self.hypermodel.refit(self._study, setting_of(trial), trial.hyperparameters["k"])
+        with editions.using(self._study.edition):
+            return self.hypermodel.refit(self._study, setting_of(trial), trial.hyperparameters["k"])
 
     def get_best_models(self, num_models: int = 1) -> list[keras.Model]:
         """The best pipelines, refitted on all rows: an encoder if needed, the layer, then KNN."""
@@ -320,7 +327,8 @@ class NNTrfTuner(keras_tuner.Tuner):
             x = steps[0].transform_table(x)
         by_class = (self._journal.header or {})["class_weight"]
         by_class = dict(by_class) if isinstance(by_class, list) else by_class
-        layer.adapt(x, y, sample_weight=weights, class_weight=by_class, verbose=0)
+        with editions.using(editions.of_header(self._journal.header)):
+            layer.adapt(x, y, sample_weight=weights, class_weight=by_class, verbose=0)
         return layer
 
     def results(self) -> pd.DataFrame:

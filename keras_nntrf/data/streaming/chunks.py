@@ -2,19 +2,22 @@
 
 import contextlib
 import dataclasses
+import itertools
 import mmap
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
+from keras_nntrf.backend import sparse
 from keras_nntrf.backend.threads import Result, side_by_side
-from keras_nntrf.data import sources
+from keras_nntrf.data import batches as parts
+from keras_nntrf.data.batches import Batch
+from keras_nntrf.data.columns import Column
 from keras_nntrf.data.features import Features, read_features
 from keras_nntrf.data.hashing import row_hashes
-from keras_nntrf.data.sources import Batch
 from keras_nntrf.data.table import Table, read_matrix
-from keras_nntrf.data.targets import read_labels
+from keras_nntrf.data.task import read_labels
 from keras_nntrf.data.weights import read_sample_weights
 
 MAX_ROWS = 2**16
@@ -34,14 +37,18 @@ class Reader:
     checked: bool = False  # by an earlier pass, whose fingerprint this one must match
 
     def read(self, pieces: list[Batch], start: int) -> Table:
-        x, y, weights = sources.join(pieces)
+        x, y, weights = parts.join(pieces)
         with _counting_from(start):
             if self.checked and type(x) is np.ndarray and x.dtype in (np.float32, np.float64):
                 x = Features(x)
             features, row_shape = read_matrix(read_features(x, self.names))
-            labels = read_labels(y, row_shape) if self.labelled else None
-            weights = read_sample_weights(weights, len(features.values))
-        return Table(Features(features.values, features.names or self.names), labels, weights)
+            weights = read_sample_weights(weights, features.values.shape[0])
+            features, labels = Features(features.values, features.names or self.names), None
+            if self.labelled:
+                labels, is_labelled = read_labels(y, row_shape, weights)
+                if not is_labelled.all():
+                    features, weights = features.take(is_labelled), weights[is_labelled]
+        return Table(features, labels, weights)
 
     def map(
         self,
@@ -52,11 +59,13 @@ class Reader:
     ) -> Iterator[Result]:
         """The function of each chunk's index and content."""
 
-        def work(item: tuple[int, tuple[list[Batch], int]]) -> Result:
+        def work(item: tuple[int, tuple[list[Batch], int]]) -> list[Result]:
             index, (pieces, start) = item
-            return function(index, self.read(pieces, start))
+            chunk = self.read(pieces, start)
+            return [function(index, chunk)] if len(chunk) else []
 
-        return side_by_side(work, enumerate(_regrouped(batches, max_rows or MAX_ROWS)), min_threads)
+        placed = enumerate(_regrouped(batches, max_rows or MAX_ROWS))
+        return itertools.chain.from_iterable(side_by_side(work, placed, min_threads))
 
 
 @contextlib.contextmanager
@@ -79,11 +88,14 @@ def _regrouped(batches: Iterable[Batch], max_rows: int) -> Iterator[tuple[list[B
     start = count = 0
     for batch in batches:
         length, step, first = _checked_length(batch), _step(batch[0], max_rows), 0
+        if step < length < 2 * step:  # two halves, so that no small rest is left
+            step = -(-length // 2)
         while first < length:
             rows = slice(first, min(length, first + max(1, step - count)))
             pending.append(tuple(_cut(part, rows) for part in batch))
             count, first = count + rows.stop - first, rows.stop
-            if count >= step:
+            # Half a chunk at the end of a batch goes alone, which saves copying it to fill it up.
+            if count >= step or (first == length and 2 * count >= step):
                 yield pending, start
                 pending, start, count = [], start + count, 0
     if pending:
@@ -91,18 +103,20 @@ def _regrouped(batches: Iterable[Batch], max_rows: int) -> Iterator[tuple[list[B
 
 
 def _checked_length(batch: Batch) -> int:
-    expected = sources.length(batch[0])
+    expected = parts.length(batch[0])
     for name, part in zip(("y", "sample_weight"), batch[1:], strict=True):
-        if part is not None and sources.length(part) != expected:
+        if part is not None and parts.length(part) != expected:
             raise ValueError(
-                f"`x` and `{name}` differ in length: {expected} and {sources.length(part)} rows."
+                f"`x` and `{name}` differ in length: {expected} and {parts.length(part)} rows."
             )
     return expected
 
 
 def _step(x: Any, max_rows: int) -> int:
     """How many entries of the first axis make a chunk."""
-    arrays = list(x.values()) if isinstance(x, dict) else [x]
+    arrays = parts.arrays_in(x)
+    if sparse.is_sparse(x):
+        return min(max_rows, rows_per_chunk(1 + x.size // max(1, x.shape[0])))
     cells = sum(array[:1].size for array in arrays) or 1
     width = len(arrays) if len(arrays) > 1 or arrays[0].ndim == 1 else arrays[0].shape[-1] or 1
     return max(1, min(max_rows, rows_per_chunk(width)) // max(1, cells // width))
@@ -110,7 +124,9 @@ def _step(x: Any, max_rows: int) -> int:
 
 def _cut(part: Any, rows: slice) -> Any:
     if isinstance(part, dict):
-        return {name: column[rows] for name, column in part.items()}
+        return {name: column.take(rows) for name, column in part.items()}
+    if isinstance(part, Column):
+        return part.take(rows)
     if not isinstance(part, np.memmap):
         return None if part is None else part[rows]
     copy, mapping = np.array(part[rows]), part.base

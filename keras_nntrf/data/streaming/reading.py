@@ -7,17 +7,18 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
+import scipy.sparse
 
 from keras_nntrf.backend.team import Team, current_strategy
-from keras_nntrf.data import columns, sources, targets, weights
+from keras_nntrf.data import batches, sources, weights
+from keras_nntrf.data.batches import Batch
 from keras_nntrf.data.features import Features, read_features
 from keras_nntrf.data.moments import Summary
-from keras_nntrf.data.sources import Batch
 from keras_nntrf.data.streaming.chunks import Reader
 from keras_nntrf.data.streaming.stream import Rows, Shard, Stream
 from keras_nntrf.data.streaming.survey import Survey
 from keras_nntrf.data.table import Table, read_table
-from keras_nntrf.data.targets import Classes, Numbers, Targets
+from keras_nntrf.data.targets import Classes, Labels, Numbers, Targets
 
 
 class _Source:
@@ -29,7 +30,7 @@ class _Source:
         x, y, sample_weight = self._given = given
         self.task, self.reader = task, Reader(labelled=task is not None or by_class)
         self._by_class = by_class
-        self.classes: np.ndarray | None = None  # if they were given, with any that are absent
+        self.given_targets: Targets | None = None  # which know their names and absent classes
         self.table_columns: tuple[str, ...] | None = None  # as in `Features.sources`
         self._dataset = sources.open_dataset(x, y, sample_weight, steps)
         self._first_pass: Iterable[Batch] = ()
@@ -39,13 +40,13 @@ class _Source:
             return
         if not isinstance(x, np.ndarray) or x.ndim < 2:  # an array is checked chunk by chunk
             self._given = (x := read_features(x)), y, sample_weight
-        self.fits = sources.num_bytes(x.values if isinstance(x, Features) else x) <= budget
+        self.fits = batches.num_bytes(x.values if isinstance(x, Features) else x) <= budget
 
     def whole(self) -> Batch:
         if self._dataset is None:
             return self._given
-        batches, self._first_pass = list(self._first_pass), ()
-        return sources.join(batches)
+        read, self._first_pass = list(self._first_pass), ()
+        return batches.join(read)
 
     def _as_batch(self) -> Batch:
         """Arrays that can be cut into chunks."""
@@ -54,23 +55,20 @@ class _Source:
             self.reader = dataclasses.replace(self.reader, names=x.names)
             self.table_columns, x = x.sources, x.values
         if isinstance(y, Targets):
-            self.classes = y.classes if isinstance(y, Classes) else None
-            self.task, y = self.task and y.task, y.as_given()
-        if y is not None and not isinstance(y, np.ndarray):
-            column = targets.label_column(y)
-            if column.categorical and self.task == "auto":
-                self.task = "classification"
-            y = column.values
-        if sample_weight is not None and not isinstance(sample_weight, np.ndarray):
-            sample_weight = columns.read_column("sample_weight", sample_weight).values
+            self.given_targets, self.task, y = y, self.task and y.task, y.as_given()
+        # A memmap must stay one, so that its pages are released.
+        y, sample_weight = (
+            part if isinstance(part, np.ndarray) else batches.read_part(part, name)
+            for name, part in (("y", y), ("sample_weight", sample_weight))
+        )
         return x, y, sample_weight
 
     def survey(self) -> Survey | None:
         """The first pass. None if there are no rows."""
         if self._dataset is None:
             self._first_pass = [self._as_batch()]
-        batches = iter(self._first_pass)
-        first = next(batches, None)
+        rest = iter(self._first_pass)
+        first = next(rest, None)
         if first is None:
             return None
 
@@ -80,7 +78,7 @@ class _Source:
         with sources.in_step(self._dataset):
             if isinstance(first[0], dict):
                 self.reader = dataclasses.replace(self.reader, names=read_features(first[0]).names)
-            parts = self.reader.map(survey_of, itertools.chain([first], batches))
+            parts = self.reader.map(survey_of, itertools.chain([first], rest))
             total = next(parts, None)
             return total and functools.reduce(Survey.plus, parts, total)
 
@@ -140,13 +138,17 @@ def _to_stream(
     classes = factors = present = task = None
     summaries, num_rows = list(survey.summaries.values()), int(survey.fingerprint[0])
     if survey.clues is not None:
-        task = survey.clues.choose_task(source.task or "auto", len(survey.classes), num_rows)
+        task = survey.clues.choose_task(source.task or "auto", list(survey.classes), num_rows)
     if task == "classification":
-        labels = sorted(survey.classes)
+        assert survey.clues is not None
+        were_columns = survey.clues.num_columns > 1
+        labels = list(survey.classes) if were_columns else sorted(survey.classes)
         classes, totals = np.array(labels), np.array([survey.classes[label] for label in labels])
         factors = np.ones(len(labels))
         if class_weight is not None:
-            factors = weights.class_factors(class_weight, classes, totals)
+            factors = weights.class_factors(
+                class_weight, Classes(classes[:0], classes, were_columns), totals
+            )
             summaries = [
                 survey.summaries[label].times(factor)
                 for label, total, factor in zip(labels, totals, factors, strict=True)
@@ -160,17 +162,24 @@ def _to_stream(
     summary = functools.reduce(Summary.plus, summaries)
 
     x = np.empty((0, survey.shape.num_features), np.float64 if survey.is_double else np.float32)
-    layout = Table(Features(x, survey.shape.names, source.table_columns), None, np.empty(0))
+    matrix = scipy.sparse.csr_array(x) if survey.shape.is_sparse else x
+    layout = Table(Features(matrix, survey.shape.names, source.table_columns), None, np.empty(0))
     if source.task is not None:
         examples: Targets
         if classes is not None and present is not None:
             examples = Classes(present, classes)
         else:
             assert summary.targets is not None
-            examples = Numbers(np.outer([0, 1], summary.targets.deviation))
+            values = np.outer([0, 1], summary.targets.deviation)
+            names = getattr(source.given_targets, "columns", survey.clues and survey.clues.names)
+            examples = (
+                Labels(values, tuple(names) if names else None)
+                if task == "multilabel"
+                else Numbers(values)
+            )
         examples.require_variation()
         layout = dataclasses.replace(layout, targets=examples.take(slice(0)))
     with_weight = None if classes is None else classes[present]
     stream = Stream(shard, team, layout, summary, classes, factors, with_weight)
-    known = source.classes if source.task else None
-    return stream if known is None else stream.with_classes(known)
+    given = source.given_targets if source.task else None
+    return stream.with_classes(given.classes) if isinstance(given, Classes) else stream

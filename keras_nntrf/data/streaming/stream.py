@@ -9,13 +9,15 @@ import numpy as np
 
 from keras_nntrf.backend.team import Team
 from keras_nntrf.backend.threads import Result
+from keras_nntrf.data.batches import Batch
 from keras_nntrf.data.hashing import fingerprint
-from keras_nntrf.data.moments import Summary
-from keras_nntrf.data.sources import Batch, in_step
+from keras_nntrf.data.moments import Moments, Summary
+from keras_nntrf.data.sources import in_step
 from keras_nntrf.data.streaming import chunks
 from keras_nntrf.data.streaming.chunks import Reader, hashes_of
-from keras_nntrf.data.table import Table
-from keras_nntrf.data.targets import Classes, Targets, Undecided
+from keras_nntrf.data.table import Caps, Table
+from keras_nntrf.data.targets import Classes, Targets
+from keras_nntrf.data.task import Undecided
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,12 +43,14 @@ class Stream:
     classes: np.ndarray | None  # every label that occurs
     class_factors: np.ndarray | None
     present: np.ndarray | None  # the classes that have weight
+    caps: Caps = dataclasses.field(default_factory=Caps)
 
     @property
     def chunk_rows(self) -> int:
         """The size of a chunk, such that each device gets about as many."""
         num_rows, devices = max(1, int(self.shard.fingerprint[0])), len(self.team.devices)
-        rounds = -(-num_rows // (devices * chunks.rows_per_chunk(self.layout.x.shape[1])))
+        width = 1 if self.layout.features.is_sparse else self.layout.x.shape[1]
+        rounds = -(-num_rows // (devices * chunks.rows_per_chunk(width)))
         return -(-num_rows // (devices * rounds))
 
     def map(self, function: Callable[[int, Table], Result]) -> Iterator[Result]:
@@ -85,7 +89,7 @@ class Stream:
             targets = found.among(wanted.classes) if isinstance(wanted, Classes) else None
         elif isinstance(labels, Undecided):
             targets = labels.as_numbers()
-        return Table(chunk.inputs, targets, weights).without_weightless_rows()
+        return Table(chunk.inputs, targets, weights).without_weightless_rows().with_caps(self.caps)
 
     def total(
         self, function: Callable[[Table], np.ndarray], combine: Any = np.add, width: int = 1
@@ -100,6 +104,20 @@ class Stream:
 
         parts = [np.array(part) for found in self.team.gather(on_this_worker) for part in found]
         return functools.reduce(combine, parts)
+
+    def with_caps(self, caps: Caps) -> "Stream":
+        """The capped rows, whose statistics take another pass."""
+        capped = dataclasses.replace(self, caps=caps)
+        summary, num_columns = self.summary, self.layout.x.shape[1]
+
+        def on_chunk(chunk: Table) -> np.ndarray:
+            parts = [chunk.x] if caps.targets is None else [chunk.x, chunk.y.values]
+            return np.hstack([Moments.of(part, chunk.weights) for part in parts])
+
+        total = capped.total(on_chunk, Moments.add_arrays)
+        targets = summary.targets if caps.targets is None else Moments(*total[:, num_columns:])
+        summary = summary._replace(columns=Moments(*total[:, :num_columns]), targets=targets)
+        return dataclasses.replace(capped, summary=summary)
 
     def with_classes(self, classes: np.ndarray) -> "Stream":
         return dataclasses.replace(self, layout=self.layout.with_classes(classes))

@@ -8,7 +8,7 @@ from keras_nntrf.data.hashing import fingerprint
 from keras_nntrf.data.moments import Summary
 from keras_nntrf.data.streaming.chunks import hashes_of
 from keras_nntrf.data.table import Table
-from keras_nntrf.data.targets import Clues, Undecided
+from keras_nntrf.data.task import Clues, Undecided
 
 MAX_CLASSES = 10_000
 
@@ -17,6 +17,7 @@ class Shape(NamedTuple):
     """What all chunks and all workers must have in common."""
 
     num_features: int
+    is_sparse: bool
     names: tuple[str, ...] | None
     label_columns: int
     text_labels: bool
@@ -33,7 +34,7 @@ class Survey(NamedTuple):
     @classmethod
     def of(cls, chunk: Table, task: str, by_class: bool) -> "Survey":
         x, labels, weights = chunk.x, chunk.targets, chunk.weights
-        shape = Shape(x.shape[1], chunk.features.names, 0, False)
+        shape = Shape(x.shape[1], chunk.features.is_sparse, chunk.features.names, 0, False)
         groups, classes, clues, numbers = {None: weights > 0}, {}, None, None
         if isinstance(labels, Undecided):
             clues = labels.clues
@@ -77,9 +78,11 @@ class Survey(NamedTuple):
 
     @classmethod
     def from_lists(cls, saved: list[Any]) -> "Survey":
-        (num_features, names, *labels), is_double, sums, clues, classes, summaries = saved
+        (num_features, is_sparse, names, *labels), is_double, sums, clues, classes, summaries = (
+            saved
+        )
         return cls(
-            Shape(num_features, names and tuple(names), *labels),
+            Shape(num_features, is_sparse, names and tuple(names), *labels),
             is_double,
             np.array(sums),
             clues and Clues(*clues),

@@ -1,0 +1,100 @@
+"""Sparse matrices: SciPy's, and the backends' sparse tensors."""
+
+import dataclasses
+import sys
+from typing import Any
+
+import keras
+import numpy as np
+import scipy.sparse
+
+
+def _is_tensorflows(value: Any) -> bool:
+    tf = sys.modules.get("tensorflow")
+    return tf is not None and isinstance(value, tf.SparseTensor)
+
+
+def _is_jaxs(value: Any) -> bool:
+    module = sys.modules.get("jax.experimental.sparse")
+    return module is not None and isinstance(value, module.BCOO)
+
+
+def is_sparse(value: Any) -> bool:
+    if isinstance(value, keras.KerasTensor):
+        return bool(value.sparse)
+    return bool(scipy.sparse.issparse(value)) or _is_tensorflows(value) or _is_jaxs(value)
+
+
+def to_csr(value: Any) -> scipy.sparse.csr_array:
+    """A float matrix with each entry stored once, in order. It may share the caller's memory."""
+    if _is_tensorflows(value) or _is_jaxs(value):
+        data = np.asarray(value.data if _is_jaxs(value) else value.values)
+        value = scipy.sparse.coo_array(
+            (data, tuple(np.asarray(value.indices).T)), tuple(value.shape)
+        )
+    if value.ndim != 2 or value.dtype.kind not in "biuf":
+        raise ValueError(
+            "A sparse `x` must be a matrix of real numbers. "
+            f"Received shape {value.shape} and type {value.dtype}."
+        )
+    matrix = scipy.sparse.csr_array(value)
+    if matrix.dtype not in (np.float32, np.float64):
+        matrix = matrix.astype(np.float64)
+    if not matrix.has_canonical_format:
+        matrix = matrix.copy()
+        matrix.sum_duplicates()
+    return matrix
+
+
+def with_data(matrix: scipy.sparse.csr_array, data: np.ndarray) -> scipy.sparse.csr_array:
+    return scipy.sparse.csr_array((data, matrix.indices, matrix.indptr), matrix.shape)
+
+
+def to_tensorflow(matrix: scipy.sparse.csr_array) -> Any:
+    entries = matrix.tocoo()
+    indices = np.column_stack([entries.row, entries.col]).astype(np.int64)
+    return sys.modules["tensorflow"].SparseTensor(indices, entries.data, matrix.shape)
+
+
+def as_matrix(tensor: Any) -> Any:
+    """A sparse tensor with two axes. One row, as an unbatched dataset gives it, gets its first."""
+    if len(tensor.shape) == 1 and _is_tensorflows(tensor):
+        return sys.modules["tensorflow"].sparse.expand_dims(tensor, 0)
+    if len(tensor.shape) != 2:
+        raise ValueError(f"A sparse input must be a matrix. Received shape {tuple(tensor.shape)}.")
+    return tensor
+
+
+def fill_gaps(ops: Any, matrix: Any, fill: Any) -> Any:
+    """The matrix with each NaN replaced by its column's `fill`."""
+    if scipy.sparse.issparse(matrix):
+        gaps = np.isnan(matrix.data)
+        if not gaps.any():
+            return matrix
+        return with_data(matrix, np.where(gaps, fill[matrix.indices], matrix.data))
+    data = ops.cast(matrix.data if _is_jaxs(matrix) else matrix.values, fill.dtype)
+    data = ops.where(ops.isnan(data), ops.take(fill, matrix.indices[:, 1]), data)
+    if _is_jaxs(matrix):
+        return type(matrix)((data, matrix.indices), shape=matrix.shape)
+    return matrix.with_values(data)
+
+
+@dataclasses.dataclass(frozen=True)
+class Standardized:
+    """Stands for `(matrix - center) * factor` in products, so that the matrix stays sparse."""
+
+    matrix: Any
+    center: Any
+    factor: Any
+    __array_ufunc__ = None  # so that NumPy leaves `array @ self` to `__rmatmul__`
+
+    def __matmul__(self, kernel: Any) -> Any:
+        scaled = kernel * self.factor[:, None]
+        if _is_tensorflows(self.matrix):
+            product = sys.modules["tensorflow"].sparse.sparse_dense_matmul(self.matrix, scaled)
+        else:
+            product = self.matrix @ scaled
+        return product - self.center[None] @ scaled
+
+    def __rmatmul__(self, rows: np.ndarray) -> np.ndarray:
+        return (rows @ self.matrix - np.outer(rows.sum(axis=1), self.center)) * self.factor
