@@ -4,11 +4,13 @@ import importlib as _importlib
 import typing as _typing
 
 from keras_nntrf import datasets
+from keras_nntrf.adapting import adapt_pipeline
 from keras_nntrf.layers.auto_associative import AutoAssociativeLayer
 from keras_nntrf.layers.genetic_selection import GeneticSelectionLayer
 from keras_nntrf.layers.knn import KNNLayer
 from keras_nntrf.layers.mlp import MLPLayer
 from keras_nntrf.layers.nntrf import NNTrfLayer
+from keras_nntrf.layers.nonlinear import NonlinearLayer
 from keras_nntrf.layers.pca import PCALayer
 from keras_nntrf.layers.pnn import PNNLayer
 from keras_nntrf.layers.rbf import RBFLayer
@@ -16,7 +18,7 @@ from keras_nntrf.layers.sensitivity_selection import SensitivitySelectionLayer
 from keras_nntrf.layers.table_encoder import TableEncoder
 from keras_nntrf.mlp.fitting import fit_with_restarts
 from keras_nntrf.mlp.model import build_mlp
-from keras_nntrf.pipeline import adapt_pipeline, to_inputs
+from keras_nntrf.pipeline import to_inputs
 from keras_nntrf.training.result import TrainingResult
 
 # Registered on import, so that a stock tuner's saved model loads without KerasTuner.
@@ -25,7 +27,7 @@ from keras_nntrf.tuning import trial_model as _trial_model  # noqa: F401
 if _typing.TYPE_CHECKING:
     from keras_nntrf import plots as plots
     from keras_nntrf.comparison import compare
-    from keras_nntrf.estimators import NNTrfTransformer
+    from keras_nntrf.estimators import NNTrfTransformer, NonlinearTransformer
     from keras_nntrf.tuning.hypermodel import NNTrfHyperModel
     from keras_nntrf.tuning.tuner import NNTrfTuner
 
@@ -40,6 +42,8 @@ __all__ = [
     "NNTrfLayer",
     "NNTrfTransformer",
     "NNTrfTuner",
+    "NonlinearLayer",
+    "NonlinearTransformer",
     "PCALayer",
     "PNNLayer",
     "RBFLayer",
@@ -60,6 +64,7 @@ _LAZY = {
     "NNTrfHyperModel": "tuning.hypermodel",
     "NNTrfTransformer": "estimators",
     "NNTrfTuner": "tuning.tuner",
+    "NonlinearTransformer": "estimators",
     "plots": "plots",
 }
 

@@ -73,7 +73,7 @@ def compare(
     predictors: Mapping[str, Any] | None = None,
     encoder: TableEncoder | None = None,
     cv: Any = 3,
-    scoring: str | None = None,
+    scoring: Any = None,
     task: str = "auto",
     seed: int | None = 0,
     verbose: int | str = "auto",
@@ -86,7 +86,8 @@ def compare(
     Args:
         x, y: As for `adapt`. A table may have text and categorical columns.
         reducers: A dict from name to a layer of this package, a scikit-learn transformer, or None
-            for no reduction. By default no reduction and this package's five reducers.
+            for no reduction. By default no reduction and each of this package's reducers but
+            `NonlinearLayer`.
         predictors: A dict from name to a predicting layer or a scikit-learn estimator. By default
             KNN, MLP, RBF and PNN.
         encoder, cv, scoring, task: As in `NNTrfHyperModel`.
@@ -116,7 +117,8 @@ def compare(
         keep_columns=encoder is not None,
     )
     samples.y.require_variation()
-    scoring, _ = scores.scorer(scores.checked_name(scoring), samples.y.task)
+    scoring = scores.Scoring.for_task(scores.checked(scoring), samples.y.task)
+    scoring.try_out(samples.y, samples.weights)
     encoder = folds.vetted_encoder(encoder, samples)
     splits = folds.split(cv, samples, None, seed)
 
@@ -133,7 +135,7 @@ def compare(
     if len(errors := results["error"].dropna()):
         message = f"{len(errors)} of {total} fits failed; see the `error` column. {errors.iloc[0]}"
         warnings.warn(message, stacklevel=2)
-    results.attrs["scoring"] = scoring
+    results.attrs["scoring"] = scoring.name
     return results
 
 
@@ -190,7 +192,7 @@ def _under_predictors(
     predictors: Mapping[str, Any],
     train: Table,
     test: Table,
-    scoring: str,
+    scoring: scores.Scoring,
     seed: int,
 ) -> Iterator[dict[str, Any]]:
     start, failure = time.perf_counter(), None
@@ -203,15 +205,13 @@ def _under_predictors(
     except Exception as error:
         failure = f"{type(error).__name__}: {error}"
     reducing = time.perf_counter() - start
-    _, scorer = scores.scorer(scoring, train.y.task)
     for name, predictor in predictors.items():
         start = time.perf_counter()
         row: dict[str, Any] = {"predictor": name, "reducer_seconds": reducing, "error": failure}
         if failure is None:
             row["num_outputs"] = train.x.shape[1]
             try:
-                predicted = _predict(_fit(predictor, train, seed), test, ranked="auc" in scoring)
-                row["score"] = scorer(test.y.values, predicted, test.weights)
+                row["score"] = _score(_fit(predictor, train, seed), test, scoring)
             except Exception as error:
                 row["error"] = f"{type(error).__name__}: {error}"
         yield {**row, "seconds": reducing + time.perf_counter() - start}
@@ -242,14 +242,24 @@ def _outputs(fitted: Any, side: Table) -> Features:
     return read_features(np.asarray(outputs))
 
 
+def _score(fitted: Any, test: Table, scoring: scores.Scoring) -> float:
+    if isinstance(fitted, FrozenLayer):
+        predicted = fitted.transform_table(test.inputs).values
+        return scoring.of_predictions(test.y, predicted, test.weights)
+    decisions = predicted = _predict(fitted, test, ranked=False)
+    can_rank = hasattr(fitted, "predict_proba") or hasattr(fitted, "decision_function")
+    if scores.may_rank(scoring.given) and can_rank:
+        predicted = _predict(fitted, test, ranked=True)
+    return scoring.of_predictions(test.y, predicted, test.weights, decisions)
+
+
 def _predict(fitted: Any, test: Table, ranked: bool) -> np.ndarray:
     """A column per class or target. `ranked` asks for scores that order the rows."""
-    if isinstance(fitted, FrozenLayer):
-        return fitted.transform_table(test.inputs).values
     x, targets = test.x.copy(), test.y
+    ranking = getattr(fitted, "predict_proba", None) or getattr(fitted, "decision_function", fitted)
     if isinstance(targets, Labels) and ranked:
-        scores = fitted.predict_proba(x)  # for some estimators, a list with a matrix per label
-        return np.array(scores)[:, :, -1].T if isinstance(scores, list) else scores
+        found = ranking(x)  # for some estimators, a list with a matrix per label
+        return np.array(found)[:, :, -1].T if isinstance(found, list) else found
     if not isinstance(targets, Classes):
         return np.reshape(fitted.predict(x), targets.values.shape)
     classes = targets.classes
@@ -257,9 +267,7 @@ def _predict(fitted: Any, test: Table, ranked: bool) -> np.ndarray:
         raise ValueError(f"`y` holds classes, but {fitted!r} is not a classifier.")
     if not ranked:
         return Classes(pd.Index(classes).get_indexer(fitted.predict(x)), classes).matrix()
-    known = (
-        fitted.predict_proba(x) if hasattr(fitted, "predict_proba") else fitted.decision_function(x)
-    )
+    known = ranking(x)
     result = np.zeros((len(test), len(classes)))
     result[:, pd.Index(classes).get_indexer(fitted.classes_)] = (
         known if known.ndim == 2 else known[:, None] * [-1, 1]

@@ -1,7 +1,7 @@
-"""`NNTrfLayer` as a scikit-learn transformer."""
+"""The two supervised reducers as scikit-learn transformers."""
 
 import numbers
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
@@ -11,6 +11,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 from keras_nntrf.data import columns
 from keras_nntrf.data.features import Features, read_features
 from keras_nntrf.layers.nntrf import NNTrfLayer
+from keras_nntrf.layers.nonlinear import NonlinearLayer
 
 _ARRAY_RULES: dict[str, Any] = {
     "accept_sparse": "csr",
@@ -19,7 +20,54 @@ _ARRAY_RULES: dict[str, Any] = {
 }
 
 
-class NNTrfTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+class _LayerTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+    """Its settings are those of its layer, with `random_state` for `seed`."""
+
+    _layer_class: ClassVar[Any]
+
+    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
+        """Adapt a new layer. If this fails, the transformer stays as it was."""
+        settings = self.get_params(deep=False)
+        seed = settings.pop("random_state")
+        if not isinstance(seed, numbers.Integral):
+            seed = check_random_state(seed).randint(2**31 - 1)
+        layer = self._layer_class(**settings, seed=int(seed))
+        before = dict(vars(self))
+        try:
+            columns.warn_of_other_order(X, y=y, sample_weight=sample_weight)
+            if columns.named_parts(X) is not None:
+                read_features(X)  # names the text and date columns, which scikit-learn would not
+            values = validate_data(self, X, None if y is None else "no_validation", **_ARRAY_RULES)
+            names = getattr(self, "feature_names_in_", None)
+            features = Features(
+                read_features(values).values, None if names is None else tuple(names)
+            )
+            layer.adapt(features, y, sample_weight=sample_weight, verbose=0)
+        except BaseException:
+            self.__dict__ = before
+            raise
+        self.layer_ = layer
+        self._n_features_out = layer.schema.num_outputs
+        return self
+
+    def transform(self, X: Any) -> np.ndarray:
+        """The layer's outputs."""
+        check_is_fitted(self)
+        x = validate_data(self, X, reset=False, **_ARRAY_RULES)
+        # In float64, so that a row's result does not depend on the rows around it.
+        return self.layer_.transform_array(read_features(x).values, "float64").astype(x.dtype)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        tags.input_tags.sparse = self._layer_class is NNTrfLayer
+        tags.target_tags.required = True
+        tags.target_tags.multi_output = True
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+
+class NNTrfTransformer(_LayerTransformer):
     """Supervised dimensionality reduction for scikit-learn's pipelines and searches.
 
     The settings are those of `NNTrfLayer`, with `random_state` for `seed`.
@@ -34,6 +82,8 @@ class NNTrfTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEs
     >>> nntrf.NNTrfTransformer(3, random_state=0).fit_transform(x, y).shape
     (500, 3)
     """
+
+    _layer_class = NNTrfLayer
 
     def __init__(
         self,
@@ -60,43 +110,30 @@ class NNTrfTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEs
         self.task = task
         self.random_state = random_state
 
-    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """Adapt a new layer. If this fails, the transformer stays as it was."""
-        settings = self.get_params(deep=False)
-        seed = settings.pop("random_state")
-        if not isinstance(seed, numbers.Integral):
-            seed = check_random_state(seed).randint(2**31 - 1)
-        layer = NNTrfLayer(**settings, seed=int(seed))
-        before = dict(vars(self))
-        try:
-            columns.warn_of_other_order(X, y=y, sample_weight=sample_weight)
-            if columns.named_parts(X) is not None:
-                read_features(X)  # names the text and date columns, which scikit-learn would not
-            values = validate_data(self, X, None if y is None else "no_validation", **_ARRAY_RULES)
-            names = getattr(self, "feature_names_in_", None)
-            features = Features(
-                read_features(values).values, None if names is None else tuple(names)
-            )
-            layer.adapt(features, y, sample_weight=sample_weight, verbose=0)
-        except BaseException:
-            self.__dict__ = before
-            raise
-        self.layer_ = layer
-        self._n_features_out = layer.kernel.shape[1]
-        return self
 
-    def transform(self, X: Any) -> np.ndarray:
-        """The layer's outputs."""
-        check_is_fitted(self)
-        x = validate_data(self, X, reset=False, **_ARRAY_RULES)
-        # In float64, so that a row's result does not depend on the rows around it.
-        return self.layer_.transform_array(read_features(x).values, "float64").astype(x.dtype)
+class NonlinearTransformer(_LayerTransformer):
+    """`NonlinearLayer` for scikit-learn's pipelines, with `random_state` for `seed`.
 
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = True
-        tags.input_tags.sparse = True
-        tags.target_tags.required = True
-        tags.target_tags.multi_output = True
-        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
-        return tags
+    Attributes:
+        layer_: The adapted `NonlinearLayer`, ready for a Keras model.
+
+    Example:
+
+    >>> import keras_nntrf as nntrf
+    >>> x, y = nntrf.datasets.make_doughnut(500, num_noise=2, seed=0)
+    >>> nntrf.NonlinearTransformer(2, random_state=0).fit_transform(x, y).shape
+    (500, 2)
+    """
+
+    _layer_class = NonlinearLayer
+
+    def __init__(
+        self,
+        size: int | None = None,
+        *,
+        task: str = "auto",
+        random_state: int | np.random.RandomState | None = None,
+    ) -> None:
+        self.size = size
+        self.task = task
+        self.random_state = random_state

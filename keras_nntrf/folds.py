@@ -7,9 +7,12 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+import pandas as pd
+import sklearn
 import sklearn.model_selection as selection
+from sklearn.utils import check_random_state
 
-from keras_nntrf import settings
+from keras_nntrf import editions, settings
 from keras_nntrf.data import columns
 from keras_nntrf.data.features import Features
 from keras_nntrf.data.table import Table
@@ -17,6 +20,8 @@ from keras_nntrf.data.targets import Classes, Targets
 from keras_nntrf.layers.table_encoder import TableEncoder
 
 Split = tuple[np.ndarray, np.ndarray]
+
+_SHUFFLING_IS_FAULTY = sklearn.__version__.startswith(("1.6.", "1.7."))
 
 
 def checked_cv(cv: Any) -> Any:
@@ -39,29 +44,55 @@ def checked_encoder(encoder: Any) -> TableEncoder | None:
     return encoder
 
 
+def read_groups(groups: Any, num_rows: int) -> np.ndarray:
+    values = columns.read_column("groups", groups).values
+    if values.shape != (num_rows,):
+        raise ValueError(
+            f"`groups` needs one value for each of the {num_rows} rows. "
+            f"Received shape {values.shape}."
+        )
+    return values
+
+
 def split(cv: Any, samples: Table, groups: Any, seed: int) -> list[Split]:
     """Training and validation indices, without the rows of zero weight."""
     targets = samples.y
     if groups is not None:
         if isinstance(cv, list):
             raise ValueError("`groups` does not apply to a list of folds, which is used as it is.")
-        column = columns.read_column("groups", groups)
-        if column.values.shape != (len(samples),):
-            raise ValueError(
-                f"`groups` needs one value for each of the {len(samples)} rows. "
-                f"Received shape {column.values.shape}."
-            )
-        groups = column.values
+        groups = read_groups(groups, len(samples))
     if isinstance(cv, int):
         cv = _default_splitter(cv, targets, groups is not None, seed)
     if not isinstance(cv, list):
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The least populated class")
-            cv = list(cv.split(np.empty((len(samples), 0)), targets.values, groups))
+            warnings.filterwarnings("ignore", "The groups parameter is ignored")  # an error below
+            splitter, numbered = _stratifying(cv, groups)
+            cv = list(splitter.split(np.empty((len(samples), 0)), targets.values, numbered))
     splits = [(_indices(train, samples), _indices(test, samples)) for train, test in cv]
     if any(np.isin(test, train).any() for train, test in splits):
         raise ValueError("`cv` has a fold that trains on rows it is validated on.")
+    if groups is not None and any(_share_a_group(groups, *sides) for sides in splits):
+        raise ValueError(
+            "`cv` ignores `groups`: it puts a group on both sides of a fold. Pass a number of "
+            "folds, or a splitter such as `GroupKFold` or `StratifiedGroupKFold`."
+        )
     return splits
+
+
+def _share_a_group(groups: np.ndarray, train: np.ndarray, test: np.ndarray) -> bool:
+    return bool(pd.Index(groups[test]).isin(groups[train]).any())
+
+
+def _stratifying(splitter: Any, groups: Any) -> tuple[Any, Any]:
+    """Before scikit-learn 1.8, a shuffling `StratifiedGroupKFold` does not stratify. One that does
+    not shuffle, on groups that are numbered at random, does what was meant."""
+    is_affected = type(splitter) is selection.StratifiedGroupKFold and splitter.shuffle
+    if not (is_affected and _SHUFFLING_IS_FAULTY) or groups is None or editions.is_first():
+        return splitter, groups
+    codes, distinct = pd.factorize(groups)
+    numbers = check_random_state(splitter.random_state).permutation(len(distinct))
+    return selection.StratifiedGroupKFold(splitter.n_splits), numbers[codes]
 
 
 def _default_splitter(folds: int, targets: Targets, grouped: bool, seed: int) -> Any:

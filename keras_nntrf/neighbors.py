@@ -2,17 +2,24 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import keras
 import numpy as np
+import pandas as pd
 import scipy.spatial
 
 from keras_nntrf import backend
 from keras_nntrf.backend import Ops, Tensor
+from keras_nntrf.data.pieces import row_chunks
 from keras_nntrf.data.targets import Classes, Targets
 
 CHUNK_CELLS = 2**21
+_MAX_CHUNK = 1024
 _ROWS_IN_CACHE = 5000
+_MAX_TREE_WIDTH = 20  # in more columns, a tree visits most rows anyway
+
+Search = Callable[[np.ndarray, int], tuple[np.ndarray, np.ndarray]]
 
 
 def over_distances(
@@ -21,70 +28,137 @@ def over_distances(
     """`reduce` of the squared distances from queries to rows, a few queries at a time."""
     num_rows, width = rows.shape
     dtype = keras.backend.standardize_dtype(rows.dtype)
-    if backend.widest_float() == "float64":
+    if backend.widest_float() == "float64" and not backend.is_symbolic(queries):
         # The fast expansion cancels digits, which only float64 can spare.
         columns = ops.transpose(ops.cast(rows, "float64"))
         norms = ops.sum(columns * columns, axis=0)
-        chunk = max(1, CHUNK_CELLS // num_rows)
 
-        def on_chunk(part: Tensor) -> Tensor:
+        def by_products(part: Tensor) -> Tensor:
             part = ops.cast(part, "float64")
             lengths = ops.sum(part * part, axis=1, keepdims=True)
             return reduce(ops.cast(ops.matmul(-2 * part, columns) + norms + lengths, dtype))
-    else:
-        columns = ops.transpose(rows)
-        chunk = max(1, CHUNK_CELLS // (num_rows * width))
 
-        def on_chunk(part: Tensor) -> Tensor:
-            return reduce(ops.sum((part[:, :, None] - columns) ** 2, axis=1))
+        return _in_chunks(ops, by_products, queries, CHUNK_CELLS // num_rows)
 
-    count = queries.shape[0]
-    if count is not None and count <= chunk:
-        return on_chunk(queries)
-    if count is None:
-        count = ops.shape(queries)[0]
-        size = ops.maximum(ops.minimum(count, chunk), 1)
-        padding = ops.maximum((count + size - 1) // size, 1) * size - count
-    else:
-        size, padding = chunk, -count % chunk
-    padded = ops.concatenate([queries, ops.zeros((padding, width), dtype)], 0)
-    results = ops.map(on_chunk, ops.reshape(padded, (-1, size, width)))
+    # A graph may be exported to LiteRT, which has no float64.
+    columns = ops.transpose(rows)
+
+    def by_differences(part: Tensor) -> Tensor:
+        return reduce(ops.sum(ops.square(ops.expand_dims(part, -1) - columns), axis=1))
+
+    return _in_chunks(ops, by_differences, queries, CHUNK_CELLS // (num_rows * width))
+
+
+def _in_chunks(ops: Ops, function: Callable[[Tensor], Tensor], x: Tensor, chunk: int) -> Tensor:
+    """A function of rows, in a loop that bounds its memory and that every export can hold."""
+    count, chunk = x.shape[0], int(np.clip(chunk, 1, _MAX_CHUNK))
+    if isinstance(count, int) and count <= chunk:
+        return function(x)
+    if count is not None and not isinstance(count, int):  # JAX's symbol, which has no order
+        return ops.map(lambda row: function(row[None])[0], x)
+    count = ops.shape(x)[0]
+    size = ops.minimum(count, chunk)
+
+    def from_row(start: Tensor) -> Tensor:
+        part = function(ops.take(x, ops.minimum(start + ops.arange(size), count - 1), axis=0))
+        # LiteRT needs all steps of a loop to give one known shape.
+        return ops.reshape(ops.pad(part, [[0, chunk - size], [0, 0]]), (chunk, part.shape[-1]))
+
+    results = ops.map(from_row, ops.arange(0, ops.maximum(count, 1), chunk))
     return ops.reshape(results, (-1, results.shape[-1]))[:count]
 
 
+def _rounding(dtype: Any) -> float:
+    """The share by which two distances can differ and still count as equal."""
+    return 8 * float(np.finfo(keras.backend.standardize_dtype(dtype)).eps)
+
+
+def nearest_by_distances(ops: Ops, distances: Tensor, k: int) -> Tensor:
+    """As `nearest`, inside a model."""
+    kth = -ops.top_k(-distances, k)[0][:, k - 1 :]
+    is_tied = ops.abs(distances - kth) <= _rounding(distances.dtype) * kth
+    return ops.top_k(-ops.where(is_tied, kth, distances), k)[1]
+
+
 def nearest(rows: np.ndarray, queries: np.ndarray, k: int) -> np.ndarray:
-    """The indices of each query's `k` nearest rows. Of equal rows, earlier ones come first."""
-    # A tree cannot split equal rows, and saturated sigmoids make many: it gets one of each.
+    """The indices of each query's `k` nearest rows.
+
+    Of rows whose distances are equal but for rounding, earlier ones come first.
+    """
+    # No row after the k-th copy can be chosen. A tree cannot split copies, and there can be many.
+    usable = np.flatnonzero(_copy_numbers(rows) < k)
+    search = _searcher(rows[usable].astype(np.float64))
+    result, pending = np.empty((len(queries), k), int), np.arange(len(queries))
+    count = k + 1
+    while len(pending):
+        count, unsure = min(count, len(usable)), []
+        for part in (pending[chunk] for chunk in row_chunks(len(pending), count, CHUNK_CELLS)):
+            squares, found = search(queries[part].astype(np.float64), count)
+            is_further = np.diff(squares) > _rounding(rows.dtype) * squares[:, 1:]
+            tied = ~is_further.all(axis=1)
+            ranks = np.pad(is_further[tied], [(0, 0), (1, 0)]).cumsum(axis=1)
+            found[tied] = np.take_along_axis(found[tied], np.lexsort((found[tied], ranks)), 1)
+            result[part] = usable[found[:, :k]]
+            unsure.append(part[~is_further[:, k - 1 :].any(axis=1)])
+        # Where the last row found ties with the k-th, an earlier one may tie too.
+        pending = np.concatenate(unsure) if count < len(usable) else pending[:0]
+        count *= 3
+    return result
+
+
+def nearest_others(rows: np.ndarray, chosen: np.ndarray, k: int) -> np.ndarray:
+    """As `nearest`, for the rows at the indices `chosen`, each of which leaves itself out."""
+    found = nearest(rows, rows[chosen], k + 1)
+    self_last = np.argsort(found == chosen[:, None], axis=1, kind="stable")
+    return np.take_along_axis(found, self_last[:, :k], axis=1)
+
+
+def _copy_numbers(rows: np.ndarray) -> np.ndarray:
+    """For each row, how many equal ones come before it."""
+    if len(np.unique(rows[:, 0])) == len(rows):
+        return np.zeros(len(rows), int)
     as_bytes = np.ascontiguousarray(rows + 0.0).view(f"V{rows.shape[1] * rows.itemsize}")[:, 0]
-    _, groups, counts = np.unique(as_bytes, return_inverse=True, return_counts=True)
-    order, starts = np.argsort(groups, kind="stable"), counts.cumsum() - counts
-    distinct = rows[order[starts]].astype(np.float64)
+    groups = np.unique(as_bytes, return_inverse=True)[1]
+    return pd.Series(groups).groupby(groups).cumcount().to_numpy()
+
+
+def _searcher(rows: np.ndarray) -> Search:
+    """A function that gives queries' smallest squared distances in order, and those rows."""
+    if rows.shape[1] > _MAX_TREE_WIDTH:
+        return functools.partial(_by_products, rows)
     # Learned outputs are correlated. Along their principal axes the tree's boxes are tight.
-    centered = distinct - distinct.mean(axis=0)
+    centered = rows - rows.mean(axis=0)
     axes = np.linalg.eigh(centered.T @ centered)[1][:, ::-1]
-    found = _query(distinct @ axes, queries @ axes, min(k, len(distinct)))
-    if len(distinct) == len(rows):
-        return order[found]
-    copies = counts[found]
-    ends = copies.cumsum(axis=1)
-    places = np.empty((len(queries), k), int)
-    each = np.arange(len(queries))
-    for rank in range(k):
-        group = (ends <= rank).sum(axis=1)
-        places[:, rank] = starts[found[each, group]] + rank - (ends - copies)[each, group]
-    return order[places]
-
-
-def _query(rows: np.ndarray, queries: np.ndarray, k: int) -> np.ndarray:
     build = functools.partial(scipy.spatial.KDTree, balanced_tree=False)
-    if len(rows) < _ROWS_IN_CACHE:
-        return np.reshape(build(rows, leafsize=32).query(queries, k)[1], (-1, k))
-    # With nearby points next to each other in memory, the search takes under half the time.
-    row_order, query_order = (build(part, leafsize=256).indices for part in (rows, queries))
-    found = np.empty((len(queries), k), int)
-    tree = build(rows[row_order], leafsize=16)
-    found[query_order] = tree.query(queries[query_order], k)[1].reshape(-1, k)
-    return row_order[found]
+
+    def by_place(points: np.ndarray) -> np.ndarray:
+        """With nearby points next to each other in memory, the search takes under half the time."""
+        is_large = len(rows) >= _ROWS_IN_CACHE
+        return build(points, leafsize=256).indices if is_large else np.arange(len(points))
+
+    order = by_place(rows @ axes)
+    tree = build(rows[order] @ axes, leafsize=24)
+
+    def search(queries: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+        places = by_place(queries := queries @ axes)
+        distances, found = (part.reshape(-1, count) for part in tree.query(queries[places], count))
+        back = np.argsort(places)
+        return distances[back] ** 2, order[found[back]]
+
+    return search
+
+
+def _by_products(
+    rows: np.ndarray, queries: np.ndarray, count: int
+) -> tuple[np.ndarray, np.ndarray]:
+    columns, norms, results = -2 * rows.T, (rows**2).sum(axis=1), []
+    for part in (queries[chunk] for chunk in row_chunks(len(queries), len(rows), CHUNK_CELLS)):
+        squares = part @ columns + norms + (part**2).sum(axis=1, keepdims=True)
+        found = np.argpartition(squares, count - 1, axis=1)[:, :count]
+        found = np.take_along_axis(found, np.argsort(np.take_along_axis(squares, found, 1)), 1)
+        results.append((np.take_along_axis(squares, found, 1), found))
+    squares, found = map(np.concatenate, zip(*results, strict=True))
+    return squares, found
 
 
 def votes(

@@ -1,77 +1,105 @@
-"""Several layers adapted in turn, as one Keras model."""
+"""Several adapted layers as one Keras model."""
 
-import contextlib
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import keras
 
-from keras_nntrf import backend, settings
-from keras_nntrf.backend import exporting, sparse
-from keras_nntrf.backend.team import scope_of
+from keras_nntrf import backend
+from keras_nntrf.backend import sparse, text
 from keras_nntrf.by_name import ByName
 from keras_nntrf.data import columns
 from keras_nntrf.data.features import read_features, require_dense
-from keras_nntrf.data.sources import read_source
+from keras_nntrf.exports.description import describe
+from keras_nntrf.files import replacing
+from keras_nntrf.layers import stock
 from keras_nntrf.layers.base import FrozenLayer
 from keras_nntrf.layers.table_encoder import TableEncoder
-from keras_nntrf.layers.trained import TrainedLayer
 from keras_nntrf.mlp.model_layers import Standardize
-from keras_nntrf.observers.backup import Backup, backing_up
 
-_TRAINING_ONLY = ("callbacks", "memory_budget")
+_MANY_INPUTS = 100  # Keras spends milliseconds on each, at the first `predict`
 
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
 class Pipeline(ByName, keras.Model):
-    """A functional model of frozen layers, which also takes frames by their columns' names."""
+    """A functional model of adapted layers, which also takes frames by their columns' names."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         # Keras reads this signature to decide that a subclass can be saved as a functional model.
-        if isinstance(kwargs.get("inputs"), list):  # Keras 3.10 loads the only input as a list
-            (kwargs["inputs"],) = kwargs["inputs"]
+        if isinstance(inputs := kwargs.get("inputs"), list) and len(inputs) == 1:
+            kwargs["inputs"] = inputs[0]  # Keras 3.10 loads the only input as a list
         super().__init__(*args, **kwargs)
 
     @backend.without_autograph
     def __call__(self, inputs: Any, *labels: Any, **kwargs: Any) -> Any:
-        if backend.is_tensor(inputs) and not backend.is_foreign_graph_tensor(inputs):
-            # As a matrix it may lack the batch axis, which the layers allow and Keras does not.
-            direct = len(inputs.shape) != 2
-        else:
-            direct = not any(isinstance(x, keras.KerasTensor) for x in _leaves(inputs))
-        if direct:
-            outputs = inputs["features"] if _is_wrapped(inputs, self) else inputs
-            for layer in steps_of(self):
-                outputs = layer(outputs)
-        else:
+        steps = _all_steps(self)
+        if not isinstance(steps[0], FrozenLayer):
+            outputs = super().__call__(self.in_order(inputs), **kwargs)
+        elif _suits_keras(inputs):
             outputs = super().__call__(inputs, **kwargs)
+        else:
+            outputs = inputs["features"] if _is_wrapped(inputs, self) else inputs
+            for layer in steps:
+                outputs = layer(outputs)
         return (outputs, *labels) if labels else outputs
 
     def in_order(self, x: Any) -> Any:
         if isinstance(x, keras.utils.PyDataset):
             return _InOrder(x, self)
+        if not isinstance(_all_steps(self)[0], FrozenLayer):
+            return stock.as_model_input(x, self.input)
         named = columns.named_parts(x) is not None and not _is_wrapped(x, self)
         return to_inputs(x, self) if named or sparse.is_sparse(x) else x
 
+    def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        first, *rest = _all_steps(self)
+        is_wide = isinstance(first, TableEncoder) and len(self.inputs) > _MANY_INPUTS
+        if is_wide and rest and columns.named_parts(x) is not None:
+            if not hasattr(self, "_predict_encoded"):  # a method, so that Keras does not save it
+                matrix = keras.Input((first.schema.num_outputs,), dtype=first.dtype)
+                self._predict_encoded = assemble(rest, matrix).predict
+            encoded = first.transform_table(x).values.astype(first.dtype)
+            return self._predict_encoded(encoded, *args, **kwargs)
+        return super().predict(x, *args, **kwargs)
+
+    def save(self, filepath: Any, *args: Any, **kwargs: Any) -> Any:
+        if str(filepath).endswith((".h5", ".hdf5")):
+            raise ValueError("Keras cannot load a pipeline from `.h5`. Save it as `.keras`.")
+        return super().save(filepath, *args, **kwargs)
+
     def export(
-        self, filepath: Any, format: str = "tf_saved_model", *args: Any, **kwargs: Any
-    ) -> Any:
-        # These exports would succeed, and write a file that does not run.
-        if format != "tf_saved_model" and _takes_text(steps_of(self)[0]):
-            raise ValueError(
-                f"Format {format!r} cannot hold the `TableEncoder`'s text columns. Export a "
-                "SavedModel, or a model of the layers after the encoder."
-            )
-        takes_sparse = format == "tf_saved_model" and self.inputs[0].sparse
-        if (
-            takes_sparse
-            and backend.on_tensorflow()
-            and not args
-            and not kwargs.get("input_signature")
-        ):
-            return exporting.export_for_sparse_rows(self, filepath, kwargs.get("verbose"))
-        return super().export(filepath, format, *args, **kwargs)
+        self,
+        filepath: Any,
+        format: str = "tf_saved_model",
+        verbose: bool | None = None,
+        input_signature: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        """As Keras's `export`, with the labels and names. What would not run is refused."""
+        # Imported here, since a model on JAX needs TensorFlow for nothing else.
+        from keras_nntrf.exports import graphs, litert, saved_model
+
+        steps, path, verbose = _all_steps(self), Path(filepath), verbose is not False
+        if format == "tf_saved_model":
+            description = describe(self, steps)
+            saved_model.write(self, description, filepath, input_signature, verbose, **kwargs)
+            return
+        if format not in ("onnx", "litert"):
+            graphs.require_no_text(self, f"Format {format!r}")
+            super().export(filepath, format, verbose, input_signature, **kwargs)
+            return
+        with replacing(path) as partial:
+            if format == "litert":
+                litert.write(self, partial, input_signature, **kwargs)
+            else:
+                from keras_nntrf.exports import onnx_file
+
+                description = describe(self, steps)
+                onnx_file.write(self, steps, description, partial, input_signature, **kwargs)
+        if verbose:
+            print(f"Saved artifact at {str(path)!r}.")
 
 
 class _InOrder(keras.utils.PyDataset):
@@ -92,23 +120,27 @@ class _InOrder(keras.utils.PyDataset):
         return self._model.in_order(x), *labels
 
 
-def _leaves(inputs: Any) -> list[Any]:
-    if columns.named_parts(inputs) is not None and isinstance(inputs, dict):
-        return list(inputs.values())
-    return list(inputs) if isinstance(inputs, list | tuple) else [inputs]
+def _suits_keras(inputs: Any) -> bool:
+    """Whether Keras's own call takes these inputs. The layers also take frames and single rows."""
+    if backend.is_tensor(inputs) and not backend.is_foreign_graph_tensor(inputs):
+        return len(inputs.shape) == 2
+    if isinstance(inputs, dict) and not sparse.is_sparse(inputs):
+        inputs = list(inputs.values())
+    return isinstance(inputs, list | tuple) and any(
+        isinstance(x, keras.KerasTensor) for x in inputs
+    )
 
 
 def _is_wrapped(x: Any, model: keras.Model) -> bool:
     """Whether `x` is a matrix under its input's name, as Keras allows."""
     first = steps_of(model)[0]
-    if (
-        not isinstance(x, dict)
-        or sparse.is_sparse(x)
-        or list(x) != ["features"]
-        or isinstance(first, TableEncoder)
-    ):
-        return False
-    return first.schema.names != ("features",)
+    has_one_key = isinstance(x, dict) and not sparse.is_sparse(x) and list(x) == ["features"]
+    is_a_column = isinstance(first, TableEncoder) or first.schema.names == ("features",)
+    return has_one_key and not is_a_column
+
+
+def _all_steps(model: Pipeline) -> list[keras.Layer]:
+    return [layer for layer in model.layers if not isinstance(layer, keras.layers.InputLayer)]
 
 
 def steps_of(model: Any) -> list[FrozenLayer]:
@@ -118,116 +150,21 @@ def steps_of(model: Any) -> list[FrozenLayer]:
     return [step for layer in getattr(model, "layers", ()) for step in steps_of(layer)]
 
 
-def _takes_text(first: FrozenLayer) -> bool:
-    return isinstance(first, TableEncoder) and first.takes_text()
+def require_servable(encoder: TableEncoder) -> None:
+    if encoder.takes_text() and not backend.on_tensorflow():
+        raise ValueError(text.NEEDS_TENSORFLOW)
 
 
-def require_servable(first: FrozenLayer) -> None:
-    if _takes_text(first) and not backend.on_tensorflow():
-        raise ValueError(
-            "Text can enter a model on the TensorFlow backend only. On this one, apply the "
-            "`TableEncoder` first, directly or with `dataset.map`, and go on from its outputs."
-        )
-
-
-def assemble(layers: Sequence[FrozenLayer]) -> keras.Model:
-    """Adapted layers as one model."""
-    outputs = inputs = layers[0].model_inputs()
+def assemble(layers: Sequence[keras.Layer], inputs: Any = None) -> keras.Model:
+    """Adapted layers as one model. `inputs` are needed if the first is not of this package."""
+    outputs = inputs = layers[0].model_inputs() if inputs is None else inputs
     for layer in layers:
-        outputs = layer(outputs)
+        is_space = isinstance(layer, keras.utils.FeatureSpace)
+        outputs = layer.get_encoded_features() if is_space else layer(outputs)
     model = Pipeline(inputs=inputs, outputs=outputs, dtype=layers[0].dtype)
-    # ONNX export refuses a model that was never called.
+    # Keras's ONNX export refuses a model that was never called.
     keras.Model.__call__(model, inputs)
     return model
-
-
-def adapt_pipeline(
-    layers: Sequence[FrozenLayer], x: Any, y: Any = None, **adapt_kwargs: Any
-) -> keras.Model:
-    """Adapt each layer on the output of the one before, and join them in a model.
-
-    The layers are adapted in place, so an earlier model that holds one of them changes too. If any
-    of them fails, all stay as they were. A `task` that one of them names applies to all.
-
-    Args:
-        layers: Layers of this package. A `TableEncoder` can only come first.
-        x, y: As for `adapt`. A dataset is read once.
-        **adapt_kwargs: `adapt`'s keywords, each passed to the layers that take it.
-
-    Returns:
-        A `keras.Model` with one input per column after a `TableEncoder`, and otherwise one matrix
-        named `"features"`.
-
-    Example:
-
-    >>> import keras_nntrf as nntrf
-    >>> x, y = nntrf.datasets.make_doughnut(500, seed=0)
-    >>> layers = [nntrf.NNTrfLayer(4, seed=0), nntrf.KNNLayer(5)]
-    >>> nntrf.adapt_pipeline(layers, x, y, verbose=0).output_shape
-    (None, 2)
-    """
-    layers = _checked(layers)
-    strategy = next((layer.strategy for layer in layers if layer.strategy), None)
-    with scope_of(strategy), backing_up(adapt_kwargs.pop("backup_dir", None)) as backup:
-        x, y, adapt_kwargs["sample_weight"] = read_source(
-            x,
-            y,
-            adapt_kwargs.get("sample_weight"),
-            adapt_kwargs.pop("steps", None),
-            adapt_kwargs.get("memory_budget"),
-        )
-        trials = _adapted_copies(layers, x, y, backup, **adapt_kwargs)
-        for layer, trial in zip(layers, trials, strict=True):
-            layer.check_replaceable(trial.schema)
-        with contextlib.ExitStack() as changes:
-            for layer, trial in zip(layers, trials, strict=True):
-                changes.enter_context(layer.installing(trial.schema, trial.weight_values()))
-            return assemble(layers)
-
-
-def _adapted_copies(
-    layers: Sequence[FrozenLayer], x: Any, y: Any, backup: Backup, **options: Any
-) -> list[FrozenLayer]:
-    task = settings.shared_task(layer.task for layer in layers)
-    copies = [
-        layer.unadapted_copy(**({"task": task} if layer.task == "auto" else {})) for layer in layers
-    ]
-    common = {key: value for key, value in options.items() if key not in _TRAINING_ONLY}
-    if not isinstance(copies[0], TableEncoder):
-        _require_free_names(copies, ["features"])
-    for index, layer in enumerate(copies):
-        training = {**options, "backup_dir": backup.part(str(index))}
-        layer.adapt(x, y, **(training if isinstance(layer, TrainedLayer) else common))
-        if isinstance(layer, TableEncoder):
-            require_servable(layer)
-            _require_free_names(copies, layer.input_names.values())
-        if layer is not copies[-1]:
-            x = layer.transform_table(x)
-    return copies
-
-
-def _require_free_names(layers: Sequence[FrozenLayer], input_names: Iterable[str]) -> None:
-    if taken := {layer.name for layer in layers}.intersection(input_names):
-        raise ValueError(
-            f"The model has inputs named {columns.listing(sorted(taken))}, so no layer can have "
-            "that name. Give the layer another `name`."
-        )
-
-
-def _checked(layers: Any) -> list[FrozenLayer]:
-    if not isinstance(layers, list | tuple) or not layers:
-        raise ValueError(f"`layers` must be a list of at least one layer. Received: {layers!r}")
-    for layer in layers:
-        if not isinstance(layer, FrozenLayer):
-            raise ValueError(
-                f"`layers` takes layers of keras_nntrf only. Received: {layer!r}. Add other "
-                "layers around the returned model."
-            )
-    if any(isinstance(layer, TableEncoder) for layer in layers[1:]):
-        raise ValueError("A `TableEncoder` can only be the first layer.")
-    if len({layer.name for layer in layers}) < len(layers):
-        raise ValueError("A layer, or a layer's name, occurs twice in `layers`.")
-    return list(layers)
 
 
 def to_inputs(frame: Any, model: keras.Model) -> Any:
@@ -237,12 +174,15 @@ def to_inputs(frame: Any, model: keras.Model) -> Any:
 
     Args:
         frame: A pandas or polars frame, or a dict of columns. Other columns are ignored.
-        model: A model that starts with a layer of this package, or one from `build_mlp`.
+        model: A model from `adapt_pipeline` or `build_mlp`, or one that starts with a layer of this
+            package.
 
     Returns:
         After a `TableEncoder`, a dict from signature name to a `(rows, 1)` column of strings,
         floats, or integer seconds for dates. Otherwise one float matrix, sparse if `frame` is.
     """
+    if isinstance(model, Pipeline) and not isinstance(_all_steps(model)[0], FrozenLayer):
+        return model.in_order(frame)
     steps = steps_of(model)
     fronts = [layer for layer in getattr(model, "layers", ()) if isinstance(layer, Standardize)]
     if not steps and not fronts:

@@ -33,7 +33,7 @@ def pretended(monkeypatch):
 
 
 def fit(x=X, y=Y, **keywords):
-    return adapted(nntrf.NNTrfLayer(2, iterations=8, restarts=3, seed=0), x, y, **keywords)
+    return adapted(nntrf.NNTrfLayer(2, iterations=8, restarts=3, decay=1, seed=0), x, y, **keywords)
 
 
 def test_large_work_goes_to_the_accelerator_and_gives_the_same_training(pretended, monkeypatch):

@@ -15,7 +15,8 @@ HOOKS |= {"load_own_variables", "run_trial"}
 HOOKS |= {"as_model_input", "check_replaceable", "encodings", "get_settings", "installing"}
 HOOKS |= {"is_adapted", "learned_task", "model_inputs", "schema", "transform_array"}
 HOOKS |= {"transform_table", "unadapted_copy", "weight_values", "relearned", "takes_text"}
-HOOKS |= {"describe", "from_description", "refit", "study"}
+HOOKS |= {"describe", "from_description", "refit", "study", "keep_first_defaults"}
+HOOKS |= {"with_categories_of"}
 
 
 def signature(function):
@@ -33,7 +34,7 @@ def describe(name, value):
     else:
         yield name + signature(value)
         own = [c for c in getattr(value, "__mro__", ()) if c.__module__.startswith("keras_nntrf")]
-        hooks = HOOKS - {"fit"} if name == "NNTrfTransformer" else HOOKS
+        hooks = HOOKS - {"fit"} if name.endswith("Transformer") else HOOKS
         for member in sorted({m for kind in own for m in vars(kind) if m[0] != "_"} - hooks):
             found = getattr(value, member)
             if inspect.isroutine(found) and found.__module__.startswith("keras_nntrf"):

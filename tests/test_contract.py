@@ -22,6 +22,7 @@ LAYERS = {
         2, sigmoid=True, rescale_output=True, **QUICK, **kw
     ),
     "nntrf_wide": lambda **kw: nntrf.NNTrfLayer(2, hidden_size=5, **QUICK, **kw),
+    "nonlinear": lambda **kw: nntrf.NonlinearLayer(2, seed=0, **kw),
     "knn": lambda **kw: nntrf.KNNLayer(3, **kw),
     "pca": lambda **kw: nntrf.PCALayer(2, **kw),
     "auto_associative": lambda **kw: nntrf.AutoAssociativeLayer(2, **QUICK, **kw),

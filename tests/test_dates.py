@@ -114,7 +114,7 @@ def test_durations_are_seconds():
 
 def test_a_weekly_pattern_is_learned_saved_and_served(tmp_path):
     frame = pd.DataFrame({"when": MOMENTS.dt.strftime("%b %d, %Y %H:%M")})
-    y = MOMENTS.dt.weekday >= 5
+    y = MOMENTS.dt.day_of_week >= 5
     layers = [nntrf.TableEncoder(), nntrf.NNTrfLayer(2, seed=0), nntrf.KNNLayer()]
     model = nntrf.adapt_pipeline(layers, frame[:150], y[:150], verbose=0)
     expected = np.asarray(model(frame))

@@ -28,7 +28,7 @@ def test_keeps_the_fisher_informations_top_eigenvectors(outputs, task):
     values, vectors = np.linalg.eigh(np.einsum("nci,ncj->ij", slopes, slopes) / 120)
     expected = (vectors * np.sqrt(np.abs(values)))[:, :1:-1]
 
-    layer = wide(2, y=y, restarts=1)
+    layer = wide(2, y=y, restarts=1, decay=0.3)
     kernel = layer.kernel.numpy()
     close(kernel, expected * np.sign((kernel * expected).sum(axis=0)), 2e-3)
     close(layer.explained_relevance, values[:1:-1] / values.sum(), 1e-3)

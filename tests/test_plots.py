@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from helpers import adapted, close
+from matplotlib.text import Text
 
 import keras_nntrf as nntrf
 from keras_nntrf import plots
@@ -45,9 +46,53 @@ def test_embedding_with_a_colour_scale(rng):
 def test_embedding_names_26_classes_literally(width, rng):
     labels = sorted([*AWKWARD, *"abcdefghijklmnopqrstuvw"])
     ax = plots.embedding(rng.normal(size=(260, width)), labels * 10)
-    assert texts(ax.get_legend().get_texts()) == sorted(texts(ax.texts)) == labels
+    assert texts(ax.get_legend().get_texts()) == [f"{i}  {n}" for i, n in enumerate(labels, 1)]
+    assert texts(ax.texts) == [str(number) for number in range(1, 27)]
     assert len(np.unique(ax.collections[0].get_facecolors(), axis=0)) == 26
     render(ax)
+
+
+def test_the_tags_of_77_classes_do_not_overlap(rng):
+    labels = [f"a class with the long name {i}" for i in range(77)]
+    ax = plots.embedding(rng.normal(size=(770, 2)), labels * 10)
+    render(ax)
+    boxes = [Text.get_window_extent(tag) for tag in ax.texts]
+    assert [box.count_overlaps(boxes) for box in boxes] == [1] * 77
+    assert ax.figure.bbox.contains(*ax.get_legend().get_window_extent().min)
+
+
+def test_an_outlier_is_drawn_at_the_edge_but_a_rare_class_is_not(rng):
+    z, y = rng.normal(size=(500, 2)), np.arange(500) % 2
+    z[0, 0] = 1000
+    ax = plots.embedding(z, y)
+    assert ax.get_xlim()[1] < 6
+    assert "1 of the rows" in ax.get_title("right")
+    y[0] = 2
+    assert plots.embedding(z, y).get_xlim()[1] > 1000
+
+
+@pytest.mark.parametrize("labels", [["a", "b", "new"], [0.5, 1.5, 2.5]])
+def test_held_out_rows_lie_over_pale_ones(labels, rng):
+    z, more = rng.random((40, 2)), rng.random((3, 2))
+    ax = plots.embedding(z, labels[:2] * 20, held_out=(more, labels))
+    seen, held = ax.collections
+    assert seen.get_alpha() < 0.5
+    close(np.sort(held.get_offsets(), axis=0), np.sort(more, axis=0))
+    render(ax)
+    assert len(np.unique(held.get_facecolors(), axis=0)) == 3
+    with pytest.raises(ValueError, match="needs 2 outputs"):
+        plots.embedding(z, labels[:2] * 20, held_out=(more[:, :1], labels))
+
+
+def test_one_repeated_direction_is_pointed_out(rng):
+    z = rng.normal(size=(50, 2))
+    assert "NonlinearLayer" not in plots.embedding(z).get_title("right")
+    assert "NonlinearLayer" in plots.embedding(z[:, :1] * [1, -2]).get_title("right")
+
+
+def test_losses_show_the_validation_loss(rows):
+    layer = adapted(nntrf.NNTrfLayer(2, iterations=5), *rows, validation_data=rows)
+    close(plots.losses(layer).lines[-1].get_ydata(), layer.training_result.val_loss_curve)
 
 
 def test_losses_and_importances(rows):
@@ -65,14 +110,21 @@ def test_losses_and_importances(rows):
         plots.losses(nntrf.NNTrfLayer())
 
 
-def test_search():
+def test_search_shows_each_values_best_score():
     results = pd.DataFrame(
-        [[2, 50, True, 0.9], [2, 50, True, 0.5], [1, 10, False, 0.6], [2, 10, False, np.nan]],
-        columns=["size", "iterations", "sigmoid", "knn_score"],
+        [[2, 50, 0.1, 0.9, 0.02], [2, 50, "auto", 0.5, 0.1], [1, 50, 0.1, 0.6, 0.05], [3, 50, 0.1]],
+        columns=["size", "iterations", "decay", "knn_score", "std"],
     )
     ax = plots.search(results)
-    np.testing.assert_array_equal(
-        ax.images[0].get_array().filled(0), [[0.6, 0, 0, 0], [0, 0, 0, 0.9]]
-    )
-    assert texts(ax.texts) == ["sigmoid=False", "sigmoid=True"]
-    assert ax.lines[-1].get_xydata().tolist() == [[3, 1]]
+    assert texts(ax.get_yticklabels()) == ["size = 1", "size = 2", "decay = auto", "decay = 0.1"]
+    assert texts(ax.texts) == ["0.6000", "0.9000", "0.5000", "0.9000"]
+    close(ax.collections[0].get_segments()[0], [[0.55, 0], [0.65, 0]])
+
+
+def test_search_names_the_score_and_shows_every_k(rows):
+    space = nntrf.NNTrfHyperModel(size=2, iterations=10, k=[1, 9], scoring="f1_macro")
+    tuner = nntrf.NNTrfTuner(space)
+    tuner.search(*rows, verbose=0)
+    ax = plots.search(tuner)
+    assert {"k = 1", "k = 9", "hidden_size = None"} < set(texts(ax.get_yticklabels()))
+    assert "f1_macro" in ax.get_xlabel()

@@ -45,8 +45,8 @@ def test_predict_new_rows(make):
 )
 def test_mlp_is_the_trained_model(y, outputs, task):
     model = nntrf.build_mlp(4, outputs, size=2, task=task)
-    nntrf.fit_with_restarts(model, X, y, seed=0, verbose=0)
-    close(adapted(nntrf.MLPLayer(2, seed=0), X, y)(X), model(X))
+    nntrf.fit_with_restarts(model, X, y, decay=1, seed=0, verbose=0)
+    close(adapted(nntrf.MLPLayer(2, decay=1, seed=0), X, y)(X), model(X))
 
 
 def test_rbf_by_hand():

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics
 
-from keras_nntrf.scoring import scorer
+from keras_nntrf.quick_scores import BY_TASK
 
 PEERS = {
     "accuracy": lambda y, p, **w: metrics.accuracy_score(y, p.argmax(1), **w),
@@ -22,7 +22,7 @@ def test_class_scores_match_scikit_learn(name, seed, classes):
     rng = np.random.default_rng(seed)
     y, p, weights = np.arange(20) % classes, rng.dirichlet([1] * classes, 20), rng.random(20)
     expected = PEERS[name](y, p, sample_weight=weights)
-    assert scorer(name, "classification")[1](y, p, weights) == pytest.approx(expected)
+    assert BY_TASK["classification"][name](y, p, weights) == pytest.approx(expected)
 
 
 @given(st.integers(0, 1000), st.integers(1, 3))
@@ -31,6 +31,6 @@ def test_regression_scores_match_scikit_learn(seed, width):
     (y, p), weights = rng.normal(size=(2, 20, width)), rng.random(20)
     r2 = metrics.r2_score(y, p, sample_weight=weights)
     rmse = metrics.root_mean_squared_error(y, p, sample_weight=weights)
-    assert scorer(None, "regression")[1](y, p, weights) == pytest.approx(r2)
+    assert BY_TASK["regression"]["r2"](y, p, weights) == pytest.approx(r2)
     name = "neg_root_mean_squared_error"
-    assert scorer(name, "regression")[1](y, p, weights) == pytest.approx(-rmse)
+    assert BY_TASK["regression"][name](y, p, weights) == pytest.approx(-rmse)

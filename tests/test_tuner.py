@@ -75,10 +75,10 @@ def test_regression():
 def test_a_shared_run_has_the_weights_of_that_setting_trained_alone(columns, rng):
     x = np.hstack([X, rng.normal(size=(120, columns - 4))])
     problem = Problem.supervised(read_table(x, Y, task="auto"), 1, standardize=True)
-    reduction = Reduction(problem, TrainingSettings(50, 2, "auto", 0), earlier=[3, 10])
+    reduction = Reduction(problem, TrainingSettings(50, 2, 1.0, 0), earlier=[3, 10])
     reduction.transformation(50)
     kernel, bias = reduction.transformation(10).layer
-    alone = adapted(nntrf.NNTrfLayer(1, iterations=10, restarts=2, seed=0), x, Y)
+    alone = adapted(nntrf.NNTrfLayer(1, iterations=10, restarts=2, decay=1, seed=0), x, Y)
     np.testing.assert_array_equal(kernel, alone.kernel)
     close(bias, alone.bias)
 
@@ -86,7 +86,7 @@ def test_a_shared_run_has_the_weights_of_that_setting_trained_alone(columns, rng
 def test_one_training_per_size_and_fold(monkeypatch):
     started, start = [], Training.__init__
     monkeypatch.setattr(Training, "__init__", lambda *args: started.append(1) or start(*args))
-    searched()
+    searched(space(decay=1))
     assert len(started) == 2 * 3 + 1
 
 

@@ -16,7 +16,7 @@ def _top_k(values: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 _SAME_IN_NUMPY = "concatenate equal exp expand_dims isnan log matmul maximum minimum reshape shape"
-_SAME_IN_NUMPY += " cos sin sum take transpose where zeros"
+_SAME_IN_NUMPY += " abs arange clip cos pad sin square sum take transpose where"
 
 NUMPY = types.SimpleNamespace(
     **{name: getattr(np, name) for name in _SAME_IN_NUMPY.split()},
@@ -34,7 +34,10 @@ def tensorflow_ops() -> Ops:
     import tensorflow as tf
 
     return types.SimpleNamespace(
+        abs=tf.abs,
+        arange=tf.range,
         cast=tf.cast,
+        clip=tf.clip_by_value,
         concatenate=tf.concat,
         convert_to_tensor=tf.convert_to_tensor,
         cos=tf.cos,
@@ -44,18 +47,19 @@ def tensorflow_ops() -> Ops:
         expand_dims=tf.expand_dims,
         isnan=tf.math.is_nan,
         log=tf.math.log,
-        map=tf.map_fn,
+        map=functools.partial(tf.map_fn, fn_output_signature=tf.float32),
         matmul=tf.matmul,
         maximum=tf.maximum,
         minimum=tf.minimum,
+        pad=tf.pad,
         reshape=tf.reshape,
         shape=lambda x: tuple(tf.unstack(tf.shape(x))),
         sigmoid=tf.sigmoid,
         softmax=tf.nn.softmax,
+        square=tf.square,
         sum=tf.reduce_sum,
         take=tf.gather,
         top_k=tf.math.top_k,
         transpose=tf.transpose,
         where=tf.where,
-        zeros=tf.zeros,
     )

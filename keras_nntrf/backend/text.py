@@ -8,7 +8,11 @@ import numpy as np
 
 from keras_nntrf.backend import Tensor
 
-_SURROUNDING_SPACE = r"^[\s\p{Z}\x00]+|[\s\p{Z}\x00]+$"
+SPACE = r"[\s\p{Z}\x00]"  # in the syntax of RE2, which TensorFlow and onnxruntime share
+NEEDS_TENSORFLOW = (
+    "Text can enter a model on the TensorFlow backend only. On this one, apply the layer that "
+    "reads it first, directly or with `dataset.map`, and go on from its outputs."
+)
 
 
 def to_tensor(values: np.ndarray) -> Tensor:
@@ -23,7 +27,7 @@ def from_integers(values: Tensor) -> Tensor:
 
 def stripped_and_lowered(values: Tensor) -> Tensor:
     strings = sys.modules["tensorflow"].strings
-    return strings.lower(strings.regex_replace(values, _SURROUNDING_SPACE, ""), "utf-8")
+    return strings.lower(strings.regex_replace(values, f"^{SPACE}+|{SPACE}+$", ""), "utf-8")
 
 
 def matches(values: Tensor, options: Sequence[str]) -> Tensor:

@@ -51,6 +51,16 @@ def num_bytes(part: Any) -> int:
     )
 
 
+def cut(part: Any, rows: np.ndarray | slice) -> Any:
+    if isinstance(part, dict):
+        return {name: cut(piece, rows) for name, piece in part.items()}
+    if isinstance(part, tuple):
+        return tuple(cut(piece, rows) for piece in part)
+    if isinstance(part, columns.Column):
+        return part.take(rows)
+    return None if part is None else part[rows]
+
+
 def join(batches: Sequence[Batch]) -> Batch:
     if not batches:
         raise ValueError("The dataset has no rows.")

@@ -12,14 +12,17 @@ from keras_nntrf.data.table import Table
 from keras_nntrf.data.tables import spelling
 
 
+def _factors(count: int) -> np.ndarray:
+    return hash_array(np.arange(1, count + 1)) | np.uint64(1)
+
+
 def _sums_of_words(x: Any) -> np.ndarray:
     if scipy.sparse.issparse(x):
         entries = hash_array(hash_array(x.data.astype(np.float64)) + x.indices.astype(np.uint64))
         running = np.append(np.uint64(0), np.cumsum(entries * (x.data != 0)))
         return np.diff(running[x.indptr])
     words = np.ascontiguousarray(x).view(np.uint32)
-    factors = hash_array(np.arange(1, words.shape[1] + 1)) | np.uint64(1)
-    return np.einsum("ij,j->i", words, factors)
+    return np.einsum("ij,j->i", words, _factors(words.shape[1]))
 
 
 def row_hashes(x: Any, labels: np.ndarray | None, weights: np.ndarray) -> np.ndarray:
@@ -29,6 +32,22 @@ def row_hashes(x: Any, labels: np.ndarray | None, weights: np.ndarray) -> np.nda
         plain = column.astype(object if column.dtype.kind in "OU" else np.float64)
         hashes = hash_array(hashes) + hash_array(plain)
     return hash_array(hashes)
+
+
+def content_hashes(x: Any, seed: int) -> np.ndarray:
+    """A random number per row, the same in float32 and float64, sparse and dense, for any NaN."""
+    if scipy.sparse.issparse(x):
+        words = _canonical(x.data).view(np.uint32)
+        running = np.append(np.uint64(0), np.cumsum(words * _factors(x.shape[1])[x.indices]))
+        sums = np.diff(running[x.indptr])
+    else:
+        sums = _sums_of_words(_canonical(x))
+    return hash_array(hash_array(sums) + np.uint64(seed % 2**64))
+
+
+def _canonical(values: np.ndarray) -> np.ndarray:
+    single = values.astype(np.float32) + np.float32(0)  # adding 0 drops -0's sign
+    return np.where(np.isnan(single), np.float32(np.nan), single)
 
 
 def fingerprint(hashes: np.ndarray) -> np.ndarray:

@@ -77,9 +77,8 @@ def _find_caps(
     suspects = _suspects(rows, moments)
     if not len(suspects):
         return None
-    outer = np.clip(_OUTER_SHARE * _present(rows, moments)[suspects], 1, _MAX_OUTER_ROWS).astype(
-        int
-    )
+    counts = _present(rows, moments)[suspects]
+    outer = np.clip(_OUTER_SHARE * counts, 1, _MAX_OUTER_ROWS).astype(int)
 
     def smallest(*parts: np.ndarray) -> np.ndarray:
         return np.sort(np.concatenate(parts), axis=0)[: outer.max() + 1]  # NaN sorts last

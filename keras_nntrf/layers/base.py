@@ -12,10 +12,12 @@ from keras_nntrf import backend
 from keras_nntrf.backend import Ops, Tensor, forks, sparse
 from keras_nntrf.data import columns
 from keras_nntrf.data.features import Features, read_features
-from keras_nntrf.data.pieces import chunks_of
+from keras_nntrf.data.pieces import chunks_of, row_chunks
 from keras_nntrf.layers.lifecycle import AdaptableLayer
 
 Weights = Mapping[str, Tensor]
+
+_ROWS_PER_CALL = 8192
 
 
 class FrozenLayer(AdaptableLayer):
@@ -35,7 +37,8 @@ class FrozenLayer(AdaptableLayer):
         """The outputs for a float matrix, computed by NumPy with weights of that type."""
         self._require_adapted()
         weights = {name: value.astype(dtype) for name, value in self.weight_values().items()}
-        return np.asarray(self._transform(backend.NUMPY, weights, x))
+        parts = [x[rows] for rows in row_chunks(x.shape[0], 1, _ROWS_PER_CALL)] or [x]
+        return np.concatenate([self._transform(backend.NUMPY, weights, part) for part in parts])
 
     def model_inputs(self) -> Any:
         return keras.Input(

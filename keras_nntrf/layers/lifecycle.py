@@ -1,6 +1,8 @@
 """A layer's life: unadapted, adapted, saved and loaded."""
 
 import contextlib
+import inspect
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
@@ -36,7 +38,8 @@ class AdaptableLayer(keras.Layer):
     """
 
     task: str | None = None  # None for a layer that needs no labels
-    _takes_sparse = False
+    takes_sparse = False
+    _trainable_names: tuple[str, ...] = ()
     _read: Any = staticmethod(read_table)  # or `read_rows`, if `_learn` can take a stream
 
     def __init__(self, *, name: str | None = None, dtype: Any = None, **kwargs: Any) -> None:
@@ -47,6 +50,12 @@ class AdaptableLayer(keras.Layer):
             raise ValueError(
                 f"`dtype` must be float32, float64 or a mixed policy. Received: {dtype!r}"
             )
+        if kwargs.get("trainable") and not self._trainable_names:
+            warnings.warn(
+                f"`trainable=True` has no effect: {type(self).__name__} learns only in `adapt`. "
+                "For a layer that `fit` goes on training, use `NNTrfLayer.to_trainable()`.",
+                stacklevel=2,
+            )
         self.supports_masking = True
         self._schema: Schema | None = None
         self._seen_adapted = False
@@ -55,6 +64,14 @@ class AdaptableLayer(keras.Layer):
     def get_settings(self) -> dict[str, Any]:
         """The constructor's arguments, without Keras's."""
         raise NotImplementedError
+
+    def __repr__(self) -> str:
+        defaults = inspect.signature(type(self).__init__).parameters
+        shown = [f"{k}={v!r}" for k, v in self.get_settings().items() if v != defaults[k].default]
+        state = "not adapted"
+        if self.is_adapted():
+            state = f"adapted: {self.schema.num_features} columns to {self.schema.num_outputs}"
+        return f"<{type(self).__name__}({', '.join(shown)}) name={self.name}, {state}>"
 
     def _attributes(self, *names: str) -> dict[str, Any]:
         return {name: getattr(self, name) for name in names}
@@ -113,7 +130,7 @@ class AdaptableLayer(keras.Layer):
             self._commit(learned, num_features, features.names)
 
     def _refuse_sparse(self, x: Any) -> None:
-        if not self._takes_sparse:
+        if not self.takes_sparse:
             require_dense(x, type(self).__name__)
 
     def _commit(self, learned: Learned, num_features: int, names: Sequence[str] | None) -> None:
@@ -164,9 +181,10 @@ class AdaptableLayer(keras.Layer):
         forks.note_use()
         # Files store weights by position, so the order must not depend on the code's.
         for name, value in sorted(values.items()):
+            trainable = name in self._trainable_names
             with backend.plain_variable_names():
                 weight = self.add_weight(
-                    value.shape, _Given(value), trainable=False, autocast=False, name=name
+                    value.shape, _Given(value), trainable=trainable, autocast=False, name=name
                 )
             setattr(self, name, weight)
 
@@ -238,9 +256,10 @@ class AdaptableLayer(keras.Layer):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
         config = dict(config)
-        schema = config.pop("schema", None)
+        schema, trainable = config.pop("schema", None), config.pop("trainable", True)
         layer = cls(**config)
         if schema is not None:
             layer._schema = Schema.from_json(schema)
             layer.build((None, layer._schema.num_features))
+        layer.trainable = trainable
         return layer

@@ -36,7 +36,7 @@ class MLPLayer(TrainedLayer, Predictor):
     (500, 2)
     """
 
-    _takes_sparse = True
+    takes_sparse = True
 
     def __init__(
         self,

@@ -1,30 +1,30 @@
 """The frozen hidden layer."""
 
-import dataclasses
 from typing import Any, Self
 
 import keras
 import numpy as np
-import pandas as pd
 
 from keras_nntrf import settings
 from keras_nntrf.backend import Ops, Tensor
-from keras_nntrf.data.scaling import scaling_shapes, standardized
+from keras_nntrf.data.scaling import scaling_shapes
 from keras_nntrf.data.streaming.stream import Rows
 from keras_nntrf.data.table import Table
 from keras_nntrf.layers.base import Weights
-from keras_nntrf.layers.dense import dense, network_weights
+from keras_nntrf.layers.dense import network_weights
+from keras_nntrf.layers.importances import WithImportances
+from keras_nntrf.layers.projection import TrainableProjection, project
 from keras_nntrf.layers.schema import Learned, Schema
 from keras_nntrf.layers.trained import TrainedLayer
+from keras_nntrf.method.decay import Use
 from keras_nntrf.method.problem import Problem
 from keras_nntrf.method.reduction import Reduction, Transformation, refining_iterations
-from keras_nntrf.method.training import resolve_decay
 from keras_nntrf.mlp.extraction import extract
 from keras_nntrf.observers.watching import Watching
 
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
-class NNTrfLayer(TrainedLayer):
+class NNTrfLayer(TrainedLayer, WithImportances):
     """Supervised dimensionality reduction by the hidden layer of a three-layer network.
 
     `adapt` trains the network several times and keeps the hidden layer of the run with the lowest
@@ -38,7 +38,8 @@ class NNTrfLayer(TrainedLayer):
         iterations: The most full-batch quasi-Newton steps in each restart.
         restarts: The number of trainings from random weights.
         decay: The factor of the sum of squared weights that is added to the summed loss.
-            `"auto"` is 1.0, or 0.3 with `hidden_size`. 0 is the paper's method.
+            `"auto"` is 1, or 0.3 with `hidden_size`, unless another value is clearly better on
+            held-out rows. 0 is the paper's method.
         hidden_size: None trains `size` hidden units, as in the paper. A number trains that many,
             and keeps the `size` directions of the inputs that the prediction depends on most.
         standardize: Whether to bring each column to mean 0 and variance 1. Columns of 0 and 1 are
@@ -61,7 +62,7 @@ class NNTrfLayer(TrainedLayer):
     (500, 3)
     """
 
-    _takes_sparse = True
+    takes_sparse = True
 
     def __init__(
         self,
@@ -122,34 +123,13 @@ class NNTrfLayer(TrainedLayer):
         layer._commit(Learned(size, weights), num_features, found.names)
         return layer
 
-    @property
-    def feature_importances(self) -> pd.Series:
-        """How much the trained network relies on each column, as shares that sum to 1.
+    def to_trainable(self) -> keras.Layer:
+        """An independent layer with the same outputs, whose `kernel` and `bias` train in `fit`.
 
-        A column's share is in proportion to the root mean square change in the prediction per
-        standard deviation of the column, over the training rows. The index has the columns' names
-        where they are known, and their positions otherwise.
+        It takes the same raw rows. Its standardisation, and its filling of gaps, stay as they are.
         """
-        names = self._require_adapted().names
-        shares = self.reliance.numpy().astype(np.float64)
-        if not shares.any() and self.training_result is None:
-            raise ValueError("Importances need training rows, which `from_model` never sees.")
-        return pd.Series(shares, index=names and list(names), name="importance")
-
-    @property
-    def column_importances(self) -> pd.Series:
-        """`feature_importances` for each column of the table, where a `TableEncoder` came first.
-
-        The squares of a column's shares are added up, less what each further output would get by
-        chance. So having many categories is no gain.
-        """
-        shares, sources = self.feature_importances, self.schema.metadata.get("sources")
-        if sources is None:
-            return shares
-        squares = (shares**2).groupby(np.array(sources, object), sort=False)
-        by_chance = (squares.size() - 1) * self.schema.metadata.get("chance_share", 0.0) ** 2
-        combined = (squares.sum() - by_chance).clip(lower=0) ** 0.5
-        return combined / (combined.sum() or 1.0)
+        self._require_adapted()
+        return TrainableProjection.copy_of(self, self.sigmoid)
 
     @property
     def explained_relevance(self) -> np.ndarray:
@@ -179,10 +159,9 @@ class NNTrfLayer(TrainedLayer):
         is_wide, iterations = self.hidden_size is not None, self.iterations
         units = self.hidden_size or int(size)
         problem = Problem.supervised(rows.without_absent_classes(), units, self.standardize)
-        decay = resolve_decay(self.decay, self.hidden_size)
-        given = dataclasses.replace(self._training_settings(), decay=decay)
+        use = Use.DIRECTIONS if is_wide else Use.HIDDEN_LAYER
         further = refining_iterations(problem, size, iterations) if is_wide else 0
-        with watching.job(problem, given, further) as trainer:
+        with watching.job(problem, self._training_settings(), use, further) as (given, trainer):
             reduction = Reduction(problem, given, trainer=trainer)
             found = reduction.transformation(iterations, size if is_wide else None)
             weights = network_weights(problem.scaling, [found.layer], self.variable_dtype)
@@ -205,7 +184,4 @@ class NNTrfLayer(TrainedLayer):
         return {"output_low": low, "output_span": np.where(resolved, high - low, 1.0)}
 
     def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
-        z = dense(weights, standardized(ops, weights, x), "sigmoid" if self.sigmoid else "linear")
-        if self.rescale_output:
-            z = (z - weights["output_low"]) / weights["output_span"]
-        return z
+        return project(ops, weights, x, self.sigmoid)

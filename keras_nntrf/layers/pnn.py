@@ -15,7 +15,7 @@ from keras_nntrf.data.weights import per_class
 from keras_nntrf.layers.base import Weights
 from keras_nntrf.layers.predictor import RowPredictor, over_points
 from keras_nntrf.layers.schema import Learned
-from keras_nntrf.leave_one_out import LeaveOneOut
+from keras_nntrf.leave_one_out import LeaveOneOut, judged_rows
 from keras_nntrf.observers.watching import Watching
 
 _JUDGED_ROWS = 1000
@@ -94,7 +94,7 @@ class PNNLayer(RowPredictor):
         if smoothing == "auto":
             rows = weights["rows"] - weights["rows"].mean(axis=0)
             candidates = _CANDIDATES * (np.sqrt(rows.var(axis=0).sum()) or 1.0)
-            judged = np.random.default_rng(0).permutation(len(rows))[:_JUDGED_ROWS]
+            judged = judged_rows(len(rows), _JUDGED_ROWS)
             errors = LeaveOneOut(table.y, weighted.weights, judged).errors(rows, candidates)
             smoothing = candidates[errors.argmin()]
         return self._predicting(table, {**weights, "width": np.array([smoothing])})

@@ -85,9 +85,13 @@ def stored_points(
     return {**scaling.weights(dtype), "in_use": scaling.varies, name: shifted}
 
 
+def as_queries(ops: Ops, weights: Weights, x: Tensor) -> Tensor:
+    """Raw rows in the units of the stored points."""
+    return standardized(ops, weights, x) * weights["in_use"]
+
+
 def over_points(
     name: str, ops: Ops, weights: Weights, x: Tensor, reduce: Callable[[Tensor], Tensor]
 ) -> Tensor:
     """`reduce` of the squared distances from raw rows to the stored points."""
-    queries = standardized(ops, weights, x) * weights["in_use"]
-    return over_distances(ops, queries, weights[name], reduce)
+    return over_distances(ops, as_queries(ops, weights, x), weights[name], reduce)

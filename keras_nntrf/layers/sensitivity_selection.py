@@ -11,6 +11,7 @@ from keras_nntrf.data.table import Table, read_table
 from keras_nntrf.layers.schema import Learned, Schema, Shapes
 from keras_nntrf.layers.selector import Selector, column_groups
 from keras_nntrf.layers.trained import TrainedLayer
+from keras_nntrf.method.decay import Use
 from keras_nntrf.method.problem import Problem
 from keras_nntrf.observers.watching import Watching
 from keras_nntrf.selection.sensitivity import error_ratios, verification_rows
@@ -29,7 +30,7 @@ class SensitivitySelectionLayer(TrainedLayer, Selector):
         threshold: A column is dropped if both ratios are below this. The best one always stays.
         verification: The share of the rows that is held out.
         hidden_size: The network's number of hidden units.
-        iterations, restarts, decay, task: As in `NNTrfLayer`.
+        iterations, restarts, decay, task: As in `NNTrfLayer`, but `decay="auto"` is always 1.
         seed: An integer that fixes the held-out rows and the starting weights.
 
     Example:
@@ -97,7 +98,7 @@ class SensitivitySelectionLayer(TrainedLayer, Selector):
         held = verification_rows(table.y, self.verification, generator)
         kept = table.take(~held)
         problem = Problem.supervised(kept, self.hidden_size, standardize=True)
-        layers, metadata = self._train(problem, watching)
+        layers, metadata = self._train(problem, watching, Use.SENSITIVITY)
         parts = kept, table.take(held)
         ratios = np.column_stack([error_ratios(problem, layers, part, groups) for part in parts])
         scores = ratios.max(axis=1)

@@ -130,8 +130,13 @@ class TableEncoder(FrozenLayer):
 
     def relearned(self, x: Any, name: str | None = None) -> "TableEncoder":
         """An encoder that reads each column as this one does, with the categories of `x` alone."""
+        return self.with_categories_of(columns.read_columns(self._picked(x)), name)
+
+    def with_categories_of(
+        self, read: Iterable[columns.Column], name: str | None = None
+    ) -> "TableEncoder":
         planned = self.encodings()
-        for column in columns.read_columns(self._picked(x)):
+        for column in read:
             if isinstance(encoding := planned[column.name], Codes):
                 planned[column.name] = self._planner().categories(column, encoding.kind)
         encoder = TableEncoder(**self.get_settings(), name=name or self.name)

@@ -10,6 +10,7 @@ from keras_nntrf import settings
 from keras_nntrf.backend.team import scope_of
 from keras_nntrf.data.streaming.reading import read_rows
 from keras_nntrf.layers.base import FrozenLayer
+from keras_nntrf.method.decay import Use
 from keras_nntrf.method.network import LayerWeights
 from keras_nntrf.method.problem import Problem
 from keras_nntrf.method.training import Training, TrainingSettings
@@ -36,11 +37,10 @@ class TrainedLayer(FrozenLayer):
         return TrainingSettings.checked(self.iterations, self.restarts, self.decay, self.seed)
 
     def _train(
-        self, problem: Problem, watching: Watching
+        self, problem: Problem, watching: Watching, use: Use = Use.PREDICTION
     ) -> tuple[list[LayerWeights], dict[str, Any]]:
         """The best restart's weights, and the metadata to keep."""
-        given = self._training_settings()
-        with watching.job(problem, given) as train:
+        with watching.job(problem, self._training_settings(), use) as (given, train):
             training = Training.with_restarts(problem, given)
             train(training, given.iterations)
             return training.layers(), self._record(training)
@@ -61,6 +61,7 @@ class TrainedLayer(FrozenLayer):
         callbacks: Sequence[keras.callbacks.Callback] | None = None,
         memory_budget: int | None = None,
         backup_dir: str | os.PathLike[str] | None = None,
+        validation_data: Any = None,
     ) -> None:
         """Train the network afresh. If this fails, the layer stays as it was.
 
@@ -79,13 +80,15 @@ class TrainedLayer(FrozenLayer):
                 by a layer that must hold its rows. The default is 2 GiB.
             backup_dir: A folder to save the training in as it goes. If it is killed, the same
                 call resumes it. The backup is deleted at the end.
+            validation_data: `(x, y)`, `(x, y, weight)` or a dataset that fits in memory. Its loss
+                is the `val_loss` of callbacks, of the progress bar and of `plots.losses`.
         """
         check_callbacks(callbacks)
         with scope_of(self.strategy), backing_up(backup_dir) as backup:
             self._adapt(
                 x,
                 y,
-                Watching(settings.verbosity(verbose), callbacks, backup),
+                Watching(settings.verbosity(verbose), callbacks, backup, validation_data),
                 sample_weight=sample_weight,
                 class_weight=class_weight,
                 steps=steps,

@@ -101,6 +101,8 @@ def with_bottleneck(
 
 def without_bottleneck(layers: list[LayerWeights]) -> list[LayerWeights]:
     """The same function as a three-layer network."""
+    if len(layers) == 2:
+        return layers
     first, second, output = layers
     merged = LayerWeights(first.kernel @ second.kernel, first.bias @ second.kernel + second.bias)
     return [merged, output]

@@ -8,6 +8,8 @@ import scipy.special
 from keras import ops
 
 from keras_nntrf.backend import Tensor
+from keras_nntrf.data.streaming.stream import Rows
+from keras_nntrf.data.targets import Classes, Numbers
 
 
 def per_row(loss: str, outputs: Tensor, y: Tensor) -> Tensor:
@@ -29,3 +31,14 @@ def predictions(loss: str, outputs: np.ndarray) -> np.ndarray:
     if loss == "logistic":
         return scipy.special.expit(outputs * [-1, 1] if outputs.shape[1] == 1 else outputs)
     return outputs
+
+
+def of_best_constant(rows: Rows) -> float:
+    """The summed loss of predicting the same for every row."""
+    targets, weight = rows.layout.y, rows.summary.weight
+    if isinstance(targets, Numbers):  # which are standardised
+        return weight * targets.width
+    totals = rows.total(lambda chunk: chunk.weights @ chunk.y.matrix(), width=targets.width)
+    shares = np.clip(totals / weight, 0, 1)
+    outcomes = shares if isinstance(targets, Classes) else [shares, 1 - shares]
+    return float(weight * scipy.special.entr(outcomes).sum())

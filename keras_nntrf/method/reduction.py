@@ -62,7 +62,7 @@ class Reduction:
         for stop in self._stops:
             if stop <= iterations and stop not in self._networks:
                 self._trainer(self.training, stop)
-                self._networks[stop] = list(map(self.training.layers, self.training.ranked()))
+                self._networks[stop] = self.training.networks()
         return self._networks[iterations]
 
     def predict(self, iterations: int, x: np.ndarray) -> np.ndarray:

@@ -34,13 +34,6 @@ class TrainingSettings:
         )
 
 
-def resolve_decay(decay: float | str, hidden_size: int | None = None) -> float:
-    """The best constants on the study's development sets, where rules by shape did no better."""
-    if decay != "auto":
-        return float(decay)
-    return 1.0 if hidden_size is None else 0.3
-
-
 class Training:
     """Runs that can be advanced to any iteration, and later on from there."""
 
@@ -52,6 +45,8 @@ class Training:
         self.problem, self.decay, self.iterations = problem, decay, iterations
         self.iteration = 0  # which all runs have reached, unless they ended before
         self.is_stopped = False  # from outside
+        self.replacement: list[LayerWeights] | None = None  # for its outcome, also from outside
+        self.validation_curve: list[float] = []  # the best run's, if anything measures it
         negligible_loss = _NEGLIGIBLE_LOSS * min(1.0, float(problem.rows.summary.heaviest))
         self.runs = [Run(start, decay, negligible_loss) for start in starts]
         self._engine = problem.engines.choose(problem.network, len(starts) * iterations)
@@ -59,13 +54,13 @@ class Training:
 
     @classmethod
     def with_restarts(cls, problem: Problem, given: TrainingSettings) -> "Training":
-        """Runs from random weights."""
+        """Runs from random weights. The decay must have been chosen."""
         network, seed, starts = problem.network, settings.draw_seed(given.seed), []
         for restart in range(given.restarts):
             starts.append(network.draw(seed, restart))
             # A constant column gets no gradient, so weights that start at zero stay there.
             network.unpack(starts[-1])[0].kernel[~problem.scaling.varies] = 0
-        return cls(problem, starts, resolve_decay(given.decay), given.iterations)
+        return cls(problem, starts, float(given.decay), given.iterations)
 
     def advance(self, until: int, ahead: int | None = None) -> None:
         """Take every run to iteration `until`.
@@ -99,10 +94,15 @@ class Training:
             )
         return runs
 
-    def layers(self, run: "Run | None" = None) -> list[LayerWeights]:
-        """The current weights of a run, by default of the best."""
-        point = (run or self.ranked()[0]).state.point
-        return self.problem.network.unpack(point.astype(np.float64))
+    def networks(self) -> list[list[LayerWeights]]:
+        """The runs' current weights, best first."""
+        if self.replacement is not None:
+            return [self.replacement]
+        unpack = self.problem.network.unpack
+        return [unpack(run.state.point.astype(np.float64)) for run in self.ranked()]
+
+    def layers(self) -> list[LayerWeights]:
+        return self.networks()[0]
 
 
 # Takes a training to an iteration: `Training.advance`, or something that watches it on the way.

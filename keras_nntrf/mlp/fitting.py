@@ -14,6 +14,7 @@ from keras_nntrf.data.features import require_dense
 from keras_nntrf.data.streaming.reading import read_rows
 from keras_nntrf.data.streaming.stream import Rows
 from keras_nntrf.data.targets import Classes
+from keras_nntrf.method.decay import Use
 from keras_nntrf.method.problem import Problem
 from keras_nntrf.method.training import Training, TrainingSettings
 from keras_nntrf.mlp.model import load_weights, task_of
@@ -39,6 +40,7 @@ def fit_with_restarts(
     callbacks: Sequence[keras.callbacks.Callback] | None = None,
     memory_budget: int | None = None,
     backup_dir: str | os.PathLike[str] | None = None,
+    validation_data: Any = None,
 ) -> TrainingResult:
     """Train a `build_mlp` model several times from random weights, and leave the best in it.
 
@@ -73,7 +75,8 @@ def fit_with_restarts(
         problem = Problem.supervised(outliers.capped(_matched(rows, model)), size, front.enabled)
         weights, names = model.get_weights(), front.names
         try:
-            with Watching(verbose, callbacks, backup, model).job(problem, given) as train:
+            watching = Watching(verbose, callbacks, backup, validation_data, model)
+            with watching.job(problem, given, Use.HIDDEN_LAYER) as (given, train):
                 training = Training.with_restarts(problem, given)
                 train(training, given.iterations)
                 result = report(training)

@@ -79,6 +79,13 @@ def load_weights(model: keras.Model, problem: Problem, layers: list[LayerWeights
     model.get_layer("standardize").names = problem.rows.layout.features.names
 
 
+def read_layers(model: keras.Model, problem: Problem) -> list[LayerWeights]:
+    """Undoes `load_weights`."""
+    dense = [layer for layer in model.layers if isinstance(layer, keras.layers.Dense)]
+    (kernel, bias), *rest = [LayerWeights(*map(np.float64, d.get_weights())) for d in dense]
+    return [LayerWeights(kernel, bias + problem.scaling.excess("float32") @ kernel), *rest]
+
+
 def task_of(model: Any) -> str:
     layers = model.layers[1:] if isinstance(model, keras.Model) else []
     names = [layer.name for layer in layers]

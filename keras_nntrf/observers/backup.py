@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,7 +13,7 @@ from numpy.lib.recfunctions import structured_to_unstructured
 from keras_nntrf import editions, settings
 from keras_nntrf.backend.team import Team, current_strategy
 from keras_nntrf.data.hashing import training_fingerprint
-from keras_nntrf.files import replacing
+from keras_nntrf.files import local_folder, locked, replacing
 from keras_nntrf.method.problem import Problem
 from keras_nntrf.method.training import Training, TrainingSettings
 from keras_nntrf.observers.observer import Observer
@@ -149,6 +148,7 @@ def _snapshot(training: Training) -> Snapshot:
         "scalars": structured_to_unstructured(arrays["scalars"][:, 0]),
         "curves": np.concatenate(curves),
         "curve_lengths": np.array([len(curve) for curve in curves]),
+        "validation_curve": np.array(training.validation_curve),
         "iteration": np.array(training.iteration),
         "interrupted": np.array(training.is_stopped),
     }
@@ -160,6 +160,7 @@ def _restore(training: Training, saved: Snapshot) -> None:
         for name, array in run.state._asdict().items():
             array[:] = tuple(saved[name][index]) if name == "scalars" else saved[name][index]
         run.curve = curves[index].tolist()
+    training.validation_curve = np.array(saved.get("validation_curve", [])).tolist()
     training.iteration, training.is_stopped = int(saved["iteration"]), bool(saved["interrupted"])
 
 
@@ -191,11 +192,9 @@ def backing_up(backup_dir: Any) -> Iterator[Backup]:
     if isinstance(backup_dir, Backup):  # a part of a larger job
         yield backup_dir
         return
-    if not isinstance(backup_dir, str | os.PathLike | None) or "://" in str(backup_dir):
-        raise ValueError(f"`backup_dir` must be a local folder's path. Received: {backup_dir!r}")
-    folder = None if backup_dir is None else Path(backup_dir).absolute()
-    if folder is not None and folder.exists() and not folder.is_dir():
-        raise ValueError(f"`backup_dir` must be a folder, but {folder} is a file.")
-    with editions.using(Team(current_strategy()).first(lambda: _edition_in(folder))):
-        yield (backup := Backup(folder))
-    backup.discard()
+    folder, team = local_folder("backup_dir", backup_dir), Team(current_strategy())
+    with contextlib.ExitStack() as held:
+        team.first(lambda: held.enter_context(locked(folder, "training")))
+        with editions.using(team.first(lambda: _edition_in(folder))):
+            yield (backup := Backup(folder))
+        backup.discard()

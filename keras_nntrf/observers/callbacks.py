@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
+import numpy as np
 
 from keras_nntrf.method.directions import without_bottleneck
 from keras_nntrf.method.problem import Problem
 from keras_nntrf.method.training import Training
-from keras_nntrf.mlp.model import load_weights, to_model
-from keras_nntrf.observers.observer import Observer
+from keras_nntrf.mlp.model import load_weights, read_layers, to_model
+from keras_nntrf.observers.observer import Observer, logs
 
 
 def check_callbacks(callbacks: Any) -> None:
@@ -43,7 +44,7 @@ class Callbacks(Observer):
         self._callbacks = keras.callbacks.CallbackList(
             callbacks, model=model, epochs=epochs, steps=1, verbose=verbose
         )
-        self._begun = -1
+        self._begun, self._has_ended = -1, False
         self._latest: Training | None = None
         self._team.gather(self._callbacks.on_train_begin)
 
@@ -55,7 +56,7 @@ class Callbacks(Observer):
         load_weights(
             self._model, self._problem, without_bottleneck(layers) if is_refining else layers
         )
-        return {"loss": self._latest.ranked()[0].loss}
+        return logs(self._latest)
 
     def before_training(self, training: Training) -> None:
         self._latest = training
@@ -72,5 +73,14 @@ class Callbacks(Observer):
         if epoch == self._begun:  # otherwise the last run has ended without a move
             training.is_stopped = self._team.any(end_epoch)
 
+    def after_last_training(self) -> None:
+        """End the callbacks, and adopt any weights that they leave, as `EarlyStopping` can."""
+        assert self._latest is not None
+        self._has_ended, last_logs, shown = True, self._show(), self._model.get_weights()
+        self._team.gather(lambda: self._callbacks.on_train_end(last_logs))
+        if self._team.any(lambda: not all(map(np.array_equal, shown, self._model.get_weights()))):
+            self._latest.replacement = read_layers(self._model, self._problem)
+
     def after_job(self) -> None:
-        self._team.gather(lambda: self._callbacks.on_train_end(self._show()))
+        if not self._has_ended:
+            self.after_last_training()

@@ -3,6 +3,14 @@
 from keras_nntrf.method.training import Training
 
 
+def logs(training: Training) -> dict[str, float]:
+    """The latest losses, under Keras's names."""
+    latest = {"loss": training.ranked()[0].loss}
+    if training.validation_curve:
+        latest["val_loss"] = training.validation_curve[-1]
+    return latest
+
+
 class Observer:
     """Is shown the trainings of one job, one after the other, as they advance in steps.
 
@@ -17,6 +25,9 @@ class Observer:
 
     def after_step(self, training: Training, epoch: int) -> None:
         """`epoch` is the last one that any run has completed."""
+
+    def after_last_training(self) -> None:
+        """Called before its outcome is used, if the job is known to need no further one."""
 
     def after_job(self) -> None:
         """Called only if the job has succeeded."""

@@ -3,7 +3,7 @@
 import keras
 
 from keras_nntrf.method.training import Training
-from keras_nntrf.observers.observer import Observer
+from keras_nntrf.observers.observer import Observer, logs
 
 
 class ProgressBar(Observer):
@@ -11,12 +11,12 @@ class ProgressBar(Observer):
 
     def __init__(self, epochs: int, verbose: int) -> None:
         self._bar = keras.utils.Progbar(
-            epochs, verbose=verbose, stateful_metrics=["loss"], unit_name="iteration"
+            epochs, verbose=verbose, stateful_metrics=["loss", "val_loss"], unit_name="iteration"
         )
         self._done, self._values = 0, [("loss", 0.0)]
 
     def after_step(self, training: Training, epoch: int) -> None:
-        self._done, self._values = epoch + 1, [("loss", training.ranked()[0].loss)]
+        self._done, self._values = epoch + 1, list(logs(training).items())
         self._bar.update(min(self._done, self._bar.target - 1), self._values)
 
     def after_job(self) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import warnings
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import keras
 import numpy as np
@@ -11,14 +12,18 @@ import numpy as np
 from keras_nntrf.backend import native
 from keras_nntrf.backend.threads import one_blas_thread
 from keras_nntrf.data.streaming.stream import Stream
+from keras_nntrf.method import losses
+from keras_nntrf.method.decay import Use, choose_decay
 from keras_nntrf.method.problem import Problem
-from keras_nntrf.method.training import Trainer, Training, TrainingSettings, resolve_decay
+from keras_nntrf.method.training import Trainer, Training, TrainingSettings
 from keras_nntrf.observers.backup import Backup, BackupObserver, describe
 from keras_nntrf.observers.callbacks import Callbacks
 from keras_nntrf.observers.observer import Observer
 from keras_nntrf.observers.progress_bar import ProgressBar
+from keras_nntrf.observers.validation import Validation
 from keras_nntrf.training.result import TrainingResult
 
+_LEAST_EXPLAINED = 0.02  # of the loss of a constant
 _WORK_PER_STEP = 4e9  # rows x parameters x evaluations: under a second, so that Ctrl-C is heard
 
 
@@ -29,27 +34,37 @@ class Watching:
     verbose: int = 0
     callbacks: Sequence[keras.callbacks.Callback] | None = None
     backup: Backup = dataclasses.field(default_factory=Backup)
+    validation_data: Any = None
     model: keras.Model | None = None  # for the callbacks, if they are not to get a new one
 
     @contextlib.contextmanager
     def job(
-        self, problem: Problem, settings: TrainingSettings, further_iterations: int = 0
-    ) -> Iterator[Trainer]:
-        """A trainer for all trainings in the block, which ends when the job does."""
+        self, problem: Problem, settings: TrainingSettings, use: Use, further_iterations: int = 0
+    ) -> Iterator[tuple[TrainingSettings, Trainer]]:
+        """The settings with their decay chosen, and a trainer for all trainings in the block."""
         team, epochs = problem.rows.team, settings.iterations + further_iterations
-        settings = dataclasses.replace(settings, decay=resolve_decay(settings.decay))
         team.require_same(
             {**describe(problem), **vars(settings), "backup_dir": self.backup.is_kept}
         )
-        _warn_of_small_weights(problem, float(settings.decay))
         native.load(self.verbose)
-        observers: list[Observer] = [ProgressBar(epochs, self.verbose)]
+        is_validated = self.validation_data is not None
+        observers: list[Observer] = (
+            [Validation(self.validation_data, problem)] if is_validated else []
+        )
+        with one_blas_thread:
+            decay = choose_decay(problem, settings.decay, use)
+        settings = dataclasses.replace(settings, decay=decay)
+        _warn_of_small_weights(problem, decay)
+        observers.append(ProgressBar(epochs, self.verbose))
         if has_callbacks := team.any(lambda: self.callbacks):
             observers.append(Callbacks(self.callbacks, problem, self.model, epochs, self.verbose))
         if self.backup.is_kept:  # last, so that a step counts as done once all have seen it
             observers.append(BackupObserver(self.backup, settings))
         with one_blas_thread:
-            yield _Stepper(observers, has_callbacks)
+            yield (
+                settings,
+                _Stepper(observers, has_callbacks or is_validated, further_iterations > 0),
+            )
         for observer in reversed(observers):
             observer.after_job()
 
@@ -57,9 +72,11 @@ class Watching:
 class _Stepper:
     """A `Trainer` that pauses for the observers: about once a second, or at every iteration."""
 
-    def __init__(self, observers: Sequence[Observer], every_iteration: bool) -> None:
+    def __init__(
+        self, observers: Sequence[Observer], every_iteration: bool, has_sequel: bool
+    ) -> None:
         self._observers, self._every_iteration = observers, every_iteration
-        self._earlier_epochs = 0
+        self._earlier_epochs, self._has_sequel = 0, has_sequel
 
     def __call__(self, training: Training, until: int) -> None:
         _share_starts(training)
@@ -74,6 +91,10 @@ class _Stepper:
             for observer in self._observers:
                 observer.after_step(training, self._earlier_epochs + _completed(training) - 1)
         self._earlier_epochs += _completed(training)
+        if training.is_stopped or not self._has_sequel:
+            for observer in self._observers:
+                observer.after_last_training()
+        self._has_sequel = False
 
     def _stride(self, training: Training) -> int:
         rows, network = training.problem.rows, training.problem.network
@@ -106,8 +127,24 @@ def _warn_of_small_weights(problem: Problem, decay: float) -> None:
         )
 
 
+def _warn_if_nothing_is_learned(training: Training) -> None:
+    rows, best = training.problem.rows, training.ranked()[0]
+    # A run that was cut short says nothing about the data.
+    if rows.layout.targets is None or (best.is_short_of(np.inf) and len(best.curve) <= 20):
+        return
+    penalty = training.decay * float(best.state.point @ best.state.point)
+    if best.loss - penalty > (1 - _LEAST_EXPLAINED) * losses.of_best_constant(rows):
+        warnings.warn(
+            f"The network has learned next to nothing: with decay={training.decay:g} it predicts "
+            "`y` hardly better than a constant does. Check that `x` and `y` belong together. If "
+            "they do, try a smaller `decay`, `standardize=True`, or `NonlinearLayer`.",
+            stacklevel=3,
+        )
+
+
 def report(training: Training) -> TrainingResult:
-    """The record of an ended training, with a warning of any restarts that diverged."""
+    """The record of an ended training, with a warning if it has gone wrong."""
+    _warn_if_nothing_is_learned(training)
     runs, targets = training.runs, training.problem.rows.layout.targets
     names = None if targets is None else targets.names
     reasons = [run.stop_reason for run in runs]
@@ -126,4 +163,5 @@ def report(training: Training) -> TrainingResult:
         loss_curves=curves,
         iterations=tuple(map(len, curves)),
         stop_reasons=tuple(reasons),
+        val_loss_curve=np.array(training.validation_curve) if training.validation_curve else None,
     )

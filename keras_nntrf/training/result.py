@@ -20,6 +20,8 @@ class TrainingResult:
         stop_reasons: For each restart, `"iterations"` (it ran them all), `"negligible_loss"`,
             `"converged"`, `"line_search_failed"` (no step lowered the loss, although the gradient
             says that one should), `"callback"` or `"diverged"`.
+        val_loss_curve: With `validation_data`, the `val_loss` after each iteration. That is the
+            leading restart's mean loss on those rows, without decay, on the scale of `losses`.
     """
 
     losses: np.ndarray
@@ -29,6 +31,7 @@ class TrainingResult:
     loss_curves: tuple[np.ndarray, ...] = dataclasses.field(repr=False)
     iterations: tuple[int, ...]
     stop_reasons: tuple[str, ...]
+    val_loss_curve: np.ndarray | None = dataclasses.field(default=None, repr=False)
 
 
 def result_to_json(result: TrainingResult) -> dict[str, Any]:
@@ -38,6 +41,7 @@ def result_to_json(result: TrainingResult) -> dict[str, Any]:
         "decay": result.decay,
         "loss_curves": [curve.tolist() for curve in result.loss_curves],
         "stop_reasons": list(result.stop_reasons),
+        "val_loss_curve": None if result.val_loss_curve is None else result.val_loss_curve.tolist(),
     }
 
 
@@ -51,4 +55,5 @@ def result_from_json(saved: dict[str, Any]) -> TrainingResult:
         loss_curves=tuple(map(np.array, saved["loss_curves"])),
         iterations=tuple(map(len, saved["loss_curves"])),
         stop_reasons=tuple(saved["stop_reasons"]),
+        val_loss_curve=np.array(saved["val_loss_curve"]) if saved.get("val_loss_curve") else None,
     )

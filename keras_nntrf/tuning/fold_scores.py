@@ -1,7 +1,6 @@
 """The cross-validated score of KNN on the transformed rows, with training shared by trials."""
 
 import dataclasses
-import functools
 import hashlib
 from collections.abc import Sequence
 from typing import Any
@@ -12,10 +11,11 @@ from keras_nntrf import neighbors
 from keras_nntrf.backend.threads import one_blas_thread, side_by_side
 from keras_nntrf.data import outliers
 from keras_nntrf.data.table import Table, read_table
+from keras_nntrf.method.decay import Use, choose_decay
 from keras_nntrf.method.problem import Problem
 from keras_nntrf.method.reduction import Reduction
 from keras_nntrf.method.training import TrainingSettings
-from keras_nntrf.scoring import Scorer
+from keras_nntrf.scoring import Scoring
 from keras_nntrf.tuning.space import Space, TrialSettings
 
 _TRAININGS_KEPT = 16
@@ -29,8 +29,9 @@ class SearchConfig:
     restarts: int
     standardize: bool
     seed: int
-    scorer: Scorer
+    scoring: Scoring
     class_weight: Any
+    has_default_k: bool
 
 
 class Fold:
@@ -45,25 +46,25 @@ class Fold:
         self._problem = Problem.supervised(
             self.train.without_absent_classes(), 1, config.standardize
         )
-        self._reductions: dict[tuple[int, float], Reduction] = {}
+        self._reductions: dict[tuple[Any, ...], Reduction] = {}
         self._scores: dict[tuple[bytes, bool], np.ndarray] = {}
 
-    def _reduction(self, training_key: tuple[int, float]) -> Reduction:
-        if training_key not in self._reductions:
+    def _reduction(self, trial: TrialSettings) -> Reduction:
+        if trial.training_key not in self._reductions:
             if len(self._reductions) == _TRAININGS_KEPT:
                 del self._reductions[next(iter(self._reductions))]
-            (units, decay), config = training_key, self._config
+            problem, config = self._problem.with_hidden(trial.hidden_units), self._config
+            use = Use.HIDDEN_LAYER if trial.hidden_size is None else Use.DIRECTIONS
+            decay = choose_decay(problem, trial.decay, use)
             *earlier, most = config.space.iterations
             given = TrainingSettings(most, config.restarts, decay, config.seed)
-            self._reductions[training_key] = Reduction(
-                self._problem.with_hidden(units), given, earlier
-            )
-        return self._reductions[training_key]
+            self._reductions[trial.training_key] = Reduction(problem, given, earlier)
+        return self._reductions[trial.training_key]
 
     def scores(self, trial: TrialSettings, ks: Sequence[int]) -> np.ndarray:
         """The score for each k, from one query."""
         size = None if trial.hidden_size is None else trial.size
-        transformation = self._reduction(trial.training_key).transformation(trial.iterations, size)
+        transformation = self._reduction(trial).transformation(trial.iterations, size)
         # A run that has stopped has the same weights at every later count.
         key = hashlib.sha256(np.vstack(transformation.layer).tobytes()).digest(), trial.sigmoid
         if key not in self._scores:
@@ -76,18 +77,19 @@ class Fold:
             center = (train.weights @ rows / train.weights.sum()).astype(np.float32)
             found = neighbors.nearest(rows - center, queries - center, max(ks))
             votes = neighbors.votes(train.y, train.weights, found, ks)
-            score = functools.partial(self._config.scorer, test.y.values)
-            self._scores[key] = np.array([score(shares, test.weights) for shares in votes])
+            score = self._config.scoring.of_predictions
+            self._scores[key] = np.array([score(test.y, shares, test.weights) for shares in votes])
         return self._scores[key]
 
 
 def cross_validate(
     trial: TrialSettings, splits: Sequence[Fold], ks: Sequence[int]
-) -> dict[str, float]:
-    """The best mean score over the folds, its k, and its spread. The folds train side by side."""
+) -> list[dict[str, float]]:
+    """For each k, the mean score over the folds and its spread. The folds train side by side."""
     with one_blas_thread:
         scores = np.array(list(side_by_side(lambda fold: fold.scores(trial, ks), splits)))
     # Rounded, so that the order of a sum does not decide a tie.
-    means = np.array([float(f"{mean:.12g}") for mean in scores.mean(axis=0)])
-    best = int(means.argmax())
-    return {"knn_score": float(means[best]), "k": ks[best], "std": float(scores[:, best].std())}
+    return [
+        {"knn_score": float(f"{mean:.12g}"), "k": k, "std": float(spread)}
+        for k, mean, spread in zip(ks, scores.mean(axis=0), scores.std(axis=0), strict=True)
+    ]

@@ -7,7 +7,7 @@ from typing import Any, Self
 import keras
 import keras_tuner
 
-from keras_nntrf import folds, settings
+from keras_nntrf import editions, folds, settings
 from keras_nntrf import scoring as scores
 from keras_nntrf.data import columns
 from keras_nntrf.data.table import read_for_folds
@@ -15,11 +15,13 @@ from keras_nntrf.layers.knn import KNNLayer
 from keras_nntrf.layers.nntrf import NNTrfLayer
 from keras_nntrf.layers.table_encoder import TableEncoder
 from keras_nntrf.pipeline import assemble
+from keras_nntrf.tuning import oversized
 from keras_nntrf.tuning.fold_scores import SearchConfig
 from keras_nntrf.tuning.space import Space, TrialSettings, knn_objective
 from keras_nntrf.tuning.study import Study
 from keras_nntrf.tuning.trial_model import TrialModel
 
+_USUAL_KS, _RANKING_KS = (1, 3, 5, 10, 20), (50, 100, 200, 500)
 _PAPER_GRID: dict[str, Any] = {
     "size": tuple(range(1, 11)),
     "iterations": (10, 50, *range(100, 1001, 100)),
@@ -39,15 +41,16 @@ class NNTrfHyperModel(keras_tuner.HyperModel):
 
     Args:
         size, iterations, sigmoid, decay, hidden_size: One value or several, as in `NNTrfLayer`.
-        k: One number of neighbours or several.
+        k: One number of neighbours or several. None is 1, 3, 5, 10 and 20, and also 50, 100, 200
+            and 500 for a score of ranks or probabilities.
         restarts, standardize, task: As in `NNTrfLayer`.
         encoder: A `TableEncoder` whose settings to use. By default, a table with text or
             categorical columns gets a plain one.
         cv: A number of shuffled folds (stratified for classes), a scikit-learn splitter, or a
             list of (training indices, validation indices).
-        scoring: `"accuracy"` (the default for classes), `"balanced_accuracy"`, `"f1_macro"`,
-            `"roc_auc"`, `"r2"` (the default for regression) or `"neg_root_mean_squared_error"`.
-            Several labels take `"f1_macro"` (the default), `"accuracy"` or `"roc_auc"`.
+        scoring: One of scikit-learn's scorers, or its name. The default is `"accuracy"`, `"r2"`
+            for regression, or `"f1_macro"` for several labels. A scorer gets the predictions, but
+            not the rows. For a name, the last of two text classes is the positive one.
         seed: An integer that fixes the folds and the starting weights.
     """
 
@@ -57,18 +60,21 @@ class NNTrfHyperModel(keras_tuner.HyperModel):
         size: int | Iterable[int] = (3, 10),
         iterations: int | Iterable[int] = (30, 100, 300),
         sigmoid: bool | Iterable[bool] = (False, True),
-        k: int | Iterable[int] = (1, 3, 5, 10, 20),
+        k: int | Iterable[int] | None = None,
         decay: float | str | Iterable[float | str] = (0.01, 0.1, 1.0, 10.0),
         hidden_size: int | Iterable[int | None] | None = (None, 32),
         restarts: int = 1,
         standardize: bool = True,
         encoder: TableEncoder | None = None,
         cv: Any = 3,
-        scoring: str | None = None,
+        scoring: Any = None,
         task: str = "auto",
         seed: int | None = 0,
     ) -> None:
         super().__init__()
+        self.scoring, self._has_default_k = scores.checked(scoring), k is None
+        if k is None:
+            k = _USUAL_KS + _RANKING_KS if scores.may_rank(scoring) else _USUAL_KS
         self.space = Space.checked(
             size=size,
             iterations=iterations,
@@ -81,7 +87,6 @@ class NNTrfHyperModel(keras_tuner.HyperModel):
         self.standardize = settings.flag("standardize", standardize)
         self.encoder = folds.checked_encoder(encoder)
         self.cv = folds.checked_cv(cv)
-        self.scoring = scores.checked_name(scoring)
         self.task = settings.task(task)
         self.seed = settings.seed(seed)
         self.drawn_seed = settings.draw_seed(self.seed)
@@ -89,7 +94,7 @@ class NNTrfHyperModel(keras_tuner.HyperModel):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_drawn_seed" in state:  # pickled by 0.1.0
-            state["drawn_seed"] = state.pop("_drawn_seed")
+            state |= {"drawn_seed": state.pop("_drawn_seed"), "_has_default_k": False}
         self.__dict__.update(state)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -113,7 +118,7 @@ class NNTrfHyperModel(keras_tuner.HyperModel):
             "standardize": self.standardize,
             "encoder": None if self.encoder is None else self.encoder.get_settings(),
             "cv": self.cv if isinstance(self.cv, int) else None,
-            "scoring": self.scoring,
+            "scoring": scores.describe(self.scoring),
             "task": self.task,
             "seed": self.seed,
         }
@@ -121,7 +126,16 @@ class NNTrfHyperModel(keras_tuner.HyperModel):
     @classmethod
     def from_description(cls, saved: dict[str, Any]) -> Self:
         encoder = None if saved["encoder"] is None else TableEncoder(**saved["encoder"])
-        return cls(**{**saved, "encoder": encoder, "cv": saved["cv"] or 3})
+        restored = {"encoder": encoder, "cv": saved["cv"] or 3}
+        restored["scoring"] = scores.from_description(saved["scoring"])
+        hypermodel = cls(**{**saved, **restored})
+        hypermodel._has_default_k = hypermodel.space.k in (_USUAL_KS, _USUAL_KS + _RANKING_KS)
+        return hypermodel
+
+    def keep_first_defaults(self) -> None:
+        """For a search that version 0.1.0 began, whose default `k` ended at 20 for every score."""
+        if self._has_default_k:
+            self.space = dataclasses.replace(self.space, k=_USUAL_KS)
 
     def study(
         self,
@@ -132,32 +146,47 @@ class NNTrfHyperModel(keras_tuner.HyperModel):
         groups: Any = None,
         sample_weight: Any = None,
         class_weight: Any = None,
+        memory_budget: int | None = None,
+        **others: Any,
     ) -> Study:
+        if others:
+            raise ValueError(
+                f"A search takes no {columns.listing(others)}. For held-out rows, give the "
+                "hypermodel `cv`, such as `ShuffleSplit(1, test_size=0.2, random_state=0)`, or "
+                "pass `validation_data`. The length of a training is its `iterations`."
+            )
         columns.warn_of_other_order(x, groups=groups)
-        samples = read_for_folds(x, y, self.task, sample_weight, self.encoder is not None)
-        _, scorer = scores.scorer(self.scoring, samples.y.task)
+        given: Any = x, y, sample_weight
+        whole = None
+        # Folds that are given as indices refer to all rows.
+        if not editions.is_first() and not isinstance(self.cv, list):
+            given = oversized.read(given, self.task, memory_budget)
+        if isinstance(given, oversized.Oversized):
+            whole, (x, mask) = given, given.sample(self.drawn_seed)
+            given = x, whole.targets.take(mask), whole.weights[mask]
+            groups = None if groups is None else folds.read_groups(groups, len(mask))[mask]
+        samples = read_for_folds(*given[:2], self.task, given[2], self.encoder is not None)
         config = SearchConfig(
-            self.space, self.restarts, self.standardize, self.drawn_seed, scorer, class_weight
+            self.space,
+            self.restarts,
+            self.standardize,
+            self.drawn_seed,
+            scores.Scoring.for_task(self.scoring, samples.y.task),
+            class_weight,
+            self._has_default_k,
         )
-        return Study(samples, config, self.encoder, self.cv, groups, validation_data)
+        return Study(samples, config, self.encoder, self.cv, groups, validation_data, whole)
 
     def refit(self, study: Study, trial: TrialSettings, k: int) -> keras.Model:
         """The pipeline of a trial, adapted on all of the study's rows."""
-        samples, task = study.samples, study.samples.y.task
         taken = () if study.encoder is None else study.encoder.input_names.values()
 
         def free(name: str) -> str:
             """A layer cannot have the name of one of its model's inputs."""
             return free(f"{name}_") if name in taken else name
 
-        x, encoders = samples.inputs, []
-        if study.encoder is not None:
-            encoders.append(
-                study.encoder.relearned(
-                    samples.without_weightless_rows().inputs, free("table_encoder")
-                )
-            )
-            x = encoders[0].transform_table(x)
+        encoder, rows = study.for_refitting(free("table_encoder"))
+        task, budget = rows.y.task, study.whole and study.whole.budget
         reducer = NNTrfLayer(
             **trial._asdict(),
             restarts=self.restarts,
@@ -167,10 +196,10 @@ class NNTrfHyperModel(keras_tuner.HyperModel):
             name=free("nntrf"),
         )
         knn = KNNLayer(k, task=task, name=free("knn"))
-        weights = {"sample_weight": samples.weights, "class_weight": study.class_weight}
-        reducer.adapt(x, samples.y, verbose=0, **weights)
-        knn.adapt(reducer.transform_table(x), samples.y, **weights)
-        return assemble([*encoders, reducer, knn])
+        weights = {"sample_weight": rows.weights, "class_weight": study.class_weight}
+        reducer.adapt(rows.inputs, rows.y, verbose=0, memory_budget=budget, **weights)
+        knn.adapt(reducer.transform_table(rows.inputs), rows.y, **weights)
+        return assemble([reducer, knn] if encoder is None else [encoder, reducer, knn])
 
     def build(self, hp: keras_tuner.HyperParameters) -> keras.Model:
         """Declare the space. The model is empty until `fit`, as its shapes depend on the data."""
@@ -201,7 +230,7 @@ class NNTrfHyperModel(keras_tuner.HyperModel):
             self._latest = study
         setting = self.space.declare(hp)
         # A stock tuner cannot skip a pair, and would stop after three failed trials in a row.
-        setting = setting._replace(size=min(setting.size, setting.training_key[0]))
+        setting = setting._replace(size=min(setting.size, setting.hidden_units))
         metrics = dict(self._latest.score(setting))
         model.adopt(self.refit(study, setting, int(metrics["k"])))
         # A stock tuner saves the model from a callback.

@@ -1,7 +1,10 @@
 """A search's two files: a journal with a JSON line per event, and the winning model."""
 
 import copy
+import hashlib
+import io
 import json
+import tempfile
 import zipfile
 from pathlib import Path
 from typing import Any
@@ -23,7 +26,7 @@ class Journal:
         self._folder = folder
         self.header: Record | None = None
         self.trials: dict[str, Record] = {}
-        self._winner: str | None = None
+        self.winner: Record | None = None
         self._model: keras.Model | None = None
 
     def read(self) -> None:
@@ -42,21 +45,24 @@ class Journal:
             )
         self.header = records[0] if records else None
         self.trials = {record["trial"]: record for record in records if "trial" in record}
-        self._winner = next((r["winner"] for r in reversed(records) if "winner" in r), None)
+        self.winner = next((record for record in reversed(records) if "winner" in record), None)
+        if self.winner is not None and "sha256" not in self.winner:  # format 1 has none
+            saved = self._winner_bytes()
+            self.winner["sha256"] = _digest(saved) if _is_whole(saved) else None
 
     def begin(self, header: Record, keep: bool) -> None:
         """Start writing, after the earlier trials if `keep`."""
         header = {"format": FORMAT, **header}
-        trials, winner = (self.trials, self._winner) if keep else ({}, None)
+        trials, winner = (self.trials, self.winner) if keep else ({}, None)
         if self._folder is not None:
-            records = [header, *trials.values(), *[{"winner": winner}] * (winner is not None)]
+            records = [header, *trials.values(), *([winner] if winner else [])]
             with replacing(self._folder / _TRIALS) as path:
                 path.write_text("".join(json.dumps(record) + "\n" for record in records))
-        self.header, self.trials, self._winner = header, trials, winner
+        self.header, self.trials, self.winner = header, trials, winner
 
     def mirror(self, header: Record, records: list[Record]) -> None:
         """Hold the chief's journal in memory, and leave the folder to the chief."""
-        self._folder, self._winner, self.header = None, None, header
+        self._folder, self.winner, self.header = None, None, header
         self.trials = {record["trial"]: record for record in records}
 
     def _append(self, record: Record) -> None:
@@ -68,20 +74,42 @@ class Journal:
         self._append(record)
         self.trials[record["trial"]] = record
 
-    def save_winner(self, trial_id: str, model: keras.Model) -> None:
+    def save_winner(self, trial_id: str, model: keras.Model, k_scores: list[Record]) -> None:
+        record: Record = {"winner": trial_id, "k_scores": k_scores}
         if self._folder is None:
             self._model = model
         else:
             with replacing(self._folder / _WINNER) as path:
                 model.save(path)
-        self._append({"winner": trial_id})
-        self._winner = trial_id
+                record["sha256"] = _digest(path.read_bytes())
+        self._append(record)
+        self.winner = record
+
+    def _winner_bytes(self) -> bytes:
+        assert self._folder is not None
+        path = self._folder / _WINNER
+        return path.read_bytes() if path.exists() else b""
 
     def load_winner(self, trial_id: str) -> keras.Model | None:
-        """A copy of the saved model, if it is that trial's."""
-        if trial_id != self._winner:
+        """A copy of the saved model, if it is that trial's and is still as this search saved it."""
+        if self.winner is None or trial_id != self.winner["winner"]:
             return None
         if self._folder is None:
             return copy.deepcopy(self._model)
-        path = self._folder / _WINNER
-        return keras.saving.load_model(path) if zipfile.is_zipfile(path) else None
+        saved = self._winner_bytes()
+        if _digest(saved) != self.winner["sha256"]:
+            return None
+        with tempfile.TemporaryDirectory() as folder:  # where no other search can replace it
+            Path(folder, _WINNER).write_bytes(saved)
+            return keras.saving.load_model(Path(folder, _WINNER))
+
+
+def _digest(saved: bytes) -> str:
+    return hashlib.sha256(saved).hexdigest()
+
+
+def _is_whole(saved: bytes) -> bool:
+    try:
+        return zipfile.ZipFile(io.BytesIO(saved)).testzip() is None
+    except zipfile.BadZipFile:
+        return False

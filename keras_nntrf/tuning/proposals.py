@@ -27,10 +27,10 @@ class GridWalk:
     def __init__(self, grid: list[TrialSettings], limit: int) -> None:
         # A part of the grid is spread over all of it, and a larger part holds every smaller one.
         spread = np.argsort(np.arange(len(grid)) * _GOLDEN_RATIO % 1)
-        self.get_settings = [grid[index] for index in sorted(spread[:limit])]
+        self._settings = [grid[index] for index in sorted(spread[:limit])]
 
     def propose(self, tried: Mapping[TrialSettings, Trial]) -> TrialSettings | None:
-        return next((setting for setting in self.get_settings if setting not in tried), None)
+        return next((setting for setting in self._settings if setting not in tried), None)
 
 
 class OracleProposer:

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import keras_tuner
 
 from keras_nntrf import settings
-from keras_nntrf.method.training import resolve_decay
 
 
 def knn_objective() -> keras_tuner.Objective:
@@ -37,9 +36,13 @@ class TrialSettings(NamedTuple):
         )
 
     @property
-    def training_key(self) -> tuple[int, float]:
-        """The hidden units and decay. Settings that share them share one training."""
-        return self.hidden_size or self.size, resolve_decay(self.decay, self.hidden_size)
+    def training_key(self) -> tuple[Any, ...]:
+        """Settings with the same key share one training."""
+        return self.hidden_units, self.decay, self.decay == "auto" and self.hidden_size is None
+
+    @property
+    def hidden_units(self) -> int:
+        return self.hidden_size or self.size
 
     @property
     def is_valid(self) -> bool:

@@ -1,23 +1,20 @@
 """One search's data, checked and split."""
 
+import dataclasses
 import hashlib
 import warnings
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from keras_nntrf import editions, folds
-from keras_nntrf.data import columns
-from keras_nntrf.data.features import Features, read_features
 from keras_nntrf.data.hashing import ordered_digest
-from keras_nntrf.data.sources import read_source
-from keras_nntrf.data.table import Table, read_for_folds
-from keras_nntrf.data.targets import Classes, Labels
+from keras_nntrf.data.table import Table
+from keras_nntrf.data.validation import read_validation
 from keras_nntrf.data.weights import read_weights
 from keras_nntrf.layers.table_encoder import TableEncoder
 from keras_nntrf.pipeline import require_servable
 from keras_nntrf.tuning.fold_scores import Fold, SearchConfig, cross_validate
+from keras_nntrf.tuning.oversized import Oversized
 from keras_nntrf.tuning.space import TrialSettings
 
 
@@ -32,9 +29,11 @@ class Study:
         cv: Any,
         groups: Any,
         validation_data: Any,
+        whole: Oversized | None,
     ) -> None:
-        self.samples, self.class_weight = samples, config.class_weight
-        self.edition = editions.current()
+        """`whole` is the data that `samples` are drawn from, if they are not all of it."""
+        self.samples, self.whole, self.class_weight = samples, whole, config.class_weight
+        self.edition, self.score_name = editions.current(), config.scoring.name
         weights = read_weights(samples.weights, self.class_weight, samples.y, len(samples))
         samples.y.take(weights > 0).require_variation()
         self.encoder = folds.vetted_encoder(encoder, samples)
@@ -42,6 +41,10 @@ class Study:
             require_servable(self.encoder)
 
         digest = hashlib.sha256(ordered_digest(samples).encode() + weights.tobytes())
+        if trial_score := config.scoring.try_out(samples.y, samples.weights):
+            digest.update(f"{trial_score:.9g}".encode())
+        if whole is not None:
+            digest.update(str(whole.checksum).encode())
         if validation_data is None:
             splits = folds.split(cv, samples, groups, config.seed)
             for train, test in splits:
@@ -51,17 +54,17 @@ class Study:
             raise ValueError("`groups` does not apply to `validation_data`, which makes no folds.")
         else:
             dropped = [] if self.encoder is None else self.encoder.dropped
-            held_out = _read_validation(validation_data, samples, dropped)
+            held_out = read_validation(validation_data, samples, "count as errors", dropped)
             digest.update(ordered_digest(held_out).encode())
             sides = [(samples.without_weightless_rows(), held_out.without_weightless_rows())]
         self.digest = digest.hexdigest()
         self.folds = [Fold(*folds.encode_fold(self.encoder, *pair), config) for pair in sides]
 
         fewest = min(len(fold.train) for fold in self.folds)
-        self._ks = [k for k in config.space.k if k <= fewest]
-        if len(self._ks) < len(config.space.k):
+        self.ks = [k for k in config.space.k if k <= fewest]
+        if len(self.ks) < len(config.space.k) and not config.has_default_k:
             message = f"`k` goes up to {config.space.k[-1]}, but a fold trains on {fewest} rows."
-            if not self._ks:
+            if not self.ks:
                 raise ValueError(f"{message} Lower it.")
             warnings.warn(f"{message} The larger values are skipped.", stacklevel=2)
 
@@ -69,37 +72,22 @@ class Study:
         """Free the folds and their trainings. The rows stay, for refitting."""
         self.folds = []
 
+    def scores_by_k(self, setting: TrialSettings) -> list[dict[str, float]]:
+        with editions.using(self.edition):
+            return cross_validate(setting, self.folds, self.ks)
+
     def score(self, setting: TrialSettings) -> Mapping[str, float]:
-        return cross_validate(setting, self.folds, self._ks)
+        """That of the best k, and of the smallest among equals."""
+        return max(self.scores_by_k(setting), key=lambda scores: scores["knn_score"])
 
-
-def _read_validation(data: Any, samples: Table, dropped: list[str]) -> Table:
-    """Validation rows in the training rows' columns and classes."""
-    if isinstance(data, tuple | list) and len(data) not in (2, 3):
-        raise ValueError("`validation_data` must be `(x, y)`, `(x, y, weight)` or a dataset.")
-    x, y, weights = (*data, None)[:3] if isinstance(data, tuple | list) else (data, None, None)
-    x, y, weights = read_source(x, y, weights, steps=None)
-    is_matrix = isinstance(samples.inputs, Features)
-    names = samples.inputs.names if isinstance(samples.inputs, Features) else list(samples.inputs)
-    if names and (parts := columns.named_parts(x)) is not None:
-        x = columns.pick(parts, [name for name in names if name in parts or name not in dropped])
-    if isinstance(samples.y, Labels) and samples.y.is_named and columns.named_parts(y):
-        y = columns.pick(columns.named_parts(y) or {}, list(map(str, samples.y.names)))
-    held_out = read_for_folds(
-        read_features(x) if is_matrix else x, y, samples.y.task, weights, keep_columns=True
-    )
-    if is_matrix:
-        expected, found = samples.x.shape[1], held_out.x.shape[1]
-        if found != expected:
-            raise ValueError(f"`x` has {expected} columns, but `validation_data` has {found}.")
-    if not isinstance(held_out.y, Classes):
-        if held_out.y.width != samples.y.width:
-            raise ValueError("`validation_data` has another number of targets than `y`.")
-        return held_out
-    labels, given = samples.y.names or [], held_out.y.names
-    if unseen := [label for label in given if label not in labels]:
-        message = f"`validation_data` has classes that are not in `y`: {columns.listing(unseen)}."
-        if len(unseen) == len(given):
-            raise ValueError(message)
-        warnings.warn(f"{message} Their rows count as errors.", stacklevel=2)
-    return held_out.with_classes(np.array(labels + unseen))
+    def for_refitting(self, encoder_name: str) -> tuple[TableEncoder | None, Table]:
+        """An encoder with the categories of all rows, if one is needed, and all rows as numbers."""
+        samples, whole = self.samples, self.whole
+        if self.encoder is None:
+            return None, samples if whole is None else whole.table(None)
+        if whole is not None:
+            read = whole.categorical_columns(self.encoder)
+            encoder = self.encoder.with_categories_of(read, encoder_name)
+            return encoder, whole.table(encoder)
+        encoder = self.encoder.relearned(samples.without_weightless_rows().inputs, encoder_name)
+        return encoder, dataclasses.replace(samples, inputs=encoder.transform_table(samples.inputs))

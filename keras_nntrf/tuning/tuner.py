@@ -5,7 +5,6 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import keras
@@ -14,7 +13,7 @@ import numpy as np
 import pandas as pd
 from keras_tuner.engine.trial import Trial, TrialStatus
 
-from keras_nntrf import editions, settings
+from keras_nntrf import editions, files, settings
 from keras_nntrf.backend import native
 from keras_nntrf.backend.threads import one_blas_thread
 from keras_nntrf.data.sources import read_source
@@ -24,6 +23,7 @@ from keras_nntrf.pipeline import steps_of
 from keras_nntrf.tuning.distributed import messages
 from keras_nntrf.tuning.distributed.chief import Chief
 from keras_nntrf.tuning.distributed.worker import Worker
+from keras_nntrf.tuning.edges import warn_if_on_edge
 from keras_nntrf.tuning.hypermodel import NNTrfHyperModel
 from keras_nntrf.tuning.journal import Journal, Record
 from keras_nntrf.tuning.oracle import JournalOracle, metrics_of
@@ -73,7 +73,8 @@ class NNTrfTuner(keras_tuner.Tuner):
         advisor = checked_oracle(oracle)
         limit = settings.optional_count("max_trials", max_trials) or (oracle and oracle.max_trials)
         project_name = project_name or "nntrf"
-        self._folder = None if directory is None else Path(directory, project_name).absolute()
+        parent = files.local_folder("directory", directory)
+        self._folder = None if parent is None else parent / project_name
         self._overwrite = settings.flag("overwrite", overwrite)
         self._journal = Journal(self._folder)
         self._study: Study | None = None
@@ -95,6 +96,8 @@ class NNTrfTuner(keras_tuner.Tuner):
         header = self._journal.header
         if header is None:
             return
+        if editions.of_header(header) == 1:
+            hypermodel.keep_first_defaults()
         mine, saved = hypermodel.describe(), dict(header["settings"])
         if saved["encoder"] is not None:  # with the defaults of settings that came later
             saved["encoder"] = TableEncoder(**saved["encoder"]).get_settings()
@@ -135,6 +138,8 @@ class NNTrfTuner(keras_tuner.Tuner):
         sample_weight: Any = None,
         class_weight: Any = None,
         verbose: int | str = "auto",
+        memory_budget: int | None = None,
+        **others: Any,
     ) -> None:
         """Run the trials that have not completed yet, then refit the best on all rows of `x`.
 
@@ -148,6 +153,8 @@ class NNTrfTuner(keras_tuner.Tuner):
             sample_weight: A weight per row, for training, the neighbours' votes and the score.
             class_weight: A dict from label to weight, or `"balanced"`, for training and the votes.
             verbose: 0 is silent, 1 or `"auto"` shows a progress bar, and 2 prints one line.
+            memory_budget: The most bytes of data to search on. Of larger data the search uses a
+                seeded, stratified sample, and refits on all of it. The default is 2 GiB.
         """
         verbose = settings.verbosity(verbose)
 
@@ -160,12 +167,22 @@ class NNTrfTuner(keras_tuner.Tuner):
                     groups=groups,
                     sample_weight=sample_weight,
                     class_weight=class_weight,
+                    memory_budget=memory_budget,
+                    **others,
                 )
 
         if messages.role() == "worker":
             self._work_for_chief(read)
-            self._warn_of_failures()
-            return
+        else:
+            with files.locked(self._folder, "search"):
+                self._lead(read, verbose)
+        self._warn_of_failures()
+        results = self.results().dropna(subset="knn_score")
+        if self._study is not None and not results.empty:
+            warn_if_on_edge(results, self._study.ks)
+
+    def _lead(self, read: Callable[[], Study], verbose: int) -> None:
+        """Run the search alone, or as the chief."""
         if not self._overwrite or self._journal.header is not None:
             self.reload()
         study, earlier = read(), (dict(vars(self._journal)), self._study)
@@ -189,7 +206,6 @@ class NNTrfTuner(keras_tuner.Tuner):
         finally:
             self.oracle = self._oracle
             study.release()
-        self._warn_of_failures()
 
     def _work_for_chief(self, read: Callable[[], Study]) -> None:
         grid = self.hypermodel.space.grid()
@@ -228,7 +244,7 @@ class NNTrfTuner(keras_tuner.Tuner):
         weights = study.class_weight
         if isinstance(weights, Mapping):  # as pairs, since JSON would turn the labels into text
             weights = [[np.array(label).item(), float(value)] for label, value in weights.items()]
-        described["class_weight"] = weights
+        described |= {"class_weight": weights, "score": study.score_name}
         self._journal.begin(
             {**described, "data": study.digest, "edition": study.edition}, keep=same
         )
@@ -269,7 +285,15 @@ class NNTrfTuner(keras_tuner.Tuner):
             failed = self._failed_trials()
             message = f"All {len(failed)} trials failed. {failed[0].message}"
             raise RuntimeError(message) from self._failure
-        self._journal.save_winner(best[0].trial_id, self.load_model(best[0]))
+        assert self._study is not None
+        (winner,) = best
+        k_scores = self._k_scores(winner) or self._study.scores_by_k(setting_of(winner))
+        self._journal.save_winner(winner.trial_id, self.load_model(winner), k_scores)
+
+    def _k_scores(self, trial: Trial) -> list[Record] | None:
+        """Each k's score, which is kept for the winner alone."""
+        saved = self._journal.winner or {}
+        return saved.get("k_scores") if saved.get("winner") == trial.trial_id else None
 
     def _warn_of_failures(self) -> None:
         if failed := self._failed_trials():
@@ -291,8 +315,8 @@ class NNTrfTuner(keras_tuner.Tuner):
             return model
         if self._study is None:
             raise ValueError(
-                "Only the winner of a finished search is saved. Call `search` with the same data "
-                "first: it repeats no completed trial."
+                "Only the winner of a finished search is saved, and its file must be unchanged. "
+                "Call `search` with the same data first: it repeats no completed trial."
             )
         with editions.using(self._study.edition):
             return self.hypermodel.refit(self._study, setting_of(trial), trial.hyperparameters["k"])
@@ -345,4 +369,9 @@ class NNTrfTuner(keras_tuner.Tuner):
             for trial in trials
         ]
         names = ["trial_id", *TrialSettings._fields, "k", "knn_score", "std", "status", "error"]
-        return pd.DataFrame(rows, columns=names).astype({"k": "Int64", "hidden_size": "Int64"})
+        results = pd.DataFrame(rows, columns=names).astype({"k": "Int64", "hidden_size": "Int64"})
+        header = self._journal.header or {}
+        results.attrs["scoring"] = header.get("score") or header.get("settings", {}).get("scoring")
+        if trials and (k_scores := self._k_scores(trials[0])):
+            results.attrs["k_scores"] = k_scores
+        return results

@@ -12,8 +12,7 @@ import numpy as np
 from keras_nntrf.backend import sparse
 from keras_nntrf.backend.threads import Result, side_by_side
 from keras_nntrf.data import batches as parts
-from keras_nntrf.data.batches import Batch
-from keras_nntrf.data.columns import Column
+from keras_nntrf.data.batches import Batch, cut
 from keras_nntrf.data.features import Features, read_features
 from keras_nntrf.data.hashing import row_hashes
 from keras_nntrf.data.table import Table, read_matrix
@@ -123,12 +122,8 @@ def _step(x: Any, max_rows: int) -> int:
 
 
 def _cut(part: Any, rows: slice) -> Any:
-    if isinstance(part, dict):
-        return {name: column.take(rows) for name, column in part.items()}
-    if isinstance(part, Column):
-        return part.take(rows)
     if not isinstance(part, np.memmap):
-        return None if part is None else part[rows]
+        return cut(part, rows)
     copy, mapping = np.array(part[rows]), part.base
     while isinstance(mapping, np.ndarray):
         mapping = mapping.base

@@ -125,6 +125,7 @@ def read_rows(
         source().later_passes(all(fits)),
         dataclasses.replace(source().reader, checked=True),
         np.array(mine),
+        budget,
         all(fits),
         copies=keys.count(mine),
         copy=keys[: team.rank].count(mine),

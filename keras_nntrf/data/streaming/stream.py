@@ -27,7 +27,8 @@ class Shard:
     batches: Iterable[Batch]
     reader: Reader
     fingerprint: np.ndarray
-    fits: bool  # in the memory budget
+    budget: int  # in bytes
+    fits: bool  # in that budget
     copies: int = 1  # workers that were given these same rows, and divide them
     copy: int = 0
 

@@ -136,6 +136,18 @@ class Texts(Codes):
         found = {spelling.folded(value): value for value in ("", *self.categories)}
         return None if self.is_declared or len(found) <= len(self.categories) else found
 
+    @property
+    def options(self) -> list[str]:
+        return ["", *self.categories]
+
+    def folded_options(self) -> list[tuple[str, ...]]:
+        """The options in each Unicode form, since a graph cannot normalise what it is given.
+
+        Empty if spellings must match exactly.
+        """
+        forms = (tuple(spelling.folded(value, form) for value in self.options) for form in _FORMS)
+        return [] if self._by_folded is None else list(dict.fromkeys(forms))
+
     def input_dtype(self, floats: str) -> str:
         return "string"
 
@@ -158,18 +170,16 @@ class Texts(Codes):
         return values
 
     def _matches(self, ops: Ops, values: Tensor) -> tuple[Tensor, Tensor]:
-        options = ["", *self.categories]
         if isinstance(values, np.ndarray):  # from `to_input`, which has unified the spellings
-            places = {value: place for place, value in enumerate(options)}
-            found = spelling.per_value(lambda value: places.get(value, -1), values, 0)
-            hits = found.astype(int) == np.arange(len(options))
-        elif self._by_folded is None:
-            hits = text.matches(values, options)
+            places = {value: place for place, value in enumerate(self.options)}
+            values = spelling.per_value(lambda v: places.get(v, -1), values, 0).astype(np.int64)
+        if values.dtype == "int64":  # places among the options
+            hits = ops.equal(values, np.arange(len(self.options)))
+        elif forms := self.folded_options():
+            values = text.stripped_and_lowered(values)
+            hits = functools.reduce(operator.or_, (text.matches(values, form) for form in forms))
         else:
-            # A graph cannot normalise Unicode, so it compares with each form of the categories.
-            forms = ([spelling.folded(value, form) for value in options] for form in _FORMS)
-            values, distinct = text.stripped_and_lowered(values), dict.fromkeys(map(tuple, forms))
-            hits = functools.reduce(operator.or_, (text.matches(values, form) for form in distinct))
+            hits = text.matches(values, self.options)
         return hits[..., 1:], hits[..., :1]
 
 

@@ -169,7 +169,11 @@ def _plan_dates(column: Column, date_format: str | None) -> Dates:
     seconds = dates.to_seconds(column, date_format, zone).ravel()
     present = seconds[seconds != dates.GAP]
     moments = pd.DatetimeIndex(present.astype("datetime64[s]"))
-    places = {"year": moments.month, "week": moments.weekday, "day": moments - moments.normalize()}
+    places = {
+        "year": moments.month,
+        "week": moments.day_of_week,
+        "day": moments - moments.normalize(),
+    }
     cycles = tuple(cycle for cycle, place in places.items() if place.nunique() > 1)
     return Dates("date", date_format, zone, int(min(present, default=0)), cycles)
 

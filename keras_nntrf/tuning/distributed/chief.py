@@ -28,7 +28,7 @@ class Chief(keras_tuner.Oracle):
         self._lock = threading.Lock()
         self._open: dict[str, Trial] = {}  # proposed, and not ended
         self._exhausted = self._released = False
-        self._owners: dict[tuple[int, float], str] = {}
+        self._owners: dict[tuple[object, ...], str] = {}
         self._heard: dict[str, float] = {}
         self._left: set[str] = set()
         self._deadline = time.monotonic() + messages.FIRST_WORKER_SECONDS
@@ -64,7 +64,8 @@ class Chief(keras_tuner.Oracle):
         }
         mine = [key for key in trainings if self._owners.get(key) == worker]
         # The widest first, so that the workers end together.
-        key = max(mine or trainings.keys() - self._owners.keys(), default=None)
+        free = [key for key in trainings if key not in self._owners]
+        key = max(mine or free, key=lambda key: key[0], default=None)
         if key is None:
             return None
         self._owners[key] = worker

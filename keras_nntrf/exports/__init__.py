@@ -1,0 +1,1 @@
+"""Writing a pipeline as a file that runs without this package."""

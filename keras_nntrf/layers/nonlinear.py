@@ -1,0 +1,152 @@
+"""The reducer whose outputs need not be linear in its inputs."""
+
+import warnings
+from typing import Any
+
+import keras
+
+from keras_nntrf import settings
+from keras_nntrf.backend import Ops, Tensor
+from keras_nntrf.backend.threads import one_blas_thread
+from keras_nntrf.data import sampling
+from keras_nntrf.data.scaling import Scaling, standardized
+from keras_nntrf.data.streaming.reading import read_rows
+from keras_nntrf.data.streaming.stream import Rows
+from keras_nntrf.data.table import Table
+from keras_nntrf.layers.base import Weights
+from keras_nntrf.layers.importances import WithImportances
+from keras_nntrf.layers.schema import Learned
+from keras_nntrf.nonlinear import embedding
+from keras_nntrf.observers.watching import Watching
+
+_MAX_TARGETS, _MAX_COLUMNS = 1000, 5000
+_FEWEST_SAMPLED, _MOST_SAMPLED = 1000, 200_000
+_FARTHEST = 1e6  # in standard deviations, so that squared distances stay within float32
+
+
+@keras.saving.register_keras_serializable(package="keras_nntrf")
+class NonlinearLayer(WithImportances):
+    """Supervised dimensionality reduction by a continuous, nonlinear map. It needs no tuning.
+
+    `adapt` learns to predict `y` from distances to some of the training rows. A row's outputs show
+    that prediction and, at a smaller scale, how the row differs from others with the same one. The
+    first outputs vary most. Labels that cannot be predicted on held-out rows have no effect.
+
+    The layer keeps up to 3,600 training rows, without their labels, and so does every file it is
+    saved to. It takes up to 5,000 dense columns, and 1,000 classes or targets.
+
+    Args:
+        size: The number of outputs. None is the number of columns, up to 10.
+        task: `"classification"`, `"multilabel"`, `"regression"`, or `"auto"` to tell from `y`.
+        seed: An integer that fixes the folds and the rows that are kept.
+
+    Example:
+
+    >>> import keras_nntrf as nntrf
+    >>> x, y = nntrf.datasets.make_doughnut(500, seed=0)
+    >>> layer = nntrf.NonlinearLayer(2, seed=0)
+    >>> layer.adapt(x, y, verbose=0)
+    >>> tuple(layer(x).shape), layer.held_out_score > 0.9
+    ((500, 2), True)
+    """
+
+    _read: Any = staticmethod(read_rows)
+
+    def __init__(
+        self, size: int | None = None, *, task: str = "auto", seed: int | None = None, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        self.size = settings.optional_count("size", size)
+        self.task = settings.task(task)
+        self.seed = settings.seed(seed)
+
+    def get_settings(self) -> dict[str, Any]:
+        return self._attributes("size", "task", "seed")
+
+    @property
+    def held_out_score(self) -> float:
+        """The cross-validated accuracy, R², or for several labels macro F1, of its prediction."""
+        return float(self._require_adapted().metadata["held_out_score"])
+
+    def adapt(
+        self,
+        x: Any,
+        y: Any = None,
+        *,
+        sample_weight: Any = None,
+        class_weight: Any = None,
+        steps: int | None = None,
+        verbose: int | str = "auto",
+        memory_budget: int | None = None,
+    ) -> None:
+        """Learn the map afresh. If this fails, the layer stays as it was.
+
+        The arguments are those of `NNTrfLayer.adapt`. From data above `memory_budget`, the layer
+        learns on a seeded sample, and says so in a warning.
+        """
+        self._adapt(
+            x,
+            y,
+            Watching(settings.verbosity(verbose)),
+            sample_weight=sample_weight,
+            class_weight=class_weight,
+            steps=steps,
+            memory_budget=memory_budget,
+        )
+
+    def _learn(self, rows: Rows, watching: Watching, /) -> Learned:
+        rows = rows.without_absent_classes()
+        _require_within_limits(rows.layout)
+        seed = rows.team.first(lambda: settings.draw_seed(self.seed))
+        table = sampling.shuffled_sample(rows, _rows_to_use(rows), seed)
+        scaling = Scaling.for_network(table)
+        if not scaling.varies.any():
+            raise ValueError("Every column of `x` is constant, so there is nothing to learn.")
+        size = settings.resolve_size(self.size, table.x.shape[1])
+        bar = keras.utils.Progbar(embedding.NUM_STEPS, verbose=watching.verbose)
+        with one_blas_thread:
+            found = embedding.learn(table, scaling, size, seed, lambda: bar.add(1))
+        bar.add(1, [("held_out_score", found.held_out_score)])
+        if not found.trust:
+            warnings.warn(
+                "The layer has learned next to nothing: on held-out rows it predicts `y` no better "
+                "than chance could. Its outputs are the principal components of `x`. Check that "
+                "`x` and `y` belong together, or add rows.",
+                stacklevel=4,
+            )
+        weights = {
+            **scaling.weights(self.variable_dtype),
+            "excess": scaling.excess(self.variable_dtype),
+            "reliance": found.effects / (found.effects.sum() or 1.0),
+            **found.embedding.to_weights(),
+        }
+        metadata = {"softmax": found.embedding.has_softmax, "held_out_score": found.held_out_score}
+        return Learned(size, weights, metadata)
+
+    def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
+        x = ops.clip(standardized(ops, weights, x) - weights["excess"], -_FARTHEST, _FARTHEST)
+        return embedding.Embedding.from_weights(weights, self.schema.metadata["softmax"]).apply(x)
+
+
+def _require_within_limits(layout: Table) -> None:
+    if layout.y.width > _MAX_TARGETS or layout.x.shape[1] > _MAX_COLUMNS:
+        raise ValueError(
+            f"NonlinearLayer takes up to {_MAX_COLUMNS:,} columns and {_MAX_TARGETS:,} classes or "
+            f"targets, but the data has {layout.x.shape[1]:,} and {layout.y.width:,}. Use "
+            "`NNTrfLayer`, which can also reduce the columns for this layer."
+        )
+
+
+def _rows_to_use(rows: Rows) -> int:
+    num_rows = rows.summary.num_rows
+    if isinstance(rows, Table):
+        return num_rows
+    fitting = rows.shard.budget // (rows.layout.x.shape[1] * rows.layout.x.itemsize)
+    count = min(max(fitting, _FEWEST_SAMPLED), _MOST_SAMPLED)
+    if count < num_rows:
+        warnings.warn(
+            f"The data is not all held in memory, so NonlinearLayer learns from a seeded sample of "
+            f"about {count:,} of its {num_rows:,} rows.",
+            stacklevel=5,
+        )
+    return count

@@ -1,0 +1,193 @@
+"""The picture of a layer's outputs."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib import colors, patheffects
+from matplotlib.axes import Axes
+
+from keras_nntrf import neighbors, settings
+from keras_nntrf.data.features import Features, require_dense
+from keras_nntrf.data.table import read_matrix
+from keras_nntrf.data.targets import Classes, Targets
+from keras_nntrf.data.task import read_targets
+from keras_nntrf.plots import style
+
+_JUDGED_ROWS, _JUDGED_OUTPUTS = 2000, 12
+_MAX_TOLD_BY_COLOR, _MAX_NAMED = 10, 120
+_TAG_SIZE = 0.045  # as a share of the panel
+
+
+def embedding(
+    z: Any, y: Any = None, *, task: str = "auto", held_out: Any = None, ax: Axes | None = None
+) -> Axes:
+    """Scatter the two most telling outputs, coloured by class or on a scale of the target.
+
+    With over 10 classes, each also gets a tag where it lies. Rows that lie far from all the others
+    are drawn as crosses at the edge.
+
+    Args:
+        z: A layer's outputs, such as `layer(x)`, or any other matrix.
+        y: Labels, or one numeric target. Without it, the outputs that vary most are drawn.
+        task: `"classification"`, `"regression"`, or `"auto"` to tell from `y`.
+        held_out: `(z, y)` for rows that the layer was not adapted on. They are drawn over the
+            others, which are then pale. If they miss their own colour, the layer has overfitted.
+    """
+    features, targets = _read(z, y, settings.task(task))
+    values, num_seen = features.values, len(features.values)
+    shown = _most_telling(values, targets)
+    if held_out is not None:
+        values, targets = _with_held_out(values, targets, held_out)
+    generator = np.random.default_rng(0)
+    points = np.column_stack([values[:, shown], generator.random(len(values))])[:, :2]
+    low, high = _limits(points, targets)
+    is_outside = ((points < low) | (points > high)).any(axis=1)
+    points = np.clip(points, low, high)
+
+    tags, entries = _class_names(targets) if isinstance(targets, Classes) else ({}, {})
+    legend_width, legend_height = style.legend_size(list(entries.values()))
+    height = max(4.8, legend_height)
+    ax = style.axes(ax, 1.25 * height + max(legend_width, 1.2), height)
+
+    # In random order, so that no class hides the others.
+    order = generator.permutation(len(points))
+    inside, size = order[~is_outside[order]], np.clip(20_000 / len(points), 0.6, 25)
+    pale = {} if held_out is None else {"alpha": 0.25}
+    outlined = {"s": max(size, 9), "edgecolors": "black", "linewidths": 0.3}
+    for rows, look in (
+        (inside[inside < num_seen], {"s": size, "linewidths": 0, **pale}),
+        (inside[inside >= num_seen], outlined),
+        (order[is_outside[order]], {"s": 30, "marker": "x"}),
+    ):
+        if len(rows):
+            look |= _coloring(targets, rows)
+            dots = ax.scatter(*points[rows].T, rasterized=len(rows) > 5000, **look)
+
+    names = [style.short(features.names[i]) if features.names else f"output {i}" for i in shown]
+    ax.set_xlabel(names[0], **style.LITERAL)
+    ax.set_ylabel([*names, "random spread"][1], **style.LITERAL)
+    notes = _notes(points[~is_outside], int(is_outside.sum()), held_out is not None)
+    ax.set_title("\n".join(notes), loc="right", size="small")
+    if isinstance(targets, Classes):
+        title = "class" if len(entries) == targets.width else f"the {len(entries)} largest classes"
+        style.legend(ax, list(entries.values()), style.colors(targets.width)[list(entries)], title)
+        _draw_tags(ax, tags, _class_centers(points, targets))
+    elif targets is not None:
+        label = style.short(getattr(y, "name", None) or "target")
+        ax.figure.colorbar(dots, ax=ax).set_label(label, **style.LITERAL)
+    return ax
+
+
+def _read(z: Any, y: Any, task: str) -> tuple[Features, Targets | None]:
+    require_dense(z, "`embedding`")
+    features, row_shape = read_matrix(z)
+    if np.isnan(features.values).any():
+        raise ValueError("`z` has missing values. Pass a layer's outputs, which have none.")
+    targets = None if y is None else read_targets(y, task, row_shape)
+    if targets is not None and not isinstance(targets, Classes) and targets.width > 1:
+        raise ValueError(f"A colour scale shows one target, but `y` has {targets.width}.")
+    return features, targets
+
+
+def _with_held_out(
+    z: np.ndarray, targets: Targets | None, held_out: Any
+) -> tuple[np.ndarray, Targets | None]:
+    if not isinstance(held_out, tuple | list) or len(held_out) != 2:
+        raise ValueError("`held_out` must be `(z, y)`, in which `y` can be None.")
+    more, more_targets = _read(held_out[0], held_out[1], targets.task if targets else "auto")
+    if more.values.shape[1] != z.shape[1] or (targets is None) != (more_targets is None):
+        raise ValueError(f"`held_out` needs {z.shape[1]} outputs, and labels only if `y` is given.")
+    z = np.vstack([z, more.values])
+    if targets is None or more_targets is None:
+        return z, None
+    joined = np.concatenate([targets.as_given(), more_targets.as_given()])
+    return z, read_targets(joined, targets.task, (len(z),))
+
+
+def _most_telling(z: np.ndarray, targets: Targets | None) -> list[int]:
+    """The two outputs in which neighbours agree most on the target, or that vary most."""
+    if z.shape[1] <= 2:
+        return list(range(z.shape[1]))
+    if targets is None or len(z) < 3:
+        return sorted(np.argsort(-z.var(axis=0))[:2].tolist())
+    rows = np.random.default_rng(0).permutation(len(z))[:_JUDGED_ROWS]
+    z, values = z[rows] / (z.std(axis=0) + 1e-30), targets.values[rows]
+
+    def disagreement(outputs: Sequence[int]) -> float:
+        part = z[:, list(outputs)]
+        near = values[neighbors.nearest(part, part, min(6, len(z)))]
+        gaps = near - values[:, None]
+        return float(np.mean(gaps != 0 if isinstance(targets, Classes) else gaps**2))
+
+    singles = sorted(range(z.shape[1]), key=lambda output: disagreement([output]))
+    return list(min(itertools.combinations(sorted(singles[:_JUDGED_OUTPUTS]), 2), key=disagreement))
+
+
+def _class_centers(points: np.ndarray, targets: Classes) -> dict[int, np.ndarray]:
+    return {c: np.median(points[targets.values == c], axis=0) for c in np.unique(targets.values)}
+
+
+def _limits(points: np.ndarray, targets: Targets | None) -> tuple[np.ndarray, np.ndarray]:
+    """A box around all but the outermost rows and around every class, with room to spare."""
+    outermost = 0 if len(points) < 20 else 1 + len(points) // 100
+    core = np.sort(points, axis=0)[[outermost, -1 - outermost]]
+    if isinstance(targets, Classes):
+        core = np.vstack([core, *_class_centers(points, targets).values()])
+    spare = np.where(np.ptp(core, axis=0) > 0, 0.35 * np.ptp(core, axis=0), np.inf)
+    return core.min(axis=0) - spare, core.max(axis=0) + spare
+
+
+def _coloring(targets: Targets | None, rows: np.ndarray) -> dict[str, Any]:
+    if targets is None:
+        return {"color": "C0"}
+    if isinstance(targets, Classes):
+        return {"c": style.colors(targets.width)[targets.values[rows]]}
+    scale = colors.Normalize(*np.quantile(targets.values, [0.01, 0.99]))
+    return {"c": targets.values[rows, 0], "norm": scale}
+
+
+def _notes(points: np.ndarray, num_outside: int, has_held_out: bool) -> list[str]:
+    notes = ["Outlined: held-out rows. Pale: training rows."] if has_held_out else []
+    if num_outside:
+        notes.append(f"Crosses at the edge: {num_outside} of the rows, which lie further out.")
+    if np.ptp(points, axis=0).all() and abs(np.corrcoef(points.T)[0, 1]) > 0.99:
+        notes.append("These outputs repeat one direction, as linear ones often do for two")
+        notes.append("classes. NonlinearLayer also shows how rows differ within a class.")
+    return notes
+
+
+def _class_names(targets: Classes) -> tuple[dict[int, str], dict[int, str]]:
+    """By class, the tags on the panel and the legend's entries. Long names are tagged by number."""
+    largest = np.argsort(-np.bincount(targets.values), kind="stable")[:_MAX_NAMED]
+    names = {code: str(targets.classes[code]) for code in sorted(largest)}
+    if targets.width <= _MAX_TOLD_BY_COLOR:
+        return {}, names
+    if max(map(len, names.values())) <= 3:
+        return names, names
+    tags = {code: str(number) for number, code in enumerate(names, start=1)}
+    return tags, {code: f"{tags[code]}  {name}" for code, name in names.items()}
+
+
+def _draw_tags(ax: Axes, tags: dict[int, str], centers: dict[int, np.ndarray]) -> None:
+    """Each tag at the free spot nearest to its class, with a line to it if that is far."""
+    low, high = np.array([ax.get_xlim(), ax.get_ylim()]).T
+    spots = np.mgrid[0.02:0.99:0.005, 0.02:0.99:0.005].reshape(2, -1).T
+    halo = [patheffects.withStroke(linewidth=2.5, foreground="white")]
+    line = {"arrowstyle": "-", "linewidth": 0.5, "shrinkA": 0, "shrinkB": 0}
+    for code in [code for code in tags if code in centers]:
+        distances = np.linalg.norm(spots - (centers[code] - low) / (high - low), axis=1)
+        spot = spots[distances.argmin()]
+        ax.annotate(
+            tags[code],
+            centers[code],
+            low + spot * (high - low),
+            arrowprops=line if distances.min() > _TAG_SIZE / 2 else None,
+            ha="center",
+            va="center",
+            size=9,
+            path_effects=halo,
+            **style.LITERAL,
+        )
+        spots = spots[np.abs(spots - spot).max(axis=1) > _TAG_SIZE]
