@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from sklearn.datasets import load_digits
 
 import keras_nntrf as nntrf
 
@@ -33,7 +34,10 @@ def find(data: Path, name: str) -> Path:
 
 
 def load(data: Path, name: str) -> tuple[pd.DataFrame, np.ndarray]:
-    """A file's columns, and its last one as the labels."""
+    """A file's columns, and its last one as the labels. "digits" is scikit-learn's."""
+    if name == "digits":
+        frame, y = load_digits(return_X_y=True, as_frame=True)
+        return frame, y.to_numpy()
     frame = pd.read_csv(find(data, name))
     return frame.iloc[:, :-1], frame.iloc[:, -1].to_numpy()
 
@@ -61,6 +65,18 @@ def categorical_columns(data: Path, name: str) -> list[str]:
                             column for column in row["categorical_columns"].split("|") if column
                         ]
     return []
+
+
+def knn_scores(k: int | str, train, y_train, test, task: str = "auto") -> np.ndarray:
+    """The package's KNN, so that every reducer gets the same choice of k."""
+    knn = nntrf.KNNLayer(k, task=task)
+    knn.adapt(np.asarray(train), y_train)
+    return np.asarray(knn(np.asarray(test)))
+
+
+def knn_accuracy(k: int | str, train, y_train, test, y_test) -> float:
+    chosen = knn_scores(k, train, y_train, test).argmax(axis=1)
+    return float(np.mean(np.unique(y_train)[chosen] == y_test))
 
 
 def has_r(*packages: str) -> bool:

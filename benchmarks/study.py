@@ -13,11 +13,11 @@ from study_methods import jobs
 def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("--output", type=Path, required=True, help="the CSV to add results to")
-    arguments.add_argument("--jobs", nargs="+", choices=jobs("original"), default=jobs("original"))
+    arguments.add_argument("--jobs", nargs="+", choices=jobs(), default=jobs())
     arguments.add_argument("--workers", type=int, default=2)
     args = arguments.parse_args()
     tasks = [
-        (name, variant, {key: job for key, job in jobs(variant).items() if key in args.jobs})
+        (name, variant, {key: job for key, job in jobs().items() if key in args.jobs})
         for name in set_names(args.data)
         for variant in NOISE_SCALES
     ]

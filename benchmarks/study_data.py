@@ -16,7 +16,7 @@ from sklearn.preprocessing import StandardScaler
 import keras_nntrf as nntrf
 
 MAX_ROWS = 3000
-NOISE_SCALES = {"original": None, "noisy": 12**0.5, "weak_noise": 1.0}
+NOISE_SCALES = {"original": None, "noisy": 12**0.5}
 FOLDS = StratifiedKFold(3, shuffle=True, random_state=0)
 KEY = ["set", "variant", "job"]
 

@@ -1,7 +1,7 @@
 """The methods of the study. Each takes one outer fold and yields a row per method.
 
-A name that ends in "5" is untuned: 5-NN on min(10, columns) outputs. The others are tuned on the
-training rows alone.
+A name that ends in "5" or "_auto" is untuned: min(10, columns) outputs, under 5-NN or under
+`KNNLayer("auto")`. The others are tuned on the training rows alone.
 """
 
 import functools
@@ -10,10 +10,13 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 import pandas as pd
+from common import knn_accuracy
+from lightgbm import LGBMClassifier
 from paper_grid import accuracies as grid_accuracies
 from sklearn.decomposition import PCA
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.ensemble import RandomForestClassifier
+from sklearn.linear_model import LogisticRegression
 from sklearn.metrics.pairwise import rbf_kernel
 from sklearn.neighbors import NearestNeighbors, NeighborhoodComponentsAnalysis
 from sklearn.svm import SVC
@@ -67,33 +70,50 @@ def nca_maps(x, y) -> Maps:
     return {stop: flat.reshape(-1, x.shape[1]).T for stop, flat in at.items()}
 
 
-def linear(name: str, fit: Callable[..., Maps], setting: str, tune: bool, *fold) -> Rows:
-    """A linear map under KNN: untuned, and with its setting and k chosen by the inner folds."""
-    start = time.process_time()
-    maps = fit(*fold[:2])
-    seconds = time.process_time() - start
-    yield {
-        "method": f"{name}5",
-        "accuracy": projected(maps[max(maps)], *fold)[4],
-        "seconds": seconds,
+LINEAR = {"knn": no_maps, "pca": pca_maps, "lda": lda_maps, "nca": nca_maps}
+
+
+def under_knn(name: str, seconds: float, reduce: Callable, train, y_train, test, y_test) -> Rows:
+    for k, suffix in ((5, "5"), ("auto", "_auto")):
+        accuracy = knn_accuracy(k, reduce(train), y_train, reduce(test), y_test)
+        yield {"method": name + suffix, "accuracy": accuracy, "seconds": seconds}
+
+
+def untuned_peers(*fold) -> Rows:
+    for name, fit in LINEAR.items():
+        start = time.process_time()
+        maps = fit(*fold[:2])
+        seconds, kernel = time.process_time() - start, maps[max(maps)]
+        yield from under_knn(name, seconds, lambda x, kernel=kernel: x @ kernel, *fold)
+
+
+def tuned_peers(*fold) -> Rows:
+    """Each linear map under KNN, with its setting and k chosen by the inner folds."""
+    for name, fit in LINEAR.items():
+        start, scores = time.process_time(), 0
+        maps = fit(*fold[:2])
+        for inner in splits(*fold[:2]):
+            scores += np.array([projected(kernel, *inner) for kernel in fit(*inner[:2]).values()])
+        index, k = np.unravel_index(np.argmax(scores), np.shape(scores))
+        chosen = list(maps)[index]
+        yield {
+            "method": name,
+            "accuracy": projected(maps[chosen], *fold)[k],
+            "seconds": time.process_time() - start,
+            "iterations" if name == "nca" else "size": chosen,
+            "k": KS[k],
+        }
+
+
+def classifiers(train, y_train, test, y_test) -> Rows:
+    models = {
+        "lightgbm": LGBMClassifier(n_jobs=1, verbose=-1),
+        "logistic": LogisticRegression(max_iter=1000),
     }
-    if not tune:
-        return
-    scores = 0
-    for inner in splits(*fold[:2]):
-        scores += np.array([projected(kernel, *inner) for kernel in fit(*inner[:2]).values()])
-    index, k = np.unravel_index(np.argmax(scores), np.shape(scores))
-    chosen = list(maps)[index]
-    accuracy = projected(maps[chosen], *fold)[k]
-    seconds = time.process_time() - start
-    yield {"method": name, "accuracy": accuracy, "seconds": seconds, setting: chosen, "k": KS[k]}
-
-
-def peers(tune: bool, *fold) -> Rows:
-    yield from linear("knn", no_maps, "size", tune, *fold)
-    yield from linear("pca", pca_maps, "size", tune, *fold)
-    yield from linear("lda", lda_maps, "size", tune, *fold)
-    yield from linear("nca", nca_maps, "iterations", tune, *fold)
+    for name, model in models.items():
+        start = time.process_time()
+        accuracy = model.fit(train, y_train).score(test, y_test)
+        yield {"method": name, "accuracy": accuracy, "seconds": time.process_time() - start}
 
 
 def forest(train, y_train, test, y_test) -> Rows:
@@ -125,20 +145,11 @@ def svm(*fold) -> Rows:
     yield {"method": "svm", "accuracy": accuracy, "seconds": time.process_time() - start}
 
 
-def black_boxes(*fold) -> Rows:
-    yield from forest(*fold)
-    yield from svm(*fold)
-
-
-def untuned(variants: dict[str, dict], *fold) -> Rows:
-    for name, settings in variants.items():
-        start, layer = time.process_time(), nntrf.NNTrfLayer(seed=0, **settings)
+def untuned(layers: dict[str, Callable], *fold) -> Rows:
+    for name, make in layers.items():
+        start, layer = time.process_time(), make(seed=0)
         layer.adapt(*fold[:2], verbose=0)
-        seconds = time.process_time() - start
-        accuracy = knn_accuracies(
-            np.asarray(layer(fold[0])), fold[1], np.asarray(layer(fold[2])), fold[3]
-        )[4]
-        yield {"method": name, "accuracy": accuracy, "seconds": seconds}
+        yield from under_knn(name, time.process_time() - start, layer, *fold)
 
 
 def searched(name: str, hypermodel: nntrf.NNTrfHyperModel, train, y_train, test, y_test) -> Rows:
@@ -179,11 +190,12 @@ def over_folds(method: Callable[..., Rows], x: np.ndarray, y: np.ndarray) -> pd.
     return groups.mean().assign(seconds=groups["seconds"].median()).reset_index()
 
 
-def jobs(variant: str) -> dict[str, Callable]:
-    tune = variant != "weak_noise"
-    methods = {"peers": functools.partial(peers, tune)}
-    if tune:
-        methods |= {"black_boxes": black_boxes, "paper": paper, "tuned": tuned}
-    settings = {"paper5": {"decay": 0}, "nntrf5": {}}
-    methods["untuned"] = functools.partial(untuned, settings)
+def jobs() -> dict[str, Callable]:
+    linear = {"paper": functools.partial(nntrf.NNTrfLayer, decay=0), "nntrf": nntrf.NNTrfLayer}
+    methods = {
+        "untuned": functools.partial(untuned, linear),
+        "nonlinear": functools.partial(untuned, {"nonlinear": nntrf.NonlinearLayer}),
+    }
+    for method in (untuned_peers, tuned_peers, classifiers, forest, svm, paper, tuned):
+        methods[method.__name__] = method
     return {key: functools.partial(over_folds, method) for key, method in methods.items()}
