@@ -157,10 +157,13 @@ def require_servable(encoder: TableEncoder) -> None:
 
 def assemble(layers: Sequence[keras.Layer], inputs: Any = None) -> keras.Model:
     """Adapted layers as one model. `inputs` are needed if the first is not of this package."""
-    outputs = inputs = layers[0].model_inputs() if inputs is None else inputs
-    for layer in layers:
-        is_space = isinstance(layer, keras.utils.FeatureSpace)
-        outputs = layer.get_encoded_features() if is_space else layer(outputs)
+    if isinstance(layers[0], keras.utils.FeatureSpace):
+        inputs, outputs = layers[0].get_inputs(), layers[0].get_encoded_features()
+    else:
+        inputs = layers[0].model_inputs() if inputs is None else inputs
+        outputs = layers[0](inputs)
+    for layer in layers[1:]:
+        outputs = layer(outputs)
     model = Pipeline(inputs=inputs, outputs=outputs, dtype=layers[0].dtype)
     # Keras's ONNX export refuses a model that was never called.
     keras.Model.__call__(model, inputs)

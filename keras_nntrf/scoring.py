@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import sklearn.base
 import sklearn.metrics
+from sklearn.utils.metaestimators import available_if
 
 from keras_nntrf import quick_scores
 from keras_nntrf.data.targets import Classes, Numbers, Targets
@@ -102,7 +103,9 @@ class Scoring:
         apart two that have one name."""
         if isinstance(self.given, str) and self.given in quick_scores.BY_TASK[self.task]:
             return 0.0
-        guesses = np.random.default_rng(0).dirichlet(np.ones(max(targets.width, 2)), len(weights))
+        # Uneven chances, so that scorers for different classes do not tie.
+        chances = np.linspace(1, 2, max(targets.width, 2))
+        guesses = np.random.default_rng(0).dirichlet(chances, len(weights))
         try:
             return self.of_predictions(targets, guesses[:, : targets.width], weights)
         except Exception as error:
@@ -130,11 +133,6 @@ class _Classifier(sklearn.base.ClassifierMixin, sklearn.base.BaseEstimator):
             self.classes_: Any = targets.classes
         else:
             self.classes_ = [np.arange(2)] * targets.width
-        # Scorers choose among the methods that are there.
-        if quick_scores.are_probabilities(scores):
-            self.predict_proba = self._probabilities
-        else:
-            self.decision_function = self._margins
 
     def predict(self, X: np.ndarray) -> np.ndarray:
         decisions = self.decisions[X[:, 0]]
@@ -142,10 +140,13 @@ class _Classifier(sklearn.base.ClassifierMixin, sklearn.base.BaseEstimator):
             return self.classes_[decisions.argmax(axis=1)]
         return (decisions > 0.5).astype(int)
 
-    def _probabilities(self, X: np.ndarray) -> np.ndarray:
+    # Scorers choose among the methods that are there.
+    @available_if(lambda self: quick_scores.are_probabilities(self.scores))
+    def predict_proba(self, X: np.ndarray) -> np.ndarray:
         return self.scores[X[:, 0]]
 
-    def _margins(self, X: np.ndarray) -> np.ndarray:
+    @available_if(lambda self: not quick_scores.are_probabilities(self.scores))
+    def decision_function(self, X: np.ndarray) -> np.ndarray:
         scores = self.scores[X[:, 0]]
         is_binary = isinstance(self.targets, Classes) and self.targets.width == 2
         return scores[:, 1] - scores[:, 0] if is_binary else scores

@@ -30,7 +30,8 @@ def test_a_trainable_copy_starts_equal_trains_and_saves(name, tmp_path):
     loaded = keras.saving.load_model(tmp_path / "m.keras")
     assert [weight.name for weight in loaded.layers[0].trainable_weights] == ["bias", "kernel"]
     loaded.export(tmp_path / "served", verbose=False)
-    close(tf.saved_model.load(tmp_path / "served").serve(np.float32(gappy)), model(gappy), 1e-4)
+    served = tf.saved_model.load(tmp_path / "served")
+    close(served.serve(np.float32(gappy)), model(gappy), 1e-4)
 
 
 def test_trainable_true_points_to_the_copy(recwarn):
@@ -58,7 +59,8 @@ def test_raw_text_goes_to_a_served_classifier(sparse, tmp_path):
     model.save(tmp_path / "m.keras")
     close(keras.saving.load_model(tmp_path / "m.keras")(np.array(new)), model(new))
     model.export(tmp_path / "served", verbose=False)
-    close(tf.saved_model.load(tmp_path / "served").serve([[text] for text in new]), model(new))
+    served = tf.saved_model.load(tmp_path / "served")
+    close(served.serve([[text] for text in new]), model(new))
     with pytest.raises(ValueError, match="Export a SavedModel"):
         model.export(tmp_path / "m.onnx", "onnx")
 

@@ -90,8 +90,9 @@ def test_ranking_reaches_a_large_k_and_an_edge_is_announced(rng):
     assert searched(space(scoring="roc_auc"), x, y).results().k[0] >= 100
     with pytest.warns(UserWarning, match="edge of the space: k=9 is the largest"):
         searched(space(scoring="roc_auc", k=[1, 3, 9]), x, y)
-    with pytest.warns(UserWarning, match="decay=1000 is the smallest"):
-        searched(space(k=5, decay=[1e3, 1e9, 1e12], scoring="roc_auc"))
+    with pytest.warns(UserWarning, match="size=3 is the largest"):
+        corners = rng.normal(size=(600, 3))
+        searched(space(k=5, size=[1, 2, 3], iterations=50), corners, (corners > 0) @ [1, 2, 4])
 
 
 def test_a_released_search_keeps_its_default_k(tmp_path):

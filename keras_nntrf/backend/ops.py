@@ -16,7 +16,7 @@ def _top_k(values: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 _SAME_IN_NUMPY = "concatenate equal exp expand_dims isnan log matmul maximum minimum reshape shape"
-_SAME_IN_NUMPY += " abs arange clip cos pad sin square sum take transpose where"
+_SAME_IN_NUMPY += " abs arange clip cos pad round sin square sum take transpose where"
 
 NUMPY = types.SimpleNamespace(
     **{name: getattr(np, name) for name in _SAME_IN_NUMPY.split()},
@@ -53,6 +53,7 @@ def tensorflow_ops() -> Ops:
         minimum=tf.minimum,
         pad=tf.pad,
         reshape=tf.reshape,
+        round=tf.round,
         shape=lambda x: tuple(tf.unstack(tf.shape(x))),
         sigmoid=tf.sigmoid,
         softmax=tf.nn.softmax,

@@ -39,7 +39,9 @@ def takes_raw_columns(layer: keras.Layer) -> bool:
 def model_inputs(layer: keras.Layer, x: Any) -> Any:
     """The inputs of a model that starts with this layer and is adapted on `x`."""
     if isinstance(layer, keras.utils.FeatureSpace):
-        return layer.get_inputs()
+        # It has none of its own until it is adapted.
+        dtypes = {name: feature.dtype for name, feature in layer.features.items()}
+        return {name: keras.Input((1,), name=name, dtype=dtype) for name, dtype in dtypes.items()}
     if isinstance(layer, _TEXT_LAYERS) or _is_text(x):
         if not backend.on_tensorflow():
             raise ValueError(text.NEEDS_TENSORFLOW)
@@ -106,6 +108,13 @@ def _adapt(layer: keras.Layer, arrays: Any) -> None:
         layer.adapt(_as_tensors(arrays))
 
 
+def _unadapted_copy(layer: keras.Layer) -> keras.Layer:
+    saved = keras.saving.serialize_keras_object(layer)
+    saved.pop("build_config", None)
+    saved["config"].pop("vocabulary_size", None)  # which would freeze it at none
+    return keras.saving.deserialize_keras_object(saved)
+
+
 class Trial:
     """Stands in for one of Keras's layers, which stays as it is until `commit`.
 
@@ -127,8 +136,7 @@ class Trial:
         # As sparse rows, rare words are not inflated, and take no memory.
         self._as_sparse = feeds_ours and getattr(following, "takes_sparse", False)
         if _needs_adapting(layer):
-            config = keras.saving.serialize_keras_object(layer)
-            self._layer, self._arrays = keras.saving.deserialize_keras_object(config), self._read(x)
+            self._layer, self._arrays = _unadapted_copy(layer), self._read(x)
             _adapt(self._layer, self._arrays)
 
     def commit(self) -> None:

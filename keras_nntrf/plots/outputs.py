@@ -135,7 +135,7 @@ def _limits(points: np.ndarray, targets: Targets | None) -> tuple[np.ndarray, np
     core = np.sort(points, axis=0)[[outermost, -1 - outermost]]
     if isinstance(targets, Classes):
         core = np.vstack([core, *_class_centers(points, targets).values()])
-    spare = np.where(np.ptp(core, axis=0) > 0, 0.35 * np.ptp(core, axis=0), np.inf)
+    spare = np.where(np.ptp(core, axis=0) > 0, 0.5 * np.ptp(core, axis=0), np.inf)
     return core.min(axis=0) - spare, core.max(axis=0) + spare
 
 

@@ -204,13 +204,18 @@ class Dates(Encoding):
 
     def encode(self, ops: Ops, values: Tensor, dtype: str) -> Tensor:
         # Whole days and the rest apart, so that neither 32-bit integers nor floats lose anything.
-        days, rest = values // _DAY - self.start // _DAY, values % _DAY - self.start % _DAY
-        outputs = [ops.cast(days, dtype) + ops.cast(rest, dtype) / _DAY]
+        days, rest = _whole_days(ops, values, dtype) - self.start // _DAY, values % _DAY
+        outputs = [days + ops.cast(rest - self.start % _DAY, dtype) / _DAY]
         for period in map(CYCLES.__getitem__, self.cycles):
             angle = ops.cast(values % period, dtype) * (2 * math.pi / period)
             outputs += [ops.sin(angle), ops.cos(angle)]
         gap = ops.cast(math.nan, dtype)
         return ops.where(ops.equal(values, dates.GAP), gap, ops.concatenate(outputs, -1))
+
+
+def _whole_days(ops: Ops, seconds: Tensor, dtype: str) -> Tensor:
+    """Since 1970. LiteRT cannot divide 64-bit integers, so floats do, and are rounded."""
+    return ops.round((ops.cast(seconds, dtype) - ops.cast(seconds % _DAY, dtype)) / _DAY)
 
 
 _CLASSES = {"number": Number, "code": Codes, "boolean": Codes, "text": Texts, "date": Dates}
