@@ -31,7 +31,7 @@ if _typing.TYPE_CHECKING:
     from keras_nntrf.tuning.hypermodel import NNTrfHyperModel
     from keras_nntrf.tuning.tuner import NNTrfTuner
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AutoAssociativeLayer",

@@ -55,4 +55,6 @@ def locked(folder: Path | None, job: str) -> Iterator[None]:
     try:
         yield
     finally:
+        with contextlib.suppress(OSError):  # on Windows, releasing it deletes it
+            os.unlink(lock.lock_file)
         lock.release()

@@ -99,3 +99,10 @@ def test_a_sample_keeps_rare_classes_whatever_the_order(seed):
     )
     assert np.bincount(first.y.values).tolist() == [49, 3]
     np.testing.assert_array_equal(first.x, second.x)
+
+
+def test_a_pattern_that_short_trainings_miss_still_moves_the_decay():
+    x, y = nntrf.datasets.make_doughnut(1500, num_noise=8, rotate=True, seed=0)
+    transformer = nntrf.NNTrfTransformer(3, random_state=0).fit(x[:1000], y[:1000])
+    z = transformer.transform(x)
+    assert KNeighborsClassifier().fit(z[:1000], y[:1000]).score(z[1000:], y[1000:]) > 0.85

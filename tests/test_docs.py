@@ -29,8 +29,13 @@ def test_page_runs(page, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", PAGES, ids=name)
 def test_links_lead_somewhere(page):
-    for target in re.findall(r"\]\((?!https?:)([^)#]+)", BLOCK.sub("", page.read_text("utf-8"))):
-        assert (page.parent / target).exists(), target
+    links = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", BLOCK.sub("", page.read_text("utf-8")))
+    for file, section in links:
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if section:
+            titles = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            assert section in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
 
 
 @pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=name)

@@ -28,7 +28,7 @@ EXPECTED_FAILURES = {
 
 
 @parametrize_with_checks(
-    [nntrf.NNTrfTransformer(2, iterations=5, restarts=1), nntrf.NonlinearTransformer(2)],
+    [nntrf.NNTrfTransformer(2, iterations=5, restarts=1, decay=1), nntrf.NonlinearTransformer(2)],
     expected_failed_checks=lambda estimator: EXPECTED_FAILURES,
 )
 def test_scikit_learns_checks(estimator, check):

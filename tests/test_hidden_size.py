@@ -131,10 +131,10 @@ def test_one_training_serves_every_size(monkeypatch):
     monkeypatch.setattr(Training, "__init__", lambda *args: started.append(1) or start(*args))
     tuner = nntrf.NNTrfTuner(hypermodel())
     tuner.search(X[:80], Y[:80], validation_data=(X[80:], Y[80:]), verbose=0)
-    # Two plain sizes, one wide training, the refining of size 1, and the refit.
-    assert len(started) == 4 + 1 + (
-        tuner.results().fillna(0).loc[0, ["size", "hidden_size"]].tolist() == [1, 5]
-    )
+    # Two plain sizes, one wide training and its refining to size 1, and then the refit.
+    # A winner that is refined repeats that for its refit, and for its scores by k.
+    best = tuner.results().fillna(0).loc[0]
+    assert len(started) == 4 + 1 + 2 * (best["size"] == 1 and best.hidden_size == 5)
     results = tuner.results().dropna(subset="hidden_size")
     assert (len(tuner.results()), results.sigmoid.tolist()) == (6, [False, False])
     for row in results.itertuples():

@@ -15,6 +15,8 @@ def test_the_contract_holds_on_jax():
         "no:cacheprovider",
         "tests/test_contract.py",
         "tests/test_pipeline.py",
+        "tests/test_exports.py",
+        "tests/test_keras_workflow.py",
         "tests/test_from_model.py",
         "tests/test_released.py::test_models",
         "tests/test_training.py::test_regression_predicts_in_the_targets_units",

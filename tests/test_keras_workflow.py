@@ -51,7 +51,9 @@ def test_repr_shows_changed_settings_and_the_state():
 @pytest.mark.tensorflow
 @pytest.mark.parametrize("sparse", [False, True])
 def test_raw_text_goes_to_a_served_classifier(sparse, tmp_path):
-    words = keras.layers.TextVectorization(output_mode="tf_idf", sparse=sparse)
+    words = keras.layers.TextVectorization(
+        output_mode="count" if sparse else "tf_idf", sparse=sparse
+    )
     layers = [words, nntrf.NNTrfLayer(2, seed=0), nntrf.KNNLayer()]
     model = nntrf.adapt_pipeline(layers, pd.Series(TEXTS), TOPICS, verbose=0)
     new = ["Lost it!", "found a card"]
@@ -66,13 +68,14 @@ def test_raw_text_goes_to_a_served_classifier(sparse, tmp_path):
 
 
 @pytest.mark.tensorflow
-def test_a_feature_space_comes_first(tmp_path):
+def test_a_feature_space_comes_first(tmp_path, capsys):
     frame, y = make_table()
     frame = frame.rename(columns={"año/colour": "colour"})
     space = keras.utils.FeatureSpace({"Age": "float_normalized", "colour": "string_categorical"})
     layers = [space, nntrf.NNTrfLayer(2, seed=0), nntrf.KNNLayer()]
     model = nntrf.adapt_pipeline(layers, frame, y, verbose=0)
     assert np.mean(layers[-1].decode(model.predict(frame, verbose=0)) == y) > 0.95
+    assert not capsys.readouterr().out
     model.save(tmp_path / "m.keras")
     close(keras.saving.load_model(tmp_path / "m.keras")(frame.iloc[:, ::-1]), model(frame))
 

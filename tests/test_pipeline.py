@@ -67,7 +67,7 @@ def test_bad_layers():
     knn = nntrf.KNNLayer()
     cases = {
         "at least one": [],
-        "keras_nntrf only": [keras.layers.Dense(2)],
+        "keras_nntrf or Keras": [np.tanh],
         "only be the first": [knn, nntrf.TableEncoder()],
         "twice": [knn, knn],
     }
@@ -148,7 +148,7 @@ def test_a_table_pipeline_saves_and_serves_in_a_fresh_process(model, tmp_path):
 
 
 @pytest.mark.tensorflow
-@pytest.mark.parametrize("kind", ["onnx", "litert"])
+@pytest.mark.parametrize("kind", ["openvino", "litert"])
 def test_formats_without_lookups_are_refused(model, kind, tmp_path):
     with pytest.raises(ValueError, match="cannot hold"):
         model.export(tmp_path / "model", format=kind)

@@ -20,7 +20,7 @@ MANY = np.tile(X, (200, 1))  # enough for TensorFlow to hand the work to its thr
 
 def weights(num_rows):
     x, y = make_rows(num_rows)
-    layer = nntrf.NNTrfLayer(1, hidden_size=40, iterations=3, restarts=2, seed=0)
+    layer = nntrf.NNTrfLayer(1, hidden_size=40, iterations=3, restarts=2, decay=0.3, seed=0)
     return adapted(layer, np.tile(x, 100), y).get_weights()
 
 

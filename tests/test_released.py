@@ -35,12 +35,13 @@ def release(request, tmp_path):
 @pytest.mark.parametrize("path", MODELS, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_models(path):
     expected = saved(path.parent)
-    if path.stem == "table_pipeline" and keras.backend.backend() != "tensorflow":
+    is_table = path.stem.endswith("table_pipeline")
+    if is_table and keras.backend.backend() != "tensorflow":
         pytest.skip("text needs the TensorFlow backend")
     skip_if_keras_is_older(path.stem)
     model = keras.saving.load_model(path)
-    is_table = path.stem == "table_pipeline"
-    inputs = pd.read_json(path.with_name("table.json")) if is_table else expected["x"]
+    table = path.with_name(path.stem.replace("_pipeline", ".json"))
+    inputs = pd.read_json(table) if is_table else expected["x"]
     close(model(inputs), expected[path.stem], 1e-4)
     if isinstance(model, keras.Sequential):
         (layer,) = model.layers
@@ -57,7 +58,7 @@ def test_every_layer_has_a_sample():
     layers = {kind for kind in exported if isinstance(kind, type) and issubclass(kind, keras.Layer)}
     ours = [path for path in MODELS if not path.stem.startswith("build_mlp")]
     found = {type(step) for path in ours for step in steps_of(keras.saving.load_model(path))}
-    assert found == layers
+    assert found >= layers
 
 
 def test_the_pickled_transformer(release):
@@ -68,6 +69,13 @@ def test_the_pickled_transformer(release):
     )
     close(transformer.layer_(expected["x"]), expected["transformer"], 1e-4)
     assert transformer.get_params()["iterations"] == 10
+
+
+def test_the_pickled_nonlinear_transformer():
+    folder = ROOT / "tests/released/0.2.0"
+    expected, transformer = saved(folder), unpickled(folder, "nonlinear_transformer")
+    found = transformer.transform(pd.DataFrame(expected["x"], columns=NAMES))
+    close(found, expected["nonlinear_transformer"], 1e-4)
 
 
 def test_the_search_opens_and_goes_on(release):

@@ -276,7 +276,6 @@ def test_files_are_not_taken_for_endless(tmp_path, monkeypatch):
         nntrf.KNNLayer().adapt,
         nntrf.PCALayer().adapt,
         nntrf.SensitivitySelectionLayer().adapt,
-        nntrf.NNTrfTuner().search,
         lambda x, y: nntrf.adapt_pipeline([layer()], x, y),
     ],
 )

@@ -182,7 +182,7 @@ def test_spaces():
     [
         {"size": []},
         {"size": [0]},
-        {"k": None},
+        {"k": 0},
         {"decay": [-1]},
         {"cv": 1},
         {"cv": []},

@@ -33,19 +33,20 @@ class Moments(NamedTuple):
 
     @classmethod
     def _of_chunk(cls, x: np.ndarray, weights: np.ndarray) -> "Moments":
+        def total(terms: np.ndarray) -> np.ndarray:
+            return np.einsum("i,ij->j", weights, terms)  # BLAS would round by its number of threads
+
         x = np.asfortranarray(x)  # sums down a column are fastest where it lies together
         present, is_zero = ~np.isnan(x), x == 0
         origin = x[present.argmax(axis=0), np.arange(x.shape[1])].astype(np.float64)
         values = np.where(present, x - origin, 0.0)
-        weight = weights @ present
-        offset = weights @ values / np.where(weight > 0, weight, 1)
+        weight = total(present)
+        offset = total(values) / np.where(weight > 0, weight, 1)
         values -= offset
         values *= present
         low, high = (extreme.reduce(x).astype(np.float64) for extreme in (np.fmin, np.fmax))
         others = (present & ~is_zero & (x != 1)).sum(axis=0)
-        return cls(
-            origin, weight, offset, weights @ values**2, low, high, weights @ is_zero, others
-        )
+        return cls(origin, weight, offset, total(values**2), low, high, total(is_zero), others)
 
     @classmethod
     def _of_sparse(cls, x: scipy.sparse.csr_array, weights: np.ndarray) -> "Moments":

@@ -1,5 +1,7 @@
 """Keras's own layers as steps of a pipeline: adapting them, and giving them data as it comes."""
 
+import contextlib
+import io
 from typing import Any
 
 import keras
@@ -93,19 +95,23 @@ def _as_input(column: columns.Column, dtype: str) -> np.ndarray:
 
 
 def _as_tensors(arrays: Any) -> Any:
-    """Keras takes no text in NumPy arrays."""
+    """Keras takes no text in NumPy arrays, and no mix of arrays and tensors."""
     if isinstance(arrays, dict):
-        return {name: _as_tensors(values) for name, values in arrays.items()}
+        return {
+            name: _as_tensors(v) if v.dtype == object else keras.ops.convert_to_tensor(v)
+            for name, v in arrays.items()
+        }
     return text.to_tensor(arrays) if arrays.dtype == object else arrays
 
 
 def _adapt(layer: keras.Layer, arrays: Any) -> None:
+    data = _as_tensors(arrays)
     if isinstance(layer, keras.utils.FeatureSpace):
         import tensorflow as tf
 
-        layer.adapt(tf.data.Dataset.from_tensor_slices(_as_tensors(arrays)).batch(_ROWS_PER_CALL))
-    else:
-        layer.adapt(_as_tensors(arrays))
+        data = tf.data.Dataset.from_tensor_slices(data).batch(_ROWS_PER_CALL)
+    with contextlib.redirect_stdout(io.StringIO()):  # Keras's layers have no quiet `adapt`
+        layer.adapt(data)
 
 
 def _unadapted_copy(layer: keras.Layer) -> keras.Layer:

@@ -59,18 +59,16 @@ def _search(trials: "_Trials", usual: float) -> float:
     places = [start, *(start + step for step in _FIRST_STEPS)]
     screened = trials.losses(places, _WORK_TO_SCREEN, min_iterations=30)
     is_promising = any(trials.gain(screened[p], screened[start]).exceeds(_CLEAR) for p in places)
-    # Numeric targets are overfitted late, which a short training does not show.
-    if not is_promising and not trials.are_numeric:
+    # A short training does not show a pattern that is found late, or numbers that overfit late.
+    has_learned = trials.gain(screened[start], trials.losses_of_mean()).exceeds(_CLEAR)
+    if has_learned and not is_promising and not trials.are_numeric:
         return usual
-    best, losses = trials.best(screened), dict[int, np.ndarray]()
+    losses = {} if has_learned else trials.losses(places, _WORK_TO_SETTLE, min_iterations=100)
+    best = trials.best(losses or screened)
     while untried := {start, best - 1, best, best + 1} & set(range(len(_LADDER))) - set(losses):
         losses |= trials.losses(sorted(untried), _WORK_TO_SETTLE, min_iterations=100)
         best = trials.best(losses)
-    if not trials.gain(losses[best], losses[start]).exceeds(_CLEAR):
-        return usual
-    # Go no further from the usual decay than the evidence does.
-    as_good = [p for p in losses if not trials.gain(losses[best], losses[p]).exceeds(0.5)]
-    return _LADDER[min(as_good, key=lambda place: abs(place - start))]
+    return _LADDER[best] if trials.gain(losses[best], losses[start]).exceeds(_CLEAR) else usual
 
 
 class _Trials:
@@ -109,6 +107,14 @@ class _Trials:
             return np.concatenate([self._judge(*fold, given) for fold in self._folds])
 
         return dict(zip(places, side_by_side(at, places), strict=True))
+
+    def losses_of_mean(self) -> np.ndarray:
+        """The same for predicting the mean target in every row."""
+        losses = []
+        for _, held in self._folds:
+            mean = np.average(held.y.matrix(), axis=0, weights=held.weights)
+            losses.append(evidence.squared_errors(held.y, mean))
+        return np.concatenate(losses)
 
     def _judge(self, problem: Problem, held: Table, given: TrainingSettings) -> np.ndarray:
         reduction, train = Reduction(problem, given), problem.rows.layout

@@ -60,7 +60,8 @@ def lay_out(seen: Seen, size: int, metric: np.ndarray, trust: float, separation:
     expected = np.zeros((len(anchors), seen.x.shape[1]))
     if trust:
         anchors = anchors * trust / _unit_length(seen, anchors)
-        expected = np.linalg.lstsq(*map(seen.centered, (seen.predictions, seen.x)), rcond=1e-4)[0]
+        predictions, x = seen.centered(seen.predictions), seen.centered(seen.x)
+        expected = np.linalg.lstsq(predictions, x, rcond=1e-4)[0]
     offsets = seen.centered(seen.x - seen.predictions @ expected)
     axes, lengths = principal_axes(offsets @ metric, num_offsets)
     is_real = lengths > 1e-4 * seen.spread(seen.x @ metric)  # the others are only rounding

@@ -47,7 +47,8 @@ def principal_axes(rows: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray
         axes = transposed.T
     missing = (0, count - len(lengths))
     # Rounding must not give weight to a column that is all zero.
-    return np.pad(axes * rows.any(axis=0)[:, None], [(0, 0), missing]), np.pad(lengths, missing)
+    axes = (axes.T * rows.any(axis=0)).T
+    return np.pad(axes, [(0, 0), missing]), np.pad(lengths, missing)
 
 
 def _root_of_products(rows: np.ndarray, is_diagonal: bool) -> np.ndarray:
@@ -67,7 +68,7 @@ def feature_slopes(
 
 def random_signs(shape: tuple[int, ...], generator: np.random.Generator) -> np.ndarray:
     """Mixed with these, all targets cost one gradient per row, with the same mean square."""
-    return generator.choice(np.float32([-1, 1]), shape)
+    return generator.choice(np.array([-1, 1], np.float32), shape)
 
 
 def learned(

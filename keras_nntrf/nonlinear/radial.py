@@ -6,6 +6,7 @@ kernel ridge regression.
 """
 
 import functools
+import operator
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -58,7 +59,7 @@ class Sums(NamedTuple):
 
     @classmethod
     def total(cls, parts: Iterable["Sums"]) -> "Sums":
-        return functools.reduce(lambda a, b: cls(*map(np.add, a, b)), parts)
+        return functools.reduce(lambda a, b: cls(*map(operator.add, a, b)), parts)
 
 
 def ridge_solutions(sums: Sums, centers: np.ndarray, ridges: Iterable[float]) -> list[LayerWeights]:

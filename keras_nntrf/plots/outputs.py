@@ -43,7 +43,7 @@ def embedding(
     generator = np.random.default_rng(0)
     points = np.column_stack([values[:, shown], generator.random(len(values))])[:, :2]
     low, high = _limits(points, targets)
-    is_outside = ((points < low) | (points > high)).any(axis=1)
+    is_outside = np.asarray(((points < low) | (points > high)).any(axis=1))
     points = np.clip(points, low, high)
 
     tags, entries = _class_names(targets) if isinstance(targets, Classes) else ({}, {})
@@ -181,8 +181,8 @@ def _draw_tags(ax: Axes, tags: dict[int, str], centers: dict[int, np.ndarray]) -
         spot = spots[distances.argmin()]
         ax.annotate(
             tags[code],
-            centers[code],
-            low + spot * (high - low),
+            tuple(centers[code]),
+            tuple(low + spot * (high - low)),
             arrowprops=line if distances.min() > _TAG_SIZE / 2 else None,
             ha="center",
             va="center",

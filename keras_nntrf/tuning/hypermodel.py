@@ -165,7 +165,8 @@ class NNTrfHyperModel(keras_tuner.HyperModel):
             whole, (x, mask) = given, given.sample(self.drawn_seed)
             given = x, whole.targets.take(mask), whole.weights[mask]
             groups = None if groups is None else folds.read_groups(groups, len(mask))[mask]
-        samples = read_for_folds(*given[:2], self.task, given[2], self.encoder is not None)
+        x, y, sample_weight = given
+        samples = read_for_folds(x, y, self.task, sample_weight, self.encoder is not None)
         config = SearchConfig(
             self.space,
             self.restarts,
@@ -186,7 +187,7 @@ class NNTrfHyperModel(keras_tuner.HyperModel):
             return free(f"{name}_") if name in taken else name
 
         encoder, rows = study.for_refitting(free("table_encoder"))
-        task, budget = rows.y.task, study.whole and study.whole.budget
+        task, budget = rows.y.task, None if study.whole is None else study.whole.budget
         reducer = NNTrfLayer(
             **trial._asdict(),
             restarts=self.restarts,

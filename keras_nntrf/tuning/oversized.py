@@ -30,11 +30,14 @@ _ROWS_PER_PART = 20_000
 
 def read(given: Batch, task: str, memory_budget: Any) -> "Batch | Oversized":
     """`(x, y, weights)` in memory, if they fit the budget."""
-    budget, source = sources.checked_budget(memory_budget), sources.open_dataset(*given, None)
+    x, y, weights = given
+    budget, source = (
+        sources.checked_budget(memory_budget),
+        sources.open_dataset(x, y, weights, None),
+    )
     if source is not None:
         found = sources.read_ahead(source, budget)
         return batches.join(found) if isinstance(found, list) else _spooled(found, task, budget)
-    x, y, weights = given
     x = x if isinstance(x, np.ndarray | Features) else batches.read_part(x, "`x`")
     num_rows, is_flat = batches.length(x), isinstance(x, dict) or len(getattr(x, "shape", ())) == 2
     if not is_flat or batches.num_bytes(x) <= budget or num_rows <= _FEWEST_SAMPLED:

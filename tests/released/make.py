@@ -11,6 +11,7 @@ import keras
 import keras_tuner
 import numpy as np
 import pandas as pd
+import scipy.sparse
 from helpers import adapted, make_rows, make_table
 from test_contract import LAYERS
 
@@ -41,6 +42,31 @@ for name, outputs, targets in [("two_classes", 2, y == 0), ("regression", 1, x[:
 steps = [nntrf.TableEncoder(categorical=["区"]), LAYERS["nntrf"](), LAYERS["knn"]()]
 keep("table_pipeline", nntrf.adapt_pipeline(steps, table, answers, verbose=0), table)
 
+keep(
+    "trainable",
+    keras.Sequential([keras.Input((4,)), adapted(LAYERS["nntrf"](), frame, labels).to_trainable()]),
+    x,
+)
+keep(
+    "named_columns", nntrf.adapt_pipeline([keras.layers.Normalization(), LAYERS["pca"]()], frame), x
+)
+several = np.column_stack([y == 1, y > 0])
+steps = [LAYERS["nntrf"](), nntrf.KNNLayer("auto")]
+keep("several_labels", nntrf.adapt_pipeline(steps, x, several, verbose=0), x)
+sparse = scipy.sparse.csr_array(x * (x > 1))
+keep(
+    "sparse_pipeline",
+    nntrf.adapt_pipeline([LAYERS["nntrf"]()], sparse, labels, verbose=0),
+    scipy.sparse.csr_array(x),
+)
+dated = table.assign(when=pd.date_range("2024-01-13", periods=30, freq="9D").strftime("%d.%m.%Y"))
+dated.to_json(folder / "dated_table.json")
+steps = [nntrf.TableEncoder(drop=["Age"], min_frequency=8), LAYERS["nonlinear"]()]
+keep("dated_table_pipeline", nntrf.adapt_pipeline(steps, dated, answers, verbose=0), dated)
+
+nonlinear = nntrf.NonlinearTransformer(2, random_state=0).fit(frame, labels)
+(folder / "nonlinear_transformer.pickle").write_bytes(pickle.dumps(nonlinear))
+expected["nonlinear_transformer"] = nonlinear.transform(frame)
 transformer = nntrf.NNTrfTransformer(2, iterations=10, random_state=0).fit(frame, labels)
 (folder / "transformer.pickle").write_bytes(pickle.dumps(transformer))
 expected["transformer"] = transformer.transform(frame)
