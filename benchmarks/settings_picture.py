@@ -29,7 +29,6 @@ def main(path: str) -> None:
             nntrf.plots.embedding(z_test, y_test, ax=ax).get_legend().remove()
             accuracy = knn_accuracy(5, z_train, y_train, z_test, y_test)
             shown = ", ".join(f"{name}={value}" for name, value in given.items())
-            ax.set_title("", loc="right")
             ax.set(title=f"{shown}: {accuracy:.0%}", xticks=[], yticks=[], xlabel="", ylabel="")
         row[0].set_ylabel(setting, size="x-large")
     axes[-1, -1].remove()

@@ -16,6 +16,6 @@ for reducer, ax in zip([nntrf.PCALayer(2), nntrf.NonlinearLayer(2, seed=0)], axe
     accuracy = (knn.decode(model(x_test)) == y_test).mean()
     print(f"{name}: held-out accuracy {accuracy:.3f}")
     nntrf.plots.embedding(reducer(x_train), y_train, held_out=(reducer(x_test), y_test), ax=ax)
-    ax.set_title(f"{name}: {accuracy:.0%}", loc="left")
+    ax.set_title(f"{name}: {accuracy:.0%}")
 figure.savefig("digits.png", dpi=90)
 print("Wrote digits.png.")

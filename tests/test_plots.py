@@ -66,7 +66,7 @@ def test_an_outlier_is_drawn_at_the_edge_but_a_rare_class_is_not(rng):
     z[0, 0] = 1000
     ax = plots.embedding(z, y)
     assert ax.get_xlim()[1] < 6
-    assert "1 of the rows" in ax.get_title("right")
+    assert "1 of the rows" in ax.get_xlabel()
     y[0] = 2
     assert plots.embedding(z, y).get_xlim()[1] > 1000
 
@@ -86,8 +86,8 @@ def test_held_out_rows_lie_over_pale_ones(labels, rng):
 
 def test_one_repeated_direction_is_pointed_out(rng):
     z = rng.normal(size=(50, 2))
-    assert "NonlinearLayer" not in plots.embedding(z).get_title("right")
-    assert "NonlinearLayer" in plots.embedding(z[:, :1] * [1, -2]).get_title("right")
+    assert "NonlinearLayer" not in plots.embedding(z).get_xlabel()
+    assert "NonlinearLayer" in plots.embedding(z[:, :1] * [1, -2]).get_xlabel()
 
 
 def test_losses_show_the_validation_loss(rows):

@@ -17,7 +17,7 @@ from keras_nntrf.plots import style
 
 _JUDGED_ROWS, _JUDGED_OUTPUTS = 2000, 12
 _MAX_TOLD_BY_COLOR, _MAX_NAMED = 10, 120
-_TAG_SIZE = 0.045  # as a share of the panel
+_TAG_SIZE = 0.04  # as a share of the panel
 
 
 def embedding(
@@ -44,6 +44,8 @@ def embedding(
     points = np.column_stack([values[:, shown], generator.random(len(values))])[:, :2]
     low, high = _limits(points, targets)
     is_outside = np.asarray(((points < low) | (points > high)).any(axis=1))
+    margin = 0.03 * np.ptp(points[~is_outside], axis=0)
+    low, high = points[~is_outside].min(axis=0) - margin, points[~is_outside].max(axis=0) + margin
     points = np.clip(points, low, high)
 
     tags, entries = _class_names(targets) if isinstance(targets, Classes) else ({}, {})
@@ -66,10 +68,9 @@ def embedding(
             dots = ax.scatter(*points[rows].T, rasterized=len(rows) > 5000, **look)
 
     names = [style.short(features.names[i]) if features.names else f"output {i}" for i in shown]
-    ax.set_xlabel(names[0], **style.LITERAL)
     ax.set_ylabel([*names, "random spread"][1], **style.LITERAL)
     notes = _notes(points[~is_outside], int(is_outside.sum()), held_out is not None)
-    ax.set_title("\n".join(notes), loc="right", size="small")
+    ax.set_xlabel("\n".join([names[0], *notes]), **style.LITERAL)  # the title is left to the user
     if isinstance(targets, Classes):
         title = "class" if len(entries) == targets.width else f"the {len(entries)} largest classes"
         style.legend(ax, list(entries.values()), style.colors(targets.width)[list(entries)], title)
@@ -151,7 +152,7 @@ def _coloring(targets: Targets | None, rows: np.ndarray) -> dict[str, Any]:
 def _notes(points: np.ndarray, num_outside: int, has_held_out: bool) -> list[str]:
     notes = ["Outlined: held-out rows. Pale: training rows."] if has_held_out else []
     if num_outside:
-        notes.append(f"Crosses at the edge: {num_outside} of the rows, which lie further out.")
+        notes.append(f"Crosses at the edge: {num_outside} of the rows, from further out.")
     if np.ptp(points, axis=0).all() and abs(np.corrcoef(points.T)[0, 1]) > 0.99:
         notes.append("These outputs repeat one direction, as linear ones often do for two")
         notes.append("classes. NonlinearLayer also shows how rows differ within a class.")
@@ -171,13 +172,15 @@ def _class_names(targets: Classes) -> tuple[dict[int, str], dict[int, str]]:
 
 
 def _draw_tags(ax: Axes, tags: dict[int, str], centers: dict[int, np.ndarray]) -> None:
-    """Each tag at the free spot nearest to its class, with a line to it if that is far."""
+    """Each tag at the free spot nearest above its class, with a line to it if that is far."""
     low, high = np.array([ax.get_xlim(), ax.get_ylim()]).T
     spots = np.mgrid[0.02:0.99:0.005, 0.02:0.99:0.005].reshape(2, -1).T
     halo = [patheffects.withStroke(linewidth=2.5, foreground="white")]
     line = {"arrowstyle": "-", "linewidth": 0.5, "shrinkA": 0, "shrinkB": 0}
     for code in [code for code in tags if code in centers]:
-        distances = np.linalg.norm(spots - (centers[code] - low) / (high - low), axis=1)
+        # Above, so as not to hide a small cluster.
+        wanted = (centers[code] - low) / (high - low) + [0, _TAG_SIZE / 2]
+        distances = np.linalg.norm(spots - wanted, axis=1)
         spot = spots[distances.argmin()]
         ax.annotate(
             tags[code],

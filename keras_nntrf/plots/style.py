@@ -43,7 +43,7 @@ def legend_size(labels: Sequence[Any]) -> tuple[float, float]:
     points = 10 if len(labels) <= _MAX_IN_LARGE_TYPE else 7
     num_columns, longest = _legend_columns(len(labels)), max(len(short(text)) for text in labels)
     width = num_columns * (0.55 * longest + 4) * points / 72
-    return width, (len(labels) / num_columns + 3) * 1.6 * points / 72
+    return width, len(labels) / num_columns * 1.7 * points / 72 + 1.2
 
 
 def legend(ax: Axes, labels: Sequence[Any], colors: np.ndarray, title: str) -> None:

@@ -61,7 +61,7 @@ def importances(layer: Any, *, top: int = 20, ax: Axes | None = None) -> Axes:
             "`layer` must be an `NNTrfLayer` or `NonlinearLayer`, or its `column_importances`."
         )
     shown = shares.nlargest(settings.count("top", top))
-    ax = style.axes(ax, height=1.2 + 0.25 * len(shown))
+    ax = style.axes(ax, 7.5, 1.2 + 0.25 * len(shown))
     ax.barh(np.arange(len(shown)), shown.to_numpy())
     labels = [
         style.short(name) if isinstance(name, str) else f"column {name}" for name in shown.index
