@@ -17,7 +17,8 @@ from keras_nntrf.layers.base import FrozenLayer
 from keras_nntrf.layers.named_columns import NamedColumns
 from keras_nntrf.layers.table_encoder import TableEncoder
 from keras_nntrf.observers.backup import Backup, backing_up
-from keras_nntrf.pipeline import assemble, require_servable
+from keras_nntrf.pipeline import require_servable
+from keras_nntrf.wide_pipeline import model_of
 
 _NOT_FOR_ALL_LAYERS = ("callbacks", "memory_budget", "backup_dir", "validation_data")
 
@@ -75,7 +76,7 @@ def adapt_pipeline(
             for trial in trials:
                 if isinstance(trial, stock.Trial):
                     trial.commit()
-            return assemble(layers, inputs)
+            return model_of(layers, inputs)
 
 
 def _trials(

@@ -19,8 +19,6 @@ from keras_nntrf.layers.base import FrozenLayer
 from keras_nntrf.layers.table_encoder import TableEncoder
 from keras_nntrf.mlp.model_layers import Standardize
 
-_MANY_INPUTS = 100  # Keras spends milliseconds on each, at the first `predict`
-
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
 class Pipeline(ByName, keras.Model):
@@ -47,26 +45,14 @@ class Pipeline(ByName, keras.Model):
 
     def in_order(self, x: Any) -> Any:
         if isinstance(x, keras.utils.PyDataset):
-            return _InOrder(x, self)
+            return InOrder(x, self)
         if not isinstance(_all_steps(self)[0], FrozenLayer):
             return stock.as_model_input(x, self.input)
         named = columns.named_parts(x) is not None and not _is_wrapped(x, self)
         return to_inputs(x, self) if named or sparse.is_sparse(x) else x
 
-    def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
-        first, *rest = _all_steps(self)
-        is_wide = isinstance(first, TableEncoder) and len(self.inputs) > _MANY_INPUTS
-        if is_wide and rest and columns.named_parts(x) is not None:
-            if not hasattr(self, "_predict_encoded"):  # a method, so that Keras does not save it
-                matrix = keras.Input((first.schema.num_outputs,), dtype=first.dtype)
-                self._predict_encoded = assemble(rest, matrix).predict
-            encoded = first.transform_table(x).values.astype(first.dtype)
-            return self._predict_encoded(encoded, *args, **kwargs)
-        return super().predict(x, *args, **kwargs)
-
     def save(self, filepath: Any, *args: Any, **kwargs: Any) -> Any:
-        if str(filepath).endswith((".h5", ".hdf5")):
-            raise ValueError("Keras cannot load a pipeline from `.h5`. Save it as `.keras`.")
+        refuse_h5(filepath)
         return super().save(filepath, *args, **kwargs)
 
     def export(
@@ -102,10 +88,15 @@ class Pipeline(ByName, keras.Model):
             print(f"Saved artifact at {str(path)!r}.")
 
 
-class _InOrder(keras.utils.PyDataset):
+def refuse_h5(filepath: Any) -> None:
+    if str(filepath).endswith((".h5", ".hdf5")):
+        raise ValueError("Keras cannot load a pipeline from `.h5`. Save it as `.keras`.")
+
+
+class InOrder(keras.utils.PyDataset):
     """Another dataset's batches, with their frames as the model's inputs."""
 
-    def __init__(self, source: keras.utils.PyDataset, model: Pipeline) -> None:
+    def __init__(self, source: keras.utils.PyDataset, model: ByName) -> None:
         super().__init__(source.workers, source.use_multiprocessing, source.max_queue_size)
         self._source, self._model = source, model
         self.on_epoch_begin, self.on_epoch_end = source.on_epoch_begin, source.on_epoch_end

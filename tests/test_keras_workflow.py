@@ -1,5 +1,7 @@
 """Fine-tuning, and Keras's own layers in a pipeline."""
 
+import pickle
+
 import keras
 import numpy as np
 import pandas as pd
@@ -131,9 +133,19 @@ def test_knn_gives_the_same_by_tree_and_in_a_graph_despite_ties(width, rng):
     close(keras.Sequential([keras.Input((width,)), knn]).predict(x[400:], verbose=0), expected)
 
 
-def test_a_wide_table_predicts_as_it_is_called(rng, tmp_path):
-    frame = pd.DataFrame(np.hstack([make_rows()[0], rng.normal(size=(120, 100))]))
-    model = nntrf.adapt_pipeline([nntrf.TableEncoder(), nntrf.PCALayer(2)], frame)
-    close(model.predict(frame.iloc[:, ::-1], verbose=0), model(frame), 1e-4)
+def test_a_wide_table_acts_as_a_functional_model(rng, tmp_path):
+    frame = pd.DataFrame(np.hstack([make_rows()[0], rng.normal(size=(120, 300))]))
+    layers = [nntrf.TableEncoder(), nntrf.PCALayer(2), nntrf.PNNLayer()]
+    model = nntrf.adapt_pipeline(layers, frame, Y)
+    expected = layers[2](layers[1](layers[0](frame)))
     model.save(tmp_path / "m.keras")
-    close(keras.saving.load_model(tmp_path / "m.keras")(frame), model(frame))
+    for copy in (keras.saving.load_model(tmp_path / "m.keras"), pickle.loads(pickle.dumps(model))):
+        close(copy(frame), expected)
+        close(copy.predict(frame.iloc[:, ::-1], verbose=0), expected, 1e-4)
+    assert (len(model.inputs), model.output_shape, model.layers) == (304, (None, 3), layers)
+    model.compile(loss="sparse_categorical_crossentropy")
+    loss = keras.losses.SparseCategoricalCrossentropy()(Y, expected)
+    close(model.evaluate(frame.iloc[:, ::-1], Y, batch_size=120, verbose=0), loss, 1e-4)
+    model.export(tmp_path / "served", verbose=False)
+    served = tf.saved_model.load(tmp_path / "served")
+    close(served.serve(nntrf.to_inputs(frame, model)), expected, 1e-4)

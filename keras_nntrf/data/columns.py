@@ -105,6 +105,8 @@ def is_series(source: Any) -> bool:
 def read_column(name: str, source: Any) -> Column:
     if isinstance(source, Column):
         return source
+    if isinstance(source, pd.Series) and source.dtype == np.float64:
+        source = source.to_numpy()  # which narwhals takes long to see, on thousands of columns
     series, categorical, zone = _as_series(source), False, None
     if isinstance(series, nw.Series):
         categorical = series.dtype in (nw.Categorical, nw.Enum)
@@ -132,8 +134,9 @@ def named_parts(x: Any) -> dict[str, Any] | None:
     """The columns of a frame or dict by name, unread. None for any other container."""
     if isinstance(x, Mapping) and not sparse.is_sparse(x):  # SciPy's `dok_array` is a dict
         names, parts = list(x), list(x.values())
+    elif isinstance(x, pd.DataFrame):
+        names, parts = list(x.columns), [column for _, column in x.items()]
     elif nw.dependencies.is_into_dataframe(x):
-        _refuse_repeats(x.columns if isinstance(x, pd.DataFrame) else ())
         frame = nw.from_native(x, eager_only=True)
         names, parts = frame.columns, [column.to_native() for column in frame.iter_columns()]
     else:

@@ -14,12 +14,12 @@ from keras_nntrf.data.table import read_for_folds
 from keras_nntrf.layers.knn import KNNLayer
 from keras_nntrf.layers.nntrf import NNTrfLayer
 from keras_nntrf.layers.table_encoder import TableEncoder
-from keras_nntrf.pipeline import assemble
 from keras_nntrf.tuning import oversized
 from keras_nntrf.tuning.fold_scores import SearchConfig
 from keras_nntrf.tuning.space import Space, TrialSettings, knn_objective
 from keras_nntrf.tuning.study import Study
 from keras_nntrf.tuning.trial_model import TrialModel
+from keras_nntrf.wide_pipeline import model_of
 
 _USUAL_KS, _RANKING_KS = (1, 3, 5, 10, 20), (50, 100, 200, 500)
 _PAPER_GRID: dict[str, Any] = {
@@ -200,7 +200,7 @@ class NNTrfHyperModel(keras_tuner.HyperModel):
         weights = {"sample_weight": rows.weights, "class_weight": study.class_weight}
         reducer.adapt(rows.inputs, rows.y, verbose=0, memory_budget=budget, **weights)
         knn.adapt(reducer.transform_table(rows.inputs), rows.y, **weights)
-        return assemble([reducer, knn] if encoder is None else [encoder, reducer, knn])
+        return model_of([reducer, knn] if encoder is None else [encoder, reducer, knn])
 
     def build(self, hp: keras_tuner.HyperParameters) -> keras.Model:
         """Declare the space. The model is empty until `fit`, as its shapes depend on the data."""

@@ -64,6 +64,12 @@ dated.to_json(folder / "dated_table.json")
 steps = [nntrf.TableEncoder(drop=["Age"], min_frequency=8), LAYERS["nonlinear"]()]
 keep("dated_table_pipeline", nntrf.adapt_pipeline(steps, dated, answers, verbose=0), dated)
 
+wide = pd.DataFrame(np.tile(x[:5], 76)).add_prefix("c")
+wide.to_json(folder / "wide_table.json", double_precision=15)
+keep(
+    "wide_table_pipeline", nntrf.adapt_pipeline([nntrf.TableEncoder(), LAYERS["pca"]()], wide), wide
+)
+
 nonlinear = nntrf.NonlinearTransformer(2, random_state=0).fit(frame, labels)
 (folder / "nonlinear_transformer.pickle").write_bytes(pickle.dumps(nonlinear))
 expected["nonlinear_transformer"] = nonlinear.transform(frame)
