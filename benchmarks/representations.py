@@ -57,7 +57,7 @@ def embeddings(data: Path) -> None:
             for classes, (seen, scored) in parts.items():
                 z = reducer.fit(x[seen & ~is_test], y[seen & ~is_test]).transform(x)
                 train, test = scored & ~is_test, scored & is_test
-                accuracy = knn_accuracy("auto", z[train], y[train], z[test], y[test])
+                accuracy = knn_accuracy(5, z[train], y[train], z[test], y[test])
                 row |= {classes: accuracy, f"{classes} MAP@R": map_at_r(z[test], y[test])}
             rows.append(row)
     show(rows)

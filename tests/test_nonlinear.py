@@ -142,3 +142,11 @@ def test_slopes_match_finite_differences(rng):
     steps = 1e-5 * np.eye(3)
     expected = (total(point + steps) - total(point - steps)) / 2e-5
     close(radial.slopes(point, centers, factors)[0], expected)
+
+
+def test_classes_that_were_not_in_training_stay_apart(rng):
+    centers, y = rng.normal(size=(40, 8)) @ rng.normal(size=(8, 30)), np.arange(1200) % 40
+    x, is_new = centers[y] + 2 * rng.normal(size=(1200, 30)), y >= 30
+    z = np.asarray(adapted(nntrf.NonlinearLayer(8, seed=0), x[~is_new], y[~is_new])(x[is_new]))
+    knn = KNeighborsClassifier().fit(z[:150], y[is_new][:150])
+    assert knn.score(z[150:], y[is_new][150:]) > 0.97

@@ -15,6 +15,7 @@ from keras_nntrf.data.scaling import Scaling
 from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Classes
 from keras_nntrf.nonlinear import confidence
+from keras_nntrf.nonlinear.halfway import lay_out_halfway
 from keras_nntrf.nonlinear.layout import Layout, Seen, lay_out
 from keras_nntrf.nonlinear.ramps import Ramps
 from keras_nntrf.nonlinear.scores import SHARPNESSES, Examples, Part, Plan, Scorer
@@ -120,5 +121,6 @@ def learn(
             for scores in (predictions, held_out)
         )
     seen = Seen(given.x, predictions, held_out, given.weights / given.weights.sum(), has_softmax)
-    layout = lay_out(seen, size, _offset_metric(plan, trust), trust, separation)
+    layout = lay_out_halfway(seen, size, sample.y.values) if has_softmax and trust == 1 else None
+    layout = layout or lay_out(seen, size, _offset_metric(plan, trust), trust, separation)
     return Outcome(Embedding(scorer, has_softmax, layout), effects, score, trust)

@@ -42,6 +42,10 @@ class Seen(NamedTuple):
         """Weighted, so that `centered.T @ centered` is the covariance."""
         return (values - self.shares @ values) * np.sqrt(self.shares)[:, None]
 
+    def class_means(self) -> np.ndarray:
+        membership = self.predictions.T * self.shares
+        return membership @ self.x / (membership.sum(axis=1, keepdims=True) + 1e-30)
+
     def spread(self, values: np.ndarray) -> float:
         return float(np.linalg.norm(self.centered(values)))
 
@@ -71,7 +75,7 @@ def lay_out(seen: Seen, size: int, metric: np.ndarray, trust: float, separation:
     # The largest offsets get the spare outputs.
     directions = np.roll(np.pad(directions, [(0, 0), (0, size - num_offsets)]), -num_spare, axis=1)
     anchors = np.pad(anchors, [(0, 0), (0, num_spare)]) - expected @ directions
-    return _in_order(Layout(anchors, directions, np.zeros(size)), seen)
+    return in_order(Layout(anchors, directions, np.zeros(size)), seen)
 
 
 def _anchors(seen: Seen, size: int, metric: np.ndarray) -> np.ndarray:
@@ -81,8 +85,7 @@ def _anchors(seen: Seen, size: int, metric: np.ndarray) -> np.ndarray:
         return principal_axes(seen.centered(seen.predictions), min(size, num_free))[0]
     from sklearn.manifold import smacof
 
-    membership = seen.predictions.T * seen.shares
-    means = membership @ seen.x @ metric / (membership.sum(axis=1, keepdims=True) + 1e-30)
+    means = seen.class_means() @ metric
     means -= means.mean(axis=0)
     gaps = scipy.spatial.distance.pdist(means)
     # Half of each gap is the same for all pairs, so that even similar classes stay apart.
@@ -100,7 +103,7 @@ def _unit_length(seen: Seen, anchors: np.ndarray) -> float:
     return spread + 1e-30
 
 
-def _in_order(layout: Layout, seen: Seen) -> Layout:
+def in_order(layout: Layout, seen: Seen) -> Layout:
     """The same distances, with outputs that are centred, uncorrelated and by falling variance."""
     outputs = layout.apply(seen.predictions, seen.x)
     turn = principal_axes(seen.centered(outputs), outputs.shape[1])[0]
