@@ -105,6 +105,23 @@ def against_peers(folder: Path, seeds: int, peer_seeds: int) -> None:
     show(pd.DataFrame({"time / ours": ratios, "accuracy": table.accuracy.mean()}).reset_index())
 
 
+def with_defaults(data: Split) -> dict:
+    layer = nntrf.NNTrfLayer(seed=0)
+    first, *times = (timed(lambda: layer.adapt(data[0], data[2], verbose=0)) for _ in range(4))
+    return {"first": first, "seconds": np.median(times)}
+
+
+def defaults(folder: Path, release: Path | None) -> None:
+    """`NNTrfLayer()` as users call it, which includes choosing the decay."""
+    rows = []
+    for name in SIZES:
+        data = split(*load_or_make(folder, name))
+        rows.append({"set": name, **in_new_process(with_defaults, data)})
+        if release:
+            rows[-1]["release"] = in_new_process(with_defaults, data, release=release)["seconds"]
+    show(rows)
+
+
 def at_scale(rows: int) -> dict:
     x, y = doughnut(rows)
     layer = nntrf.NNTrfLayer(5, decay=0, seed=0)
@@ -218,7 +235,7 @@ def recovery(rows: int, seeds: int) -> dict:
 
 def main() -> None:
     arguments = parser(__doc__)
-    parts = ["peers", "start", "kernel", "scaling", "doughnut"]
+    parts = ["peers", "defaults", "start", "kernel", "scaling", "doughnut"]
     arguments.add_argument("--parts", nargs="+", choices=parts, default=parts)
     arguments.add_argument("--seeds", type=int, default=3, help="timed repeats of the layer")
     arguments.add_argument("--peer-seeds", type=int, default=1, help="and of each slow peer")
@@ -227,6 +244,8 @@ def main() -> None:
     first_fit()  # compiles, if this install has not yet
     if "peers" in args.parts:
         against_peers(args.data, args.seeds, args.peer_seeds)
+    if "defaults" in args.parts:
+        defaults(args.data, args.release)
     if "start" in args.parts:
         start_up(args.release)
     if "kernel" in args.parts:

@@ -56,8 +56,10 @@ def _in_chunks(ops: Ops, function: Callable[[Tensor], Tensor], x: Tensor, chunk:
         return function(x)
     if count is not None and not isinstance(count, int):  # JAX's symbol, which has no order
         return ops.map(lambda row: function(row[None])[0], x)
-    count = ops.shape(x)[0]
-    size = ops.minimum(count, chunk)
+    size = chunk
+    if count is None:
+        count = ops.shape(x)[0]
+        size = ops.minimum(count, chunk)
 
     def from_row(start: Tensor) -> Tensor:
         part = function(ops.take(x, ops.minimum(start + ops.arange(size), count - 1), axis=0))

@@ -135,7 +135,10 @@ def test_the_pickled_training_result(unfinished):
 def test_the_pickled_hypermodel_searches_with_the_seed_it_drew(unfinished):
     tuner = nntrf.NNTrfTuner(unpickled(unfinished, "hypermodel"))
     tuner.search(*unfinished_data(unfinished, "hypermodel"), verbose=0)
-    close(tuner.results().sort_values("trial_id").knn_score, saved(unfinished)["hypermodel"])
+    results = tuner.results().sort_values("trial_id")
+    is_fixed = (results.decay != "auto").to_numpy()  # a new search chooses "auto" from the data
+    assert is_fixed.sum() == 6
+    close(results.knn_score[is_fixed], saved(unfinished)["hypermodel"][is_fixed])
 
 
 @pytest.mark.parametrize("name", ["search", "table_search"])

@@ -77,11 +77,14 @@ def _in_new_thread(function: Callable[[], Result]) -> Result:
 @contextlib.contextmanager
 def _limiting_blas() -> Iterator[None]:
     # threadpoolctl lets no thread undo a limit while the thread that set it is alive.
-    limit = _in_new_thread(lambda: _blas_libraries().limit(limits=1))
-    try:
+    libraries = _blas_libraries()
+    with contextlib.ExitStack() as undo:
+        limit = _in_new_thread(lambda: libraries.limit(limits=1))
+        undo.callback(_in_new_thread, limit.restore_original_limits)
+        if any(library["num_threads"] > 1 for library in libraries.info()):
+            # The caller has set a limit of its own, which only its thread can change.
+            undo.callback(libraries.limit(limits=1).restore_original_limits)
         yield
-    finally:
-        _in_new_thread(limit.restore_original_limits)
 
 
 # BLAS's own threads would compete with ours, and their number could change the rounding.
