@@ -1,3 +1,5 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 from helpers import close
@@ -9,6 +11,7 @@ from keras_nntrf.data.features import Features
 from keras_nntrf.data.scaling import Scaling
 from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Numbers
+from keras_nntrf.engines import processor
 from keras_nntrf.engines.accelerator import AcceleratorEngine
 from keras_nntrf.engines.interface import Units
 from keras_nntrf.engines.processor import ProcessorEngine
@@ -67,18 +70,22 @@ def test_loss_by_hand_and_gradient_by_finite_differences(network, engine, rng):
         close(values[1:], np.array(rises) / 2e-5, 1e-3)
 
 
+@pytest.mark.parametrize("always_blas", [False, True])
 @given(
     st.integers(1, 3000),
     st.lists(st.integers(1, 150), min_size=3, max_size=4),
     st.sampled_from(["softmax", "squared"]),
     st.sampled_from([0.1, 1, 30]),
 )
-def test_the_processor_is_right_for_any_shape_and_when_saturated(num_rows, widths, loss, scale):
+def test_the_processor_is_right_for_any_shape_and_when_saturated(
+    always_blas, num_rows, widths, loss, scale
+):
     network, rng = Network((*widths[:-1], widths[-1] + 1), loss), np.random.default_rng(0)
     rows, given = random_case(network, num_rows, rng)
     point, slant = rng.normal(size=(2, network.num_parameters)).astype(np.float32)
     point, nudge = point * np.float32(scale), 1e-6 * slant.astype(float)
-    (values,) = ProcessorEngine(*given).evaluate(network, point[None])
+    with mock.patch.object(processor, "blas_is_quick_on_small_matrices", lambda: always_blas):
+        (values,) = ProcessorEngine(*given).evaluate(network, point[None])
     close(values[0], loss_by_hand(network, point, *rows), 1e-4)
     rise = loss_by_hand(network, point + nudge, *rows) - loss_by_hand(network, point - nudge, *rows)
     assert values[1:] @ slant == pytest.approx(rise / 2e-6, abs=3e-3 * np.linalg.norm(values[1:]))

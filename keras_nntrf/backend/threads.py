@@ -69,6 +69,13 @@ def _blas_libraries() -> threadpoolctl.ThreadpoolController:
     return threadpoolctl.ThreadpoolController().select(user_api="blas")
 
 
+@functools.cache
+def blas_is_quick_on_small_matrices() -> bool:
+    """OpenBLAS has code for those on processors with AVX-512."""
+    processors = {library.get("architecture") for library in _blas_libraries().info()}
+    return bool(processors & {"SkylakeX", "Cooperlake", "SapphireRapids"})
+
+
 def _in_new_thread(function: Callable[[], Result]) -> Result:
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         return pool.submit(function).result()

@@ -26,6 +26,7 @@ LAYER = np.dtype(
         ("width", int),  # of such a row
         ("top", int),  # its first row among the activations of all layers
         ("is_sigmoid", int),
+        ("uses_blas", int),  # for its products, in place of the loops below
     ]
 )
 
@@ -34,6 +35,7 @@ _FAST = {"contract", "reassoc", "nsz"}
 _step = inner(fastmath=_FAST)
 
 _ZERO, _ONE = float32(0), float32(1)
+_GROUP = 8  # a constant, so that the compiler unrolls the loop over a group
 _EXP_LIMIT = float32(30)  # beyond it, products would reach float32's slow denormal range
 _LOG_2, _LOG2_E = float32(np.log(2)), float32(np.log2(np.e))
 _EXP2_SERIES = tuple(float32(np.log(2) ** n / np.prod(range(1, n + 1))) for n in range(7))
@@ -149,10 +151,61 @@ def _kernel(point: np.ndarray, layer: np.record) -> np.ndarray:
 
 
 @_step
-def _add_gradient(
+def _multiply(kernel: np.ndarray, inputs: np.ndarray, result: np.ndarray) -> None:
+    """`result = kernel @ inputs`. Taking inputs in groups saves most of the writing to `result`.
+
+    Callers pass `kernel[::1]`, which has the same type when transposed, so this compiles once.
+    """
+    width, num_rows = inputs.shape
+    num_groups = width // _GROUP
+    for unit in range(len(result)):
+        for row in range(num_rows):
+            result[unit, row] = _ZERO
+        for column in range(num_groups * _GROUP, width):
+            weight = kernel[unit, column]
+            for row in range(num_rows):
+                result[unit, row] += weight * inputs[column, row]
+    for group in range(num_groups):
+        first = group * _GROUP
+        for unit in range(len(result)):
+            for row in range(num_rows):
+                total = result[unit, row]
+                for i in range(_GROUP):
+                    total += kernel[unit, first + i] * inputs[first + i, row]
+                result[unit, row] = total
+
+
+@_step
+def _add_gradient(delta: np.ndarray, inputs: np.ndarray, gradient: np.ndarray) -> None:
+    """`gradient += delta @ inputs.T`, for two units and four inputs at a time.
+
+    Their eight sums stay in registers. At an edge the last unit or input is repeated and ignored.
+    """
+    units, width = len(delta), len(inputs)
+    for first in range(0, width, 4):
+        second, third = min(first + 1, width - 1), min(first + 2, width - 1)
+        fourth = min(first + 3, width - 1)
+        for unit in range(0, units, 2):
+            partner = min(unit + 1, units - 1)
+            a0 = a1 = a2 = a3 = b0 = b1 = b2 = b3 = _ZERO
+            for row in range(inputs.shape[1]):
+                a, b = delta[unit, row], delta[partner, row]
+                x0, x1 = inputs[first, row], inputs[second, row]
+                x2, x3 = inputs[third, row], inputs[fourth, row]
+                a0, a1, a2, a3 = a0 + a * x0, a1 + a * x1, a2 + a * x2, a3 + a * x3
+                b0, b1, b2, b3 = b0 + b * x0, b1 + b * x1, b2 + b * x2, b3 + b * x3
+            sums_a, sums_b = (a0, a1, a2, a3), (b0, b1, b2, b3)
+            for i in range(min(4, width - first)):
+                gradient[unit * width + first + i] += sums_a[i]
+                if partner != unit:
+                    gradient[partner * width + first + i] += sums_b[i]
+
+
+@_step
+def _add_gradient_by_blas(
     delta: np.ndarray, inputs: np.ndarray, gradient: np.ndarray, spare: np.ndarray
 ) -> None:
-    """`gradient += delta @ inputs.T`, in parts that fit in `spare`."""
+    """The same, in parts that fit in `spare`."""
     units, width = len(delta), len(inputs)
     step = len(spare) // units
     for first in range(0, width, step):
@@ -197,11 +250,14 @@ def evaluate(job: Job, points: np.ndarray, totals: np.ndarray) -> None:
         for run in range(len(points)):
             inputs = x
             for layer in layers:
+                kernel = _kernel(points[run], layer)
                 z = activations[layer.top : layer.top + layer.units]
                 if job.has_first_sums and layer.top == 0:
                     _copy(x, z)
+                elif layer.uses_blas:
+                    np.dot(kernel, inputs, z)
                 else:
-                    np.dot(_kernel(points[run], layer), inputs, z)
+                    _multiply(kernel[::1], inputs, z)
                 if layer.is_sigmoid:
                     _apply_sigmoid(z)
                 inputs = activations[layer.top : layer.top + layer.units + 1]
@@ -219,11 +275,19 @@ def evaluate(job: Job, points: np.ndarray, totals: np.ndarray) -> None:
                     _copy(delta, x)
                     break
                 layer = layers[index]
+                kernel = _kernel(points[run], layer)
                 inputs = activations[layer.top - layer.width : layer.top] if index else x
-                _add_gradient(delta, inputs, totals[run, 1 + layer.start :], job.spare)
+                gradient = totals[run, 1 + layer.start :]
+                if layer.uses_blas:
+                    _add_gradient_by_blas(delta, inputs, gradient, job.spare)
+                else:
+                    _add_gradient(delta, inputs, gradient)
                 if index:
                     earlier = job.deltas[layer.top - layer.width : layer.top]
-                    np.dot(_kernel(points[run], layer).T, delta, earlier)
+                    if layer.uses_blas:
+                        np.dot(kernel.T, delta, earlier)
+                    else:
+                        _multiply(kernel.T[::1], delta, earlier)
                     delta = earlier[:-1]  # the row of ones has no inputs
                     if layers[index - 1].is_sigmoid:
                         _times_sigmoid_slope(delta, inputs)

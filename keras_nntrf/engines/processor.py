@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from keras_nntrf.backend.sparse import Standardized
-from keras_nntrf.backend.threads import side_by_side
+from keras_nntrf.backend.threads import blas_is_quick_on_small_matrices, side_by_side
 from keras_nntrf.data.pieces import row_chunks
 from keras_nntrf.data.scaling import Scaling
 from keras_nntrf.data.table import Table
@@ -16,6 +16,7 @@ from keras_nntrf.engines.interface import Architecture, Units
 _VECTOR = 16  # float32 numbers in the widest register, and in a cache line
 _WORK_PER_SEGMENT = 2**24  # rows x parameters: a few milliseconds, which pay for a thread
 _SMALL_PRODUCT = 1200  # results up to which OpenBLAS multiplies without first copying its inputs
+_LARGE_LAYER = 64  # units and inputs from which any BLAS is faster than our own loops
 _MIN_SEGMENTS, _MAX_SEGMENTS = 4, 64
 
 
@@ -58,12 +59,17 @@ def _standardized_blocks(x: np.ndarray, scaling: Scaling, block_size: int) -> np
     return blocks
 
 
+def _uses_blas(units: int, width: int) -> bool:
+    """Most BLAS code first copies its inputs, which triples the time of a small product."""
+    return min(units, width) >= _LARGE_LAYER or blas_is_quick_on_small_matrices()
+
+
 def _job(
     network: Architecture, x: np.ndarray, y: np.ndarray, row_weights: np.ndarray, are_sums: bool
 ) -> fused.Job:
     layers, start, top = [], 0, 0
     for (units, width), activation in zip(network.shapes, network.activations, strict=True):
-        layers.append((start, units, width, top, activation == "sigmoid"))
+        layers.append((start, units, width, top, activation == "sigmoid", _uses_blas(units, width)))
         start, top = start + units * width, top + units + 1
     activations, deltas = _aligned(2, top, x.shape[2])
     activations.fill(1)
