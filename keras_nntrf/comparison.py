@@ -14,6 +14,7 @@ import sklearn.base
 
 from keras_nntrf import folds, settings
 from keras_nntrf import scoring as scores
+from keras_nntrf.backend import native
 from keras_nntrf.data import outliers
 from keras_nntrf.data.features import Features, read_features
 from keras_nntrf.data.scaling import Scaling
@@ -31,6 +32,7 @@ from keras_nntrf.layers.predictor import Predictor
 from keras_nntrf.layers.rbf import RBFLayer
 from keras_nntrf.layers.sensitivity_selection import SensitivitySelectionLayer
 from keras_nntrf.layers.table_encoder import TableEncoder
+from keras_nntrf.layers.trained import TrainedLayer
 
 _COLUMNS = [
     "reducer",
@@ -110,18 +112,16 @@ def compare(
     predictors = _checked("predictors", _default_predictors() if predictors is None else predictors)
     cv, encoder = folds.checked_cv(cv), folds.checked_encoder(encoder)
     seed, verbose = settings.draw_seed(settings.seed(seed)), settings.verbosity(verbose)
-    samples = read_for_folds(
-        x,
-        y,
-        _task_of(task, [*reducers.values(), *predictors.values()]),
-        keep_columns=encoder is not None,
-    )
+    methods = [*reducers.values(), *predictors.values()]
+    samples = read_for_folds(x, y, _task_of(task, methods), keep_columns=encoder is not None)
     samples.y.require_variation()
     scoring = scores.Scoring.for_task(scores.checked(scoring), samples.y.task)
     scoring.try_out(samples.y, samples.weights)
     encoder = folds.vetted_encoder(encoder, samples)
     splits = folds.split(cv, samples, None, seed)
 
+    if any(isinstance(method, TrainedLayer) for method in methods):
+        native.load(verbose)  # now, so that compiling is announced and counts in no fit's seconds
     total = len(splits) * len(reducers) * len(predictors)
     bar = keras.utils.Progbar(total, verbose=verbose, unit_name="fit")
     rows = []

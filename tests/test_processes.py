@@ -12,7 +12,7 @@ from helpers import adapted, close, make_rows, run_python
 from test_contract import LAYERS
 
 import keras_nntrf as nntrf
-from keras_nntrf.backend import threads
+from keras_nntrf.backend import native, threads
 
 X, Y = make_rows()
 MANY = np.tile(X, (200, 1))  # enough for TensorFlow to hand the work to its threads
@@ -95,6 +95,14 @@ def test_trains_where_no_cache_can_be_written_and_announces_the_compiling_once()
     assert [line.startswith("Compiling") for line in lines] == [True, False, False, False]
     here = adapted(nntrf.NNTrfLayer(3, seed=0), X[3:], Y[3:])
     assert lines[-1] == str(here.training_result.losses.tolist())
+
+
+@pytest.mark.parametrize(("reducer", "loads"), [(nntrf.NNTrfLayer, [2]), (nntrf.PCALayer, [])])
+def test_compare_announces_the_compiling_only_if_a_network_trains(reducer, loads, monkeypatch):
+    verbosities = []
+    monkeypatch.setattr(native, "load", verbosities.append)
+    nntrf.compare(X, Y, reducers={"r": reducer(2)}, predictors={"k": nntrf.KNNLayer()}, verbose=2)
+    assert verbosities[:1] == loads
 
 
 def test_another_backend_is_named(monkeypatch):
