@@ -1,3 +1,4 @@
+import importlib.metadata
 import os
 import subprocess
 import sys
@@ -6,8 +7,15 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pytest
 
 ROOT = Path(__file__).parent.parent
+
+
+def skip_on_older_keras(reason):
+    """For what Keras itself cannot do in the oldest version that this package supports."""
+    if tuple(map(int, importlib.metadata.version("keras").split(".")[:2])) < (3, 16):
+        pytest.skip(reason)
 
 
 def make_rows(num_rows=120, seed=0):

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
-from helpers import adapted, close, make_rows, make_table
+from helpers import adapted, close, make_rows, make_table, skip_on_older_keras
 from test_contract import FRAME, LAYERS, Y
 
 import keras_nntrf as nntrf
@@ -60,6 +60,8 @@ def decoded(values):
 
 
 def written(model, format, folder):
+    if format == "litert":
+        skip_on_older_keras("needs Keras's LiteRT export")
     path = folder / FILES[format]
     model.save(path) if format == "keras" else model.export(str(path), format, verbose=False)
     return path
@@ -136,6 +138,7 @@ def test_what_would_be_wrong_or_unreadable_is_refused(tmp_path):
     (path := tmp_path / "m.tflite").write_text("earlier")
     with pytest.raises(ValueError, match="Float16"):
         model.export(path, "litert", target_spec={"supported_types": [tf.float16]})
+    skip_on_older_keras("needs Keras's LiteRT export")
     double = nntrf.adapt_pipeline([nntrf.PCALayer(dtype="float64")], FRAME)
     with pytest.raises(ValueError, match="LiteRT lacks"):
         double.export(path, "litert")

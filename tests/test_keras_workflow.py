@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import tensorflow as tf
-from helpers import adapted, close, make_rows, make_table
+from helpers import adapted, close, make_rows, make_table, skip_on_older_keras
 from test_contract import FRAME, LAYERS, X, Y, wrap
 
 import keras_nntrf as nntrf
@@ -60,13 +60,15 @@ def test_raw_text_goes_to_a_served_classifier(sparse, tmp_path):
     model = nntrf.adapt_pipeline(layers, pd.Series(TEXTS), TOPICS, verbose=0)
     new = ["Lost it!", "found a card"]
     assert layers[-1].decode(model.predict(new, verbose=0)).tolist() == ["loss", "find"]
-    model.save(tmp_path / "m.keras")
-    close(keras.saving.load_model(tmp_path / "m.keras")(np.array(new)), model(new))
     model.export(tmp_path / "served", verbose=False)
     served = tf.saved_model.load(tmp_path / "served")
     close(served.serve([[text] for text in new]), model(new))
     with pytest.raises(ValueError, match="Export a SavedModel"):
         model.export(tmp_path / "m.onnx", "onnx")
+    if not sparse:
+        skip_on_older_keras("Keras cannot load its own TF-IDF layer")
+    model.save(tmp_path / "m.keras")
+    close(keras.saving.load_model(tmp_path / "m.keras")(np.array(new)), model(new))
 
 
 @pytest.mark.tensorflow

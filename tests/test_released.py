@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import ROOT, adapted, close
+from helpers import ROOT, adapted, close, skip_on_older_keras
 
 import keras_nntrf as nntrf
 from keras_nntrf.pipeline import steps_of
@@ -18,8 +18,8 @@ NAMES = ["a", "año", "c/d", "e"]
 
 
 def skip_if_keras_is_older(name):
-    if name.startswith("build_mlp") and tuple(map(int, keras.__version__.split(".")[:2])) < (3, 16):
-        pytest.skip("Keras cannot read the Dense layers that a later Keras has saved")
+    if name.startswith("build_mlp"):
+        skip_on_older_keras("Keras cannot read the Dense layers that a later Keras has saved")
 
 
 def saved(release):
