@@ -140,11 +140,12 @@ def fit_job() -> dict:
     with strategy.scope():
         result = fit(x[mine].copy(), y[mine].copy(), iterations=50)
         result["wire bytes per iteration"] = (loopback_bytes() - before) / 50
-        zeros = tf.zeros(max(spans) // 8, "float64")
+        span = statistics.mode(spans)  # the others are from reading and sampling the rows
+        zeros = tf.zeros(span // 8, "float64")
         vector = strategy.experimental_distribute_values_from_function(lambda _: zeros)
         alone = statistics.median(timed(lambda: reduce("sum", vector, None)) for _ in range(100))
-    passes = spans.count(max(spans))
-    return result | {"passes": passes, "bytes per pass": max(spans), "reduction (ms)": 1e3 * alone}
+    passes = spans.count(span)
+    return result | {"passes": passes, "bytes per pass": span, "reduction (ms)": 1e3 * alone}
 
 
 def cluster_job() -> dict:
