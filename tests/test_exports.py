@@ -59,9 +59,12 @@ def decoded(values):
     return np.frompyfunc(bytes.decode, 1, 1)(values) if values.dtype == object else values
 
 
-def written(model, format, folder):
+def skip_if_keras_lacks(format):
     if format == "litert":
         skip_on_older_keras("needs Keras's LiteRT export")
+
+
+def written(model, format, folder):
     path = folder / FILES[format]
     model.save(path) if format == "keras" else model.export(str(path), format, verbose=False)
     return path
@@ -85,6 +88,7 @@ def test_runs_or_is_refused(name, format, tmp_path):
             written(model, format, tmp_path)
         assert not list(tmp_path.iterdir())
         return
+    skip_if_keras_lacks(format)
     run = load(written(model, format, tmp_path), format)
     for rows in (frame[:1], frame):
         close(run(named_inputs(rows, model)), model(rows), 2e-3 if name == "nonlinear" else 1e-4)
@@ -93,6 +97,7 @@ def test_runs_or_is_refused(name, format, tmp_path):
 @pytest.mark.tensorflow
 @pytest.mark.parametrize("format", ["tf_saved_model", "onnx", "litert"])
 def test_a_plain_model_runs_batches_of_several_chunks(format, tmp_path):
+    skip_if_keras_lacks(format)
     (x, y), queries = make_rows(3000), np.float32(make_rows(500, seed=1)[0])
     model = keras.Sequential([keras.Input((4,), name="features"), adapted(nntrf.KNNLayer(), x, y)])
     expected = model(queries)
@@ -138,7 +143,8 @@ def test_what_would_be_wrong_or_unreadable_is_refused(tmp_path):
     (path := tmp_path / "m.tflite").write_text("earlier")
     with pytest.raises(ValueError, match="Float16"):
         model.export(path, "litert", target_spec={"supported_types": [tf.float16]})
-    skip_on_older_keras("needs Keras's LiteRT export")
+    assert path.read_text() == "earlier"
+    skip_if_keras_lacks("litert")
     double = nntrf.adapt_pipeline([nntrf.PCALayer(dtype="float64")], FRAME)
     with pytest.raises(ValueError, match="LiteRT lacks"):
         double.export(path, "litert")

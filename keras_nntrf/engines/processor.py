@@ -16,7 +16,7 @@ from keras_nntrf.engines.interface import Architecture, Units
 _VECTOR = 16  # float32 numbers in the widest register, and in a cache line
 _WORK_PER_SEGMENT = 2**24  # rows x parameters: a few milliseconds, which pay for a thread
 _SMALL_PRODUCT = 1200  # results up to which OpenBLAS multiplies without first copying its inputs
-_LARGE_LAYER = 64  # units and inputs from which any BLAS is faster than our own loops
+_LARGE_LAYER = 64  # units and inputs from which BLAS keeps up with our own loops
 _MIN_SEGMENTS, _MAX_SEGMENTS = 4, 64
 
 
