@@ -29,6 +29,10 @@ from sklearn.neural_network import MLPClassifier
 from sklearn.preprocessing import StandardScaler
 
 import keras_nntrf as nntrf
+from keras_nntrf.backend.parallel import one_blas_thread
+from keras_nntrf.data.table import read_table
+from keras_nntrf.methods.network.processor import ProcessorEngine
+from keras_nntrf.methods.network.training import Problem
 
 SIZES = {"sonar": 10, "vehicle": 10, "sat": 10, "dna": 10, "letter-26": 10}
 SIZES |= {"doughnut-10000": 5, "doughnut-100000": 5}
@@ -202,10 +206,6 @@ def kernel_speed(folder: Path) -> None:
 
 
 def evaluation_speed(x: np.ndarray, y: np.ndarray, size: int) -> float:
-    from keras_nntrf.backend.threads import one_blas_thread
-    from keras_nntrf.data.table import read_table
-    from keras_nntrf.engines.processor import ProcessorEngine
-    from keras_nntrf.method.problem import Problem
 
     problem = Problem.supervised(read_table(x, y, task="classification"), size, standardize=True)
     network, engine = problem.network, ProcessorEngine(problem.rows, problem.units, threaded=False)

@@ -4,11 +4,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from keras_nntrf import neighbors
 from keras_nntrf.data.table import read_table
-from keras_nntrf.method.problem import Problem
-from keras_nntrf.method.reduction import Reduction
-from keras_nntrf.method.training import TrainingSettings
+from keras_nntrf.methods.network.reduction import Reduction
+from keras_nntrf.methods.network.training import Problem, TrainingSettings
+from keras_nntrf.validation import neighbors
 
 
 def accuracies(

@@ -4,25 +4,18 @@ import importlib as _importlib
 import typing as _typing
 
 from keras_nntrf import datasets
-from keras_nntrf.adapting import adapt_pipeline
-from keras_nntrf.layers.auto_associative import AutoAssociativeLayer
-from keras_nntrf.layers.genetic_selection import GeneticSelectionLayer
-from keras_nntrf.layers.knn import KNNLayer
-from keras_nntrf.layers.mlp import MLPLayer
+from keras_nntrf.compat import migrations as _migrations
 from keras_nntrf.layers.nntrf import NNTrfLayer
 from keras_nntrf.layers.nonlinear import NonlinearLayer
-from keras_nntrf.layers.pca import PCALayer
-from keras_nntrf.layers.pnn import PNNLayer
-from keras_nntrf.layers.rbf import RBFLayer
-from keras_nntrf.layers.sensitivity_selection import SensitivitySelectionLayer
+from keras_nntrf.layers.predictors import KNNLayer, MLPLayer, PNNLayer, RBFLayer
+from keras_nntrf.layers.selectors import GeneticSelectionLayer, SensitivitySelectionLayer
 from keras_nntrf.layers.table_encoder import TableEncoder
-from keras_nntrf.mlp.fitting import fit_with_restarts
-from keras_nntrf.mlp.model import build_mlp
-from keras_nntrf.pipeline import to_inputs
-from keras_nntrf.training.result import TrainingResult
-
-# Registered on import, so that a stock tuner's saved model loads without KerasTuner.
-from keras_nntrf.tuning import trial_model as _trial_model  # noqa: F401
+from keras_nntrf.layers.trained import fit_with_restarts
+from keras_nntrf.layers.unsupervised import AutoAssociativeLayer, PCALayer
+from keras_nntrf.methods.network.keras_model import build_mlp
+from keras_nntrf.methods.network.training import TrainingResult
+from keras_nntrf.pipeline.adapting import adapt_pipeline
+from keras_nntrf.pipeline.model import to_inputs
 
 if _typing.TYPE_CHECKING:
     from keras_nntrf import plots as plots
@@ -30,6 +23,8 @@ if _typing.TYPE_CHECKING:
     from keras_nntrf.estimators import NNTrfTransformer, NonlinearTransformer
     from keras_nntrf.tuning.hypermodel import NNTrfHyperModel
     from keras_nntrf.tuning.tuner import NNTrfTuner
+
+_migrations.register_old_modules()
 
 __version__ = "0.2.0"
 
@@ -58,7 +53,7 @@ __all__ = [
     "to_inputs",
 ]
 
-# These import KerasTuner, scikit-learn or matplotlib, which most programs never need.
+# These load on first use, so that other programs need neither KerasTuner nor matplotlib.
 _LAZY = {
     "compare": "comparison",
     "NNTrfHyperModel": "tuning.hypermodel",

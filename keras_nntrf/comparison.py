@@ -12,27 +12,19 @@ import pandas as pd
 import scipy.sparse
 import sklearn.base
 
-from keras_nntrf import folds, settings
-from keras_nntrf import scoring as scores
-from keras_nntrf.backend import native
-from keras_nntrf.data import outliers
-from keras_nntrf.data.features import Features, read_features
-from keras_nntrf.data.scaling import Scaling
-from keras_nntrf.data.table import Table, read_for_folds
+from keras_nntrf.backend import compiling
+from keras_nntrf.data import checks
+from keras_nntrf.data.scaling import Scaling, capped
+from keras_nntrf.data.table import Features, Table, read_features, read_for_folds
 from keras_nntrf.data.targets import Classes, Labels
-from keras_nntrf.layers.auto_associative import AutoAssociativeLayer
-from keras_nntrf.layers.base import FrozenLayer
-from keras_nntrf.layers.genetic_selection import GeneticSelectionLayer
-from keras_nntrf.layers.knn import KNNLayer
-from keras_nntrf.layers.mlp import MLPLayer
+from keras_nntrf.layers.frozen import FrozenLayer
 from keras_nntrf.layers.nntrf import NNTrfLayer
-from keras_nntrf.layers.pca import PCALayer
-from keras_nntrf.layers.pnn import PNNLayer
-from keras_nntrf.layers.predictor import Predictor
-from keras_nntrf.layers.rbf import RBFLayer
-from keras_nntrf.layers.sensitivity_selection import SensitivitySelectionLayer
+from keras_nntrf.layers.predictors import KNNLayer, MLPLayer, PNNLayer, Predictor, RBFLayer
+from keras_nntrf.layers.selectors import GeneticSelectionLayer, SensitivitySelectionLayer
 from keras_nntrf.layers.table_encoder import TableEncoder
 from keras_nntrf.layers.trained import TrainedLayer
+from keras_nntrf.layers.unsupervised import AutoAssociativeLayer, PCALayer
+from keras_nntrf.validation import folds, scores
 
 _COLUMNS = [
     "reducer",
@@ -111,7 +103,7 @@ def compare(
     reducers = _checked("reducers", _default_reducers() if reducers is None else reducers)
     predictors = _checked("predictors", _default_predictors() if predictors is None else predictors)
     cv, encoder = folds.checked_cv(cv), folds.checked_encoder(encoder)
-    seed, verbose = settings.draw_seed(settings.seed(seed)), settings.verbosity(verbose)
+    seed, verbose = checks.draw_seed(checks.seed(seed)), checks.verbosity(verbose)
     methods = [*reducers.values(), *predictors.values()]
     samples = read_for_folds(x, y, _task_of(task, methods), keep_columns=encoder is not None)
     samples.y.require_variation()
@@ -121,7 +113,9 @@ def compare(
     splits = folds.split(cv, samples, None, seed)
 
     if any(isinstance(method, TrainedLayer) for method in methods):
-        native.load(verbose)  # now, so that compiling is announced and counts in no fit's seconds
+        compiling.load_training_code(
+            verbose
+        )  # now, so that compiling is announced and counts in no fit's seconds
     total = len(splits) * len(reducers) * len(predictors)
     bar = keras.utils.Progbar(total, verbose=verbose, unit_name="fit")
     rows = []
@@ -141,8 +135,8 @@ def compare(
 
 def _task_of(task: str, methods: Sequence[Any]) -> str:
     """The task that the call or any layer names."""
-    named = [settings.task(task), *(m.task for m in methods if isinstance(m, FrozenLayer))]
-    task = settings.shared_task(named)
+    named = [checks.task(task), *(m.task for m in methods if isinstance(m, FrozenLayer))]
+    task = checks.shared_task(named)
     if others := set(named) - {task, "auto", None}:
         raise ValueError(f"`compare` scores one task, but got both {task!r} and {others.pop()!r}.")
     return task
@@ -173,7 +167,7 @@ def _checked(role: str, methods: Any) -> Mapping[str, Any]:
 
 def _standardized(train: Table, test: Table) -> tuple[Table, Table]:
     """Columns of 0 and 1 stay as they are, and so do sparse rows."""
-    train = outliers.capped(train)
+    train = capped(train)
     if train.features.is_sparse:
         return train, test
     scaling = Scaling.for_network(train)

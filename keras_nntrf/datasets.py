@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 import scipy.stats
 
-from keras_nntrf import settings
-from keras_nntrf.data.features import read_features, require_dense
+from keras_nntrf.data import checks
+from keras_nntrf.data.table import read_features, require_dense
 
 __all__ = ["add_noise_features", "make_doughnut"]
 
@@ -25,8 +25,8 @@ def make_doughnut(
     Returns:
         `x` of shape `(num_samples, 2 + num_noise)`, and `y` of 0s and 1s.
     """
-    generator = np.random.default_rng(settings.draw_seed(settings.seed(seed)))
-    points = generator.random((settings.count("num_samples", num_samples), 2))
+    generator = np.random.default_rng(checks.draw_seed(checks.seed(seed)))
+    points = generator.random((checks.count("num_samples", num_samples), 2))
     radius = np.hypot(*(points - 0.5).T)
     y = ((radius > 0.2) & (radius < 0.4)).astype(np.int64)
     return _with_noise(points, num_noise, 1.0, rotate, generator), y
@@ -51,15 +51,15 @@ def add_noise_features(
     if rotate and np.isnan(values).any():
         raise ValueError("`x` has missing values, which a rotation would spread. Fill them first.")
     # A stream of its own: the same seed in `make_doughnut` must not repeat the points as noise.
-    generator = np.random.default_rng([settings.draw_seed(settings.seed(seed)), 1])
-    return _with_noise(values, num_noise, settings.amount("scale", scale), rotate, generator)
+    generator = np.random.default_rng([checks.draw_seed(checks.seed(seed)), 1])
+    return _with_noise(values, num_noise, checks.amount("scale", scale), rotate, generator)
 
 
 def _with_noise(
     x: np.ndarray, num_noise: int, scale: float, rotate: bool, generator: np.random.Generator
 ) -> np.ndarray:
-    noise = scale * generator.random((len(x), settings.count("num_noise", num_noise, minimum=0)))
+    noise = scale * generator.random((len(x), checks.count("num_noise", num_noise, minimum=0)))
     x = np.hstack([x, noise])
-    if settings.flag("rotate", rotate) and x.shape[1] > 1:
+    if checks.flag("rotate", rotate) and x.shape[1] > 1:
         x = x @ scipy.stats.ortho_group.rvs(x.shape[1], random_state=generator)
     return x

@@ -9,7 +9,7 @@ from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from keras_nntrf.data import columns
-from keras_nntrf.data.features import Features, read_features
+from keras_nntrf.data.table import Features, read_features
 from keras_nntrf.layers.nntrf import NNTrfLayer
 from keras_nntrf.layers.nonlinear import NonlinearLayer
 

@@ -10,8 +10,8 @@ from helpers import adapted, close, make_rows, same_training
 
 import keras_nntrf as nntrf
 from keras_nntrf import backend
-from keras_nntrf.backend import programs
-from keras_nntrf.engines import accelerator, choice
+from keras_nntrf.backend import compiling
+from keras_nntrf.methods.network import engines
 
 X, Y = make_rows()
 tf32_is_on = tf.config.experimental.tensor_float_32_execution_enabled
@@ -24,11 +24,9 @@ def pretended(monkeypatch):
         device = "CPU:0"
     else:
         device = sys.modules["jax"].devices("cpu")[0]
-    monkeypatch.setattr(programs, "accelerator_in_use", lambda _: device)
-    shapes, padded = [], accelerator._padded
-    monkeypatch.setattr(
-        accelerator, "_padded", lambda v: shapes.append(padded(v).shape) or padded(v)
-    )
+    monkeypatch.setattr(compiling, "accelerator_in_use", lambda _: device)
+    shapes, padded = [], engines._padded
+    monkeypatch.setattr(engines, "_padded", lambda v: shapes.append(padded(v).shape) or padded(v))
     return shapes
 
 
@@ -39,8 +37,8 @@ def fit(x=X, y=Y, **keywords):
 def test_large_work_goes_to_the_accelerator_and_gives_the_same_training(pretended, monkeypatch):
     expected = fit()
     assert not pretended
-    monkeypatch.setattr(choice, "MIN_WORK_PER_CALL", 0)
-    monkeypatch.setattr(choice, "MIN_WORK", 0)
+    monkeypatch.setattr(engines, "MIN_WORK_PER_CALL", 0)
+    monkeypatch.setattr(engines, "MIN_WORK", 0)
     same_training(fit(), expected, X)
     assert len(pretended) == 3
     same_training(fit(memory_budget=1), expected, X)
@@ -53,8 +51,8 @@ def test_large_work_goes_to_the_accelerator_and_gives_the_same_training(pretende
 def test_a_device_scope_can_keep_a_fit_off_the_accelerator(monkeypatch):
     monkeypatch.setattr(backend, "has_accelerator", lambda: True)
     with tf.device("CPU:0"):
-        assert programs.accelerator_in_use() is None
-        assert programs.accelerator_in_use("/device:GPU:1") == "/device:GPU:1"
+        assert compiling.accelerator_in_use() is None
+        assert compiling.accelerator_in_use("/device:GPU:1") == "/device:GPU:1"
 
 
 @pytest.mark.tensorflow
@@ -68,7 +66,7 @@ def test_programs_run_without_tf32_and_with_xla_where_there_is_one(platform, wit
 
     with monkeypatch.context() as patch:
         patch.setattr(sys, "platform", platform)
-        program = programs.compile_with_gradient(square)
+        program = compiling.compile_with_gradient(square)
     close(program(tf.constant([1.0, 3.0]))[1], [2.0, 6.0])
     assert seen == [(False, with_xla)]
     with pytest.raises(TypeError):

@@ -12,6 +12,7 @@ import tensorflow as tf
 from helpers import adapted, child_environment, close, make_rows, python_command, same_training
 
 import keras_nntrf as nntrf
+from keras_nntrf.data import checks
 
 X, Y = make_rows()
 
@@ -99,7 +100,7 @@ def test_fit_with_restarts_resumes(tmp_path, monkeypatch):
         nntrf.fit_with_restarts(model, X, Y, iterations=9, seed=seed, verbose=0, **keywords)
         return model
 
-    monkeypatch.setattr(nntrf.settings, "draw_seed", lambda seed: 5)
+    monkeypatch.setattr(checks, "draw_seed", lambda seed: 5)
     interrupt(lambda **k: fit(backup_dir=tmp_path / "a" / "b", **k))
     monkeypatch.undo()
     close(fit(backup_dir=tmp_path / "a" / "b")(X), fit(seed=5)(X), 0)

@@ -7,15 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import expit, log_softmax
 
-from keras_nntrf.data.features import Features
 from keras_nntrf.data.scaling import Scaling
-from keras_nntrf.data.table import Table
+from keras_nntrf.data.table import Features, Table
 from keras_nntrf.data.targets import Numbers
-from keras_nntrf.engines import processor
-from keras_nntrf.engines.accelerator import AcceleratorEngine
-from keras_nntrf.engines.interface import Units
-from keras_nntrf.engines.processor import ProcessorEngine
-from keras_nntrf.method.network import Network
+from keras_nntrf.methods.network import processor
+from keras_nntrf.methods.network.architecture import Network
+from keras_nntrf.methods.network.engines import AcceleratorEngine, Units
+from keras_nntrf.methods.network.processor import ProcessorEngine
 
 NETWORKS = [
     Network((3, 4, 1), "logistic"),

@@ -6,7 +6,7 @@ from helpers import adapted, close, make_rows
 from sklearn.neighbors import KNeighborsClassifier
 
 import keras_nntrf as nntrf
-from keras_nntrf.method.training import Training
+from keras_nntrf.methods.network.training import Training
 
 X, Y = make_rows()
 

@@ -9,7 +9,7 @@ from scipy.spatial.distance import cdist
 from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
 
 import keras_nntrf as nntrf
-from keras_nntrf import neighbors
+from keras_nntrf.validation import neighbors
 
 
 @given(st.integers(0, 1000), st.integers(1, 9), st.sampled_from([0, 1e6]))

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.optimize import rosen, rosen_der
 
-from keras_nntrf.method import lbfgs
-from keras_nntrf.method.descent import Run
+from keras_nntrf.methods.network import lbfgs
+from keras_nntrf.methods.network.lbfgs import Run
 
 
 def solve(evaluate, start, until, decay=0.0):

@@ -12,7 +12,7 @@ from sklearn.metrics import silhouette_score
 from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
 
 import keras_nntrf as nntrf
-from keras_nntrf.nonlinear import radial
+from keras_nntrf.methods.kernel import radial
 
 DIGITS, DIGIT = load_digits(return_X_y=True)
 

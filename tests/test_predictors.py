@@ -14,7 +14,7 @@ from sklearn.neighbors import KernelDensity
 
 import keras_nntrf as nntrf
 from keras_nntrf.data.targets import Classes
-from keras_nntrf.leave_one_out import LeaveOneOut
+from keras_nntrf.validation.neighbors import LeaveOneOut
 
 X, Y = make_rows()
 Z = (X - X.mean(0)) / X.std(0)

@@ -12,7 +12,7 @@ from helpers import adapted, close, make_rows, run_python
 from test_contract import LAYERS
 
 import keras_nntrf as nntrf
-from keras_nntrf.backend import native, threads
+from keras_nntrf.backend import compiling, parallel
 
 X, Y = make_rows()
 MANY = np.tile(X, (200, 1))  # enough for TensorFlow to hand the work to its threads
@@ -28,7 +28,7 @@ def weights(num_rows):
 def test_the_number_of_threads_does_not_change_a_bit(num_rows, monkeypatch):
     expected = weights(num_rows)
     for count in (1, 7):
-        monkeypatch.setattr(threads, "num_cores", lambda count=count: count)
+        monkeypatch.setattr(parallel, "num_cores", lambda count=count: count)
         with threadpoolctl.threadpool_limits(min(count, 2)):
             np.testing.assert_equal(weights(num_rows), expected)
 
@@ -100,7 +100,7 @@ def test_trains_where_no_cache_can_be_written_and_announces_the_compiling_once()
 @pytest.mark.parametrize(("reducer", "loads"), [(nntrf.NNTrfLayer, [2]), (nntrf.PCALayer, [])])
 def test_compare_announces_the_compiling_only_if_a_network_trains(reducer, loads, monkeypatch):
     verbosities = []
-    monkeypatch.setattr(native, "load", verbosities.append)
+    monkeypatch.setattr(compiling, "load_training_code", verbosities.append)
     nntrf.compare(X, Y, reducers={"r": reducer(2)}, predictors={"k": nntrf.KNNLayer()}, verbose=2)
     assert verbosities[:1] == loads
 

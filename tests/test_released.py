@@ -10,7 +10,7 @@ import pytest
 from helpers import ROOT, adapted, close, skip_on_older_keras
 
 import keras_nntrf as nntrf
-from keras_nntrf.pipeline import steps_of
+from keras_nntrf.pipeline.model import steps_of
 
 RELEASES = sorted(path.parent for path in ROOT.glob("tests/released/*/expected.npz"))
 MODELS = [path for release in RELEASES for path in sorted(release.glob("*.keras"))]

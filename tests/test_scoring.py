@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics
 
-from keras_nntrf.quick_scores import BY_TASK
+from keras_nntrf.validation.scores import BY_TASK
 
 PEERS = {
     "accuracy": lambda y, p, **w: metrics.accuracy_score(y, p.argmax(1), **w),

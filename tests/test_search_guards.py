@@ -18,8 +18,8 @@ from sklearn.svm import LinearSVC
 from test_tuner import SPLITS, X, Y
 
 import keras_nntrf as nntrf
-from keras_nntrf import folds
 from keras_nntrf.data.table import read_for_folds
+from keras_nntrf.validation import folds
 
 space = functools.partial(
     nntrf.NNTrfHyperModel, size=2, iterations=10, sigmoid=False, decay=1, hidden_size=None

@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 
 import keras_nntrf as nntrf
 from keras_nntrf.data.targets import Classes
-from keras_nntrf.selection.genetic import Breeding, evolve, selection_odds
-from keras_nntrf.selection.sensitivity import verification_rows
+from keras_nntrf.methods.selection import Breeding, evolve, selection_odds, verification_rows
 
 X, Y = make_rows()
 SELECTORS = [

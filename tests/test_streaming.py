@@ -13,12 +13,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import keras_nntrf as nntrf
-from keras_nntrf.backend import threads
-from keras_nntrf.data import sources
+from keras_nntrf.backend import parallel
+from keras_nntrf.data import reading, sources, stream
 from keras_nntrf.data.hashing import fingerprint, row_hashes
-from keras_nntrf.data.streaming import chunks, survey
-from keras_nntrf.data.streaming.reading import read_rows
-from keras_nntrf.data.streaming.stream import Stream
+from keras_nntrf.data.reading import read_rows
+from keras_nntrf.data.stream import Stream
 
 X, Y = make_rows()
 WEIGHTS = np.arange(120) % 4 / 2
@@ -28,7 +27,7 @@ TINY = 100
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(chunks, "MAX_ROWS", 50)
+    monkeypatch.setattr(stream, "MAX_ROWS", 50)
 
 
 def layer(**settings):
@@ -135,8 +134,8 @@ def test_restarts_share_their_passes_and_small_data_is_read_once():
 
 
 def test_memory_does_not_grow_with_the_rows(tmp_path, monkeypatch):
-    monkeypatch.setattr(chunks, "MAX_ROWS", 2000)
-    monkeypatch.setattr(threads, "num_cores", lambda: 1)
+    monkeypatch.setattr(stream, "MAX_ROWS", 2000)
+    monkeypatch.setattr(parallel, "num_cores", lambda: 1)
     x, y = on_disk(tmp_path / "x.npy", np.tile(X, (3000, 1))), np.tile(Y, 3000)
     wide = layer(hidden_size=5, iterations=1, rescale_output=True)
     adapted(wide, x[:4000], y[:4000], memory_budget=TINY)
@@ -165,7 +164,7 @@ def test_a_source_may_reuse_its_buffer():
 
 
 def test_many_blocks_add_up(monkeypatch):
-    monkeypatch.setattr(chunks, "MAX_ROWS", 2**16)
+    monkeypatch.setattr(stream, "MAX_ROWS", 2**16)
     x, y = make_rows(100_001)
     settings = {"iterations": 3, "restarts": 2}
     same_training(
@@ -257,7 +256,7 @@ def test_bad_input_is_named(x, y, keywords, message):
 
 
 def test_too_many_classes_are_refused(monkeypatch):
-    monkeypatch.setattr(survey, "MAX_CLASSES", 2)
+    monkeypatch.setattr(reading, "MAX_CLASSES", 2)
     with pytest.raises(ValueError, match="more than 2 different labels"):
         adapted(layer(), X, np.sort(Y), memory_budget=TINY)
 

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from sklearn.preprocessing import OneHotEncoder
 
 import keras_nntrf as nntrf
-from keras_nntrf.data.tables.signature import signature_names
+from keras_nntrf.layers.table_encoder import signature_names
 
 FRAME, _ = make_table()
 COLOUR = "año/colour"

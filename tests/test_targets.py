@@ -12,7 +12,6 @@ from sklearn.model_selection import KFold, cross_val_score
 from sklearn.neighbors import KNeighborsClassifier
 
 import keras_nntrf as nntrf
-from keras_nntrf import quick_scores
 
 X, Y = make_rows()
 LABELS = pd.DataFrame({"left": X[:, 0] > 1, "up": X[:, 1] > 55, "far": X[:, 3] > 1}).astype(int)
@@ -71,7 +70,7 @@ def test_scores_of_several_labels(name, rng):
         "accuracy": metrics.accuracy_score(y, scores > 0.5, sample_weight=weights),
         "roc_auc": metrics.roc_auc_score(y, scores, sample_weight=weights),
     }
-    close(quick_scores.BY_TASK["multilabel"][name](y, scores, weights), expected[name])
+    close(scores.BY_TASK["multilabel"][name](y, scores, weights), expected[name])
 
 
 def test_search_and_compare_with_several_labels():

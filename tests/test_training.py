@@ -7,7 +7,7 @@ from sklearn.datasets import load_iris
 from sklearn.metrics import log_loss, r2_score
 
 import keras_nntrf as nntrf
-from keras_nntrf.method.network import Network
+from keras_nntrf.methods.network.architecture import Network
 
 
 def fit(x, y, outputs=3, task="classification", model=None, **kwargs):

@@ -11,10 +11,9 @@ from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
 
 import keras_nntrf as nntrf
 from keras_nntrf.data.table import read_table
-from keras_nntrf.method.problem import Problem
-from keras_nntrf.method.reduction import Reduction
-from keras_nntrf.method.training import Training, TrainingSettings
-from keras_nntrf.tuning.fold_scores import Fold
+from keras_nntrf.methods.network.reduction import Reduction
+from keras_nntrf.methods.network.training import Problem, Training, TrainingSettings
+from keras_nntrf.tuning.study import Fold
 
 X, Y = make_rows()
 SPLITS = list(StratifiedKFold(3, shuffle=True, random_state=0).split(X, Y))

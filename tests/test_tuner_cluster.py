@@ -14,7 +14,7 @@ import pytest
 from helpers import ROOT, child_environment, close
 from test_tuner import X, searched, space
 
-from keras_nntrf.tuning.distributed import messages
+from keras_nntrf.tuning import distributed
 
 NAMES = ("chief", "tuner0", "tuner1")
 
@@ -88,8 +88,8 @@ def test_a_chief_and_two_workers(tmp_path):
 @pytest.fixture
 def become(monkeypatch):
     """Take a part in a search in which nobody else turns up."""
-    monkeypatch.setattr(messages, "PATIENCE_SECONDS", 1)
-    monkeypatch.setattr(messages, "FIRST_WORKER_SECONDS", 1)
+    monkeypatch.setattr(distributed, "PATIENCE_SECONDS", 1)
+    monkeypatch.setattr(distributed, "FIRST_WORKER_SECONDS", 1)
 
     def set_variables(name):
         for key, value in variables(name, free_port()).items():

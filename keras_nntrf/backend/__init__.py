@@ -1,19 +1,76 @@
-"""Everything that depends on TensorFlow or JAX by name. This file has the tensors' part.
-
-TensorFlow is imported only where it is already in use, so the JAX backend runs without it.
-"""
+"""Stand-ins for the part of `keras.ops` that the package uses, on NumPy and on TensorFlow."""
 
 import contextlib
 import functools
 import sys
+import types
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 import numpy as np
+import scipy.special
 
-from keras_nntrf.backend.ops import NUMPY, tensorflow_ops
-from keras_nntrf.backend.ops import Ops as Ops
 from keras_nntrf.backend.sparse import Standardized
+
+Ops = Any  # `keras.ops`, or one of these
+
+
+def _top_k(values: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
+    indices = np.argsort(-values, axis=-1, kind="stable")[..., :k]
+    return np.take_along_axis(values, indices, axis=-1), indices
+
+
+_SAME_IN_NUMPY = "concatenate equal exp expand_dims isnan log matmul maximum minimum reshape shape"
+_SAME_IN_NUMPY += " abs arange clip cos pad round sin square sum take transpose where"
+
+NUMPY = types.SimpleNamespace(
+    **{name: getattr(np, name) for name in _SAME_IN_NUMPY.split()},
+    cast=np.asarray,
+    convert_to_tensor=np.asarray,
+    map=lambda function, parts: np.stack([function(part) for part in parts]),
+    sigmoid=scipy.special.expit,
+    softmax=functools.partial(scipy.special.softmax, axis=-1),
+    top_k=_top_k,
+)
+
+
+@functools.cache
+def tensorflow_ops() -> Ops:
+    import tensorflow as tf
+
+    return types.SimpleNamespace(
+        abs=tf.abs,
+        arange=tf.range,
+        cast=tf.cast,
+        clip=tf.clip_by_value,
+        concatenate=tf.concat,
+        convert_to_tensor=tf.convert_to_tensor,
+        cos=tf.cos,
+        sin=tf.sin,
+        equal=tf.equal,
+        exp=tf.exp,
+        expand_dims=tf.expand_dims,
+        isnan=tf.math.is_nan,
+        log=tf.math.log,
+        map=functools.partial(tf.map_fn, fn_output_signature=tf.float32),
+        matmul=tf.matmul,
+        maximum=tf.maximum,
+        minimum=tf.minimum,
+        pad=tf.pad,
+        reshape=tf.reshape,
+        round=tf.round,
+        shape=lambda x: tuple(tf.unstack(tf.shape(x))),
+        sigmoid=tf.sigmoid,
+        softmax=tf.nn.softmax,
+        square=tf.square,
+        sum=tf.reduce_sum,
+        take=tf.gather,
+        top_k=tf.math.top_k,
+        transpose=tf.transpose,
+        where=tf.where,
+    )
+
 
 Tensor = Any
 
@@ -174,3 +231,37 @@ def refuse_nan(variable: keras.Variable, x: Tensor, message: str) -> None:
         fail()
     is_nan = jax.numpy.isnan(variable.value).any()
     jax.lax.cond(is_nan, lambda: jax.debug.callback(fail), lambda: None)
+
+
+SPACE = r"[\s\p{Z}\x00]"  # in the syntax of RE2, which TensorFlow and onnxruntime share
+TEXT_NEEDS_TENSORFLOW = (
+    "Text can enter a model on the TensorFlow backend only. On this one, apply the layer that "
+    "reads it first, directly or with `dataset.map`, and go on from its outputs."
+)
+
+
+def text_tensor(values: np.ndarray) -> Tensor:
+    import tensorflow as tf
+
+    return tf.constant(values, tf.string)
+
+
+def integers_as_text(values: Tensor) -> Tensor:
+    return sys.modules["tensorflow"].strings.as_string(values)
+
+
+def stripped_and_lowered(values: Tensor) -> Tensor:
+    strings = sys.modules["tensorflow"].strings
+    return strings.lower(strings.regex_replace(values, f"^{SPACE}+|{SPACE}+$", ""), "utf-8")
+
+
+def text_matches(values: Tensor, options: Sequence[str]) -> Tensor:
+    """For a last axis of length 1, whether the value equals each of the options."""
+    return sys.modules["tensorflow"].equal(values, text_tensor(np.array(options, object)))
+
+
+def parse_on_host(parse: Callable[[np.ndarray], Any], values: Tensor, dtype: str) -> Tensor:
+    """Call Python from a `tf.data` pipeline. An export cannot hold this."""
+    tf = sys.modules["tensorflow"]
+    parsed = tf.numpy_function(lambda given: np.asarray(parse(given), dtype), [values], dtype)
+    return tf.ensure_shape(parsed, values.shape)

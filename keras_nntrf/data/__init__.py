@@ -1,1 +1,1 @@
-"""Any container to checked arrays; targets; column statistics."""
+"""From the containers that users have to checked rows."""

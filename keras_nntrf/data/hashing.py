@@ -7,9 +7,8 @@ import numpy as np
 import scipy.sparse
 from pandas.util import hash_array
 
-from keras_nntrf.data.features import Features
-from keras_nntrf.data.table import Table
-from keras_nntrf.data.tables import spelling
+from keras_nntrf.data import columns
+from keras_nntrf.data.table import Features, Table
 
 
 def _factors(count: int) -> np.ndarray:
@@ -74,7 +73,7 @@ def ordered_digest(table: Table) -> str:
     else:
         digest.update(repr([(c.name, c.kind, c.categorical) for c in inputs.values()]).encode())
         parts = [
-            c.numbers() if c.kind in ("number", "boolean") else spelling.texts(c)
+            c.numbers() if c.kind in ("number", "boolean") else columns.as_texts(c)
             for c in inputs.values()
         ]
     digest.update(repr(table.y.names).encode())

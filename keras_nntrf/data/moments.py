@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.sparse
 
-from keras_nntrf.data.pieces import chunks_of
+from keras_nntrf.backend.chunking import chunks_of
 
 
 class Moments(NamedTuple):

@@ -9,10 +9,10 @@ import numpy as np
 import pandas as pd
 import scipy.sparse
 
-from keras_nntrf.data import batches
+from keras_nntrf.backend.chunking import chunks_of
+from keras_nntrf.data import sources
 from keras_nntrf.data.hashing import content_hashes, row_hashes
-from keras_nntrf.data.pieces import chunks_of
-from keras_nntrf.data.streaming.stream import Rows
+from keras_nntrf.data.stream import Rows
 from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Classes
 
@@ -86,7 +86,7 @@ def _with_rows(layout: Table, x: Any, targets: np.ndarray, weights: np.ndarray) 
 
 def _joined(first: Table, second: Table) -> Table:
     parts = [(table.x, table.y.values, table.weights) for table in (first, second) if len(table)]
-    return _with_rows(first, *batches.join(parts)) if parts else first
+    return _with_rows(first, *sources.join(parts)) if parts else first
 
 
 def _to_lists(table: Table) -> list[Any]:

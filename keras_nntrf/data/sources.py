@@ -1,24 +1,175 @@
-"""Reading a `tf.data.Dataset` or `PyDataset`, always x and y together so that they stay aligned."""
+"""Batches of `(x, y, weights)`. Each part is None, an array, a sparse matrix, a column, or a dict
+of columns."""
 
 import collections
 import contextlib
 import copy
+import dataclasses
 import itertools
 import math
+import re
+import sys
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
 import numpy as np
+import scipy.sparse
 
-from keras_nntrf import settings
-from keras_nntrf.backend import datasets
-from keras_nntrf.backend.team import Team, current_strategy
-from keras_nntrf.backend.threads import side_by_side
-from keras_nntrf.data import columns
-from keras_nntrf.data.batches import Batch, join, length, num_bytes, read_part
+from keras_nntrf.backend import parallel, sparse
+from keras_nntrf.backend.distribute import Team, current_strategy
+from keras_nntrf.backend.parallel import side_by_side
+from keras_nntrf.data import checks, columns
+
+Batch = tuple[Any, ...]
+
+
+def read_part(given: Any, what: str) -> Any:
+    """One part, in a form that can be cut and joined without losing names or types."""
+    if given is None:
+        return None
+    if sparse.is_sparse(given):
+        return sparse.to_csr(given)
+    if (named := columns.named_parts(given)) is not None:
+        return {name: _read_column(name, value) for name, value in named.items()}
+    if columns.is_series(given):
+        return columns.read_column(what, given)
+    return np.atleast_1d(columns.to_array(given, what))
+
+
+def _read_column(name: str, value: Any) -> columns.Column:
+    column = columns.read_column(name, value)
+    return dataclasses.replace(column, values=np.atleast_1d(column.values))
+
+
+def arrays_in(part: Any) -> list[Any]:
+    if isinstance(part, dict | tuple):
+        pieces = part.values() if isinstance(part, dict) else part
+        return [array for piece in pieces for array in arrays_in(piece)]
+    return [] if part is None else [part.values if isinstance(part, columns.Column) else part]
+
+
+def length(part: Any) -> int:
+    return next((array.shape[0] for array in arrays_in(part)), 0)
+
+
+def num_bytes(part: Any) -> int:
+    """With narrow types counted as the float32 that they become, and sparse ones' indices too."""
+    return sum(
+        array.size * (max(4, array.dtype.itemsize) + 4 * sparse.is_sparse(array))
+        for array in arrays_in(part)
+    )
+
+
+def cut(part: Any, rows: np.ndarray | slice) -> Any:
+    if isinstance(part, dict):
+        return {name: cut(piece, rows) for name, piece in part.items()}
+    if isinstance(part, tuple):
+        return tuple(cut(piece, rows) for piece in part)
+    if isinstance(part, columns.Column):
+        return part.take(rows)
+    return None if part is None else part[rows]
+
+
+def join(batches: Sequence[Batch]) -> Batch:
+    if not batches:
+        raise ValueError("The dataset has no rows.")
+    return batches[0] if len(batches) == 1 else tuple(map(_join, zip(*batches, strict=True)))
+
+
+def _join(parts: Sequence[Any]) -> Any:
+    first = parts[0]
+    if first is None:
+        return None
+    if isinstance(first, dict):
+        picked = [columns.pick(part, list(first)) for part in parts]
+        return {name: _join([part[name] for part in picked]) for name in first}
+    arrays = arrays_in(tuple(parts))
+    shapes = {array.shape[1:] for array in arrays}
+    if len(shapes) > 1:
+        raise ValueError(f"The dataset's rows differ in shape: {columns.listing(sorted(shapes))}.")
+    if any(map(sparse.is_sparse, arrays)):
+        return scipy.sparse.vstack(list(map(scipy.sparse.csr_array, arrays)), format="csr")
+    if not isinstance(first, columns.Column):
+        return np.concatenate(arrays)
+    joined = columns.read_column(first.name, np.concatenate(arrays))
+    return dataclasses.replace(joined, categorical=first.categorical, zone=first.zone)
+
+
+_KEEPS_ENDLESS = (
+    "(Parallel|Padded|Flat)?"
+    "(Batch|Filter|Interleave|Map|Options|Prefetch|Repeat|Shuffle|Skip|Unbatch)Dataset"
+)
+_MAY_BE_ENDLESS = "(Generator|Repeat|ShuffleAndRepeat|Random|DataService)Dataset"
+
+
+def is_dataset(value: Any) -> bool:
+    tf = sys.modules.get("tensorflow")
+    return tf is not None and isinstance(value, tf.data.Dataset | tf.distribute.DistributedDataset)
+
+
+def is_distributed(dataset: Any) -> bool:
+    return not isinstance(dataset, sys.modules["tensorflow"].data.Dataset)
+
+
+def ends(dataset: Any) -> bool | None:
+    """Whether the dataset has a last element. None if only reading it can tell."""
+    import tensorflow as tf
+
+    length = int((dataset.cardinality or -2) if is_distributed(dataset) else dataset.cardinality())
+    if length != tf.data.UNKNOWN_CARDINALITY:
+        return length != tf.data.INFINITE_CARDINALITY
+    if is_distributed(dataset):
+        return None
+    # Files, and steps such as `filter`, have no length. No bounded count could tell large files
+    # from an endless repeat, but the pipeline's graph shows which it is.
+    try:
+        serialized = tf.raw_ops.DatasetToGraphV2(
+            input_dataset=tf.data.experimental.to_variant(dataset), external_state_policy=1
+        )
+    except tf.errors.OpError:  # not every source can be written as a graph
+        return None
+    graph = tf.compat.v1.GraphDef.FromString(serialized.numpy())
+    if not graph.node:  # its data is beyond the 2 GB that a graph can hold
+        return None
+    nodes = {node.name: node for node in graph.node}
+    node = next(node for node in nodes.values() if node.op == "_Retval")
+    while re.match(_KEEPS_ENDLESS, (node := nodes[node.input[0].split(":")[0]]).op):
+        if (
+            node.op == "RepeatDataset"
+            and tf.make_ndarray(nodes[node.input[1]].attr["value"].tensor) < 0
+        ):
+            return False
+    every = itertools.chain(graph.node, *(function.node_def for function in graph.library.function))
+    return None if any(re.match(_MAY_BE_ENDLESS, node.op) for node in every) else True
+
+
+def yields_single_rows(dataset: Any) -> bool:
+    if is_distributed(dataset):
+        return False
+    spec = dataset.element_spec
+    features = spec[0] if isinstance(spec, tuple) else spec
+    if isinstance(features, dict | tuple):
+        return any(column.shape.rank == 0 for column in keras.tree.flatten(features))
+    return getattr(getattr(features, "shape", None), "rank", None) == 1
+
+
+def elements(dataset: Any, steps: int | None, regroup: int | None) -> Iterator[Any]:
+    """The first `steps` elements, `regroup` at a time if given. If distributed, this worker's."""
+    import tensorflow as tf
+
+    parallel.refuse_if_forked("Reading a `tf.data.Dataset`")
+    if is_distributed(dataset):
+        if not tf.distribute.has_strategy():
+            raise ValueError("A distributed dataset needs the scope of the strategy that made it.")
+        local = tf.distribute.get_strategy().experimental_local_results
+        return itertools.chain.from_iterable(map(local, itertools.islice(dataset, steps)))
+    if steps is not None:
+        dataset = dataset.take(steps)
+    return iter(dataset.batch(regroup) if regroup else dataset)
+
 
 DEFAULT_MEMORY_BUDGET = 2 * 2**30
 
@@ -30,7 +181,7 @@ _ROWS_PER_READ = 1000
 
 
 def checked_budget(memory_budget: Any) -> int:
-    return settings.optional_count("memory_budget", memory_budget) or DEFAULT_MEMORY_BUDGET
+    return checks.optional_count("memory_budget", memory_budget) or DEFAULT_MEMORY_BUDGET
 
 
 class DatasetBatches:
@@ -38,12 +189,12 @@ class DatasetBatches:
 
     def __init__(self, source: Any, steps: int | None) -> None:
         self._source, self._steps = source, steps
-        self._is_tf = datasets.is_dataset(source)
-        self.is_distributed = self._is_tf and datasets.is_distributed(source)
+        self._is_tf = is_dataset(source)
+        self.is_distributed = self._is_tf and is_distributed(source)
         self.unread: Iterator[Any] = iter(())  # the rest of the latest pass
-        self._single = self._is_tf and datasets.yields_single_rows(source)
+        self._single = self._is_tf and yields_single_rows(source)
         self._ends = steps is not None or (
-            datasets.ends(source) if self._is_tf else source.num_batches is not None
+            ends(source) if self._is_tf else source.num_batches is not None
         )
         self._tuples_are_columns: bool | None = self._is_tf or None  # None until a batch shows
         # A generator or a PyDataset may hand out the same buffer again.
@@ -70,7 +221,7 @@ class DatasetBatches:
         source = self._source
         if self._is_tf:
             regroup = _ROWS_PER_READ if self._single else None
-            self.unread = datasets.elements(source, self._steps, regroup)
+            self.unread = elements(source, self._steps, regroup)
             return map(self._to_batch, self.unread)
 
         def read(index: int) -> Batch:
@@ -157,8 +308,8 @@ def in_step(source: Any) -> Iterator[None]:
 def open_dataset(x: Any, y: Any, sample_weight: Any, steps: Any) -> DatasetBatches | None:
     """None if `x` is no dataset."""
     columns.warn_of_other_order(x, y=y, sample_weight=sample_weight)
-    steps = settings.optional_count("steps", steps)
-    if not (datasets.is_dataset(x) or isinstance(x, keras.utils.PyDataset)):
+    steps = checks.optional_count("steps", steps)
+    if not (is_dataset(x) or isinstance(x, keras.utils.PyDataset)):
         if steps is not None:
             raise ValueError("`steps` applies to datasets only. Slice `x` and `y` instead.")
         return None

@@ -1,1 +1,1 @@
-"""Frozen layers that learn their weights in `adapt`."""
+"""The public layers, and the base classes that they share."""

@@ -1,184 +1,320 @@
-"""Calling a layer: on frames, arrays and tensors, in a model and in `tf.data`."""
+"""What `adapt` learned besides weights, as it is stored in a layer's config."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import contextlib
+import dataclasses
+import inspect
+import json
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self
 
 import keras
 import numpy as np
-import pandas as pd
-import scipy.sparse
 
 from keras_nntrf import backend
-from keras_nntrf.backend import Ops, Tensor, forks, sparse
-from keras_nntrf.data import columns
-from keras_nntrf.data.features import Features, read_features
-from keras_nntrf.data.pieces import chunks_of, row_chunks
-from keras_nntrf.layers.lifecycle import AdaptableLayer
+from keras_nntrf.backend import parallel
+from keras_nntrf.backend.distribute import current_strategy, scope_of
+from keras_nntrf.data import checks, columns
+from keras_nntrf.data.scaling import capped
+from keras_nntrf.data.table import read_table, require_dense
+from keras_nntrf.methods.network.watching import Watching
 
-Weights = Mapping[str, Tensor]
+FORMAT = 2
 
-_ROWS_PER_CALL = 8192
+Shapes = dict[str, tuple[int, ...]]
 
 
-class FrozenLayer(AdaptableLayer):
-    """The base of all the package's layers. A subclass gives `_transform`."""
+@dataclasses.dataclass(frozen=True)
+class Schema:
+    """The layer's widths, its weights' shapes, its columns' names and other JSON `metadata`."""
 
-    def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
-        """The outputs for a float matrix, using only `ops`."""
+    num_features: int
+    num_outputs: int
+    shapes: Shapes
+    names: tuple[str, ...] | None = None
+    metadata: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def describe(self) -> str:
+        sizes = ", ".join(f"{name} {shape}" for name, shape in self.shapes.items() if shape[1:])
+        return f"{self.num_features} columns to {self.num_outputs} outputs ({sizes or 'no matrix'})"
+
+    def same_shapes(self, other: "Schema") -> bool:
+        mine = (self.num_features, self.num_outputs, self.shapes)
+        return mine == (other.num_features, other.num_outputs, other.shapes)
+
+    def to_json(self) -> str:
+        # One string, since Keras gives meaning to some keys and values of a nested config.
+        saved = {"format": FORMAT, **vars(self)}
+        saved["facts"] = saved.pop("metadata")
+        return json.dumps(saved)
+
+    @classmethod
+    def from_json(cls, text: str) -> "Schema":
+        saved = json.loads(text)
+        if saved["format"] > FORMAT:
+            raise ValueError(
+                f"This layer was saved in format {saved['format']}, but this version of "
+                f"keras_nntrf reads up to format {FORMAT}. Upgrade the package."
+            )
+        return cls(
+            saved["num_features"],
+            saved["num_outputs"],
+            {name: tuple(shape) for name, shape in saved["shapes"].items()},
+            None if saved["names"] is None else tuple(saved["names"]),
+            saved["facts"],
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Learned:
+    """The outcome of `adapt`, complete before the layer is touched."""
+
+    num_outputs: int
+    weights: dict[str, np.ndarray]
+    metadata: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+
+class _Given(keras.initializers.Initializer):
+    """Unlike Keras's `Constant`, it computes nothing, which is faster and is safe after a fork."""
+
+    def __init__(self, value: np.ndarray) -> None:
+        self._value = value
+
+    def __call__(self, shape: Any, dtype: Any = None) -> Any:
+        return self._value.copy()
+
+
+class AdaptableLayer(keras.Layer):
+    """A layer that learns in `adapt` and never in `fit`.
+
+    Its weights are NaN until then, which stays true through cloning and `set_weights`.
+    A subclass gives `get_settings` and `_learn`, and `_plan` if its shapes follow from the number
+    of columns.
+    """
+
+    task: str | None = None  # None for a layer that needs no labels
+    takes_sparse = False
+    _trainable_names: tuple[str, ...] = ()
+    _read: Any = staticmethod(read_table)  # or `read_rows`, if `_learn` can take a stream
+
+    def __init__(self, *, name: str | None = None, dtype: Any = None, **kwargs: Any) -> None:
+        backend.require_supported()
+        # Raw columns overflow half precision, so a global mixed policy is not followed.
+        super().__init__(name=name, dtype=dtype or "float32", autocast=False, **kwargs)
+        if self.variable_dtype not in ("float32", "float64"):
+            raise ValueError(
+                f"`dtype` must be float32, float64 or a mixed policy. Received: {dtype!r}"
+            )
+        if kwargs.get("trainable") and not self._trainable_names:
+            warnings.warn(
+                f"`trainable=True` has no effect: {type(self).__name__} learns only in `adapt`. "
+                "For a layer that `fit` goes on training, use `NNTrfLayer.to_trainable()`.",
+                stacklevel=2,
+            )
+        self.supports_masking = True
+        self._schema: Schema | None = None
+        self._seen_adapted = False
+        self.strategy = current_strategy()
+
+    def get_settings(self) -> dict[str, Any]:
+        """The constructor's arguments, without Keras's."""
         raise NotImplementedError
 
-    def transform_table(self, x: Any) -> Features:
-        """The outputs for data in memory, as the next layer's `adapt` takes them."""
-        values = read_features(x, self._require_adapted().names).values
-        chunks = chunks_of(values, cells=2**22)
-        return Features(np.concatenate([self(values[rows]) for rows in chunks]))
+    def __repr__(self) -> str:
+        defaults = inspect.signature(type(self).__init__).parameters
+        shown = [f"{k}={v!r}" for k, v in self.get_settings().items() if v != defaults[k].default]
+        state = "not adapted"
+        if self.is_adapted():
+            state = f"adapted: {self.schema.num_features} columns to {self.schema.num_outputs}"
+        return f"<{type(self).__name__}({', '.join(shown)}) name={self.name}, {state}>"
 
-    def transform_array(self, x: Any, dtype: str) -> np.ndarray:
-        """The outputs for a float matrix, computed by NumPy with weights of that type."""
-        self._require_adapted()
-        weights = {name: value.astype(dtype) for name, value in self.weight_values().items()}
-        parts = [x[rows] for rows in row_chunks(x.shape[0], 1, _ROWS_PER_CALL)] or [x]
-        return np.concatenate([self._transform(backend.NUMPY, weights, part) for part in parts])
+    def _attributes(self, *names: str) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in names}
 
-    def model_inputs(self) -> Any:
-        return keras.Input(
-            (self.schema.num_features,),
-            name="features",
-            dtype=self.dtype,
-            sparse=self.schema.metadata.get("sparse", False),
+    def _plan(self, num_features: int) -> Schema | None:
+        """The shapes that `adapt` will give, or None if they depend on the rows."""
+        return None
+
+    def _learn(self, table: Any, watching: Watching, /) -> Learned:
+        raise NotImplementedError
+
+    def adapt(
+        self,
+        x: Any,
+        y: Any = None,
+        *,
+        sample_weight: Any = None,
+        class_weight: Any = None,
+        steps: int | None = None,
+        verbose: int | str = "auto",
+    ) -> None:
+        """Learn the layer's weights afresh. If this fails, the layer stays as it was.
+
+        Args:
+            x: Rows of numbers, with NaN for gaps: an array, list, tensor, DataFrame or dict of
+                columns. Or a `tf.data.Dataset` or `PyDataset` of `(x, y)` or `(x, y, weight)`.
+            y: Classes (text, booleans, integers, one-hot rows), several labels as rows of 0 and 1,
+                or numeric targets.
+            sample_weight: A weight per row. A weight of 2 counts as the row given twice.
+            class_weight: A dict from label to weight, or `"balanced"`.
+            steps: The number of elements to read from a dataset. Needed if it is endless.
+            verbose: 0 is silent, 1 or `"auto"` shows a progress bar, and 2 prints one line.
+        """
+        watching = Watching(checks.verbosity(verbose))
+        self._adapt(
+            x, y, watching, sample_weight=sample_weight, class_weight=class_weight, steps=steps
         )
 
-    def as_model_input(self, x: Any) -> Any:
-        matrix = self._to_tensors(x)
-        self._check_width(matrix.shape, self.schema.num_features)
-        if scipy.sparse.issparse(matrix):
-            matrix = matrix.astype(self.dtype)
-            return (
-                sparse.to_tensorflow(matrix)
-                if backend.on_tensorflow()
-                else scipy.sparse.csr_matrix(matrix)
+    def _adapt(self, x: Any, y: Any, watching: Watching, **reading: Any) -> None:
+        parallel.must_avoid_backend()
+        with scope_of(self.strategy):
+            rows = self._read(x, y, task=self.task, **reading)
+            rows.team.require_same(self.get_settings())
+            features = rows.layout.features
+            num_features = features.values.shape[1]
+            if self._schema is not None and num_features != self._schema.num_features:
+                raise self._reshaping_error(f"{num_features} columns")
+            self._refuse_sparse(features.values)
+            learned = self._learn(capped(rows), watching)
+            if features.is_sparse:
+                learned.metadata["sparse"] = True
+            if features.sources is not None:
+                learned.metadata["sources"] = list(features.sources)
+            # Workers on unlike processors can differ in the last digits.
+            learned = Learned(**rows.team.first(lambda: vars(learned)))
+            self._commit(learned, num_features, features.names)
+
+    def _refuse_sparse(self, x: Any) -> None:
+        if not self.takes_sparse:
+            require_dense(x, type(self).__name__)
+
+    def _commit(self, learned: Learned, num_features: int, names: Sequence[str] | None) -> None:
+        with np.errstate(over="ignore"):
+            values = {k: np.asarray(v, self.variable_dtype) for k, v in learned.weights.items()}
+        if beyond := [name for name, value in values.items() if not np.isfinite(value).all()]:
+            raise ValueError(
+                f"The learned {columns.listing(beyond)} would be beyond {self.variable_dtype}. "
+                "Rescale the data."
             )
-        matrix = backend.ops_for(matrix).cast(matrix, self.dtype)
-        return (
-            matrix
-            if backend.is_symbolic(matrix) or sparse.is_sparse(matrix)
-            else np.asarray(matrix)
-        )
+        shapes = {name: value.shape for name, value in values.items()}
+        names = None if names is None else tuple(names)
+        schema = Schema(num_features, learned.num_outputs, shapes, names, learned.metadata)
+        self.check_replaceable(schema)
+        with self.installing(schema, values):
+            pass
 
-    def compute_output_shape(self, input_shape: Any) -> tuple[int | None, ...]:
+    def check_replaceable(self, schema: Schema) -> None:
+        if self._schema is not None and not schema.same_shapes(self._schema):
+            raise self._reshaping_error(schema.describe())
+
+    @contextlib.contextmanager
+    def installing(self, schema: Schema, values: Mapping[str, np.ndarray]) -> Iterator[None]:
+        """Take on a schema and weights, and give them up again if the block fails."""
         if self._schema is None:
-            self.build(input_shape)
-        self._check_width(input_shape, self.schema.num_features)
-        return (*input_shape[:-1], self.schema.num_outputs)
-
-    def _check_width(self, shape: Any, width: int) -> None:
-        if len(shape) == 0 or shape[-1] not in (None, width):
-            raise ValueError(
-                f"Layer {self.name!r} takes {width} columns on the last axis. "
-                f"Received shape {tuple(shape)}."
-            )
-
-    @backend.without_autograph
-    def __call__(self, inputs: Any, *labels: Any, **kwargs: Any) -> Any:
-        """Transform `inputs`. Labels and weights, as `dataset.map` passes them, are handed on."""
-        in_numpy, inputs = forks.must_avoid_backend(), self._to_tensors(inputs)
-        first = next(iter(inputs.values())) if isinstance(inputs, dict) else inputs
-        if scipy.sparse.issparse(inputs):
-            outputs = self._call_in_numpy(inputs)
-        elif in_numpy and not backend.is_symbolic(first):
-            outputs = self._call_in_numpy(read_features(inputs).values)
-        elif backend.is_foreign_graph_tensor(first):
-            outputs = self.call(inputs)
+            earlier = {name: np.full_like(value, np.nan) for name, value in values.items()}
         else:
-            outputs = super().__call__(inputs, **kwargs)
-        return (outputs, *labels) if labels else outputs
+            earlier = self.weight_values()
+        earlier_schema = self._schema or schema
+        try:
+            self._assign(values, schema)
+            yield
+        except BaseException:
+            self._assign(earlier, earlier_schema)
+            raise
+        self._seen_adapted = True
 
-    def _call_in_numpy(self, x: Any) -> Tensor:
-        self._check_width(x.shape, self.schema.num_features)
-        matrix = x if x.ndim == 2 else x.reshape(-1, x.shape[-1])
-        outputs = self.transform_array(matrix, self.variable_dtype)
-        outputs = outputs.reshape(*x.shape[:-1], outputs.shape[-1])
-        return backend.to_tensor(outputs.astype(self.compute_dtype))
+    def _assign(self, values: Mapping[str, np.ndarray], schema: Schema) -> None:
+        self._schema = schema
+        if self.built:
+            for name, value in values.items():
+                getattr(self, name).assign(value)
+        else:
+            self._add_weights(values)
+            self.build((None, schema.num_features))
 
-    def _to_tensors(self, inputs: Any) -> Any:
-        self._refuse_sparse(inputs)
-        if backend.is_tensor(inputs):
-            return inputs
-        if isinstance(inputs, tuple) and inputs and all(map(backend.is_symbolic, inputs)):
-            return _join_columns(dict(enumerate(inputs)), self.variable_dtype)  # of a dataset
-        if sparse.is_sparse(inputs):
-            return read_features(inputs).values
-        names = self.schema.names
-        given = columns.named_parts(inputs) if self.schema.metadata.get("sources") else None
-        if given is not None and not given.keys() >= set(names or ()):
-            raise ValueError(
-                f"Layer {self.name!r} was adapted on a `TableEncoder`'s outputs. Apply that "
-                "encoder first, or call the whole model."
-            )
-        if isinstance(inputs, pd.Series) and names and _is_indexed_by_names(inputs, names):
-            inputs = inputs.to_dict()
-        if isinstance(inputs, Mapping):
-            if names is None:
-                raise ValueError(
-                    f"Layer {self.name!r} was not adapted on named columns, so it cannot order a "
-                    "dict. Pass a matrix."
+    def _add_weights(self, values: Mapping[str, np.ndarray]) -> None:
+        parallel.note_use()
+        # Files store weights by position, so the order must not depend on the code's.
+        for name, value in sorted(values.items()):
+            trainable = name in self._trainable_names
+            with backend.plain_variable_names():
+                weight = self.add_weight(
+                    value.shape, _Given(value), trainable=trainable, autocast=False, name=name
                 )
-            parts = columns.pick({str(name): part for name, part in inputs.items()}, names)
-            if all(map(backend.is_tensor, parts.values())):
-                return _join_columns(parts, self.variable_dtype)
-        return backend.to_tensor(read_features(inputs, names).values)
+            setattr(self, name, weight)
 
-    @backend.without_autograph
-    def call(self, inputs: Tensor) -> Tensor:
-        outputs = self._on_rows(self._transform, inputs, self.schema.num_features)
-        return backend.ops_for(inputs).cast(outputs, self.compute_dtype)
+    def _reshaping_error(self, needed: str) -> ValueError:
+        return ValueError(
+            f"Layer {self.name!r} is built for {self.schema.describe()}, but this data needs "
+            f"{needed}. A built layer cannot change shape: adapt a new {type(self).__name__}."
+        )
 
-    def _on_rows(self, function: Any, x: Tensor, width: int) -> Tensor:
-        """Apply `function(ops, weights, matrix)` along the last axis of `x`."""
-        forks.refuse_if_forked(f"Running layer {self.name!r} inside a model")
-        self._check_width(x.shape, width)
-        dtype = keras.backend.standardize_dtype(x.dtype)
-        if dtype == "string" or backend.is_ragged(x):
-            raise ValueError(f"Layer {self.name!r} takes numbers, not text or ragged tensors.")
-        ops = backend.ops_for(x)
-        if ops is not keras.ops:
-            self._require_adapted()
-            weights = {name: ops.convert_to_tensor(v) for name, v in self.weight_values().items()}
-        else:
-            # A JAX trace hides the weights. Checking as it runs would make it unexportable.
-            if not (self._seen_adapted and backend.holds_nan(self.weights[0]) is None):
-                backend.refuse_nan(self.weights[0], x, self._unadapted_message())
-            weights = {
-                name: ops.convert_to_tensor(v) for name, v in self._variables_by_name().items()
-            }
-        if sparse.is_sparse(x):
-            outputs = function(ops, weights, sparse.as_matrix(x))
-            return outputs[0] if len(x.shape) == 1 else outputs
-        if dtype != self.variable_dtype and dtype != "float64":
-            x = ops.cast(
-                x, backend.widest_float() if dtype.endswith("int64") else self.variable_dtype
+    @property
+    def schema(self) -> Schema:
+        if self._schema is None:
+            raise ValueError(self._unadapted_message())
+        return self._schema
+
+    def _unadapted_message(self) -> str:
+        return (
+            f"{type(self).__name__} {self.name!r} has not been adapted. Call its `adapt` before "
+            "using or exporting it."
+        )
+
+    def _variables_by_name(self) -> dict[str, keras.Variable]:
+        return {name: getattr(self, name) for name in self.schema.shapes}
+
+    def weight_values(self) -> dict[str, np.ndarray]:
+        return {name: weight.numpy() for name, weight in self._variables_by_name().items()}
+
+    def is_adapted(self) -> bool:
+        return self._schema is not None and not any(map(backend.holds_nan, self.weights[:1]))
+
+    def _require_adapted(self) -> Schema:
+        if not self.is_adapted():
+            raise ValueError(self._unadapted_message())
+        return self.schema
+
+    def unadapted_copy(self, **changes: Any) -> Self:
+        """An unadapted layer with the same settings."""
+        return type(self)(
+            **{**self.get_settings(), **changes}, name=self.name, dtype=self.dtype_policy
+        )
+
+    def build(self, input_shape: Any) -> None:
+        if self._schema is None:
+            if input_shape[-1] is None:
+                raise ValueError(f"The last axis must have a known size. Received: {input_shape}")
+            self._schema = self._plan(input_shape[-1])
+        if self._schema is None:
+            raise ValueError(
+                f"The shapes of {type(self).__name__} {self.name!r} depend on the data. Call its "
+                "`adapt` before putting it in a model, or use `adapt_pipeline`."
             )
-        if len(x.shape) == 2 and x.shape[1] is not None:
-            return function(ops, weights, x)
-        outputs = function(ops, weights, ops.reshape(x, (-1, width)))
-        return ops.reshape(outputs, (*ops.shape(x)[:-1], outputs.shape[-1]))
+        if not self.weights:
+            shapes, dtype = self._schema.shapes, self.variable_dtype
+            self._add_weights({name: np.full(shapes[name], np.nan, dtype) for name in shapes})
 
+    def load_own_variables(self, store: Any) -> None:
+        super().load_own_variables(store)
+        self._seen_adapted = self.is_adapted()
 
-def _is_indexed_by_names(row: pd.Series, names: Sequence[str]) -> bool:
-    """Integers that are not the columns' names are only positions."""
-    return row.index.dtype.kind not in "iu" or set(map(str, row.index)) >= set(names)
+    def get_config(self) -> dict[str, Any]:
+        schema = None if self._schema is None else self._schema.to_json()
+        keras_part = {
+            "name": self.name,
+            "trainable": self.trainable,
+            "dtype": keras.dtype_policies.serialize(self.dtype_policy),
+        }
+        return {**keras_part, **self.get_settings(), "schema": schema}
 
-
-def _join_columns(parts: Mapping[Any, Tensor], dtype: str) -> Tensor:
-    """Tensors of shape `(...)` or `(..., 1)` as the columns of one."""
-    dtypes = {name: keras.backend.standardize_dtype(part.dtype) for name, part in parts.items()}
-    if text := [name for name, given in dtypes.items() if given == "string"]:
-        raise ValueError(f"Columns {columns.listing(text)} hold text. Put a `TableEncoder` first.")
-    if any(given.endswith("64") for given in dtypes.values()):
-        dtype = backend.widest_float()
-    ops = backend.ops_for(next(iter(parts.values())))
-    return ops.concatenate([as_column(ops, ops.cast(part, dtype)) for part in parts.values()], -1)
-
-
-def as_column(ops: Ops, part: Tensor) -> Tensor:
-    return part if len(part.shape) > 1 and part.shape[-1] == 1 else ops.expand_dims(part, -1)
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        config = dict(config)
+        schema, trainable = config.pop("schema", None), config.pop("trainable", True)
+        layer = cls(**config)
+        if schema is not None:
+            layer._schema = Schema.from_json(schema)
+            layer.build((None, layer._schema.num_features))
+        layer.trainable = trainable
+        return layer

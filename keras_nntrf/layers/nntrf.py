@@ -5,22 +5,19 @@ from typing import Any, Self
 import keras
 import numpy as np
 
-from keras_nntrf import settings
 from keras_nntrf.backend import Ops, Tensor
-from keras_nntrf.data.scaling import scaling_shapes
-from keras_nntrf.data.streaming.stream import Rows
+from keras_nntrf.data import checks
+from keras_nntrf.data.scaling import scaling_shapes, standardized
+from keras_nntrf.data.stream import Rows
 from keras_nntrf.data.table import Table
-from keras_nntrf.layers.base import Weights
-from keras_nntrf.layers.dense import network_weights
-from keras_nntrf.layers.importances import WithImportances
-from keras_nntrf.layers.projection import TrainableProjection, project
-from keras_nntrf.layers.schema import Learned, Schema
-from keras_nntrf.layers.trained import TrainedLayer
-from keras_nntrf.method.decay import Use
-from keras_nntrf.method.problem import Problem
-from keras_nntrf.method.reduction import Reduction, Transformation, refining_iterations
-from keras_nntrf.mlp.extraction import extract
-from keras_nntrf.observers.watching import Watching
+from keras_nntrf.layers.base import Learned, Schema
+from keras_nntrf.layers.frozen import FrozenLayer, Weights, WithImportances
+from keras_nntrf.layers.trained import TrainedLayer, dense, network_weights
+from keras_nntrf.methods.network.decay import Use
+from keras_nntrf.methods.network.keras_model import extract
+from keras_nntrf.methods.network.reduction import Reduction, Transformation, refining_iterations
+from keras_nntrf.methods.network.training import Problem
+from keras_nntrf.methods.network.watching import Watching
 
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
@@ -80,9 +77,9 @@ class NNTrfLayer(TrainedLayer, WithImportances):
         **kwargs: Any,
     ) -> None:
         super().__init__(iterations, restarts, decay, seed, **kwargs)
-        self.size = settings.size(size)
-        self.sigmoid = settings.flag("sigmoid", sigmoid)
-        self.hidden_size = settings.optional_count("hidden_size", hidden_size)
+        self.size = checks.size(size)
+        self.sigmoid = checks.flag("sigmoid", sigmoid)
+        self.hidden_size = checks.optional_count("hidden_size", hidden_size)
         if self.hidden_size is None and isinstance(self.size, float):
             raise ValueError(f"`size` can be a share only with `hidden_size`. Received: {size!r}")
         if self.hidden_size is not None and self.sigmoid:
@@ -91,9 +88,9 @@ class NNTrfLayer(TrainedLayer, WithImportances):
             )
         if (self.size or 0) > (self.hidden_size or np.inf):
             raise ValueError(f"`size` is {size}, so `hidden_size` must be at least that.")
-        self.standardize = settings.flag("standardize", standardize)
-        self.rescale_output = settings.flag("rescale_output", rescale_output)
-        self.task = settings.task(task)
+        self.standardize = checks.flag("standardize", standardize)
+        self.rescale_output = checks.flag("rescale_output", rescale_output)
+        self.task = checks.task(task)
 
     def get_settings(self) -> dict[str, Any]:
         own = self._attributes(
@@ -140,7 +137,7 @@ class NNTrfLayer(TrainedLayer, WithImportances):
 
     def _count(self, num_features: int) -> int:
         assert not isinstance(self.size, float)
-        return settings.resolve_size(self.size, min(num_features, self.hidden_size or num_features))
+        return checks.resolve_size(self.size, min(num_features, self.hidden_size or num_features))
 
     def _plan(self, num_features: int) -> Schema | None:
         if isinstance(self.size, float):
@@ -182,6 +179,46 @@ class NNTrfLayer(TrainedLayer, WithImportances):
         # A range that rounding alone could make is no range to stretch.
         resolved = high - low > 1e-6 * np.maximum(np.abs(high), 1e-30)
         return {"output_low": low, "output_span": np.where(resolved, high - low, 1.0)}
+
+    def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
+        return project(ops, weights, x, self.sigmoid)
+
+
+def project(ops: Ops, weights: Weights, x: Tensor, sigmoid: bool) -> Tensor:
+    z = dense(weights, standardized(ops, weights, x), "sigmoid" if sigmoid else "linear")
+    if "output_low" in weights:
+        z = (z - weights["output_low"]) / weights["output_span"]
+    return z
+
+
+@keras.saving.register_keras_serializable(package="keras_nntrf")
+class TrainableProjection(FrozenLayer):
+    """What `NNTrfLayer.to_trainable` returns."""
+
+    takes_sparse = True
+    _trainable_names = ("kernel", "bias")
+
+    def __init__(self, *, sigmoid: bool = False, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.sigmoid = sigmoid
+
+    @classmethod
+    def copy_of(cls, source: FrozenLayer, sigmoid: bool) -> Self:
+        layer, schema = cls(sigmoid=sigmoid, dtype=source.dtype_policy), source.schema
+        weights = source.weight_values()
+        for unused in ("reliance", "relevance"):
+            weights.pop(unused, None)
+        metadata = {k: v for k, v in schema.metadata.items() if k in ("sparse", "sources")}
+        layer._commit(
+            Learned(schema.num_outputs, weights, metadata), schema.num_features, schema.names
+        )
+        return layer
+
+    def get_settings(self) -> dict[str, Any]:
+        return self._attributes("sigmoid")
+
+    def adapt(self, *args: Any, **kwargs: Any) -> None:
+        raise ValueError("This layer learns in `fit`. To start afresh, adapt an `NNTrfLayer`.")
 
     def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
         return project(ops, weights, x, self.sigmoid)

@@ -5,19 +5,17 @@ from typing import Any
 
 import keras
 
-from keras_nntrf import settings
 from keras_nntrf.backend import Ops, Tensor
-from keras_nntrf.backend.threads import one_blas_thread
-from keras_nntrf.data import sampling
+from keras_nntrf.backend.parallel import one_blas_thread
+from keras_nntrf.data import checks, sampling
+from keras_nntrf.data.reading import read_rows
 from keras_nntrf.data.scaling import Scaling, standardized
-from keras_nntrf.data.streaming.reading import read_rows
-from keras_nntrf.data.streaming.stream import Rows
+from keras_nntrf.data.stream import Rows
 from keras_nntrf.data.table import Table
-from keras_nntrf.layers.base import Weights
-from keras_nntrf.layers.importances import WithImportances
-from keras_nntrf.layers.schema import Learned
-from keras_nntrf.nonlinear import embedding
-from keras_nntrf.observers.watching import Watching
+from keras_nntrf.layers.base import Learned
+from keras_nntrf.layers.frozen import Weights, WithImportances
+from keras_nntrf.methods.kernel import embedding
+from keras_nntrf.methods.network.watching import Watching
 
 _MAX_TARGETS, _MAX_COLUMNS = 1000, 5000
 _FEWEST_SAMPLED, _MOST_SAMPLED = 1000, 200_000
@@ -56,9 +54,9 @@ class NonlinearLayer(WithImportances):
         self, size: int | None = None, *, task: str = "auto", seed: int | None = None, **kwargs: Any
     ) -> None:
         super().__init__(**kwargs)
-        self.size = settings.optional_count("size", size)
-        self.task = settings.task(task)
-        self.seed = settings.seed(seed)
+        self.size = checks.optional_count("size", size)
+        self.task = checks.task(task)
+        self.seed = checks.seed(seed)
 
     def get_settings(self) -> dict[str, Any]:
         return self._attributes("size", "task", "seed")
@@ -87,7 +85,7 @@ class NonlinearLayer(WithImportances):
         self._adapt(
             x,
             y,
-            Watching(settings.verbosity(verbose)),
+            Watching(checks.verbosity(verbose)),
             sample_weight=sample_weight,
             class_weight=class_weight,
             steps=steps,
@@ -97,12 +95,12 @@ class NonlinearLayer(WithImportances):
     def _learn(self, rows: Rows, watching: Watching, /) -> Learned:
         rows = rows.without_absent_classes()
         _require_within_limits(rows.layout)
-        seed = rows.team.first(lambda: settings.draw_seed(self.seed))
+        seed = rows.team.first(lambda: checks.draw_seed(self.seed))
         table = sampling.shuffled_sample(rows, _rows_to_use(rows), seed)
         scaling = Scaling.for_network(table)
         if not scaling.varies.any():
             raise ValueError("Every column of `x` is constant, so there is nothing to learn.")
-        size = settings.resolve_size(self.size, table.x.shape[1])
+        size = checks.resolve_size(self.size, table.x.shape[1])
         bar = keras.utils.Progbar(embedding.NUM_STEPS, verbose=watching.verbose)
         with one_blas_thread:
             found = embedding.learn(table, scaling, size, seed, lambda: bar.add(1))

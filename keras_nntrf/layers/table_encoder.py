@@ -1,26 +1,27 @@
 """Named columns of any type to one numeric matrix."""
 
 import functools
+import keyword
+import re
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
-from keras_nntrf import backend, settings
-from keras_nntrf.backend import Tensor, text
-from keras_nntrf.backend.team import scope_of
-from keras_nntrf.data import columns
-from keras_nntrf.data.features import Features
+from keras_nntrf import backend
+from keras_nntrf.backend import Tensor
+from keras_nntrf.backend.distribute import scope_of
+from keras_nntrf.data import checks, columns, encodings
+from keras_nntrf.data.encodings import Codes, Dates, Encoding
+from keras_nntrf.data.planning import Planner
 from keras_nntrf.data.sources import read_source
-from keras_nntrf.data.tables import encodings
-from keras_nntrf.data.tables.encodings import Codes, Dates, Encoding
-from keras_nntrf.data.tables.planning import Planner
-from keras_nntrf.data.tables.signature import signature_names
-from keras_nntrf.data.weights import read_weights
-from keras_nntrf.layers.base import FrozenLayer, as_column
-from keras_nntrf.layers.schema import Learned, Schema
-from keras_nntrf.observers.watching import Watching
+from keras_nntrf.data.table import Features
+from keras_nntrf.data.targets import read_weights
+from keras_nntrf.layers.base import Learned, Schema
+from keras_nntrf.layers.frozen import FrozenLayer, as_column
+from keras_nntrf.methods.network.watching import Watching
 
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
@@ -63,10 +64,10 @@ class TableEncoder(FrozenLayer):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.categorical = settings.names("categorical", categorical)
-        self.max_categories = settings.count("max_categories", max_categories)
-        self.drop = settings.names("drop", drop)
-        self.min_frequency = settings.count_or_share("min_frequency", min_frequency)
+        self.categorical = checks.names("categorical", categorical)
+        self.max_categories = checks.count("max_categories", max_categories)
+        self.drop = checks.names("drop", drop)
+        self.min_frequency = checks.count_or_share("min_frequency", min_frequency)
         self.supports_masking = False
 
     def get_settings(self) -> dict[str, Any]:
@@ -200,7 +201,7 @@ class TableEncoder(FrozenLayer):
             if dtype == "int32" and (values.astype(dtype) != values).any():
                 raise ValueError(f"Column {name!r} has dates outside 1902-2037, JAX's range.")
             inputs[renamed[name]] = (
-                text.to_tensor(values) if dtype == "string" else values.astype(dtype)
+                backend.text_tensor(values) if dtype == "string" else values.astype(dtype)
             )
         return inputs
 
@@ -227,9 +228,11 @@ class TableEncoder(FrozenLayer):
             return part
         if given == "string" and not isinstance(part, keras.KerasTensor):
             read = functools.partial(columns.read_column, name)
-            return text.parse_on_host(lambda values: encoding.to_input(read(values)), part, wanted)
+            return backend.parse_on_host(
+                lambda values: encoding.to_input(read(values)), part, wanted
+            )
         if wanted == "string" and "int" in given:
-            return text.from_integers(part)
+            return backend.integers_as_text(part)
         if "string" in (given, wanted) or (isinstance(encoding, Dates) and "int" not in given):
             raise ValueError(f"Column {name!r} must enter a model as {wanted}, but is {given}.")
         return ops.cast(part, wanted)
@@ -259,3 +262,30 @@ def _named(x: Any) -> dict[str, Any]:
             f"dicts. Arrays and sparse matrices need no encoder. Received: {type(x).__name__}"
         )
     return parts
+
+
+# Keras would take "class_name" for a saved object.
+_RESERVED = (*keyword.kwlist, "self", "class_name")
+
+
+def _plain(name: str, position: int) -> str:
+    unaccented = "".join(
+        c for c in unicodedata.normalize("NFKD", name) if not unicodedata.combining(c)
+    )
+    plain = re.sub(r"[^A-Za-z0-9_]+", "_", unaccented).strip("_")
+    if not plain[:1].isalpha():
+        return f"column_{plain or position}"
+    return f"{plain}_" if keyword.iskeyword(plain) or plain.lower() in _RESERVED else plain
+
+
+def signature_names(names: Sequence[str]) -> list[str]:
+    """ASCII identifiers that differ even without case. Names that are already so come first."""
+    result = [_plain(name, position) for position, name in enumerate(names)]
+    wanted, taken = {name.lower() for name in result}, set()
+    for index in sorted(range(len(names)), key=lambda i: result[i] != names[i]):
+        base, number = result[index], 1
+        while (lower := result[index].lower()) in taken or (number > 1 and lower in wanted):
+            number += 1
+            result[index] = f"{base}_{number}"
+        taken.add(lower)
+    return result

@@ -6,7 +6,6 @@ except ImportError as error:
     raise ImportError("The plots need matplotlib: install keras_nntrf's `plots` extra.") from error
 
 from keras_nntrf.plots.outputs import embedding
-from keras_nntrf.plots.scores import comparison, search
-from keras_nntrf.plots.training import importances, losses
+from keras_nntrf.plots.results import comparison, importances, losses, search
 
 __all__ = ["comparison", "embedding", "importances", "losses", "search"]

@@ -8,12 +8,11 @@ import numpy as np
 from matplotlib import colors, patheffects
 from matplotlib.axes import Axes
 
-from keras_nntrf import neighbors, settings
-from keras_nntrf.data.features import Features, require_dense
-from keras_nntrf.data.table import read_matrix
-from keras_nntrf.data.targets import Classes, Targets
-from keras_nntrf.data.task import read_targets
+from keras_nntrf.data import checks
+from keras_nntrf.data.table import Features, read_matrix, require_dense
+from keras_nntrf.data.targets import Classes, Targets, read_targets
 from keras_nntrf.plots import style
+from keras_nntrf.validation import neighbors
 
 _JUDGED_ROWS, _JUDGED_OUTPUTS = 2000, 12
 _MAX_TOLD_BY_COLOR, _MAX_NAMED = 10, 120
@@ -35,7 +34,7 @@ def embedding(
         held_out: `(z, y)` for rows that the layer was not adapted on. They are drawn over the
             others, which are then pale. If they miss their own colour, the layer has overfitted.
     """
-    features, targets = _read(z, y, settings.task(task))
+    features, targets = _read(z, y, checks.task(task))
     values, num_seen = features.values, len(features.values)
     shown = _most_telling(values, targets)
     if held_out is not None:

@@ -1,1 +1,1 @@
-"""Searching the layer's settings with KerasTuner."""
+"""Searching `NNTrfLayer`'s settings with KerasTuner."""

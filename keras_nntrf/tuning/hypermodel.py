@@ -7,19 +7,16 @@ from typing import Any, Self
 import keras
 import keras_tuner
 
-from keras_nntrf import editions, folds, settings
-from keras_nntrf import scoring as scores
-from keras_nntrf.data import columns
+from keras_nntrf.compat import editions, migrations
+from keras_nntrf.data import checks, columns
 from keras_nntrf.data.table import read_for_folds
-from keras_nntrf.layers.knn import KNNLayer
 from keras_nntrf.layers.nntrf import NNTrfLayer
+from keras_nntrf.layers.predictors import KNNLayer
 from keras_nntrf.layers.table_encoder import TableEncoder
-from keras_nntrf.tuning import oversized
-from keras_nntrf.tuning.fold_scores import SearchConfig
+from keras_nntrf.pipeline.model import TrialModel, model_of
 from keras_nntrf.tuning.space import Space, TrialSettings, knn_objective
-from keras_nntrf.tuning.study import Study
-from keras_nntrf.tuning.trial_model import TrialModel
-from keras_nntrf.wide_pipeline import model_of
+from keras_nntrf.tuning.study import Oversized, SearchConfig, Study, read_within_budget
+from keras_nntrf.validation import folds, scores
 
 _USUAL_KS, _RANKING_KS = (1, 3, 5, 10, 20), (50, 100, 200, 500)
 _PAPER_GRID: dict[str, Any] = {
@@ -83,19 +80,17 @@ class NNTrfHyperModel(keras_tuner.HyperModel):
             decay=decay,
             hidden_size=hidden_size,
         )
-        self.restarts = settings.count("restarts", restarts)
-        self.standardize = settings.flag("standardize", standardize)
+        self.restarts = checks.count("restarts", restarts)
+        self.standardize = checks.flag("standardize", standardize)
         self.encoder = folds.checked_encoder(encoder)
         self.cv = folds.checked_cv(cv)
-        self.task = settings.task(task)
-        self.seed = settings.seed(seed)
-        self.drawn_seed = settings.draw_seed(self.seed)
+        self.task = checks.task(task)
+        self.seed = checks.seed(seed)
+        self.drawn_seed = checks.draw_seed(self.seed)
         self._latest: Study | None = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_drawn_seed" in state:  # pickled by 0.1.0
-            state |= {"drawn_seed": state.pop("_drawn_seed"), "_has_default_k": False}
-        self.__dict__.update(state)
+        self.__dict__.update(migrations.hypermodel_attributes(state))
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_latest": None}  # which holds the data and its trainings
@@ -160,8 +155,8 @@ class NNTrfHyperModel(keras_tuner.HyperModel):
         whole = None
         # Folds that are given as indices refer to all rows.
         if not editions.is_first() and not isinstance(self.cv, list):
-            given = oversized.read(given, self.task, memory_budget)
-        if isinstance(given, oversized.Oversized):
+            given = read_within_budget(given, self.task, memory_budget)
+        if isinstance(given, Oversized):
             whole, (x, mask) = given, given.sample(self.drawn_seed)
             given = x, whole.targets.take(mask), whole.weights[mask]
             groups = None if groups is None else folds.read_groups(groups, len(mask))[mask]

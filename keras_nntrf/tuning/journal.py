@@ -11,7 +11,7 @@ from typing import Any
 
 import keras
 
-from keras_nntrf.files import replacing
+from keras_nntrf.backend.files import replacing
 
 FORMAT = 2
 _TRIALS, _WINNER = "nntrf_trials.jsonl", "nntrf_best.keras"

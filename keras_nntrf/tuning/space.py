@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import keras_tuner
 
-from keras_nntrf import settings
+from keras_nntrf.data import checks
 
 
 def knn_objective() -> keras_tuner.Objective:
@@ -65,15 +65,15 @@ class Space:
 
     @classmethod
     def checked(cls, **given: Any) -> "Space":
-        checks: dict[str, Callable[[str, Any], Any]] = {
-            "size": settings.count,
-            "iterations": settings.count,
-            "sigmoid": settings.flag,
-            "k": settings.count,
-            "decay": settings.amount_or_auto,
-            "hidden_size": settings.optional_count,
+        by_name: dict[str, Callable[[str, Any], Any]] = {
+            "size": checks.count,
+            "iterations": checks.count,
+            "sigmoid": checks.flag,
+            "k": checks.count,
+            "decay": checks.amount_or_auto,
+            "hidden_size": checks.optional_count,
         }
-        space = cls(**{name: _options(name, given[name], check) for name, check in checks.items()})
+        space = cls(**{name: _options(name, given[name], check) for name, check in by_name.items()})
         usable = {setting.hidden_size for setting in space.grid()}
         if not usable:
             raise ValueError(

@@ -4,7 +4,7 @@ import copy
 import math
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -13,21 +13,19 @@ import numpy as np
 import pandas as pd
 from keras_tuner.engine.trial import Trial, TrialStatus
 
-from keras_nntrf import editions, files, settings
-from keras_nntrf.backend import native
-from keras_nntrf.backend.threads import one_blas_thread
+from keras_nntrf.backend import compiling, files
+from keras_nntrf.backend.parallel import one_blas_thread
+from keras_nntrf.compat import editions
+from keras_nntrf.data import checks
 from keras_nntrf.data.sources import read_source
 from keras_nntrf.layers.nntrf import NNTrfLayer
 from keras_nntrf.layers.table_encoder import TableEncoder
-from keras_nntrf.pipeline import steps_of
-from keras_nntrf.tuning.distributed import messages
-from keras_nntrf.tuning.distributed.chief import Chief
-from keras_nntrf.tuning.distributed.worker import Worker
-from keras_nntrf.tuning.edges import warn_if_on_edge
+from keras_nntrf.pipeline.model import steps_of
+from keras_nntrf.tuning import distributed
+from keras_nntrf.tuning.distributed import Chief, Worker
 from keras_nntrf.tuning.hypermodel import NNTrfHyperModel
 from keras_nntrf.tuning.journal import Journal, Record
-from keras_nntrf.tuning.oracle import JournalOracle, metrics_of
-from keras_nntrf.tuning.proposals import checked_oracle, setting_of
+from keras_nntrf.tuning.oracle import JournalOracle, checked_oracle, metrics_of, setting_of
 from keras_nntrf.tuning.space import TrialSettings
 from keras_nntrf.tuning.study import Study
 
@@ -71,11 +69,11 @@ class NNTrfTuner(keras_tuner.Tuner):
         if not isinstance(hypermodel, NNTrfHyperModel | None):
             raise ValueError(f"`hypermodel` must be an `NNTrfHyperModel`. Received: {hypermodel!r}")
         advisor = checked_oracle(oracle)
-        limit = settings.optional_count("max_trials", max_trials) or (oracle and oracle.max_trials)
+        limit = checks.optional_count("max_trials", max_trials) or (oracle and oracle.max_trials)
         project_name = project_name or "nntrf"
         parent = files.local_folder("directory", directory)
         self._folder = None if parent is None else parent / project_name
-        self._overwrite = settings.flag("overwrite", overwrite)
+        self._overwrite = checks.flag("overwrite", overwrite)
         self._journal = Journal(self._folder)
         self._study: Study | None = None
         self._failure: Exception | None = None
@@ -107,7 +105,7 @@ class NNTrfTuner(keras_tuner.Tuner):
         hypermodel.drawn_seed = header["seed"]
 
     def _conflict(self, what: str) -> ValueError:
-        if messages.role() == "worker":
+        if distributed.role() == "worker":
             return ValueError(f"The chief's search has {what}. All processes need the same.")
         return ValueError(
             f"{self._folder} holds a search with {what}. Use another `directory` or "
@@ -156,7 +154,7 @@ class NNTrfTuner(keras_tuner.Tuner):
             memory_budget: The most bytes of data to search on. Of larger data the search uses a
                 seeded, stratified sample, and refits on all of it. The default is 2 GiB.
         """
-        verbose = settings.verbosity(verbose)
+        verbose = checks.verbosity(verbose)
 
         def read() -> Study:
             with editions.using(editions.of_header(self._journal.header)):
@@ -171,7 +169,7 @@ class NNTrfTuner(keras_tuner.Tuner):
                     **others,
                 )
 
-        if messages.role() == "worker":
+        if distributed.role() == "worker":
             self._work_for_chief(read)
         else:
             with files.locked(self._folder, "search"):
@@ -186,11 +184,11 @@ class NNTrfTuner(keras_tuner.Tuner):
         if not self._overwrite or self._journal.header is not None:
             self.reload()
         study, earlier = read(), (dict(vars(self._journal)), self._study)
-        native.load(verbose)
+        compiling.load_training_code(verbose)
         resumed = self._begin(study)
         try:
             self._show_progress(verbose)
-            if messages.role() == "chief":
+            if distributed.role() == "chief":
                 self.oracle = chief = Chief(self._oracle, self._journal)
                 chief.serve(super().search, self._save_winner)
             else:
@@ -304,7 +302,7 @@ class NNTrfTuner(keras_tuner.Tuner):
             )
 
     def _best_trials(self, count: int) -> list[Trial]:
-        trials = self._oracle.get_best_trials(settings.count("the number of trials", count))
+        trials = self._oracle.get_best_trials(checks.count("the number of trials", count))
         if not trials:
             raise ValueError("No trial has completed. Call `search` first.")
         return trials
@@ -375,3 +373,32 @@ class NNTrfTuner(keras_tuner.Tuner):
         if trials and (k_scores := self._k_scores(trials[0])):
             results.attrs["k_scores"] = k_scores
         return results
+
+
+# Below these there is nothing to try.
+_LEAST = {"size": 1, "iterations": 1, "decay": 0, "hidden_size": 1}
+
+
+def warn_if_on_edge(results: pd.DataFrame, ks: Sequence[int]) -> None:
+    """For completed trials, best first. `ks` are those that each trial tried."""
+    winner, edges = results.iloc[0], []
+    if len(ks) > 1 and winner["k"] in (ks[0], ks[-1]) and winner["k"] > 1:
+        edges.append(_edge("k", winner["k"], ks[-1]))
+    for name, least in _LEAST.items():
+        values = pd.to_numeric(results[name], errors="coerce").astype(float)
+        best = results["knn_score"].groupby(values).max()
+        # Of two values, one always wins. Of equal scores, the cheaper one does.
+        is_clear = len(best) > 2 and (best == winner["knn_score"]).sum() == 1
+        value = values.iloc[0]
+        if is_clear and value in best.index[[0, -1]] and value > least:
+            edges.append(_edge(name, value, best.index[-1]))
+    if edges:
+        warnings.warn(
+            f"The winner lies on the edge of the space: {', and '.join(edges)}. Values beyond that "
+            "may score better. `plots.search` shows how much each setting matters.",
+            stacklevel=3,
+        )
+
+
+def _edge(name: str, value: float, largest: float) -> str:
+    return f"{name}={value:g} is the {'largest' if value == largest else 'smallest'} tried"

@@ -13,10 +13,10 @@ from helpers import adapted, close, make_table, same_training  # noqa: E402
 from test_strategies import X, Y, layer  # noqa: E402
 
 import keras_nntrf as nntrf  # noqa: E402
-from keras_nntrf.backend import programs  # noqa: E402
-from keras_nntrf.engines import accelerator, choice  # noqa: E402
+from keras_nntrf.backend import compiling  # noqa: E402
+from keras_nntrf.methods.network import engines  # noqa: E402
 
-used, padded = set(), accelerator._padded
+used, padded = set(), engines._padded
 
 
 def spy(values):
@@ -31,10 +31,10 @@ data = tf.data.Dataset.from_tensor_slices((x, y)).batch(50)
 with strategy.scope():
     mirrored = adapted(layer(), x, y)
     with pytest.MonkeyPatch.context() as patch:  # as if the devices were GPUs
-        patch.setattr(programs, "accelerator_in_use", lambda device: device)
-        patch.setattr(choice, "MIN_WORK_PER_CALL", 0)
-        patch.setattr(choice, "MIN_WORK", 0)
-        patch.setattr(accelerator, "_padded", spy)
+        patch.setattr(compiling, "accelerator_in_use", lambda device: device)
+        patch.setattr(engines, "MIN_WORK_PER_CALL", 0)
+        patch.setattr(engines, "MIN_WORK", 0)
+        patch.setattr(engines, "_padded", spy)
         same_training(adapted(layer(), x, y), expected, X)
     assert used == {("CPU:0", 60), ("CPU:1", 59)}, used
     same_training(mirrored, expected, X)

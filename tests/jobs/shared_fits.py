@@ -16,7 +16,7 @@ strategy = tf.distribute.MultiWorkerMirroredStrategy()
 from test_strategies import NAMES, X, Y, layer, record  # noqa: E402
 
 import keras_nntrf as nntrf  # noqa: E402
-from keras_nntrf.data.streaming import chunks  # noqa: E402
+from keras_nntrf.data import stream  # noqa: E402
 
 folder, stage, rank = Path(sys.argv[1]), sys.argv[2], strategy.cluster_resolver.task_id
 small = (np.arange(120) < 40) & (Y != 0)  # the first worker lacks a class
@@ -62,9 +62,9 @@ if stage == "first":
     fit("other class weights", shard, class_weight={0: 1 + rank})
     spoilt = np.where(np.arange(120)[:, None] == 1, np.inf, X)
     long = tf.data.Dataset.from_tensor_slices((spoilt, Y)).batch(4)
-    chunks.MAX_ROWS, max_rows = 2, chunks.MAX_ROWS  # so that one worker fails in mid-pass
+    stream.MAX_ROWS, max_rows = 2, stream.MAX_ROWS  # so that one worker fails in mid-pass
     fit("bad distributed dataset", strategy.experimental_distribute_dataset(long), memory_budget=1)
-    chunks.MAX_ROWS = max_rows
+    stream.MAX_ROWS = max_rows
     noisy = shard.map(lambda x, y: (x + rank * tf.random.normal((), dtype="float64"), y))
     fit("changing shard", noisy, memory_budget=100)
     with strategy.scope():

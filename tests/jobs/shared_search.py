@@ -13,11 +13,11 @@ import numpy as np
 from test_tuner import X, Y, space
 
 import keras_nntrf as nntrf
-from keras_nntrf.tuning.distributed import messages
-from keras_nntrf.tuning.proposals import setting_of
+from keras_nntrf.tuning import distributed
+from keras_nntrf.tuning.oracle import setting_of
 
 folder, stage, me = Path(sys.argv[1]), sys.argv[2], os.environ["KERASTUNER_TUNER_ID"]
-messages.HEARTBEAT_SECONDS, messages.SILENCE_SECONDS = 0.2, 5
+distributed.HEARTBEAT_SECONDS, distributed.SILENCE_SECONDS = 0.2, 5
 
 
 def search(name, hypermodel, dies_at=None, stalls_at=None, **keywords):

@@ -1,0 +1,127 @@
+"""Compiling for the processor with Numba, which is imported only once something trains."""
+
+import contextlib
+import functools
+import importlib
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from keras_nntrf import backend
+from keras_nntrf.backend import Tensor, parallel
+from keras_nntrf.backend.parallel import SharedSetting
+
+_NO_WRAPPERS: dict[str, Any] = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy"}
+
+
+def compiled(signature: Any, **options: Any) -> Callable[[Any], Any]:
+    """Compile a function now, for these types alone, or load it from Numba's cache."""
+    import numba
+
+    def decorate(function: Any) -> Any:
+        jit = functools.partial(numba.njit, signature, **_OPTIONS, **options)
+        try:
+            return jit(cache=True)(function)
+        except (RuntimeError, OSError):  # no folder takes the cache, so each process compiles
+            return jit()(function)
+
+    return decorate
+
+
+def inner(**options: Any) -> Callable[[Any], Any]:
+    """Mark a function that compiled code calls."""
+    import numba
+
+    return numba.njit(**_OPTIONS, **_NO_WRAPPERS, **options)
+
+
+def load_training_code(verbose: int) -> None:
+    """Get the training code ready. If that takes compiling, say so unless `verbose` is 0."""
+    from numba.core import event
+
+    class Announcer(event.Listener):
+        is_due = bool(verbose)
+
+        def on_start(self, started: event.Event) -> None:
+            if self.is_due:
+                self.is_due = False
+                print("Compiling keras_nntrf for this processor, once per install.")
+
+        def on_end(self, ended: event.Event) -> None:
+            pass
+
+    with event.install_listener("numba:compile", Announcer()):
+        importlib.import_module("keras_nntrf.methods.network.lbfgs")
+
+
+Device = Any  # TensorFlow's name for one, or JAX's object
+
+
+def accelerator_in_use(device: Device = None) -> Device | None:
+    """That device, or else the one that this thread computes on. None if it is the processor."""
+    if not backend.has_accelerator():
+        return None
+    parallel.refuse_if_forked("Training with a GPU in sight")
+    if backend.on_tensorflow():
+        import tensorflow as tf
+
+        name = device or tf.identity(0.0).device
+        return None if tf.DeviceSpec.from_string(name).device_type == "CPU" else name
+    import jax
+
+    (device,) = jax.numpy.zeros(()).devices()
+    return None if device.platform == "cpu" else device
+
+
+def on_device(device: Device) -> contextlib.AbstractContextManager[Any]:
+    """A device's scope. It holds for one thread, so each thread must enter it."""
+    if backend.on_tensorflow():
+        return sys.modules["tensorflow"].device(device)
+    return sys.modules["jax"].default_device(device)
+
+
+@contextlib.contextmanager
+def _tf32_off() -> Iterator[None]:
+    config = sys.modules["tensorflow"].config.experimental
+    was_enabled = config.tensor_float_32_execution_enabled()
+    config.enable_tensor_float_32_execution(False)
+    try:
+        yield
+    finally:
+        config.enable_tensor_float_32_execution(was_enabled)
+
+
+_without_tf32 = SharedSetting(_tf32_off)
+
+
+def compile_with_gradient(function: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, Tensor]]:
+    """A program for the function's value, and its gradient with respect to the first argument."""
+    if backend.on_tensorflow():
+        return _for_tensorflow(function)
+    import jax
+
+    def at_full_precision(*arguments: Tensor) -> tuple[Tensor, Tensor]:
+        with jax.default_matmul_precision("highest"):
+            return jax.value_and_grad(function)(*arguments)
+
+    return jax.jit(at_full_precision)
+
+
+def _for_tensorflow(function: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, Tensor]]:
+    import tensorflow as tf
+
+    has_xla = sys.platform != "darwin"  # Apple's GPUs have none
+
+    @tf.function(jit_compile=has_xla, autograph=False)
+    def with_gradient(point: Tensor, *rest: Tensor) -> tuple[Tensor, Tensor]:
+        with tf.GradientTape() as tape:
+            tape.watch(point)
+            value = function(point, *rest)
+        return value, tape.gradient(value, point)
+
+    def at_full_precision(*arguments: Tensor) -> tuple[Tensor, Tensor]:
+        with _without_tf32:
+            return with_gradient(*arguments)
+
+    return at_full_precision

@@ -1,0 +1,128 @@
+"""The process's cores, and settings that several threads change together."""
+
+import collections
+import concurrent.futures
+import contextlib
+import contextvars
+import functools
+import os
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import joblib
+import threadpoolctl
+
+from keras_nntrf import backend
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_MAX_THREADS = 16
+
+num_cores = functools.cache(joblib.cpu_count)
+
+
+def side_by_side(
+    function: Callable[[Item], Result],
+    items: Iterable[Item],
+    min_threads: int = 1,
+    exact_threads: int = 0,
+) -> Iterator[Result]:
+    """Results in order, so that sums repeat. Unlike `Executor.map`, it reads few items ahead."""
+    if isinstance(items, list) and len(items) == 1:
+        yield function(items[0])
+        return
+    # More threads than cores, so that five equal jobs on two cores end together.
+    threads = exact_threads or max(min_threads, min(2 * num_cores() + 1, _MAX_THREADS))
+    pending: collections.deque[concurrent.futures.Future[Result]] = collections.deque()
+    with concurrent.futures.ThreadPoolExecutor(threads) as pool:
+        for item in items:
+            pending.append(pool.submit(contextvars.copy_context().run, function, item))
+            if len(pending) > threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+
+class SharedSetting:
+    """A change to the whole process, which the first thread in makes and the last out undoes."""
+
+    def __init__(self, change: Callable[[], contextlib.AbstractContextManager[Any]]) -> None:
+        self._change, self._undo = change, contextlib.ExitStack()
+        self._lock, self._users = threading.Lock(), 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if self._users == 0:
+                self._undo.enter_context(self._change())
+            self._users += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if self._users == 0:
+                self._undo.close()
+
+
+@functools.cache
+def _blas_libraries() -> threadpoolctl.ThreadpoolController:
+    import scipy.linalg  # noqa: F401 (loads the library that compiled code calls)
+
+    return threadpoolctl.ThreadpoolController().select(user_api="blas")
+
+
+@functools.cache
+def blas_is_quick_on_small_matrices() -> bool:
+    """OpenBLAS has code for those on processors with AVX-512."""
+    processors = {library.get("architecture") for library in _blas_libraries().info()}
+    return bool(processors & {"SkylakeX", "Cooperlake", "SapphireRapids"})
+
+
+def _in_new_thread(function: Callable[[], Result]) -> Result:
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        return pool.submit(function).result()
+
+
+@contextlib.contextmanager
+def _limiting_blas() -> Iterator[None]:
+    # threadpoolctl lets no thread undo a limit while the thread that set it is alive.
+    libraries = _blas_libraries()
+    with contextlib.ExitStack() as undo:
+        limit = _in_new_thread(lambda: libraries.limit(limits=1))
+        undo.callback(_in_new_thread, limit.restore_original_limits)
+        if any(library["num_threads"] > 1 for library in libraries.info()):
+            # The caller has set a limit of its own, which only its thread can change.
+            undo.callback(libraries.limit(limits=1).restore_original_limits)
+        yield
+
+
+# BLAS's own threads would compete with ours, and their number could change the rounding.
+one_blas_thread = SharedSetting(_limiting_blas)
+
+
+@functools.cache
+def note_use() -> int:
+    """Remember the first process that gave the backend work."""
+    return os.getpid()
+
+
+def is_forked() -> bool:
+    """Whether this process was forked after that."""
+    return bool(note_use.cache_info().currsize) and note_use() != os.getpid()
+
+
+def must_avoid_backend() -> bool:
+    """Whether NumPy must compute. TensorFlow still holds and copies values, but JAX does not."""
+    if not backend.on_tensorflow():
+        refuse_if_forked("On JAX, every layer")
+    return is_forked()
+
+
+def refuse_if_forked(what: str) -> None:
+    if is_forked():
+        raise RuntimeError(
+            f"{what} needs Keras's backend, which does not survive a fork once it has been used. "
+            'Start the processes with `multiprocessing.get_context("spawn")`. On TensorFlow, '
+            "adapting layers on arrays and calling them directly does work after a fork."
+        )

@@ -1,0 +1,252 @@
+"""Batches of any size as checked chunks of a bounded size."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+import mmap
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from keras_nntrf.backend import sparse
+from keras_nntrf.backend.distribute import Team
+from keras_nntrf.backend.parallel import Result, side_by_side
+from keras_nntrf.data import sources
+from keras_nntrf.data.hashing import fingerprint, row_hashes
+from keras_nntrf.data.moments import Moments, Summary
+from keras_nntrf.data.sources import Batch, cut, in_step
+from keras_nntrf.data.table import Caps, Features, Table, read_features, read_matrix
+from keras_nntrf.data.targets import Classes, Targets, Undecided, read_labels, read_sample_weights
+
+MAX_ROWS = 2**16
+_MAX_CELLS = 2**21
+
+
+def hashes_of(chunk: Table) -> np.ndarray:
+    return row_hashes(chunk.x, None if chunk.targets is None else chunk.y.values, chunk.weights)
+
+
+@dataclasses.dataclass(frozen=True)
+class Reader:
+    """How a source's batches become chunks: tables whose targets are still `Undecided`."""
+
+    labelled: bool
+    names: tuple[str, ...] | None = None
+    checked: bool = False  # by an earlier pass, whose fingerprint this one must match
+
+    def read(self, pieces: list[Batch], start: int) -> Table:
+        x, y, weights = sources.join(pieces)
+        with _counting_from(start):
+            if self.checked and type(x) is np.ndarray and x.dtype in (np.float32, np.float64):
+                x = Features(x)
+            features, row_shape = read_matrix(read_features(x, self.names))
+            weights = read_sample_weights(weights, features.values.shape[0])
+            features, labels = Features(features.values, features.names or self.names), None
+            if self.labelled:
+                labels, is_labelled = read_labels(y, row_shape, weights)
+                if not is_labelled.all():
+                    features, weights = features.take(is_labelled), weights[is_labelled]
+        return Table(features, labels, weights)
+
+    def map(
+        self,
+        function: Callable[[int, Table], Result],
+        batches: Iterable[Batch],
+        max_rows: int | None = None,
+        min_threads: int = 1,
+    ) -> Iterator[Result]:
+        """The function of each chunk's index and content."""
+
+        def work(item: tuple[int, tuple[list[Batch], int]]) -> list[Result]:
+            index, (pieces, start) = item
+            chunk = self.read(pieces, start)
+            return [function(index, chunk)] if len(chunk) else []
+
+        placed = enumerate(_regrouped(batches, max_rows or MAX_ROWS))
+        return itertools.chain.from_iterable(side_by_side(work, placed, min_threads))
+
+
+@contextlib.contextmanager
+def _counting_from(start: int) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        if start == 0:
+            raise
+        raise ValueError(f"In the chunk that starts at row {start:,}: {error}") from error
+
+
+def rows_per_chunk(num_features: int) -> int:
+    return int(np.clip(_MAX_CELLS // num_features, 1, MAX_ROWS))
+
+
+def _regrouped(batches: Iterable[Batch], max_rows: int) -> Iterator[tuple[list[Batch], int]]:
+    """Each chunk's pieces of batches, with the number of rows before it."""
+    pending: list[Batch] = []
+    start = count = 0
+    for batch in batches:
+        length, step, first = _checked_length(batch), _step(batch[0], max_rows), 0
+        if step < length < 2 * step:  # two halves, so that no small rest is left
+            step = -(-length // 2)
+        while first < length:
+            rows = slice(first, min(length, first + max(1, step - count)))
+            pending.append(tuple(_cut(part, rows) for part in batch))
+            count, first = count + rows.stop - first, rows.stop
+            # Half a chunk at the end of a batch goes alone, which saves copying it to fill it up.
+            if count >= step or (first == length and 2 * count >= step):
+                yield pending, start
+                pending, start, count = [], start + count, 0
+    if pending:
+        yield pending, start
+
+
+def _checked_length(batch: Batch) -> int:
+    expected = sources.length(batch[0])
+    for name, part in zip(("y", "sample_weight"), batch[1:], strict=True):
+        if part is not None and sources.length(part) != expected:
+            raise ValueError(
+                f"`x` and `{name}` differ in length: {expected} and {sources.length(part)} rows."
+            )
+    return expected
+
+
+def _step(x: Any, max_rows: int) -> int:
+    """How many entries of the first axis make a chunk."""
+    arrays = sources.arrays_in(x)
+    if sparse.is_sparse(x):
+        return min(max_rows, rows_per_chunk(1 + x.size // max(1, x.shape[0])))
+    cells = sum(array[:1].size for array in arrays) or 1
+    width = len(arrays) if len(arrays) > 1 or arrays[0].ndim == 1 else arrays[0].shape[-1] or 1
+    return max(1, min(max_rows, rows_per_chunk(width)) // max(1, cells // width))
+
+
+def _cut(part: Any, rows: slice) -> Any:
+    if not isinstance(part, np.memmap):
+        return cut(part, rows)
+    copy, mapping = np.array(part[rows]), part.base
+    while isinstance(mapping, np.ndarray):
+        mapping = mapping.base
+    # Pages once read would count as this process's memory. With mode "c" they hold its edits.
+    if isinstance(mapping, mmap.mmap) and part.mode != "c" and hasattr(mmap, "MADV_DONTNEED"):
+        mapping.madvise(mmap.MADV_DONTNEED)
+    return copy
+
+
+@dataclasses.dataclass(frozen=True)
+class Shard:
+    """One worker's source."""
+
+    batches: Iterable[Batch]
+    reader: Reader
+    fingerprint: np.ndarray
+    budget: int  # in bytes
+    fits: bool  # in that budget
+    copies: int = 1  # workers that were given these same rows, and divide them
+    copy: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Stream:
+    """Like a `Table`, but read a chunk at a time. `layout` shows its columns and classes."""
+
+    shard: Shard
+    team: Team
+    layout: Table
+    summary: Summary  # of all workers' rows
+    classes: np.ndarray | None  # every label that occurs
+    class_factors: np.ndarray | None
+    present: np.ndarray | None  # the classes that have weight
+    caps: Caps = dataclasses.field(default_factory=Caps)
+
+    @property
+    def chunk_rows(self) -> int:
+        """The size of a chunk, such that each device gets about as many."""
+        num_rows, devices = max(1, int(self.shard.fingerprint[0])), len(self.team.devices)
+        width = 1 if self.layout.features.is_sparse else self.layout.x.shape[1]
+        rounds = -(-num_rows // (devices * rows_per_chunk(width)))
+        return -(-num_rows // (devices * rounds))
+
+    def map(self, function: Callable[[int, Table], Result]) -> Iterator[Result]:
+        """One pass over this worker's rows: the function of each chunk's index and content."""
+        shard, seen = self.shard, np.zeros_like(self.shard.fingerprint)
+
+        def work(index: int, chunk: Table) -> tuple[np.ndarray, list[Result]]:
+            hashes = hashes_of(chunk)
+            # By content, since each worker may shuffle in its own way.
+            table = self._to_table(chunk, shard.copies == 1 or hashes % shard.copies == shard.copy)
+            return fingerprint(hashes), [function(index, table)] if len(table) else []
+
+        devices = len(self.team.devices)
+        with in_step(shard.batches):
+            for sums, results in shard.reader.map(work, shard.batches, self.chunk_rows, devices):
+                seen += sums
+                if seen[0] > shard.fingerprint[0]:
+                    raise _changed(f"it had {shard.fingerprint[0]:,} rows, and now has more")
+                yield from results
+        if seen[0] < shard.fingerprint[0]:
+            raise _changed(f"it had {shard.fingerprint[0]:,} rows, and now has {seen[0]:,}")
+        if (seen != shard.fingerprint).any():
+            raise _changed("its values, labels or weights are not the same")
+
+    def _to_table(self, chunk: Table, mine: np.ndarray | bool) -> Table:
+        if chunk.x.shape[1] != self.layout.x.shape[1]:
+            raise _changed("it has another number of columns")
+        labels, wanted, weights = chunk.targets, self.layout.targets, chunk.weights * mine
+        targets: Targets | None = None
+        if isinstance(labels, Undecided) and self.classes is not None:
+            assert self.class_factors is not None
+            found = labels.as_classes().among(self.classes)
+            if (found.values < 0).any():
+                raise _changed("it has a new label")
+            weights = weights * self.class_factors[found.values]
+            targets = found.among(wanted.classes) if isinstance(wanted, Classes) else None
+        elif isinstance(labels, Undecided):
+            targets = labels.as_numbers()
+        return Table(chunk.inputs, targets, weights).without_weightless_rows().with_caps(self.caps)
+
+    def total(
+        self, function: Callable[[Table], np.ndarray], combine: Any = np.add, width: int = 1
+    ) -> np.ndarray:
+        """As `Table.total`, over all workers."""
+
+        def on_this_worker() -> list[np.ndarray]:
+            total: list[np.ndarray] = []  # stays empty on a worker without rows
+            for part in self.map(lambda _, table: table.total(function, combine, width)):
+                total = [functools.reduce(combine, total, part)]
+            return total
+
+        parts = [np.array(part) for found in self.team.gather(on_this_worker) for part in found]
+        return functools.reduce(combine, parts)
+
+    def with_caps(self, caps: Caps) -> "Stream":
+        """The capped rows, whose statistics take another pass."""
+        capped = dataclasses.replace(self, caps=caps)
+        summary, num_columns = self.summary, self.layout.x.shape[1]
+
+        def on_chunk(chunk: Table) -> np.ndarray:
+            parts = [chunk.x] if caps.targets is None else [chunk.x, chunk.y.values]
+            return np.hstack([Moments.of(part, chunk.weights) for part in parts])
+
+        total = capped.total(on_chunk, Moments.add_arrays)
+        targets = summary.targets if caps.targets is None else Moments(*total[:, num_columns:])
+        summary = summary._replace(columns=Moments(*total[:, :num_columns]), targets=targets)
+        return dataclasses.replace(capped, summary=summary)
+
+    def with_classes(self, classes: np.ndarray) -> "Stream":
+        return dataclasses.replace(self, layout=self.layout.with_classes(classes))
+
+    def without_absent_classes(self) -> "Stream":
+        return self if self.present is None else self.with_classes(self.present)
+
+
+Rows = Table | Stream
+
+
+def _changed(how: str) -> ValueError:
+    return ValueError(
+        f"The data changed between passes: {how}. Every pass must give the same rows, in any "
+        "order. Remove random augmentation, and any `take`, `shard`, `steps` or `drop_remainder` "
+        "after a shuffle. Or call `.cache(filename)` on the dataset."
+    )

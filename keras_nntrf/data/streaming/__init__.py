@@ -1,1 +1,0 @@
-"""Rows that are read a chunk at a time, or that are spread over workers."""

@@ -1,1 +1,0 @@
-"""Tables with columns of any type."""

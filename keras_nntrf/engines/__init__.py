@@ -1,1 +1,0 @@
-"""Engines give the loss and its gradient at given points, and do nothing else."""

@@ -1,1 +1,0 @@
-"""Writing a pipeline as a file that runs without this package."""

@@ -1,0 +1,217 @@
+"""Calling a layer: on frames, arrays and tensors, in a model and in `tf.data`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import pandas as pd
+import scipy.sparse
+
+from keras_nntrf import backend
+from keras_nntrf.backend import Ops, Tensor, parallel, sparse
+from keras_nntrf.backend.chunking import chunks_of, row_chunks
+from keras_nntrf.data import columns
+from keras_nntrf.data.table import Features, read_features
+from keras_nntrf.layers.base import AdaptableLayer
+
+Weights = Mapping[str, Tensor]
+
+_ROWS_PER_CALL = 8192
+
+
+class FrozenLayer(AdaptableLayer):
+    """The base of all the package's layers. A subclass gives `_transform`."""
+
+    def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
+        """The outputs for a float matrix, using only `ops`."""
+        raise NotImplementedError
+
+    def transform_table(self, x: Any) -> Features:
+        """The outputs for data in memory, as the next layer's `adapt` takes them."""
+        values = read_features(x, self._require_adapted().names).values
+        chunks = chunks_of(values, cells=2**22)
+        return Features(np.concatenate([self(values[rows]) for rows in chunks]))
+
+    def transform_array(self, x: Any, dtype: str) -> np.ndarray:
+        """The outputs for a float matrix, computed by NumPy with weights of that type."""
+        self._require_adapted()
+        weights = {name: value.astype(dtype) for name, value in self.weight_values().items()}
+        parts = [x[rows] for rows in row_chunks(x.shape[0], 1, _ROWS_PER_CALL)] or [x]
+        return np.concatenate([self._transform(backend.NUMPY, weights, part) for part in parts])
+
+    def model_inputs(self) -> Any:
+        return keras.Input(
+            (self.schema.num_features,),
+            name="features",
+            dtype=self.dtype,
+            sparse=self.schema.metadata.get("sparse", False),
+        )
+
+    def as_model_input(self, x: Any) -> Any:
+        matrix = self._to_tensors(x)
+        self._check_width(matrix.shape, self.schema.num_features)
+        if scipy.sparse.issparse(matrix):
+            matrix = matrix.astype(self.dtype)
+            return (
+                sparse.to_tensorflow(matrix)
+                if backend.on_tensorflow()
+                else scipy.sparse.csr_matrix(matrix)
+            )
+        matrix = backend.ops_for(matrix).cast(matrix, self.dtype)
+        return (
+            matrix
+            if backend.is_symbolic(matrix) or sparse.is_sparse(matrix)
+            else np.asarray(matrix)
+        )
+
+    def compute_output_shape(self, input_shape: Any) -> tuple[int | None, ...]:
+        if self._schema is None:
+            self.build(input_shape)
+        self._check_width(input_shape, self.schema.num_features)
+        return (*input_shape[:-1], self.schema.num_outputs)
+
+    def _check_width(self, shape: Any, width: int) -> None:
+        if len(shape) == 0 or shape[-1] not in (None, width):
+            raise ValueError(
+                f"Layer {self.name!r} takes {width} columns on the last axis. "
+                f"Received shape {tuple(shape)}."
+            )
+
+    @backend.without_autograph
+    def __call__(self, inputs: Any, *labels: Any, **kwargs: Any) -> Any:
+        """Transform `inputs`. Labels and weights, as `dataset.map` passes them, are handed on."""
+        in_numpy, inputs = parallel.must_avoid_backend(), self._to_tensors(inputs)
+        first = next(iter(inputs.values())) if isinstance(inputs, dict) else inputs
+        if scipy.sparse.issparse(inputs):
+            outputs = self._call_in_numpy(inputs)
+        elif in_numpy and not backend.is_symbolic(first):
+            outputs = self._call_in_numpy(read_features(inputs).values)
+        elif backend.is_foreign_graph_tensor(first):
+            outputs = self.call(inputs)
+        else:
+            outputs = super().__call__(inputs, **kwargs)
+        return (outputs, *labels) if labels else outputs
+
+    def _call_in_numpy(self, x: Any) -> Tensor:
+        self._check_width(x.shape, self.schema.num_features)
+        matrix = x if x.ndim == 2 else x.reshape(-1, x.shape[-1])
+        outputs = self.transform_array(matrix, self.variable_dtype)
+        outputs = outputs.reshape(*x.shape[:-1], outputs.shape[-1])
+        return backend.to_tensor(outputs.astype(self.compute_dtype))
+
+    def _to_tensors(self, inputs: Any) -> Any:
+        self._refuse_sparse(inputs)
+        if backend.is_tensor(inputs):
+            return inputs
+        if isinstance(inputs, tuple) and inputs and all(map(backend.is_symbolic, inputs)):
+            return _join_columns(dict(enumerate(inputs)), self.variable_dtype)  # of a dataset
+        if sparse.is_sparse(inputs):
+            return read_features(inputs).values
+        names = self.schema.names
+        given = columns.named_parts(inputs) if self.schema.metadata.get("sources") else None
+        if given is not None and not given.keys() >= set(names or ()):
+            raise ValueError(
+                f"Layer {self.name!r} was adapted on a `TableEncoder`'s outputs. Apply that "
+                "encoder first, or call the whole model."
+            )
+        if isinstance(inputs, pd.Series) and names and _is_indexed_by_names(inputs, names):
+            inputs = inputs.to_dict()
+        if isinstance(inputs, Mapping):
+            if names is None:
+                raise ValueError(
+                    f"Layer {self.name!r} was not adapted on named columns, so it cannot order a "
+                    "dict. Pass a matrix."
+                )
+            parts = columns.pick({str(name): part for name, part in inputs.items()}, names)
+            if all(map(backend.is_tensor, parts.values())):
+                return _join_columns(parts, self.variable_dtype)
+        return backend.to_tensor(read_features(inputs, names).values)
+
+    @backend.without_autograph
+    def call(self, inputs: Tensor) -> Tensor:
+        outputs = self._on_rows(self._transform, inputs, self.schema.num_features)
+        return backend.ops_for(inputs).cast(outputs, self.compute_dtype)
+
+    def _on_rows(self, function: Any, x: Tensor, width: int) -> Tensor:
+        """Apply `function(ops, weights, matrix)` along the last axis of `x`."""
+        parallel.refuse_if_forked(f"Running layer {self.name!r} inside a model")
+        self._check_width(x.shape, width)
+        dtype = keras.backend.standardize_dtype(x.dtype)
+        if dtype == "string" or backend.is_ragged(x):
+            raise ValueError(f"Layer {self.name!r} takes numbers, not text or ragged tensors.")
+        ops = backend.ops_for(x)
+        if ops is not keras.ops:
+            self._require_adapted()
+            weights = {name: ops.convert_to_tensor(v) for name, v in self.weight_values().items()}
+        else:
+            # A JAX trace hides the weights. Checking as it runs would make it unexportable.
+            if not (self._seen_adapted and backend.holds_nan(self.weights[0]) is None):
+                backend.refuse_nan(self.weights[0], x, self._unadapted_message())
+            weights = {
+                name: ops.convert_to_tensor(v) for name, v in self._variables_by_name().items()
+            }
+        if sparse.is_sparse(x):
+            outputs = function(ops, weights, sparse.as_matrix(x))
+            return outputs[0] if len(x.shape) == 1 else outputs
+        if dtype != self.variable_dtype and dtype != "float64":
+            x = ops.cast(
+                x, backend.widest_float() if dtype.endswith("int64") else self.variable_dtype
+            )
+        if len(x.shape) == 2 and x.shape[1] is not None:
+            return function(ops, weights, x)
+        outputs = function(ops, weights, ops.reshape(x, (-1, width)))
+        return ops.reshape(outputs, (*ops.shape(x)[:-1], outputs.shape[-1]))
+
+
+def _is_indexed_by_names(row: pd.Series, names: Sequence[str]) -> bool:
+    """Integers that are not the columns' names are only positions."""
+    return row.index.dtype.kind not in "iu" or set(map(str, row.index)) >= set(names)
+
+
+def _join_columns(parts: Mapping[Any, Tensor], dtype: str) -> Tensor:
+    """Tensors of shape `(...)` or `(..., 1)` as the columns of one."""
+    dtypes = {name: keras.backend.standardize_dtype(part.dtype) for name, part in parts.items()}
+    if text := [name for name, given in dtypes.items() if given == "string"]:
+        raise ValueError(f"Columns {columns.listing(text)} hold text. Put a `TableEncoder` first.")
+    if any(given.endswith("64") for given in dtypes.values()):
+        dtype = backend.widest_float()
+    ops = backend.ops_for(next(iter(parts.values())))
+    return ops.concatenate([as_column(ops, ops.cast(part, dtype)) for part in parts.values()], -1)
+
+
+def as_column(ops: Ops, part: Tensor) -> Tensor:
+    return part if len(part.shape) > 1 and part.shape[-1] == 1 else ops.expand_dims(part, -1)
+
+
+class WithImportances(FrozenLayer):
+    """A layer that keeps each input's share in its weight `reliance`."""
+
+    @property
+    def feature_importances(self) -> pd.Series:
+        """How much the layer's prediction relies on each column, as shares that sum to 1.
+
+        A column's share is in proportion to the root mean square change in the prediction per
+        standard deviation of the column, over the training rows. The index has the columns' names
+        where they are known, and their positions otherwise.
+        """
+        schema = self._require_adapted()
+        shares = self.reliance.numpy().astype(np.float64)
+        if not shares.any() and not schema.metadata:
+            raise ValueError("Importances need training rows, which `from_model` never sees.")
+        return pd.Series(shares, index=schema.names and list(schema.names), name="importance")
+
+    @property
+    def column_importances(self) -> pd.Series:
+        """`feature_importances` for each column of the table, where a `TableEncoder` came first.
+
+        The squares of a column's shares are added up, less what each further output would get by
+        chance. So having many categories is no gain.
+        """
+        shares, sources = self.feature_importances, self.schema.metadata.get("sources")
+        if sources is None:
+            return shares
+        squares = (shares**2).groupby(np.array(sources, object), sort=False)
+        by_chance = (squares.size() - 1) * self.schema.metadata.get("chance_share", 0.0) ** 2
+        combined = (squares.sum() - by_chance).clip(lower=0) ** 0.5
+        return combined / (combined.sum() or 1.0)

@@ -1,0 +1,309 @@
+"""What the layers that keep some of their columns share."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, Self
+
+import keras
+import numpy as np
+import pandas as pd
+
+from keras_nntrf.backend import Ops, Tensor
+from keras_nntrf.data import checks, sampling
+from keras_nntrf.data.scaling import Scaling
+from keras_nntrf.data.table import Features, Table, read_features, read_table
+from keras_nntrf.layers.base import Learned, Schema, Shapes
+from keras_nntrf.layers.frozen import FrozenLayer, Weights
+from keras_nntrf.layers.trained import TrainedLayer
+from keras_nntrf.methods.network.decay import Use
+from keras_nntrf.methods.network.training import Problem
+from keras_nntrf.methods.network.watching import Watching
+from keras_nntrf.methods.selection import Breeding, error_ratios, evolve, verification_rows
+from keras_nntrf.validation import calibration, neighbors
+from keras_nntrf.validation.neighbors import LeaveOneOut
+
+_JUDGED_ROWS, _KS = 2000, (1, 5, 15)
+_NOTABLE_COST, _CLEAR = 0.02, 1.5  # in accuracy or R², and in standard errors
+
+
+def column_groups(features: Features) -> np.ndarray:
+    """A number per column, the same for those that encode one categorical column."""
+    if features.sources is None:
+        return np.arange(features.values.shape[1])
+    return pd.factorize(np.array(features.sources, object))[0]
+
+
+def _warn_if_costly(table: Table, scaling: Scaling, kept: np.ndarray) -> None:
+    """Compare KNN on the kept columns and on all, each with the k that suits it best."""
+    sample = sampling.shuffled_sample(table, _JUDGED_ROWS, seed=0)
+    if len(sample) <= _KS[-1]:
+        return
+    x, weights = scaling.apply(sample.x), sample.weights
+    targets = calibration.comparable(sample.y, weights)
+
+    def fewest_mistakes(columns: np.ndarray) -> np.ndarray:
+        found = neighbors.knn_predictions(columns, targets, weights, np.arange(len(x)), _KS)
+        return min((calibration.mistakes(targets, votes) for votes in found), key=weights.dot)
+
+    cost = calibration.Gain.of(fewest_mistakes(x), fewest_mistakes(x[:, kept]), weights)
+    if cost.mean > _NOTABLE_COST and cost.exceeds(_CLEAR):
+        measure = "accuracy" if table.y.task == "classification" else "score"
+        warnings.warn(
+            f"Keeping {len(kept)} of the {x.shape[1]} columns costs {100 * cost.mean:.0f} points "
+            f"of held-out {measure} under KNN. Keep more with `size`, `threshold` or `penalty`, or "
+            "use `NNTrfLayer`, whose outputs draw on all columns.",
+            stacklevel=6,
+        )
+
+
+class Selector(FrozenLayer):
+    """Outputs the selected columns as they are, with gaps at their training mean.
+
+    In `adapt_pipeline` and `compare`, an encoded categorical column is kept or dropped whole.
+    """
+
+    @property
+    def selected(self) -> np.ndarray:
+        """The indices of the kept columns, in increasing order."""
+        self._require_adapted()
+        return self.indices.numpy().astype(int)
+
+    @property
+    def selected_names(self) -> list[str] | None:
+        """The kept columns' names, if known. After a `TableEncoder`, those of the table."""
+        known = self._require_adapted()
+        names = known.metadata.get("sources") or known.names
+        return None if names is None else list(dict.fromkeys(names[i] for i in self.selected))
+
+    @property
+    def scores(self) -> np.ndarray:
+        """A score for each input column. Higher is more useful."""
+        self._require_adapted()
+        return self.column_scores.numpy()
+
+    def _selecting(
+        self, table: Table, scaling: Scaling, keep: np.ndarray, scores: np.ndarray, **metadata: Any
+    ) -> Learned:
+        """The outcome for a mask and scores that have an entry per group of columns."""
+        groups = column_groups(table.features)
+        indices = np.flatnonzero(keep[groups])
+        if not keep.all():
+            _warn_if_costly(table, scaling, indices)
+        weights = {"indices": indices, "mean": scaling.mean, "column_scores": scores[groups]}
+        return Learned(len(indices), weights, metadata)
+
+    def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
+        x = ops.cast(x, self.variable_dtype)
+        filled = ops.where(ops.isnan(x), weights["mean"], x)
+        return ops.take(filled, ops.cast(weights["indices"], "int32"), axis=1)
+
+    def transform_table(self, x: Any) -> Features:
+        known, kept = self._require_adapted(), self.selected
+        values = read_features(x, known.names).values[..., kept]
+        names, sources = (
+            None if labels is None else tuple(labels[i] for i in kept)
+            for labels in (known.names, known.metadata.get("sources"))
+        )
+        return Features(np.where(np.isnan(values), self.mean.numpy()[kept], values), names, sources)
+
+
+@keras.saving.register_keras_serializable(package="keras_nntrf")
+class GeneticSelectionLayer(Selector):
+    """Keeps the columns that Holland's genetic algorithm finds best for a PNN.
+
+    A mask's fitness is minus the sum of a PNN's leave-one-out error on its columns and `penalty`
+    for each of them. `scores` is the share of the last generation that has each column.
+
+    Args:
+        population: The number of masks in a generation.
+        generations: The number of generations.
+        crossover: The probability that a child mixes two parents, and does not copy one.
+        mutation: The probability that each position flips. None is one position per child.
+        elite: The number of fittest masks that go on unchanged.
+        penalty: The error that a column must save to be worth keeping.
+        fitness: A function `(x, y) -> float` to maximise instead. It gets the standardised
+            candidate columns and the labels. It is not saved with the layer.
+        max_rows: Above this many rows, a random sample of this many is used.
+        task: `"classification"`, `"multilabel"`, `"regression"`, or `"auto"` to tell from `y`.
+        seed: An integer that fixes the search.
+
+    Example:
+
+    >>> import keras_nntrf as nntrf
+    >>> x, y = nntrf.datasets.make_doughnut(300, num_noise=4, seed=0)
+    >>> layer = nntrf.GeneticSelectionLayer(seed=0)
+    >>> layer.adapt(x, y, verbose=0)
+    >>> layer.selected.tolist()
+    [0, 1]
+    """
+
+    def __init__(
+        self,
+        *,
+        population: int = 50,
+        generations: int = 40,
+        crossover: float = 0.9,
+        mutation: float | None = None,
+        elite: int = 2,
+        penalty: float = 0.001,
+        fitness: Callable[[np.ndarray, np.ndarray], float] | None = None,
+        max_rows: int = 1000,
+        task: str = "auto",
+        seed: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.elite = checks.count("elite", elite, minimum=0)
+        self.population = checks.count("population", population, minimum=max(2, elite + 1))
+        self.generations = checks.count("generations", generations)
+        self.crossover = checks.probability("crossover", crossover)
+        self.mutation = None if mutation is None else checks.probability("mutation", mutation)
+        self.penalty = checks.amount("penalty", penalty)
+        if fitness is not None and not callable(fitness):
+            raise ValueError(f"`fitness` must be a function or None. Received: {fitness!r}")
+        self.fitness = fitness
+        self.max_rows = checks.count("max_rows", max_rows, minimum=2)
+        self.task = checks.task(task)
+        self.seed = checks.seed(seed)
+
+    def _breeding(self) -> Breeding:
+        return Breeding(
+            self.population, self.generations, self.crossover, self.mutation, self.elite
+        )
+
+    def get_settings(self) -> dict[str, Any]:
+        return {**vars(self._breeding()), **self._attributes("penalty", "max_rows", "task", "seed")}
+
+    def unadapted_copy(self, **changes: Any) -> Self:
+        return super().unadapted_copy(**{"fitness": self.fitness, **changes})
+
+    @property
+    def evaluations(self) -> int:
+        """How many different masks the search evaluated."""
+        return int(self._require_adapted().metadata["evaluations"])
+
+    def _learn(self, table: Table, watching: Watching, /) -> Learned:
+        generator = np.random.default_rng(checks.draw_seed(self.seed))
+        scaling, groups, sample = Scaling.of(table), column_groups(table.features), table
+        if len(table.x) > self.max_rows:
+            sample = table.take(
+                np.sort(generator.choice(len(table.x), self.max_rows, replace=False))
+            )
+            if (sample.y.values == sample.y.values[0]).all():
+                raise ValueError(
+                    f"A sample of `max_rows={self.max_rows}` rows has only one value of `y`. "
+                    "Raise `max_rows`, or drop rows of the commonest class."
+                )
+        fitness = self._fitness_on(sample, scaling.apply(sample.x), groups)
+        found = evolve(fitness, groups.max() + 1, self._breeding(), generator, watching.verbose)
+        return self._selecting(
+            table, scaling, found.best, found.frequencies, evaluations=found.evaluations
+        )
+
+    def _fitness_on(
+        self, table: Table, x: np.ndarray, groups: np.ndarray
+    ) -> Callable[[np.ndarray], float]:
+        if (custom := self.fitness) is not None:
+            labels = table.y.as_given()
+            return lambda mask: custom(x[:, mask[groups]], labels.copy())
+        # A category's columns together weigh as much as one number.
+        x = (x / np.sqrt(np.bincount(groups))[groups]).astype(np.float32)
+        judge = LeaveOneOut(table.y, table.weights, np.arange(len(x)))
+
+        def fitness(mask: np.ndarray) -> float:
+            count = int(mask.sum())
+            smoothing = len(x) ** (-1 / (count + 4))  # Scott's rule
+            return -float(judge.errors(x[:, mask[groups]], [smoothing])[0]) - self.penalty * count
+
+        return fitness
+
+
+@keras.saving.register_keras_serializable(package="keras_nntrf")
+class SensitivitySelectionLayer(TrainedLayer, Selector):
+    """Keeps the columns that a trained three-layer network misses when they are unavailable.
+
+    Each column in turn is set to its training mean, and the network's root mean square error is
+    divided by its error with all columns, on the training rows and on held-out verification rows.
+    `scores` is the larger of the two ratios.
+
+    Args:
+        size: The number of best columns to keep, or their share. None uses `threshold`.
+        threshold: A column is dropped if both ratios are below this. The best one always stays.
+        verification: The share of the rows that is held out.
+        hidden_size: The network's number of hidden units.
+        iterations, restarts, decay, task: As in `NNTrfLayer`, but `decay="auto"` is always 1.
+        seed: An integer that fixes the held-out rows and the starting weights.
+
+    Example:
+
+    >>> import keras_nntrf as nntrf
+    >>> x, y = nntrf.datasets.make_doughnut(2000, num_noise=4, seed=0)
+    >>> layer = nntrf.SensitivitySelectionLayer(seed=0)
+    >>> layer.adapt(x, y, verbose=0)
+    >>> layer.selected.tolist()
+    [0, 1]
+    """
+
+    _read: Any = staticmethod(read_table)
+
+    def __init__(
+        self,
+        size: int | float | None = None,
+        *,
+        threshold: float = 1.05,
+        verification: float = 0.25,
+        hidden_size: int = 10,
+        iterations: int = 100,
+        restarts: int = 5,
+        decay: float | str = "auto",
+        task: str = "auto",
+        seed: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(iterations, restarts, decay, seed, **kwargs)
+        self.size = checks.size(size)
+        self.threshold = checks.amount("threshold", threshold)
+        self.verification = checks.share("verification", verification)
+        self.hidden_size = checks.count("hidden_size", hidden_size)
+        self.task = checks.task(task)
+
+    def get_settings(self) -> dict[str, Any]:
+        own = self._attributes("size", "threshold", "verification", "hidden_size", "task")
+        return {**own, **vars(self._training_settings())}
+
+    @property
+    def ratios(self) -> np.ndarray:
+        """For each input column, the error ratio on the training and on the verification rows."""
+        return np.array(self._require_adapted().metadata["ratios"])
+
+    def _plan(self, num_features: int) -> Schema | None:
+        if not isinstance(self.size, int):
+            return None
+        shapes: Shapes = {
+            "indices": (self.size,),
+            "mean": (num_features,),
+            "column_scores": (num_features,),
+        }
+        return Schema(num_features, self.size, shapes)
+
+    def _learn(self, table: Table, watching: Watching, /) -> Learned:
+        groups = column_groups(table.features)
+        count = groups.max() + 1
+        size = max(1, round(self.size * count)) if isinstance(self.size, float) else self.size
+        if size is not None and size > count:
+            raise ValueError(
+                f"`size` is {size}, but there are only {count} columns to choose from."
+            )
+        table = table.without_absent_classes()
+        generator = np.random.default_rng(watching.backup.draw_seed(self.seed))
+        held = verification_rows(table.y, self.verification, generator)
+        kept = table.take(~held)
+        problem = Problem.supervised(kept, self.hidden_size, standardize=True)
+        layers, metadata = self._train(problem, watching, Use.SENSITIVITY)
+        parts = kept, table.take(held)
+        ratios = np.column_stack([error_ratios(problem, layers, part, groups) for part in parts])
+        scores = ratios.max(axis=1)
+        size = size or max(1, int((scores >= self.threshold).sum()))
+        keep = np.isin(np.arange(count), np.argsort(-scores, kind="stable")[:size])
+        metadata["ratios"] = ratios[groups].tolist()
+        return self._selecting(table, Scaling.of(table), keep, scores, **metadata)

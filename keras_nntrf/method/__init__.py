@@ -1,1 +1,0 @@
-"""The method: a network, its loss, its training, and the transformation taken from it."""

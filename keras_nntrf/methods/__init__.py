@@ -1,0 +1,1 @@
+"""The learning methods, which work on checked rows and give plain arrays."""

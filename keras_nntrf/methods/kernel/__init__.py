@@ -1,0 +1,1 @@
+"""The method of `NonlinearLayer`: kernel ridge regression, followed by a layout."""

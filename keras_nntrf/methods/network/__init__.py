@@ -1,0 +1,1 @@
+"""The method of Valls et al.: a three-layer network, trained with restarts."""

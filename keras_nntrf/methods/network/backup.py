@@ -1,0 +1,186 @@
+"""Saving a training as it goes, so that a killed one can resume."""
+
+import contextlib
+import json
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.lib.recfunctions import structured_to_unstructured
+
+from keras_nntrf.backend.distribute import Team, current_strategy
+from keras_nntrf.backend.files import local_folder, locked, replacing
+from keras_nntrf.compat import editions, migrations
+from keras_nntrf.data import checks
+from keras_nntrf.data.hashing import training_fingerprint
+from keras_nntrf.methods.network.observers import Observer
+from keras_nntrf.methods.network.training import Problem, Training, TrainingSettings
+
+Snapshot = dict[str, np.ndarray]
+
+FORMAT = 2
+
+
+class Backup:
+    """One training's file, which only the first worker touches. Without a folder, a no-op."""
+
+    def __init__(self, folder: Path | None = None, stem: str = "nntrf_backup") -> None:
+        self._path = None if folder is None else folder / f"{stem}.npz"
+        self._header: dict[str, Any] = {"format": FORMAT, "settings": {}}
+        self._parts: list[Backup] = []
+        self._team: Team | None = None  # set once the file is known to be this training's
+
+    def part(self, name: str) -> "Backup":
+        """The backup of a further training in the same job."""
+        if self._path is None:
+            return self
+        part = Backup(self._path.parent, f"{self._path.stem}_{name}")
+        part._header["settings"] = self._header["settings"]  # it goes on from this one's result
+        self._parts.append(part)
+        return part
+
+    def read(self) -> tuple[dict[str, Any], Snapshot] | None:
+        if self._path is None or not self._path.exists():
+            return None
+        try:
+            with np.load(self._path) as file:
+                arrays = dict(file)
+            header = json.loads(str(arrays.pop("header")))
+            newer = header["format"] > FORMAT
+        except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
+            raise self._refusal("is not a readable backup") from error
+        if newer:
+            raise self._refusal("is from a newer keras_nntrf, to which you could upgrade")
+        return header, arrays
+
+    def _refusal(self, reason: str) -> ValueError:
+        return ValueError(
+            f"{self._path} {reason}. Use another `backup_dir`, or delete that file to start afresh."
+        )
+
+    def draw_seed(self, seed: int | None) -> int:
+        """A seed for choices made before the training, which a resumed one must repeat."""
+        saved = self.read() if seed is None else None
+        drawn = checks.draw_seed(saved[0].get("drawn_seed") if saved else seed)
+        self._header["drawn_seed"] = drawn
+        return drawn
+
+    def resume(self, training: Training, given: dict[str, Any]) -> None:
+        """Bring the runs to the state saved by the same training, if there is one."""
+        assert self._path is not None
+        path, rows = self._path, training.problem.rows
+        data = rows.total(training_fingerprint).tolist()
+        described = {**self._header["settings"], **describe_problem(training.problem), **given}
+        header = {"settings": described, "data": data, "edition": editions.current()}
+        self._header |= json.loads(json.dumps(header))
+
+        def load() -> Snapshot | None:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if (saved := self.read()) is None:
+                return None
+            header, mine = saved[0], self._header["settings"]
+            if header["data"] != data:
+                raise self._refusal("is from a fit on other data or weights")
+            if differing := [name for name in mine if mine[name] != header["settings"].get(name)]:
+                raise self._refusal(f"is from a fit with other settings ({', '.join(differing)})")
+            return migrations.solver_state(saved[1]) if header["format"] == 1 else saved[1]
+
+        if snapshot := rows.team.first(load):
+            _restore(training, {name: np.asarray(values) for name, values in snapshot.items()})
+        self._team = rows.team
+
+    def save(self, training: Training) -> None:
+        def write() -> None:
+            assert self._path is not None
+            arrays: dict[str, Any] = {"header": json.dumps(self._header), **_snapshot(training)}
+            with replacing(self._path) as partial:
+                np.savez(partial, **arrays)
+
+        if self._team is not None:
+            self._team.first(write)
+
+    def discard(self) -> None:
+        for part in self._parts:
+            part.discard()
+        if self._path and self._team and self._team.rank == 0:
+            self._path.unlink(missing_ok=True)
+
+    @property
+    def is_kept(self) -> bool:
+        return self._path is not None
+
+
+class BackupObserver(Observer):
+    """Resumes each training of a job from its own file, and saves it after every step."""
+
+    def __init__(self, backup: Backup, given: TrainingSettings) -> None:
+        self._backup, self._given, self._is_first = backup, given, True
+
+    def before_training(self, training: Training) -> None:
+        if not self._is_first:
+            self._backup = self._backup.part("refining")
+        self._backup.resume(training, vars(self._given) if self._is_first else {})
+        self._is_first = False
+
+    def after_step(self, training: Training, epoch: int) -> None:
+        self._backup.save(training)
+
+
+def describe_problem(problem: Problem) -> dict[str, Any]:
+    """The settings that decide a problem, by the names that users know."""
+    return {
+        "size": problem.network.widths,
+        "task": problem.network.loss,
+        # A scaling that only centres counts as standardising, with scales of 1.
+        "standardize": [problem.scaling.standardize, bool((problem.scaling.scale != 1).any())],
+    }
+
+
+def _snapshot(training: Training) -> Snapshot:
+    """All progress, with the runs on the first axis."""
+    states, curves = zip(*((run.state, run.curve) for run in training.runs), strict=True)
+    by_field = zip(states[0]._fields, zip(*states, strict=True), strict=True)
+    arrays = {name: np.array(parts) for name, parts in by_field}
+    return {
+        **arrays,
+        "scalars": structured_to_unstructured(arrays["scalars"][:, 0]),
+        "curves": np.concatenate(curves),
+        "curve_lengths": np.array([len(curve) for curve in curves]),
+        "validation_curve": np.array(training.validation_curve),
+        "iteration": np.array(training.iteration),
+        "interrupted": np.array(training.is_stopped),
+    }
+
+
+def _restore(training: Training, saved: Snapshot) -> None:
+    curves = np.split(saved["curves"], saved["curve_lengths"].cumsum()[:-1])
+    for index, run in enumerate(training.runs):
+        for name, array in run.state._asdict().items():
+            array[:] = tuple(saved[name][index]) if name == "scalars" else saved[name][index]
+        run.curve = curves[index].tolist()
+    training.validation_curve = np.array(saved.get("validation_curve", [])).tolist()
+    training.iteration, training.is_stopped = int(saved["iteration"]), bool(saved["interrupted"])
+
+
+def _edition_in(folder: Path | None) -> int:
+    """That of the unfinished job in the folder, if there is one."""
+    for path in sorted(folder.glob("nntrf_backup*.npz")) if folder else ():
+        if ".partial" not in path.suffixes and (saved := Backup(folder, path.stem).read()):
+            return editions.of_header(saved[0])
+    return editions.current()
+
+
+@contextlib.contextmanager
+def backing_up(backup_dir: Any) -> Iterator[Backup]:
+    """A job's backup, whose files are deleted if the block ends well."""
+    if isinstance(backup_dir, Backup):  # a part of a larger job
+        yield backup_dir
+        return
+    folder, team = local_folder("backup_dir", backup_dir), Team(current_strategy())
+    with contextlib.ExitStack() as held:
+        team.first(lambda: held.enter_context(locked(folder, "training")))
+        with editions.using(team.first(lambda: _edition_in(folder))):
+            yield (backup := Backup(folder))
+        backup.discard()

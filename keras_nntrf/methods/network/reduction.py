@@ -1,0 +1,219 @@
+"""The directions of the inputs that a trained three-layer network's prediction depends on."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+import scipy.special
+
+from keras_nntrf.backend.chunking import chunks_of
+from keras_nntrf.data.scaling import Scaling
+from keras_nntrf.data.table import Table
+from keras_nntrf.methods.network.architecture import LayerWeights, forward, to_predictions
+from keras_nntrf.methods.network.training import Problem, Trainer, Training, TrainingSettings
+
+
+def _hidden_information(
+    loss: str, layers: list[LayerWeights], x: np.ndarray, row_weights: np.ndarray
+) -> np.ndarray:
+    """The prediction's Fisher information about the hidden pre-activations, summed over rows.
+
+    For regression it is the outer product of the gradient. That about the inputs is
+    `kernel @ information @ kernel.T`.
+    """
+    hidden, out_kernel = forward(layers[:1], ["sigmoid"], x), layers[1].kernel
+    slopes = hidden * (1 - hidden) * np.sqrt(row_weights[:, None])
+    if loss == "squared":
+        return (slopes.T @ slopes) * (out_kernel @ out_kernel.T)
+    outputs = forward(layers[1:], ["linear"], hidden)
+    # A logistic output's variance is p(1 - p). A softmax has diag(p) less the outer product of p.
+    p = scipy.special.expit(outputs) if loss == "logistic" else to_predictions(loss, outputs)
+    total = np.zeros((len(out_kernel), len(out_kernel)))
+    for column, share in zip(
+        out_kernel.T, (p * (1 - p) if loss == "logistic" else p).T, strict=True
+    ):
+        total += ((slopes.T * share) @ slopes) * np.outer(column, column)
+    if loss == "logistic":
+        return total
+    expected = slopes * (p @ out_kernel.T)
+    return total - expected.T @ expected
+
+
+def information_root(problem: Problem, networks: Sequence[list[LayerWeights]]) -> np.ndarray:
+    """A matrix `root`, where `root @ root.T` is the networks' mean information about the inputs."""
+
+    def on_chunk(chunk: Table) -> np.ndarray:
+        x, loss = problem.scaling.apply(chunk.x), problem.network.loss
+        return np.array([_hidden_information(loss, one, x, chunk.weights) for one in networks])
+
+    totals, roots = problem.rows.total(on_chunk, width=max(problem.network.widths[1:])), []
+    for layers, total in zip(networks, totals, strict=True):
+        values, vectors = np.linalg.eigh(total / problem.rows.summary.weight)
+        roots.append(layers[0].kernel @ (vectors * np.sqrt(np.maximum(values, 0))))
+    return np.hstack(roots) / np.sqrt(len(networks))
+
+
+def input_effects(problem: Problem, root: np.ndarray) -> np.ndarray:
+    """Each input's root mean square effect on the prediction, per standard deviation."""
+    return np.linalg.norm(root, axis=1) * problem.scaling.spread / problem.scaling.scale
+
+
+def chance_effect(problem: Problem, loss: float) -> float:
+    """About the effect that fitting gives an input of pure noise.
+
+    Its square times the number of rows is Wald's statistic, which averages 1 per free weight.
+    """
+    network, num_rows = problem.network, problem.rows.summary.weight
+    variance = loss / (num_rows * network.widths[-1]) if network.loss == "squared" else 1.0
+    return float(np.sqrt(variance * min(network.num_free_outputs, network.widths[1]) / num_rows))
+
+
+def principal_directions(root: np.ndarray) -> np.ndarray:
+    """The information's eigenvectors as columns, largest first, times their eigenvalues' roots."""
+    vectors, lengths, _ = np.linalg.svd(root, full_matrices=False)
+    signs = np.sign(vectors[np.abs(vectors).argmax(axis=0), np.arange(len(lengths))])
+    # Rounding must not give weight to a constant column, whose row is zero.
+    return vectors * signs * lengths * root.any(axis=1, keepdims=True)
+
+
+def shares_of(directions: np.ndarray) -> np.ndarray:
+    squares = (directions**2).sum(axis=0)
+    return squares / (squares.sum() or 1.0)
+
+
+def with_bottleneck(
+    problem: Problem, layers: list[LayerWeights], directions: np.ndarray
+) -> list[LayerWeights]:
+    """The nearest network that sees its inputs only along these directions, as a linear layer."""
+    (wide, bias), output = layers
+    axes = directions / np.linalg.norm(directions, axis=0)
+
+    def products(chunk: Table) -> np.ndarray:
+        scaled = problem.scaling.apply(chunk.x)
+        return ((scaled @ axes).T * chunk.weights) @ scaled
+
+    # The least-squares copy of the hidden layer's sums from those directions.
+    moments = problem.rows.total(products)
+    spread = np.linalg.lstsq(moments @ axes, moments @ wide, rcond=None)[0]
+    # Decay is least when both factors of a product have the same length.
+    balance = np.sqrt(np.linalg.norm(spread, axis=1)) + 1e-12
+    bottleneck = LayerWeights(axes * balance, np.zeros(len(balance)))
+    return [bottleneck, LayerWeights(spread / balance[:, None], bias), output]
+
+
+def without_bottleneck(layers: list[LayerWeights]) -> list[LayerWeights]:
+    """The same function as a three-layer network."""
+    if len(layers) == 2:
+        return layers
+    first, second, output = layers
+    merged = LayerWeights(first.kernel @ second.kernel, first.bias @ second.kernel + second.bias)
+    return [merged, output]
+
+
+_MAX_REFINING_ITERATIONS = 100
+
+
+@dataclasses.dataclass(frozen=True)
+class Transformation:
+    scaling: Scaling
+    layer: LayerWeights
+    relevance: np.ndarray | None = None  # each output's share of the information, if ordered
+
+    def apply(self, x: np.ndarray, sigmoid: bool = False) -> np.ndarray:
+        """The outputs for raw rows."""
+        activation = "sigmoid" if sigmoid else "linear"
+        parts = (self.scaling.apply(x[rows]) for rows in chunks_of(x))
+        return np.concatenate([forward([self.layer], [activation], part) for part in parts])
+
+
+def refining_iterations(problem: Problem, size: int | float, iterations: int) -> int:
+    """How long the network is trained on, after its `iterations`, to give `size` directions.
+
+    C classes can differ along C - 1 directions. With fewer, the top ones confuse some classes.
+    """
+    needed = min(problem.network.num_free_outputs, problem.scaling.varies.sum())
+    is_narrow = isinstance(size, int) and size < needed
+    return min(iterations, _MAX_REFINING_ITERATIONS) if is_narrow else 0
+
+
+class Reduction:
+    """One training with restarts, which goes only as far as it is asked to.
+
+    It can be asked for `settings.iterations` and for the `earlier` counts, in any order.
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        settings: TrainingSettings,
+        earlier: Sequence[int] = (),
+        trainer: Trainer = Training.advance,
+    ) -> None:
+        self.problem, self._trainer = problem, trainer
+        self.training = Training.with_restarts(problem, settings)
+        self._stops = sorted({*earlier, settings.iterations})
+        self._networks: dict[int, list[list[LayerWeights]]] = {}
+        self._roots: dict[int, np.ndarray] = {}
+
+    def networks(self, iterations: int) -> list[list[LayerWeights]]:
+        """The restarts' weights after that many iterations, best first."""
+        for stop in self._stops:
+            if stop <= iterations and stop not in self._networks:
+                self._trainer(self.training, stop)
+                self._networks[stop] = self.training.networks()
+        return self._networks[iterations]
+
+    def predict(self, iterations: int, x: np.ndarray) -> np.ndarray:
+        """The best network's own prediction for raw rows."""
+        best = self.networks(iterations)[0]
+        return self.problem.network.predict(best, self.problem.scaling.apply(x))
+
+    def transformation(self, iterations: int, size: int | float | None = None) -> Transformation:
+        """The best network's hidden layer or, given a `size`, the networks' top directions.
+
+        `size` is a count, or the share of the information to keep.
+        """
+        if size is None:
+            return Transformation(self.problem.scaling, self.networks(iterations)[0][0])
+        kernel = principal_directions(self._pooled_root(iterations))
+        shares = shares_of(kernel)
+        count = size if isinstance(size, int) else int(np.searchsorted(shares.cumsum(), size)) + 1
+        kernel, shares = kernel[:, :count], shares[:count]
+        further = refining_iterations(self.problem, size, iterations)
+        if further and shares.all() and not self.training.is_stopped:
+            kernel = self._refined(self.networks(iterations)[0], kernel, further)
+            shares = shares_of(kernel) * shares.sum()
+        if isinstance(size, int):  # there are no more directions than columns
+            missing = (0, size - len(shares))
+            kernel, shares = np.pad(kernel, [(0, 0), missing]), np.pad(shares, missing)
+        layer = LayerWeights(kernel, np.zeros(len(shares)))
+        return Transformation(self.problem.scaling, layer, shares)
+
+    def importances(self, iterations: int, pooled: bool) -> tuple[np.ndarray, float]:
+        """Each input's share in the prediction of the best restart, or of all of them, and the
+        share that an input of pure noise would get."""
+        if pooled:
+            root = self._pooled_root(iterations)
+        else:
+            root = information_root(self.problem, self.networks(iterations)[:1])
+        effects = input_effects(self.problem, root)
+        by_chance = chance_effect(self.problem, self.training.ranked()[0].loss)
+        total = float(effects.sum()) or 1.0
+        return effects / total, by_chance / total
+
+    def _pooled_root(self, iterations: int) -> np.ndarray:
+        if iterations not in self._roots:
+            networks = self.networks(iterations)
+            self._roots[iterations] = information_root(self.problem, networks)
+        return self._roots[iterations]
+
+    def _refined(self, best: list[LayerWeights], kernel: np.ndarray, iterations: int) -> np.ndarray:
+        """The directions of the best network, trained on through a bottleneck of their number."""
+        problem, size = self.problem, kernel.shape[1]
+        narrow = problem.with_hidden(size, problem.network.widths[1], linear=(0,))
+        start = narrow.network.pack(with_bottleneck(problem, best, kernel))
+        refining = Training(narrow, [start], self.training.decay, iterations)
+        self._trainer(refining, iterations)
+        refined = without_bottleneck(refining.layers())
+        root = information_root(problem, [refined])
+        return principal_directions(root)[:, :size]

@@ -1,1 +1,0 @@
-"""The network as an ordinary Keras model."""

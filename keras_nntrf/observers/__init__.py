@@ -1,1 +1,0 @@
-"""What watches a training from outside: backups, callbacks and the progress bar."""

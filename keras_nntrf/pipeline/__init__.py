@@ -1,0 +1,1 @@
+"""Adapted layers joined in one Keras model."""

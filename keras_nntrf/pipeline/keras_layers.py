@@ -1,0 +1,200 @@
+"""Keras's own layers as steps of a pipeline: adapting them, and giving them data as it comes."""
+
+import contextlib
+import io
+from typing import Any
+
+import keras
+import numpy as np
+import scipy.sparse
+
+from keras_nntrf import backend
+from keras_nntrf.backend import Ops, Tensor, sparse
+from keras_nntrf.backend.chunking import row_chunks
+from keras_nntrf.data import columns, sources
+from keras_nntrf.data.table import Features, read_features, require_dense
+from keras_nntrf.layers.base import Learned
+from keras_nntrf.layers.frozen import FrozenLayer, Weights
+from keras_nntrf.methods.network.watching import Watching
+
+_ROWS_PER_CALL, _CELLS_PER_CALL = 1024, 2**22
+_TEXT_LAYERS = keras.layers.TextVectorization, keras.layers.StringLookup
+
+
+def _needs_adapting(layer: keras.Layer) -> bool:
+    """Whether it lacks its vocabulary or statistics. What a user has given it stays."""
+    if isinstance(layer, keras.utils.FeatureSpace):
+        return any(map(_needs_adapting, layer.preprocessors.values()))
+    if isinstance(layer, keras.layers.Normalization):
+        is_unset = all(np.isin(weight.numpy(), (0, 1)).all() for weight in layer.weights[:2])
+        return layer.get_config()["mean"] is None and is_unset
+    if isinstance(layer, keras.layers.Discretization):
+        return layer.bin_boundaries is None or not len(layer.bin_boundaries)
+    if hasattr(layer, "adapt") and hasattr(layer, "get_vocabulary"):
+        return not len(layer.get_vocabulary(include_special_tokens=False))
+    return hasattr(layer, "adapt")
+
+
+def takes_raw_columns(layer: keras.Layer) -> bool:
+    return isinstance(layer, (keras.utils.FeatureSpace, *_TEXT_LAYERS))
+
+
+def model_inputs(layer: keras.Layer, x: Any) -> Any:
+    """The inputs of a model that starts with this layer and is adapted on `x`."""
+    if isinstance(layer, keras.utils.FeatureSpace):
+        # It has none of its own until it is adapted.
+        dtypes = {name: feature.dtype for name, feature in layer.features.items()}
+        return {name: keras.Input((1,), name=name, dtype=dtype) for name, dtype in dtypes.items()}
+    if isinstance(layer, _TEXT_LAYERS) or _is_text(x):
+        if not backend.on_tensorflow():
+            raise ValueError(backend.TEXT_NEEDS_TENSORFLOW)
+        return keras.Input((1,), name="text", dtype="string")
+    require_dense(x, type(layer).__name__)
+    # A backbone may take token numbers.
+    dtype = next((given.dtype for given in getattr(layer, "inputs", None) or ()), "float32")
+    return keras.Input(np.shape(x)[1:], name="features", dtype=dtype)
+
+
+def _is_text(x: Any) -> bool:
+    return np.ndim(x) == 1 and columns.read_column("x", x).kind == "text"
+
+
+def as_model_input(x: Any, inputs: Any) -> Any:
+    """For a model that starts with one of Keras's layers. Tensors and datasets stay as they are."""
+    first = next(iter(x.values())) if isinstance(x, dict) and x else x
+    if backend.is_tensor(first) or sources.is_dataset(x):
+        return x
+    return _as_tensors(_as_arrays(x, inputs))
+
+
+def _as_arrays(x: Any, inputs: Any) -> Any:
+    """Users' data in the types and shapes of a model's inputs, with text as objects."""
+    parts = columns.named_parts(x)
+    if isinstance(inputs, dict):
+        if parts is None:
+            raise ValueError(f"The model takes named columns. Received: {type(x).__name__}")
+        read = columns.read_columns(columns.pick(parts, list(inputs)))
+        return {column.name: _as_input(column, inputs[column.name].dtype) for column in read}
+    if parts is not None and len(parts) > 1:
+        raise ValueError(f"The model takes one array, but got columns {columns.listing(parts)}.")
+    if parts is not None:
+        (x,) = parts.values()
+    if inputs.dtype == "string":
+        return _as_input(columns.read_column("x", x), "string")
+    return columns.to_array(x, "`x`")
+
+
+def _as_input(column: columns.Column, dtype: str) -> np.ndarray:
+    if column.values.shape[1:] not in ((), (1,)):
+        raise ValueError(f"{column.name!r} must be one column. Received {column.values.shape}.")
+    if dtype == "string":
+        return columns.as_texts(column).reshape(-1, 1)
+    numbers = read_features({column.name: column}).values
+    if "int" in dtype and (numbers != np.round(numbers)).any():
+        raise ValueError(f"Column {column.name!r} must hold integers, but has gaps or fractions.")
+    return (column.values if "int" in dtype else numbers).astype(dtype).reshape(-1, 1)
+
+
+def _as_tensors(arrays: Any) -> Any:
+    """Keras takes no text in NumPy arrays, and no mix of arrays and tensors."""
+    if isinstance(arrays, dict):
+        return {
+            name: _as_tensors(v) if v.dtype == object else keras.ops.convert_to_tensor(v)
+            for name, v in arrays.items()
+        }
+    return backend.text_tensor(arrays) if arrays.dtype == object else arrays
+
+
+def _adapt(layer: keras.Layer, arrays: Any) -> None:
+    data = _as_tensors(arrays)
+    if isinstance(layer, keras.utils.FeatureSpace):
+        import tensorflow as tf
+
+        data = tf.data.Dataset.from_tensor_slices(data).batch(_ROWS_PER_CALL)
+    with contextlib.redirect_stdout(io.StringIO()):  # Keras's layers have no quiet `adapt`
+        layer.adapt(data)
+
+
+def _unadapted_copy(layer: keras.Layer) -> keras.Layer:
+    saved = keras.saving.serialize_keras_object(layer)
+    saved.pop("build_config", None)
+    saved["config"].pop("vocabulary_size", None)  # which would freeze it at none
+    return keras.saving.deserialize_keras_object(saved)
+
+
+class Trial:
+    """Stands in for one of Keras's layers, which stays as it is until `commit`.
+
+    `inputs` are the model's, if the layer comes first.
+    """
+
+    def __init__(
+        self, layer: keras.Layer, x: Any, inputs: Any, following: keras.Layer | None
+    ) -> None:
+        self._original = self._layer = layer
+        self._inputs = inputs
+        is_vectorizer = isinstance(layer, keras.layers.TextVectorization)
+        feeds_ours = is_vectorizer and isinstance(following, FrozenLayer)
+        if feeds_ours and layer.get_config()["output_mode"] == "int":
+            raise ValueError(
+                "`TextVectorization` gives word numbers, which are no measurements. Pass it "
+                '`output_mode="tf_idf"`, or put an embedding and a pooling after it.'
+            )
+        # As sparse rows, rare words are not inflated, and take no memory.
+        self._as_sparse = feeds_ours and getattr(following, "takes_sparse", False)
+        if _needs_adapting(layer):
+            self._layer, self._arrays = _unadapted_copy(layer), self._read(x)
+            _adapt(self._layer, self._arrays)
+
+    def commit(self) -> None:
+        if self._layer is not self._original:
+            _adapt(self._original, self._arrays)
+
+    def _read(self, x: Any) -> Any:
+        if self._inputs is not None:
+            return _as_arrays(x, self._inputs)
+        values = x.values if isinstance(x, Features) else x
+        require_dense(values, type(self._layer).__name__)
+        return values
+
+    def transform_table(self, x: Any) -> Any:
+        arrays, name, parts = self._read(x), self._original.name, []
+        row_cells = sources.num_bytes(sources.cut(arrays, slice(1))) // 4
+        width = max(row_cells, _CELLS_PER_CALL // _ROWS_PER_CALL)
+        for rows in row_chunks(sources.length(arrays), width, _CELLS_PER_CALL):
+            part = self._layer(_as_tensors(sources.cut(arrays, rows)))
+            if isinstance(part, dict | list | tuple):
+                raise ValueError(f"Layer {name!r} must give one tensor, but gives several.")
+            part = sources.read_part(part, name)
+            if self._as_sparse:
+                part = scipy.sparse.csr_array(part)
+            parts.append((part,))
+        if len({part.shape[1:] for (part,) in parts}) > 1:
+            raise ValueError(
+                f"Layer {name!r} gives rows of different lengths. For `TextVectorization`, set "
+                "`output_sequence_length`."
+            )
+        (outputs,) = sources.join(parts)
+        was_adapted = self._layer is not self._original
+        if was_adapted and not sparse.is_sparse(outputs) and np.isnan(outputs).all(axis=0).any():
+            raise ValueError(
+                f"Layer {name!r} gives only NaN for a column, as Keras's layers do once they are "
+                "adapted on a missing value. Fill the gaps, or leave them to this package's layers."
+            )
+        return outputs
+
+
+@keras.saving.register_keras_serializable(package="keras_nntrf")
+class NamedColumns(FrozenLayer):
+    """Passes on a frame's columns in the order that they had in `adapt`."""
+
+    def get_settings(self) -> dict[str, Any]:
+        return {}
+
+    def _adapt(self, x: Any, y: Any, watching: Watching, **reading: Any) -> None:
+        features = read_features(x)
+        width = features.values.shape[-1]
+        self._commit(Learned(width, {"adapted": np.ones(1)}), width, features.names)
+
+    def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
+        return x

@@ -1,0 +1,357 @@
+"""Keras's loops for a model that takes frames by their columns' names."""
+
+import functools
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import keras
+
+from keras_nntrf import backend
+from keras_nntrf.backend import parallel, sparse
+from keras_nntrf.backend.files import replacing
+from keras_nntrf.data import columns
+from keras_nntrf.data.table import read_features, require_dense
+from keras_nntrf.layers.frozen import FrozenLayer
+from keras_nntrf.layers.table_encoder import TableEncoder
+from keras_nntrf.methods.network.keras_model import Standardize
+from keras_nntrf.pipeline import keras_layers
+
+# A mixin, since Keras rewrites the bases of every model class that a functional model comes from.
+if TYPE_CHECKING:
+    from keras import Model as _Base
+else:
+    _Base = object
+
+
+class ByName(_Base):
+    """Keras drops a frame's names, so every method that takes data puts it in order first."""
+
+    def in_order(self, x: Any) -> Any:
+        raise NotImplementedError
+
+    def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        parallel.refuse_if_forked("`predict`")
+        return super().predict(self.in_order(x), *args, **kwargs)
+
+    def predict_on_batch(self, x: Any) -> Any:
+        return super().predict_on_batch(self.in_order(x))
+
+    def evaluate(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return super().evaluate(self.in_order(x), *args, **kwargs)
+
+    def test_on_batch(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        return super().test_on_batch(self.in_order(x), *args, **kwargs)
+
+    def train_on_batch(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        return super().train_on_batch(self.in_order(x), *args, **kwargs)
+
+    def fit(self, x: Any = None, *args: Any, validation_data: Any = None, **kwargs: Any) -> Any:
+        if isinstance(validation_data, tuple | list):
+            validation_data = (self.in_order(validation_data[0]), *validation_data[1:])
+        if validation_data is not None:
+            kwargs["validation_data"] = validation_data
+        return super().fit(self.in_order(x), *args, **kwargs)
+
+
+@keras.saving.register_keras_serializable(package="keras_nntrf")
+class Pipeline(ByName, keras.Model):
+    """A functional model of adapted layers, which also takes frames by their columns' names."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        # Keras reads this signature to decide that a subclass can be saved as a functional model.
+        if isinstance(inputs := kwargs.get("inputs"), list) and len(inputs) == 1:
+            kwargs["inputs"] = inputs[0]  # Keras 3.10 loads the only input as a list
+        super().__init__(*args, **kwargs)
+
+    @backend.without_autograph
+    def __call__(self, inputs: Any, *labels: Any, **kwargs: Any) -> Any:
+        steps = _all_steps(self)
+        if not isinstance(steps[0], FrozenLayer):
+            outputs = super().__call__(self.in_order(inputs), **kwargs)
+        elif _suits_keras(inputs):
+            outputs = super().__call__(inputs, **kwargs)
+        else:
+            outputs = inputs["features"] if _is_wrapped(inputs, self) else inputs
+            for layer in steps:
+                outputs = layer(outputs)
+        return (outputs, *labels) if labels else outputs
+
+    def in_order(self, x: Any) -> Any:
+        if isinstance(x, keras.utils.PyDataset):
+            return InOrder(x, self)
+        if not isinstance(_all_steps(self)[0], FrozenLayer):
+            return keras_layers.as_model_input(x, self.input)
+        named = columns.named_parts(x) is not None and not _is_wrapped(x, self)
+        return to_inputs(x, self) if named or sparse.is_sparse(x) else x
+
+    def save(self, filepath: Any, *args: Any, **kwargs: Any) -> Any:
+        refuse_h5(filepath)
+        return super().save(filepath, *args, **kwargs)
+
+    def export(
+        self,
+        filepath: Any,
+        format: str = "tf_saved_model",
+        verbose: bool | None = None,
+        input_signature: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        """As Keras's `export`, with the labels and names. What would not run is refused."""
+        # Imported here, since a model on JAX needs TensorFlow for nothing else.
+        from keras_nntrf.pipeline import exports
+
+        steps, path, verbose = _all_steps(self), Path(filepath), verbose is not False
+        if format == "tf_saved_model":
+            description = exports.describe_model(self, steps)
+            exports.write_saved_model(
+                self, description, filepath, input_signature, verbose, **kwargs
+            )
+            return
+        if format not in ("onnx", "litert"):
+            exports.require_no_text(self, f"Format {format!r}")
+            super().export(filepath, format, verbose, input_signature, **kwargs)
+            return
+        with replacing(path) as partial:
+            if format == "litert":
+                exports.write_litert(self, partial, input_signature, **kwargs)
+            else:
+                from keras_nntrf.pipeline import onnx_export
+
+                description = exports.describe_model(self, steps)
+                onnx_export.write(self, steps, description, partial, input_signature, **kwargs)
+        if verbose:
+            print(f"Saved artifact at {str(path)!r}.")
+
+
+def refuse_h5(filepath: Any) -> None:
+    if str(filepath).endswith((".h5", ".hdf5")):
+        raise ValueError("Keras cannot load a pipeline from `.h5`. Save it as `.keras`.")
+
+
+class InOrder(keras.utils.PyDataset):
+    """Another dataset's batches, with their frames as the model's inputs."""
+
+    def __init__(self, source: keras.utils.PyDataset, model: ByName) -> None:
+        super().__init__(source.workers, source.use_multiprocessing, source.max_queue_size)
+        self._source, self._model = source, model
+        self.on_epoch_begin, self.on_epoch_end = source.on_epoch_begin, source.on_epoch_end
+
+    @property
+    def num_batches(self) -> int | None:
+        return self._source.num_batches
+
+    def __getitem__(self, index: int) -> Any:
+        batch = self._source[index]
+        x, *labels = batch if isinstance(batch, tuple | list) else [batch]
+        return self._model.in_order(x), *labels
+
+
+def _suits_keras(inputs: Any) -> bool:
+    """Whether Keras's own call takes these inputs. The layers also take frames and single rows."""
+    if backend.is_tensor(inputs) and not backend.is_foreign_graph_tensor(inputs):
+        return len(inputs.shape) == 2
+    if isinstance(inputs, dict) and not sparse.is_sparse(inputs):
+        inputs = list(inputs.values())
+    return isinstance(inputs, list | tuple) and any(
+        isinstance(x, keras.KerasTensor) for x in inputs
+    )
+
+
+def _is_wrapped(x: Any, model: keras.Model) -> bool:
+    """Whether `x` is a matrix under its input's name, as Keras allows."""
+    first = steps_of(model)[0]
+    has_one_key = isinstance(x, dict) and not sparse.is_sparse(x) and list(x) == ["features"]
+    is_a_column = isinstance(first, TableEncoder) or first.schema.names == ("features",)
+    return has_one_key and not is_a_column
+
+
+def _all_steps(model: Pipeline) -> list[keras.Layer]:
+    return [layer for layer in model.layers if not isinstance(layer, keras.layers.InputLayer)]
+
+
+def steps_of(model: Any) -> list[FrozenLayer]:
+    """This package's layers in a model, in order."""
+    if isinstance(model, FrozenLayer):
+        return [model]
+    return [step for layer in getattr(model, "layers", ()) for step in steps_of(layer)]
+
+
+def require_servable(encoder: TableEncoder) -> None:
+    if encoder.takes_text() and not backend.on_tensorflow():
+        raise ValueError(backend.TEXT_NEEDS_TENSORFLOW)
+
+
+def assemble(layers: Sequence[keras.Layer], inputs: Any = None) -> keras.Model:
+    """Adapted layers as one model. `inputs` are needed if the first is not of this package."""
+    if isinstance(layers[0], keras.utils.FeatureSpace):
+        inputs, outputs = layers[0].get_inputs(), layers[0].get_encoded_features()
+    else:
+        inputs = layers[0].model_inputs() if inputs is None else inputs
+        outputs = layers[0](inputs)
+    for layer in layers[1:]:
+        outputs = layer(outputs)
+    model = Pipeline(inputs=inputs, outputs=outputs, dtype=layers[0].dtype)
+    # Keras's ONNX export refuses a model that was never called.
+    keras.Model.__call__(model, inputs)
+    return model
+
+
+def to_inputs(frame: Any, model: keras.Model) -> Any:
+    """Pick a frame's columns by name, in the form that `model` and its SavedModel take.
+
+    Keras's own `predict` drops a frame's names, so it would misread reordered columns.
+
+    Args:
+        frame: A pandas or polars frame, or a dict of columns. Other columns are ignored.
+        model: A model from `adapt_pipeline` or `build_mlp`, or one that starts with a layer of this
+            package.
+
+    Returns:
+        After a `TableEncoder`, a dict from signature name to a `(rows, 1)` column of strings,
+        floats, or integer seconds for dates. Otherwise one float matrix, sparse if `frame` is.
+    """
+    if isinstance(model, Pipeline) and not isinstance(_all_steps(model)[0], FrozenLayer):
+        return model.in_order(frame)
+    steps = steps_of(model)
+    fronts = [layer for layer in getattr(model, "layers", ()) if isinstance(layer, Standardize)]
+    if not steps and not fronts:
+        raise ValueError("`model` has no layer of keras_nntrf, so its columns' names are unknown.")
+    names = fronts[0].names if fronts else steps[0].schema.names
+    if names is None and columns.named_parts(frame) is not None:
+        warnings.warn(
+            "The model was not adapted on named columns, so these are taken by position.",
+            stacklevel=2,
+        )
+    if fronts:
+        require_dense(frame, "a `build_mlp` model")
+        return read_features(frame, names).values.astype("float32")
+    return steps[0].as_model_input(frame)
+
+
+_MANY_COLUMNS = 300
+_OF_FUNCTIONAL_MODELS = ("inputs", "outputs", "input_shape", "output_shape")
+
+
+def model_of(layers: Sequence[keras.Layer], inputs: Any = None) -> keras.Model:
+    """As `assemble`, but quick for any number of columns."""
+    first, *rest = layers
+    is_wide = isinstance(first, TableEncoder) and first.schema.num_features > _MANY_COLUMNS
+    return WidePipeline(layers) if is_wide and rest else assemble(layers, inputs)
+
+
+@keras.saving.register_keras_serializable(package="keras_nntrf")
+class WidePipeline(ByName, keras.Model):
+    """An adapted `TableEncoder` and the layers after it."""
+
+    def __init__(self, steps: Sequence[keras.Layer], **kwargs: Any) -> None:
+        encoder, *rest = steps
+        super().__init__(**{"dtype": encoder.dtype, **kwargs})
+        self.steps, self.supports_jit = list(steps), not encoder.takes_text()
+        matrix = keras.Input((encoder.schema.num_outputs,), dtype=encoder.dtype)
+        # Held through functions, so that Keras does not save these models too.
+        self._predict_encoded = assemble(rest, matrix).predict
+        self._functional = functools.cache(functools.partial(assemble, tuple(steps)))
+        self.built = True
+
+    def get_config(self) -> dict[str, Any]:
+        steps = [keras.saving.serialize_keras_object(step) for step in self.steps]
+        return {"steps": steps, "name": self.name}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        steps = [keras.saving.deserialize_keras_object(step) for step in config["steps"]]
+        return cls(steps, name=config["name"])
+
+    @backend.without_autograph
+    def __call__(self, inputs: Any, *labels: Any, **kwargs: Any) -> Any:
+        if isinstance(inputs, list | tuple):
+            return self._functional()(inputs, *labels, **kwargs)
+        outputs = self.call(inputs, kwargs.get("training"))
+        return (outputs, *labels) if labels else outputs
+
+    @backend.without_autograph
+    def call(self, inputs: Any, training: bool | None = None) -> Any:
+        for layer in self.steps:
+            inputs = layer(inputs, training=training)
+        return inputs
+
+    def in_order(self, x: Any) -> Any:
+        if isinstance(x, keras.utils.PyDataset):
+            return InOrder(x, self)
+        return x if columns.named_parts(x) is None else self.steps[0].as_model_input(x)
+
+    def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        if columns.named_parts(x) is None:
+            return super().predict(x, *args, **kwargs)
+        encoded = self.steps[0].transform_table(x).values.astype(self.dtype)
+        return self._predict_encoded(encoded, *args, **kwargs)
+
+    def save(self, filepath: Any, *args: Any, **kwargs: Any) -> Any:
+        refuse_h5(filepath)
+        return super().save(filepath, *args, **kwargs)
+
+    def export(self, *args: Any, **kwargs: Any) -> None:
+        self._functional().export(*args, **kwargs)
+
+    @property
+    def input(self) -> Any:
+        return self._functional().input
+
+    @property
+    def output(self) -> Any:
+        return self._functional().output
+
+    def __getattr__(self, name: str) -> Any:
+        # Not properties, since Keras reads all of those when it saves or loads.
+        if name in _OF_FUNCTIONAL_MODELS:
+            return getattr(self._functional(), name)
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+
+@keras.saving.register_keras_serializable(package="keras_nntrf")
+class TrialModel(ByName, keras.Model):
+    """A pipeline whose shapes are known only after the trial.
+
+    A stock tuner reloads a trial by building its model anew and applying the saved build config,
+    so that config carries the whole pipeline.
+    """
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**{"dtype": "float32", **kwargs})
+        self.pipeline: keras.Model | None = None
+
+    def adopt(self, pipeline: keras.Model) -> None:
+        self.pipeline = pipeline
+        self.build(None)
+
+    def build(self, input_shape: Any) -> None:
+        self._adopted()
+
+    def _adopted(self) -> keras.Model:
+        if self.pipeline is None:
+            raise ValueError("This model is empty. Get a fitted one from `get_best_models`.")
+        return self.pipeline
+
+    def get_build_config(self) -> dict[str, Any]:
+        return {"pipeline": keras.saving.serialize_keras_object(self._adopted())}
+
+    def build_from_config(self, config: dict[str, Any]) -> None:
+        self.adopt(keras.saving.deserialize_keras_object(config["pipeline"]))
+
+    @backend.without_autograph
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._adopted()(*args, **kwargs)
+
+    def call(self, inputs: Any) -> Any:
+        return self._adopted()(inputs)
+
+    def in_order(self, x: Any) -> Any:
+        return self._adopted().in_order(x)
+
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        return self._adopted().predict(*args, **kwargs)
+
+    def export(self, *args: Any, **kwargs: Any) -> Any:
+        return self._adopted().export(*args, **kwargs)

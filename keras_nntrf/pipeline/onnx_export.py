@@ -1,0 +1,135 @@
+"""ONNX, with the description in its metadata."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_nntrf import backend
+from keras_nntrf.backend import SPACE
+from keras_nntrf.data.encodings import Texts
+from keras_nntrf.layers.frozen import FrozenLayer
+from keras_nntrf.layers.table_encoder import TableEncoder
+from keras_nntrf.pipeline.exports import input_specs, require_no_text, through
+
+try:
+    import onnx
+    import onnxruntime
+    import tf2onnx
+except ImportError as error:
+    raise ImportError("ONNX export needs keras_nntrf's `onnx` extra. Install it.") from error
+
+
+def write(
+    model: keras.Model,
+    steps: Sequence[keras.Layer],
+    description: dict[str, list[Any]],
+    path: Path,
+    input_signature: Any,
+    **options: Any,
+) -> None:
+    encoder = steps[0] if isinstance(steps[0], TableEncoder) else None
+    if encoder is None:
+        require_no_text(model, "ONNX")
+    if encoder is not None and encoder.takes_text():
+        if input_signature or options:
+            raise ValueError("With text columns, ONNX takes no `input_signature` or other option.")
+        graph = _with_text(model, encoder, steps[1:])
+    elif not backend.on_tensorflow() and all(isinstance(step, FrozenLayer) for step in steps):
+        signature = input_signature or [input_specs(model)]
+        graph = _convert(lambda x: through(steps, x), signature, options.get("opset_version"))
+    else:
+        keras.Model.export(model, str(path), "onnx", False, input_signature, **options)
+        graph = onnx.load(path)
+    onnx.helper.set_model_props(graph, {key: json.dumps(v) for key, v in description.items()})
+    try:
+        onnxruntime.InferenceSession(graph.SerializeToString(), providers=["CPUExecutionProvider"])
+    except Exception as error:
+        raise ValueError(
+            "onnxruntime cannot load this model, so no file was written. Export a SavedModel."
+        ) from error
+    onnx.save(graph, path)
+
+
+def _convert(function: Any, signature: Any, opset: int | None) -> onnx.ModelProto:
+    traced = tf.function(function, autograph=False)
+    return tf2onnx.convert.from_function(traced, signature, opset=opset)[0]
+
+
+def _with_text(
+    model: keras.Model, encoder: TableEncoder, rest: Sequence[keras.Layer]
+) -> onnx.ModelProto:
+    """tf2onnx cannot convert the comparing of text. So it gets a graph that takes the categories'
+    places, and ONNX's own lookups go in front of that."""
+    encodings = dict(zip(encoder.input_names.values(), encoder.encodings().values(), strict=True))
+    texts = {name: encoding for name, encoding in encodings.items() if isinstance(encoding, Texts)}
+    specs = input_specs(model) | {name: tf.TensorSpec((None, 1), "int64", name) for name in texts}
+
+    def from_places(inputs: dict[str, tf.Tensor]) -> tf.Tensor:
+        parts = [e.encode(keras.ops, inputs[name], encoder.dtype) for name, e in encodings.items()]
+        return through(rest, tf.concat(parts, axis=1))
+
+    graph = _convert(from_places, [specs], CONVERTED_OPSET)
+    add_lookups(graph, texts)
+    return graph
+
+
+CONVERTED_OPSET = 18  # the last that tf2onnx writes
+_OPSET, _IR_VERSION = 20, 9  # the first with regular expressions
+_LOOKUPS, _LOOKUPS_OPSET = "ai.onnx.ml", 2
+
+
+def add_lookups(model: onnx.ModelProto, texts: Mapping[str, Texts]) -> None:
+    """Make the integer inputs with these names take text."""
+    model.CopyFrom(onnx.version_converter.convert_version(model, _OPSET))
+    graph, places = model.graph, {name: f"{name}/place" for name in texts}
+    for node in graph.node:
+        node.input[:] = [places.get(name, name) for name in node.input]
+    for given in graph.input:
+        if given.name in texts:
+            given.type.tensor_type.elem_type = onnx.TensorProto.STRING
+    added = [node for name in texts for node in _lookup(name, texts[name])]
+    nodes = [*added, *graph.node]
+    graph.ClearField("node")
+    graph.node.extend(nodes)
+    if _LOOKUPS not in [opset.domain for opset in model.opset_import]:
+        model.opset_import.append(onnx.helper.make_opsetid(_LOOKUPS, _LOOKUPS_OPSET))
+    model.ir_version = max(model.ir_version, _IR_VERSION)
+
+
+def _lookup(column: str, encoding: Texts) -> Iterator[onnx.NodeProto]:
+    def node(operator: str, inputs: list[str], output: str, **settings: Any) -> onnx.NodeProto:
+        given = [column if name == "text" else f"{column}/{name}" for name in inputs]
+        return onnx.helper.make_node(operator, given, [f"{column}/{output}"], **settings)
+
+    options = encoding.options
+    table = {"keys_strings": options, "values_int64s": range(len(options)), "default_int64": -1}
+    yield node("LabelEncoder", ["text"], "exact", domain=_LOOKUPS, **table)
+    if not (forms := encoding.folded_options()):
+        yield node("Identity", ["exact"], "place")
+        return
+
+    # ONNX can neither trim nor fold text, but can match a pattern. One pattern per option would be
+    # slow, so there is one per binary digit of the options' numbers, which count from 1.
+    yield node("Constant", [], "0", value_int=0)
+    yield node("Constant", [], "sum 0", value_int=-1)
+    num_digits = len(options).bit_length()
+    for digit in range(num_digits):
+        having = [place for place in range(len(options)) if (place + 1) >> digit & 1]
+        spellings = sorted({form[place] for form in forms for place in having})
+        pattern = f"(?i){SPACE}*(?:{'|'.join(map(_escaped, spellings))}){SPACE}*"
+        yield node("RegexFullMatch", ["text"], f"has {digit}", pattern=pattern)
+        yield node("Constant", [], f"worth {digit}", value_int=2**digit)
+        yield node("Where", [f"has {digit}", f"worth {digit}", "0"], f"term {digit}")
+        yield node("Add", [f"sum {digit}", f"term {digit}"], f"sum {digit + 1}")
+    yield node("Less", ["exact", "0"], "is inexact")
+    yield node("Where", ["is inexact", f"sum {num_digits}", "exact"], "place")
+
+
+def _escaped(text: str) -> str:
+    """RE2 refuses some of the escapes that `re.escape` makes."""
+    return re.sub(r"[^0-9a-z]", lambda found: f"\\x{{{ord(found[0]):x}}}", text)

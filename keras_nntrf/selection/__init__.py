@@ -1,1 +1,0 @@
-"""Choosing columns: arrays in, masks and scores out."""

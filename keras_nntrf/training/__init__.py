@@ -1,1 +1,0 @@
-"""Holds `TrainingResult`, at the path by which pickles know it."""

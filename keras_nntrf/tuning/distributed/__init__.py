@@ -1,1 +1,0 @@
-"""A search under KerasTuner's chief and workers."""

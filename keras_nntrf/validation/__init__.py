@@ -1,0 +1,1 @@
+"""Judging predictions on rows that were held out."""

@@ -1,0 +1,144 @@
+"""Splitting labelled rows for cross-validation."""
+
+import dataclasses
+import numbers
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import sklearn
+import sklearn.model_selection as selection
+from sklearn.utils import check_random_state
+
+from keras_nntrf.compat import editions
+from keras_nntrf.data import checks, columns
+from keras_nntrf.data.table import Features, Table
+from keras_nntrf.data.targets import Classes, Targets
+from keras_nntrf.layers.table_encoder import TableEncoder
+
+Split = tuple[np.ndarray, np.ndarray]
+
+_SHUFFLING_IS_FAULTY = sklearn.__version__.startswith(("1.6.", "1.7."))
+
+
+def checked_cv(cv: Any) -> Any:
+    if isinstance(cv, numbers.Integral):
+        return checks.count("cv", cv, minimum=2)
+    if hasattr(cv, "get_n_splits"):
+        return cv
+    pairs = list(cv) if isinstance(cv, Iterable) and not isinstance(cv, str) else []
+    if not pairs or not all(hasattr(pair, "__len__") and len(pair) == 2 for pair in pairs):
+        raise ValueError(
+            "`cv` must be a number of folds, a scikit-learn splitter, or a list of "
+            f"(training indices, validation indices). Received: {cv!r}"
+        )
+    return pairs
+
+
+def checked_encoder(encoder: Any) -> TableEncoder | None:
+    if encoder is not None and not isinstance(encoder, TableEncoder):
+        raise ValueError(f"`encoder` must be a `TableEncoder` or None. Received: {encoder!r}")
+    return encoder
+
+
+def read_groups(groups: Any, num_rows: int) -> np.ndarray:
+    values = columns.read_column("groups", groups).values
+    if values.shape != (num_rows,):
+        raise ValueError(
+            f"`groups` needs one value for each of the {num_rows} rows. "
+            f"Received shape {values.shape}."
+        )
+    return values
+
+
+def split(cv: Any, samples: Table, groups: Any, seed: int) -> list[Split]:
+    """Training and validation indices, without the rows of zero weight."""
+    targets = samples.y
+    if groups is not None:
+        if isinstance(cv, list):
+            raise ValueError("`groups` does not apply to a list of folds, which is used as it is.")
+        groups = read_groups(groups, len(samples))
+    if isinstance(cv, int):
+        cv = _default_splitter(cv, targets, groups is not None, seed)
+    if not isinstance(cv, list):
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The least populated class")
+            warnings.filterwarnings("ignore", "The groups parameter is ignored")  # an error below
+            splitter, numbered = _stratifying(cv, groups)
+            cv = list(splitter.split(np.empty((len(samples), 0)), targets.values, numbered))
+    splits = [(_indices(train, samples), _indices(test, samples)) for train, test in cv]
+    if any(np.isin(test, train).any() for train, test in splits):
+        raise ValueError("`cv` has a fold that trains on rows it is validated on.")
+    if groups is not None and any(_share_a_group(groups, *sides) for sides in splits):
+        raise ValueError(
+            "`cv` ignores `groups`: it puts a group on both sides of a fold. Pass a number of "
+            "folds, or a splitter such as `GroupKFold` or `StratifiedGroupKFold`."
+        )
+    return splits
+
+
+def _share_a_group(groups: np.ndarray, train: np.ndarray, test: np.ndarray) -> bool:
+    return bool(pd.Index(groups[test]).isin(groups[train]).any())
+
+
+def _stratifying(splitter: Any, groups: Any) -> tuple[Any, Any]:
+    """Before scikit-learn 1.8, a shuffling `StratifiedGroupKFold` does not stratify. One that does
+    not shuffle, on groups that are numbered at random, does what was meant."""
+    is_affected = type(splitter) is selection.StratifiedGroupKFold and splitter.shuffle
+    if not (is_affected and _SHUFFLING_IS_FAULTY) or groups is None or editions.is_first():
+        return splitter, groups
+    codes, distinct = pd.factorize(groups)
+    numbers = check_random_state(splitter.random_state).permutation(len(distinct))
+    return selection.StratifiedGroupKFold(splitter.n_splits), numbers[codes]
+
+
+def _default_splitter(folds: int, targets: Targets, grouped: bool, seed: int) -> Any:
+    if not isinstance(targets, Classes):
+        kind = selection.GroupKFold if grouped else selection.KFold
+    else:
+        kind = selection.StratifiedGroupKFold if grouped else selection.StratifiedKFold
+        counts = np.bincount(targets.values, minlength=targets.width)
+        if (rare := (counts > 0) & (counts < folds)).any():
+            warnings.warn(
+                f"Classes {columns.listing(targets.classes[rare])} have fewer rows than the "
+                f"{folds} folds, so some folds lack them. Merge them, or use fewer folds.",
+                stacklevel=2,
+            )
+    return kind(folds, shuffle=True, random_state=seed % 2**32)
+
+
+def _indices(given: Any, samples: Table) -> np.ndarray:
+    rows = np.asarray(given)
+    if rows.dtype == bool and rows.shape == (len(samples),):
+        rows = np.flatnonzero(rows)
+    valid = (
+        rows.ndim == 1 and rows.dtype.kind in "iu" and ((rows >= 0) & (rows < len(samples))).all()
+    )
+    if not valid or not samples.weights[rows].any():
+        raise ValueError(
+            f"Each side of a fold in `cv` needs row indices from 0 to {len(samples) - 1}, some "
+            f"with a positive weight. Received: {rows}"
+        )
+    return rows[samples.weights[rows] > 0].astype(np.int64)
+
+
+def vetted_encoder(encoder: TableEncoder | None, samples: Table) -> TableEncoder | None:
+    """An encoder adapted on all rows, which refuses bad columns before anything is trained."""
+    if encoder is None and isinstance(samples.inputs, Features):
+        return None
+    vetted = TableEncoder() if encoder is None else encoder.unadapted_copy()
+    vetted.adapt(samples.inputs, sample_weight=samples.weights)
+    return vetted
+
+
+def encode_fold(vetted: TableEncoder | None, train: Table, test: Table) -> tuple[Table, Table]:
+    """Both sides as matrices, with the categories learned from the training side alone."""
+    if vetted is None:
+        return train, test
+    encoder = vetted.relearned(train.inputs)
+    return (
+        dataclasses.replace(train, inputs=encoder.transform_table(train.inputs)),
+        dataclasses.replace(test, inputs=encoder.transform_table(test.inputs)),
+    )
