@@ -30,6 +30,7 @@ from sklearn.preprocessing import StandardScaler
 
 import keras_nntrf as nntrf
 from keras_nntrf.backend.parallel import one_blas_thread
+from keras_nntrf.data.sources import Source
 from keras_nntrf.data.table import read_table
 from keras_nntrf.methods.network.processor import ProcessorEngine
 from keras_nntrf.methods.network.training import Problem
@@ -207,7 +208,9 @@ def kernel_speed(folder: Path) -> None:
 
 def evaluation_speed(x: np.ndarray, y: np.ndarray, size: int) -> float:
 
-    problem = Problem.supervised(read_table(x, y, task="classification"), size, standardize=True)
+    problem = Problem.supervised(
+        read_table(Source(x, y), task="classification"), size, standardize=True
+    )
     network, engine = problem.network, ProcessorEngine(problem.rows, problem.units, threaded=False)
     points = np.float32([network.draw(0, restart) for restart in range(20)])
     with one_blas_thread:

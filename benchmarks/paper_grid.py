@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from keras_nntrf.data.sources import Source
 from keras_nntrf.data.table import read_table
 from keras_nntrf.methods.network.reduction import Reduction
 from keras_nntrf.methods.network.training import Problem, TrainingSettings
@@ -20,7 +21,7 @@ def accuracies(
 ) -> Iterator[dict]:
     """Without decay: a row per size and count for "mlp", and per sigmoid and k too for KNN."""
     train, y_train, test, y_test = fold
-    table = read_table(train, y_train, task="classification")
+    table = read_table(Source(train, y_train), task="classification")
     problem = Problem.supervised(table, 1, standardize=True)
 
     def accuracy(scores: np.ndarray) -> float:
@@ -41,9 +42,7 @@ def accuracies(
                 rows, queries = (
                     np.float32(transformation.apply(x, sigmoid)) for x in (train, test)
                 )
-                found = neighbors.nearest(rows, queries, max(ks))
-                for k, votes in zip(
-                    ks, neighbors.votes(table.y, table.weights, found, ks), strict=True
-                ):
+                found = neighbors.knn_predictions(table.with_inputs(rows), queries, ks)
+                for k, votes in zip(ks, found, strict=True):
                     knn = {"sigmoid": float(sigmoid), "k": k, "accuracy": accuracy(votes)}
                     yield {"method": "paper", **setting, **knn}

@@ -1,6 +1,5 @@
 """Cross-validating reducers under predictors."""
 
-import dataclasses
 import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,17 +12,24 @@ import scipy.sparse
 import sklearn.base
 
 from keras_nntrf.backend import compiling
-from keras_nntrf.data import checks
-from keras_nntrf.data.scaling import Scaling, capped
-from keras_nntrf.data.table import Features, Table, read_features, read_for_folds
+from keras_nntrf.data import checks, sources
+from keras_nntrf.data.scaling import Scaling, cap_outliers
+from keras_nntrf.data.sources import Source
+from keras_nntrf.data.table import Table, read_for_folds, read_matrix
 from keras_nntrf.data.targets import Classes, Labels
 from keras_nntrf.layers.frozen import FrozenLayer
 from keras_nntrf.layers.nntrf import NNTrfLayer
 from keras_nntrf.layers.predictors import KNNLayer, MLPLayer, PNNLayer, Predictor, RBFLayer
 from keras_nntrf.layers.selectors import GeneticSelectionLayer, SensitivitySelectionLayer
-from keras_nntrf.layers.table_encoder import TableEncoder
+from keras_nntrf.layers.table_encoder import (
+    TableEncoder,
+    checked_encoder,
+    encode_fold,
+    encoder_for_folds,
+)
 from keras_nntrf.layers.trained import TrainedLayer
 from keras_nntrf.layers.unsupervised import AutoAssociativeLayer, PCALayer
+from keras_nntrf.methods.network.fitting import FitOptions
 from keras_nntrf.validation import folds, scores
 
 _COLUMNS = [
@@ -102,14 +108,14 @@ def compare(
     """
     reducers = _checked("reducers", _default_reducers() if reducers is None else reducers)
     predictors = _checked("predictors", _default_predictors() if predictors is None else predictors)
-    cv, encoder = folds.checked_cv(cv), folds.checked_encoder(encoder)
+    cv, encoder = folds.checked_cv(cv), checked_encoder(encoder)
     seed, verbose = checks.draw_seed(checks.seed(seed)), checks.verbosity(verbose)
     methods = [*reducers.values(), *predictors.values()]
-    samples = read_for_folds(x, y, _task_of(task, methods), keep_columns=encoder is not None)
+    samples = read_for_folds(Source(x, y), _task_of(task, methods), encoder is not None)
     samples.y.require_variation()
     scoring = scores.Scoring.for_task(scores.checked(scoring), samples.y.task)
     scoring.try_out(samples.y, samples.weights)
-    encoder = folds.vetted_encoder(encoder, samples)
+    encoder = encoder_for_folds(encoder, samples)
     splits = folds.split(cv, samples, None, seed)
 
     if any(isinstance(method, TrainedLayer) for method in methods):
@@ -120,7 +126,7 @@ def compare(
     bar = keras.utils.Progbar(total, verbose=verbose, unit_name="fit")
     rows = []
     for fold, (train, test) in enumerate(splits):
-        sides = _standardized(*folds.encode_fold(encoder, samples.take(train), samples.take(test)))
+        sides = _standardized(*encode_fold(encoder, samples.take(train), samples.take(test)))
         for name, reducer in reducers.items():
             for row in _under_predictors(reducer, predictors, *sides, scoring, seed):
                 rows.append({"reducer": name, "fold": fold, **row})
@@ -166,17 +172,17 @@ def _checked(role: str, methods: Any) -> Mapping[str, Any]:
 
 
 def _standardized(train: Table, test: Table) -> tuple[Table, Table]:
-    """Columns of 0 and 1 stay as they are, and so do sparse rows."""
-    train = capped(train)
-    if train.features.is_sparse:
+    """Both sides with the training side's scaling. Columns of 0 and 1, and sparse rows, stay."""
+    train = cap_outliers(train)
+    if train.is_sparse:
         return train, test
     scaling = Scaling.for_network(train)
-    is_binary = scaling.varies & (train.summary.columns.others == 0)
+    is_binary = scaling.varies & (train.summary.columns.non_binary == 0)
 
     def scaled(side: Table) -> Table:
         values = scaling.apply(side.x)
         values[:, is_binary] = np.where(np.isnan(side.x), scaling.mean, side.x)[:, is_binary]
-        return dataclasses.replace(side, inputs=dataclasses.replace(side.features, values=values))
+        return side.replace(x=values)
 
     return scaled(train), scaled(test)
 
@@ -193,9 +199,7 @@ def _under_predictors(
     try:
         if reducer is not None:
             fitted = _fit(reducer, train, seed)
-            train, test = (
-                dataclasses.replace(s, inputs=_outputs(fitted, s)) for s in (train, test)
-            )
+            train, test = (_outputs(fitted, train), _outputs(fitted, test))
     except Exception as error:
         failure = f"{type(error).__name__}: {error}"
     reducing = time.perf_counter() - start
@@ -217,7 +221,7 @@ def _fit(method: Any, train: Table, seed: int) -> Any:
         layer = method.unadapted_copy(
             **({"seed": seed} if getattr(method, "seed", 0) is None else {})
         )
-        layer.adapt(train.inputs, train.y, verbose=0)
+        layer.fit_rows(train, FitOptions(memory_budget=sources.DEFAULT_MEMORY_BUDGET))
         return layer
     estimator = sklearn.base.clone(method)
     for name, value in estimator.get_params().items():
@@ -227,18 +231,20 @@ def _fit(method: Any, train: Table, seed: int) -> Any:
     return estimator.fit(train.x.copy(), train.y.as_given().copy())
 
 
-def _outputs(fitted: Any, side: Table) -> Features:
+def _outputs(fitted: Any, side: Table) -> Table:
     if isinstance(fitted, FrozenLayer):
-        return fitted.transform_table(side.inputs)
+        return fitted.transform_table(side)
     outputs = fitted.transform(side.x.copy())
-    if scipy.sparse.issparse(outputs):
-        return read_features(outputs if side.features.is_sparse else outputs.toarray())
-    return read_features(np.asarray(outputs))
+    if not scipy.sparse.issparse(outputs):
+        outputs = np.asarray(outputs)
+    elif not side.is_sparse:
+        outputs = outputs.toarray()
+    return side.with_inputs(read_matrix(outputs)[0].x)
 
 
 def _score(fitted: Any, test: Table, scoring: scores.Scoring) -> float:
     if isinstance(fitted, FrozenLayer):
-        predicted = fitted.transform_table(test.inputs).values
+        predicted = fitted.transform_table(test).x
         return scoring.of_predictions(test.y, predicted, test.weights)
     decisions = predicted = _predict(fitted, test, ranked=False)
     can_rank = hasattr(fitted, "predict_proba") or hasattr(fitted, "decision_function")

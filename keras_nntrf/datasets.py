@@ -6,7 +6,7 @@ import numpy as np
 import scipy.stats
 
 from keras_nntrf.data import checks
-from keras_nntrf.data.table import read_features, require_dense
+from keras_nntrf.data.table import read_numeric, require_dense
 
 __all__ = ["add_noise_features", "make_doughnut"]
 
@@ -45,7 +45,7 @@ def add_noise_features(
         seed: An integer that fixes the noise and the rotation.
     """
     require_dense(x, "`add_noise_features`")
-    values = read_features(x).values
+    values = read_numeric(x).x
     if values.ndim != 2:
         raise ValueError(f"`x` must have shape (rows, columns). Received: {values.shape}")
     if rotate and np.isnan(values).any():

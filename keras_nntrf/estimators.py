@@ -9,7 +9,7 @@ from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from keras_nntrf.data import columns
-from keras_nntrf.data.table import Features, read_features
+from keras_nntrf.data.table import read_numeric
 from keras_nntrf.layers.nntrf import NNTrfLayer
 from keras_nntrf.layers.nonlinear import NonlinearLayer
 
@@ -36,13 +36,11 @@ class _LayerTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
         try:
             columns.warn_of_other_order(X, y=y, sample_weight=sample_weight)
             if columns.named_parts(X) is not None:
-                read_features(X)  # names the text and date columns, which scikit-learn would not
+                read_numeric(X)  # names the text and date columns, which scikit-learn would not
             values = validate_data(self, X, None if y is None else "no_validation", **_ARRAY_RULES)
             names = getattr(self, "feature_names_in_", None)
-            features = Features(
-                read_features(values).values, None if names is None else tuple(names)
-            )
-            layer.adapt(features, y, sample_weight=sample_weight, verbose=0)
+            table = read_numeric(values).replace(names=None if names is None else tuple(names))
+            layer.adapt(table, y, sample_weight=sample_weight, verbose=0)
         except BaseException:
             self.__dict__ = before
             raise
@@ -55,7 +53,7 @@ class _LayerTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
         check_is_fitted(self)
         x = validate_data(self, X, reset=False, **_ARRAY_RULES)
         # In float64, so that a row's result does not depend on the rows around it.
-        return self.layer_.transform_array(read_features(x).values, "float64").astype(x.dtype)
+        return self.layer_.transform_array(read_numeric(x).x, "float64").astype(x.dtype)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

@@ -3,11 +3,15 @@ import os
 import subprocess
 import sys
 import textwrap
+import threading
 from pathlib import Path
 
+import keras
 import numpy as np
 import pandas as pd
 import pytest
+
+import keras_nntrf as nntrf
 
 ROOT = Path(__file__).parent.parent
 
@@ -60,7 +64,7 @@ def run_python(code, *args, cwd=None, **environment):
 
 
 def make_table(num_rows=120, seed=0):
-    """Mixed columns with gaps and awkward names. The label follows the colour and the age."""
+    """Mixed columns with missing values and awkward names. The label follows colour and age."""
     rng = np.random.default_rng(seed)
     frame = pd.DataFrame(
         {
@@ -82,3 +86,66 @@ def same_training(layer, expected, x):
     close(np.array(found.loss_curves), np.array(wanted.loss_curves), 1e-3)
     assert np.array_equal(found.classes, wanted.classes)
     close(layer(x), expected(x), 5e-3)
+
+
+X, Y = make_rows()
+FRAME = pd.DataFrame(X, columns=["d", "c/x", "b b", "año"])
+QUICK = {"iterations": 10, "restarts": 2, "seed": 0}
+LAYERS = {
+    "nntrf": lambda **kw: nntrf.NNTrfLayer(2, **QUICK, **kw),
+    "nntrf_rescaled": lambda **kw: nntrf.NNTrfLayer(
+        2, sigmoid=True, rescale_output=True, **QUICK, **kw
+    ),
+    "nntrf_wide": lambda **kw: nntrf.NNTrfLayer(2, hidden_size=5, **QUICK, **kw),
+    "nonlinear": lambda **kw: nntrf.NonlinearLayer(2, seed=0, **kw),
+    "knn": lambda **kw: nntrf.KNNLayer(3, **kw),
+    "pca": lambda **kw: nntrf.PCALayer(2, **kw),
+    "auto_associative": lambda **kw: nntrf.AutoAssociativeLayer(2, **QUICK, **kw),
+    "genetic": lambda **kw: nntrf.GeneticSelectionLayer(generations=3, penalty=0.02, seed=0, **kw),
+    "sensitivity": lambda **kw: nntrf.SensitivitySelectionLayer(2, hidden_size=2, **QUICK, **kw),
+    "mlp": lambda **kw: nntrf.MLPLayer(2, **QUICK, **kw),
+    "rbf": lambda **kw: nntrf.RBFLayer(size=8, seed=0, **kw),
+    "pnn": lambda **kw: nntrf.PNNLayer(smoothing=0.7, **kw),
+}
+
+
+def wrap(*layers):
+    return keras.Sequential([keras.Input((4,), name="features"), *layers])
+
+
+def quick_layer(**settings):
+    return nntrf.NNTrfLayer(**{"size": 2, "iterations": 8, "restarts": 2, "seed": 0, **settings})
+
+
+class Batches(keras.utils.PyDataset):
+    num_batches = 4
+
+    def __init__(self, read, **settings):
+        super().__init__(**settings)
+        self.read, self.events = read, []
+
+    def __getitem__(self, index):
+        self.events.append(threading.current_thread() is threading.main_thread())
+        rows = slice(30 * index, 30 * index + 30)
+        return self.read(rows), Y[rows]
+
+    def on_epoch_begin(self):
+        self.events.append("begin")
+
+    def on_epoch_end(self):
+        self.events.append("end")
+
+
+LETTERED = pd.DataFrame(X, columns=list("abcd"))
+
+
+CLASS_NAMES = np.array(["b", "ñ", "a"])
+
+
+def shared_layer(**settings):
+    return nntrf.NNTrfLayer(**{"size": 2, "iterations": 8, "restarts": 3, "seed": 0, **settings})
+
+
+def training_record(fitted):
+    result = fitted.training_result
+    return np.array(result.loss_curves), np.asarray(fitted(X)), result.classes

@@ -14,9 +14,9 @@ HOOKS |= {"load_own_variables", "run_trial"}
 # The package's own modules call these on each other. They are not part of the contract.
 HOOKS |= {"as_model_input", "check_replaceable", "encodings", "get_settings", "installing"}
 HOOKS |= {"is_adapted", "learned_task", "model_inputs", "schema", "transform_array"}
-HOOKS |= {"transform_table", "unadapted_copy", "weight_values", "relearned", "takes_text"}
+HOOKS |= {"transform_table", "unadapted_copy", "weight_values", "takes_text"}
 HOOKS |= {"describe", "from_description", "refit", "study", "keep_first_defaults"}
-HOOKS |= {"with_categories_of"}
+HOOKS |= {"with_categories_of", "fit_rows", "read_columns"}
 
 
 def signature(function):

@@ -1,8 +1,10 @@
 import io
 
 import numpy as np
+import pandas as pd
 import pytest
-from helpers import close, make_rows, make_table
+from helpers import LETTERED, close, make_rows, make_table, quick_layer
+from searches import SMALL
 from sklearn.decomposition import PCA
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.linear_model import LogisticRegression
@@ -119,3 +121,33 @@ def test_a_failure_stays_in_its_row_and_is_drawn():
 def test_bad_methods(reducers, predictors):
     with pytest.raises(ValueError, match="must be"):
         compare(reducers, predictors)
+
+
+def test_compare_honours_a_layers_task():
+    methods = {"reducers": {"none": None}, "predictors": {"knn": nntrf.KNNLayer(task="regression")}}
+    peer = make_pipeline(StandardScaler(), KNeighborsRegressor())
+    found = nntrf.compare(X, Y, **methods, cv=KFold(3), verbose=0)
+    close(found.score, cross_val_score(peer, X, Y, cv=KFold(3)))
+    with pytest.raises(ValueError, match="both 'classification' and 'regression'"):
+        nntrf.compare(X, Y, **methods, task="classification")
+
+
+def test_a_raw_table_goes_through_the_search_and_compare():
+    table = LETTERED.assign(
+        id=[f"n-{i}" for i in range(120)],
+        paid=np.where(LETTERED.index == 3, " ", LETTERED.a.astype(str)),
+        day=pd.date_range("2024-01-01", periods=120).strftime("%d.%m.%Y"),
+        town=np.resize(["Oslo", "oslo", "Lima", "Lima"], 120),
+    )
+    tuner = nntrf.NNTrfTuner(nntrf.NNTrfHyperModel(**SMALL, encoder=nntrf.TableEncoder(drop=["d"])))
+    methods = {"reducers": {"ours": quick_layer()}, "predictors": {"knn": KNeighborsClassifier()}}
+    with pytest.warns(UserWarning):
+        tuner.search(table, Y, verbose=0)
+        assert nntrf.compare(table, Y, **methods, verbose=0).score.mean() > 0.6
+    assert tuner.results().knn_score[0] > 0.6
+    assert tuner.get_best_layer().column_importances.index.tolist() == [
+        *"abc",
+        "paid",
+        "day",
+        "town",
+    ]

@@ -1,4 +1,9 @@
-"""Stand-ins for the part of `keras.ops` that the package uses, on NumPy and on TensorFlow."""
+"""Tensors on TensorFlow and JAX: what a value is, and which operations can compute on it.
+
+The layers write their arithmetic once, against an `ops` argument. That is `keras.ops` in a model,
+and a stand-in with the same names on NumPy arrays or inside `tf.data`. TensorFlow is imported only
+where it is already in use, so the JAX backend runs without it.
+"""
 
 import contextlib
 import functools
@@ -13,7 +18,8 @@ import scipy.special
 
 from keras_nntrf.backend.sparse import Standardized
 
-Ops = Any  # `keras.ops`, or one of these
+Tensor = Any
+Ops = Any  # `keras.ops`, `NUMPY` or `tensorflow_ops()`
 
 
 def _top_k(values: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
@@ -21,8 +27,12 @@ def _top_k(values: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
     return np.take_along_axis(values, indices, axis=-1), indices
 
 
-_SAME_IN_NUMPY = "concatenate equal exp expand_dims isnan log matmul maximum minimum reshape shape"
-_SAME_IN_NUMPY += " abs arange clip cos pad round sin square sum take transpose where"
+_SAME_IN_BOTH = (
+    "abs cos equal exp expand_dims matmul maximum minimum pad reshape round sin square "
+    "transpose where"
+)
+_SAME_IN_NUMPY = f"{_SAME_IN_BOTH} arange clip concatenate isnan log shape sum take"
+_SAME_IN_TENSORFLOW = f"{_SAME_IN_BOTH} cast convert_to_tensor sigmoid"
 
 NUMPY = types.SimpleNamespace(
     **{name: getattr(np, name) for name in _SAME_IN_NUMPY.split()},
@@ -40,39 +50,19 @@ def tensorflow_ops() -> Ops:
     import tensorflow as tf
 
     return types.SimpleNamespace(
-        abs=tf.abs,
+        **{name: getattr(tf, name) for name in _SAME_IN_TENSORFLOW.split()},
         arange=tf.range,
-        cast=tf.cast,
         clip=tf.clip_by_value,
         concatenate=tf.concat,
-        convert_to_tensor=tf.convert_to_tensor,
-        cos=tf.cos,
-        sin=tf.sin,
-        equal=tf.equal,
-        exp=tf.exp,
-        expand_dims=tf.expand_dims,
         isnan=tf.math.is_nan,
         log=tf.math.log,
         map=functools.partial(tf.map_fn, fn_output_signature=tf.float32),
-        matmul=tf.matmul,
-        maximum=tf.maximum,
-        minimum=tf.minimum,
-        pad=tf.pad,
-        reshape=tf.reshape,
-        round=tf.round,
         shape=lambda x: tuple(tf.unstack(tf.shape(x))),
-        sigmoid=tf.sigmoid,
         softmax=tf.nn.softmax,
-        square=tf.square,
         sum=tf.reduce_sum,
         take=tf.gather,
         top_k=tf.math.top_k,
-        transpose=tf.transpose,
-        where=tf.where,
     )
-
-
-Tensor = Any
 
 
 def require_supported() -> None:
@@ -110,7 +100,7 @@ def has_accelerator() -> bool:
 
 
 def matmul(ops: Ops, a: Tensor, b: Tensor) -> Tensor:
-    """A product that keeps float32's digits, where an accelerator would keep three."""
+    """A matrix product in full float32. By default, a GPU would keep only three digits."""
     if isinstance(a, Standardized):
         return a @ b
     if ops is NUMPY or not has_accelerator():

@@ -1,17 +1,46 @@
-"""Working a piece at a time, so that memory stays small."""
+"""Working on a chunk of rows at a time, so that temporary arrays stay small."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
+
+from keras_nntrf import backend
+from keras_nntrf.backend import Ops, Tensor
+
 _CHUNK_CELLS = 2**18
+_MAX_ROWS_IN_GRAPH = 1024
 
 
 def row_chunks(num_rows: int, width: int, cells: int = _CHUNK_CELLS) -> Iterator[slice]:
-    """Slices of rows that keep temporary arrays small."""
+    """Slices of rows, each with at most `cells` values if a row has `width` of them."""
     step = max(1, cells // width)
     return (slice(start, start + step) for start in range(0, num_rows, step))
 
 
 def chunks_of(x: Any, width: int = 1, cells: int = _CHUNK_CELLS) -> Iterator[slice]:
-    """The same for a matrix, of which `width` wide arrays may be made. Sparse zeros are free."""
+    """The same for a matrix, whose rows count as at least `width` wide. Sparse zeros are free."""
     return row_chunks(x.shape[0], max(width, x.size // x.shape[0], 1), cells)
+
+
+def map_chunks(ops: Ops, function: Callable[[Tensor], Tensor], x: Tensor, chunk: int) -> Tensor:
+    """Apply a function to `chunk` rows of a tensor at a time, in a loop that exports can hold."""
+    count, chunk = x.shape[0], int(np.clip(chunk, 1, _MAX_ROWS_IN_GRAPH))
+    if isinstance(count, int) and count <= chunk:
+        return function(x)
+    if not backend.is_symbolic(x):
+        return ops.concatenate([function(x[rows]) for rows in row_chunks(count, 1, chunk)], 0)
+    if count is not None and not isinstance(count, int):  # a JAX symbol, which cannot be compared
+        return ops.map(lambda row: function(row[None])[0], x)
+    size = chunk
+    if count is None:
+        count = ops.shape(x)[0]
+        size = ops.minimum(count, chunk)
+
+    def from_row(start: Tensor) -> Tensor:
+        part = function(ops.take(x, ops.minimum(start + ops.arange(size), count - 1), axis=0))
+        # LiteRT needs all steps of a loop to give one known shape.
+        return ops.reshape(ops.pad(part, [[0, chunk - size], [0, 0]]), (chunk, part.shape[-1]))
+
+    results = ops.map(from_row, ops.arange(0, ops.maximum(count, 1), chunk))
+    return ops.reshape(results, (-1, results.shape[-1]))[:count]

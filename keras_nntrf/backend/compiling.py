@@ -1,4 +1,7 @@
-"""Compiling for the processor with Numba, which is imported only once something trains."""
+"""Compiling: with Numba for the processor, and with XLA for an accelerator.
+
+Numba is imported only once something trains, so that loading and calling a layer stay quick.
+"""
 
 import contextlib
 import functools
@@ -59,7 +62,7 @@ Device = Any  # TensorFlow's name for one, or JAX's object
 
 
 def accelerator_in_use(device: Device = None) -> Device | None:
-    """That device, or else the one that this thread computes on. None if it is the processor."""
+    """The given device, or else the one that this thread computes on. None if that is a CPU."""
     if not backend.has_accelerator():
         return None
     parallel.refuse_if_forked("Training with a GPU in sight")

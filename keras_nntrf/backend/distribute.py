@@ -85,7 +85,8 @@ class Team:
         except Exception as error:
             failure, text = error, json.dumps({"error": f"{type(error).__name__}: {error}"})
         words = np.frombuffer(f"{text}{' ' * (7 - len(text) % 8)}\n".encode(), np.int64)
-        # By sums with zeros, since the strategy's own `gather` traces anew and warns of it.
+        # Each worker pads its part with zeros and the parts are summed, since the strategy's own
+        # `gather` would trace a new graph for every length.
         ends = self._reduce(len(words) * (np.arange(self.size) >= self.rank).astype(np.int64))
         joined = self._reduce(
             np.pad(words, (ends[self.rank] - len(words), ends[-1] - ends[self.rank]))

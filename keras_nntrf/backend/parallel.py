@@ -1,4 +1,4 @@
-"""The process's cores, and settings that several threads change together."""
+"""Working in parallel: threads, the number of BLAS's own threads, and forked processes."""
 
 import collections
 import concurrent.futures
@@ -23,13 +23,16 @@ _MAX_THREADS = 16
 num_cores = functools.cache(joblib.cpu_count)
 
 
-def side_by_side(
+def thread_map(
     function: Callable[[Item], Result],
     items: Iterable[Item],
     min_threads: int = 1,
     exact_threads: int = 0,
 ) -> Iterator[Result]:
-    """Results in order, so that sums repeat. Unlike `Executor.map`, it reads few items ahead."""
+    """Like `map`, in threads. Results keep their order, so that sums of them are reproducible.
+
+    Unlike `Executor.map`, it reads only a few items ahead, so `items` can be larger than memory.
+    """
     if isinstance(items, list) and len(items) == 1:
         yield function(items[0])
         return
@@ -74,7 +77,7 @@ def _blas_libraries() -> threadpoolctl.ThreadpoolController:
 
 @functools.cache
 def blas_is_quick_on_small_matrices() -> bool:
-    """OpenBLAS has code for those on processors with AVX-512."""
+    """OpenBLAS has special code for small matrices on processors with AVX-512."""
     processors = {library.get("architecture") for library in _blas_libraries().info()}
     return bool(processors & {"SkylakeX", "Cooperlake", "SapphireRapids"})
 
@@ -103,12 +106,15 @@ one_blas_thread = SharedSetting(_limiting_blas)
 
 @functools.cache
 def note_use() -> int:
-    """Remember the first process that gave the backend work."""
+    """Remember the first process that gave the backend work.
+
+    A process that is forked from it inherits the backend's state but not its threads, and can hang.
+    """
     return os.getpid()
 
 
 def is_forked() -> bool:
-    """Whether this process was forked after that."""
+    """Whether this process was forked after the backend had been used."""
     return bool(note_use.cache_info().currsize) and note_use() != os.getpid()
 
 

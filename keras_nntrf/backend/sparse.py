@@ -57,7 +57,7 @@ def to_tensorflow(matrix: scipy.sparse.csr_array) -> Any:
 
 
 def as_matrix(tensor: Any) -> Any:
-    """A sparse tensor with two axes. One row, as an unbatched dataset gives it, gets its first."""
+    """A sparse tensor with two axes. A single row, as an unbatched dataset gives it, gains one."""
     if len(tensor.shape) == 1 and _is_tensorflows(tensor):
         return sys.modules["tensorflow"].sparse.expand_dims(tensor, 0)
     if len(tensor.shape) != 2:
@@ -65,13 +65,13 @@ def as_matrix(tensor: Any) -> Any:
     return tensor
 
 
-def fill_gaps(ops: Any, matrix: Any, fill: Any) -> Any:
+def fill_missing(ops: Any, matrix: Any, fill: Any) -> Any:
     """The matrix with each NaN replaced by its column's `fill`."""
     if scipy.sparse.issparse(matrix):
-        gaps = np.isnan(matrix.data)
-        if not gaps.any():
+        is_missing = np.isnan(matrix.data)
+        if not is_missing.any():
             return matrix
-        return with_data(matrix, np.where(gaps, fill[matrix.indices], matrix.data))
+        return with_data(matrix, np.where(is_missing, fill[matrix.indices], matrix.data))
     data = ops.cast(matrix.data if _is_jaxs(matrix) else matrix.values, fill.dtype)
     data = ops.where(ops.isnan(data), ops.take(fill, matrix.indices[:, 1]), data)
     if _is_jaxs(matrix):

@@ -62,10 +62,10 @@ def encoding_fields(saved: Any, is_declared: bool) -> dict[str, Any]:
     """A column's encoding by field name. Format 1 stored a list of three fields."""
     if isinstance(saved, dict):
         return saved
-    kind, categories, has_gaps = saved
+    kind, categories, has_missing = saved
     if kind == "number":
         return {"kind": kind}
-    fields = {"kind": kind, "categories": categories, "has_gaps": has_gaps}
+    fields = {"kind": kind, "categories": categories, "has_gaps": has_missing}
     return fields | {"is_declared": is_declared} if kind == "text" else fields
 
 

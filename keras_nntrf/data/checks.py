@@ -1,4 +1,4 @@
-"""Checks of users' settings. Each returns the value as a plain Python object."""
+"""Checks of users' settings. Each returns the value as a plain Python object, or raises."""
 
 import math
 import numbers

@@ -1,4 +1,4 @@
-"""Frames and dicts as named columns, each of a known kind."""
+"""Frames and dicts as named columns of a known kind, and their values as text."""
 
 import collections
 import dataclasses
@@ -87,7 +87,7 @@ def to_array(value: Any, what: str) -> np.ndarray:
 
 
 def _bin_name(value: Any) -> str:
-    # pandas turns whole bounds into floats in a batch with a gap, which must not rename the bin.
+    # pandas turns whole bounds into floats if a value is missing. The bin must keep its name.
     return re.sub(r"\.0(?=[,\])])", "", str(value))
 
 
@@ -109,13 +109,13 @@ def read_column(name: str, source: Any) -> Column:
     if isinstance(source, Column):
         return source
     if isinstance(source, pd.Series) and source.dtype == np.float64:
-        source = source.to_numpy()  # which narwhals takes long to see, on thousands of columns
+        source = source.to_numpy()  # narwhals is slow on thousands of columns
     series, categorical, zone = _as_series(source), False, None
     if isinstance(series, nw.Series):
         categorical = series.dtype in (nw.Categorical, nw.Enum)
         zone = getattr(series.dtype, "time_zone", None)
         if (categorical or series.dtype.is_integer()) and series.null_count():
-            # As NumPy's, a gap would round large codes, or become one of the categories.
+            # In a NumPy array, a missing value would round large codes or become a category.
             source = np.fromiter(series.to_list(), object, len(series))
         else:
             source = series.to_numpy()
@@ -219,25 +219,24 @@ def _as_text(value: Any) -> str:
     return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
 
 
-def per_value(function: Callable[[Any], Any], values: np.ndarray, for_gaps: Any) -> np.ndarray:
+def per_value(function: Callable[[Any], Any], values: np.ndarray, for_missing: Any) -> np.ndarray:
     """The function of each value, which is called once for each distinct one."""
     flat = values.ravel()
     # With a None among them, pandas compares whole strings. Otherwise it stops at a NUL.
     codes, distinct = pd.factorize(np.append(flat, [None]) if flat.dtype == object else flat)
-    distinct = (
-        pd.Index(distinct) if flat.dtype.kind in "mM" else distinct
-    )  # or they become integers
-    results = np.array([*map(function, distinct.tolist()), for_gaps], dtype=object)
+    if flat.dtype.kind in "mM":
+        distinct = pd.Index(distinct)  # NumPy's `tolist` would turn dates into integers
+    results = np.array([*map(function, distinct.tolist()), for_missing], dtype=object)
     return results[codes[: len(flat)]].reshape(values.shape)
 
 
 def as_texts(column: Column) -> np.ndarray:
-    """The values as `str` objects, with "" for gaps."""
+    """The values as `str` objects, with "" for missing ones."""
     return per_value(_as_text, column.values, "")
 
 
 def folded(value: str, form: Literal["NFC", "NFD", "NFKC"] = "NFKC") -> str:
-    """The same for spellings that differ only by case, surrounding spaces or Unicode form."""
+    """A spelling without its case, surrounding spaces and Unicode form, to compare by."""
     return unicodedata.normalize(form, _SURROUNDING_SPACE.sub("", value).lower())
 
 
@@ -253,6 +252,6 @@ def parse_numbers(values: np.ndarray) -> tuple[np.ndarray, list[str]]:
     return numbers.reshape(values.shape), unread.tolist()
 
 
-def oddities(values: list[str]) -> str:
+def non_numbers(values: list[str]) -> str:
     """For a message, a few values that do not look like numbers, or else any."""
     return listing([value for value in values if not NUMBER_LIKE.fullmatch(value)] or values, 3)

@@ -11,7 +11,7 @@ from pandas.tseries.api import guess_datetime_format
 from keras_nntrf.data import columns
 from keras_nntrf.data.columns import Column, listing
 
-GAP = -(2**31)  # an integer has no NaN, and this fits JAX's 32 bits too
+MISSING = -(2**31)  # stands for NaN, which integers lack. It fits JAX's 32 bits too
 
 _EXAMPLES = 8  # values from which formats are guessed
 _HAS_DAY_AND_YEAR = re.compile(r"\d\D+\d")
@@ -104,4 +104,4 @@ def to_seconds(column: Column, date_format: str | None, zone: str | None) -> np.
     if (own_zone := zone_of(column)) is not None:
         dates = dates.tz_convert(zone or own_zone)
     seconds = dates.tz_localize(None).to_numpy().astype("datetime64[s]").astype(np.int64)
-    return np.where(dates.isna(), GAP, seconds).reshape(column.values.shape)
+    return np.where(dates.isna(), MISSING, seconds).reshape(column.values.shape)

@@ -16,7 +16,7 @@ from keras_nntrf.backend import Ops, Tensor
 from keras_nntrf.compat import migrations
 from keras_nntrf.data import columns, dates
 from keras_nntrf.data.columns import Column, listing
-from keras_nntrf.data.table import Features, refuse_huge
+from keras_nntrf.data.table import refuse_huge
 
 _DAY = 86_400
 CYCLES = {"year": 31_556_952, "week": 7 * _DAY, "day": _DAY}  # in seconds
@@ -46,7 +46,7 @@ class Encoding:
 
 
 def _numbers(column: Column) -> np.ndarray:
-    """The values of a column that held numbers or booleans in `adapt`, with NaN for gaps."""
+    """The values of a column that held numbers or booleans in `adapt`, with NaN if missing."""
     if column.kind in ("number", "boolean", "empty"):
         return column.numbers()
     if column.kind == "duration":
@@ -56,7 +56,7 @@ def _numbers(column: Column) -> np.ndarray:
     if unread or column.kind == "date":
         raise ValueError(
             f"Column {column.name!r} held numbers or booleans in `adapt`, but now holds "
-            f"{columns.oddities(unread) or 'dates'}. Convert it, for example with "
+            f"{columns.non_numbers(unread) or 'dates'}. Convert it, for example with "
             '`pd.to_numeric(column, errors="coerce")`, or adapt again with it in `categorical=`.'
         )
     return numbers
@@ -75,7 +75,7 @@ class Number(Encoding):
         if self.was_empty and column.kind not in ("number", "boolean"):
             return np.full(column.values.shape, np.nan)  # nothing was learned about it
         numbers = _numbers(column)
-        refuse_huge(Features(numbers[..., None], (column.name,)))
+        refuse_huge(numbers[..., None], [column.name])
         return numbers
 
     def encode(self, ops: Ops, values: Tensor, dtype: str) -> Tensor:
@@ -84,19 +84,19 @@ class Number(Encoding):
 
 @dataclasses.dataclass(frozen=True)
 class Codes(Encoding):
-    """An output per category, then one for gaps if there were any, and one for rare values."""
+    """One-hot outputs: one per category, then one each for missing and rare values, if any."""
 
     categories: tuple[Any, ...]
-    has_gaps: bool
+    has_missing: bool
     has_rare: bool = False  # which unseen values then count as
 
     def output_names(self, name: str) -> list[str]:
-        levels = *self.categories, *["<missing>"] * self.has_gaps, *["<rare>"] * self.has_rare
+        levels = *self.categories, *["<missing>"] * self.has_missing, *["<rare>"] * self.has_rare
         return [f"{name}={level}" for level in levels]
 
     def to_input(self, column: Column) -> np.ndarray:
         numbers = _numbers(column)
-        refuse_huge(Features(numbers[..., None], (column.name,)))
+        refuse_huge(numbers[..., None], [column.name])
         present = numbers[~np.isnan(numbers)]
         is_known = np.isin(present.astype(np.float32), np.array(self.categories, np.float32))
         self._warn_if_mostly_unseen(column.name, present, is_known)
@@ -113,21 +113,21 @@ class Codes(Encoding):
             )
 
     def _matches(self, ops: Ops, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Whether each value is each category, and whether it is a gap."""
+        """Whether each value is each category, and whether it is missing."""
         codes = np.array(self.categories, np.float32)
         return ops.equal(ops.cast(values, "float32"), codes), ops.isnan(values)
 
     def encode(self, ops: Ops, values: Tensor, dtype: str) -> Tensor:
-        hits, gaps = (ops.cast(part, dtype) for part in self._matches(ops, values))
-        outputs = [hits, gaps] if self.has_gaps else [hits]
+        hits, missing = (ops.cast(part, dtype) for part in self._matches(ops, values))
+        outputs = [hits, missing] if self.has_missing else [hits]
         if self.has_rare:
-            outputs.append(1 - gaps - ops.sum(hits, axis=-1, keepdims=True))
+            outputs.append(1 - missing - ops.sum(hits, axis=-1, keepdims=True))
         return ops.concatenate(outputs, -1)
 
 
 @dataclasses.dataclass(frozen=True)
 class Texts(Codes):
-    """Categories that enter as text, with "" for a gap."""
+    """Categories that enter as text, with "" for a missing value."""
 
     is_declared: bool = dataclasses.field(default=False, compare=False)
 
@@ -206,30 +206,32 @@ class Dates(Encoding):
         return dates.to_seconds(column, self.date_format, self.zone)
 
     def encode(self, ops: Ops, values: Tensor, dtype: str) -> Tensor:
-        # Whole days and the rest apart, so that neither 32-bit integers nor floats lose anything.
+        # Whole days and the remaining seconds are kept apart, so that 32 bits lose nothing.
         days, rest = _whole_days(ops, values, dtype) - self.start // _DAY, values % _DAY
         outputs = [days + ops.cast(rest - self.start % _DAY, dtype) / _DAY]
         for period in map(CYCLES.__getitem__, self.cycles):
             angle = ops.cast(values % period, dtype) * (2 * math.pi / period)
             outputs += [ops.sin(angle), ops.cos(angle)]
-        gap = ops.cast(math.nan, dtype)
-        return ops.where(ops.equal(values, dates.GAP), gap, ops.concatenate(outputs, -1))
+        missing = ops.cast(math.nan, dtype)
+        return ops.where(ops.equal(values, dates.MISSING), missing, ops.concatenate(outputs, -1))
 
 
 def _whole_days(ops: Ops, seconds: Tensor, dtype: str) -> Tensor:
-    """Since 1970. LiteRT cannot divide 64-bit integers, so floats do, and are rounded."""
+    """Days since 1970. LiteRT cannot divide 64-bit integers, so this divides floats."""
     return ops.round((ops.cast(seconds, dtype) - ops.cast(seconds % _DAY, dtype)) / _DAY)
 
 
 _CLASSES = {"number": Number, "code": Codes, "boolean": Codes, "text": Texts, "date": Dates}
+_STORED_NAMES = {"has_missing": "has_gaps"}  # fields that files know by another name
 
 
 def to_json(encoding: Encoding) -> dict[str, Any]:
-    fields = dataclasses.asdict(encoding)
-    return {key: list(v) if isinstance(v, tuple) else v for key, v in fields.items()}
+    fields = dataclasses.asdict(encoding).items()
+    return {_STORED_NAMES.get(k, k): list(v) if isinstance(v, tuple) else v for k, v in fields}
 
 
 def from_json(saved: Any, is_declared: bool) -> Encoding:
     saved = migrations.encoding_fields(saved, is_declared)
-    fields = {key: tuple(v) if isinstance(v, list) else v for key, v in saved.items()}
+    names = {stored: name for name, stored in _STORED_NAMES.items()}
+    fields = {names.get(k, k): tuple(v) if isinstance(v, list) else v for k, v in saved.items()}
     return _CLASSES[saved["kind"]](**fields)

@@ -1,4 +1,7 @@
-"""Telling whether data is the same. Backups and searches store these values: never change them."""
+"""Hashes that tell whether data is the same.
+
+Backups and searches store these values to recognise their data, so they must never change.
+"""
 
 import hashlib
 from typing import Any
@@ -8,14 +11,15 @@ import scipy.sparse
 from pandas.util import hash_array
 
 from keras_nntrf.data import columns
-from keras_nntrf.data.table import Features, Table
+from keras_nntrf.data.table import Table
 
 
 def _factors(count: int) -> np.ndarray:
     return hash_array(np.arange(1, count + 1)) | np.uint64(1)
 
 
-def _sums_of_words(x: Any) -> np.ndarray:
+def sums_of_words(x: Any) -> np.ndarray:
+    """A quick hash of each row's bits."""
     if scipy.sparse.issparse(x):
         entries = hash_array(hash_array(x.data.astype(np.float64)) + x.indices.astype(np.uint64))
         running = np.append(np.uint64(0), np.cumsum(entries * (x.data != 0)))
@@ -26,7 +30,7 @@ def _sums_of_words(x: Any) -> np.ndarray:
 
 def row_hashes(x: Any, labels: np.ndarray | None, weights: np.ndarray) -> np.ndarray:
     """64 bits per row, which depend on every bit of its values, its label and its weight."""
-    hashes = _sums_of_words(x)
+    hashes = sums_of_words(x)
     for column in (weights, *([] if labels is None else labels.reshape(len(weights), -1).T)):
         plain = column.astype(object if column.dtype.kind in "OU" else np.float64)
         hashes = hash_array(hashes) + hash_array(plain)
@@ -40,7 +44,7 @@ def content_hashes(x: Any, seed: int) -> np.ndarray:
         running = np.append(np.uint64(0), np.cumsum(words * _factors(x.shape[1])[x.indices]))
         sums = np.diff(running[x.indptr])
     else:
-        sums = _sums_of_words(_canonical(x))
+        sums = sums_of_words(_canonical(x))
     return hash_array(hash_array(sums) + np.uint64(seed % 2**64))
 
 
@@ -55,7 +59,7 @@ def fingerprint(hashes: np.ndarray) -> np.ndarray:
 
 
 def training_fingerprint(table: Table) -> np.ndarray:
-    """The same for rows in any order, batches and float type."""
+    """A fingerprint that is the same for rows in any order, batches or float type."""
     labels = None if table.targets is None else table.y.as_given()
     # Class weights depend on the order of a sum, in float64's last digits.
     weights = table.weights.astype(np.float32)
@@ -64,18 +68,18 @@ def training_fingerprint(table: Table) -> np.ndarray:
 
 def ordered_digest(table: Table) -> str:
     """For rows that are split by position: it depends on their order, and on columns' names."""
-    digest, inputs = hashlib.sha256(), table.inputs
-    if isinstance(inputs, Features):
-        digest.update(repr((inputs.names, inputs.values.shape)).encode())
-        if inputs.is_sparse:
-            digest.update(_sums_of_words(inputs.values).tobytes())
-        parts = [] if inputs.is_sparse else list(inputs.values.T)
-    else:
-        digest.update(repr([(c.name, c.kind, c.categorical) for c in inputs.values()]).encode())
+    digest = hashlib.sha256()
+    if table.needs_encoder:
+        digest.update(repr([(c.name, c.kind, c.categorical) for c in table.x.values()]).encode())
         parts = [
             c.numbers() if c.kind in ("number", "boolean") else columns.as_texts(c)
-            for c in inputs.values()
+            for c in table.x.values()
         ]
+    else:
+        digest.update(repr((table.names, table.x.shape)).encode())
+        if table.is_sparse:
+            digest.update(sums_of_words(table.x).tobytes())
+        parts = [] if table.is_sparse else list(table.x.T)
     digest.update(repr(table.y.names).encode())
     for part in (*parts, table.y.values, table.weights):
         if part.dtype == object:
@@ -83,3 +87,9 @@ def ordered_digest(table: Table) -> str:
         else:
             digest.update(np.where(np.isnan(part), np.nan, part).astype(np.float64).tobytes())
     return digest.hexdigest()
+
+
+def checksum(values: Any) -> int:
+    """A sum of the values' hashes, so that the checksums of parts add up to that of the whole."""
+    flat = values.data if scipy.sparse.issparse(values) else np.asarray(values).ravel()
+    return int((hash_array(flat) >> 32).sum())

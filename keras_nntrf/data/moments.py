@@ -10,19 +10,19 @@ from keras_nntrf.backend.chunking import chunks_of
 
 
 class Moments(NamedTuple):
-    """Of each column's present values.
+    """The statistics of each column, without its missing values.
 
-    They are measured from one of the column's own values, so a constant one stays exactly constant.
+    Values are measured from one of the column's own, so a constant column has a variance of just 0.
     """
 
     origin: np.ndarray  # NaN for an empty column
     weight: np.ndarray
-    offset: np.ndarray  # of the mean
-    squares: np.ndarray  # of the distances from the mean
+    offset: np.ndarray  # of the mean from the origin
+    squares: np.ndarray  # the sum of squared distances from the mean
     low: np.ndarray  # NaN for an empty column, as is `high`
     high: np.ndarray
     zeros: np.ndarray  # the weight of the values that are exactly 0
-    others: np.ndarray  # how many are neither 0 nor 1
+    non_binary: np.ndarray  # how many values are neither 0 nor 1
 
     @classmethod
     def of(cls, x: Any, weights: np.ndarray) -> "Moments":
@@ -45,37 +45,37 @@ class Moments(NamedTuple):
         values -= offset
         values *= present
         low, high = (extreme.reduce(x).astype(np.float64) for extreme in (np.fmin, np.fmax))
-        others = (present & ~is_zero & (x != 1)).sum(axis=0)
-        return cls(origin, weight, offset, total(values**2), low, high, total(is_zero), others)
+        non_binary = (present & ~is_zero & (x != 1)).sum(axis=0)
+        return cls(origin, weight, offset, total(values**2), low, high, total(is_zero), non_binary)
 
     @classmethod
     def _of_sparse(cls, x: scipy.sparse.csr_array, weights: np.ndarray) -> "Moments":
         def by_column(terms: np.ndarray) -> np.ndarray:
             return np.bincount(x.indices, terms, minlength=x.shape[1])
 
-        is_gap, mass = np.isnan(x.data), np.repeat(weights, np.diff(x.indptr))
-        data = np.where(is_gap, 0.0, x.data.astype(np.float64))
-        weight = np.maximum(weights.sum() - by_column(mass * is_gap), 0)
+        is_missing, mass = np.isnan(x.data), np.repeat(weights, np.diff(x.indptr))
+        data = np.where(is_missing, 0.0, x.data.astype(np.float64))
+        weight = np.maximum(weights.sum() - by_column(mass * is_missing), 0)
         mass = mass * (data != 0)
-        has_zeros = by_column(is_gap | (data != 0)) < x.shape[0]
+        has_zeros = by_column(is_missing | (data != 0)) < x.shape[0]
         zeros = np.maximum(weight - by_column(mass), 0) * has_zeros
         mean = by_column(mass * data) / np.where(weight > 0, weight, 1)
         squares = by_column(mass * (data - mean[x.indices]) ** 2) + zeros * mean**2
         low, high = np.where([has_zeros] * 2, 0.0, np.nan)
         np.fmin.at(low, x.indices, x.data.astype(np.float64))
         np.fmax.at(high, x.indices, x.data.astype(np.float64))
-        others = by_column((data != 0) & (data != 1))
-        return cls(0 * mean, weight, mean, squares, low, high, zeros, others)
+        non_binary = by_column((data != 0) & (data != 1))
+        return cls(0 * mean, weight, mean, squares, low, high, zeros, non_binary)
 
     def plus(self, other: "Moments") -> "Moments":
         origin = np.where(np.isnan(self.origin), other.origin, self.origin)
-        gap = np.nan_to_num(other.origin - origin) + other.offset - self.offset
+        shift = np.nan_to_num(other.origin - origin) + other.offset - self.offset
         weight = self.weight + other.weight
         share = other.weight / np.where(weight > 0, weight, 1)
-        squares = self.squares + other.squares + gap**2 * self.weight * share
+        squares = self.squares + other.squares + shift**2 * self.weight * share
         extremes = np.fmin(self.low, other.low), np.fmax(self.high, other.high)
-        counts = self.zeros + other.zeros, self.others + other.others
-        return Moments(origin, weight, self.offset + gap * share, squares, *extremes, *counts)
+        counts = self.zeros + other.zeros, self.non_binary + other.non_binary
+        return Moments(origin, weight, self.offset + shift * share, squares, *extremes, *counts)
 
     @classmethod
     def add_arrays(cls, first: np.ndarray, second: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from keras_nntrf.compat import editions
+from keras_nntrf.compat.rules import Rules
 from keras_nntrf.data import columns, dates
 from keras_nntrf.data.columns import Column, listing
 from keras_nntrf.data.encodings import Codes, Dates, Encoding, Number, Texts
@@ -31,6 +31,7 @@ class Planner:
     declared: Sequence[str]  # the columns that the user vouches for as categorical
     max_categories: int
     min_frequency: int | float | None
+    rules: Rules
 
     def plan_all(self, read: Sequence[Column]) -> dict[str, Encoding]:
         """The encodings of the columns that are kept. One error lists all that are unclear."""
@@ -88,7 +89,7 @@ class Planner:
                     f"`sep={separator!r}`. {override}"
                 )
         is_id = counts.total() >= _ID_MIN_ROWS and len(counts) > _ID_SHARE * counts.total()
-        if not column.categorical and not editions.is_first():
+        if not column.categorical and self.rules.reads_dates_in_text:
             try:
                 if (date_format := dates.find_format(name, list(counts))) is not None:
                     return _plan_dates(column, date_format)
@@ -102,12 +103,14 @@ class Planner:
             if unread or not is_id:
                 raise ValueError(
                     f"Column {name!r} is text, but its values mostly look like numbers. It holds "
-                    f"{columns.oddities(unread or codes)}. Read it as numbers, for example with "
+                    f"{columns.non_numbers(unread or codes)}. Read it as numbers, for example with "
                     f"`na_values=`, `decimal=` or `thousands=` in `read_csv`. {override}"
                 )
         if is_id or (len(counts) > self.max_categories and _are_sentences(counts)):
             return None
-        if alike := next((group for group in _spellings(counts) if len(group) > 1), None):
+        if alike := next(
+            (group for group in _spellings(counts, self.rules) if len(group) > 1), None
+        ):
             warnings.warn(
                 f"Column {name!r} has categories that differ only by case, surrounding spaces or "
                 f"Unicode form, such as {listing(alike)}. Each such group is now one. {override}",
@@ -116,7 +119,7 @@ class Planner:
         return self.categories(column, "text")
 
     def categories(self, column: Column, kind: str) -> Codes:
-        """The encoding of a column that is known to be of that kind. It judges nothing."""
+        """The one-hot encoding of a column whose kind has already been decided."""
         if kind != "text":
             numbers = Number("number").to_input(column).ravel()
             plain = bool if kind == "boolean" else lambda v: int(v) if v.is_integer() else v
@@ -126,14 +129,14 @@ class Planner:
                 kind, tuple(common), codes.total() < len(numbers), len(common) < len(codes)
             )
         counts = collections.Counter(columns.as_texts(column).ravel())
-        num_rows, has_gaps = counts.total(), counts.pop("", 0) > 0
-        is_declared, groups = column.name in self.declared, _spellings(counts)
+        num_rows, has_missing = counts.total(), counts.pop("", 0) > 0
+        is_declared, groups = column.name in self.declared, _spellings(counts, self.rules)
         if len(groups) < len(counts) and not is_declared:
             counts = collections.Counter({g[0]: sum(map(counts.__getitem__, g)) for g in groups})
             for blank in [value for value in counts if not columns.folded(value)]:
-                has_gaps = counts.pop(blank) > 0
+                has_missing = counts.pop(blank) > 0
         common = self._common(counts, num_rows)
-        return Texts("text", tuple(common), has_gaps, len(common) < len(counts), is_declared)
+        return Texts("text", tuple(common), has_missing, len(common) < len(counts), is_declared)
 
     def _common(self, counts: collections.Counter[Any], num_rows: int) -> list[Any]:
         """The categories that get an output of their own, in order."""
@@ -146,11 +149,11 @@ class Planner:
         return sorted(common)
 
 
-def _spellings(counts: collections.Counter[str]) -> list[list[str]]:
+def _spellings(counts: collections.Counter[str], rules: Rules) -> list[list[str]]:
     """The values in groups that are one category, each with its commonest spelling first."""
     groups = collections.defaultdict(list)
     for value in sorted(counts, key=lambda value: (-counts[value], value)):
-        groups[value if editions.is_first() else columns.folded(value)].append(value)
+        groups[columns.folded(value) if rules.merges_spellings else value].append(value)
     return list(groups.values())
 
 
@@ -167,7 +170,7 @@ def _are_sentences(counts: collections.Counter[str]) -> bool:
 def _plan_dates(column: Column, date_format: str | None) -> Dates:
     zone = dates.zone_of(column)
     seconds = dates.to_seconds(column, date_format, zone).ravel()
-    present = seconds[seconds != dates.GAP]
+    present = seconds[seconds != dates.MISSING]
     moments = pd.DatetimeIndex(present.astype("datetime64[s]"))
     places = {
         "year": moments.month,
@@ -181,7 +184,7 @@ def _plan_dates(column: Column, date_format: str | None) -> Dates:
 def _warn_of_row_numbers(name: str, values: np.ndarray) -> None:
     if len(values) < _ID_MIN_ROWS or not (np.isfinite(values) & (values == values.round())).all():
         return
-    # A part of a numbered table has holes, but measurements this dense would repeat.
+    # Row numbers can have holes, in a part of a table. Measurements this dense would repeat.
     if np.ptp(values) < 2 * len(values) and len(np.unique(values)) == len(values):
         warnings.warn(
             f"Column {name!r} looks like an id: it numbers the rows. Name it in `drop=`, unless it "

@@ -1,4 +1,8 @@
-"""The one pass that finds a stream's statistics and classes. Surveys of parts add up."""
+"""Reading training data as a `Table` if it is small and in one place, and otherwise as a `Stream`.
+
+A stream begins with one pass, the `Survey`, which finds its statistics and classes. The surveys of
+chunks add up to that of a worker, and those of the workers to that of all the data.
+"""
 
 import dataclasses
 import functools
@@ -11,21 +15,22 @@ import numpy as np
 import scipy.sparse
 
 from keras_nntrf.backend.distribute import Team, current_strategy
+from keras_nntrf.compat.rules import CURRENT_RULES, Rules
 from keras_nntrf.data import columns, sources
 from keras_nntrf.data.hashing import fingerprint
 from keras_nntrf.data.moments import Summary
-from keras_nntrf.data.sources import Batch, read_source
-from keras_nntrf.data.stream import Reader, Rows, Shard, Stream, hashes_of
-from keras_nntrf.data.table import Features, Table, read_features, read_for_folds, read_table
+from keras_nntrf.data.sources import Batch, Source, read_source
+from keras_nntrf.data.stream import Reader, Rows, Shard, Stream, chunk_hashes
+from keras_nntrf.data.table import Table, read_for_folds, read_numeric, read_table
 from keras_nntrf.data.targets import (
     ALL_ZERO,
     NEEDS_CLASSES,
     Classes,
-    Clues,
     Labels,
+    LabelStats,
     Numbers,
+    RawLabels,
     Targets,
-    Undecided,
     class_factors,
 )
 
@@ -46,19 +51,19 @@ class Survey(NamedTuple):
     shape: Shape
     is_double: bool  # whether any rows came in float64
     fingerprint: np.ndarray
-    clues: Clues | None  # None without labels
+    stats: LabelStats | None  # None without labels
     classes: dict[Any, float]  # each label's weight, as long as the labels could be classes
-    summaries: dict[Any, Summary]  # by label if class weights are still to come, else under None
+    summaries: dict[Any, Summary]  # one per label if there are class weights, else one under None
 
     @classmethod
     def of(cls, chunk: Table, task: str, by_class: bool) -> "Survey":
         x, labels, weights = chunk.x, chunk.targets, chunk.weights
-        shape = Shape(x.shape[1], chunk.features.is_sparse, chunk.features.names, 0, False)
-        groups, classes, clues, numbers = {None: weights > 0}, {}, None, None
-        if isinstance(labels, Undecided):
-            clues = labels.clues
+        shape = Shape(x.shape[1], chunk.is_sparse, chunk.names, 0, False)
+        groups, classes, stats, numbers = {None: weights > 0}, {}, None, None
+        if isinstance(labels, RawLabels):
+            stats = labels.stats
             shape = shape._replace(label_columns=labels.width, text_labels=labels.is_text)
-            if clues.could_be_classes(task):
+            if stats.could_be_classes(task):
                 found = labels.as_classes()
                 classes = dict(zip(found.names, found.totals(weights).tolist(), strict=True))
                 codes = np.where(weights > 0, found.values, -1)
@@ -71,8 +76,8 @@ class Survey(NamedTuple):
             for label, rows in groups.items()
             if rows.any()
         }
-        sums = fingerprint(hashes_of(chunk))
-        return cls(shape, x.dtype == np.float64, sums, clues, _limited(classes), summaries)
+        sums = fingerprint(chunk_hashes(chunk))
+        return cls(shape, x.dtype == np.float64, sums, stats, _limited(classes), summaries)
 
     def plus(self, other: "Survey") -> "Survey":
         pairs = zip(Shape._fields, self.shape, other.shape, strict=True)
@@ -86,7 +91,7 @@ class Survey(NamedTuple):
             self.shape,
             self.is_double or other.is_double,
             self.fingerprint + other.fingerprint,
-            self.clues and other.clues and self.clues.plus(other.clues),
+            self.stats and other.stats and self.stats.plus(other.stats),
             _limited(classes),
             _merged(self.summaries, other.summaries, Summary.plus),
         )
@@ -97,14 +102,14 @@ class Survey(NamedTuple):
 
     @classmethod
     def from_lists(cls, saved: list[Any]) -> "Survey":
-        (num_features, is_sparse, names, *labels), is_double, sums, clues, classes, summaries = (
+        (num_features, is_sparse, names, *labels), is_double, sums, stats, classes, summaries = (
             saved
         )
         return cls(
             Shape(num_features, is_sparse, names and tuple(names), *labels),
             is_double,
             np.array(sums),
-            clues and Clues(*clues),
+            stats and LabelStats(*stats),
             dict(classes),
             {label: Summary.from_lists(summary) for label, summary in summaries},
         )
@@ -123,41 +128,31 @@ def _limited(classes: dict[Any, float]) -> dict[Any, float]:
     return classes
 
 
-class _Source:
+class _WorkerData:
     """One worker's data. A dataset is read ahead as far as the budget goes."""
 
-    def __init__(
-        self, given: Batch, task: str | None, by_class: bool, steps: Any, budget: int
-    ) -> None:
-        x, y, sample_weight = self._given = given
-        self.task, self.reader = task, Reader(labelled=task is not None or by_class)
-        self._by_class = by_class
-        self.given_targets: Targets | None = None  # which know their names and absent classes
-        self.table_columns: tuple[str, ...] | None = None  # as in `Features.sources`
-        self._dataset = sources.open_dataset(x, y, sample_weight, steps)
+    def __init__(self, source: Source, reader: Reader) -> None:
+        self._source, self.reader, self._dataset = source, reader, sources.open_dataset(source)
         self._first_pass: Iterable[Batch] = ()
         if self._dataset is not None:
-            self._first_pass = sources.read_ahead(self._dataset, budget)
+            self._first_pass = sources.read_ahead(self._dataset, source.budget)
             self.fits = isinstance(self._first_pass, list)
             return
-        if not isinstance(x, np.ndarray) or x.ndim < 2:  # an array is checked chunk by chunk
-            self._given = (x := read_features(x)), y, sample_weight
-        self.fits = sources.num_bytes(x.values if isinstance(x, Features) else x) <= budget
+        if not isinstance(x := source.x, np.ndarray) or x.ndim < 2:  # arrays are checked by chunk
+            self._source = source._replace(x=(x := read_numeric(x)))
+        self.fits = sources.num_bytes(x.x if isinstance(x, Table) else x) <= source.budget
 
-    def whole(self) -> Batch:
+    def whole(self) -> Source:
         if self._dataset is None:
-            return self._given
+            return self._source
         read, self._first_pass = list(self._first_pass), ()
-        return sources.join(read)
+        return self._source.holding(sources.join(read))
 
     def _as_batch(self) -> Batch:
         """Arrays that can be cut into chunks."""
-        x, y, sample_weight = self._given
-        if isinstance(x, Features):
-            self.reader = dataclasses.replace(self.reader, names=x.names)
-            self.table_columns, x = x.sources, x.values
-        if isinstance(y, Targets):
-            self.given_targets, self.task, y = y, self.task and y.task, y.as_given()
+        x, y, sample_weight, *_ = self._source
+        if isinstance(x, Table):
+            self.reader, x = dataclasses.replace(self.reader, names=x.names), x.x
         # A memmap must stay one, so that its pages are released.
         y, sample_weight = (
             part if isinstance(part, np.ndarray) else sources.read_part(part, name)
@@ -165,7 +160,7 @@ class _Source:
         )
         return x, y, sample_weight
 
-    def survey(self) -> Survey | None:
+    def survey(self, task: str) -> Survey | None:
         """The first pass. None if there are no rows."""
         if self._dataset is None:
             self._first_pass = [self._as_batch()]
@@ -175,11 +170,11 @@ class _Source:
             return None
 
         def survey_of(_: int, chunk: Table) -> Survey:
-            return Survey.of(chunk, self.task or "auto", self._by_class)
+            return Survey.of(chunk, task, by_class=self._source.class_weight is not None)
 
-        with sources.in_step(self._dataset):
+        with sources.finishing_pass_on_error(self._dataset):
             if isinstance(first[0], dict):
-                self.reader = dataclasses.replace(self.reader, names=read_features(first[0]).names)
+                self.reader = dataclasses.replace(self.reader, names=read_numeric(first[0]).names)
             parts = self.reader.map(survey_of, itertools.chain([first], rest))
             total = next(parts, None)
             return total and functools.reduce(Survey.plus, parts, total)
@@ -188,31 +183,20 @@ class _Source:
         return self._first_pass if all_fit or self._dataset is None else self._dataset
 
 
-def read_rows(
-    x: Any,
-    y: Any,
-    *,
-    task: str | None,
-    sample_weight: Any = None,
-    class_weight: Any = None,
-    steps: int | None = None,
-    memory_budget: int | None = None,
-) -> Rows:
+def read_rows(source: Source, task: str | None, rules: Rules = CURRENT_RULES) -> Rows:
     """Like `read_table`, for code that can work a chunk at a time and on several replicas."""
-    team, budget = Team(current_strategy()), sources.checked_budget(memory_budget)
-    by_class = class_weight is not None
+    team, budget, class_weight = Team(current_strategy()), source.budget, source.class_weight
     pairs = class_weight.items() if isinstance(class_weight, Mapping) else [(class_weight, 0)]
     team.require_same({"task": task, "class_weight": sorted(f"{c}: {w}" for c, w in pairs)})
+    reader = Reader(labelled=task is not None or class_weight is not None, rules=rules)
     # Opened on first use, so that one worker's bad input is reported to all.
-    source = functools.cache(lambda: _Source((x, y, sample_weight), task, by_class, steps, budget))
-    if team.is_one_replica and source().fits:
-        x, y, sample_weight = source().whole()
-        given = {"sample_weight": sample_weight, "class_weight": class_weight}
-        return read_table(x, y, task=task, memory_budget=budget, **given)
+    data = functools.cache(lambda: _WorkerData(source, reader))
+    if team.is_one_replica and data().fits:
+        return read_table(data().whole(), task, rules)
 
     def look() -> tuple[bool, Any]:
-        survey = source().survey()
-        return source().fits, survey and survey.to_lists()
+        survey = data().survey(task or "auto")
+        return data().fits, survey and survey.to_lists()
 
     fits, saved = zip(*team.gather(look), strict=True)
     surveys = [found and Survey.from_lists(found) for found in saved]
@@ -223,28 +207,28 @@ def read_rows(
         raise ValueError("The data has no rows.")
     mine = keys[team.rank]
     shard = Shard(
-        # A distributed dataset is read in step, so either all workers read again or none does.
-        source().later_passes(all(fits)),
-        dataclasses.replace(source().reader, checked=True),
+        # Workers read a distributed dataset together, so either all read it again or none does.
+        data().later_passes(all(fits)),
+        dataclasses.replace(data().reader, checked=True),
         np.array(mine),
         budget,
         all(fits),
         copies=keys.count(mine),
         copy=keys[: team.rank].count(mine),
     )
-    return _to_stream(functools.reduce(Survey.plus, distinct), source(), shard, team, class_weight)
+    return _to_stream(functools.reduce(Survey.plus, distinct), task, shard, team, class_weight)
 
 
 def _to_stream(
-    survey: Survey, source: _Source, shard: Shard, team: Team, class_weight: Any
+    survey: Survey, task: str | None, shard: Shard, team: Team, class_weight: Any
 ) -> Stream:
-    classes = factors = present = task = None
-    summaries, num_rows = list(survey.summaries.values()), int(survey.fingerprint[0])
-    if survey.clues is not None:
-        task = survey.clues.choose_task(source.task or "auto", list(survey.classes), num_rows)
-    if task == "classification":
-        assert survey.clues is not None
-        were_columns = survey.clues.num_columns > 1
+    classes = factors = present = found_task = None
+    stats, summaries = survey.stats, list(survey.summaries.values())
+    if stats is not None:
+        num_rows = int(survey.fingerprint[0])
+        found_task = stats.choose_task(task or "auto", list(survey.classes), num_rows)
+    if stats is not None and found_task == "classification":
+        were_columns = stats.num_columns > 1
         labels = list(survey.classes) if were_columns else sorted(survey.classes)
         classes, totals = np.array(labels), np.array([survey.classes[label] for label in labels])
         factors = np.ones(len(labels))
@@ -264,53 +248,56 @@ def _to_stream(
         raise ValueError(ALL_ZERO)
     summary = functools.reduce(Summary.plus, summaries)
 
-    x = np.empty((0, survey.shape.num_features), np.float64 if survey.is_double else np.float32)
-    matrix = scipy.sparse.csr_array(x) if survey.shape.is_sparse else x
-    layout = Table(Features(matrix, survey.shape.names, source.table_columns), None, np.empty(0))
-    if source.task is not None:
-        examples: Targets
+    targets: Targets | None = None
+    if task is not None and stats is not None:
+        # A few targets stand for all of them, so that a constant `y` is refused as in a table.
         if classes is not None and present is not None:
-            examples = Classes(present, classes)
+            targets = Classes(present, classes)
         else:
             assert summary.targets is not None
             values = np.outer([0, 1], summary.targets.deviation)
-            names = getattr(source.given_targets, "columns", survey.clues and survey.clues.names)
-            examples = (
-                Labels(values, tuple(names) if names else None)
-                if task == "multilabel"
-                else Numbers(values)
-            )
-        examples.require_variation()
-        layout = dataclasses.replace(layout, targets=examples.take(slice(0)))
+            names = tuple(stats.names) if stats.names else None
+            targets = Labels(values, names) if found_task == "multilabel" else Numbers(values)
+        targets.require_variation()
+        targets = targets.take(slice(0))
+    x = np.empty((0, survey.shape.num_features), np.float64 if survey.is_double else np.float32)
+    matrix = scipy.sparse.csr_array(x) if survey.shape.is_sparse else x
+    prototype = Table(matrix, targets, np.empty(0), survey.shape.names, rules=shard.reader.rules)
     with_weight = None if classes is None else classes[present]
-    stream = Stream(shard, team, layout, summary, classes, factors, with_weight)
-    given = source.given_targets if source.task else None
-    return stream.with_classes(given.classes) if isinstance(given, Classes) else stream
+    return Stream(shard, team, prototype, summary, classes, factors, with_weight)
+
+
+def stream_if_needed(table: Table, budget: int) -> Rows:
+    """The table as a stream, if it exceeds the budget or must be spread over several devices."""
+    if Team(current_strategy()).is_one_replica and sources.num_bytes(table.x) <= budget:
+        return table
+    y, task = (None, None) if table.targets is None else (table.y.as_given(), table.y.task)
+    stream = read_rows(Source(table.x, y, table.weights, memory_budget=budget), task, table.rules)
+    assert isinstance(stream, Stream)
+    return dataclasses.replace(stream, prototype=table.take(slice(0)))
 
 
 def validation_parts(data: Any) -> Batch:
     """`(x, y, weights)` in memory."""
     if isinstance(data, tuple | list) and len(data) not in (2, 3):
         raise ValueError("`validation_data` must be `(x, y)`, `(x, y, weight)` or a dataset.")
-    x, y, weights = (*data, None)[:3] if isinstance(data, tuple | list) else (data, None, None)
-    return read_source(x, y, weights, steps=None)
+    return read_source(Source(*data) if isinstance(data, tuple | list) else Source(data))[:3]
 
 
 def read_validation(data: Any, train: Table, if_unseen: str, dropped: Sequence[str] = ()) -> Table:
-    """The rows in the columns and classes of `train`. Unseen classes come after those."""
+    """`validation_data` in the columns and classes of `train`. Unseen classes come last."""
     x, y, weights = validation_parts(data)
-    is_matrix = isinstance(train.inputs, Features)
-    names = train.inputs.names if isinstance(train.inputs, Features) else list(train.inputs)
+    is_matrix, names, rules = not train.needs_encoder, train.names, train.rules
     if names and (parts := columns.named_parts(x)) is not None:
         x = columns.pick(parts, [name for name in names if name in parts or name not in dropped])
     if isinstance(train.targets, Labels) and train.targets.is_named and columns.named_parts(y):
         y = columns.pick(columns.named_parts(y) or {}, list(map(str, train.targets.names)))
     try:
         if train.targets is None:
-            held_out = read_table(x, task=None, sample_weight=weights)
+            held_out = read_table(Source(x, None, weights), None, rules)
         else:
-            x = read_features(x) if is_matrix else x
-            held_out = read_for_folds(x, y, train.y.task, weights, keep_columns=True)
+            x = read_numeric(x) if is_matrix else x
+            held_out = read_for_folds(Source(x, y, weights), train.y.task, True, rules)
     except ValueError as error:
         raise ValueError(f"In `validation_data`: {error}") from error
     if is_matrix:

@@ -1,4 +1,8 @@
-"""Random samples and folds that depend on what the rows hold, not on their order or batches."""
+"""Random samples of rows.
+
+Every sample is drawn the same way: the rows are put in a random order, and each class takes its
+quota from the front. Quotas follow the classes' sizes, but leave a rare class some rows.
+"""
 
 import dataclasses
 import functools
@@ -19,69 +23,72 @@ from keras_nntrf.data.targets import Classes
 _FEWEST_PER_CLASS = 20
 
 
-def shuffled_sample(rows: Rows, count: int, seed: int) -> Table:
-    """About `count` rows in random order, with each class in proportion, and rare ones kept.
-
-    Equal rows become one, with their weights added. So none is ever held out from its own copy.
-    """
-    quotas = _quotas(rows, count)
-
-    def candidates(chunk: Table) -> Table:
-        return _first_of_each_class(_distinct_shuffled(chunk, seed), quotas)
-
-    def of_all(parts: Iterable[Table]) -> Table:
-        return functools.reduce(lambda a, b: candidates(_joined(a, b)), parts, rows.layout)
-
-    if isinstance(rows, Table):
-        return candidates(rows)
-    if rows.team.size == 1:
-        return of_all(rows.map(lambda _, chunk: candidates(chunk)))
-    found = rows.team.gather(lambda: _to_lists(of_all(rows.map(lambda _, c: candidates(c)))))
-    return of_all(_from_lists(saved, rows.layout) for saved in found if len(saved[-1]))
+def ranks_in_groups(groups: np.ndarray) -> np.ndarray:
+    """For each entry, how many of the same group come before it."""
+    return pd.Series(groups).groupby(groups, sort=False).cumcount().to_numpy()
 
 
-def fold_numbers(shuffled: Table, num_folds: int) -> np.ndarray:
-    """Each row's fold. Every class is dealt evenly over the folds."""
-    folds = np.empty(len(shuffled), int)
-    folds[np.argsort(shuffled.y.strata(), kind="stable")] = np.arange(len(folds)) % num_folds
-    return folds
+def take_quotas(order: np.ndarray, strata: np.ndarray, quotas: np.ndarray) -> np.ndarray:
+    """The first positions in `order` from each stratum, up to its quota."""
+    return order[ranks_in_groups(strata[order]) < quotas[strata[order]]]
 
 
-def _quotas(rows: Rows, count: int) -> np.ndarray:
-    """The most rows to take from each class."""
-    targets, num_rows = rows.layout.y, rows.summary.num_rows
-    num_classes = targets.width if isinstance(targets, Classes) else 1
-    if num_rows <= count or num_classes == 1:
-        return np.full(num_classes, count)
-    sizes = rows.total(lambda chunk: np.bincount(chunk.y.strata(), minlength=num_classes))
-    return quotas_for(sizes, count)
-
-
-def quotas_for(sizes: np.ndarray, count: int) -> np.ndarray:
-    """The same for classes of known sizes."""
+def _quotas(sizes: np.ndarray, count: int) -> np.ndarray:
     return np.maximum(sizes * count // sizes.sum(), min(_FEWEST_PER_CLASS, count // len(sizes) + 1))
 
 
-def _distinct_shuffled(table: Table, seed: int) -> Table:
+def sample_positions(
+    weights: np.ndarray, count: int, seed: int = 0, strata: np.ndarray | None = None
+) -> np.ndarray:
+    """The positions of about `count` rows that have weight, in random order."""
+    strata = np.zeros(len(weights), int) if strata is None else strata
+    order = np.random.default_rng(seed).permutation(np.flatnonzero(weights))
+    return take_quotas(order, strata, _quotas(np.bincount(strata[order]), count))
+
+
+def sample_rows(rows: Rows, count: int, seed: int) -> Table:
+    """About `count` distinct rows in a random order that depends only on what the rows hold.
+
+    So a table and a stream of the same rows, in any order, give the same sample. Equal rows become
+    one, with their weights added, so that none is ever held out from its own copy.
+    """
+    targets = rows.prototype.y
+    num_classes = targets.width if isinstance(targets, Classes) else 1
+    quotas = np.full(num_classes, count)
+    if rows.summary.num_rows > count and num_classes > 1:
+        sizes = rows.total(lambda chunk: np.bincount(chunk.y.strata(), minlength=num_classes))
+        quotas = _quotas(sizes, count)
+
+    def sample_of(table: Table) -> Table:
+        table = _distinct_by_hash(table, seed)
+        return table.take(take_quotas(np.arange(len(table)), table.y.strata(), quotas))
+
+    def merged(samples: Iterable[Table]) -> Table:
+        return functools.reduce(lambda a, b: sample_of(_joined(a, b)), samples, rows.prototype)
+
+    if isinstance(rows, Table):
+        return sample_of(rows)
+    samples = rows.map(lambda _, chunk: sample_of(chunk))
+    if rows.team.size == 1:
+        return merged(samples)
+    found = rows.team.gather(lambda: _to_lists(merged(samples)))
+    return merged(_from_lists(saved, rows.prototype) for saved in found if len(saved[-1]))
+
+
+def _distinct_by_hash(table: Table, seed: int) -> Table:
     keys = np.concatenate([content_hashes(table.x[part], seed) for part in chunks_of(table.x)])
     labels = row_hashes(np.zeros((len(table), 1)), table.y.values, np.ones(len(table)))
     order = np.lexsort((labels, keys))
     keys, labels = keys[order], labels[order]
     starts = np.flatnonzero(np.append(True, (keys[1:] != keys[:-1]) | (labels[1:] != labels[:-1])))
     weights = np.add.reduceat(table.weights[order], starts)
-    return dataclasses.replace(table.take(order[starts]), weights=weights)
+    return table.take(order[starts]).replace(weights=weights)
 
 
-def _first_of_each_class(table: Table, quotas: np.ndarray) -> Table:
-    if len(table) <= quotas.min():
-        return table
-    classes = table.y.strata()
-    return table.take(pd.Series(classes).groupby(classes).cumcount().to_numpy() < quotas[classes])
-
-
-def _with_rows(layout: Table, x: Any, targets: np.ndarray, weights: np.ndarray) -> Table:
-    features = dataclasses.replace(layout.features, values=x)
-    return Table(features, dataclasses.replace(layout.y, values=targets), weights)
+def _with_rows(prototype: Table, x: Any, targets: np.ndarray, weights: np.ndarray) -> Table:
+    return prototype.replace(
+        x=x, targets=dataclasses.replace(prototype.y, values=targets), weights=weights
+    )
 
 
 def _joined(first: Table, second: Table) -> Table:
@@ -90,12 +97,12 @@ def _joined(first: Table, second: Table) -> Table:
 
 
 def _to_lists(table: Table) -> list[Any]:
-    """For other workers. Dense rows also travel as their non-zeros."""
+    """A table in the form in which it is sent to other workers."""
     x = scipy.sparse.csr_array(table.x)
     return [x.data, x.indices, x.indptr, table.y.values, table.weights]
 
 
-def _from_lists(saved: list[Any], layout: Table) -> Table:
+def _from_lists(saved: list[Any], prototype: Table) -> Table:
     *entries, targets, weights = map(np.array, saved)
-    x = scipy.sparse.csr_array(tuple(entries), (len(weights), layout.x.shape[1]))
-    return _with_rows(layout, x if layout.features.is_sparse else x.toarray(), targets, weights)
+    x = scipy.sparse.csr_array(tuple(entries), (len(weights), prototype.x.shape[1]))
+    return _with_rows(prototype, x if prototype.is_sparse else x.toarray(), targets, weights)

@@ -1,4 +1,10 @@
-"""Standardising columns."""
+"""Preparing columns for training: standardising them, filling missing values and capping outliers.
+
+An outlier, such as a typing error or a 999 that means "unknown", would squeeze the other values of
+its column into a point. A value counts as one if it is among the outer 2% of its column, lies
+beyond an empty stretch of three times the range of the inner values, and adds a fifth or more to
+the column's variance. So the values of a long tail do not.
+"""
 
 import dataclasses
 import warnings
@@ -9,15 +15,15 @@ import keras
 import numpy as np
 
 from keras_nntrf.backend import Ops, Tensor, sparse
-from keras_nntrf.compat import editions
 from keras_nntrf.data.moments import Moments
 from keras_nntrf.data.stream import Rows, Stream
 from keras_nntrf.data.table import Caps, Table
+from keras_nntrf.data.targets import Numbers
 
 
 @dataclasses.dataclass(frozen=True)
 class Scaling:
-    """How raw columns become a network's inputs: `(x - center) / scale`, gaps at `mean`."""
+    """How raw columns become a network's inputs: `(x - center) / scale`, missing ones at `mean`."""
 
     mean: np.ndarray
     spread: np.ndarray
@@ -33,17 +39,17 @@ class Scaling:
 
     @classmethod
     def of(cls, rows: Rows, standardize: bool = True) -> "Scaling":
-        """To variance 1, except for an encoder's categories, since rare ones would inflate."""
-        moments, table = rows.summary.columns, rows.layout
+        """Scale to variance 1, except an encoder's one-hot columns: rare ones would grow huge."""
+        moments, table = rows.summary.columns, rows.prototype
         scaling = cls.from_moments(moments, standardize)
-        if not editions.is_first():
+        if table.rules.scales_by_column_kind:
             spread = np.where(_is_only_rounding(moments), 0.0, scaling.spread)
-            is_category = (moments.others == 0) & (table.features.sources is not None)
+            is_category = (moments.non_binary == 0) & (table.sources is not None)
             scaling = cls(scaling.mean, spread, standardize, np.where(is_category, 1.0, spread))
         coarse = scaling.varies & (np.abs(scaling.mean) * np.finfo(np.float32).eps > scaling.spread)
         if coarse.any() and table.x.dtype == np.float64:
             warnings.warn(
-                f"Columns {table.features.labels(coarse)} vary too little around their offset for "
+                f"Columns {table.column_listing(coarse)} vary too little around their offset for "
                 "float32. Training is exact, but a model with float32 inputs will round the "
                 "variation away. Subtract the offset first.",
                 stacklevel=2,
@@ -52,16 +58,16 @@ class Scaling:
 
     @classmethod
     def for_network(cls, rows: Rows, standardize: bool = True) -> "Scaling":
-        """As `of`, but no column of 0 and 1 is inflated, nor one that is mostly zero if sparse."""
+        """As `of`, but no column of 0 and 1 is scaled, and sparse, rare ones share a scale."""
         scaling, moments = cls.of(rows, standardize), rows.summary.columns
-        if editions.is_first():
+        if not rows.prototype.rules.scales_by_column_kind:
             return scaling
         divisor, is_rare = scaling.spread, scaling.varies & (2 * moments.zeros > moments.weight)
-        if rows.layout.features.is_sparse and is_rare.any():
-            # They share one scale, so that a rare word stays as large as a common one.
+        if rows.prototype.is_sparse and is_rare.any():
+            # Scaled to variance 1, a rare word would outweigh the common ones.
             typical = np.median(np.maximum(moments.high, -moments.low)[is_rare])
             divisor = np.where(is_rare, np.maximum(divisor, typical), divisor)
-        return dataclasses.replace(scaling, divisor=np.where(moments.others == 0, 1.0, divisor))
+        return dataclasses.replace(scaling, divisor=np.where(moments.non_binary == 0, 1.0, divisor))
 
     @classmethod
     def centered(cls, rows: Rows, standardize: bool) -> "Scaling":
@@ -85,11 +91,11 @@ class Scaling:
     def apply(self, x: Any) -> Any:
         """Standardised rows. Columns that did not vary in training are zero."""
         if sparse.is_sparse(x):
-            filled = sparse.fill_gaps(None, x, self.mean)
+            filled = sparse.fill_missing(None, x, self.mean)
             return sparse.Standardized(filled, self.center, self.varies / self.scale)
         result = x.astype(np.float64)
-        if (gaps := np.isnan(x)).any():
-            np.copyto(result, self.mean, where=gaps)
+        if (is_missing := np.isnan(x)).any():
+            np.copyto(result, self.mean, where=is_missing)
         result -= self.center
         result *= self.varies / self.scale
         return result
@@ -99,16 +105,16 @@ class Scaling:
         rounded = self.center.astype(dtype)
         return {"mean": rounded, "scale": self.scale, "fill": self.mean - rounded}
 
-    def excess(self, dtype: str) -> np.ndarray:
+    def rounding_error(self, dtype: str) -> np.ndarray:
         """What `standardized` gives above `apply`, because a large mean was rounded to `dtype`."""
         return (self.center - self.center.astype(dtype)) / self.scale
 
     def fold(
         self, layers: Sequence[tuple[np.ndarray, np.ndarray]], dtype: str
     ) -> tuple[dict[str, np.ndarray], list[tuple[np.ndarray, np.ndarray]]]:
-        """`weights`, and dense layers trained on `apply` with their first bias corrected."""
+        """The `weights`, and dense layers whose first bias makes up for the `rounding_error`."""
         (kernel, bias), *rest = layers
-        return self.weights(dtype), [(kernel, bias - self.excess(dtype) @ kernel), *rest]
+        return self.weights(dtype), [(kernel, bias - self.rounding_error(dtype) @ kernel), *rest]
 
 
 def _is_only_rounding(moments: Moments) -> np.ndarray:
@@ -125,9 +131,9 @@ def scaling_shapes(num_features: int) -> dict[str, tuple[int, ...]]:
 
 
 def standardized(ops: Ops, weights: Mapping[str, Tensor], x: Tensor) -> Tensor:
-    """`(x - mean) / scale` in the weights' dtype, with `fill` for `x - mean` at gaps."""
+    """`(x - mean) / scale` in the weights' dtype, with `fill` for a missing `x - mean`."""
     if sparse.is_sparse(x):
-        filled = sparse.fill_gaps(ops, x, weights["fill"] + weights["mean"])
+        filled = sparse.fill_missing(ops, x, weights["fill"] + weights["mean"])
         return sparse.Standardized(filled, weights["mean"], 1 / weights["scale"])
     dtype = keras.backend.standardize_dtype(weights["mean"].dtype)
     # Centre before narrowing float64, so that a large offset costs no digits.
@@ -142,22 +148,24 @@ _MIN_ROWS = 20
 _OUTER_SHARE, _MAX_OUTER_ROWS = 0.02, 2000
 _GAP = 3
 _ADDED_VARIANCE = 0.2
-_MAX_SPARSE_SUSPECTS = 100  # every rare word looks like one, and each is made dense for a moment
+_MAX_SPARSE_SUSPECTS = 100  # every rare word is a suspect, and must be made dense to be checked
 
 
-def capped(rows: AnyRows) -> AnyRows:
-    """The rows with each wild value, of a column or a numeric target, at the edge of the others."""
-    summary, features = rows.summary, rows.layout.features
-    if editions.is_first() or summary.num_rows < _MIN_ROWS:
+def cap_outliers(rows: AnyRows) -> AnyRows:
+    """The rows with each outlier, of a column or a numeric target, at the edge of the others."""
+    summary, prototype = rows.summary, rows.prototype
+    if not prototype.rules.caps_outliers or summary.num_rows < _MIN_ROWS:
         return rows
 
     def columns_of(chunk: Table, chosen: np.ndarray) -> np.ndarray:
-        return chunk.x[:, chosen].toarray() if features.is_sparse else chunk.x[:, chosen]
+        return chunk.x[:, chosen].toarray() if chunk.is_sparse else chunk.x[:, chosen]
 
     for_inputs, for_targets = _find_caps(rows, summary.columns, columns_of), None
     if for_inputs is not None:
-        _warn_of_outliers(f"Columns {features.labels(np.isfinite(for_inputs).any(axis=0))} hold")
-    if summary.targets is not None and rows.layout.targets and rows.layout.y.task == "regression":
+        _warn_of_outliers(
+            f"Columns {prototype.column_listing(np.isfinite(for_inputs).any(axis=0))} hold"
+        )
+    if summary.targets is not None and isinstance(prototype.targets, Numbers):
         for_targets = _find_caps(rows, summary.targets, lambda chunk, at: chunk.y.values[:, at])
         if for_targets is not None:
             _warn_of_outliers("The target `y` holds")
@@ -168,8 +176,8 @@ def capped(rows: AnyRows) -> AnyRows:
 
 def _warn_of_outliers(subject: str) -> None:
     warnings.warn(
-        f"{subject} a few wild values, far from all the others. For training they are capped at "
-        "the range of the others. If they are errors or stand for gaps, correct them.",
+        f"{subject} a few outliers, far from all the others. For training they are capped at "
+        "the range of the others. If they are errors or mean 'unknown', correct them.",
         stacklevel=3,
     )
 
@@ -180,13 +188,15 @@ def _present(rows: Table | Stream, moments: Moments) -> np.ndarray:
 
 
 def _suspects(rows: Table | Stream, moments: Moments) -> np.ndarray:
-    """The columns that reach as far from their mean as a wild value must."""
+    """The columns that reach as far from their mean as an outlier must."""
     reach = np.maximum(moments.high - moments.mean, moments.mean - moments.low)
     limit = min(5.0, 0.7 * rows.summary.num_rows**0.5)
     is_mostly_zero = moments.zeros > (1 - _OUTER_SHARE) * moments.weight
-    can_be_wild = (moments.others > 0) & ~is_mostly_zero & (_present(rows, moments) >= _MIN_ROWS)
-    found = np.flatnonzero(can_be_wild & (reach > limit * moments.deviation))
-    if rows.layout.features.is_sparse:
+    can_have_outliers = (
+        (moments.non_binary > 0) & ~is_mostly_zero & (_present(rows, moments) >= _MIN_ROWS)
+    )
+    found = np.flatnonzero(can_have_outliers & (reach > limit * moments.deviation))
+    if rows.prototype.is_sparse:
         return found[np.argsort(-reach[found], kind="stable")[:_MAX_SPARSE_SUSPECTS]]
     return found
 
@@ -194,7 +204,7 @@ def _suspects(rows: Table | Stream, moments: Moments) -> np.ndarray:
 def _find_caps(
     rows: Table | Stream, moments: Moments, read: Callable[[Table, np.ndarray], np.ndarray]
 ) -> np.ndarray | None:
-    """A row of lower and one of upper caps, infinite where nothing is wild. None if nothing is."""
+    """A row of lower and one of upper caps, infinite where none is needed. None if none is."""
     suspects = _suspects(rows, moments)
     if not len(suspects):
         return None
@@ -209,7 +219,7 @@ def _find_caps(
         return smallest(np.hstack([values, -values]))
 
     ends = rows.total(both_ends, smallest, 2 * len(suspects))
-    # A column with gaps has fewer outer values, and repeats the next one in place of the rest.
+    # A sparsely filled column has fewer outer values. Its innermost one fills the other places.
     places = np.minimum(np.arange(len(ends))[:, None], np.tile(outer, 2))
     lowest, negated_highest = np.hsplit(np.take_along_axis(ends, places, axis=0), 2)
     caps = np.repeat([[-np.inf], [np.inf]], len(moments.weight), axis=1)
@@ -231,8 +241,8 @@ def _find_caps(
 
 
 def _cap_below(lowest: np.ndarray, far_side: np.ndarray) -> np.ndarray:
-    """For columns of their lowest values in order, the value above the innermost wide gap."""
+    """Given each column's lowest values in order, the one above the innermost wide gap."""
     inner, spans = lowest[1:], far_side - lowest[1:]
-    # Where nearly all values are equal, the few others are what the column has to say.
+    # If nearly all of a column's values are equal, the few others are its signal, not outliers.
     is_wide = (np.diff(lowest, axis=0) > _GAP * spans) & (spans[-1] > 0)
     return np.where(is_wide, inner, -np.inf).max(axis=0)

@@ -1,5 +1,9 @@
-"""Batches of `(x, y, weights)`. Each part is None, an array, a sparse matrix, a column, or a dict
-of columns."""
+"""Reading a `tf.data.Dataset` or a `PyDataset` as batches, and cutting and joining those.
+
+A batch is `(x, y, weights)` as the user gave it, not yet checked. Each part is None, an array, a
+sparse matrix, a column or a dict of columns. The three are always read together, because a
+shuffled dataset would misalign them in separate passes.
+"""
 
 import collections
 import contextlib
@@ -7,20 +11,24 @@ import copy
 import dataclasses
 import itertools
 import math
+import pickle
 import re
 import sys
+import tempfile
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
-from typing import Any
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 import scipy.sparse
 
 from keras_nntrf.backend import parallel, sparse
+from keras_nntrf.backend.chunking import row_chunks
 from keras_nntrf.backend.distribute import Team, current_strategy
-from keras_nntrf.backend.parallel import side_by_side
+from keras_nntrf.backend.parallel import thread_map
 from keras_nntrf.data import checks, columns
 
 Batch = tuple[Any, ...]
@@ -56,7 +64,7 @@ def length(part: Any) -> int:
 
 
 def num_bytes(part: Any) -> int:
-    """With narrow types counted as the float32 that they become, and sparse ones' indices too."""
+    """The memory that a part will take: at least 4 bytes a value, plus a sparse value's index."""
     return sum(
         array.size * (max(4, array.dtype.itemsize) + 4 * sparse.is_sparse(array))
         for array in arrays_in(part)
@@ -123,8 +131,8 @@ def ends(dataset: Any) -> bool | None:
         return length != tf.data.INFINITE_CARDINALITY
     if is_distributed(dataset):
         return None
-    # Files, and steps such as `filter`, have no length. No bounded count could tell large files
-    # from an endless repeat, but the pipeline's graph shows which it is.
+    # Files, and steps such as `filter`, have no known length. Counting could not tell large files
+    # from an endless `repeat`, but the dataset's graph shows which it is.
     try:
         serialized = tf.raw_ops.DatasetToGraphV2(
             input_dataset=tf.data.experimental.to_variant(dataset), external_state_policy=1
@@ -180,8 +188,63 @@ MAX_UNCOUNTED_BYTES = 8 * 2**30
 _ROWS_PER_READ = 1000
 
 
-def checked_budget(memory_budget: Any) -> int:
-    return checks.optional_count("memory_budget", memory_budget) or DEFAULT_MEMORY_BUDGET
+class Source(NamedTuple):
+    """The data that a call was given, not yet read."""
+
+    x: Any
+    y: Any = None
+    sample_weight: Any = None
+    class_weight: Any = None
+    steps: int | None = None
+    memory_budget: int | None = None
+
+    @property
+    def budget(self) -> int:
+        return checks.optional_count("memory_budget", self.memory_budget) or DEFAULT_MEMORY_BUDGET
+
+    def holding(self, batch: Batch) -> "Source":
+        """The source once its dataset has been read."""
+        return self._replace(x=batch[0], y=batch[1], sample_weight=batch[2], steps=None)
+
+
+class ChunkedInputs:
+    """An unchecked `x` that is too large for memory, as chunks that always come in one order."""
+
+    _ROWS_PER_CHUNK = 20_000
+
+    def __init__(self, chunks: Callable[[], Iterator[Any]]) -> None:
+        self.chunks = chunks
+
+    @classmethod
+    def of(cls, x: Any) -> "ChunkedInputs":
+        return cls(lambda: (cut(x, s) for s in row_chunks(length(x), 1, cls._ROWS_PER_CHUNK)))
+
+    @classmethod
+    def spool(cls, batches: Iterable[Batch]) -> Batch:
+        """Copy a dataset's `x` to a temporary file, since its order may change at each reading."""
+        file, labels = tempfile.TemporaryFile(), []  # noqa: SIM115 (it lives as long as the result)
+        for x, y, weights in batches:
+            pickle.dump(x, file)
+            labels.append((y, weights))
+        batches_per_chunk = max(1, cls._ROWS_PER_CHUNK // length(x))
+
+        def chunks() -> Iterator[Any]:
+            file.seek(0)
+            saved = ((pickle.load(file),) for _ in labels)
+            while group := list(itertools.islice(saved, batches_per_chunk)):
+                yield join(group)[0]
+
+        weakref.finalize(chunks, file.close)
+        return cls(chunks), *join(labels)
+
+    def masked_chunks(self, mask: np.ndarray) -> Iterator[Any]:
+        start = 0
+        for x in self.chunks():
+            yield cut(x, np.flatnonzero(mask[start : start + length(x)]))
+            start += length(x)
+
+    def __getitem__(self, mask: np.ndarray) -> Any:
+        return join([(x,) for x in self.masked_chunks(mask)])[0]
 
 
 class DatasetBatches:
@@ -234,7 +297,7 @@ class DatasetBatches:
             message = "The `PyDataset` is read in this process: `use_multiprocessing` is not used."
             warnings.warn(message, stacklevel=2)
         elif source.workers > 1:
-            return side_by_side(read, indices, exact_threads=source.workers)
+            return thread_map(read, indices, exact_threads=source.workers)
         return map(read, indices)
 
     def __iter__(self) -> Iterator[Batch]:
@@ -295,7 +358,7 @@ def _stacked(parts: tuple[Any, ...]) -> np.ndarray:
 
 
 @contextlib.contextmanager
-def in_step(source: Any) -> Iterator[None]:
+def finishing_pass_on_error(source: Any) -> Iterator[None]:
     """Workers read a distributed dataset together, so one that fails must still finish the pass."""
     try:
         yield
@@ -305,10 +368,11 @@ def in_step(source: Any) -> Iterator[None]:
         raise
 
 
-def open_dataset(x: Any, y: Any, sample_weight: Any, steps: Any) -> DatasetBatches | None:
+def open_dataset(source: Source) -> DatasetBatches | None:
     """None if `x` is no dataset."""
+    x, y, sample_weight, *_ = source
     columns.warn_of_other_order(x, y=y, sample_weight=sample_weight)
-    steps = checks.optional_count("steps", steps)
+    steps = checks.optional_count("steps", source.steps)
     if not (is_dataset(x) or isinstance(x, keras.utils.PyDataset)):
         if steps is not None:
             raise ValueError("`steps` applies to datasets only. Slice `x` and `y` instead.")
@@ -335,23 +399,21 @@ def read_ahead(source: DatasetBatches, budget: int) -> list[Batch] | Iterator[Ba
     return list(held)
 
 
-def read_source(
-    x: Any, y: Any, sample_weight: Any, steps: int | None, memory_budget: int | None = None
-) -> Batch:
-    """`(x, y, sample_weight)` for code that holds all rows. Only a dataset is changed."""
-    budget, source = checked_budget(memory_budget), open_dataset(x, y, sample_weight, steps)
+def read_source(source: Source) -> Source:
+    """The same data with `x`, `y` and the weights apart. Only a dataset has to be read for that."""
+    budget, dataset = source.budget, open_dataset(source)
     if Team(current_strategy()).size > 1:
         raise ValueError(
             "This needs all rows in one process, so it cannot run under a multi-worker strategy. "
             "Create and run it outside the strategy's scope, on the same rows in each worker."
         )
-    if source is None and not (isinstance(x, np.memmap) and num_bytes(x) > budget):
-        return x, y, sample_weight
-    batches = None if source is None else read_ahead(source, budget)
+    if dataset is None and not (isinstance(source.x, np.memmap) and num_bytes(source.x) > budget):
+        return source
+    batches = None if dataset is None else read_ahead(dataset, budget)
     if not isinstance(batches, list):
         raise ValueError(
             f"The data exceeds the memory budget of {budget:,} bytes, and this must hold all its "
             "rows. Pass a sample of them, or arrays that are in memory. `NNTrfLayer.adapt` and "
             "`fit_with_restarts` can stream the whole."
         )
-    return join(batches)
+    return source.holding(join(batches))

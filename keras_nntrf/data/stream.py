@@ -1,9 +1,14 @@
-"""Batches of any size as checked chunks of a bounded size."""
+"""Rows in chunks: data that exceeds the memory budget, or is spread over devices and workers.
+
+A `Reader` regroups a source's batches into chunks of a bounded size and checks each. A `Stream`
+makes such a pass whenever it is asked for something, and verifies that the data has not changed.
+"""
 
 import contextlib
 import dataclasses
 import functools
 import itertools
+import math
 import mmap
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -12,27 +17,29 @@ import numpy as np
 
 from keras_nntrf.backend import sparse
 from keras_nntrf.backend.distribute import Team
-from keras_nntrf.backend.parallel import Result, side_by_side
+from keras_nntrf.backend.parallel import Result, thread_map
+from keras_nntrf.compat.rules import Rules
 from keras_nntrf.data import sources
 from keras_nntrf.data.hashing import fingerprint, row_hashes
 from keras_nntrf.data.moments import Moments, Summary
-from keras_nntrf.data.sources import Batch, cut, in_step
-from keras_nntrf.data.table import Caps, Features, Table, read_features, read_matrix
-from keras_nntrf.data.targets import Classes, Targets, Undecided, read_labels, read_sample_weights
+from keras_nntrf.data.sources import Batch, cut, finishing_pass_on_error
+from keras_nntrf.data.table import Caps, Table, read_matrix, read_numeric
+from keras_nntrf.data.targets import Classes, RawLabels, Targets, read_labels, read_sample_weights
 
 MAX_ROWS = 2**16
 _MAX_CELLS = 2**21
 
 
-def hashes_of(chunk: Table) -> np.ndarray:
+def chunk_hashes(chunk: Table) -> np.ndarray:
     return row_hashes(chunk.x, None if chunk.targets is None else chunk.y.values, chunk.weights)
 
 
 @dataclasses.dataclass(frozen=True)
 class Reader:
-    """How a source's batches become chunks: tables whose targets are still `Undecided`."""
+    """How a source's batches become chunks: tables whose targets are still `RawLabels`."""
 
     labelled: bool
+    rules: Rules
     names: tuple[str, ...] | None = None
     checked: bool = False  # by an earlier pass, whose fingerprint this one must match
 
@@ -40,15 +47,16 @@ class Reader:
         x, y, weights = sources.join(pieces)
         with _counting_from(start):
             if self.checked and type(x) is np.ndarray and x.dtype in (np.float32, np.float64):
-                x = Features(x)
-            features, row_shape = read_matrix(read_features(x, self.names))
-            weights = read_sample_weights(weights, features.values.shape[0])
-            features, labels = Features(features.values, features.names or self.names), None
-            if self.labelled:
-                labels, is_labelled = read_labels(y, row_shape, weights)
-                if not is_labelled.all():
-                    features, weights = features.take(is_labelled), weights[is_labelled]
-        return Table(features, labels, weights)
+                x = Table(x, None, np.ones(math.prod(x.shape[:-1])))
+            chunk, row_shape = read_matrix(read_numeric(x, self.names))
+            weights = read_sample_weights(weights, len(chunk))
+            chunk = chunk.replace(
+                weights=weights, names=chunk.names or self.names, rules=self.rules
+            )
+            if not self.labelled:
+                return chunk
+            labels, is_labelled = read_labels(y, row_shape, weights, self.rules)
+        return (chunk if is_labelled.all() else chunk.take(is_labelled)).replace(targets=labels)
 
     def map(
         self,
@@ -65,7 +73,7 @@ class Reader:
             return [function(index, chunk)] if len(chunk) else []
 
         placed = enumerate(_regrouped(batches, max_rows or MAX_ROWS))
-        return itertools.chain.from_iterable(side_by_side(work, placed, min_threads))
+        return itertools.chain.from_iterable(thread_map(work, placed, min_threads))
 
 
 @contextlib.contextmanager
@@ -128,7 +136,7 @@ def _cut(part: Any, rows: slice) -> Any:
     copy, mapping = np.array(part[rows]), part.base
     while isinstance(mapping, np.ndarray):
         mapping = mapping.base
-    # Pages once read would count as this process's memory. With mode "c" they hold its edits.
+    # Release the pages that were read. In mode "c" they must stay, as they hold the user's edits.
     if isinstance(mapping, mmap.mmap) and part.mode != "c" and hasattr(mmap, "MADV_DONTNEED"):
         mapping.madvise(mmap.MADV_DONTNEED)
     return copy
@@ -136,7 +144,7 @@ def _cut(part: Any, rows: slice) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Shard:
-    """One worker's source."""
+    """One worker's part of the data."""
 
     batches: Iterable[Batch]
     reader: Reader
@@ -144,16 +152,16 @@ class Shard:
     budget: int  # in bytes
     fits: bool  # in that budget
     copies: int = 1  # workers that were given these same rows, and divide them
-    copy: int = 0
+    copy: int = 0  # this worker's place among those
 
 
 @dataclasses.dataclass(frozen=True)
 class Stream:
-    """Like a `Table`, but read a chunk at a time. `layout` shows its columns and classes."""
+    """Like a `Table`, but read a chunk at a time. `prototype` shows its columns and classes."""
 
     shard: Shard
     team: Team
-    layout: Table
+    prototype: Table
     summary: Summary  # of all workers' rows
     classes: np.ndarray | None  # every label that occurs
     class_factors: np.ndarray | None
@@ -164,7 +172,7 @@ class Stream:
     def chunk_rows(self) -> int:
         """The size of a chunk, such that each device gets about as many."""
         num_rows, devices = max(1, int(self.shard.fingerprint[0])), len(self.team.devices)
-        width = 1 if self.layout.features.is_sparse else self.layout.x.shape[1]
+        width = 1 if self.prototype.is_sparse else self.prototype.x.shape[1]
         rounds = -(-num_rows // (devices * rows_per_chunk(width)))
         return -(-num_rows // (devices * rounds))
 
@@ -173,13 +181,13 @@ class Stream:
         shard, seen = self.shard, np.zeros_like(self.shard.fingerprint)
 
         def work(index: int, chunk: Table) -> tuple[np.ndarray, list[Result]]:
-            hashes = hashes_of(chunk)
-            # By content, since each worker may shuffle in its own way.
+            hashes = chunk_hashes(chunk)
+            # Workers with the same rows divide them by hash, since each may shuffle differently.
             table = self._to_table(chunk, shard.copies == 1 or hashes % shard.copies == shard.copy)
             return fingerprint(hashes), [function(index, table)] if len(table) else []
 
         devices = len(self.team.devices)
-        with in_step(shard.batches):
+        with finishing_pass_on_error(shard.batches):
             for sums, results in shard.reader.map(work, shard.batches, self.chunk_rows, devices):
                 seen += sums
                 if seen[0] > shard.fingerprint[0]:
@@ -191,20 +199,21 @@ class Stream:
             raise _changed("its values, labels or weights are not the same")
 
     def _to_table(self, chunk: Table, mine: np.ndarray | bool) -> Table:
-        if chunk.x.shape[1] != self.layout.x.shape[1]:
+        if chunk.x.shape[1] != self.prototype.x.shape[1]:
             raise _changed("it has another number of columns")
-        labels, wanted, weights = chunk.targets, self.layout.targets, chunk.weights * mine
+        labels, wanted, weights = chunk.targets, self.prototype.targets, chunk.weights * mine
         targets: Targets | None = None
-        if isinstance(labels, Undecided) and self.classes is not None:
+        if isinstance(labels, RawLabels) and self.classes is not None:
             assert self.class_factors is not None
             found = labels.as_classes().among(self.classes)
             if (found.values < 0).any():
                 raise _changed("it has a new label")
             weights = weights * self.class_factors[found.values]
             targets = found.among(wanted.classes) if isinstance(wanted, Classes) else None
-        elif isinstance(labels, Undecided):
+        elif isinstance(labels, RawLabels):
             targets = labels.as_numbers()
-        return Table(chunk.inputs, targets, weights).without_weightless_rows().with_caps(self.caps)
+        table = chunk.replace(targets=targets, weights=weights)
+        return table.without_weightless_rows().with_caps(self.caps)
 
     def total(
         self, function: Callable[[Table], np.ndarray], combine: Any = np.add, width: int = 1
@@ -223,7 +232,7 @@ class Stream:
     def with_caps(self, caps: Caps) -> "Stream":
         """The capped rows, whose statistics take another pass."""
         capped = dataclasses.replace(self, caps=caps)
-        summary, num_columns = self.summary, self.layout.x.shape[1]
+        summary, num_columns = self.summary, self.prototype.x.shape[1]
 
         def on_chunk(chunk: Table) -> np.ndarray:
             parts = [chunk.x] if caps.targets is None else [chunk.x, chunk.y.values]
@@ -235,7 +244,7 @@ class Stream:
         return dataclasses.replace(capped, summary=summary)
 
     def with_classes(self, classes: np.ndarray) -> "Stream":
-        return dataclasses.replace(self, layout=self.layout.with_classes(classes))
+        return dataclasses.replace(self, prototype=self.prototype.with_classes(classes))
 
     def without_absent_classes(self) -> "Stream":
         return self if self.present is None else self.with_classes(self.present)

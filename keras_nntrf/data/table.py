@@ -1,9 +1,9 @@
-"""Numeric inputs as one checked array."""
+"""Checked rows in memory, and reading them from the containers that users have."""
 
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -11,49 +11,157 @@ import numpy as np
 from keras_nntrf.backend import sparse
 from keras_nntrf.backend.chunking import chunks_of
 from keras_nntrf.backend.distribute import Team
-from keras_nntrf.data import columns
+from keras_nntrf.compat.rules import CURRENT_RULES, Rules
+from keras_nntrf.data import columns, sources
 from keras_nntrf.data.columns import FLOAT32_MAX
 from keras_nntrf.data.moments import Summary
-from keras_nntrf.data.sources import read_source
-from keras_nntrf.data.targets import Classes, Numbers, Targets, read_targets, read_weights
+from keras_nntrf.data.sources import Source, read_source
+from keras_nntrf.data.targets import (
+    ALL_ZERO,
+    NEEDS_CLASSES,
+    Classes,
+    Numbers,
+    Targets,
+    class_factors,
+    read_targets,
+    read_weights,
+)
+
+
+class Caps(NamedTuple):
+    """For the columns and for numeric targets, a row of lower and one of upper limits."""
+
+    inputs: np.ndarray | None = None
+    targets: np.ndarray | None = None
 
 
 @dataclasses.dataclass(frozen=True)
-class Features:
-    """Floats with the columns on the last axis and NaN for gaps. May share the caller's memory."""
+class Table:
+    """Checked rows, each with a weight and, if supervised, a target.
 
-    values: Any  # an array, or SciPy's `csr_array`
+    `x` is a float array or SciPy `csr_array`, with NaN for missing values, and may share the
+    caller's memory. Until a table has been encoded, `x` can also be a dict of `Column`s.
+
+    Code that must also work on a `Stream` uses only what both have: `prototype`, `summary`, `team`,
+    `total` and the methods for classes and caps.
+    """
+
+    x: Any
+    targets: Targets | None
+    weights: np.ndarray
     names: tuple[str, ...] | None = None
-    sources: tuple[str, ...] | None = None  # the table column behind each, after an encoder
+    sources: tuple[str, ...] | None = None  # after an encoder, the raw column behind each column
+    rules: Rules = CURRENT_RULES
+    team: ClassVar[Team] = Team()
+
+    def __len__(self) -> int:
+        return len(self.weights)
+
+    def replace(self, **changes: Any) -> "Table":
+        return dataclasses.replace(self, **changes)
+
+    def take(self, rows: np.ndarray | slice) -> "Table":
+        targets = None if self.targets is None else self.targets.take(rows)
+        return self.replace(
+            x=sources.cut(self.x, rows), targets=targets, weights=self.weights[rows]
+        )
+
+    @property
+    def y(self) -> Targets:
+        assert self.targets is not None
+        return self.targets
 
     @property
     def is_sparse(self) -> bool:
-        return sparse.is_sparse(self.values)
+        return sparse.is_sparse(self.x)
 
-    def take(self, rows: np.ndarray | slice) -> "Features":
-        return dataclasses.replace(self, values=self.values[rows])
+    @property
+    def needs_encoder(self) -> bool:
+        return isinstance(self.x, dict)
 
-    def labels(self, mask: np.ndarray) -> str:
+    @property
+    def prototype(self) -> "Table":
+        """A table that shows the columns, the classes and the rules, but need not have rows."""
+        return self
+
+    @functools.cached_property
+    def summary(self) -> Summary:
+        numbers = self.y.values if isinstance(self.targets, Numbers) else None
+        return Summary.of(self.x, numbers, self.weights)
+
+    def total(
+        self, function: Callable[["Table"], np.ndarray], combine: Any = np.add, width: int = 1
+    ) -> np.ndarray:
+        """Combine a function's results on all chunks. It may use `width` values per row."""
+        chunks = chunks_of(self.x, width)
+        return functools.reduce(combine, (function(self.take(rows)) for rows in chunks))
+
+    def column_listing(self, mask: np.ndarray) -> str:
         """The flagged columns, for a message."""
         return columns.listing(self.names[i] if self.names else i for i in np.flatnonzero(mask))
 
+    def with_inputs(self, x: Any, names: Any = None, sources: Any = None) -> "Table":
+        """The same rows with other columns, such as a layer's outputs."""
+        return self.replace(x=x, names=names, sources=sources)
 
-def read_features(x: Any, names: Sequence[str] | None = None) -> Features:
-    """Read arrays, lists, tensors, frames or dicts. Named columns are picked by `names`."""
-    if isinstance(x, Features):
+    def with_classes(self, classes: np.ndarray) -> "Table":
+        assert isinstance(self.targets, Classes)
+        return self.replace(targets=self.targets.among(classes))
+
+    def with_class_weight(self, class_weight: Any) -> "Table":
+        if class_weight is None:
+            return self
+        if not isinstance(self.targets, Classes):
+            raise ValueError(NEEDS_CLASSES)
+        factors = class_factors(class_weight, self.targets, self.targets.totals(self.weights))
+        weights = self.weights * factors[self.targets.values]
+        if not weights.any():
+            raise ValueError(ALL_ZERO)
+        return self.replace(weights=weights)
+
+    def with_caps(self, caps: Caps) -> "Table":
+        x, targets = self.x, self.targets
+        if caps.inputs is not None and self.is_sparse:
+            x = sparse.with_data(x, np.clip(x.data, *caps.inputs[:, x.indices]))
+        elif caps.inputs is not None:
+            x = np.clip(x, *caps.inputs.astype(x.dtype))
+        if caps.targets is not None:
+            targets = Numbers(np.clip(self.y.values, *caps.targets))
+        return self.replace(x=x, targets=targets)
+
+    def without_absent_classes(self) -> "Table":
+        if not isinstance(self.targets, Classes):
+            return self
+        return self.with_classes(self.targets.classes[self.targets.totals(self.weights) > 0])
+
+    def without_weightless_rows(self) -> "Table":
+        return self if self.weights.all() else self.take(self.weights > 0)
+
+    def for_training(self) -> "Table":
+        """The rows that have weight. Their targets, if any, must leave something to learn."""
+        table = self.without_weightless_rows()
+        if table.targets is not None:
+            table.targets.require_variation()
+        return table
+
+
+def read_numeric(x: Any, names: Sequence[str] | None = None) -> Table:
+    """Read arrays, lists, tensors, frames or dicts as a table without targets.
+
+    Named columns are picked by `names`. The result keeps any further axes before the columns'.
+    """
+    if isinstance(x, Table):
         return x
-    parts = columns.named_parts(x)
-    if sparse.is_sparse(x):
-        features = Features(sparse.to_csr(x))
-    elif parts is None:
-        features = Features(_read_array(x))
+    parts, found_names = columns.named_parts(x), None
+    if parts is None:
+        values = sparse.to_csr(x) if sparse.is_sparse(x) else _read_array(x)
     elif not names and len(parts) == 1 and _is_matrix(lone := next(iter(parts.values()))):
-        features = read_features(lone.values if isinstance(lone, columns.Column) else lone)
+        return read_numeric(lone.values if isinstance(lone, columns.Column) else lone)
     else:
         parts = columns.pick(parts, names) if names else parts
-        features = Features(_stack(columns.read_columns(parts)), tuple(parts))
-    refuse_huge(features)
-    return features
+        values, found_names = _stack(columns.read_columns(parts)), tuple(parts)
+    refuse_huge(values, found_names)
+    return Table(values, None, np.ones(math.prod(values.shape[:-1])), found_names)
 
 
 def _is_matrix(part: Any) -> bool:
@@ -100,110 +208,24 @@ def _stack(read: list[columns.Column]) -> np.ndarray:
     return np.stack([column.numbers() for column in read], axis=-1)
 
 
-def refuse_huge(features: Features) -> None:
-    values = features.values.data if features.is_sparse else features.values
+def refuse_huge(x: Any, names: Sequence[str] | None) -> None:
+    values = x.data if sparse.is_sparse(x) else x
     if values.size == 0:
         return
-    # These two skip NaN and allocate nothing.
+    # These two reductions skip NaN and allocate nothing.
     if max(np.fmax.reduce(values, axis=None), -np.fmin.reduce(values, axis=None)) > FLOAT32_MAX:
-        width = features.values.shape[-1]
-        huge = (abs(features.values) > FLOAT32_MAX).reshape(-1, width).sum(axis=0) > 0
+        huge = np.flatnonzero((abs(x) > FLOAT32_MAX).reshape(-1, x.shape[-1]).sum(axis=0)).tolist()
         raise ValueError(
-            f"Columns {features.labels(huge)} hold infinite values or values beyond float32 "
-            f"(±{FLOAT32_MAX:.1e}). Rescale them, or replace those values with NaN."
+            f"Columns {columns.listing(names[i] if names else i for i in huge)} hold infinite "
+            f"values or values beyond float32 (±{FLOAT32_MAX:.1e}). Rescale them, or replace "
+            "those values with NaN."
         )
 
 
-class Caps(NamedTuple):
-    """For the columns and for numeric targets, a row of lower and one of upper limits."""
-
-    inputs: np.ndarray | None = None
-    targets: np.ndarray | None = None
-
-
-@dataclasses.dataclass(frozen=True)
-class Table:
-    """Rows, each with a weight and, if supervised, a target.
-
-    Training uses only what a `Stream` has too: `layout`, `summary`, `team`, `total`, the classes.
-    """
-
-    inputs: Features | dict[str, columns.Column]  # the latter still need an encoder
-    targets: Targets | None
-    weights: np.ndarray
-    team: ClassVar[Team] = Team()
-
-    def __len__(self) -> int:
-        return len(self.weights)
-
-    @property
-    def features(self) -> Features:
-        assert isinstance(self.inputs, Features)
-        return self.inputs
-
-    @property
-    def x(self) -> Any:
-        return self.features.values
-
-    @property
-    def y(self) -> Targets:
-        assert self.targets is not None
-        return self.targets
-
-    @property
-    def layout(self) -> "Table":
-        """A table that shows the columns and the kind of targets. Its rows are not to be used."""
-        return self
-
-    @functools.cached_property
-    def summary(self) -> Summary:
-        numbers = self.y.values if isinstance(self.targets, Numbers) else None
-        return Summary.of(self.x, numbers, self.weights)
-
-    def total(
-        self, function: Callable[["Table"], np.ndarray], combine: Any = np.add, width: int = 1
-    ) -> np.ndarray:
-        """The function's results on all chunks, combined. Its arrays may be `width` wide."""
-        chunks = chunks_of(self.x, width)
-        return functools.reduce(combine, (function(self.take(rows)) for rows in chunks))
-
-    def with_classes(self, classes: np.ndarray) -> "Table":
-        assert isinstance(self.targets, Classes)
-        return dataclasses.replace(self, targets=self.targets.among(classes))
-
-    def with_caps(self, caps: Caps) -> "Table":
-        x, targets = self.x, self.targets
-        if caps.inputs is not None and self.features.is_sparse:
-            x = sparse.with_data(x, np.clip(x.data, *caps.inputs[:, x.indices]))
-        elif caps.inputs is not None:
-            x = np.clip(x, *caps.inputs.astype(x.dtype))
-        if caps.targets is not None:
-            targets = Numbers(np.clip(self.y.values, *caps.targets))
-        return Table(dataclasses.replace(self.features, values=x), targets, self.weights)
-
-    def without_absent_classes(self) -> "Table":
-        if not isinstance(self.targets, Classes):
-            return self
-        return self.with_classes(self.targets.classes[self.targets.totals(self.weights) > 0])
-
-    def without_weightless_rows(self) -> "Table":
-        return self if self.weights.all() else self.take(self.weights > 0)
-
-    def take(self, rows: np.ndarray | slice) -> "Table":
-        inputs = self.inputs
-        return Table(
-            inputs.take(rows)
-            if isinstance(inputs, Features)
-            else {name: column.take(rows) for name, column in inputs.items()},
-            None if self.targets is None else self.targets.take(rows),
-            self.weights[rows],
-        )
-
-
-def read_matrix(x: Any) -> tuple[Features, tuple[int, ...]]:
-    """`x` as rows and columns, and the shape that its rows had."""
-    features = read_features(x)
-    shape = features.values.shape
+def read_matrix(x: Any) -> tuple[Table, tuple[int, ...]]:
+    """`x` with exactly two axes, and the shape that its rows had."""
+    table = read_numeric(x)
+    shape = table.x.shape
     if 0 in shape:
         raise ValueError(f"`x` has no {'columns' if shape[0] else 'rows'}: its shape is {shape}.")
     if len(shape) < 2:
@@ -211,50 +233,57 @@ def read_matrix(x: Any) -> tuple[Features, tuple[int, ...]]:
             f"`x` must have shape (rows, columns). Received: {shape}. "
             "For a single column, use `x.reshape(-1, 1)`."
         )
-    matrix = features.values if len(shape) == 2 else features.values.reshape(-1, shape[-1])
-    return dataclasses.replace(features, values=matrix), shape[:-1]
+    if len(shape) > 2:
+        table = table.replace(x=table.x.reshape(-1, shape[-1]))
+    return table, shape[:-1]
+
+
+def read_raw_columns(parts: Mapping[str, Any]) -> Table:
+    """Named columns of any kind, as a table that still needs an encoder."""
+    read = columns.read_columns(parts)
+    weights = np.ones(columns.require_rows(read))
+    return Table({column.name: column for column in read}, None, weights, tuple(parts))
+
+
+def read_inputs(x: Any, keep_columns: bool) -> tuple[Table, tuple[int, ...]]:
+    """As `read_matrix`, but named columns stay apart if asked to or if any needs an encoder."""
+    parts = columns.named_parts(x)
+    if parts is None:
+        return read_matrix(x)
+    read = {column.name: column for column in columns.read_columns(parts)}
+    if not (keep_columns or any(map(_needs_encoder, read.values()))):
+        return read_matrix(read)
+    table = read_raw_columns(read)
+    return table, (len(table),)
 
 
 def read_table(
-    x: Any,
-    y: Any = None,
-    *,
+    source: Source,
     task: str | None,
-    sample_weight: Any = None,
-    class_weight: Any = None,
-    steps: int | None = None,
-    memory_budget: int | None = None,
+    rules: Rules = CURRENT_RULES,
+    read_x: Callable[..., Any] = read_matrix,
 ) -> Table:
-    """What `adapt` was given, less the weightless rows. Without a task, it has no targets."""
-    x, y, sample_weight = read_source(x, y, sample_weight, steps, memory_budget)
-    features, row_shape = read_matrix(x)
+    """The checked rows, with the class weights applied. Without a task they have no targets.
+
+    Rows of weight 0 stay, so that users' row indices stay right.
+    """
+    x, y, sample_weight, class_weight, *_ = read_source(source)
+    table, row_shape = read_x(x)
     targets = None
     if task is not None or class_weight is not None:
-        targets = read_targets(y, task or "auto", row_shape, sample_weight)
-    weights = read_weights(sample_weight, class_weight, targets, math.prod(row_shape))
-    table = Table(features, targets if task else None, weights).without_weightless_rows()
-    if task is not None:
-        table.y.require_variation()
-    return table
+        targets = read_targets(y, task or "auto", row_shape, sample_weight, rules)
+    weights = read_weights(sample_weight, len(table))
+    table = table.replace(targets=targets, weights=weights, rules=rules)
+    return table.with_class_weight(class_weight).replace(targets=targets if task else None)
 
 
 def read_for_folds(
-    x: Any, y: Any, task: str, sample_weight: Any = None, keep_columns: bool = False
+    source: Source, task: str, keep_columns: bool, rules: Rules = CURRENT_RULES
 ) -> Table:
-    """Labelled rows to be split. A table that needs an encoder is kept as columns.
-
-    Weightless rows stay, so that users' indices of rows stay right.
-    """
-    x, y, sample_weight = read_source(x, y, sample_weight, steps=None)
-    parts = columns.named_parts(x)
-    read = [] if parts is None else columns.read_columns(parts)
-    inputs: Features | dict[str, columns.Column] = {column.name: column for column in read}
-    if read and (keep_columns or any(map(_needs_encoder, read))):
-        row_shape = columns.require_rows(read)
-    else:
-        inputs, row_shape = read_matrix(inputs if read else x)
-    targets = read_targets(y, task, row_shape, sample_weight)
-    return Table(inputs, targets, read_weights(sample_weight, None, None, math.prod(row_shape)))
+    """Labelled rows whose columns stay apart if asked to, or if any of them needs an encoder."""
+    return read_table(
+        source, task, rules, functools.partial(read_inputs, keep_columns=keep_columns)
+    )
 
 
 def _needs_encoder(column: columns.Column) -> bool:

@@ -1,4 +1,8 @@
-"""What a layer learns to predict: classes, several labels, or numbers."""
+"""What a layer learns to predict: classes, several labels, or numbers, with a weight per row.
+
+`y` is first checked and kept as `RawLabels`. One rule, `LabelStats.choose_task`, then tells which
+kind of `Targets` it is, for rows in memory and for streams alike.
+"""
 
 import collections
 import dataclasses
@@ -11,7 +15,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 import pandas as pd
 
-from keras_nntrf.compat import editions
+from keras_nntrf.compat.rules import CURRENT_RULES, Rules
 from keras_nntrf.data import checks, columns
 from keras_nntrf.data.columns import FLOAT32_MAX
 
@@ -45,7 +49,7 @@ class Targets:
         return self.values
 
     def strata(self) -> np.ndarray:
-        """A number per row, of which every sample of the rows should keep the proportions."""
+        """The group of each row, such that a sample should keep the groups' proportions."""
         return np.zeros(len(self.values), int)
 
     def require_variation(self) -> None:
@@ -74,7 +78,7 @@ class Classes(Targets):
         return list(self.classes.tolist())
 
     def among(self, classes: np.ndarray) -> "Classes":
-        """With indices into other classes. A label that is not among them gets -1."""
+        """The same labels as indices into other classes. A label that is not among them gets -1."""
         places = {label: index for index, label in enumerate(classes.tolist())}
         moved = np.array([places.get(label, -1) for label in self.names])
         return dataclasses.replace(self, values=moved[self.values], classes=classes)
@@ -130,8 +134,8 @@ _MAX_UNQUESTIONED_CLASSES = 30
 _MAX_PLAIN_CLASSES, _MIN_ROWS_PER_CLASS = 50, 5
 
 
-class Clues(NamedTuple):
-    """What the task is told from. Those of several chunks add up."""
+class LabelStats(NamedTuple):
+    """The statistics of `y` from which its task is told. Those of several chunks add up."""
 
     num_columns: int
     names: Sequence[Any] | None  # of several columns
@@ -142,7 +146,7 @@ class Clues(NamedTuple):
     fewest_ones: int = 0  # in a row of several columns
     most_ones: int = 0
 
-    def plus(self, other: "Clues") -> "Clues":
+    def plus(self, other: "LabelStats") -> "LabelStats":
         return self._replace(
             has_fractions=self.has_fractions or other.has_fractions,
             is_binary=self.is_binary and other.is_binary,
@@ -201,7 +205,7 @@ def _warn_of_similar_labels(classes: Sequence[str]) -> None:
 
 
 @dataclasses.dataclass(frozen=True)
-class Undecided(Targets):
+class RawLabels(Targets):
     """Checked labels whose task is not known yet, as in the first chunks of a stream."""
 
     columns: tuple[Any, ...] | None
@@ -209,16 +213,16 @@ class Undecided(Targets):
     is_categorical: bool
 
     @functools.cached_property
-    def clues(self) -> Clues:
-        clues = Clues(self.width, self.columns, self.is_text, self.is_categorical)
+    def stats(self) -> LabelStats:
+        stats = LabelStats(self.width, self.columns, self.is_text, self.is_categorical)
         if self.is_text:
-            return clues
+            return stats
         numbers = self.as_numbers().values
-        clues = clues._replace(has_fractions=bool((numbers != np.round(numbers)).any()))
+        stats = stats._replace(has_fractions=bool((numbers != np.round(numbers)).any()))
         if self.width == 1 or not np.isin(numbers, (0, 1)).all():
-            return clues
+            return stats
         ones = numbers.sum(axis=1)
-        return clues._replace(
+        return stats._replace(
             is_binary=True, fewest_ones=int(ones.min()), most_ones=int(ones.max())
         )
 
@@ -237,40 +241,42 @@ class Undecided(Targets):
         return Classes(np.argsort(order)[codes], classes[order])
 
     def decided(self, task: str) -> Targets:
-        classes = self.as_classes() if self.clues.could_be_classes(task) else None
-        task = self.clues.choose_task(task, classes.names if classes else [], len(self.values))
+        classes = self.as_classes() if self.stats.could_be_classes(task) else None
+        task = self.stats.choose_task(task, classes.names if classes else [], len(self.values))
         if task == "multilabel":
             return Labels(self.as_numbers().values, self.columns)
         return classes or self.as_numbers()
 
 
 def read_targets(
-    y: Any, task: str, row_shape: tuple[int, ...], sample_weight: Any = None
+    y: Any,
+    task: str,
+    row_shape: tuple[int, ...],
+    sample_weight: Any = None,
+    rules: Rules = CURRENT_RULES,
 ) -> Targets:
     """Read `y` for inputs whose axes before the last have `row_shape`."""
-    if isinstance(y, Targets):
-        return y
-    labels, is_labelled = read_labels(y, row_shape, sample_weight)
+    labels, is_labelled = read_labels(y, row_shape, sample_weight, rules)
     if not is_labelled.any():
         raise ValueError("All weights are zero, and all labels are missing.")
     targets = labels.decided(task)
-    # A weightless row without a label borrows one, which then counts for nothing.
+    # A row of weight 0 needs no label. It gets its neighbour's, which then counts for nothing.
     return targets if is_labelled.all() else targets.take(np.maximum(is_labelled.cumsum() - 1, 0))
 
 
 def read_labels(
-    y: Any, row_shape: tuple[int, ...], sample_weight: Any
-) -> tuple[Undecided, np.ndarray]:
-    """The labels as a checked matrix, and which rows have them. Only weightless ones need not."""
+    y: Any, row_shape: tuple[int, ...], sample_weight: Any, rules: Rules
+) -> tuple[RawLabels, np.ndarray]:
+    """The labels as a checked matrix, and which rows have them. Rows of weight 0 need none."""
     if y is None:
         raise ValueError(
             "There are no labels. Pass `y`, or a dataset of `(x, y)` or `(x, y, weight)`."
         )
-    column, names = _label_column(y)
+    column, names = _label_column(y, rules)
     _check_shape(column.values.shape, row_shape)
     values = column.values.reshape(math.prod(row_shape), -1)
     is_missing = pd.isna(values).any(axis=1)
-    if column.kind in ("text", "mixed") and not editions.is_first():
+    if column.kind in ("text", "mixed") and rules.merges_spellings:
         is_missing |= columns.are_blank(values).any(axis=1)
     if is_missing.any():
         if (needed := is_missing & (read_sample_weights(sample_weight, len(values)) > 0)).any():
@@ -288,7 +294,7 @@ def read_labels(
         )
     if column.kind != "text" and np.abs(column.numbers()).max(initial=0) > FLOAT32_MAX:
         raise ValueError("`y` holds infinite values or values beyond float32.")
-    return Undecided(values, names, column.kind == "text", column.categorical), ~is_missing
+    return RawLabels(values, names, column.kind == "text", column.categorical), ~is_missing
 
 
 def _check_shape(shape: tuple[int, ...], row_shape: tuple[int, ...]) -> None:
@@ -306,7 +312,7 @@ def _check_shape(shape: tuple[int, ...], row_shape: tuple[int, ...]) -> None:
     )
 
 
-def _label_column(y: Any) -> tuple[columns.Column, tuple[Any, ...] | None]:
+def _label_column(y: Any, rules: Rules) -> tuple[columns.Column, tuple[Any, ...] | None]:
     """All of `y` as one column, and the names of its parts if it has several."""
     parts = columns.named_parts(y)
     if parts is None:
@@ -315,7 +321,7 @@ def _label_column(y: Any) -> tuple[columns.Column, tuple[Any, ...] | None]:
     if len(read) == 1:
         return read[0], None
     joined = columns.read_column("y", np.stack([column.values for column in read], axis=-1))
-    if editions.is_first() or list(parts) == list(map(str, range(len(parts)))):
+    if not rules.names_label_columns or list(parts) == list(map(str, range(len(parts)))):
         return joined, None
     given = (
         y.columns.tolist()
@@ -350,21 +356,16 @@ def read_sample_weights(sample_weight: Any, num_rows: int) -> np.ndarray:
     return weights
 
 
-def read_weights(
-    sample_weight: Any, class_weight: Any, targets: Targets | None, num_rows: int
-) -> np.ndarray:
+def read_weights(sample_weight: Any, num_rows: int) -> np.ndarray:
+    """As `read_sample_weights`, for all the rows of the data, of which some must have weight."""
     weights = read_sample_weights(sample_weight, num_rows)
-    if class_weight is not None:
-        if not isinstance(targets, Classes):
-            raise ValueError(NEEDS_CLASSES)
-        totals = targets.totals(weights)
-        weights = weights * class_factors(class_weight, targets, totals)[targets.values]
     if not weights.any():
         raise ValueError(ALL_ZERO)
     return weights
 
 
 def class_factors(class_weight: Any, targets: Classes, totals: np.ndarray) -> np.ndarray:
+    """The factor that `class_weight` gives each class, if the classes have these total weights."""
     if isinstance(class_weight, str) and class_weight == "balanced":
         share = totals.sum() / max(np.count_nonzero(totals), 1)
         return np.divide(share, totals, out=np.zeros(len(totals)), where=totals > 0)

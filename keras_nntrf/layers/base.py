@@ -1,4 +1,9 @@
-"""What `adapt` learned besides weights, as it is stored in a layer's config."""
+"""A layer's life: unadapted, adapted, saved and loaded.
+
+`adapt` reads and checks the data, and passes the rows to `fit_rows`. Pipelines, searches and
+`compare` have checked rows already, and call that directly. It gets plain arrays from the layer's
+`_learn` before it touches any weight, so a failure loses nothing.
+"""
 
 import contextlib
 import dataclasses
@@ -14,19 +19,24 @@ import numpy as np
 from keras_nntrf import backend
 from keras_nntrf.backend import parallel
 from keras_nntrf.backend.distribute import current_strategy, scope_of
-from keras_nntrf.data import checks, columns
-from keras_nntrf.data.scaling import capped
-from keras_nntrf.data.table import read_table, require_dense
-from keras_nntrf.methods.network.watching import Watching
+from keras_nntrf.compat.rules import CURRENT_RULES, Rules
+from keras_nntrf.data import columns
+from keras_nntrf.data.reading import read_rows, stream_if_needed
+from keras_nntrf.data.scaling import cap_outliers
+from keras_nntrf.data.sources import Source
+from keras_nntrf.data.stream import Rows
+from keras_nntrf.data.table import Table, read_table, require_dense
+from keras_nntrf.methods.network.fitting import FitOptions
 
 FORMAT = 2
+_KERAS_ARGUMENTS = ("self", "name", "dtype", "kwargs")
 
 Shapes = dict[str, tuple[int, ...]]
 
 
 @dataclasses.dataclass(frozen=True)
 class Schema:
-    """The layer's widths, its weights' shapes, its columns' names and other JSON `metadata`."""
+    """What a layer has learned besides weights: widths, shapes, names and JSON `metadata`."""
 
     num_features: int
     num_outputs: int
@@ -75,7 +85,7 @@ class Learned:
 
 
 class _Given(keras.initializers.Initializer):
-    """Unlike Keras's `Constant`, it computes nothing, which is faster and is safe after a fork."""
+    """Starts a weight at an array. Keras's `Constant` would compute, which can hang in a fork."""
 
     def __init__(self, value: np.ndarray) -> None:
         self._value = value
@@ -88,14 +98,13 @@ class AdaptableLayer(keras.Layer):
     """A layer that learns in `adapt` and never in `fit`.
 
     Its weights are NaN until then, which stays true through cloning and `set_weights`.
-    A subclass gives `get_settings` and `_learn`, and `_plan` if its shapes follow from the number
-    of columns.
+    A subclass gives `_learn`, and `_plan` if its shapes follow from the number of columns.
     """
 
     task: str | None = None  # None for a layer that needs no labels
     takes_sparse = False
     _trainable_names: tuple[str, ...] = ()
-    _read: Any = staticmethod(read_table)  # or `read_rows`, if `_learn` can take a stream
+    takes_streams = False
 
     def __init__(self, *, name: str | None = None, dtype: Any = None, **kwargs: Any) -> None:
         backend.require_supported()
@@ -117,8 +126,14 @@ class AdaptableLayer(keras.Layer):
         self.strategy = current_strategy()
 
     def get_settings(self) -> dict[str, Any]:
-        """The constructor's arguments, without Keras's."""
-        raise NotImplementedError
+        """The arguments of the constructor, without Keras's. Each is kept under its own name."""
+        ours: Any = next(c for c in type(self).__mro__ if c.__module__.startswith("keras_nntrf."))
+        names = [
+            name
+            for name in inspect.signature(ours.__init__).parameters
+            if name not in _KERAS_ARGUMENTS
+        ]
+        return {name: getattr(self, name) for name in names}
 
     def __repr__(self) -> str:
         defaults = inspect.signature(type(self).__init__).parameters
@@ -128,14 +143,11 @@ class AdaptableLayer(keras.Layer):
             state = f"adapted: {self.schema.num_features} columns to {self.schema.num_outputs}"
         return f"<{type(self).__name__}({', '.join(shown)}) name={self.name}, {state}>"
 
-    def _attributes(self, *names: str) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in names}
-
     def _plan(self, num_features: int) -> Schema | None:
         """The shapes that `adapt` will give, or None if they depend on the rows."""
         return None
 
-    def _learn(self, table: Any, watching: Watching, /) -> Learned:
+    def _learn(self, rows: Any, options: FitOptions, /) -> Learned:
         raise NotImplementedError
 
     def adapt(
@@ -151,8 +163,9 @@ class AdaptableLayer(keras.Layer):
         """Learn the layer's weights afresh. If this fails, the layer stays as it was.
 
         Args:
-            x: Rows of numbers, with NaN for gaps: an array, list, tensor, DataFrame or dict of
-                columns. Or a `tf.data.Dataset` or `PyDataset` of `(x, y)` or `(x, y, weight)`.
+            x: Rows of numbers, with NaN for missing values: an array, list, tensor, DataFrame or
+                dict of columns. Or a `tf.data.Dataset` or `PyDataset` of `(x, y)` or
+                `(x, y, weight)`.
             y: Classes (text, booleans, integers, one-hot rows), several labels as rows of 0 and 1,
                 or numeric targets.
             sample_weight: A weight per row. A weight of 2 counts as the row given twice.
@@ -160,29 +173,36 @@ class AdaptableLayer(keras.Layer):
             steps: The number of elements to read from a dataset. Needed if it is endless.
             verbose: 0 is silent, 1 or `"auto"` shows a progress bar, and 2 prints one line.
         """
-        watching = Watching(checks.verbosity(verbose))
-        self._adapt(
-            x, y, watching, sample_weight=sample_weight, class_weight=class_weight, steps=steps
-        )
+        self._adapt(Source(x, y, sample_weight, class_weight, steps), FitOptions(verbose))
 
-    def _adapt(self, x: Any, y: Any, watching: Watching, **reading: Any) -> None:
+    def _adapt(self, source: Source, options: FitOptions, rules: Rules = CURRENT_RULES) -> None:
         parallel.must_avoid_backend()
+        read = read_rows if self.takes_streams else read_table
         with scope_of(self.strategy):
-            rows = self._read(x, y, task=self.task, **reading)
-            rows.team.require_same(self.get_settings())
-            features = rows.layout.features
-            num_features = features.values.shape[1]
-            if self._schema is not None and num_features != self._schema.num_features:
-                raise self._reshaping_error(f"{num_features} columns")
-            self._refuse_sparse(features.values)
-            learned = self._learn(capped(rows), watching)
-            if features.is_sparse:
-                learned.metadata["sparse"] = True
-            if features.sources is not None:
-                learned.metadata["sources"] = list(features.sources)
-            # Workers on unlike processors can differ in the last digits.
-            learned = Learned(**rows.team.first(lambda: vars(learned)))
-            self._commit(learned, num_features, features.names)
+            self.fit_rows(read(source, self.task, rules), options)
+
+    def fit_rows(self, rows: Rows, options: FitOptions) -> None:
+        """`adapt` for rows that have been read and checked."""
+        if isinstance(rows, Table):
+            rows = rows.replace(targets=None) if self.task is None else rows
+            if self.takes_streams and options.memory_budget is not None:
+                rows = stream_if_needed(rows, options.memory_budget)
+        if isinstance(rows, Table):
+            rows = rows.for_training()
+        rows.team.require_same(self.get_settings())
+        prototype = rows.prototype
+        num_features = prototype.x.shape[1]
+        if self._schema is not None and num_features != self._schema.num_features:
+            raise self._reshaping_error(f"{num_features} columns")
+        self._refuse_sparse(prototype.x)
+        learned = self._learn(cap_outliers(rows), options)
+        if prototype.is_sparse:
+            learned.metadata["sparse"] = True
+        if prototype.sources is not None:
+            learned.metadata["sources"] = list(prototype.sources)
+        # Workers on unlike processors can round differently, so all take the first one's result.
+        learned = Learned(**rows.team.first(lambda: vars(learned)))
+        self._commit(learned, num_features, prototype.names)
 
     def _refuse_sparse(self, x: Any) -> None:
         if not self.takes_sparse:

@@ -12,7 +12,7 @@ from keras_nntrf import backend
 from keras_nntrf.backend import Ops, Tensor, parallel, sparse
 from keras_nntrf.backend.chunking import chunks_of, row_chunks
 from keras_nntrf.data import columns
-from keras_nntrf.data.table import Features, read_features
+from keras_nntrf.data.table import Table, read_numeric
 from keras_nntrf.layers.base import AdaptableLayer
 
 Weights = Mapping[str, Tensor]
@@ -27,11 +27,11 @@ class FrozenLayer(AdaptableLayer):
         """The outputs for a float matrix, using only `ops`."""
         raise NotImplementedError
 
-    def transform_table(self, x: Any) -> Features:
-        """The outputs for data in memory, as the next layer's `adapt` takes them."""
-        values = read_features(x, self._require_adapted().names).values
-        chunks = chunks_of(values, cells=2**22)
-        return Features(np.concatenate([self(values[rows]) for rows in chunks]))
+    def transform_table(self, x: Any) -> Table:
+        """The outputs for data in memory. A `Table` keeps its targets and weights."""
+        table = read_numeric(x, self._require_adapted().names)
+        chunks = chunks_of(table.x, cells=2**22)
+        return table.with_inputs(np.concatenate([self(table.x[rows]) for rows in chunks]))
 
     def transform_array(self, x: Any, dtype: str) -> np.ndarray:
         """The outputs for a float matrix, computed by NumPy with weights of that type."""
@@ -86,7 +86,7 @@ class FrozenLayer(AdaptableLayer):
         if scipy.sparse.issparse(inputs):
             outputs = self._call_in_numpy(inputs)
         elif in_numpy and not backend.is_symbolic(first):
-            outputs = self._call_in_numpy(read_features(inputs).values)
+            outputs = self._call_in_numpy(read_numeric(inputs).x)
         elif backend.is_foreign_graph_tensor(first):
             outputs = self.call(inputs)
         else:
@@ -107,7 +107,7 @@ class FrozenLayer(AdaptableLayer):
         if isinstance(inputs, tuple) and inputs and all(map(backend.is_symbolic, inputs)):
             return _join_columns(dict(enumerate(inputs)), self.variable_dtype)  # of a dataset
         if sparse.is_sparse(inputs):
-            return read_features(inputs).values
+            return read_numeric(inputs).x
         names = self.schema.names
         given = columns.named_parts(inputs) if self.schema.metadata.get("sources") else None
         if given is not None and not given.keys() >= set(names or ()):
@@ -126,7 +126,7 @@ class FrozenLayer(AdaptableLayer):
             parts = columns.pick({str(name): part for name, part in inputs.items()}, names)
             if all(map(backend.is_tensor, parts.values())):
                 return _join_columns(parts, self.variable_dtype)
-        return backend.to_tensor(read_features(inputs, names).values)
+        return backend.to_tensor(read_numeric(inputs, names).x)
 
     @backend.without_autograph
     def call(self, inputs: Tensor) -> Tensor:
@@ -145,7 +145,8 @@ class FrozenLayer(AdaptableLayer):
             self._require_adapted()
             weights = {name: ops.convert_to_tensor(v) for name, v in self.weight_values().items()}
         else:
-            # A JAX trace hides the weights. Checking as it runs would make it unexportable.
+            # A JAX trace hides the weights, and a check at run time cannot be exported. So a
+            # layer that is known to have been adapted is trusted there.
             if not (self._seen_adapted and backend.holds_nan(self.weights[0]) is None):
                 backend.refuse_nan(self.weights[0], x, self._unadapted_message())
             weights = {
@@ -165,7 +166,7 @@ class FrozenLayer(AdaptableLayer):
 
 
 def _is_indexed_by_names(row: pd.Series, names: Sequence[str]) -> bool:
-    """Integers that are not the columns' names are only positions."""
+    """Whether a row's index names its columns. Other integers are only positions."""
     return row.index.dtype.kind not in "iu" or set(map(str, row.index)) >= set(names)
 
 

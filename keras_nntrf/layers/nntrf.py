@@ -1,4 +1,4 @@
-"""The frozen hidden layer."""
+"""`NNTrfLayer`, the frozen hidden layer of a trained network, and its trainable copy."""
 
 from typing import Any, Self
 
@@ -6,6 +6,7 @@ import keras
 import numpy as np
 
 from keras_nntrf.backend import Ops, Tensor
+from keras_nntrf.backend.parallel import one_blas_thread
 from keras_nntrf.data import checks
 from keras_nntrf.data.scaling import scaling_shapes, standardized
 from keras_nntrf.data.stream import Rows
@@ -13,11 +14,11 @@ from keras_nntrf.data.table import Table
 from keras_nntrf.layers.base import Learned, Schema
 from keras_nntrf.layers.frozen import FrozenLayer, Weights, WithImportances
 from keras_nntrf.layers.trained import TrainedLayer, dense, network_weights
-from keras_nntrf.methods.network.decay import Use
+from keras_nntrf.methods.network.decay import DecayObjective
+from keras_nntrf.methods.network.fitting import FitOptions, train_network
 from keras_nntrf.methods.network.keras_model import extract
-from keras_nntrf.methods.network.reduction import Reduction, Transformation, refining_iterations
+from keras_nntrf.methods.network.reduction import Transformation
 from keras_nntrf.methods.network.training import Problem
-from keras_nntrf.methods.network.watching import Watching
 
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
@@ -92,12 +93,6 @@ class NNTrfLayer(TrainedLayer, WithImportances):
         self.rescale_output = checks.flag("rescale_output", rescale_output)
         self.task = checks.task(task)
 
-    def get_settings(self) -> dict[str, Any]:
-        own = self._attributes(
-            "size", "sigmoid", "hidden_size", "standardize", "rescale_output", "task"
-        )
-        return {**own, **vars(self._training_settings())}
-
     @classmethod
     def from_model(cls, model: keras.Model, *, sigmoid: bool = False) -> Self:
         """Copy the first Dense layer of a trained model, with the standardisation before it.
@@ -123,7 +118,7 @@ class NNTrfLayer(TrainedLayer, WithImportances):
     def to_trainable(self) -> keras.Layer:
         """An independent layer with the same outputs, whose `kernel` and `bias` train in `fit`.
 
-        It takes the same raw rows. Its standardisation, and its filling of gaps, stay as they are.
+        It takes the same raw rows. Its standardisation and its values for missing ones stay fixed.
         """
         self._require_adapted()
         return TrainableProjection.copy_of(self, self.sigmoid)
@@ -151,24 +146,23 @@ class NNTrfLayer(TrainedLayer, WithImportances):
             shapes |= {"output_low": (size,), "output_span": (size,)}
         return Schema(num_features, size, shapes)
 
-    def _learn(self, rows: Rows, watching: Watching, /) -> Learned:
-        size = self.size if isinstance(self.size, float) else self._count(rows.layout.x.shape[1])
-        is_wide, iterations = self.hidden_size is not None, self.iterations
-        units = self.hidden_size or int(size)
+    def _learn(self, rows: Rows, options: FitOptions, /) -> Learned:
+        size = self.size if isinstance(self.size, float) else self._count(rows.prototype.x.shape[1])
+        is_wide, units = self.hidden_size is not None, self.hidden_size or int(size)
         problem = Problem.supervised(rows.without_absent_classes(), units, self.standardize)
-        use = Use.DIRECTIONS if is_wide else Use.HIDDEN_LAYER
-        further = refining_iterations(problem, size, iterations) if is_wide else 0
-        with watching.job(problem, self._training_settings(), use, further) as (given, trainer):
-            reduction = Reduction(problem, given, trainer=trainer)
-            found = reduction.transformation(iterations, size if is_wide else None)
+        objective = DecayObjective.DIRECTIONS if is_wide else DecayObjective.HIDDEN_LAYER
+        with one_blas_thread:
+            reduction, found = train_network(
+                problem, self._training_settings(), objective, options, size if is_wide else None
+            )
             weights = network_weights(problem.scaling, [found.layer], self.variable_dtype)
-            weights["reliance"], by_chance = reduction.importances(iterations, pooled=is_wide)
+            weights["reliance"], by_chance = reduction.importances(self.iterations, pooled=is_wide)
             if found.relevance is not None:
                 weights["relevance"] = found.relevance
             if self.rescale_output:
                 weights |= self._output_range(rows, found)
-            metadata = {**self._record(reduction.training), "chance_share": by_chance}
-            return Learned(len(found.layer.bias), weights, metadata)
+        metadata = {"training": reduction.training.record(), "chance_share": by_chance}
+        return Learned(len(found.layer.bias), weights, metadata)
 
     def _output_range(self, rows: Rows, transformation: Transformation) -> dict[str, np.ndarray]:
         def extremes(chunk: Table) -> np.ndarray:
@@ -176,7 +170,7 @@ class NNTrfLayer(TrainedLayer, WithImportances):
             return np.array([-z.min(axis=0), z.max(axis=0)])
 
         low, high = rows.total(extremes, np.maximum) * [[-1], [1]]
-        # A range that rounding alone could make is no range to stretch.
+        # An output that varies only by rounding must not be stretched to 0-1.
         resolved = high - low > 1e-6 * np.maximum(np.abs(high), 1e-30)
         return {"output_low": low, "output_span": np.where(resolved, high - low, 1.0)}
 
@@ -213,9 +207,6 @@ class TrainableProjection(FrozenLayer):
             Learned(schema.num_outputs, weights, metadata), schema.num_features, schema.names
         )
         return layer
-
-    def get_settings(self) -> dict[str, Any]:
-        return self._attributes("sigmoid")
 
     def adapt(self, *args: Any, **kwargs: Any) -> None:
         raise ValueError("This layer learns in `fit`. To start afresh, adapt an `NNTrfLayer`.")

@@ -1,25 +1,34 @@
-"""The reducer whose outputs need not be linear in its inputs."""
+"""`NonlinearLayer`, the reducer whose outputs need not be linear in its inputs."""
 
 import warnings
 from typing import Any
 
 import keras
+import numpy as np
 
+from keras_nntrf import backend
 from keras_nntrf.backend import Ops, Tensor
+from keras_nntrf.backend.chunking import map_chunks
 from keras_nntrf.backend.parallel import one_blas_thread
 from keras_nntrf.data import checks, sampling
-from keras_nntrf.data.reading import read_rows
 from keras_nntrf.data.scaling import Scaling, standardized
+from keras_nntrf.data.sources import Source
 from keras_nntrf.data.stream import Rows
 from keras_nntrf.data.table import Table
 from keras_nntrf.layers.base import Learned
 from keras_nntrf.layers.frozen import Weights, WithImportances
-from keras_nntrf.methods.kernel import embedding
-from keras_nntrf.methods.network.watching import Watching
+from keras_nntrf.methods.kernel.blend import KernelBlend, fit_blend
+from keras_nntrf.methods.kernel.layout import Embedding, Layout, lay_out
+from keras_nntrf.methods.kernel.regression import KernelRidge, PiecewiseEncoding
+from keras_nntrf.methods.kernel.settings import EUCLIDEAN, MAHALANOBIS, PIECEWISE, KernelSettings
+from keras_nntrf.methods.network.fitting import FitOptions
 
 _MAX_TARGETS, _MAX_COLUMNS = 1000, 5000
 _FEWEST_SAMPLED, _MOST_SAMPLED = 1000, 200_000
 _FARTHEST = 1e6  # in standard deviations, so that squared distances stay within float32
+_ROWS_PER_BLOCK = 1024
+# The names of the weights in saved files begin with these.
+_STORED_NAMES = {EUCLIDEAN: "plain", MAHALANOBIS: "turned", PIECEWISE: "ramps"}
 
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
@@ -48,7 +57,8 @@ class NonlinearLayer(WithImportances):
     ((500, 2), True)
     """
 
-    _read: Any = staticmethod(read_rows)
+    takes_streams = True
+    _kernel_settings = KernelSettings()
 
     def __init__(
         self, size: int | None = None, *, task: str = "auto", seed: int | None = None, **kwargs: Any
@@ -57,9 +67,6 @@ class NonlinearLayer(WithImportances):
         self.size = checks.optional_count("size", size)
         self.task = checks.task(task)
         self.seed = checks.seed(seed)
-
-    def get_settings(self) -> dict[str, Any]:
-        return self._attributes("size", "task", "seed")
 
     @property
     def held_out_score(self) -> float:
@@ -82,55 +89,72 @@ class NonlinearLayer(WithImportances):
         The arguments are those of `NNTrfLayer.adapt`. From data above `memory_budget`, the layer
         learns on a seeded sample, and says so in a warning.
         """
-        self._adapt(
-            x,
-            y,
-            Watching(checks.verbosity(verbose)),
-            sample_weight=sample_weight,
-            class_weight=class_weight,
-            steps=steps,
-            memory_budget=memory_budget,
-        )
+        source = Source(x, y, sample_weight, class_weight, steps, memory_budget)
+        self._adapt(source, FitOptions(verbose))
 
-    def _learn(self, rows: Rows, watching: Watching, /) -> Learned:
+    def _learn(self, rows: Rows, options: FitOptions, /) -> Learned:
         rows = rows.without_absent_classes()
-        _require_within_limits(rows.layout)
+        _require_within_limits(rows.prototype)
         seed = rows.team.first(lambda: checks.draw_seed(self.seed))
-        table = sampling.shuffled_sample(rows, _rows_to_use(rows), seed)
+        table = sampling.sample_rows(rows, _rows_to_use(rows), seed)
         scaling = Scaling.for_network(table)
         if not scaling.varies.any():
             raise ValueError("Every column of `x` is constant, so there is nothing to learn.")
-        size = checks.resolve_size(self.size, table.x.shape[1])
-        bar = keras.utils.Progbar(embedding.NUM_STEPS, verbose=watching.verbose)
+        settings, size = self._kernel_settings, checks.resolve_size(self.size, table.x.shape[1])
+        bar = keras.utils.Progbar(len(settings.feature_maps) + 1, verbose=options.verbose)
         with one_blas_thread:
-            found = embedding.learn(table, scaling, size, seed, lambda: bar.add(1))
+            found = fit_blend(table, scaling, seed, settings, lambda: bar.add(1))
+            embedding = lay_out(found, size, settings)
         bar.add(1, [("held_out_score", found.held_out_score)])
         if not found.trust:
             warnings.warn(
                 "The layer has learned next to nothing: on held-out rows it predicts `y` no better "
                 "than chance could. Its outputs are the principal components of `x`. Check that "
                 "`x` and `y` belong together, or add rows.",
-                stacklevel=4,
+                stacklevel=5,
             )
         weights = {
             **scaling.weights(self.variable_dtype),
-            "excess": scaling.excess(self.variable_dtype),
-            "reliance": found.effects / (found.effects.sum() or 1.0),
-            **found.embedding.to_weights(),
+            "excess": scaling.rounding_error(self.variable_dtype),
+            "reliance": found.column_effects / (found.column_effects.sum() or 1.0),
+            **_to_weights(embedding),
         }
-        metadata = {"softmax": found.embedding.has_softmax, "held_out_score": found.held_out_score}
+        metadata = {"softmax": embedding.has_softmax, "held_out_score": found.held_out_score}
         return Learned(size, weights, metadata)
 
     def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
         x = ops.clip(standardized(ops, weights, x) - weights["excess"], -_FARTHEST, _FARTHEST)
-        return embedding.Embedding.from_weights(weights, self.schema.metadata["softmax"]).apply(x)
+        embedding = _from_weights(weights, self.schema.metadata["softmax"])
+        if backend.is_symbolic(x):  # in a graph, the size of a batch is the caller's choice
+            return embedding.apply(x)
+        return map_chunks(ops, embedding.apply, x, _ROWS_PER_BLOCK)
 
 
-def _require_within_limits(layout: Table) -> None:
-    if layout.y.width > _MAX_TARGETS or layout.x.shape[1] > _MAX_COLUMNS:
+def _to_weights(embedding: Embedding) -> dict[str, np.ndarray]:
+    groups: dict[str, Any] = {"layout": embedding.layout, "knots": embedding.blend.encoding}
+    groups |= {_STORED_NAMES[name]: fit for name, fit in embedding.blend.regressions.items()}
+    return {
+        f"{group}_{field}": value
+        for group, values in groups.items()
+        for field, value in values._asdict().items()
+    }
+
+
+def _from_weights(weights: Weights, has_softmax: bool) -> Embedding:
+    def read(kind: Any, group: str) -> Any:
+        return kind(*(weights[f"{group}_{field}"] for field in kind._fields))
+
+    stored = {name: group for name, group in _STORED_NAMES.items() if f"{group}_bias" in weights}
+    regressions = {name: read(KernelRidge, group) for name, group in stored.items()}
+    blend = KernelBlend(read(PiecewiseEncoding, "knots"), regressions)
+    return Embedding(blend, has_softmax, read(Layout, "layout"))
+
+
+def _require_within_limits(prototype: Table) -> None:
+    if prototype.y.width > _MAX_TARGETS or prototype.x.shape[1] > _MAX_COLUMNS:
         raise ValueError(
             f"NonlinearLayer takes up to {_MAX_COLUMNS:,} columns and {_MAX_TARGETS:,} classes or "
-            f"targets, but the data has {layout.x.shape[1]:,} and {layout.y.width:,}. Use "
+            f"targets, but the data has {prototype.x.shape[1]:,} and {prototype.y.width:,}. Use "
             "`NNTrfLayer`, which can also reduce the columns for this layer."
         )
 
@@ -139,12 +163,12 @@ def _rows_to_use(rows: Rows) -> int:
     num_rows = rows.summary.num_rows
     if isinstance(rows, Table):
         return num_rows
-    fitting = rows.shard.budget // (rows.layout.x.shape[1] * rows.layout.x.itemsize)
+    fitting = rows.shard.budget // (rows.prototype.x.shape[1] * rows.prototype.x.itemsize)
     count = min(max(fitting, _FEWEST_SAMPLED), _MOST_SAMPLED)
     if count < num_rows:
         warnings.warn(
             f"The data is not all held in memory, so NonlinearLayer learns from a seeded sample of "
             f"about {count:,} of its {num_rows:,} rows.",
-            stacklevel=5,
+            stacklevel=6,
         )
     return count

@@ -1,18 +1,16 @@
-"""What the layers that predict share."""
+"""The layers that predict: from the nearest training rows, from radial units, or by a network."""
 
-import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
 import numpy as np
-import scipy.spatial.distance
 import threadpoolctl
 
 from keras_nntrf import backend
 from keras_nntrf.backend import Ops, Tensor
 from keras_nntrf.compat import migrations
-from keras_nntrf.data import checks
+from keras_nntrf.data import checks, sampling
 from keras_nntrf.data.columns import to_array
 from keras_nntrf.data.scaling import Scaling, standardized
 from keras_nntrf.data.stream import Rows
@@ -22,10 +20,17 @@ from keras_nntrf.layers.base import Learned, Schema
 from keras_nntrf.layers.frozen import FrozenLayer, Weights
 from keras_nntrf.layers.trained import TrainedLayer, dense, network_weights
 from keras_nntrf.methods.network.architecture import LayerWeights
+from keras_nntrf.methods.network.fitting import FitOptions
 from keras_nntrf.methods.network.training import Problem
-from keras_nntrf.methods.network.watching import Watching
 from keras_nntrf.validation import neighbors
-from keras_nntrf.validation.neighbors import LeaveOneOut, choose_k, judged_rows, over_distances
+from keras_nntrf.validation.neighbors import LeaveOneOut, over_distances
+
+_MANY_QUERIES = 100  # fewer do not pay for setting up the search
+_PNN_JUDGED_ROWS = 1000
+_PNN_SMOOTHINGS = 2.0 ** np.arange(1, -7.1, -0.5)  # times the rows' root mean square length
+_RBF_MAX_CENTERS = 200
+_RBF_NEIGHBORS = 3
+_RBF_RIDGES = np.logspace(-4, 3, 15)
 
 
 class Predictor(FrozenLayer):
@@ -92,7 +97,7 @@ def stored_points(
     name: str, points: np.ndarray, scaling: Scaling, dtype: str
 ) -> dict[str, np.ndarray]:
     """The weights that `over_points` needs, for points in the units of `scaling.apply`."""
-    shifted = (points + scaling.excess(dtype)) * scaling.varies
+    shifted = (points + scaling.rounding_error(dtype)) * scaling.varies
     return {**scaling.weights(dtype), "in_use": scaling.varies, name: shifted}
 
 
@@ -106,9 +111,6 @@ def over_points(
 ) -> Tensor:
     """`reduce` of the squared distances from raw rows to the stored points."""
     return over_distances(ops, as_queries(ops, weights, x), weights[name], reduce)
-
-
-_QUERIES_PER_TREE = 100  # fewer do not pay for building it
 
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
@@ -140,9 +142,6 @@ class KNNLayer(RowPredictor):
         super().__init__(standardize, task, **kwargs)
         self.k = k if isinstance(k, str) and k == "auto" else checks.count("k", k)
 
-    def get_settings(self) -> dict[str, Any]:
-        return self._attributes("k", "standardize", "task")
-
     @property
     def chosen_k(self) -> int:
         """The number of neighbours in use, which is `k` unless that is `"auto"`."""
@@ -160,10 +159,10 @@ class KNNLayer(RowPredictor):
                 f"k={schema.metadata['k']} in place of {self._num_neighbors()}"
             )
 
-    def _learn(self, table: Table, watching: Watching, /) -> Learned:
+    def _learn(self, table: Table, options: FitOptions, /) -> Learned:
         weights = self._stored_rows(table, table.weights)
         if isinstance(self.k, str):
-            k = choose_k(weights["rows"].astype(self.variable_dtype), table.y, table.weights)
+            k = neighbors.choose_k(table.with_inputs(weights["rows"].astype(self.variable_dtype)))
             return self._predicting(table, weights, k=k)
         if self.k > len(table.x):
             raise ValueError(f"`k` is {self.k}, but there are only {len(table.x)} rows. Lower it.")
@@ -180,11 +179,11 @@ class KNNLayer(RowPredictor):
 
         queries = as_queries(ops, weights, x)
         is_traced = backend.is_symbolic(queries) or backend.is_symbolic(targets)
-        if not is_traced and len(queries) >= _QUERIES_PER_TREE and np.isfinite(queries).all():
-            return ops.convert_to_tensor(self._votes_by_tree(weights, np.asarray(queries)))
+        if not is_traced and len(queries) >= _MANY_QUERIES and np.isfinite(queries).all():
+            return ops.convert_to_tensor(self._votes_in_numpy(weights, np.asarray(queries)))
         return neighbors.over_distances(ops, queries, weights["rows"], vote)
 
-    def _votes_by_tree(self, weights: Weights, queries: np.ndarray) -> np.ndarray:
+    def _votes_in_numpy(self, weights: Weights, queries: np.ndarray) -> np.ndarray:
         rows, values, masses = (
             np.asarray(weights[name]) for name in ("rows", "row_targets", "row_weights")
         )
@@ -192,12 +191,8 @@ class KNNLayer(RowPredictor):
         if self.learned_task == "classification":
             targets = Classes(values.astype(int), np.arange(self.schema.num_outputs))
         k = self._num_neighbors()
-        (shares,) = neighbors.votes(targets, masses, neighbors.nearest(rows, queries, k), [k])
+        (shares,) = neighbors.knn_predictions(Table(rows, targets, masses), queries, [k])
         return shares.astype(rows.dtype)
-
-
-_JUDGED_ROWS = 1000
-_CANDIDATES = 2.0 ** np.arange(1, -7.1, -0.5)  # times the rows' root mean square distance from 0
 
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
@@ -239,18 +234,17 @@ class PNNLayer(RowPredictor):
     ) -> None:
         super().__init__(standardize, task, **kwargs)
         self.smoothing = checks.amount_or_auto("smoothing", smoothing, positive=True)
-        self._priors = _Priors.checked(priors)
+        self._priors = _checked_priors(priors)
 
     @property
     def priors(self) -> dict[Any, float] | str | None:
-        given = self._priors.value
-        return dict(given) if isinstance(given, list) else given
+        return dict(self._priors) if isinstance(self._priors, tuple) else self._priors
 
     def get_settings(self) -> dict[str, Any]:
-        return {
-            **self._attributes("smoothing", "standardize", "task"),
-            "priors": self._priors.value,
-        }
+        # As pairs, because JSON would turn a dict's labels into text.
+        given = self._priors
+        priors = [list(pair) for pair in given] if isinstance(given, tuple) else given
+        return {**super().get_settings(), "priors": priors}
 
     def _with_priors(self, table: Table) -> Table:
         priors, targets = self.priors, table.y
@@ -263,16 +257,16 @@ class PNNLayer(RowPredictor):
         if isinstance(priors, dict):
             shares = per_class("priors", priors, targets, default=None)
         weights = table.weights / totals[targets.values] * shares[targets.values]
-        return dataclasses.replace(table, weights=weights)
+        return table.replace(weights=weights)
 
-    def _learn(self, table: Table, watching: Watching, /) -> Learned:
+    def _learn(self, table: Table, options: FitOptions, /) -> Learned:
         weighted = self._with_priors(table)
         weights = self._stored_rows(table, weighted.weights)
         smoothing = self.smoothing
         if smoothing == "auto":
             rows = weights["rows"] - weights["rows"].mean(axis=0)
-            candidates = _CANDIDATES * (np.sqrt(rows.var(axis=0).sum()) or 1.0)
-            judged = judged_rows(len(rows), _JUDGED_ROWS)
+            candidates = _PNN_SMOOTHINGS * (np.sqrt(rows.var(axis=0).sum()) or 1.0)
+            judged = sampling.sample_positions(table.weights, _PNN_JUDGED_ROWS)
             errors = LeaveOneOut(table.y, weighted.weights, judged).errors(rows, candidates)
             smoothing = candidates[errors.argmin()]
         return self._predicting(table, {**weights, "width": np.array([smoothing])})
@@ -289,30 +283,15 @@ class PNNLayer(RowPredictor):
         return over_points("rows", ops, weights, x, average)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Priors:
-    """The setting as JSON can hold it: a dict becomes pairs, so that its labels keep their type."""
-
-    value: list[list[Any]] | str | None
-
-    @classmethod
-    def checked(cls, given: Any) -> "_Priors":
-        if given is None or (isinstance(given, str) and given == "uniform"):
-            return cls(given)
-        try:
-            pairs = dict(given).items()
-        except (TypeError, ValueError):
-            raise ValueError(
-                f'`priors` must be None, "uniform" or a dict by label. Received: {given!r}'
-            ) from None
-        return cls(
-            [[np.array(c).item(), checks.amount("priors", p, positive=True)] for c, p in pairs]
-        )
-
-
-_MAX_DEFAULT_CENTERS = 200
-_NEIGHBORS = 3
-_RIDGES = np.logspace(-4, 3, 15)
+def _checked_priors(given: Any) -> tuple[tuple[Any, float], ...] | str | None:
+    if given is None or (isinstance(given, str) and given == "uniform"):
+        return given
+    try:
+        pairs = dict(given).items()
+    except (TypeError, ValueError):
+        message = f'`priors` must be None, "uniform" or a dict by label. Received: {given!r}'
+        raise ValueError(message) from None
+    return tuple((np.array(c).item(), checks.amount("priors", p, positive=True)) for c, p in pairs)
 
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
@@ -356,28 +335,25 @@ class RBFLayer(Predictor):
         self.task = checks.task(task)
         self.seed = checks.seed(seed)
 
-    def get_settings(self) -> dict[str, Any]:
-        return self._attributes("size", "ridge", "standardize", "task", "seed")
-
-    def _learn(self, table: Table, watching: Watching, /) -> Learned:
+    def _learn(self, table: Table, options: FitOptions, /) -> Learned:
         from sklearn.cluster import KMeans
         from sklearn.linear_model import RidgeCV
 
         scaling = Scaling.centered(table, self.standardize)
         x = scaling.apply(table.x)
         distinct = len(np.unique(x.astype(np.float32), axis=0))
-        size = self.size or min(round(4 * len(x) ** 0.5), _MAX_DEFAULT_CENTERS, max(distinct, 2))
+        size = self.size or min(round(4 * len(x) ** 0.5), _RBF_MAX_CENTERS, max(distinct, 2))
         if size > distinct:
             raise ValueError(f"{size} centres need as many different rows, but `x` has {distinct}.")
         clustering = KMeans(size, random_state=checks.draw_seed(self.seed) % 2**32)
         # OpenMP's threads would hang in a forked process, and their number changes the rounding.
         with threadpoolctl.threadpool_limits(1, user_api="openmp"):
             centers = clustering.fit(x, sample_weight=table.weights).cluster_centers_
-        gaps = np.sort(scipy.spatial.distance.cdist(centers, centers, "sqeuclidean"), axis=1)
-        widths = np.sqrt(gaps[:, 1 : _NEIGHBORS + 1].mean(axis=1))
-        bumps = np.exp(-scipy.spatial.distance.cdist(x, centers, "sqeuclidean") / (2 * widths**2))
+        squares = np.sort(neighbors.squared_distances(centers, centers), axis=1)
+        widths = np.sqrt(squares[:, 1 : _RBF_NEIGHBORS + 1].mean(axis=1))
+        bumps = np.exp(-neighbors.squared_distances(x, centers) / (2 * widths**2))
 
-        ridge = RidgeCV(_RIDGES if self.ridge == "auto" else [self.ridge])
+        ridge = RidgeCV(_RBF_RIDGES if self.ridge == "auto" else [self.ridge])
         ridge.fit(bumps, table.y.matrix(), sample_weight=table.weights)
         weights = {
             **stored_points("centers", centers, scaling, self.variable_dtype),
@@ -431,16 +407,10 @@ class MLPLayer(TrainedLayer, Predictor):
         self.standardize = checks.flag("standardize", standardize)
         self.task = checks.task(task)
 
-    def get_settings(self) -> dict[str, Any]:
-        return {
-            **self._attributes("size", "standardize", "task"),
-            **vars(self._training_settings()),
-        }
-
-    def _learn(self, rows: Rows, watching: Watching, /) -> Learned:
+    def _learn(self, rows: Rows, options: FitOptions, /) -> Learned:
         problem = Problem.supervised(rows, self.size, self.standardize)
-        (hidden, (kernel, bias)), metadata = self._train(problem, watching)
-        if (units := problem.units.outputs) is not None:
+        (hidden, (kernel, bias)), metadata = self._train(problem, options)
+        if (units := problem.scalings.outputs) is not None:
             kernel, bias = kernel * units.spread, bias * units.spread + units.mean
         elif problem.network.has_two_classes:
             # A softmax of 0 and z is the logistic function of z.
@@ -448,7 +418,7 @@ class MLPLayer(TrainedLayer, Predictor):
         weights = network_weights(
             problem.scaling, [hidden, LayerWeights(kernel, bias)], self.variable_dtype
         )
-        return self._predicting(rows.layout, weights, **metadata)
+        return self._predicting(rows.prototype, weights, **metadata)
 
     def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
         last = "sigmoid" if self.learned_task == "multilabel" else "linear"

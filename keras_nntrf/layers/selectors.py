@@ -1,6 +1,5 @@
-"""What the layers that keep some of their columns share."""
+"""The reducers that keep some of their columns as they are."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -9,55 +8,34 @@ import numpy as np
 import pandas as pd
 
 from keras_nntrf.backend import Ops, Tensor
-from keras_nntrf.data import checks, sampling
+from keras_nntrf.data import checks
 from keras_nntrf.data.scaling import Scaling
-from keras_nntrf.data.table import Features, Table, read_features, read_table
+from keras_nntrf.data.table import Table, read_numeric
 from keras_nntrf.layers.base import Learned, Schema, Shapes
 from keras_nntrf.layers.frozen import FrozenLayer, Weights
 from keras_nntrf.layers.trained import TrainedLayer
-from keras_nntrf.methods.network.decay import Use
+from keras_nntrf.methods.network.decay import DecayObjective
+from keras_nntrf.methods.network.fitting import FitOptions
 from keras_nntrf.methods.network.training import Problem
-from keras_nntrf.methods.network.watching import Watching
-from keras_nntrf.methods.selection import Breeding, error_ratios, evolve, verification_rows
-from keras_nntrf.validation import calibration, neighbors
+from keras_nntrf.methods.selection import (
+    Breeding,
+    error_ratios,
+    evolve,
+    verification_rows,
+    warn_if_costly,
+)
 from keras_nntrf.validation.neighbors import LeaveOneOut
 
-_JUDGED_ROWS, _KS = 2000, (1, 5, 15)
-_NOTABLE_COST, _CLEAR = 0.02, 1.5  # in accuracy or R², and in standard errors
 
-
-def column_groups(features: Features) -> np.ndarray:
+def column_groups(table: Table) -> np.ndarray:
     """A number per column, the same for those that encode one categorical column."""
-    if features.sources is None:
-        return np.arange(features.values.shape[1])
-    return pd.factorize(np.array(features.sources, object))[0]
-
-
-def _warn_if_costly(table: Table, scaling: Scaling, kept: np.ndarray) -> None:
-    """Compare KNN on the kept columns and on all, each with the k that suits it best."""
-    sample = sampling.shuffled_sample(table, _JUDGED_ROWS, seed=0)
-    if len(sample) <= _KS[-1]:
-        return
-    x, weights = scaling.apply(sample.x), sample.weights
-    targets = calibration.comparable(sample.y, weights)
-
-    def fewest_mistakes(columns: np.ndarray) -> np.ndarray:
-        found = neighbors.knn_predictions(columns, targets, weights, np.arange(len(x)), _KS)
-        return min((calibration.mistakes(targets, votes) for votes in found), key=weights.dot)
-
-    cost = calibration.Gain.of(fewest_mistakes(x), fewest_mistakes(x[:, kept]), weights)
-    if cost.mean > _NOTABLE_COST and cost.exceeds(_CLEAR):
-        measure = "accuracy" if table.y.task == "classification" else "score"
-        warnings.warn(
-            f"Keeping {len(kept)} of the {x.shape[1]} columns costs {100 * cost.mean:.0f} points "
-            f"of held-out {measure} under KNN. Keep more with `size`, `threshold` or `penalty`, or "
-            "use `NNTrfLayer`, whose outputs draw on all columns.",
-            stacklevel=6,
-        )
+    if table.sources is None:
+        return np.arange(table.x.shape[1])
+    return pd.factorize(np.array(table.sources, object))[0]
 
 
 class Selector(FrozenLayer):
-    """Outputs the selected columns as they are, with gaps at their training mean.
+    """Outputs the selected columns as they are, with missing values at their training mean.
 
     In `adapt_pipeline` and `compare`, an encoded categorical column is kept or dropped whole.
     """
@@ -85,10 +63,10 @@ class Selector(FrozenLayer):
         self, table: Table, scaling: Scaling, keep: np.ndarray, scores: np.ndarray, **metadata: Any
     ) -> Learned:
         """The outcome for a mask and scores that have an entry per group of columns."""
-        groups = column_groups(table.features)
+        groups = column_groups(table)
         indices = np.flatnonzero(keep[groups])
         if not keep.all():
-            _warn_if_costly(table, scaling, indices)
+            warn_if_costly(table, scaling, indices)
         weights = {"indices": indices, "mean": scaling.mean, "column_scores": scores[groups]}
         return Learned(len(indices), weights, metadata)
 
@@ -97,14 +75,17 @@ class Selector(FrozenLayer):
         filled = ops.where(ops.isnan(x), weights["mean"], x)
         return ops.take(filled, ops.cast(weights["indices"], "int32"), axis=1)
 
-    def transform_table(self, x: Any) -> Features:
+    def transform_table(self, x: Any) -> Table:
         known, kept = self._require_adapted(), self.selected
-        values = read_features(x, known.names).values[..., kept]
+        table = read_numeric(x, known.names)
         names, sources = (
             None if labels is None else tuple(labels[i] for i in kept)
             for labels in (known.names, known.metadata.get("sources"))
         )
-        return Features(np.where(np.isnan(values), self.mean.numpy()[kept], values), names, sources)
+        values = table.x[..., kept]
+        return table.with_inputs(
+            np.where(np.isnan(values), self.mean.numpy()[kept], values), names, sources
+        )
 
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
@@ -166,13 +147,8 @@ class GeneticSelectionLayer(Selector):
         self.task = checks.task(task)
         self.seed = checks.seed(seed)
 
-    def _breeding(self) -> Breeding:
-        return Breeding(
-            self.population, self.generations, self.crossover, self.mutation, self.elite
-        )
-
     def get_settings(self) -> dict[str, Any]:
-        return {**vars(self._breeding()), **self._attributes("penalty", "max_rows", "task", "seed")}
+        return {name: value for name, value in super().get_settings().items() if name != "fitness"}
 
     def unadapted_copy(self, **changes: Any) -> Self:
         return super().unadapted_copy(**{"fitness": self.fitness, **changes})
@@ -182,9 +158,9 @@ class GeneticSelectionLayer(Selector):
         """How many different masks the search evaluated."""
         return int(self._require_adapted().metadata["evaluations"])
 
-    def _learn(self, table: Table, watching: Watching, /) -> Learned:
+    def _learn(self, table: Table, options: FitOptions, /) -> Learned:
         generator = np.random.default_rng(checks.draw_seed(self.seed))
-        scaling, groups, sample = Scaling.of(table), column_groups(table.features), table
+        scaling, groups, sample = Scaling.of(table), column_groups(table), table
         if len(table.x) > self.max_rows:
             sample = table.take(
                 np.sort(generator.choice(len(table.x), self.max_rows, replace=False))
@@ -195,7 +171,10 @@ class GeneticSelectionLayer(Selector):
                     "Raise `max_rows`, or drop rows of the commonest class."
                 )
         fitness = self._fitness_on(sample, scaling.apply(sample.x), groups)
-        found = evolve(fitness, groups.max() + 1, self._breeding(), generator, watching.verbose)
+        breeding = Breeding(
+            self.population, self.generations, self.crossover, self.mutation, self.elite
+        )
+        found = evolve(fitness, groups.max() + 1, breeding, generator, options.verbose)
         return self._selecting(
             table, scaling, found.best, found.frequencies, evaluations=found.evaluations
         )
@@ -244,7 +223,7 @@ class SensitivitySelectionLayer(TrainedLayer, Selector):
     [0, 1]
     """
 
-    _read: Any = staticmethod(read_table)
+    takes_streams = False
 
     def __init__(
         self,
@@ -267,10 +246,6 @@ class SensitivitySelectionLayer(TrainedLayer, Selector):
         self.hidden_size = checks.count("hidden_size", hidden_size)
         self.task = checks.task(task)
 
-    def get_settings(self) -> dict[str, Any]:
-        own = self._attributes("size", "threshold", "verification", "hidden_size", "task")
-        return {**own, **vars(self._training_settings())}
-
     @property
     def ratios(self) -> np.ndarray:
         """For each input column, the error ratio on the training and on the verification rows."""
@@ -279,15 +254,11 @@ class SensitivitySelectionLayer(TrainedLayer, Selector):
     def _plan(self, num_features: int) -> Schema | None:
         if not isinstance(self.size, int):
             return None
-        shapes: Shapes = {
-            "indices": (self.size,),
-            "mean": (num_features,),
-            "column_scores": (num_features,),
-        }
-        return Schema(num_features, self.size, shapes)
+        shapes: Shapes = dict.fromkeys(("mean", "column_scores"), (num_features,))
+        return Schema(num_features, self.size, shapes | {"indices": (self.size,)})
 
-    def _learn(self, table: Table, watching: Watching, /) -> Learned:
-        groups = column_groups(table.features)
+    def _learn(self, table: Table, options: FitOptions, /) -> Learned:
+        groups = column_groups(table)
         count = groups.max() + 1
         size = max(1, round(self.size * count)) if isinstance(self.size, float) else self.size
         if size is not None and size > count:
@@ -295,11 +266,11 @@ class SensitivitySelectionLayer(TrainedLayer, Selector):
                 f"`size` is {size}, but there are only {count} columns to choose from."
             )
         table = table.without_absent_classes()
-        generator = np.random.default_rng(watching.backup.draw_seed(self.seed))
+        generator = np.random.default_rng(options.backup.draw_seed(self.seed))
         held = verification_rows(table.y, self.verification, generator)
         kept = table.take(~held)
         problem = Problem.supervised(kept, self.hidden_size, standardize=True)
-        layers, metadata = self._train(problem, watching, Use.SENSITIVITY)
+        layers, metadata = self._train(problem, options, DecayObjective.SENSITIVITY)
         parts = kept, table.take(held)
         ratios = np.column_stack([error_ratios(problem, layers, part, groups) for part in parts])
         scores = ratios.max(axis=1)

@@ -1,4 +1,4 @@
-"""Named columns of any type to one numeric matrix."""
+"""`TableEncoder`, which turns named columns of any type into one numeric matrix."""
 
 import functools
 import keyword
@@ -13,15 +13,20 @@ import numpy as np
 from keras_nntrf import backend
 from keras_nntrf.backend import Tensor
 from keras_nntrf.backend.distribute import scope_of
+from keras_nntrf.compat.rules import CURRENT_RULES, Rules
 from keras_nntrf.data import checks, columns, encodings
 from keras_nntrf.data.encodings import Codes, Dates, Encoding
 from keras_nntrf.data.planning import Planner
-from keras_nntrf.data.sources import read_source
-from keras_nntrf.data.table import Features
+from keras_nntrf.data.sources import Source, read_source
+from keras_nntrf.data.stream import Rows
+from keras_nntrf.data.table import Table, read_raw_columns
 from keras_nntrf.data.targets import read_weights
 from keras_nntrf.layers.base import Learned, Schema
 from keras_nntrf.layers.frozen import FrozenLayer, as_column
-from keras_nntrf.methods.network.watching import Watching
+from keras_nntrf.methods.network.fitting import FitOptions
+
+# Keras would take "class_name" for a saved object.
+_RESERVED = (*keyword.kwlist, "self", "class_name")
 
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
@@ -29,12 +34,12 @@ class TableEncoder(FrozenLayer):
     """Turns a table, as `pandas.read_csv` gives it, into one matrix.
 
     Numbers stay as they are, with NaN where they are missing or blank. Text, categorical and
-    boolean columns become one-hot, with a level for gaps if they had any in `adapt`. Dates become
-    the elapsed days and their yearly, weekly and daily cycles. Text ids and free text are left out,
-    with a warning. Columns that could be read in several ways are listed in one error.
+    boolean columns become one-hot, with a level for missing values if `adapt` saw any. Dates
+    become the elapsed days and their yearly, weekly and daily cycles. Text ids and free text are
+    left out, with a warning. Columns that could be read in several ways are listed in one error.
 
     The layer takes a pandas or polars frame, or a dict of arrays or tensors of shape `(rows,)` or
-    `(rows, 1)`. In tensors, a gap is NaN or the empty string.
+    `(rows, 1)`. In tensors, a missing value is NaN or the empty string.
 
     Args:
         categorical: The names of columns to one-hot encode whatever they hold, such as integer
@@ -71,11 +76,11 @@ class TableEncoder(FrozenLayer):
         self.supports_masking = False
 
     def get_settings(self) -> dict[str, Any]:
-        given = self._attributes("categorical", "max_categories", "drop", "min_frequency")
+        given = super().get_settings()
         return {key: list(v) if isinstance(v, tuple) else v for key, v in given.items()}
 
-    def _planner(self) -> Planner:
-        return Planner(self.categorical or (), self.max_categories, self.min_frequency)
+    def _planner(self, rules: Rules) -> Planner:
+        return Planner(self.categorical or (), self.max_categories, self.min_frequency, rules)
 
     def encodings(self, schema: Schema | None = None) -> dict[str, Encoding]:
         schema, declared = schema or self.schema, self.categorical or ()
@@ -102,23 +107,33 @@ class TableEncoder(FrozenLayer):
         """The column that each output comes from."""
         return [name for name, e in self.encodings().items() for _ in e.output_names(name)]
 
-    def _adapt(self, x: Any, y: Any, watching: Watching, **reading: Any) -> None:
+    def _adapt(self, source: Source, options: FitOptions, rules: Rules = CURRENT_RULES) -> None:
         with scope_of(self.strategy):
-            x, _, sample_weight = read_source(x, y, reading["sample_weight"], reading["steps"])
+            source = read_source(source)
+        table = self.read_columns(source.x)
+        self.fit_rows(
+            table.replace(weights=read_weights(source.sample_weight, len(table))), options
+        )
+
+    def read_columns(self, x: Any) -> Table:
+        """The columns to adapt on. Those in `drop` are named in the table, but are not read."""
         parts = _named(x)
+        kept = {name: part for name, part in parts.items() if name not in (self.drop or ())}
+        return read_raw_columns(kept).replace(names=tuple(parts))
+
+    def fit_rows(self, rows: Rows, options: FitOptions) -> None:
+        table = rows.prototype.without_weightless_rows()
+        parts, names = _named(table), table.names or ()
         for setting in ("categorical", "drop"):
-            if unknown := [name for name in getattr(self, setting) or () if name not in parts]:
+            if unknown := [name for name in getattr(self, setting) or () if name not in names]:
                 raise ValueError(
                     f"`{setting}` names columns that are not in `x`: {columns.listing(unknown)}."
                 )
-        read = columns.read_columns(
-            {n: part for n, part in parts.items() if n not in (self.drop or ())}
-        )
-        weights = read_weights(sample_weight, None, None, *columns.require_rows(read))
-        planned = self._planner().plan_all([column.take(weights > 0) for column in read])
+        kept = [column for name, column in parts.items() if name not in (self.drop or ())]
+        planned = self._planner(table.rules).plan_all(kept)
         if not planned:
             raise ValueError("No column of `x` is left: all look like ids or free text.")
-        self._commit_plan(planned, [name for name in parts if name not in planned])
+        self._commit_plan(planned, [name for name in names if name not in planned])
 
     def _commit_plan(self, planned: Mapping[str, Encoding], dropped: Sequence[str]) -> None:
         metadata = {
@@ -129,17 +144,14 @@ class TableEncoder(FrozenLayer):
         width = sum(len(encoding.output_names("")) for encoding in planned.values())
         self._commit(Learned(width, {}, metadata), len(planned), list(planned))
 
-    def relearned(self, x: Any, name: str | None = None) -> "TableEncoder":
-        """An encoder that reads each column as this one does, with the categories of `x` alone."""
-        return self.with_categories_of(columns.read_columns(self._picked(x)), name)
-
     def with_categories_of(
-        self, read: Iterable[columns.Column], name: str | None = None
+        self, read: Iterable[columns.Column], rules: Rules, name: str | None = None
     ) -> "TableEncoder":
+        """An encoder that reads columns as this one does, but knows only these columns' values."""
         planned = self.encodings()
         for column in read:
-            if isinstance(encoding := planned[column.name], Codes):
-                planned[column.name] = self._planner().categories(column, encoding.kind)
+            if isinstance(encoding := planned.get(column.name), Codes):
+                planned[column.name] = self._planner(rules).categories(column, encoding.kind)
         encoder = TableEncoder(**self.get_settings(), name=name or self.name)
         encoder._commit_plan(planned, self.dropped)
         return encoder
@@ -169,7 +181,7 @@ class TableEncoder(FrozenLayer):
         parts, planned, arrays = self._picked(x), self.encodings(), {}
         for column in columns.read_columns(parts):
             encoding, given = planned[column.name], parts[column.name]
-            # A column of integers with that axis has come from `to_inputs`.
+            # Integers with a last axis come from `to_inputs`, which has made seconds of the dates.
             is_ready = column.values.dtype.kind == "i" and len(getattr(given, "shape", ())) > 1
             values = (
                 column.values
@@ -179,11 +191,12 @@ class TableEncoder(FrozenLayer):
             arrays[column.name] = values[..., None]
         return arrays
 
-    def transform_table(self, x: Any) -> Features:
+    def transform_table(self, x: Any) -> Table:
         arrays = self._input_arrays(x)
         parts = [e.encode(backend.NUMPY, arrays[n], "float64") for n, e in self.encodings().items()]
         matrix = np.concatenate(parts, axis=-1)
-        return Features(matrix, tuple(self.output_names), tuple(self.output_sources))
+        table = x if isinstance(x, Table) else Table(matrix, None, np.ones(matrix[..., 0].size))
+        return table.with_inputs(matrix, tuple(self.output_names), tuple(self.output_sources))
 
     def model_inputs(self) -> dict[str, keras.KerasTensor]:
         pairs = zip(self.input_names.values(), self.encodings().values(), strict=True)
@@ -211,7 +224,7 @@ class TableEncoder(FrozenLayer):
         parts = self._picked(inputs)
         if all(map(backend.is_symbolic, parts.values())):
             return super().__call__(parts, *labels, **kwargs)
-        outputs = backend.to_tensor(self.transform_table(parts).values.astype(self.compute_dtype))
+        outputs = backend.to_tensor(self.transform_table(parts).x.astype(self.compute_dtype))
         return (outputs, *labels) if labels else outputs
 
     def _to_tensors(self, inputs: Any) -> Any:
@@ -255,6 +268,7 @@ class TableEncoder(FrozenLayer):
 
 
 def _named(x: Any) -> dict[str, Any]:
+    x = x.x if isinstance(x, Table) else x
     parts = columns.named_parts(x)
     if parts is None:
         raise ValueError(
@@ -264,8 +278,27 @@ def _named(x: Any) -> dict[str, Any]:
     return parts
 
 
-# Keras would take "class_name" for a saved object.
-_RESERVED = (*keyword.kwlist, "self", "class_name")
+def checked_encoder(encoder: Any) -> TableEncoder | None:
+    if encoder is not None and not isinstance(encoder, TableEncoder):
+        raise ValueError(f"`encoder` must be a `TableEncoder` or None. Received: {encoder!r}")
+    return encoder
+
+
+def encoder_for_folds(encoder: TableEncoder | None, samples: Table) -> TableEncoder | None:
+    """An encoder adapted on all rows, which refuses bad columns before anything is trained."""
+    if encoder is None and not samples.needs_encoder:
+        return None
+    adapted = TableEncoder() if encoder is None else encoder.unadapted_copy()
+    adapted.fit_rows(samples, FitOptions())
+    return adapted
+
+
+def encode_fold(encoder: TableEncoder | None, train: Table, test: Table) -> tuple[Table, Table]:
+    """Both sides as matrices, with the categories learned from the training side alone."""
+    if encoder is None:
+        return train, test
+    encoder = encoder.with_categories_of(train.x.values(), train.rules)
+    return encoder.transform_table(train), encoder.transform_table(test)
 
 
 def _plain(name: str, position: int) -> str:

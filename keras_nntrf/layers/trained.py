@@ -1,4 +1,4 @@
-"""A trained network's dense layers as a frozen layer's weights."""
+"""Training the paper's network for a user: in a layer's `adapt`, or in a `build_mlp` model."""
 
 import os
 from collections.abc import Sequence
@@ -11,26 +11,24 @@ from keras_nntrf.backend import Tensor
 from keras_nntrf.backend.distribute import scope_of
 from keras_nntrf.data import checks, columns
 from keras_nntrf.data.reading import read_rows
-from keras_nntrf.data.scaling import Scaling, capped, scaling_shapes
+from keras_nntrf.data.scaling import Scaling, cap_outliers, scaling_shapes
+from keras_nntrf.data.sources import Source
 from keras_nntrf.data.stream import Rows
-from keras_nntrf.data.table import require_dense
+from keras_nntrf.data.table import Table, require_dense
 from keras_nntrf.data.targets import Classes
 from keras_nntrf.layers.base import Shapes
 from keras_nntrf.layers.frozen import FrozenLayer, Weights
 from keras_nntrf.methods.network.architecture import LayerWeights, Network, forward
 from keras_nntrf.methods.network.backup import backing_up
-from keras_nntrf.methods.network.decay import Use
+from keras_nntrf.methods.network.decay import DecayObjective
+from keras_nntrf.methods.network.fitting import FitOptions, train_network
 from keras_nntrf.methods.network.keras_model import load_weights, task_of
-from keras_nntrf.methods.network.observers import check_callbacks
 from keras_nntrf.methods.network.training import (
     Problem,
-    Training,
     TrainingResult,
     TrainingSettings,
     result_from_json,
-    result_to_json,
 )
-from keras_nntrf.methods.network.watching import Watching, report
 
 
 def _names(index: int) -> tuple[str, str]:
@@ -62,34 +60,36 @@ def dense(weights: Weights, x: Tensor, *activations: str, first: int = 0) -> Ten
     return forward(layers, activations, x)
 
 
+def _checked(iterations: Any, restarts: Any, decay: Any, seed: Any) -> TrainingSettings:
+    counts = checks.count("iterations", iterations), checks.count("restarts", restarts)
+    return TrainingSettings(*counts, checks.amount_or_auto("decay", decay), checks.seed(seed))
+
+
 class TrainedLayer(FrozenLayer):
     """A frozen layer whose `adapt` trains with restarts."""
 
-    _read: Any = staticmethod(read_rows)
+    takes_streams = True
 
     def __init__(
         self, iterations: int, restarts: int, decay: float | str, seed: int | None, **kwargs: Any
     ) -> None:
         super().__init__(**kwargs)
-        given = TrainingSettings.checked(iterations, restarts, decay, seed)
-        self.iterations, self.restarts = given.iterations, given.restarts
-        self.decay, self.seed = given.decay, given.seed
+        self.iterations, self.restarts, self.decay, self.seed = _checked(
+            iterations, restarts, decay, seed
+        )
 
     def _training_settings(self) -> TrainingSettings:
-        return TrainingSettings.checked(self.iterations, self.restarts, self.decay, self.seed)
+        return _checked(self.iterations, self.restarts, self.decay, self.seed)
 
     def _train(
-        self, problem: Problem, watching: Watching, use: Use = Use.PREDICTION
+        self,
+        problem: Problem,
+        options: FitOptions,
+        objective: DecayObjective = DecayObjective.PREDICTION,
     ) -> tuple[list[LayerWeights], dict[str, Any]]:
         """The best restart's weights, and the metadata to keep."""
-        with watching.job(problem, self._training_settings(), use) as (given, train):
-            training = Training.with_restarts(problem, given)
-            train(training, given.iterations)
-            return training.layers(), self._record(training)
-
-    @staticmethod
-    def _record(training: Training) -> dict[str, Any]:
-        return {"training": result_to_json(report(training))}
+        training = train_network(problem, self._training_settings(), objective, options)[0].training
+        return training.layers(), {"training": training.record()}
 
     def adapt(
         self,
@@ -108,8 +108,9 @@ class TrainedLayer(FrozenLayer):
         """Train the network afresh. If this fails, the layer stays as it was.
 
         Args:
-            x: Rows of numbers, with NaN for gaps: an array, list, tensor, DataFrame or dict of
-                columns. Or a `tf.data.Dataset` or `PyDataset` of `(x, y)` or `(x, y, weight)`.
+            x: Rows of numbers, with NaN for missing values: an array, list, tensor, DataFrame or
+                dict of columns. Or a `tf.data.Dataset` or `PyDataset` of `(x, y)` or
+                `(x, y, weight)`.
             y: Classes (text, booleans, integers, one-hot rows), several labels as rows of 0 and 1,
                 or numeric targets.
             sample_weight: A weight per row. A weight of 2 counts as the row given twice.
@@ -125,17 +126,9 @@ class TrainedLayer(FrozenLayer):
             validation_data: `(x, y)`, `(x, y, weight)` or a dataset that fits in memory. Its loss
                 is the `val_loss` of callbacks, of the progress bar and of `plots.losses`.
         """
-        check_callbacks(callbacks)
-        with scope_of(self.strategy), backing_up(backup_dir) as backup:
-            self._adapt(
-                x,
-                y,
-                Watching(checks.verbosity(verbose), callbacks, backup, validation_data),
-                sample_weight=sample_weight,
-                class_weight=class_weight,
-                steps=steps,
-                memory_budget=memory_budget,
-            )
+        with scope_of(self.strategy), backing_up(backup_dir) as (backup, rules):
+            source = Source(x, y, sample_weight, class_weight, steps, memory_budget)
+            self._adapt(source, FitOptions(verbose, callbacks, backup, validation_data), rules)
 
     @property
     def training_result(self) -> TrainingResult | None:
@@ -176,31 +169,23 @@ def fit_with_restarts(
     >>> result.losses.shape, mlp(x).shape[1]
     ((3,), 2)
     """
-    given = TrainingSettings.checked(iterations, restarts, decay, seed)
-    verbose, task = checks.verbosity(verbose), task_of(model)
-    check_callbacks(callbacks)
-    strategy = getattr(model, "distribute_strategy", None)
-    with scope_of(strategy), backing_up(backup_dir) as backup:
-        rows = read_rows(
-            x,
-            y,
-            task=task,
-            sample_weight=sample_weight,
-            class_weight=class_weight,
-            steps=steps,
-            memory_budget=memory_budget,
-        )
+    given = _checked(iterations, restarts, decay, seed)
+    task, strategy = task_of(model), getattr(model, "distribute_strategy", None)
+    with scope_of(strategy), backing_up(backup_dir) as (backup, rules):
+        options = FitOptions(verbose, callbacks, backup, validation_data)
+        source = Source(x, y, sample_weight, class_weight, steps, memory_budget)
+        rows = read_rows(source, task, rules)
+        rows = rows.for_training() if isinstance(rows, Table) else rows
         front = model.get_layer("standardize")
         size = model.get_layer("hidden").units
-        problem = Problem.supervised(capped(_matched(rows, model)), size, front.enabled)
+        problem = Problem.supervised(cap_outliers(_matched(rows, model)), size, front.enabled)
         weights, names = model.get_weights(), front.names
         try:
-            watching = Watching(verbose, callbacks, backup, validation_data, model)
-            with watching.job(problem, given, Use.HIDDEN_LAYER) as (given, train):
-                training = Training.with_restarts(problem, given)
-                train(training, given.iterations)
-                result = report(training)
-            load_weights(model, problem, training.layers())
+            reduction, _ = train_network(
+                problem, given, DecayObjective.HIDDEN_LAYER, options, model=model
+            )
+            result = result_from_json(reduction.training.record())
+            load_weights(model, problem, reduction.training.layers())
         except BaseException:
             model.set_weights(weights)
             front.names = names
@@ -210,7 +195,7 @@ def fit_with_restarts(
 
 def _matched(rows: Rows, model: keras.Model) -> Rows:
     """The rows, if they have the model's columns and outputs."""
-    table = rows.layout
+    table = rows.prototype
     require_dense(table.x, "a `build_mlp` model")
     num_features, width = model.input_shape[-1], model.output_shape[-1]
     if table.x.shape[1] != num_features:

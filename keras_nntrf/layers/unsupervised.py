@@ -1,4 +1,4 @@
-"""What the reducers that can reconstruct their inputs share."""
+"""The reducers that need no labels, and that can reconstruct their inputs."""
 
 from typing import Any
 
@@ -10,17 +10,18 @@ from keras_nntrf.backend import Ops, Tensor
 from keras_nntrf.data import checks
 from keras_nntrf.data.scaling import Scaling, scaling_shapes, standardized
 from keras_nntrf.data.stream import Rows
-from keras_nntrf.data.table import Table, read_features, require_dense
+from keras_nntrf.data.table import Table, read_numeric, require_dense
 from keras_nntrf.layers.base import Learned, Schema
 from keras_nntrf.layers.frozen import FrozenLayer, Weights
 from keras_nntrf.layers.trained import TrainedLayer, dense, network_shapes, network_weights
-from keras_nntrf.methods.network.architecture import LayerWeights, Network
-from keras_nntrf.methods.network.engines import Units
+from keras_nntrf.methods.network.architecture import LayerWeights, Network, Scalings
+from keras_nntrf.methods.network.fitting import FitOptions
 from keras_nntrf.methods.network.training import Problem
-from keras_nntrf.methods.network.watching import Watching
 
 
 class Invertible(FrozenLayer):
+    """A reducer that has an `inverse`. A subclass gives `_reconstruct`."""
+
     def _reconstruct(self, ops: Ops, weights: Weights, z: Tensor) -> Tensor:
         """The standardised rows for a matrix of outputs, less their mean."""
         raise NotImplementedError
@@ -33,7 +34,7 @@ class Invertible(FrozenLayer):
             return centered * weights["scale"] + weights["fill"] + weights["mean"]
 
         require_dense(z, "`inverse`")
-        z = z if backend.is_tensor(z) else backend.to_tensor(read_features(z).values)
+        z = z if backend.is_tensor(z) else backend.to_tensor(read_numeric(z).x)
         return self._on_rows(in_units, z, self.schema.num_outputs)
 
 
@@ -62,9 +63,6 @@ class PCALayer(Invertible):
         self.size = checks.size(size)
         self.standardize = checks.flag("standardize", standardize)
 
-    def get_settings(self) -> dict[str, Any]:
-        return self._attributes("size", "standardize")
-
     @property
     def explained_variance(self) -> np.ndarray:
         """Each output's variance over the training rows."""
@@ -87,7 +85,7 @@ class PCALayer(Invertible):
         }
         return Schema(num_features, size, scaling_shapes(num_features) | shapes)
 
-    def _learn(self, table: Table, watching: Watching, /) -> Learned:
+    def _learn(self, table: Table, options: FitOptions, /) -> Learned:
         from sklearn.decomposition import PCA
 
         size = (
@@ -166,12 +164,6 @@ class AutoAssociativeLayer(TrainedLayer, Invertible):
         self.hidden_size = checks.optional_count("hidden_size", hidden_size)
         self.standardize = checks.flag("standardize", standardize)
 
-    def get_settings(self) -> dict[str, Any]:
-        return {
-            **self._attributes("size", "hidden_size", "standardize"),
-            **vars(self._training_settings()),
-        }
-
     def _network(self, width: int) -> Network:
         size, hidden = checks.resolve_size(self.size, width), self.hidden_size
         if hidden is None:
@@ -182,13 +174,13 @@ class AutoAssociativeLayer(TrainedLayer, Invertible):
         size = checks.resolve_size(self.size, num_features)
         return Schema(num_features, size, network_shapes(self._network(num_features)))
 
-    def _learn(self, rows: Rows, watching: Watching, /) -> Learned:
+    def _learn(self, rows: Rows, options: FitOptions, /) -> Learned:
         scaling = Scaling.centered(rows, self.standardize)
         if not scaling.varies.any():
             raise ValueError("Every column of `x` is constant, so there is nothing to learn.")
-        network = self._network(rows.layout.x.shape[1])
-        problem = Problem.of(network, rows, Units(scaling, scaling))
-        layers, metadata = self._train(problem, watching)
+        network = self._network(rows.prototype.x.shape[1])
+        problem = Problem.of(network, rows, Scalings(scaling, scaling))
+        layers, metadata = self._train(problem, options)
         # A constant column comes back exactly, not as the network's guess at zero.
         layers[-1] = LayerWeights(*(part * scaling.varies for part in layers[-1]))
         weights = network_weights(scaling, layers, self.variable_dtype)

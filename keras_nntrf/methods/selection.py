@@ -1,18 +1,31 @@
-"""Holland's genetic algorithm over masks."""
+"""Selecting columns, by a genetic algorithm or by sensitivity analysis.
+
+Both are described by Addison, Wermter and Arevian (2003). The genetic algorithm is Holland's: masks
+of columns are bred, with the fitter ones as the likelier parents. Sensitivity analysis trains a
+network, and measures how much its error grows when a column is replaced by its mean.
+"""
 
 import dataclasses
+import warnings
 from collections.abc import Callable
 
 import keras
 import numpy as np
 import scipy.special
 
+from keras_nntrf.data import sampling
+from keras_nntrf.data.scaling import Scaling
 from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Targets
 from keras_nntrf.methods.network.architecture import LayerWeights, forward, to_predictions
 from keras_nntrf.methods.network.training import Problem
+from keras_nntrf.validation import neighbors, scores
 
-_STARTING_COLUMNS = 30  # at most, on average: a search over thousands must not start from half
+_STARTING_COLUMNS = 30  # the most in a first mask, on average; half of thousands would be too many
+# Added to both errors, so that a full error of zero gives finite ratios.
+_ERROR_FLOOR = 1e-3
+_JUDGED_ROWS, _KS = 2000, (1, 5, 15)
+_NOTABLE_COST, _CLEAR = 0.02, 1.5  # in accuracy or R², and in standard errors
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,21 +100,18 @@ def _offspring(
     return np.concatenate([masks[np.argsort(-values, kind="stable")[: breeding.elite]], children])
 
 
-# Added to both errors, so that a full error of zero gives finite ratios.
-_ERROR_FLOOR = 1e-3
-
-
 def verification_rows(targets: Targets, share: float, generator: np.random.Generator) -> np.ndarray:
-    """A random mask of that share of each class, which leaves each a row to train on."""
-    count = len(targets.values)
-    labels = targets.strata()
-    held = np.zeros(count, bool)
-    for label in np.unique(labels):
-        rows = generator.permutation(np.flatnonzero(labels == label))
-        held[rows[: min(round(share * len(rows)), len(rows) - 1)]] = True
-    if not held.any():
-        raise ValueError(f"{count} rows are too few to hold {share:.0%} out for verification.")
-    return held
+    """A random mask of that share of each class, which leaves each class a row to train on."""
+    strata = targets.strata()
+    sizes = np.bincount(strata)
+    members = (np.flatnonzero(strata == label) for label in np.unique(strata))
+    order = np.concatenate([generator.permutation(rows) for rows in members])
+    held = sampling.take_quotas(order, strata, np.minimum(np.round(share * sizes), sizes - 1))
+    if not len(held):
+        raise ValueError(
+            f"{len(strata)} rows are too few to hold {share:.0%} out for verification."
+        )
+    return np.isin(np.arange(len(strata)), held)
 
 
 def error_ratios(
@@ -110,7 +120,9 @@ def error_ratios(
     """For each group of columns, the root mean square error without it, over that with all."""
     x, kernel = problem.scaling.apply(table.x), layers[0].kernel  # an unavailable column is zero
     truth = (
-        table.y.matrix() if problem.units.outputs is None else problem.units.wanted_outputs(table)
+        table.y.matrix()
+        if problem.scalings.outputs is None
+        else problem.scalings.wanted_outputs(table)
     )
     full = forward(layers[:1], ["linear"], x)
 
@@ -122,3 +134,28 @@ def error_ratios(
     members = (np.flatnonzero(groups == group) for group in range(groups.max() + 1))
     errors = [error(full - x[:, own] @ kernel[own]) for own in members]
     return np.array(errors) / error(full)
+
+
+def warn_if_costly(table: Table, scaling: Scaling, kept: np.ndarray) -> None:
+    """Compare KNN on the kept columns and on all, each with the k that suits it best."""
+    sample = sampling.sample_rows(table, _JUDGED_ROWS, seed=0)
+    if len(sample) <= _KS[-1]:
+        return
+    x, weights = scaling.apply(sample.x), sample.weights
+    targets = scores.standardized_targets(sample.y, weights)
+
+    def fewest_mistakes(inputs: np.ndarray) -> np.ndarray:
+        found = neighbors.leave_one_out_predictions(
+            Table(inputs, targets, weights), np.arange(len(x)), _KS
+        )
+        return min((scores.mistakes(targets, votes) for votes in found), key=weights.dot)
+
+    cost = scores.Gain.of(fewest_mistakes(x), fewest_mistakes(x[:, kept]), weights)
+    if cost.mean > _NOTABLE_COST and cost.exceeds(_CLEAR):
+        measure = "accuracy" if table.y.task == "classification" else "score"
+        warnings.warn(
+            f"Keeping {len(kept)} of the {x.shape[1]} columns costs {100 * cost.mean:.0f} points "
+            f"of held-out {measure} under KNN. Keep more with `size`, `threshold` or `penalty`, or "
+            "use `NNTrfLayer`, whose outputs draw on all columns.",
+            stacklevel=7,
+        )

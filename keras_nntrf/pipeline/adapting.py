@@ -1,24 +1,35 @@
-"""Adapting several layers in turn."""
+"""Adapting several layers in turn.
+
+Each layer is first adapted as a copy. Only when all copies have succeeded do the user's layers take
+on their weights. The data is read and checked once, and the copies pass checked rows on.
+"""
 
 import contextlib
-import inspect
-from collections.abc import Iterable, Sequence
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import keras
 
+from keras_nntrf.backend import parallel
 from keras_nntrf.backend.distribute import scope_of
+from keras_nntrf.compat.rules import Rules
 from keras_nntrf.data import checks, columns
 from keras_nntrf.data.reading import validation_parts
-from keras_nntrf.data.sources import read_source
+from keras_nntrf.data.sources import Source, read_source
+from keras_nntrf.data.table import Table, read_matrix, read_numeric
+from keras_nntrf.data.targets import read_targets, read_weights
 from keras_nntrf.layers.frozen import FrozenLayer
 from keras_nntrf.layers.table_encoder import TableEncoder
-from keras_nntrf.methods.network.backup import Backup, backing_up
+from keras_nntrf.methods.network.backup import backing_up
+from keras_nntrf.methods.network.fitting import FitOptions
 from keras_nntrf.pipeline import keras_layers
-from keras_nntrf.pipeline.keras_layers import NamedColumns
+from keras_nntrf.pipeline.keras_layers import NamedColumns, StandIn
 from keras_nntrf.pipeline.model import model_of, require_servable
 
-_NOT_FOR_ALL_LAYERS = ("callbacks", "memory_budget", "backup_dir", "validation_data")
+_OPTIONS = "verbose", "callbacks", "validation_data"
+_Labeller = Callable[[FrozenLayer, Table], Table]
 
 
 def adapt_pipeline(
@@ -48,62 +59,89 @@ def adapt_pipeline(
     >>> nntrf.adapt_pipeline(layers, x, y, verbose=0).output_shape
     (None, 2)
     """
-    layers = _checked(layers)
+    layers, backup_dir = _checked(layers), adapt_kwargs.pop("backup_dir", None)
+    asked = {name: adapt_kwargs.pop(name) for name in _OPTIONS if name in adapt_kwargs}
+    if unknown := adapt_kwargs.keys() - Source._fields:
+        raise TypeError(f"`adapt` takes no keyword {columns.listing(sorted(unknown))}.")
+    parallel.must_avoid_backend()
     strategy = next(filter(None, (getattr(layer, "strategy", None) for layer in layers)), None)
-    with scope_of(strategy), backing_up(adapt_kwargs.pop("backup_dir", None)) as backup:
-        x, y, adapt_kwargs["sample_weight"] = read_source(
-            x,
-            y,
-            adapt_kwargs.get("sample_weight"),
-            adapt_kwargs.pop("steps", None),
-            adapt_kwargs.get("memory_budget"),
+    with scope_of(strategy), backing_up(backup_dir) as (backup, rules):
+        source = read_source(Source(x, y, **adapt_kwargs))
+        options = FitOptions(
+            **{"verbose": "auto", **asked}, backup=backup, memory_budget=source.budget
         )
+        x = source.x
         first, inputs = layers[0], None
         if not isinstance(first, FrozenLayer):
             if columns.named_parts(x) is not None and not keras_layers.takes_raw_columns(first):
                 layers.insert(0, NamedColumns())
             else:
                 inputs = keras_layers.model_inputs(first, x)
-        trials = _trials(layers, inputs, x, y, backup, **adapt_kwargs)
+        copies = _adapted_copies(layers, inputs, x, _labeller(source, rules), options)
         with contextlib.ExitStack() as changes:
-            for layer, trial in zip(layers, trials, strict=True):
-                if isinstance(trial, FrozenLayer):
-                    layer.check_replaceable(trial.schema)
-                    changes.enter_context(layer.installing(trial.schema, trial.weight_values()))
-            # Last, since it cannot be undone.
-            for trial in trials:
-                if isinstance(trial, keras_layers.Trial):
-                    trial.commit()
+            for layer, copy in zip(layers, copies, strict=True):
+                if isinstance(copy, FrozenLayer):
+                    layer.check_replaceable(copy.schema)
+                    changes.enter_context(layer.installing(copy.schema, copy.weight_values()))
+            # Keras's own layers come last, since adapting them cannot be undone.
+            for copy in copies:
+                if isinstance(copy, StandIn):
+                    copy.commit()
             return model_of(layers, inputs)
 
 
-def _trials(
-    layers: Sequence[keras.Layer], inputs: Any, x: Any, y: Any, backup: Backup, **options: Any
-) -> list[FrozenLayer | keras_layers.Trial]:
-    """An adapted stand-in for each layer."""
+def _labeller(source: Source, rules: Rules) -> _Labeller:
+    """A function that gives a layer's inputs their targets and weights.
+
+    Layers can name different tasks, and a Keras layer can pool rows. Unless they do, `y` and the
+    weights are read only once.
+    """
+    _, y, sample_weight, class_weight, *_ = source
+    targets_for = functools.cache(
+        lambda task, shape: read_targets(y, task, shape, sample_weight, rules)
+    )
+    weights_for = functools.cache(lambda num_rows: read_weights(sample_weight, num_rows))
+
+    def labelled(layer: FrozenLayer, inputs: Table) -> Table:
+        if inputs.needs_encoder:
+            return inputs.replace(weights=weights_for(len(inputs)), rules=rules)
+        table, row_shape = read_matrix(inputs)
+        needs_labels = layer.task is not None or class_weight is not None
+        targets = targets_for(layer.task or "auto", row_shape) if needs_labels else None
+        table = table.replace(targets=targets, weights=weights_for(len(table)), rules=rules)
+        return table.with_class_weight(class_weight)
+
+    return labelled
+
+
+def _adapted_copies(
+    layers: Sequence[keras.Layer], inputs: Any, x: Any, labelled: _Labeller, options: FitOptions
+) -> list[FrozenLayer | StandIn]:
     task = checks.shared_task(layer.task for layer in layers if isinstance(layer, FrozenLayer))
-    if (held := options.get("validation_data")) is not None:
-        held = validation_parts(held)
     if not isinstance(layers[0], TableEncoder):
         names = ["features"] if inputs is None else [i.name for i in keras.tree.flatten(inputs)]
         _require_free_names(layers, names)
-    trials: list[FrozenLayer | keras_layers.Trial] = []
+    copies: list[FrozenLayer | StandIn] = []
+    held = None if options.validation_data is None else validation_parts(options.validation_data)
     for index, (layer, following) in enumerate(zip(layers, [*layers[1:], None], strict=True)):
+        copy: FrozenLayer | StandIn
         if isinstance(layer, FrozenLayer):
-            trial = layer.unadapted_copy(**({"task": task} if layer.task == "auto" else {}))
-            offered = {**options, "backup_dir": backup.part(str(index)), "validation_data": held}
-            unwanted = set(_NOT_FOR_ALL_LAYERS) - set(inspect.signature(trial.adapt).parameters)
-            trial.adapt(x, y, **{key: offered[key] for key in offered.keys() - unwanted})
-            trials.append(trial)
+            copy = layer.unadapted_copy(**({"task": task} if layer.task == "auto" else {}))
+            x = copy.read_columns(x) if isinstance(copy, TableEncoder) else read_numeric(x)
+            backup = options.backup.part(str(index))
+            copy.fit_rows(
+                labelled(copy, x), dataclasses.replace(options, backup=backup, validation_data=held)
+            )
         else:
-            trials.append(keras_layers.Trial(layer, x, None if index else inputs, following))
-        if isinstance(encoder := trials[-1], TableEncoder):
-            require_servable(encoder)
-            _require_free_names(layers, encoder.input_names.values())
+            copy = StandIn(layer, x, None if index else inputs, following)
+        copies.append(copy)
+        if isinstance(copy, TableEncoder):
+            require_servable(copy)
+            _require_free_names(layers, copy.input_names.values())
         if following is not None:
-            x = trials[-1].transform_table(x)
-            held = held and (trials[-1].transform_table(held[0]), *held[1:])
-    return trials
+            x = copy.transform_table(x)
+            held = held and (copy.transform_table(held[0]), *held[1:])
+    return copies
 
 
 def _require_free_names(layers: Sequence[keras.Layer], input_names: Iterable[str]) -> None:

@@ -1,4 +1,4 @@
-"""What a service needs to know besides the graph."""
+"""Exporting a pipeline as a SavedModel or to LiteRT, with what a service needs to know of it."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -12,10 +12,11 @@ from keras_nntrf import backend
 from keras_nntrf.backend import Ops, Tensor, sparse
 from keras_nntrf.backend.chunking import row_chunks
 from keras_nntrf.data import columns, sources
-from keras_nntrf.data.table import Features, read_features, require_dense
+from keras_nntrf.data.stream import Rows
+from keras_nntrf.data.table import Table, read_numeric, require_dense
 from keras_nntrf.layers.base import Learned
 from keras_nntrf.layers.frozen import FrozenLayer, Weights
-from keras_nntrf.methods.network.watching import Watching
+from keras_nntrf.methods.network.fitting import FitOptions
 
 _ROWS_PER_CALL, _CELLS_PER_CALL = 1024, 2**22
 _TEXT_LAYERS = keras.layers.TextVectorization, keras.layers.StringLookup
@@ -89,9 +90,11 @@ def _as_input(column: columns.Column, dtype: str) -> np.ndarray:
         raise ValueError(f"{column.name!r} must be one column. Received {column.values.shape}.")
     if dtype == "string":
         return columns.as_texts(column).reshape(-1, 1)
-    numbers = read_features({column.name: column}).values
+    numbers = read_numeric({column.name: column}).x
     if "int" in dtype and (numbers != np.round(numbers)).any():
-        raise ValueError(f"Column {column.name!r} must hold integers, but has gaps or fractions.")
+        raise ValueError(
+            f"Column {column.name!r} must hold integers, but has missing values or fractions."
+        )
     return (column.values if "int" in dtype else numbers).astype(dtype).reshape(-1, 1)
 
 
@@ -118,11 +121,11 @@ def _adapt(layer: keras.Layer, arrays: Any) -> None:
 def _unadapted_copy(layer: keras.Layer) -> keras.Layer:
     saved = keras.saving.serialize_keras_object(layer)
     saved.pop("build_config", None)
-    saved["config"].pop("vocabulary_size", None)  # which would freeze it at none
+    saved["config"].pop("vocabulary_size", None)  # or the copy would keep an empty vocabulary
     return keras.saving.deserialize_keras_object(saved)
 
 
-class Trial:
+class StandIn:
     """Stands in for one of Keras's layers, which stays as it is until `commit`.
 
     `inputs` are the model's, if the layer comes first.
@@ -140,7 +143,7 @@ class Trial:
                 "`TextVectorization` gives word numbers, which are no measurements. Pass it "
                 '`output_mode="tf_idf"`, or put an embedding and a pooling after it.'
             )
-        # As sparse rows, rare words are not inflated, and take no memory.
+        # As sparse rows, word counts take little memory, and rare words are not scaled up.
         self._as_sparse = feeds_ours and getattr(following, "takes_sparse", False)
         if _needs_adapting(layer):
             self._layer, self._arrays = _unadapted_copy(layer), self._read(x)
@@ -153,7 +156,7 @@ class Trial:
     def _read(self, x: Any) -> Any:
         if self._inputs is not None:
             return _as_arrays(x, self._inputs)
-        values = x.values if isinstance(x, Features) else x
+        values = x.x if isinstance(x, Table) else x
         require_dense(values, type(self._layer).__name__)
         return values
 
@@ -179,22 +182,18 @@ class Trial:
         if was_adapted and not sparse.is_sparse(outputs) and np.isnan(outputs).all(axis=0).any():
             raise ValueError(
                 f"Layer {name!r} gives only NaN for a column, as Keras's layers do once they are "
-                "adapted on a missing value. Fill the gaps, or leave them to this package's layers."
+                "adapted on a missing value. Fill those in, or leave them to this package's layers."
             )
         return outputs
 
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
 class NamedColumns(FrozenLayer):
-    """Passes on a frame's columns in the order that they had in `adapt`."""
+    """Goes before a Keras layer, to pass on a frame's columns in the order they had in `adapt`."""
 
-    def get_settings(self) -> dict[str, Any]:
-        return {}
-
-    def _adapt(self, x: Any, y: Any, watching: Watching, **reading: Any) -> None:
-        features = read_features(x)
-        width = features.values.shape[-1]
-        self._commit(Learned(width, {"adapted": np.ones(1)}), width, features.names)
+    def fit_rows(self, rows: Rows, options: FitOptions) -> None:
+        width = rows.prototype.x.shape[-1]
+        self._commit(Learned(width, {"adapted": np.ones(1)}), width, rows.prototype.names)
 
     def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
         return x

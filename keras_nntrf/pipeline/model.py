@@ -1,4 +1,9 @@
-"""Keras's loops for a model that takes frames by their columns' names."""
+"""Adapted layers as one Keras model, which takes frames by their columns' names.
+
+`PipelineModel` has all that such a model does. Keras fixes per class whether a model is functional,
+so it has three thin subclasses. `Pipeline` is functional, and is the usual one. `WidePipeline` and
+`TrialModel` are for when the inputs are too many to make in advance, or are not yet known.
+"""
 
 import functools
 import warnings
@@ -12,11 +17,14 @@ from keras_nntrf import backend
 from keras_nntrf.backend import parallel, sparse
 from keras_nntrf.backend.files import replacing
 from keras_nntrf.data import columns
-from keras_nntrf.data.table import read_features, require_dense
+from keras_nntrf.data.table import read_numeric, require_dense
 from keras_nntrf.layers.frozen import FrozenLayer
 from keras_nntrf.layers.table_encoder import TableEncoder
 from keras_nntrf.methods.network.keras_model import Standardize
 from keras_nntrf.pipeline import keras_layers
+
+_MANY_COLUMNS = 300
+_OF_FUNCTIONAL_MODELS = ("inputs", "outputs", "input_shape", "output_shape")
 
 # A mixin, since Keras rewrites the bases of every model class that a functional model comes from.
 if TYPE_CHECKING:
@@ -25,11 +33,25 @@ else:
     _Base = object
 
 
-class ByName(_Base):
+class PipelineModel(_Base):
     """Keras drops a frame's names, so every method that takes data puts it in order first."""
 
-    def in_order(self, x: Any) -> Any:
+    def pipeline_steps(self) -> list[keras.Layer]:
+        """The layers in the order in which they apply."""
+        return [layer for layer in self.layers if not isinstance(layer, keras.layers.InputLayer)]
+
+    def as_functional(self) -> "Pipeline":
         raise NotImplementedError
+
+    def in_order(self, x: Any) -> Any:
+        """`x` as the model's inputs."""
+        if isinstance(x, keras.utils.PyDataset):
+            return InOrder(x, self)
+        first = self.pipeline_steps()[0]
+        if not isinstance(first, FrozenLayer):
+            return keras_layers.as_model_input(x, self.input)
+        named = columns.named_parts(x) is not None and not _is_wrapped(x, self)
+        return to_inputs(x, self) if named or sparse.is_sparse(x) else x
 
     def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
         parallel.refuse_if_forked("`predict`")
@@ -54,40 +76,9 @@ class ByName(_Base):
             kwargs["validation_data"] = validation_data
         return super().fit(self.in_order(x), *args, **kwargs)
 
-
-@keras.saving.register_keras_serializable(package="keras_nntrf")
-class Pipeline(ByName, keras.Model):
-    """A functional model of adapted layers, which also takes frames by their columns' names."""
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        # Keras reads this signature to decide that a subclass can be saved as a functional model.
-        if isinstance(inputs := kwargs.get("inputs"), list) and len(inputs) == 1:
-            kwargs["inputs"] = inputs[0]  # Keras 3.10 loads the only input as a list
-        super().__init__(*args, **kwargs)
-
-    @backend.without_autograph
-    def __call__(self, inputs: Any, *labels: Any, **kwargs: Any) -> Any:
-        steps = _all_steps(self)
-        if not isinstance(steps[0], FrozenLayer):
-            outputs = super().__call__(self.in_order(inputs), **kwargs)
-        elif _suits_keras(inputs):
-            outputs = super().__call__(inputs, **kwargs)
-        else:
-            outputs = inputs["features"] if _is_wrapped(inputs, self) else inputs
-            for layer in steps:
-                outputs = layer(outputs)
-        return (outputs, *labels) if labels else outputs
-
-    def in_order(self, x: Any) -> Any:
-        if isinstance(x, keras.utils.PyDataset):
-            return InOrder(x, self)
-        if not isinstance(_all_steps(self)[0], FrozenLayer):
-            return keras_layers.as_model_input(x, self.input)
-        named = columns.named_parts(x) is not None and not _is_wrapped(x, self)
-        return to_inputs(x, self) if named or sparse.is_sparse(x) else x
-
     def save(self, filepath: Any, *args: Any, **kwargs: Any) -> Any:
-        refuse_h5(filepath)
+        if str(filepath).endswith((".h5", ".hdf5")):
+            raise ValueError("Keras cannot load a pipeline from `.h5`. Save it as `.keras`.")
         return super().save(filepath, *args, **kwargs)
 
     def export(
@@ -102,38 +93,170 @@ class Pipeline(ByName, keras.Model):
         # Imported here, since a model on JAX needs TensorFlow for nothing else.
         from keras_nntrf.pipeline import exports
 
-        steps, path, verbose = _all_steps(self), Path(filepath), verbose is not False
+        model, steps, verbose = self.as_functional(), self.pipeline_steps(), verbose is not False
+        description = exports.describe_model(model, steps)
         if format == "tf_saved_model":
-            description = exports.describe_model(self, steps)
             exports.write_saved_model(
-                self, description, filepath, input_signature, verbose, **kwargs
+                model, description, filepath, input_signature, verbose, **kwargs
             )
             return
         if format not in ("onnx", "litert"):
-            exports.require_no_text(self, f"Format {format!r}")
-            super().export(filepath, format, verbose, input_signature, **kwargs)
+            exports.require_no_text(model, f"Format {format!r}")
+            keras.Model.export(model, filepath, format, verbose, input_signature, **kwargs)
             return
-        with replacing(path) as partial:
+        with replacing(Path(filepath)) as partial:
             if format == "litert":
-                exports.write_litert(self, partial, input_signature, **kwargs)
+                exports.write_litert(model, partial, input_signature, **kwargs)
             else:
                 from keras_nntrf.pipeline import onnx_export
 
-                description = exports.describe_model(self, steps)
-                onnx_export.write(self, steps, description, partial, input_signature, **kwargs)
+                onnx_export.write(model, steps, description, partial, input_signature, **kwargs)
         if verbose:
-            print(f"Saved artifact at {str(path)!r}.")
+            print(f"Saved artifact at {str(filepath)!r}.")
 
 
-def refuse_h5(filepath: Any) -> None:
-    if str(filepath).endswith((".h5", ".hdf5")):
-        raise ValueError("Keras cannot load a pipeline from `.h5`. Save it as `.keras`.")
+@keras.saving.register_keras_serializable(package="keras_nntrf")
+class Pipeline(PipelineModel, keras.Model):
+    """A functional model of adapted layers."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        # Keras reads this signature to decide that a subclass can be saved as a functional model.
+        if isinstance(inputs := kwargs.get("inputs"), list) and len(inputs) == 1:
+            kwargs["inputs"] = inputs[0]  # Keras 3.10 loads the only input as a list
+        super().__init__(*args, **kwargs)
+
+    def as_functional(self) -> "Pipeline":
+        return self
+
+    @backend.without_autograph
+    def __call__(self, inputs: Any, *labels: Any, **kwargs: Any) -> Any:
+        steps = self.pipeline_steps()
+        if not isinstance(steps[0], FrozenLayer):
+            outputs = super().__call__(self.in_order(inputs), **kwargs)
+        elif _suits_keras(inputs):
+            outputs = super().__call__(inputs, **kwargs)
+        else:
+            outputs = inputs["features"] if _is_wrapped(inputs, self) else inputs
+            for layer in steps:
+                outputs = layer(outputs)
+        return (outputs, *labels) if labels else outputs
+
+
+@keras.saving.register_keras_serializable(package="keras_nntrf")
+class WidePipeline(PipelineModel, keras.Model):
+    """An adapted `TableEncoder` of very many columns, and the layers after it.
+
+    Keras spends milliseconds on each input whenever it builds, loads or first runs a functional
+    model. So this model makes its inputs only when something asks for them.
+    """
+
+    def __init__(self, steps: Sequence[keras.Layer], **kwargs: Any) -> None:
+        encoder, *rest = steps
+        super().__init__(**{"dtype": encoder.dtype, **kwargs})
+        self.steps, self.supports_jit = list(steps), not encoder.takes_text()
+        matrix = keras.Input((encoder.schema.num_outputs,), dtype=encoder.dtype)
+        # Held through functions, so that Keras does not save these models too.
+        self._predict_encoded = assemble(rest, matrix).predict
+        self._functional = functools.cache(functools.partial(assemble, tuple(steps)))
+        self.built = True
+
+    def as_functional(self) -> Pipeline:
+        return self._functional()
+
+    def get_config(self) -> dict[str, Any]:
+        steps = [keras.saving.serialize_keras_object(step) for step in self.steps]
+        return {"steps": steps, "name": self.name}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        steps = [keras.saving.deserialize_keras_object(step) for step in config["steps"]]
+        return cls(steps, name=config["name"])
+
+    @backend.without_autograph
+    def __call__(self, inputs: Any, *labels: Any, **kwargs: Any) -> Any:
+        if isinstance(inputs, list | tuple):
+            return self._functional()(inputs, *labels, **kwargs)
+        outputs = self.call(inputs, kwargs.get("training"))
+        return (outputs, *labels) if labels else outputs
+
+    @backend.without_autograph
+    def call(self, inputs: Any, training: bool | None = None) -> Any:
+        for layer in self.steps:
+            inputs = layer(inputs, training=training)
+        return inputs
+
+    def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        if columns.named_parts(x) is None:
+            return super().predict(x, *args, **kwargs)
+        encoded = self.steps[0].transform_table(x).x.astype(self.dtype)
+        return self._predict_encoded(encoded, *args, **kwargs)
+
+    @property
+    def input(self) -> Any:
+        return self._functional().input
+
+    @property
+    def output(self) -> Any:
+        return self._functional().output
+
+    def __getattr__(self, name: str) -> Any:
+        # Not properties, since Keras reads all of those when it saves or loads.
+        if name in _OF_FUNCTIONAL_MODELS:
+            return getattr(self._functional(), name)
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+
+@keras.saving.register_keras_serializable(package="keras_nntrf")
+class TrialModel(PipelineModel, keras.Model):
+    """A pipeline whose shapes are known only after the trial.
+
+    A stock tuner reloads a trial by building its model anew and applying the saved build config,
+    so that config carries the whole pipeline.
+    """
+
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**{"dtype": "float32", **kwargs})
+        self.pipeline: keras.Model | None = None
+
+    def adopt(self, pipeline: keras.Model) -> None:
+        self.pipeline = pipeline
+        self.build(None)
+
+    def build(self, input_shape: Any) -> None:
+        self._adopted()
+
+    def _adopted(self) -> keras.Model:
+        if self.pipeline is None:
+            raise ValueError("This model is empty. Get a fitted one from `get_best_models`.")
+        return self.pipeline
+
+    def pipeline_steps(self) -> list[keras.Layer]:
+        return self._adopted().pipeline_steps()
+
+    def as_functional(self) -> Pipeline:
+        return self._adopted().as_functional()
+
+    def get_build_config(self) -> dict[str, Any]:
+        return {"pipeline": keras.saving.serialize_keras_object(self._adopted())}
+
+    def build_from_config(self, config: dict[str, Any]) -> None:
+        self.adopt(keras.saving.deserialize_keras_object(config["pipeline"]))
+
+    @backend.without_autograph
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._adopted()(*args, **kwargs)
+
+    def call(self, inputs: Any) -> Any:
+        return self._adopted()(inputs)
+
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        return self._adopted().predict(*args, **kwargs)
 
 
 class InOrder(keras.utils.PyDataset):
     """Another dataset's batches, with their frames as the model's inputs."""
 
-    def __init__(self, source: keras.utils.PyDataset, model: ByName) -> None:
+    def __init__(self, source: keras.utils.PyDataset, model: PipelineModel) -> None:
         super().__init__(source.workers, source.use_multiprocessing, source.max_queue_size)
         self._source, self._model = source, model
         self.on_epoch_begin, self.on_epoch_end = source.on_epoch_begin, source.on_epoch_end
@@ -165,10 +288,6 @@ def _is_wrapped(x: Any, model: keras.Model) -> bool:
     has_one_key = isinstance(x, dict) and not sparse.is_sparse(x) and list(x) == ["features"]
     is_a_column = isinstance(first, TableEncoder) or first.schema.names == ("features",)
     return has_one_key and not is_a_column
-
-
-def _all_steps(model: Pipeline) -> list[keras.Layer]:
-    return [layer for layer in model.layers if not isinstance(layer, keras.layers.InputLayer)]
 
 
 def steps_of(model: Any) -> list[FrozenLayer]:
@@ -212,7 +331,7 @@ def to_inputs(frame: Any, model: keras.Model) -> Any:
         After a `TableEncoder`, a dict from signature name to a `(rows, 1)` column of strings,
         floats, or integer seconds for dates. Otherwise one float matrix, sparse if `frame` is.
     """
-    if isinstance(model, Pipeline) and not isinstance(_all_steps(model)[0], FrozenLayer):
+    if isinstance(model, Pipeline) and not isinstance(model.pipeline_steps()[0], FrozenLayer):
         return model.in_order(frame)
     steps = steps_of(model)
     fronts = [layer for layer in getattr(model, "layers", ()) if isinstance(layer, Standardize)]
@@ -226,12 +345,8 @@ def to_inputs(frame: Any, model: keras.Model) -> Any:
         )
     if fronts:
         require_dense(frame, "a `build_mlp` model")
-        return read_features(frame, names).values.astype("float32")
+        return read_numeric(frame, names).x.astype("float32")
     return steps[0].as_model_input(frame)
-
-
-_MANY_COLUMNS = 300
-_OF_FUNCTIONAL_MODELS = ("inputs", "outputs", "input_shape", "output_shape")
 
 
 def model_of(layers: Sequence[keras.Layer], inputs: Any = None) -> keras.Model:
@@ -239,119 +354,3 @@ def model_of(layers: Sequence[keras.Layer], inputs: Any = None) -> keras.Model:
     first, *rest = layers
     is_wide = isinstance(first, TableEncoder) and first.schema.num_features > _MANY_COLUMNS
     return WidePipeline(layers) if is_wide and rest else assemble(layers, inputs)
-
-
-@keras.saving.register_keras_serializable(package="keras_nntrf")
-class WidePipeline(ByName, keras.Model):
-    """An adapted `TableEncoder` and the layers after it."""
-
-    def __init__(self, steps: Sequence[keras.Layer], **kwargs: Any) -> None:
-        encoder, *rest = steps
-        super().__init__(**{"dtype": encoder.dtype, **kwargs})
-        self.steps, self.supports_jit = list(steps), not encoder.takes_text()
-        matrix = keras.Input((encoder.schema.num_outputs,), dtype=encoder.dtype)
-        # Held through functions, so that Keras does not save these models too.
-        self._predict_encoded = assemble(rest, matrix).predict
-        self._functional = functools.cache(functools.partial(assemble, tuple(steps)))
-        self.built = True
-
-    def get_config(self) -> dict[str, Any]:
-        steps = [keras.saving.serialize_keras_object(step) for step in self.steps]
-        return {"steps": steps, "name": self.name}
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> Self:
-        steps = [keras.saving.deserialize_keras_object(step) for step in config["steps"]]
-        return cls(steps, name=config["name"])
-
-    @backend.without_autograph
-    def __call__(self, inputs: Any, *labels: Any, **kwargs: Any) -> Any:
-        if isinstance(inputs, list | tuple):
-            return self._functional()(inputs, *labels, **kwargs)
-        outputs = self.call(inputs, kwargs.get("training"))
-        return (outputs, *labels) if labels else outputs
-
-    @backend.without_autograph
-    def call(self, inputs: Any, training: bool | None = None) -> Any:
-        for layer in self.steps:
-            inputs = layer(inputs, training=training)
-        return inputs
-
-    def in_order(self, x: Any) -> Any:
-        if isinstance(x, keras.utils.PyDataset):
-            return InOrder(x, self)
-        return x if columns.named_parts(x) is None else self.steps[0].as_model_input(x)
-
-    def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
-        if columns.named_parts(x) is None:
-            return super().predict(x, *args, **kwargs)
-        encoded = self.steps[0].transform_table(x).values.astype(self.dtype)
-        return self._predict_encoded(encoded, *args, **kwargs)
-
-    def save(self, filepath: Any, *args: Any, **kwargs: Any) -> Any:
-        refuse_h5(filepath)
-        return super().save(filepath, *args, **kwargs)
-
-    def export(self, *args: Any, **kwargs: Any) -> None:
-        self._functional().export(*args, **kwargs)
-
-    @property
-    def input(self) -> Any:
-        return self._functional().input
-
-    @property
-    def output(self) -> Any:
-        return self._functional().output
-
-    def __getattr__(self, name: str) -> Any:
-        # Not properties, since Keras reads all of those when it saves or loads.
-        if name in _OF_FUNCTIONAL_MODELS:
-            return getattr(self._functional(), name)
-        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-
-
-@keras.saving.register_keras_serializable(package="keras_nntrf")
-class TrialModel(ByName, keras.Model):
-    """A pipeline whose shapes are known only after the trial.
-
-    A stock tuner reloads a trial by building its model anew and applying the saved build config,
-    so that config carries the whole pipeline.
-    """
-
-    def __init__(self, **kwargs: Any) -> None:
-        super().__init__(**{"dtype": "float32", **kwargs})
-        self.pipeline: keras.Model | None = None
-
-    def adopt(self, pipeline: keras.Model) -> None:
-        self.pipeline = pipeline
-        self.build(None)
-
-    def build(self, input_shape: Any) -> None:
-        self._adopted()
-
-    def _adopted(self) -> keras.Model:
-        if self.pipeline is None:
-            raise ValueError("This model is empty. Get a fitted one from `get_best_models`.")
-        return self.pipeline
-
-    def get_build_config(self) -> dict[str, Any]:
-        return {"pipeline": keras.saving.serialize_keras_object(self._adopted())}
-
-    def build_from_config(self, config: dict[str, Any]) -> None:
-        self.adopt(keras.saving.deserialize_keras_object(config["pipeline"]))
-
-    @backend.without_autograph
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._adopted()(*args, **kwargs)
-
-    def call(self, inputs: Any) -> Any:
-        return self._adopted()(inputs)
-
-    def in_order(self, x: Any) -> Any:
-        return self._adopted().in_order(x)
-
-    def predict(self, *args: Any, **kwargs: Any) -> Any:
-        return self._adopted().predict(*args, **kwargs)
-
-    def export(self, *args: Any, **kwargs: Any) -> Any:
-        return self._adopted().export(*args, **kwargs)

@@ -1,4 +1,8 @@
-"""ONNX, with the description in its metadata."""
+"""Exporting a pipeline to ONNX, with its description in the metadata.
+
+tf2onnx cannot convert the comparing of text. So it gets a graph that takes each category's number,
+and ONNX's own lookups from text to that number are put in front of it.
+"""
 
 import json
 import re
@@ -63,8 +67,7 @@ def _convert(function: Any, signature: Any, opset: int | None) -> onnx.ModelProt
 def _with_text(
     model: keras.Model, encoder: TableEncoder, rest: Sequence[keras.Layer]
 ) -> onnx.ModelProto:
-    """tf2onnx cannot convert the comparing of text. So it gets a graph that takes the categories'
-    places, and ONNX's own lookups go in front of that."""
+    """The graph of a pipeline whose encoder takes text."""
     encodings = dict(zip(encoder.input_names.values(), encoder.encodings().values(), strict=True))
     texts = {name: encoding for name, encoding in encodings.items() if isinstance(encoding, Texts)}
     specs = input_specs(model) | {name: tf.TensorSpec((None, 1), "int64", name) for name in texts}
@@ -113,8 +116,9 @@ def _lookup(column: str, encoding: Texts) -> Iterator[onnx.NodeProto]:
         yield node("Identity", ["exact"], "place")
         return
 
-    # ONNX can neither trim nor fold text, but can match a pattern. One pattern per option would be
-    # slow, so there is one per binary digit of the options' numbers, which count from 1.
+    # ONNX cannot trim text or change its case, but it can match a pattern. A pattern per option
+    # would be slow. So the options are numbered from 1, and each binary digit of that number has a
+    # pattern which matches all the options that have the digit set.
     yield node("Constant", [], "0", value_int=0)
     yield node("Constant", [], "sum 0", value_int=-1)
     num_digits = len(options).bit_length()

@@ -8,8 +8,8 @@ import numpy as np
 from matplotlib import colors, patheffects
 from matplotlib.axes import Axes
 
-from keras_nntrf.data import checks
-from keras_nntrf.data.table import Features, read_matrix, require_dense
+from keras_nntrf.data import checks, sampling
+from keras_nntrf.data.table import Table, read_matrix, require_dense
 from keras_nntrf.data.targets import Classes, Targets, read_targets
 from keras_nntrf.plots import style
 from keras_nntrf.validation import neighbors
@@ -35,7 +35,7 @@ def embedding(
             others, which are then pale. If they miss their own colour, the layer has overfitted.
     """
     features, targets = _read(z, y, checks.task(task))
-    values, num_seen = features.values, len(features.values)
+    values, num_seen = features.x, len(features.x)
     shown = _most_telling(values, targets)
     if held_out is not None:
         values, targets = _with_held_out(values, targets, held_out)
@@ -80,10 +80,10 @@ def embedding(
     return ax
 
 
-def _read(z: Any, y: Any, task: str) -> tuple[Features, Targets | None]:
+def _read(z: Any, y: Any, task: str) -> tuple[Table, Targets | None]:
     require_dense(z, "`embedding`")
     features, row_shape = read_matrix(z)
-    if np.isnan(features.values).any():
+    if np.isnan(features.x).any():
         raise ValueError("`z` has missing values. Pass a layer's outputs, which have none.")
     targets = None if y is None else read_targets(y, task, row_shape)
     if targets is not None and not isinstance(targets, Classes) and targets.width > 1:
@@ -97,9 +97,9 @@ def _with_held_out(
     if not isinstance(held_out, tuple | list) or len(held_out) != 2:
         raise ValueError("`held_out` must be `(z, y)`, in which `y` can be None.")
     more, more_targets = _read(held_out[0], held_out[1], targets.task if targets else "auto")
-    if more.values.shape[1] != z.shape[1] or (targets is None) != (more_targets is None):
+    if more.x.shape[1] != z.shape[1] or (targets is None) != (more_targets is None):
         raise ValueError(f"`held_out` needs {z.shape[1]} outputs, and labels only if `y` is given.")
-    z = np.vstack([z, more.values])
+    z = np.vstack([z, more.x])
     if targets is None or more_targets is None:
         return z, None
     joined = np.concatenate([targets.as_given(), more_targets.as_given()])
@@ -112,7 +112,7 @@ def _most_telling(z: np.ndarray, targets: Targets | None) -> list[int]:
         return list(range(z.shape[1]))
     if targets is None or len(z) < 3:
         return sorted(np.argsort(-z.var(axis=0))[:2].tolist())
-    rows = np.random.default_rng(0).permutation(len(z))[:_JUDGED_ROWS]
+    rows = sampling.sample_positions(np.ones(len(z)), _JUDGED_ROWS)
     z, values = z[rows] / (z.std(axis=0) + 1e-30), targets.values[rows]
 
     def disagreement(outputs: Sequence[int]) -> float:

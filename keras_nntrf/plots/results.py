@@ -1,4 +1,4 @@
-"""Pictures of what an `adapt` did."""
+"""Pictures of what an `adapt`, a search or `compare` found."""
 
 from typing import Any
 
@@ -10,6 +10,8 @@ from matplotlib.axes import Axes
 from keras_nntrf.data import checks
 from keras_nntrf.methods.network.training import TrainingResult
 from keras_nntrf.plots import style
+
+_SETTINGS = ("size", "hidden_size", "decay", "iterations", "sigmoid", "k")
 
 
 def losses(result: Any, *, ax: Axes | None = None) -> Axes:
@@ -70,9 +72,6 @@ def importances(layer: Any, *, top: int = 20, ax: Axes | None = None) -> Axes:
     rest = f" (the top {len(shown)} of {len(shares)} inputs)" * (len(shown) < len(shares))
     ax.set(xlabel=f"share of importance{rest}", ylabel="input", ylim=(len(shown) - 0.4, -0.6))
     return ax
-
-
-_SETTINGS = ("size", "hidden_size", "decay", "iterations", "sigmoid", "k")
 
 
 def _best_for_each_value(results: pd.DataFrame, setting: str) -> pd.DataFrame:

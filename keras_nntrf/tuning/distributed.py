@@ -1,4 +1,8 @@
-"""What a search's chief and workers tell each other, through KerasTuner's own remote calls."""
+"""One search on several machines: a chief hands out trials, and workers score them.
+
+They talk through KerasTuner's own remote calls. Heartbeats and time limits are added here, so that
+the search survives a dead worker and nobody waits forever.
+"""
 
 import concurrent.futures
 import contextlib
@@ -21,6 +25,7 @@ HEARTBEAT_SECONDS = 2.0
 SILENCE_SECONDS = 30.0  # after which a worker's trials go to the others
 PATIENCE_SECONDS = 120.0  # after which one side gives up on the other
 FIRST_WORKER_SECONDS = 600.0
+_PAUSE_SECONDS = 0.1
 
 
 def role() -> str | None:
@@ -175,9 +180,6 @@ class Chief(keras_tuner.Oracle):
         finally:
             if self._heard or self._released:  # a worker's next call, or its last, stops the server
                 server.join(HEARTBEAT_SECONDS)
-
-
-_PAUSE_SECONDS = 0.1
 
 
 class Worker:

@@ -7,15 +7,17 @@ from typing import Any, Self
 import keras
 import keras_tuner
 
-from keras_nntrf.compat import editions, migrations
+from keras_nntrf.compat import migrations
+from keras_nntrf.compat.rules import CURRENT_RULES, Rules
 from keras_nntrf.data import checks, columns
-from keras_nntrf.data.table import read_for_folds
+from keras_nntrf.data.sources import Source
 from keras_nntrf.layers.nntrf import NNTrfLayer
 from keras_nntrf.layers.predictors import KNNLayer
-from keras_nntrf.layers.table_encoder import TableEncoder
+from keras_nntrf.layers.table_encoder import TableEncoder, checked_encoder
+from keras_nntrf.methods.network.fitting import FitOptions
 from keras_nntrf.pipeline.model import TrialModel, model_of
 from keras_nntrf.tuning.space import Space, TrialSettings, knn_objective
-from keras_nntrf.tuning.study import Oversized, SearchConfig, Study, read_within_budget
+from keras_nntrf.tuning.study import SearchConfig, Study
 from keras_nntrf.validation import folds, scores
 
 _USUAL_KS, _RANKING_KS = (1, 3, 5, 10, 20), (50, 100, 200, 500)
@@ -82,7 +84,7 @@ class NNTrfHyperModel(keras_tuner.HyperModel):
         )
         self.restarts = checks.count("restarts", restarts)
         self.standardize = checks.flag("standardize", standardize)
-        self.encoder = folds.checked_encoder(encoder)
+        self.encoder = checked_encoder(encoder)
         self.cv = folds.checked_cv(cv)
         self.task = checks.task(task)
         self.seed = checks.seed(seed)
@@ -106,7 +108,7 @@ class NNTrfHyperModel(keras_tuner.HyperModel):
         return knn_objective()
 
     def describe(self) -> dict[str, Any]:
-        """The settings as JSON. Folds that are not a number are known by the data's digest."""
+        """The settings as JSON. A splitter is left out: the data's digest covers its folds."""
         return {
             **{name: list(options) for name, options in dataclasses.asdict(self.space).items()},
             "restarts": self.restarts,
@@ -134,44 +136,28 @@ class NNTrfHyperModel(keras_tuner.HyperModel):
 
     def study(
         self,
+        rules: Rules,
         x: Any,
         y: Any = None,
         *,
         validation_data: Any = None,
         groups: Any = None,
-        sample_weight: Any = None,
-        class_weight: Any = None,
-        memory_budget: int | None = None,
-        **others: Any,
+        **data: Any,
     ) -> Study:
-        if others:
+        if others := [
+            key for key in data if key not in ("sample_weight", "class_weight", "memory_budget")
+        ]:
             raise ValueError(
                 f"A search takes no {columns.listing(others)}. For held-out rows, give the "
                 "hypermodel `cv`, such as `ShuffleSplit(1, test_size=0.2, random_state=0)`, or "
                 "pass `validation_data`. The length of a training is its `iterations`."
             )
         columns.warn_of_other_order(x, groups=groups)
-        given: Any = x, y, sample_weight
-        whole = None
-        # Folds that are given as indices refer to all rows.
-        if not editions.is_first() and not isinstance(self.cv, list):
-            given = read_within_budget(given, self.task, memory_budget)
-        if isinstance(given, Oversized):
-            whole, (x, mask) = given, given.sample(self.drawn_seed)
-            given = x, whole.targets.take(mask), whole.weights[mask]
-            groups = None if groups is None else folds.read_groups(groups, len(mask))[mask]
-        x, y, sample_weight = given
-        samples = read_for_folds(x, y, self.task, sample_weight, self.encoder is not None)
+        training = self.space, self.restarts, self.standardize, self.drawn_seed
         config = SearchConfig(
-            self.space,
-            self.restarts,
-            self.standardize,
-            self.drawn_seed,
-            scores.Scoring.for_task(self.scoring, samples.y.task),
-            class_weight,
-            self._has_default_k,
+            *training, self.encoder, self.cv, self.scoring, self.task, self._has_default_k, rules
         )
-        return Study(samples, config, self.encoder, self.cv, groups, validation_data, whole)
+        return Study(Source(x, y, **data), config, groups, validation_data)
 
     def refit(self, study: Study, trial: TrialSettings, k: int) -> keras.Model:
         """The pipeline of a trial, adapted on all of the study's rows."""
@@ -182,7 +168,7 @@ class NNTrfHyperModel(keras_tuner.HyperModel):
             return free(f"{name}_") if name in taken else name
 
         encoder, rows = study.for_refitting(free("table_encoder"))
-        task, budget = rows.y.task, None if study.whole is None else study.whole.budget
+        task = rows.y.task
         reducer = NNTrfLayer(
             **trial._asdict(),
             restarts=self.restarts,
@@ -192,9 +178,8 @@ class NNTrfHyperModel(keras_tuner.HyperModel):
             name=free("nntrf"),
         )
         knn = KNNLayer(k, task=task, name=free("knn"))
-        weights = {"sample_weight": rows.weights, "class_weight": study.class_weight}
-        reducer.adapt(rows.inputs, rows.y, verbose=0, memory_budget=budget, **weights)
-        knn.adapt(reducer.transform_table(rows.inputs), rows.y, **weights)
+        reducer.fit_rows(rows, FitOptions(memory_budget=study.budget))
+        knn.fit_rows(reducer.transform_table(rows), FitOptions())
         return model_of([reducer, knn] if encoder is None else [encoder, reducer, knn])
 
     def build(self, hp: keras_tuner.HyperParameters) -> keras.Model:
@@ -218,7 +203,7 @@ class NNTrfHyperModel(keras_tuner.HyperModel):
         `data` takes `NNTrfTuner.search`'s keywords. The best `k` is reported as a metric.
         """
         try:
-            study = self.study(x, y, **data)
+            study = self.study(CURRENT_RULES, x, y, **data)
         except ValueError as error:
             # No other trial would fare better, and a stock tuner would try them all the same.
             raise keras_tuner.errors.FatalValueError(str(error)) from error

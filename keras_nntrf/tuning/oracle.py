@@ -1,4 +1,4 @@
-"""Which setting to try next: along the grid, or as one of KerasTuner's oracles suggests."""
+"""The oracle of `NNTrfTuner`: which setting to try next, and KerasTuner's view of the journal."""
 
 import copy
 import math

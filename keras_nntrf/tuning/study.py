@@ -1,34 +1,33 @@
-"""The cross-validated score of KNN on the transformed rows, with training shared by trials."""
+"""One search's data: checked, split into folds, and used to score trials.
+
+A trial's score is that of KNN on the transformed rows, averaged over the folds. Trials that differ
+only in their iterations, sigmoid or k share one training per fold. Data above the memory budget is
+searched on a sample, and the winner is refitted on all of it.
+"""
 
 import collections
-import dataclasses
 import hashlib
 import itertools
-import pickle
 import tempfile
 import warnings
-import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from keras_nntrf.backend import sparse
-from keras_nntrf.backend.chunking import row_chunks
-from keras_nntrf.backend.parallel import one_blas_thread, side_by_side
-from keras_nntrf.compat import editions
-from keras_nntrf.data import columns, sources
+from keras_nntrf.backend.parallel import one_blas_thread, thread_map
+from keras_nntrf.compat.rules import Rules
+from keras_nntrf.data import columns, sampling, sources
 from keras_nntrf.data.encodings import Codes
-from keras_nntrf.data.hashing import ordered_digest
+from keras_nntrf.data.hashing import checksum, ordered_digest
 from keras_nntrf.data.reading import read_validation
-from keras_nntrf.data.sampling import quotas_for
-from keras_nntrf.data.scaling import capped
-from keras_nntrf.data.sources import Batch
-from keras_nntrf.data.table import Features, Table, read_features, read_table
+from keras_nntrf.data.scaling import cap_outliers
+from keras_nntrf.data.sources import ChunkedInputs, Source
+from keras_nntrf.data.table import Table, read_for_folds, read_inputs, read_numeric
 from keras_nntrf.data.targets import read_targets, read_weights
-from keras_nntrf.layers.table_encoder import TableEncoder
-from keras_nntrf.methods.network.decay import Use, choose_decay
+from keras_nntrf.layers.table_encoder import TableEncoder, encode_fold, encoder_for_folds
+from keras_nntrf.methods.network.decay import DecayObjective, choose_decay
 from keras_nntrf.methods.network.reduction import Reduction
 from keras_nntrf.methods.network.training import Problem, TrainingSettings
 from keras_nntrf.pipeline.model import require_servable
@@ -37,28 +36,30 @@ from keras_nntrf.validation import folds, neighbors
 from keras_nntrf.validation.scores import Scoring
 
 _TRAININGS_KEPT = 16
+_FEWEST_SAMPLED, _MOST_SAMPLED = 300, 100_000
 
 
-@dataclasses.dataclass(frozen=True)
-class SearchConfig:
-    """What all trials of a search have in common."""
+class SearchConfig(NamedTuple):
+    """A hypermodel's settings, with the rules that the search runs under."""
 
     space: Space
     restarts: int
     standardize: bool
     seed: int
-    scoring: Scoring
-    class_weight: Any
+    encoder: TableEncoder | None
+    cv: Any
+    scoring: Any
+    task: str
     has_default_k: bool
+    rules: Rules
 
 
 class Fold:
     """One split, with everything learned from its training side."""
 
-    def __init__(self, train: Table, test: Table, config: SearchConfig) -> None:
+    def __init__(self, train: Table, test: Table, config: SearchConfig, class_weight: Any) -> None:
         self._config, self._test = config, test
-        weights = {"sample_weight": train.weights, "class_weight": config.class_weight}
-        self.train = capped(read_table(train.inputs, train.y, task=train.y.task, **weights))
+        self.train = cap_outliers(train.with_class_weight(class_weight).for_training())
         self._problem = Problem.supervised(
             self.train.without_absent_classes(), 1, config.standardize
         )
@@ -70,15 +71,19 @@ class Fold:
             if len(self._reductions) == _TRAININGS_KEPT:
                 del self._reductions[next(iter(self._reductions))]
             problem, config = self._problem.with_hidden(trial.hidden_units), self._config
-            use = Use.HIDDEN_LAYER if trial.hidden_size is None else Use.DIRECTIONS
-            decay = choose_decay(problem, trial.decay, use)
+            objective = (
+                DecayObjective.HIDDEN_LAYER
+                if trial.hidden_size is None
+                else DecayObjective.DIRECTIONS
+            )
+            decay = choose_decay(problem, trial.decay, objective)
             *earlier, most = config.space.iterations
             given = TrainingSettings(most, config.restarts, decay, config.seed)
             self._reductions[trial.training_key] = Reduction(problem, given, earlier)
         return self._reductions[trial.training_key]
 
     def scores(self, trial: TrialSettings, ks: Sequence[int]) -> np.ndarray:
-        """The score for each k, from one query."""
+        """The score for each k, from one search for neighbours."""
         size = None if trial.hidden_size is None else trial.size
         transformation = self._reduction(trial).transformation(trial.iterations, size)
         # A run that has stopped has the same weights at every later count.
@@ -91,55 +96,38 @@ class Fold:
                 for side in (train, test)
             )
             center = (train.weights @ rows / train.weights.sum()).astype(np.float32)
-            found = neighbors.nearest(rows - center, queries - center, max(ks))
-            votes = neighbors.votes(train.y, train.weights, found, ks)
-            score = self._config.scoring.of_predictions
+            votes = neighbors.knn_predictions(
+                train.with_inputs(rows - center), queries - center, ks
+            )
+            score = Scoring.for_task(self._config.scoring, train.y.task).of_predictions
             self._scores[key] = np.array([score(test.y, shares, test.weights) for shares in votes])
         return self._scores[key]
-
-
-def cross_validate(
-    trial: TrialSettings, splits: Sequence[Fold], ks: Sequence[int]
-) -> list[dict[str, float]]:
-    """For each k, the mean score over the folds and its spread. The folds train side by side."""
-    with one_blas_thread:
-        scores = np.array(list(side_by_side(lambda fold: fold.scores(trial, ks), splits)))
-    # Rounded, so that the order of a sum does not decide a tie.
-    return [
-        {"knn_score": float(f"{mean:.12g}"), "k": k, "std": float(spread)}
-        for k, mean, spread in zip(ks, scores.mean(axis=0), scores.std(axis=0), strict=True)
-    ]
 
 
 class Study:
     """Scores settings on given rows. Bad data is refused here, before any training."""
 
     def __init__(
-        self,
-        samples: Table,
-        config: SearchConfig,
-        encoder: TableEncoder | None,
-        cv: Any,
-        groups: Any,
-        validation_data: Any,
-        whole: "Oversized | None",
+        self, source: Source, config: SearchConfig, groups: Any, validation_data: Any
     ) -> None:
-        """`whole` is the data that `samples` are drawn from, if they are not all of it."""
-        self.samples, self.whole, self.class_weight = samples, whole, config.class_weight
-        self.edition, self.score_name = editions.current(), config.scoring.name
-        weights = read_weights(samples.weights, self.class_weight, samples.y, len(samples))
+        # The class weights apply to each fold's training rows, but not to its score.
+        samples, whole, groups = _read_samples(source._replace(class_weight=None), config, groups)
+        self.samples, self.whole, self.class_weight = samples, whole, source.class_weight
+        self.rules, self.scoring = config.rules, Scoring.for_task(config.scoring, samples.y.task)
+        self.budget = sources.DEFAULT_MEMORY_BUDGET if whole is None else source.budget
+        weights = samples.with_class_weight(self.class_weight).weights
         samples.y.take(weights > 0).require_variation()
-        self.encoder = folds.vetted_encoder(encoder, samples)
+        self.encoder = encoder_for_folds(config.encoder, samples)
         if self.encoder is not None:
             require_servable(self.encoder)
 
         digest = hashlib.sha256(ordered_digest(samples).encode() + weights.tobytes())
-        if trial_score := config.scoring.try_out(samples.y, samples.weights):
+        if trial_score := self.scoring.try_out(samples.y, samples.weights):
             digest.update(f"{trial_score:.9g}".encode())
         if whole is not None:
-            digest.update(str(whole.checksum).encode())
+            digest.update(str(_checksum(whole)).encode())
         if validation_data is None:
-            splits = folds.split(cv, samples, groups, config.seed)
+            splits = folds.split(config.cv, samples, groups, config.seed)
             for train, test in splits:
                 digest.update(train.tobytes() + b"|" + test.tobytes())
             sides: Any = ((samples.take(train), samples.take(test)) for train, test in splits)
@@ -151,7 +139,9 @@ class Study:
             digest.update(ordered_digest(held_out).encode())
             sides = [(samples.without_weightless_rows(), held_out.without_weightless_rows())]
         self.digest = digest.hexdigest()
-        self.folds = [Fold(*folds.encode_fold(self.encoder, *pair), config) for pair in sides]
+        self.folds = [
+            Fold(*encode_fold(self.encoder, *pair), config, self.class_weight) for pair in sides
+        ]
 
         fewest = min(len(fold.train) for fold in self.folds)
         self.ks = [k for k in config.space.k if k <= fewest]
@@ -165,136 +155,108 @@ class Study:
         """Free the folds and their trainings. The rows stay, for refitting."""
         self.folds = []
 
-    def scores_by_k(self, setting: TrialSettings) -> list[dict[str, float]]:
-        with editions.using(self.edition):
-            return cross_validate(setting, self.folds, self.ks)
+    def scores_by_k(self, trial: TrialSettings) -> list[dict[str, float]]:
+        """For each k, the mean score over the folds and its spread. Each fold has a thread."""
+        with one_blas_thread:
+            scores = np.array(
+                list(thread_map(lambda fold: fold.scores(trial, self.ks), self.folds))
+            )
+        # Rounded, so that the order of a sum does not decide a tie.
+        return [
+            {"knn_score": float(f"{mean:.12g}"), "k": k, "std": float(spread)}
+            for k, mean, spread in zip(
+                self.ks, scores.mean(axis=0), scores.std(axis=0), strict=True
+            )
+        ]
 
     def score(self, setting: TrialSettings) -> Mapping[str, float]:
-        """That of the best k, and of the smallest among equals."""
+        """The metrics of the best k. Among equals, that is the smallest."""
         return max(self.scores_by_k(setting), key=lambda scores: scores["knn_score"])
 
     def for_refitting(self, encoder_name: str) -> tuple[TableEncoder | None, Table]:
         """An encoder with the categories of all rows, if one is needed, and all rows as numbers."""
-        samples, whole = self.samples, self.whole
-        if self.encoder is None:
-            return None, samples if whole is None else whole.table(None)
+        encoder, whole = self.encoder, self.whole
+        if encoder is not None and whole is not None:
+            encoder = encoder.with_categories_of(
+                _categorical_columns(whole, encoder), self.rules, encoder_name
+            )
+        elif encoder is not None:
+            read = self.samples.without_weightless_rows().x.values()
+            encoder = encoder.with_categories_of(read, self.rules, encoder_name)
         if whole is not None:
-            read = whole.categorical_columns(self.encoder)
-            encoder = self.encoder.with_categories_of(read, encoder_name)
-            return encoder, whole.table(encoder)
-        encoder = self.encoder.relearned(samples.without_weightless_rows().inputs, encoder_name)
-        return encoder, dataclasses.replace(samples, inputs=encoder.transform_table(samples.inputs))
-
-
-_FEWEST_SAMPLED, _MOST_SAMPLED = 300, 100_000
-_ROWS_PER_PART = 20_000
-
-
-def read_within_budget(given: Batch, task: str, memory_budget: Any) -> "Batch | Oversized":
-    """`(x, y, weights)` in memory, if they fit the budget."""
-    x, y, weights = given
-    budget, source = (
-        sources.checked_budget(memory_budget),
-        sources.open_dataset(x, y, weights, None),
-    )
-    if source is not None:
-        found = sources.read_ahead(source, budget)
-        return sources.join(found) if isinstance(found, list) else _spooled(found, task, budget)
-    x = x if isinstance(x, np.ndarray | Features) else sources.read_part(x, "`x`")
-    num_rows, is_flat = sources.length(x), isinstance(x, dict) or len(getattr(x, "shape", ())) == 2
-    if not is_flat or sources.num_bytes(x) <= budget or num_rows <= _FEWEST_SAMPLED:
-        return given
-    slices = list(row_chunks(num_rows, 1, _ROWS_PER_PART))
-    return Oversized(lambda: (sources.cut(x, s) for s in slices), y, weights, task, budget)
-
-
-def _spooled(rest: Iterable[Batch], task: str, budget: int) -> "Oversized":
-    """A dataset is copied to a temporary file, since it may change its order at each reading."""
-    file, labels = tempfile.TemporaryFile(), []  # noqa: SIM115 (it lives as long as the result)
-    for x, y, weights in rest:
-        pickle.dump(x, file)
-        labels.append((y, weights))
-
-    def parts() -> Iterator[Any]:
-        file.seek(0)
-        batch_of = ((pickle.load(file),) for _ in labels)
-        while group := list(itertools.islice(batch_of, per_part)):
-            yield sources.join(group)[0]
-
-    per_part = max(1, _ROWS_PER_PART // sources.length(x))
-    weakref.finalize(parts, file.close)
-    y, weights = sources.join(labels)
-    return Oversized(parts, y, weights, task, budget)
-
-
-class Oversized:
-    """The labels and weights are in memory. `parts` gives the rows, always in the same order."""
-
-    def __init__(
-        self, parts: Callable[[], Iterator[Any]], y: Any, weights: Any, task: str, budget: int
-    ) -> None:
-        self._parts, self.budget = parts, budget
-        num_rows = self._num_bytes = self.checksum = 0
-        for x in parts():
-            num_rows += sources.length(x)
-            self._num_bytes += sources.num_bytes(x)
-            self.checksum += sum(map(_checksum, sources.arrays_in(x)))
-        self.targets = read_targets(y, task, (num_rows,), weights)
-        self.weights = read_weights(weights, None, None, num_rows)
-        self.checksum += _checksum(self.targets.values) + _checksum(self.weights)
-
-    def _masked(self, mask: np.ndarray) -> Iterator[Any]:
-        start = 0
-        for x in self._parts():
-            stop = start + sources.length(x)
-            yield sources.cut(x, np.flatnonzero(mask[start:stop]))
-            start = stop
-
-    def sample(self, seed: int) -> tuple[Any, np.ndarray]:
-        """Rows that fit the budget, with each class in proportion, and the mask that picks them."""
-        num_rows, strata = len(self.weights), self.targets.strata()
-        count = np.clip(self.budget * num_rows // self._num_bytes, _FEWEST_SAMPLED, _MOST_SAMPLED)
-        order = np.random.default_rng(seed).permutation(np.flatnonzero(self.weights))
-        ranks = pd.Series(order).groupby(strata[order]).cumcount().to_numpy()
-        mask = np.zeros(num_rows, bool)
-        mask[order] = ranks < quotas_for(np.bincount(strata[order]), count)[strata[order]]
-        warnings.warn(
-            f"The data exceeds the memory budget, so the search uses a seeded sample of "
-            f"{mask.sum():,} of its {num_rows:,} rows. The winner is refitted on all of them.",
-            stacklevel=2,
-        )
-        return sources.join([(x,) for x in self._masked(mask)])[0], mask
-
-    def categorical_columns(self, encoder: TableEncoder) -> Iterator[columns.Column]:
-        """The values of each such column, which are counted in one pass and made one at a time."""
-        names = [name for name, found in encoder.encodings().items() if isinstance(found, Codes)]
-        counts = {name: collections.Counter[Any]() for name in names}
-        for x in self._masked(self.weights > 0):
-            for name in names:
-                values = x[name].values.ravel()
-                counts[name].update(np.where(pd.isna(values), None, values.astype(object)))
-        for name in names:
-            distinct = np.array(list(counts[name]), object)
-            yield columns.read_column(name, distinct.repeat(list(counts[name].values())))
-
-    def table(self, encoder: TableEncoder | None) -> Table:
-        """All rows as a matrix in a temporary file. Sparse ones are held in memory."""
-        parts = map(read_features if encoder is None else encoder.transform_table, self._parts())
-        first = next(parts)
-        matrices = (part.values for part in itertools.chain([first], parts))
-        if first.is_sparse:
-            (matrix,) = sources.join([(values,) for values in matrices])
+            rows = _as_matrix_on_disk(whole, encoder)
         else:
-            dtype = first.values.dtype
-            with tempfile.TemporaryFile() as file:
-                for values in matrices:
-                    values.astype(dtype).tofile(file)
-                shape = len(self.weights), first.values.shape[1]
-                matrix = np.memmap(file, dtype, "r", shape=shape)
-        return Table(Features(matrix, first.names, first.sources), self.targets, self.weights)
+            rows = self.samples if encoder is None else encoder.transform_table(self.samples)
+        return encoder, rows.with_class_weight(self.class_weight)
 
 
-def _checksum(values: Any) -> int:
-    """Those of several parts add up to that of the whole."""
-    flat = values.data if sparse.is_sparse(values) else np.asarray(values).ravel()
-    return int((pd.util.hash_array(flat) >> 32).sum())
+def _read_samples(
+    source: Source, config: SearchConfig, groups: Any
+) -> tuple[Table, Table | None, Any]:
+    """The rows to search on, all the rows if those are only a sample, and the samples' groups."""
+    rules, keep_columns = config.rules, config.encoder is not None
+    # Folds that are given as indices refer to all rows, so those cannot be sampled.
+    if rules.samples_large_searches and not isinstance(config.cv, list):
+        source = _chunked_if_too_large(source)
+    if not isinstance(source.x, ChunkedInputs):
+        return read_for_folds(source, config.task, keep_columns, rules), None, groups
+    sizes = [(sources.length(x), sources.num_bytes(x)) for x in source.x.chunks()]
+    num_rows, num_bytes = map(sum, zip(*sizes, strict=True))
+    targets = read_targets(source.y, config.task, (num_rows,), source.sample_weight, rules)
+    whole = Table(source.x, targets, read_weights(source.sample_weight, num_rows), rules=rules)
+    count = np.clip(source.budget * num_rows // num_bytes, _FEWEST_SAMPLED, _MOST_SAMPLED)
+    positions = sampling.sample_positions(whole.weights, count, config.seed, targets.strata())
+    warnings.warn(
+        f"The data exceeds the memory budget, so the search uses a seeded sample of "
+        f"{len(positions):,} of its {num_rows:,} rows. The winner is refitted on all of them.",
+        stacklevel=2,
+    )
+    samples = whole.take(mask := np.isin(np.arange(num_rows), positions))
+    inputs, _ = read_inputs(samples.x, keep_columns)
+    groups = None if groups is None else folds.read_groups(groups, num_rows)[mask]
+    return samples.with_inputs(inputs.x, inputs.names), whole, groups
+
+
+def _chunked_if_too_large(source: Source) -> Source:
+    if (dataset := sources.open_dataset(source)) is not None:
+        batches = sources.read_ahead(dataset, source.budget)
+        fits = isinstance(batches, list)
+        return source.holding(sources.join(list(batches)) if fits else ChunkedInputs.spool(batches))
+    x = source.x if isinstance(source.x, np.ndarray) else sources.read_part(source.x, "`x`")
+    is_flat = isinstance(x, dict) or len(getattr(x, "shape", ())) == 2
+    if is_flat and sources.num_bytes(x) > source.budget and sources.length(x) > _FEWEST_SAMPLED:
+        return source._replace(x=ChunkedInputs.of(x))
+    return source
+
+
+def _checksum(whole: Table) -> int:
+    of_inputs = sum(checksum(array) for x in whole.x.chunks() for array in sources.arrays_in(x))
+    return of_inputs + checksum(whole.y.values) + checksum(whole.weights)
+
+
+def _categorical_columns(whole: Table, encoder: TableEncoder) -> Iterator[columns.Column]:
+    """The values of each such column. They are counted in one pass, and made one at a time."""
+    names = [name for name, found in encoder.encodings().items() if isinstance(found, Codes)]
+    counts = {name: collections.Counter[Any]() for name in names}
+    for x in whole.x.masked_chunks(whole.weights > 0):
+        for name in names:
+            values = x[name].values.ravel()
+            counts[name].update(np.where(pd.isna(values), None, values.astype(object)))
+    for name in names:
+        distinct = np.array(list(counts[name]), object)
+        yield columns.read_column(name, distinct.repeat(list(counts[name].values())))
+
+
+def _as_matrix_on_disk(whole: Table, encoder: TableEncoder | None) -> Table:
+    """All rows, checked and encoded, in a temporary file. Sparse ones are held in memory."""
+    parts = map(read_numeric if encoder is None else encoder.transform_table, whole.x.chunks())
+    first = next(parts)
+    matrices = (part.x for part in itertools.chain([first], parts))
+    if first.is_sparse:
+        (matrix,) = sources.join([(values,) for values in matrices])
+    else:
+        with tempfile.TemporaryFile() as file:
+            for values in matrices:
+                values.astype(first.x.dtype).tofile(file)
+            matrix = np.memmap(file, first.x.dtype, "r", shape=(len(whole), first.x.shape[1]))
+    return whole.with_inputs(matrix, first.names, first.sources)

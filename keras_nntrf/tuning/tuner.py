@@ -1,4 +1,4 @@
-"""The tuner."""
+"""`NNTrfTuner`, which runs a search alone, as a chief or as a worker."""
 
 import copy
 import math
@@ -15,11 +15,13 @@ from keras_tuner.engine.trial import Trial, TrialStatus
 
 from keras_nntrf.backend import compiling, files
 from keras_nntrf.backend.parallel import one_blas_thread
-from keras_nntrf.compat import editions
+from keras_nntrf.compat.rules import stored_rules
 from keras_nntrf.data import checks
-from keras_nntrf.data.sources import read_source
+from keras_nntrf.data.reading import read_rows
+from keras_nntrf.data.sources import Source, read_source
 from keras_nntrf.layers.nntrf import NNTrfLayer
 from keras_nntrf.layers.table_encoder import TableEncoder
+from keras_nntrf.methods.network.fitting import FitOptions
 from keras_nntrf.pipeline.model import steps_of
 from keras_nntrf.tuning import distributed
 from keras_nntrf.tuning.distributed import Chief, Worker
@@ -30,6 +32,9 @@ from keras_nntrf.tuning.space import TrialSettings
 from keras_nntrf.tuning.study import Study
 
 _OTHER_DATA = "other data, weights or folds (a splitter needs a `random_state`)"
+
+# The smallest value of each setting. A winner there is not on an edge that could be moved.
+_LEAST = {"size": 1, "iterations": 1, "decay": 0, "hidden_size": 1}
 
 
 class NNTrfTuner(keras_tuner.Tuner):
@@ -94,7 +99,7 @@ class NNTrfTuner(keras_tuner.Tuner):
         header = self._journal.header
         if header is None:
             return
-        if editions.of_header(header) == 1:
+        if not stored_rules(header).ranks_with_large_k:
             hypermodel.keep_first_defaults()
         mine, saved = hypermodel.describe(), dict(header["settings"])
         if saved["encoder"] is not None:  # with the defaults of settings that came later
@@ -155,19 +160,15 @@ class NNTrfTuner(keras_tuner.Tuner):
                 seeded, stratified sample, and refits on all of it. The default is 2 GiB.
         """
         verbose = checks.verbosity(verbose)
+        data = {"sample_weight": sample_weight, "class_weight": class_weight, **others}
+        data |= {
+            "validation_data": validation_data,
+            "groups": groups,
+            "memory_budget": memory_budget,
+        }
 
         def read() -> Study:
-            with editions.using(editions.of_header(self._journal.header)):
-                return self.hypermodel.study(
-                    x,
-                    y,
-                    validation_data=validation_data,
-                    groups=groups,
-                    sample_weight=sample_weight,
-                    class_weight=class_weight,
-                    memory_budget=memory_budget,
-                    **others,
-                )
+            return self.hypermodel.study(stored_rules(self._journal.header), x, y, **data)
 
         if distributed.role() == "worker":
             self._work_for_chief(read)
@@ -242,9 +243,9 @@ class NNTrfTuner(keras_tuner.Tuner):
         weights = study.class_weight
         if isinstance(weights, Mapping):  # as pairs, since JSON would turn the labels into text
             weights = [[np.array(label).item(), float(value)] for label, value in weights.items()]
-        described |= {"class_weight": weights, "score": study.score_name}
+        described |= {"class_weight": weights, "score": study.scoring.name}
         self._journal.begin(
-            {**described, "data": study.digest, "edition": study.edition}, keep=same
+            {**described, "data": study.digest, "edition": study.rules.edition}, keep=same
         )
         self._study = study
         self._oracle.restart()
@@ -316,8 +317,7 @@ class NNTrfTuner(keras_tuner.Tuner):
                 "Only the winner of a finished search is saved, and its file must be unchanged. "
                 "Call `search` with the same data first: it repeats no completed trial."
             )
-        with editions.using(self._study.edition):
-            return self.hypermodel.refit(self._study, setting_of(trial), trial.hyperparameters["k"])
+        return self.hypermodel.refit(self._study, setting_of(trial), trial.hyperparameters["k"])
 
     def get_best_models(self, num_models: int = 1) -> list[keras.Model]:
         """The best pipelines, refitted on all rows: an encoder if needed, the layer, then KNN."""
@@ -343,14 +343,17 @@ class NNTrfTuner(keras_tuner.Tuner):
         layer = next(step for step in steps if isinstance(step, NNTrfLayer))
         if x is None:
             return layer
-        layer, weights = layer.unadapted_copy(), None
-        if isinstance(steps[0], TableEncoder):
-            x, y, weights = read_source(x, y, None, steps=None)
-            x = steps[0].transform_table(x)
         by_class = (self._journal.header or {})["class_weight"]
-        by_class = dict(by_class) if isinstance(by_class, list) else by_class
-        with editions.using(editions.of_header(self._journal.header)):
-            layer.adapt(x, y, sample_weight=weights, class_weight=by_class, verbose=0)
+        source = Source(
+            x, y, class_weight=dict(by_class) if isinstance(by_class, list) else by_class
+        )
+        if isinstance(steps[0], TableEncoder):
+            source = read_source(source)
+            source = source._replace(x=steps[0].transform_table(source.x))
+        layer = layer.unadapted_copy()
+        layer.fit_rows(
+            read_rows(source, layer.task, stored_rules(self._journal.header)), FitOptions()
+        )
         return layer
 
     def results(self) -> pd.DataFrame:
@@ -375,12 +378,8 @@ class NNTrfTuner(keras_tuner.Tuner):
         return results
 
 
-# Below these there is nothing to try.
-_LEAST = {"size": 1, "iterations": 1, "decay": 0, "hidden_size": 1}
-
-
 def warn_if_on_edge(results: pd.DataFrame, ks: Sequence[int]) -> None:
-    """For completed trials, best first. `ks` are those that each trial tried."""
+    """Warn if the best setting may lie outside the space. `results` are completed, best first."""
     winner, edges = results.iloc[0], []
     if len(ks) > 1 and winner["k"] in (ks[0], ks[-1]) and winner["k"] > 1:
         edges.append(_edge("k", winner["k"], ks[-1]))

@@ -1,45 +1,49 @@
-"""Telling a real difference between two predictors from the luck of the held-out rows."""
+"""How far to believe a predictor's scores, as judged on rows that it did not train on.
 
-from typing import NamedTuple
+Each function takes the out-of-fold scores of a table whose targets have a column per score.
+"""
 
 import numpy as np
+import scipy.optimize
+import scipy.special
 
-from keras_nntrf.data.moments import Moments
-from keras_nntrf.data.scaling import Scaling
-from keras_nntrf.data.targets import Classes, Numbers, Targets
-
-
-class Gain(NamedTuple):
-    """By how much one set of losses is lower than another on the same rows, on average."""
-
-    mean: float
-    standard_error: float
-
-    @classmethod
-    def of(cls, losses: np.ndarray, over: np.ndarray, row_weights: np.ndarray) -> "Gain":
-        shares, gains = row_weights / row_weights.sum(), over - losses
-        mean = float(shares @ gains)
-        return cls(mean, float(np.linalg.norm(shares * (gains - mean))))
-
-    def exceeds(self, standard_errors: float) -> bool:
-        return self.mean > standard_errors * self.standard_error
+from keras_nntrf.data.table import Table
+from keras_nntrf.validation import scores
 
 
-def comparable(targets: Targets, row_weights: np.ndarray) -> Targets:
-    """Numbers standardised, so that each target counts the same. Other kinds stay as they are."""
-    if not isinstance(targets, Numbers):
-        return targets
-    scaling = Scaling.from_moments(Moments.of(targets.values, row_weights))
-    return Numbers(scaling.apply(targets.values))
+def platt_scaling(held_out: np.ndarray, rows: Table) -> tuple[float, np.ndarray]:
+    """The slope and shifts that give a softmax of class scores the least log loss, after Platt.
+
+    The shifts are the classes' log shares times one factor, so that rare classes cannot overfit.
+    """
+    num_rows, num_classes = held_out.shape
+    # A little doubt about every label keeps the slope finite on classes that do not overlap.
+    truth = (rows.y.values * num_rows + 1 / num_classes) / (num_rows + 1)
+    prior = np.log(np.average(truth, axis=0, weights=rows.weights))
+
+    def loss_and_gradient(point: np.ndarray) -> tuple[float, np.ndarray]:
+        logs = scipy.special.log_softmax(point[0] * held_out + point[1] * prior, axis=1)
+        errors = (np.exp(logs) - truth) * rows.weights[:, None]
+        gradient = np.array([(errors * held_out).sum(), errors.sum(axis=0) @ prior])
+        return -rows.weights @ (truth * logs).sum(axis=1), gradient
+
+    slope, factor = scipy.optimize.minimize(
+        loss_and_gradient, [5, 0.5], jac=True, bounds=[(0, 100), (0, 1)]
+    ).x
+    return slope, factor * prior
 
 
-def squared_errors(targets: Targets, predictions: np.ndarray) -> np.ndarray:
-    """For each row. With classes, this is the Brier score."""
-    return ((predictions - targets.matrix()) ** 2).sum(axis=1)
+def significance(held_out: np.ndarray, rows: Table) -> float:
+    """The covariance of the scores and the targets, in standard errors of shuffled targets."""
+    shares = rows.weights / rows.weights.sum()
+    found, targets = held_out - shares @ held_out, rows.y.values - shares @ rows.y.values
+    target_covariance = (targets.T * shares) @ targets
+    variance = shares**2 @ ((found @ target_covariance) * found).sum(axis=1)
+    return float(shares @ (found * targets).sum(axis=1) / np.sqrt(variance + 1e-30))
 
 
-def mistakes(targets: Targets, predictions: np.ndarray) -> np.ndarray:
-    """For each row, whether its class is wrong, or else its mean squared error."""
-    if isinstance(targets, Classes):
-        return (predictions.argmax(axis=1) != targets.values).astype(float)
-    return squared_errors(targets, predictions) / targets.width
+def explained_share(held_out: np.ndarray, rows: Table) -> float:
+    """The share of the targets' total variance that the scores explain."""
+    mean = np.average(rows.y.values, axis=0, weights=rows.weights)
+    left, total = (rows.weights @ scores.squared_errors(rows.y, p) for p in (held_out, mean))
+    return float(1 - left / (total + 1e-30))

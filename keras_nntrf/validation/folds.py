@@ -1,6 +1,6 @@
-"""Splitting labelled rows for cross-validation."""
+"""Splitting rows into folds: as a user's `cv` asks, or for a choice that a layer makes itself."""
 
-import dataclasses
+import math
 import numbers
 import warnings
 from collections.abc import Iterable
@@ -12,11 +12,10 @@ import sklearn
 import sklearn.model_selection as selection
 from sklearn.utils import check_random_state
 
-from keras_nntrf.compat import editions
 from keras_nntrf.data import checks, columns
-from keras_nntrf.data.table import Features, Table
+from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Classes, Targets
-from keras_nntrf.layers.table_encoder import TableEncoder
+from keras_nntrf.validation import scores
 
 Split = tuple[np.ndarray, np.ndarray]
 
@@ -35,12 +34,6 @@ def checked_cv(cv: Any) -> Any:
             f"(training indices, validation indices). Received: {cv!r}"
         )
     return pairs
-
-
-def checked_encoder(encoder: Any) -> TableEncoder | None:
-    if encoder is not None and not isinstance(encoder, TableEncoder):
-        raise ValueError(f"`encoder` must be a `TableEncoder` or None. Received: {encoder!r}")
-    return encoder
 
 
 def read_groups(groups: Any, num_rows: int) -> np.ndarray:
@@ -63,10 +56,11 @@ def split(cv: Any, samples: Table, groups: Any, seed: int) -> list[Split]:
     if isinstance(cv, int):
         cv = _default_splitter(cv, targets, groups is not None, seed)
     if not isinstance(cv, list):
+        is_mended = samples.rules.stratifies_shuffled_groups
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The least populated class")
             warnings.filterwarnings("ignore", "The groups parameter is ignored")  # an error below
-            splitter, numbered = _stratifying(cv, groups)
+            splitter, numbered = _stratifying(cv, groups) if is_mended else (cv, groups)
             cv = list(splitter.split(np.empty((len(samples), 0)), targets.values, numbered))
     splits = [(_indices(train, samples), _indices(test, samples)) for train, test in cv]
     if any(np.isin(test, train).any() for train, test in splits):
@@ -84,10 +78,13 @@ def _share_a_group(groups: np.ndarray, train: np.ndarray, test: np.ndarray) -> b
 
 
 def _stratifying(splitter: Any, groups: Any) -> tuple[Any, Any]:
-    """Before scikit-learn 1.8, a shuffling `StratifiedGroupKFold` does not stratify. One that does
-    not shuffle, on groups that are numbered at random, does what was meant."""
+    """A splitter and groups that work around a fault of scikit-learn before 1.8.
+
+    There, a shuffling `StratifiedGroupKFold` does not stratify. One that does not shuffle, on
+    groups that are numbered at random, does what was meant.
+    """
     is_affected = type(splitter) is selection.StratifiedGroupKFold and splitter.shuffle
-    if not (is_affected and _SHUFFLING_IS_FAULTY) or groups is None or editions.is_first():
+    if not (is_affected and _SHUFFLING_IS_FAULTY) or groups is None:
         return splitter, groups
     codes, distinct = pd.factorize(groups)
     numbers = check_random_state(splitter.random_state).permutation(len(distinct))
@@ -124,21 +121,33 @@ def _indices(given: Any, samples: Table) -> np.ndarray:
     return rows[samples.weights[rows] > 0].astype(np.int64)
 
 
-def vetted_encoder(encoder: TableEncoder | None, samples: Table) -> TableEncoder | None:
-    """An encoder adapted on all rows, which refuses bad columns before anything is trained."""
-    if encoder is None and isinstance(samples.inputs, Features):
-        return None
-    vetted = TableEncoder() if encoder is None else encoder.unadapted_copy()
-    vetted.adapt(samples.inputs, sample_weight=samples.weights)
-    return vetted
+class InnerFolds:
+    """Stratified folds of a shuffled sample, on which a method compares its own candidates.
 
+    Only as many folds are used as it takes to hold out `enough_rows`.
+    """
 
-def encode_fold(vetted: TableEncoder | None, train: Table, test: Table) -> tuple[Table, Table]:
-    """Both sides as matrices, with the categories learned from the training side alone."""
-    if vetted is None:
-        return train, test
-    encoder = vetted.relearned(train.inputs)
-    return (
-        dataclasses.replace(train, inputs=encoder.transform_table(train.inputs)),
-        dataclasses.replace(test, inputs=encoder.transform_table(test.inputs)),
-    )
+    def __init__(self, sample: Table, num_folds: int, enough_rows: int | None = None) -> None:
+        numbers = np.empty(len(sample), int)
+        numbers[np.argsort(sample.y.strata(), kind="stable")] = np.arange(len(sample)) % num_folds
+        num_used = math.ceil(num_folds * min(1, (enough_rows or len(sample)) / len(sample)))
+        self.sample = sample
+        self.masks = [numbers == fold for fold in range(min(num_used, len(sample)))]
+        self.weights = np.concatenate([sample.weights[is_held] for is_held in self.masks])
+
+    def sides(self) -> list[tuple[Table, Table]]:
+        """The training rows and the held-out rows of each fold."""
+        return [(self.sample.take(~is_held), self.sample.take(is_held)) for is_held in self.masks]
+
+    def losses(self, predictions: Iterable[np.ndarray]) -> np.ndarray:
+        """The squared error of each held-out row, given each fold's predictions."""
+        pairs = zip(self.masks, predictions, strict=True)
+        return np.concatenate([scores.squared_errors(self.sample.y.take(m), p) for m, p in pairs])
+
+    def losses_of_mean(self) -> np.ndarray:
+        """The same for predicting the mean target in every row."""
+        held = map(self.sample.take, self.masks)
+        return self.losses(np.average(t.y.matrix(), axis=0, weights=t.weights) for t in held)
+
+    def gain(self, losses: np.ndarray, over: np.ndarray) -> scores.Gain:
+        return scores.Gain.of(losses, over, self.weights)

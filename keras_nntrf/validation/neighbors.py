@@ -1,26 +1,53 @@
-"""Distances and nearest neighbours: in chunks inside a model, and by a tree on the host."""
+"""Distances, the search for nearest neighbours, and predicting each row from the others.
+
+The search is exact. It uses a k-d tree where the rows lie in few dimensions, which a few trial
+queries reveal. Otherwise it compares all pairs by matrix products, in blocks that fit the cache.
+Inside a model's graph, `over_distances` does the latter with the backend's operations.
+"""
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import keras
 import numpy as np
-import pandas as pd
 import scipy.spatial
 
 from keras_nntrf import backend
-from keras_nntrf.backend import Ops, Tensor
-from keras_nntrf.backend.chunking import row_chunks
+from keras_nntrf.backend import Ops, Tensor, parallel
+from keras_nntrf.backend.chunking import map_chunks, row_chunks
+from keras_nntrf.backend.parallel import one_blas_thread, thread_map
+from keras_nntrf.data import sampling
+from keras_nntrf.data.hashing import sums_of_words
+from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Classes, Numbers, Targets
-from keras_nntrf.validation import calibration
+from keras_nntrf.validation import scores
 
 CHUNK_CELLS = 2**21
-_MAX_CHUNK = 1024
-_ROWS_IN_CACHE = 5000
-_MAX_TREE_WIDTH = 20  # in more columns, a tree visits most rows anyway
+_FEW_PAIRS = 10**6  # of a query and a row, which are quicker to compare than to organise
+_MAX_TREE_WIDTH, _TRIAL_QUERIES = 20, 32
+_ROWS_PER_BLOCK, _QUERIES_PER_BLOCK = 1024, 256
+_SMALLEST_EXPONENT = -60  # below this a float32 exponential nears the slow, denormal range
+_KS = (1, 2, 3, 5, 7, 10, 15, 20, 30, 50, 70, 100, 150, 200, 300, 500)
+_JUDGED_ROWS = 3000
 
+# Gets float64 queries and a count. Gives their smallest squared distances in order, and those rows.
 Search = Callable[[np.ndarray, int], tuple[np.ndarray, np.ndarray]]
+
+
+def squared_distances(points: Tensor, centers: Tensor) -> Tensor:
+    """From each point to each centre, by one matrix product. It works on arrays and on tensors.
+
+    The expansion `|a|² - 2 a·b + |b|²` loses digits for close points, unless they are near 0.
+    """
+    ops = backend.ops_for(points)
+    squares = backend.matmul(ops, points, ops.transpose(-2 * centers))
+    squares += ops.sum(points * points, axis=1, keepdims=True)
+    squares += ops.sum(centers * centers, axis=1)
+    return (
+        np.maximum(squares, 0, out=squares) if ops is backend.NUMPY else ops.maximum(squares, 0.0)
+    )
 
 
 def over_distances(
@@ -28,47 +55,21 @@ def over_distances(
 ) -> Tensor:
     """`reduce` of the squared distances from queries to rows, a few queries at a time."""
     num_rows, width = rows.shape
-    dtype = keras.backend.standardize_dtype(rows.dtype)
     if backend.widest_float() == "float64" and not backend.is_symbolic(queries):
-        # The fast expansion cancels digits, which only float64 can spare.
-        columns = ops.transpose(ops.cast(rows, "float64"))
-        norms = ops.sum(columns * columns, axis=0)
+        dtype, precise = keras.backend.standardize_dtype(rows.dtype), ops.cast(rows, "float64")
 
         def by_products(part: Tensor) -> Tensor:
-            part = ops.cast(part, "float64")
-            lengths = ops.sum(part * part, axis=1, keepdims=True)
-            return reduce(ops.cast(ops.matmul(-2 * part, columns) + norms + lengths, dtype))
+            return reduce(ops.cast(squared_distances(ops.cast(part, "float64"), precise), dtype))
 
-        return _in_chunks(ops, by_products, queries, CHUNK_CELLS // num_rows)
+        return map_chunks(ops, by_products, queries, CHUNK_CELLS // num_rows)
 
-    # A graph may be exported to LiteRT, which has no float64.
-    columns = ops.transpose(rows)
+    # A graph may be exported to LiteRT, which lacks float64. Float32 needs the differences.
+    transposed = ops.transpose(rows)
 
     def by_differences(part: Tensor) -> Tensor:
-        return reduce(ops.sum(ops.square(ops.expand_dims(part, -1) - columns), axis=1))
+        return reduce(ops.sum(ops.square(ops.expand_dims(part, -1) - transposed), axis=1))
 
-    return _in_chunks(ops, by_differences, queries, CHUNK_CELLS // (num_rows * width))
-
-
-def _in_chunks(ops: Ops, function: Callable[[Tensor], Tensor], x: Tensor, chunk: int) -> Tensor:
-    """A function of rows, in a loop that bounds its memory and that every export can hold."""
-    count, chunk = x.shape[0], int(np.clip(chunk, 1, _MAX_CHUNK))
-    if isinstance(count, int) and count <= chunk:
-        return function(x)
-    if count is not None and not isinstance(count, int):  # JAX's symbol, which has no order
-        return ops.map(lambda row: function(row[None])[0], x)
-    size = chunk
-    if count is None:
-        count = ops.shape(x)[0]
-        size = ops.minimum(count, chunk)
-
-    def from_row(start: Tensor) -> Tensor:
-        part = function(ops.take(x, ops.minimum(start + ops.arange(size), count - 1), axis=0))
-        # LiteRT needs all steps of a loop to give one known shape.
-        return ops.reshape(ops.pad(part, [[0, chunk - size], [0, 0]]), (chunk, part.shape[-1]))
-
-    results = ops.map(from_row, ops.arange(0, ops.maximum(count, 1), chunk))
-    return ops.reshape(results, (-1, results.shape[-1]))[:count]
+    return map_chunks(ops, by_differences, queries, CHUNK_CELLS // (num_rows * width))
 
 
 def _rounding(dtype: Any) -> float:
@@ -84,93 +85,155 @@ def nearest_by_distances(ops: Ops, distances: Tensor, k: int) -> Tensor:
 
 
 def nearest(rows: np.ndarray, queries: np.ndarray, k: int) -> np.ndarray:
-    """The indices of each query's `k` nearest rows.
+    """The positions of each query's `k` nearest rows.
 
     Of rows whose distances are equal but for rounding, earlier ones come first.
     """
-    # No row after the k-th copy can be chosen. A tree cannot split copies, and there can be many.
-    usable = np.flatnonzero(_copy_numbers(rows) < k)
-    search = _searcher(rows[usable].astype(np.float64))
-    result, pending = np.empty((len(queries), k), int), np.arange(len(queries))
-    count = k + 1
-    while len(pending):
-        count, unsure = min(count, len(usable)), []
-        for part in (pending[chunk] for chunk in row_chunks(len(pending), count, CHUNK_CELLS)):
-            squares, found = search(queries[part].astype(np.float64), count)
-            is_further = np.diff(squares) > _rounding(rows.dtype) * squares[:, 1:]
-            tied = ~is_further.all(axis=1)
-            ranks = np.pad(is_further[tied], [(0, 0), (1, 0)]).cumsum(axis=1)
-            found[tied] = np.take_along_axis(found[tied], np.lexsort((found[tied], ranks)), 1)
-            result[part] = usable[found[:, :k]]
-            unsure.append(part[~is_further[:, k - 1 :].any(axis=1)])
-        # Where the last row found ties with the k-th, an earlier one may tie too.
-        pending = np.concatenate(unsure) if count < len(usable) else pending[:0]
-        count *= 3
+    # No row after its k-th copy can be chosen. A tree cannot split copies, and there can be many.
+    usable = np.flatnonzero(sampling.ranks_in_groups(sums_of_words(rows + 0.0)) < k)
+    center = rows.mean(axis=0, dtype=np.float64)  # which keeps the products' rounding small
+    points, queries = rows[usable] - center, queries - center
+    result = np.empty((len(queries), k), int)
+
+    def settle(part: np.ndarray, count: int) -> np.ndarray:
+        """Fill in these queries from `count` rows each, and return those that need more."""
+        squares, found = search(queries[part], count)
+        is_further = np.diff(squares) > _rounding(rows.dtype) * squares[:, 1:]
+        tied = ~is_further.all(axis=1)
+        ranks = np.pad(is_further[tied], [(0, 0), (1, 0)]).cumsum(axis=1)
+        found[tied] = np.take_along_axis(found[tied], np.lexsort((found[tied], ranks)), 1)
+        result[part] = usable[found[:, :k]]
+        # Where the last row found ties with the k-th, one that was not found may tie too.
+        return part[~is_further[:, k - 1 :].any(axis=1) & (count < len(usable))]
+
+    with one_blas_thread:
+        count = min(k + 1, len(usable))
+        search, pending, chunk_size = _choose_search(points, queries, count)
+        while len(pending):
+            parts = [pending[part] for part in row_chunks(len(pending), 1, chunk_size)]
+            pending = np.concatenate(
+                list(
+                    thread_map(
+                        functools.partial(settle, count=count),
+                        parts,
+                        exact_threads=parallel.num_cores(),
+                    )
+                )
+            )
+            count, chunk_size = min(3 * count, len(usable)), 1 + chunk_size // 3
     return result
 
 
-def nearest_others(rows: np.ndarray, chosen: np.ndarray, k: int) -> np.ndarray:
-    """As `nearest`, for the rows at the indices `chosen`, each of which leaves itself out."""
-    found = nearest(rows, rows[chosen], k + 1)
-    self_last = np.argsort(found == chosen[:, None], axis=1, kind="stable")
-    return np.take_along_axis(found, self_last[:, :k], axis=1)
+def _choose_search(
+    rows: np.ndarray, queries: np.ndarray, count: int
+) -> tuple[Search, np.ndarray, int]:
+    """The quickest search, the order in which it should get the queries, and how many at a time."""
+    in_order = np.arange(len(queries))
+    if len(rows) * len(queries) <= _FEW_PAIRS:
+        return functools.partial(_compare_all, rows), in_order, max(1, len(queries))
+    if rows.shape[1] <= _MAX_TREE_WIDTH and (tree := _Tree(rows)).is_selective(queries, count):
+        return tree.search, _order_by_place(queries @ tree.axes), min(4096, CHUNK_CELLS // count)
+    # This size balances choosing among the groups with measuring the rows of the best ones.
+    group_size = min(32, math.isqrt(4 * len(rows) // (count * (rows.shape[1] + 4))))
+    if group_size >= 4 and len(rows) >= 4 * _ROWS_PER_BLOCK:
+        return _Groups(rows, group_size).search, in_order, _QUERIES_PER_BLOCK
+    return functools.partial(_compare_all, rows), in_order, _QUERIES_PER_BLOCK
 
 
-def _copy_numbers(rows: np.ndarray) -> np.ndarray:
-    """For each row, how many equal ones come before it."""
-    if len(np.unique(rows[:, 0])) == len(rows):
-        return np.zeros(len(rows), int)
-    as_bytes = np.ascontiguousarray(rows + 0.0).view(f"V{rows.shape[1] * rows.itemsize}")[:, 0]
-    groups = np.unique(as_bytes, return_inverse=True)[1]
-    return pd.Series(groups).groupby(groups).cumcount().to_numpy()
+def _smallest(values: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's `count` smallest values in order, and their columns."""
+    found = np.argpartition(values, count - 1, axis=1)[:, :count]
+    found = np.take_along_axis(found, np.argsort(np.take_along_axis(values, found, 1)), 1)
+    return np.take_along_axis(values, found, 1), found
 
 
-def _searcher(rows: np.ndarray) -> Search:
-    """A function that gives queries' smallest squared distances in order, and those rows."""
-    if rows.shape[1] > _MAX_TREE_WIDTH:
-        return functools.partial(_by_products, rows)
-    # Learned outputs are correlated. Along their principal axes the tree's boxes are tight.
-    centered = rows - rows.mean(axis=0)
-    axes = np.linalg.eigh(centered.T @ centered)[1][:, ::-1]
-    build = functools.partial(scipy.spatial.KDTree, balanced_tree=False)
-
-    def by_place(points: np.ndarray) -> np.ndarray:
-        """With nearby points next to each other in memory, the search takes under half the time."""
-        is_large = len(rows) >= _ROWS_IN_CACHE
-        return build(points, leafsize=256).indices if is_large else np.arange(len(points))
-
-    order = by_place(rows @ axes)
-    tree = build(rows[order] @ axes, leafsize=24)
-
-    def search(queries: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-        places = by_place(queries := queries @ axes)
-        distances, found = (part.reshape(-1, count) for part in tree.query(queries[places], count))
-        back = np.argsort(places)
-        return distances[back] ** 2, order[found[back]]
-
-    return search
-
-
-def _by_products(
+def _compare_all(
     rows: np.ndarray, queries: np.ndarray, count: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    columns, norms, results = -2 * rows.T, (rows**2).sum(axis=1), []
-    for part in (queries[chunk] for chunk in row_chunks(len(queries), len(rows), CHUNK_CELLS)):
-        squares = part @ columns + norms + (part**2).sum(axis=1, keepdims=True)
-        found = np.argpartition(squares, count - 1, axis=1)[:, :count]
-        found = np.take_along_axis(found, np.argsort(np.take_along_axis(squares, found, 1)), 1)
-        results.append((np.take_along_axis(squares, found, 1), found))
+    parts = row_chunks(len(queries), len(rows), CHUNK_CELLS)
+    results = [_smallest(squared_distances(queries[part], rows), count) for part in parts]
     squares, found = map(np.concatenate, zip(*results, strict=True))
     return squares, found
 
 
-def votes(
-    targets: Targets, row_weights: np.ndarray, found: np.ndarray, ks: Sequence[int]
-) -> Iterator[np.ndarray]:
-    """For each of the rising `ks`, the weighted mean target of the first k rows in `found`."""
+def _order_by_place(points: np.ndarray) -> np.ndarray:
+    """An order in which near points follow each other. It halves a tree's time, by the cache."""
+    return scipy.spatial.KDTree(points, 256, compact_nodes=False, balanced_tree=False).indices
+
+
+class _Tree:
+    """A k-d tree along the rows' principal axes, where the boxes of correlated rows are tight."""
+
+    def __init__(self, rows: np.ndarray) -> None:
+        self.axes = np.linalg.eigh(rows.T @ rows)[1][:, ::-1]
+        self._order = _order_by_place(rotated := rows @ self.axes)
+        self._tree = scipy.spatial.KDTree(rotated[self._order], 24, balanced_tree=False)
+
+    def is_selective(self, queries: np.ndarray, count: int) -> bool:
+        """Whether the box around a query's neighbours usually holds few other rows."""
+        trials = queries[:: max(1, len(queries) // _TRIAL_QUERIES)] @ self.axes
+        radii = self._tree.query(trials, [count])[0][:, 0]
+        in_boxes = self._tree.query_ball_point(trials, radii, p=np.inf, return_length=True)
+        return bool(np.median(in_boxes) <= 4 * count + len(self._order) / 150)
+
+    def search(self, queries: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+        distances, found = self._tree.query(queries @ self.axes, range(1, count + 1))
+        return distances**2, self._order[found]
+
+
+class _Groups:
+    """Compares all pairs in float32, but keeps only the least distance to each group of rows.
+
+    The nearest rows lie in the nearest groups, so only those are measured exactly. A query for
+    which float32's rounding could have hidden a nearer row is compared again in float64.
+    """
+
+    def __init__(self, rows: np.ndarray, size: int) -> None:
+        self._rows, self._size, self._scale = rows, size, np.abs(rows).max() or 1.0
+        self._slack = 1 - (rows.shape[1] + 4) * 2.0**-23  # bounds the rounding of a product
+        per_block = _ROWS_PER_BLOCK // size
+        num_blocks = -(-len(rows) // (size * per_block))
+        # A row times `[query, 1]` is their squared distance, less the query's squared length.
+        scaled, terms = (
+            rows / self._scale,
+            np.zeros((num_blocks * size * per_block, rows.shape[1] + 1), np.float32),
+        )
+        terms[: len(rows)] = np.column_stack([-2 * scaled, self._slack * (scaled**2).sum(axis=1)])
+        terms[len(rows) :, -1] = np.finfo(np.float32).max  # padding, which is never near
+        self._blocks = terms.reshape(num_blocks, size * per_block, -1)
+        # A group's rows lie evenly spaced in their block, which makes its minimum quick to take.
+        self._members = (
+            np.arange(len(terms)).reshape(num_blocks, size, -1).swapaxes(1, 2).reshape(-1, size)
+        )
+
+    def search(self, queries: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+        scaled = queries / self._scale
+        if 4 * count > len(self._members) or np.abs(scaled).max() > 1e15:
+            return _compare_all(self._rows, queries, count)
+        terms = np.vstack([scaled.T, np.ones(len(queries))]).astype(np.float32)
+        minima = [
+            (b @ terms).reshape(self._size, -1, len(queries)).min(axis=0) for b in self._blocks
+        ]
+        bounds, groups = _smallest(np.concatenate(minima).T.copy(), count + 3)
+        candidates = self._members[groups[:, :-1]].reshape(len(queries), -1)
+        offsets = self._rows.take(candidates, axis=0, mode="clip")
+        offsets -= queries[:, None]
+        exact = np.where(
+            candidates < len(self._rows), np.einsum("ijk,ijk->ij", offsets, offsets), np.inf
+        )
+        squares, places = _smallest(exact, count)
+        found = np.take_along_axis(candidates, places, 1)
+        least_left_out = (bounds[:, -1] + self._slack * (scaled**2).sum(axis=1)) * self._scale**2
+        if (unsure := squares[:, -1] > least_left_out).any():
+            squares[unsure], found[unsure] = _compare_all(self._rows, queries[unsure], count)
+        return squares, found
+
+
+def _votes(train: Table, found: np.ndarray, ks: Sequence[int]) -> Iterator[np.ndarray]:
+    targets = train.y
     totals, mass = np.zeros((len(found), targets.width)), np.zeros((len(found), 1))
     for k, neighbor in enumerate(found.T, start=1):
-        weight = row_weights[neighbor]
+        weight = train.weights[neighbor]
         mass[:, 0] += weight
         if isinstance(targets, Classes):
             totals[np.arange(len(found)), targets.values[neighbor]] += weight
@@ -180,44 +243,41 @@ def votes(
             yield totals / mass
 
 
-_SMALLEST_EXPONENT = -60  # below this a float32 exponential nears the slow, denormal range
-_KS = (1, 2, 3, 5, 7, 10, 15, 20, 30, 50, 70, 100, 150, 200, 300, 500)
-_JUDGED_ROWS = 3000
+def knn_predictions(train: Table, queries: np.ndarray, ks: Sequence[int]) -> Iterator[np.ndarray]:
+    """For each of the rising `ks`, the weighted mean target of each query's k nearest rows."""
+    return _votes(train, nearest(train.x, queries, ks[-1]), ks)
 
 
-def judged_rows(num_rows: int, count: int = _JUDGED_ROWS) -> np.ndarray:
-    return np.random.default_rng(0).permutation(num_rows)[:count]
-
-
-def knn_predictions(
-    x: np.ndarray, targets: Targets, weights: np.ndarray, judged: np.ndarray, ks: Sequence[int]
+def leave_one_out_predictions(
+    table: Table, judged: np.ndarray, ks: Sequence[int]
 ) -> Iterator[np.ndarray]:
-    """For each of the rising `ks`, the votes of the other rows on each judged row."""
-    return votes(targets, weights, nearest_others(x, judged, ks[-1]), ks)
+    """The same for the table's own rows at the positions `judged`, each without its own vote."""
+    found = nearest(table.x, table.x[judged], ks[-1] + 1)
+    self_last = np.argsort(found == judged[:, None], axis=1, kind="stable")
+    return _votes(table, np.take_along_axis(found, self_last[:, :-1], axis=1), ks)
 
 
-def choose_k(x: np.ndarray, targets: Targets, weights: np.ndarray) -> int:
-    """The largest k whose loss is within a standard error of the least.
+def choose_k(table: Table) -> int:
+    """The largest k whose leave-one-out loss is within a standard error of the least.
 
     More neighbours give finer probabilities, which rank rows better.
     """
-    ks = [k for k in _KS if k <= len(x) // 3]
+    ks = [k for k in _KS if k <= len(table) // 3]
     if len(ks) < 2:
         return 1
-    judged, targets = judged_rows(len(x)), calibration.comparable(targets, weights)
-    predictions = knn_predictions(x, targets, weights, judged, ks)
-    losses = [
-        _proper_loss(targets.take(judged), p, k) for p, k in zip(predictions, ks, strict=True)
-    ]
-    best = min(losses, key=lambda loss: weights[judged] @ loss)
-    gains = (calibration.Gain.of(best, loss, weights[judged]) for loss in losses)
+    table = table.replace(targets=scores.standardized_targets(table.y, table.weights))
+    positions = sampling.sample_positions(table.weights, _JUDGED_ROWS)
+    judged, predictions = table.take(positions), leave_one_out_predictions(table, positions, ks)
+    losses = [_proper_loss(judged.y, p, k) for p, k in zip(predictions, ks, strict=True)]
+    best = min(losses, key=judged.weights.dot)
+    gains = (scores.Gain.of(best, loss, judged.weights) for loss in losses)
     return max(k for k, gain in zip(ks, gains, strict=True) if not gain.exceeds(1))
 
 
 def _proper_loss(targets: Targets, predictions: np.ndarray, k: int) -> np.ndarray:
     """Each row's squared error, or its log loss with one more vote that is spread evenly."""
     if isinstance(targets, Numbers):
-        return calibration.squared_errors(targets, predictions)
+        return scores.squared_errors(targets, predictions)
     if isinstance(targets, Classes):
         right = np.take_along_axis(predictions, targets.values[:, None], axis=1)
         return -np.log((k * right[:, 0] + 1 / targets.width) / (k + 1))
@@ -233,7 +293,7 @@ class LeaveOneOut:
     """
 
     def __init__(self, targets: Targets, weights: np.ndarray, judged: np.ndarray) -> None:
-        truth = calibration.comparable(targets, weights).matrix()
+        truth = scores.standardized_targets(targets, weights).matrix()
         if isinstance(targets, Numbers):
             truth = truth / np.sqrt(targets.width)
         weights = np.maximum(weights / weights.max(), 1e-10)
@@ -243,18 +303,16 @@ class LeaveOneOut:
         self._shares = weights[judged] / weights[judged].sum()
 
     def errors(self, x: np.ndarray, smoothings: Iterable[float]) -> np.ndarray:
-        """The error for each kernel width, on centred rows."""
+        """The error for each bandwidth, on centred rows."""
         smoothings = list(smoothings)
-        # With this column, one product gives -|a - b|² / 2 up to a constant per row.
-        rows = np.vstack([x.T, -np.einsum("ij,ij->i", x, x) / 2])
         totals = np.zeros(len(smoothings))
         for part in row_chunks(len(self._judged), len(x), cells=2**16 if len(x) < 4096 else 2**20):
             own = self._judged[part]
-            closeness = np.column_stack([x[own], np.ones(len(own), x.dtype)]) @ rows
-            closeness[np.arange(len(own)), own] = -np.inf
-            closeness -= closeness.max(axis=1, keepdims=True)
+            squares = squared_distances(x[own], x)
+            squares[np.arange(len(own)), own] = np.inf
+            squares -= squares.min(axis=1, keepdims=True)  # so that the nearest row's kernel is 1
             for index, smoothing in enumerate(smoothings):
-                kernel = (closeness * float(smoothing) ** -2).astype(np.float32, copy=False)
+                kernel = (squares * (-0.5 / float(smoothing) ** 2)).astype(np.float32, copy=False)
                 np.exp(np.maximum(kernel, _SMALLEST_EXPONENT, out=kernel), out=kernel)
                 sums = kernel @ self._votes
                 misses = sums[:, :-1] / sums[:, -1:] - self._truth[part]

@@ -1,19 +1,22 @@
-"""The common scores, by scikit-learn's names.
+"""Scoring predictions, and telling a real difference between two scores from luck.
 
-A search scores thousands of small predictions, where scikit-learn's input checks would cost more
-than the training.
+Any of scikit-learn's scorers can be used. The common ones are computed here, under the same names,
+because a search scores thousands of small predictions and scikit-learn's input checks would cost
+more than the training.
 """
 
 import dataclasses
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import sklearn.base
 import sklearn.metrics
 from sklearn.utils.metaestimators import available_if
 
+from keras_nntrf.data.moments import Moments
+from keras_nntrf.data.scaling import Scaling
 from keras_nntrf.data.targets import Classes, Numbers, Targets
 
 # Gets class indices or targets, one column of predictions per class or target, and row weights.
@@ -138,14 +141,14 @@ def checked(scoring: Any) -> Any:
 
 
 def describe(scoring: Any) -> str | None:
-    """Text that is the same in every process."""
+    """A scorer's name as a search stores it. It is the same in every process."""
     if scoring is None or isinstance(scoring, str):
         return scoring
     return re.sub(r" at 0x\w+", "", getattr(scoring, "__name__", None) or repr(scoring))
 
 
 def from_description(text: str | None) -> Any:
-    """A name or, in place of a scorer, a function that asks for it."""
+    """Undoes `describe`. A custom scorer was not stored, so its stand-in raises when used."""
     if text is None or text in sklearn.metrics.get_scorer_names():
         return text
 
@@ -157,7 +160,7 @@ def from_description(text: str | None) -> Any:
 
 
 def may_rank(scoring: Any) -> bool:
-    """Whether it may judge more than each row's predicted class or number."""
+    """Whether a scorer may need probabilities or ranks, and not only the predicted labels."""
     if isinstance(scoring, str):
         return bool(_RANKING.search(scoring))
     return scoring is not None and "response_method='predict'" not in repr(scoring)
@@ -191,8 +194,10 @@ class Scoring:
         weights: np.ndarray,
         decisions: np.ndarray | None = None,
     ) -> float:
-        """`scores` has a column per class or target. `decisions` are of the same shape, for a
-        predictor that does not simply take the highest score."""
+        """The score of predictions that have a column per class or target.
+
+        `decisions`, of the same shape, are for a predictor that does not take the highest score.
+        """
         is_name = isinstance(self.given, str)
         if is_name and (quick := BY_TASK[self.task].get(self.given)):
             return quick(targets.values, scores, weights)
@@ -208,8 +213,10 @@ class Scoring:
         )
 
     def try_out(self, targets: Targets, weights: np.ndarray) -> float:
-        """The score of fixed, random predictions. It shows early whether a scorer works, and tells
-        apart two that have one name."""
+        """The score of fixed, random predictions.
+
+        It shows before any training whether a scorer works, and tells apart two of one name.
+        """
         if isinstance(self.given, str) and self.given in BY_TASK[self.task]:
             return 0.0
         # Uneven chances, so that scorers for different classes do not tie.
@@ -259,3 +266,39 @@ class _Classifier(sklearn.base.ClassifierMixin, sklearn.base.BaseEstimator):
         scores = self.scores[X[:, 0]]
         is_binary = isinstance(self.targets, Classes) and self.targets.width == 2
         return scores[:, 1] - scores[:, 0] if is_binary else scores
+
+
+def standardized_targets(targets: Targets, row_weights: np.ndarray) -> Targets:
+    """Numbers standardised, so that each target counts the same. Other kinds stay as they are."""
+    if not isinstance(targets, Numbers):
+        return targets
+    scaling = Scaling.from_moments(Moments.of(targets.values, row_weights))
+    return Numbers(scaling.apply(targets.values))
+
+
+def squared_errors(targets: Targets, predictions: np.ndarray) -> np.ndarray:
+    """Each row's squared error. With classes, this is the Brier score."""
+    return ((predictions - targets.matrix()) ** 2).sum(axis=1)
+
+
+def mistakes(targets: Targets, predictions: np.ndarray) -> np.ndarray:
+    """For each row, whether its class is wrong, or else its mean squared error."""
+    if isinstance(targets, Classes):
+        return (predictions.argmax(axis=1) != targets.values).astype(float)
+    return squared_errors(targets, predictions) / targets.width
+
+
+class Gain(NamedTuple):
+    """A paired comparison: by how much one set of losses is lower than another on the same rows."""
+
+    mean: float
+    standard_error: float
+
+    @classmethod
+    def of(cls, losses: np.ndarray, over: np.ndarray, row_weights: np.ndarray) -> "Gain":
+        shares, gains = row_weights / row_weights.sum(), over - losses
+        mean = float(shares @ gains)
+        return cls(mean, float(np.linalg.norm(shares * (gains - mean))))
+
+    def exceeds(self, standard_errors: float) -> bool:
+        return self.mean > standard_errors * self.standard_error

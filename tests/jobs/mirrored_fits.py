@@ -9,8 +9,7 @@ cpu = tf.config.list_physical_devices("CPU")[0]
 tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
 strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
 
-from helpers import adapted, close, make_table, same_training  # noqa: E402
-from test_strategies import X, Y, layer  # noqa: E402
+from helpers import X, Y, adapted, close, make_table, same_training, shared_layer  # noqa: E402  # noqa: E402
 
 import keras_nntrf as nntrf  # noqa: E402
 from keras_nntrf.backend import compiling  # noqa: E402
@@ -26,24 +25,26 @@ def spy(values):
 
 order = np.argsort(Y)[1:]  # an odd number of rows, and each half lacks a class
 x, y = X[order], Y[order]
-expected = adapted(layer(), x, y)
+expected = adapted(shared_layer(), x, y)
 data = tf.data.Dataset.from_tensor_slices((x, y)).batch(50)
 with strategy.scope():
-    mirrored = adapted(layer(), x, y)
+    mirrored = adapted(shared_layer(), x, y)
     with pytest.MonkeyPatch.context() as patch:  # as if the devices were GPUs
         patch.setattr(compiling, "accelerator_in_use", lambda device: device)
         patch.setattr(engines, "MIN_WORK_PER_CALL", 0)
         patch.setattr(engines, "MIN_WORK", 0)
         patch.setattr(engines, "_padded", spy)
-        same_training(adapted(layer(), x, y), expected, X)
+        same_training(adapted(shared_layer(), x, y), expected, X)
     assert used == {("CPU:0", 60), ("CPU:1", 59)}, used
     same_training(mirrored, expected, X)
-    same_training(adapted(layer(), data, memory_budget=100), expected, X)
-    same_training(adapted(layer(), strategy.experimental_distribute_dataset(data)), expected, X)
+    same_training(adapted(shared_layer(), data, memory_budget=100), expected, X)
+    same_training(
+        adapted(shared_layer(), strategy.experimental_distribute_dataset(data)), expected, X
+    )
 
     frame, labels = make_table()
     pipeline = nntrf.adapt_pipeline(
-        [nntrf.TableEncoder(), layer(), nntrf.KNNLayer(1)], frame, labels
+        [nntrf.TableEncoder(), shared_layer(), nntrf.KNNLayer(1)], frame, labels
     )
     assert (pipeline.layers[-1].decode(pipeline(frame)) == labels).all()
 

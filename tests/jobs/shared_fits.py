@@ -13,7 +13,7 @@ import tensorflow as tf
 
 strategy = tf.distribute.MultiWorkerMirroredStrategy()
 
-from test_strategies import NAMES, X, Y, layer, record  # noqa: E402
+from helpers import CLASS_NAMES, X, Y, shared_layer, training_record  # noqa: E402
 
 import keras_nntrf as nntrf  # noqa: E402
 from keras_nntrf.data import stream  # noqa: E402
@@ -28,10 +28,10 @@ found = {}
 
 def fit(name, *data, settings={}, **keywords):  # noqa: B006
     with strategy.scope():
-        made = layer(**settings)
+        made = shared_layer(**settings)
     try:
         made.adapt(*data, verbose=0, **keywords)
-        found[name] = record(made)
+        found[name] = training_record(made)
     except Exception as error:
         found[name] = f"{type(error).__name__}: {error}"
 
@@ -52,7 +52,7 @@ if stage == "first":
     fit("an empty shard", X[: 120 * rank], Y[: 120 * rank])
     fit("distributed dataset", strategy.experimental_distribute_dataset(whole.batch(50)))
     wide = {"size": 1, "hidden_size": 5, "rescale_output": True}
-    fit("wide", X[mine], NAMES[Y[mine]], settings=wide, class_weight="balanced")
+    fit("wide", X[mine], CLASS_NAMES[Y[mine]], settings=wide, class_weight="balanced")
     fit("unseeded", shard, settings={"seed": None})
     stop = on_epoch(2, lambda callback: setattr(callback.model, "stop_training", True))
     fit("one worker stops", shard, callbacks=stop * rank)

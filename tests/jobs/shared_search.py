@@ -10,7 +10,8 @@ from pathlib import Path
 
 import keras_tuner
 import numpy as np
-from test_tuner import X, Y, space
+from helpers import X, Y
+from searches import space
 
 import keras_nntrf as nntrf
 from keras_nntrf.tuning import distributed

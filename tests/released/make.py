@@ -12,8 +12,7 @@ import keras_tuner
 import numpy as np
 import pandas as pd
 import scipy.sparse
-from helpers import adapted, make_rows, make_table
-from test_contract import LAYERS
+from helpers import LAYERS, adapted, make_rows, make_table
 
 import keras_nntrf as nntrf
 

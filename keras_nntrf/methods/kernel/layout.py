@@ -1,21 +1,32 @@
-"""From a row and its prediction to the outputs.
+"""Placing rows in a few outputs by their predictions.
 
-The prediction decides where a row lies. Its offset from the rows with the same prediction, at a
-small scale, decides its place among them.
+A blend of kernel ridge regressions predicts the targets. Each class or target then has an anchor,
+and a row lies at the mean of the anchors, weighted by its prediction. With too many classes for the
+outputs, multidimensional scaling places the anchors. At a smaller scale, a row's offset from the
+rows with the same prediction decides its place among them, along the offsets' principal axes.
+
+Anchors gather every row at a known class, so they blur classes that were not in training. Where
+accuracy allows, the halfway layout is taken instead: a row moves only halfway to its predicted
+class's mean, and is shown on Fisher's discriminant axes.
 """
 
+import dataclasses
 from typing import NamedTuple
 
 import numpy as np
+import scipy.linalg
 import scipy.spatial.distance
+import scipy.special
+from sklearn.manifold import smacof
 
 from keras_nntrf import backend
 from keras_nntrf.backend import Tensor
-from keras_nntrf.methods.kernel.metric import principal_axes
-
-# As shares of the predictions' spread, or of half the gap between classes.
-_OFFSET_SPREADS = 0.15, 0.6
-_ENOUGH_SPARE_OUTPUTS = 3
+from keras_nntrf.data.targets import Classes
+from keras_nntrf.methods.kernel.blend import BlendFit, BlendSearch, KernelBlend
+from keras_nntrf.methods.kernel.regression import euclidean_metric, principal_axes
+from keras_nntrf.methods.kernel.settings import MAHALANOBIS, KernelSettings
+from keras_nntrf.validation import calibration
+from keras_nntrf.validation.neighbors import squared_distances
 
 
 class Layout(NamedTuple):
@@ -29,84 +40,170 @@ class Layout(NamedTuple):
         return placed + backend.matmul(ops, x, self.directions) - self.origin
 
 
-class Seen(NamedTuple):
-    """Training rows as the layout needs them."""
+@dataclasses.dataclass(frozen=True)
+class Embedding:
+    """The map from standardised rows to outputs, on arrays or tensors."""
+
+    blend: KernelBlend
+    has_softmax: bool
+    layout: Layout
+
+    def apply(self, x: Tensor) -> Tensor:
+        found = self.blend.predict(x)
+        return self.layout.apply(
+            backend.ops_for(x).softmax(found) if self.has_softmax else found, x
+        )
+
+
+def lay_out(fit: BlendFit, size: int, settings: KernelSettings) -> Embedding:
+    """The map from standardised rows to `size` outputs."""
+    blend, sample, held_out, trust = fit.blend, fit.search.sample, fit.search.held_out, fit.trust
+    predictions, has_classes = blend.predict_in_chunks(sample.x), isinstance(fit.labels, Classes)
+    explained = calibration.explained_share(held_out, sample) if has_classes else 0.0
+    # Two classes have one score, which keeps rows in order. Of more, the likeliest must stand out.
+    has_softmax = has_classes and fit.labels.width > 2
+    if has_softmax:
+        slope, shifts = 1.0, np.zeros(fit.labels.width)
+        if settings.calibrate:
+            slope, shifts = calibration.platt_scaling(held_out, sample)
+        blend = blend.rescaled(slope, shifts)
+        predictions, held_out = (
+            scipy.special.softmax(s * slope + shifts, axis=1) for s in (predictions, held_out)
+        )
+    data = LayoutData(
+        sample.x, predictions, held_out, sample.weights / sample.weights.sum(), has_softmax
+    )
+    layout = None
+    if has_softmax and trust == 1 and settings.halfway_tolerance is not None:
+        layout = _halfway_layout(data, size, fit.labels.values, settings.halfway_tolerance)
+    if layout is None:
+        metric = _offset_metric(fit.search, trust * settings.learned_offset_share)
+        layout = _anchored_layout(data, size, metric, trust, explained, settings)
+    return Embedding(blend, has_softmax, _in_order(layout, data))
+
+
+def _offset_metric(search: BlendSearch, max_learned_share: float) -> np.ndarray:
+    """The Euclidean metric, with more of the learned one the larger its share of the blend."""
+    share = max_learned_share * search.shares.get(MAHALANOBIS, 0.0)
+    parts = [(np.diag(euclidean_metric(search.sample.x)), 1 - share)]
+    if MAHALANOBIS in search.choices:
+        parts.append((search.choices[MAHALANOBIS].metric, share))
+    return np.hstack([m * np.sqrt(part) / (np.linalg.norm(m) or 1) for m, part in parts])
+
+
+class LayoutData(NamedTuple):
+    """The training rows with their predictions."""
 
     x: np.ndarray
     predictions: np.ndarray
-    held_out: np.ndarray  # the predictions of the folds that did not see each row
+    held_out: np.ndarray  # the predictions of the folds that did not train on each row
     shares: np.ndarray  # of the total weight
     are_probabilities: bool  # which add up to 1
 
     def centered(self, values: np.ndarray) -> np.ndarray:
-        """Weighted, so that `centered.T @ centered` is the covariance."""
+        """Centred and weighted, so that `centered.T @ centered` is the covariance."""
         return (values - self.shares @ values) * np.sqrt(self.shares)[:, None]
+
+    def spread(self, values: np.ndarray) -> float:
+        return float(np.linalg.norm(self.centered(values)))
 
     def class_means(self) -> np.ndarray:
         membership = self.predictions.T * self.shares
         return membership @ self.x / (membership.sum(axis=1, keepdims=True) + 1e-30)
 
-    def spread(self, values: np.ndarray) -> float:
-        return float(np.linalg.norm(self.centered(values)))
 
+def _anchored_layout(
+    data: LayoutData,
+    size: int,
+    metric: np.ndarray,
+    trust: float,
+    explained: float,
+    settings: KernelSettings,
+) -> Layout:
+    """Offsets are measured by `metric`. At a `trust` of 0, they are all that remains.
 
-def lay_out(seen: Seen, size: int, metric: np.ndarray, trust: float, separation: float) -> Layout:
-    """`metric` is a matrix by which offsets are measured. At a `trust` of 0 only they remain.
-
-    They grow with the classes' `separation`, since they then blur no border.
+    They grow with the `explained` share of the targets, since separate classes leave them room.
     """
-    anchors = _anchors(seen, size, metric) if trust else seen.predictions[:0].T
+    anchors = _anchors(data, size, metric) if trust else data.predictions[:0].T
     num_spare = size - anchors.shape[1]
     # Sure probabilities would shrink classes to points or lines, unless offsets fill all outputs.
-    is_crowded = seen.are_probabilities and num_spare < _ENOUGH_SPARE_OUTPUTS
+    is_crowded = data.are_probabilities and num_spare < settings.min_spare_outputs
     num_offsets = size if is_crowded else num_spare
-
-    expected = np.zeros((len(anchors), seen.x.shape[1]))
+    expected = np.zeros((len(anchors), data.x.shape[1]))  # maps a prediction to its typical row
     if trust:
-        anchors = anchors * trust / _unit_length(seen, anchors)
-        predictions, x = seen.centered(seen.predictions), seen.centered(seen.x)
+        anchors = anchors * trust / _unit_length(data, anchors)
+        predictions, x = data.centered(data.predictions), data.centered(data.x)
         expected = np.linalg.lstsq(predictions, x, rcond=1e-4)[0]
-    offsets = seen.centered(seen.x - seen.predictions @ expected)
+    offsets = data.centered(data.x - data.predictions @ expected)
     axes, lengths = principal_axes(offsets @ metric, num_offsets)
-    is_real = lengths > 1e-4 * seen.spread(seen.x @ metric)  # the others are only rounding
-    spread = np.interp(0 if is_crowded else separation, [0, 1], _OFFSET_SPREADS)
+    is_real = lengths > 1e-4 * data.spread(data.x @ metric)  # the others are only rounding
+    spread = np.interp(
+        0 if is_crowded else explained, settings.separation_range, settings.offset_spreads
+    )
     directions = metric @ axes * is_real * spread / (np.linalg.norm(lengths) + 1e-30)
-
     # The largest offsets get the spare outputs.
     directions = np.roll(np.pad(directions, [(0, 0), (0, size - num_offsets)]), -num_spare, axis=1)
     anchors = np.pad(anchors, [(0, 0), (0, num_spare)]) - expected @ directions
-    return in_order(Layout(anchors, directions, np.zeros(size)), seen)
+    return Layout(anchors, directions, np.zeros(size))
 
 
-def _anchors(seen: Seen, size: int, metric: np.ndarray) -> np.ndarray:
+def _anchors(data: LayoutData, size: int, metric: np.ndarray) -> np.ndarray:
     """The predictions' principal axes or, with too many classes for that, a point for each."""
-    num_free = seen.predictions.shape[1] - seen.are_probabilities
-    if num_free <= size or not seen.are_probabilities:
-        return principal_axes(seen.centered(seen.predictions), min(size, num_free))[0]
-    from sklearn.manifold import smacof
-
-    means = seen.class_means() @ metric
+    num_free = data.predictions.shape[1] - data.are_probabilities
+    if num_free <= size or not data.are_probabilities:
+        return principal_axes(data.centered(data.predictions), min(size, num_free))[0]
+    means = data.class_means() @ metric
     means -= means.mean(axis=0)
-    gaps = scipy.spatial.distance.pdist(means)
-    # Half of each gap is the same for all pairs, so that even similar classes stay apart.
-    wanted = scipy.spatial.distance.squareform(1 + gaps / (gaps.mean() + 1e-30))
-    start = means @ principal_axes(means, size)[0] / (gaps.mean() + 1e-30)
-    start += 1e-3 * np.random.default_rng(0).normal(size=start.shape)  # to leave a flat start
+    distances = scipy.spatial.distance.pdist(means)
+    typical = distances.mean() + 1e-30
+    # A constant is added to every distance, so that even similar classes stay apart.
+    wanted = scipy.spatial.distance.squareform(1 + distances / typical)
+    start = means @ principal_axes(means, size)[0] / typical
+    start += 1e-3 * np.random.default_rng(0).normal(size=start.shape)  # or a flat start stays flat
     return smacof(wanted, n_components=size, init=start, n_init=1, eps=1e-6)[0]
 
 
-def _unit_length(seen: Seen, anchors: np.ndarray) -> float:
-    spread = seen.spread(seen.held_out @ anchors)
-    if seen.are_probabilities:
-        gaps = scipy.spatial.distance.squareform(scipy.spatial.distance.pdist(anchors))
-        spread = min(spread, np.median(np.sort(gaps)[:, 1]) / 2)
+def _unit_length(data: LayoutData, anchors: np.ndarray) -> float:
+    """The spread of the held-out rows' places, or half the usual distance to the next class."""
+    spread = data.spread(data.held_out @ anchors)
+    if data.are_probabilities:
+        to_nearest = np.sqrt(np.sort(squared_distances(anchors, anchors))[:, 1])
+        spread = min(spread, np.median(to_nearest) / 2)
     return spread + 1e-30
 
 
-def in_order(layout: Layout, seen: Seen) -> Layout:
+def _halfway_layout(
+    data: LayoutData, size: int, classes: np.ndarray, tolerance: float
+) -> Layout | None:
+    """None if the outputs suffice for anchors, or if this layout would cost held-out accuracy."""
+    means = data.class_means()
+    if size >= min(len(means) - 1, data.x.shape[1] + 1):
+        return None
+    axes = _discriminant_axes(data, means, size)
+    layout = Layout(means @ axes / 2, axes / 2, np.zeros(size))
+    nearest = squared_distances(layout.apply(data.held_out, data.x), means @ axes).argmin(axis=1)
+    predicted = data.held_out.argmax(axis=1)
+    loss = data.shares @ (predicted == classes) - data.shares @ (nearest == classes)
+    return layout if loss <= tolerance else None
+
+
+def _discriminant_axes(data: LayoutData, means: np.ndarray, size: int) -> np.ndarray:
+    """Fisher's axes, with the covariance within classes shrunk halfway to a sphere."""
+    offsets = data.centered(data.x - data.predictions @ means)
+    within = offsets.T @ offsets
+    within += (within.diagonal().mean() + 1e-6) * np.eye(len(within))
+    root = scipy.linalg.cholesky(within, lower=True)
+    class_shares = data.shares @ data.predictions
+    between = (means - class_shares @ means) * np.sqrt(class_shares)[:, None]
+    whitened = scipy.linalg.solve_triangular(root, between.T, lower=True).T
+    return scipy.linalg.solve_triangular(root.T, principal_axes(whitened, size)[0])
+
+
+def _in_order(layout: Layout, data: LayoutData) -> Layout:
     """The same distances, with outputs that are centred, uncorrelated and by falling variance."""
-    outputs = layout.apply(seen.predictions, seen.x)
-    turn = principal_axes(seen.centered(outputs), outputs.shape[1])[0]
-    weights = np.vstack([layout.anchors, layout.directions]) @ turn
-    turn *= np.sign(weights[np.abs(weights).argmax(axis=0), np.arange(len(turn))])
-    return Layout(layout.anchors @ turn, layout.directions @ turn, seen.shares @ outputs @ turn)
+    outputs = layout.apply(data.predictions, data.x)
+    rotation = principal_axes(data.centered(outputs), outputs.shape[1])[0]
+    weights = np.vstack([layout.anchors, layout.directions]) @ rotation
+    rotation *= np.sign(weights[np.abs(weights).argmax(axis=0), np.arange(len(rotation))])
+    origin = data.shares @ outputs @ rotation
+    return Layout(layout.anchors @ rotation, layout.directions @ rotation, origin)

@@ -1,8 +1,11 @@
-"""The losses, and the predictions that go with them.
+"""A dense network: its shape, its parameters as one vector, its forward pass and its loss.
 
-The processor's engine has the same losses, with their gradients derived by hand.
+Valls, Aler, Galván and Camacho (2021) train `y = out(W2 S(W1 x + b1) + b2)`, where S is the
+logistic sigmoid. As in R's `nnet`, which they use, the starting weights are uniform on ±0.7 and the
+loss is a sum over the rows. `fused.py` has the same losses with their gradients derived by hand.
 """
 
+import dataclasses
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,7 +17,9 @@ from keras import ops
 
 from keras_nntrf import backend
 from keras_nntrf.backend import Tensor
+from keras_nntrf.data.scaling import Scaling
 from keras_nntrf.data.stream import Rows
+from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Classes, Numbers
 
 
@@ -41,7 +46,7 @@ def to_predictions(loss: str, outputs: np.ndarray) -> np.ndarray:
 
 def loss_of_best_constant(rows: Rows) -> float:
     """The summed loss of predicting the same for every row."""
-    targets, weight = rows.layout.y, rows.summary.weight
+    targets, weight = rows.prototype.y, rows.summary.weight
     if isinstance(targets, Numbers):  # which are standardised
         return weight * targets.width
     totals = rows.total(lambda chunk: chunk.weights @ chunk.y.matrix(), width=targets.width)
@@ -134,3 +139,16 @@ class Network(NamedTuple):
         """The loss without decay, on tensors."""
         outputs = forward(self.unpack(parameters), self.activations, x)
         return keras.ops.sum(row_weights * row_losses(self.loss, outputs, y))
+
+
+@dataclasses.dataclass(frozen=True)
+class Scalings:
+    """How raw rows become a network's inputs, and the outputs that it should give."""
+
+    inputs: Scaling
+    outputs: Scaling | None = None  # only numbers are scaled
+
+    def wanted_outputs(self, table: Table) -> np.ndarray:
+        """Class indices or standardised numbers, or for a table without targets its inputs."""
+        values = table.x if table.targets is None else table.y.values.reshape(len(table), -1)
+        return values if self.outputs is None else self.outputs.apply(values)

@@ -1,4 +1,8 @@
-"""Saving a training as it goes, so that a killed one can resume."""
+"""Saving a training as it goes, so that a killed one can resume.
+
+A backup holds the solver's whole state for every restart, with the settings and a fingerprint of
+the data. It is resumed only by the same training, and is deleted when that ends.
+"""
 
 import contextlib
 import json
@@ -12,11 +16,11 @@ from numpy.lib.recfunctions import structured_to_unstructured
 
 from keras_nntrf.backend.distribute import Team, current_strategy
 from keras_nntrf.backend.files import local_folder, locked, replacing
-from keras_nntrf.compat import editions, migrations
+from keras_nntrf.compat import migrations
+from keras_nntrf.compat.rules import Rules, stored_rules
 from keras_nntrf.data import checks
 from keras_nntrf.data.hashing import training_fingerprint
-from keras_nntrf.methods.network.observers import Observer
-from keras_nntrf.methods.network.training import Problem, Training, TrainingSettings
+from keras_nntrf.methods.network.training import Observer, Problem, Training, TrainingSettings
 
 Snapshot = dict[str, np.ndarray]
 
@@ -73,7 +77,7 @@ class Backup:
         path, rows = self._path, training.problem.rows
         data = rows.total(training_fingerprint).tolist()
         described = {**self._header["settings"], **describe_problem(training.problem), **given}
-        header = {"settings": described, "data": data, "edition": editions.current()}
+        header = {"settings": described, "data": data, "edition": rows.prototype.rules.edition}
         self._header |= json.loads(json.dumps(header))
 
         def load() -> Snapshot | None:
@@ -115,13 +119,16 @@ class Backup:
 class BackupObserver(Observer):
     """Resumes each training of a job from its own file, and saves it after every step."""
 
-    def __init__(self, backup: Backup, given: TrainingSettings) -> None:
-        self._backup, self._given, self._is_first = backup, given, True
+    def __init__(self, backup: Backup) -> None:
+        self._backup, self._is_first = backup, True
+
+    def begin(self, settings: TrainingSettings, epochs: int) -> None:
+        self._given = settings
 
     def before_training(self, training: Training) -> None:
         if not self._is_first:
             self._backup = self._backup.part("refining")
-        self._backup.resume(training, vars(self._given) if self._is_first else {})
+        self._backup.resume(training, self._given._asdict() if self._is_first else {})
         self._is_first = False
 
     def after_step(self, training: Training, epoch: int) -> None:
@@ -164,23 +171,19 @@ def _restore(training: Training, saved: Snapshot) -> None:
     training.iteration, training.is_stopped = int(saved["iteration"]), bool(saved["interrupted"])
 
 
-def _edition_in(folder: Path | None) -> int:
-    """That of the unfinished job in the folder, if there is one."""
+def _unfinished_header(folder: Path | None) -> dict[str, Any] | None:
     for path in sorted(folder.glob("nntrf_backup*.npz")) if folder else ():
         if ".partial" not in path.suffixes and (saved := Backup(folder, path.stem).read()):
-            return editions.of_header(saved[0])
-    return editions.current()
+            return saved[0]
+    return None
 
 
 @contextlib.contextmanager
-def backing_up(backup_dir: Any) -> Iterator[Backup]:
-    """A job's backup, whose files are deleted if the block ends well."""
-    if isinstance(backup_dir, Backup):  # a part of a larger job
-        yield backup_dir
-        return
+def backing_up(backup_dir: Any) -> Iterator[tuple[Backup, Rules]]:
+    """A job's backup, and the rules that it runs under. The files go if the block ends well."""
     folder, team = local_folder("backup_dir", backup_dir), Team(current_strategy())
     with contextlib.ExitStack() as held:
         team.first(lambda: held.enter_context(locked(folder, "training")))
-        with editions.using(team.first(lambda: _edition_in(folder))):
-            yield (backup := Backup(folder))
+        backup = Backup(folder)
+        yield backup, stored_rules(team.first(lambda: _unfinished_header(folder)))
         backup.discard()

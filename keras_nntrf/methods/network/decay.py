@@ -1,23 +1,23 @@
-"""Choosing the weight decay on held-out rows.
+"""Choosing the weight decay for `decay="auto"`, on held-out rows.
 
-The usual constant stays unless another is clearly better. The choice depends on the rows and the
-network alone, so every seed, order of the rows and number of iterations gets the same decay.
+The usual constant stays unless another value is clearly better. A few values are first screened
+with short trainings on folds of a sample. Only if that is promising does the search climb along a
+ladder of values with longer ones. The choice depends on the rows and the network alone, so every
+seed, order of the rows and number of iterations gets the same decay.
 """
 
-import dataclasses
 import enum
-import math
 
 import numpy as np
 
-from keras_nntrf.backend.parallel import side_by_side
-from keras_nntrf.compat import editions
+from keras_nntrf.backend.parallel import thread_map
 from keras_nntrf.data import sampling
-from keras_nntrf.data.table import Features, Table
+from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Numbers
 from keras_nntrf.methods.network.reduction import Reduction
 from keras_nntrf.methods.network.training import Problem, TrainingSettings
-from keras_nntrf.validation import calibration, neighbors
+from keras_nntrf.validation import neighbors, scores
+from keras_nntrf.validation.folds import InnerFolds
 
 _LADDER = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0, 300.0)
 _FIRST_STEPS = (-3, 1, 2)  # along the ladder, from the usual decay
@@ -29,7 +29,7 @@ _NUM_FOLDS, _ENOUGH_HELD_OUT = 3, 400
 _WORK_TO_SCREEN, _WORK_TO_SETTLE = 3e7, 3e8
 
 
-class Use(enum.Enum):
+class DecayObjective(enum.Enum):
     """What the network is trained for, and so what is judged."""
 
     PREDICTION = enum.auto()
@@ -38,18 +38,24 @@ class Use(enum.Enum):
     SENSITIVITY = enum.auto()  # whose threshold is set for the usual decay
 
 
-def choose_decay(problem: Problem, decay: float | str, use: Use) -> float:
+def choose_decay(problem: Problem, decay: float | str, objective: DecayObjective) -> float:
     """`decay` itself, unless it is "auto"."""
     if not isinstance(decay, str):
         return decay
-    usual, targets = 0.3 if use is Use.DIRECTIONS else 1.0, problem.rows.layout.targets
-    if editions.is_first() or targets is None or use is Use.SENSITIVITY:
+    usual, targets = (
+        0.3 if objective is DecayObjective.DIRECTIONS else 1.0,
+        problem.rows.prototype.targets,
+    )
+    is_fixed = (
+        objective is DecayObjective.SENSITIVITY or not problem.rows.prototype.rules.chooses_decay
+    )
+    if is_fixed or targets is None:
         return usual
     count = int(np.clip(_ROWS_PER_CLASS * targets.width, _ROWS, _MAX_ROWS))
-    sample = sampling.shuffled_sample(problem.rows, count, seed=0)
+    sample = sampling.sample_rows(problem.rows, count, seed=0)
     if len(sample) < 5 * _NUM_FOLDS:
         return usual
-    return problem.rows.team.first(lambda: _search(_Trials(problem, sample, use), usual))
+    return problem.rows.team.first(lambda: _search(_Trials(problem, sample, objective), usual))
 
 
 def _search(trials: "_Trials", usual: float) -> float:
@@ -57,9 +63,11 @@ def _search(trials: "_Trials", usual: float) -> float:
     start = _LADDER.index(usual)
     places = [start, *(start + step for step in _FIRST_STEPS)]
     screened = trials.losses(places, _WORK_TO_SCREEN, min_iterations=30)
-    is_promising = any(trials.gain(screened[p], screened[start]).exceeds(_CLEAR) for p in places)
-    # A short training does not show a pattern that is found late, or numbers that overfit late.
-    has_learned = trials.gain(screened[start], trials.losses_of_mean()).exceeds(_CLEAR)
+    is_promising = any(
+        trials.folds.gain(screened[p], screened[start]).exceeds(_CLEAR) for p in places
+    )
+    # Short trainings can miss a pattern that is found late, and numeric targets overfit late.
+    has_learned = trials.folds.gain(screened[start], trials.folds.losses_of_mean()).exceeds(_CLEAR)
     if has_learned and not is_promising and not trials.are_numeric:
         return usual
     losses = {} if has_learned else trials.losses(places, _WORK_TO_SETTLE, min_iterations=100)
@@ -67,34 +75,29 @@ def _search(trials: "_Trials", usual: float) -> float:
     while untried := {start, best - 1, best, best + 1} & set(range(len(_LADDER))) - set(losses):
         losses |= trials.losses(sorted(untried), _WORK_TO_SETTLE, min_iterations=100)
         best = trials.best(losses)
-    return _LADDER[best] if trials.gain(losses[best], losses[start]).exceeds(_CLEAR) else usual
+    return (
+        _LADDER[best] if trials.folds.gain(losses[best], losses[start]).exceeds(_CLEAR) else usual
+    )
 
 
 class _Trials:
-    """Trainings on folds of a sample."""
+    """Trainings with different decays on the folds of a sample."""
 
-    def __init__(self, problem: Problem, sample: Table, use: Use) -> None:
-        if sample.features.is_sparse and sample.x.shape[1] > _MANY_WORDS:  # most are not in it
-            used = np.union1d(sample.x.indices, [0])
-            sample = dataclasses.replace(sample, inputs=Features(sample.x[:, used]))
-        sample = dataclasses.replace(
-            sample, targets=calibration.comparable(sample.y, sample.weights)
-        )
+    def __init__(self, problem: Problem, sample: Table, objective: DecayObjective) -> None:
+        if sample.is_sparse and sample.x.shape[1] > _MANY_WORDS:  # most do not occur in the sample
+            sample = sample.with_inputs(sample.x[:, np.union1d(sample.x.indices, [0])])
+        sample = sample.replace(targets=scores.standardized_targets(sample.y, sample.weights))
         whole = Problem.supervised(sample, problem.network.widths[1], problem.scaling.standardize)
-        folds = sampling.fold_numbers(sample, _NUM_FOLDS)
-        self.are_numeric = isinstance(sample.y, Numbers)
-        enough = len(sample) if self.are_numeric else _ENOUGH_HELD_OUT  # their errors vary more
-        needed = min(_NUM_FOLDS, math.ceil(enough * _NUM_FOLDS / len(sample)))
-        self._folds = [
-            (
-                Problem.of(whole.network, sample.take(folds != fold), whole.units),
-                sample.take(folds == fold),
-            )
-            for fold in range(needed)
+        self.are_numeric, self._objective = isinstance(sample.y, Numbers), objective
+        # The errors of numeric targets vary more, so all their rows are held out in turn.
+        self.folds = InnerFolds(sample, _NUM_FOLDS, None if self.are_numeric else _ENOUGH_HELD_OUT)
+        self._sides = [
+            (Problem.of(whole.network, train, whole.scalings), held)
+            for train, held in self.folds.sides()
         ]
-        self._weights = np.concatenate([held.weights for _, held in self._folds])
-        self._work = whole.network.num_parameters * sum(len(p.rows.layout) for p, _ in self._folds)
-        self._use = use
+        self._work = whole.network.num_parameters * sum(
+            p.rows.summary.num_rows for p, _ in self._sides
+        )
 
     def losses(self, places: list[int], work: float, min_iterations: int) -> dict[int, np.ndarray]:
         """The held-out rows' losses for these places on the ladder. Small data affords restarts."""
@@ -105,32 +108,21 @@ class _Trials:
             # The loss is a sum over the rows, of which a fold trains on only a part.
             decay = _LADDER[place] * (1 - 1 / _NUM_FOLDS)
             given = TrainingSettings(iterations, restarts, decay, seed=0)
-            return np.concatenate([self._judge(*fold, given) for fold in self._folds])
+            return self.folds.losses(self._predict(*sides, given) for sides in self._sides)
 
-        return dict(zip(places, side_by_side(at, places), strict=True))
+        return dict(zip(places, thread_map(at, places), strict=True))
 
-    def losses_of_mean(self) -> np.ndarray:
-        """The same for predicting the mean target in every row."""
-        losses = []
-        for _, held in self._folds:
-            mean = np.average(held.y.matrix(), axis=0, weights=held.weights)
-            losses.append(calibration.squared_errors(held.y, mean))
-        return np.concatenate(losses)
-
-    def _judge(self, problem: Problem, held: Table, given: TrainingSettings) -> np.ndarray:
-        reduction, train = Reduction(problem, given), problem.rows.layout
-        if self._use is Use.PREDICTION:
-            return calibration.squared_errors(held.y, reduction.predict(given.iterations, held.x))
-        share = 0.999 if self._use is Use.DIRECTIONS else None
-        transformation = reduction.transformation(given.iterations, share)
+    def _predict(self, problem: Problem, held: Table, given: TrainingSettings) -> np.ndarray:
+        reduction, train = Reduction(problem, given), problem.rows.prototype
+        if self._objective is DecayObjective.PREDICTION:
+            return reduction.predict(given.iterations, held.x)
+        share = 0.999 if self._objective is DecayObjective.DIRECTIONS else None
+        reduce = reduction.transformation(given.iterations, share).apply
         rows_per_class = len(train) // len(np.unique(train.y.strata()))
         k = int(np.clip(rows_per_class // 2, 1, 5))
-        found = neighbors.nearest(transformation.apply(train.x), transformation.apply(held.x), k)
-        (votes,) = neighbors.votes(train.y, train.weights, found, [k])
-        return calibration.squared_errors(held.y, votes)
-
-    def gain(self, losses: np.ndarray, over: np.ndarray) -> calibration.Gain:
-        return calibration.Gain.of(losses, over, self._weights)
+        return next(
+            neighbors.knn_predictions(train.with_inputs(reduce(train.x)), reduce(held.x), [k])
+        )
 
     def best(self, losses: dict[int, np.ndarray]) -> int:
-        return min(losses, key=lambda place: self._weights @ losses[place])
+        return min(losses, key=lambda place: self.folds.weights @ losses[place])

@@ -1,9 +1,12 @@
-"""What an engine takes and gives."""
+"""Engines, which give a network's loss and gradient on some rows, and the choice between them.
 
-import dataclasses
+Rows in memory go to the processor's compiled code or, if the work is large, to a GPU, where the
+backend differentiates the loss. The engine of a stream adds up those of its chunks and workers.
+"""
+
 import functools
 import zlib
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 import numpy as np
@@ -12,52 +15,19 @@ from keras import ops
 from keras_nntrf.backend import Tensor, compiling
 from keras_nntrf.backend.chunking import row_chunks
 from keras_nntrf.backend.compiling import Device, compile_with_gradient, on_device
-from keras_nntrf.backend.parallel import side_by_side
-from keras_nntrf.data.scaling import Scaling
+from keras_nntrf.backend.parallel import thread_map
 from keras_nntrf.data.stream import Rows, Stream
 from keras_nntrf.data.table import Table
-
-
-class Architecture(Hashable, Protocol):
-    """What engines read of a `Network`."""
-
-    @property
-    def shapes(self) -> list[tuple[int, int]]: ...
-
-    @property
-    def activations(self) -> list[str]: ...
-
-    @property
-    def loss(self) -> str: ...
-
-    @property
-    def num_parameters(self) -> int: ...
-
-    def summed_loss(
-        self, parameters: Tensor, x: Tensor, y: Tensor, row_weights: Tensor
-    ) -> Tensor: ...
-
-
-@dataclasses.dataclass(frozen=True)
-class Units:
-    """How raw rows become a network's inputs, and the outputs that it should give."""
-
-    inputs: Scaling
-    outputs: Scaling | None = None  # only numbers are scaled
-
-    def wanted_outputs(self, table: Table) -> np.ndarray:
-        """A column of class indices, or standardised numbers. Without targets, the inputs."""
-        values = table.x if table.targets is None else table.y.values.reshape(len(table), -1)
-        return values if self.outputs is None else self.outputs.apply(values)
+from keras_nntrf.methods.network.architecture import Network, Scalings
 
 
 class Engine(Protocol):
     """Holds training rows."""
 
-    def evaluate(self, network: Architecture, points: np.ndarray) -> np.ndarray:
+    def evaluate(self, network: Network, points: np.ndarray) -> np.ndarray:
         """For each row of float32 parameters, the summed loss followed by its gradient."""
 
-    def compiled_job(self, network: Architecture) -> Any:
+    def compiled_job(self, network: Network) -> Any:
         """For small work, a job with which compiled code can evaluate by itself. Otherwise None."""
 
 
@@ -65,12 +35,12 @@ _CELLS_PER_CALL, _MAX_ROWS_PER_CALL = 2**26, 2**20
 
 
 @functools.lru_cache(maxsize=8)
-def _program(network: Architecture) -> Callable[..., tuple[Tensor, Tensor]]:
+def _program(network: Network) -> Callable[..., tuple[Tensor, Tensor]]:
     return compile_with_gradient(network.summed_loss)
 
 
 def _padded(values: np.ndarray) -> Tensor:
-    """With up to an eighth more rows, of zeros, so that similar lengths share a program."""
+    """Add up to an eighth more rows, of zeros, so that similar lengths share a compiled program."""
     step = 2 ** max(len(values).bit_length() - 4, 0)
     padding = [(0, -len(values) % step), (0, 0)]
     # The copy is made on the device, and stays there.
@@ -80,18 +50,18 @@ def _padded(values: np.ndarray) -> Tensor:
 class AcceleratorEngine:
     """Keeps the standardised rows on the device."""
 
-    def __init__(self, table: Table, units: Units, device: Device) -> None:
+    def __init__(self, table: Table, scalings: Scalings, device: Device) -> None:
         self._device, self._parts = device, []
         width = max(table.x.shape[1], _CELLS_PER_CALL // _MAX_ROWS_PER_CALL)
         with on_device(device):
             for part in map(table.take, row_chunks(len(table), width, _CELLS_PER_CALL)):
-                x, y = units.inputs.apply(part.x), units.wanted_outputs(part)
+                x, y = scalings.inputs.apply(part.x), scalings.wanted_outputs(part)
                 self._parts.append([_padded(x), _padded(y), _padded(part.weights[:, None])])
 
-    def compiled_job(self, network: Architecture) -> None:
+    def compiled_job(self, network: Network) -> None:
         return None
 
-    def evaluate(self, network: Architecture, points: np.ndarray) -> np.ndarray:
+    def evaluate(self, network: Network, points: np.ndarray) -> np.ndarray:
         program, totals = _program(network), np.zeros((len(points), 1 + points.shape[1]))
         with on_device(self._device):
             # All calls are made before any result is awaited, which keeps the device busy.
@@ -115,7 +85,7 @@ class SummedEngine:
         self._stream, self._for_chunk = stream, for_chunk
         self._kept: list[Engine] | None = None
 
-    def compiled_job(self, network: Architecture) -> None:
+    def compiled_job(self, network: Network) -> None:
         return None
 
     def _on_each_chunk(self, function: Callable[[Engine], np.ndarray]) -> Iterator[np.ndarray]:
@@ -124,9 +94,9 @@ class SummedEngine:
             return stream.map(lambda index, chunk: function(self._for_chunk(index, chunk)))
         if self._kept is None:
             self._kept = list(stream.map(self._for_chunk))
-        return side_by_side(function, self._kept, len(stream.team.devices))
+        return thread_map(function, self._kept, len(stream.team.devices))
 
-    def evaluate(self, network: Architecture, points: np.ndarray) -> np.ndarray:
+    def evaluate(self, network: Network, points: np.ndarray) -> np.ndarray:
         team, checksum = self._stream.team, zlib.crc32(points.tobytes())
         zeros = np.zeros((len(points), 1 + points.shape[1]))
 
@@ -140,24 +110,24 @@ class SummedEngine:
         return packed[:-1].reshape(zeros.shape)
 
 
-# In rows x parameters. One evaluation must outlast a call to the device, and the whole training
-# the compiling: these take a core about a millisecond, and about ten seconds.
+# A GPU pays off only above these amounts of work, in rows x parameters. They match the cost of a
+# call to the device, about a millisecond, and that of compiling for it, about ten seconds.
 MIN_WORK_PER_CALL, MIN_WORK = 5e6, 5e10
 
 
 class Engines:
     """The engines for some rows. Each is made on first use, and serves every network."""
 
-    def __init__(self, rows: Rows, units: Units) -> None:
-        self._rows, self._units = rows, units
+    def __init__(self, rows: Rows, scalings: Scalings) -> None:
+        self._rows, self._scalings = rows, scalings
         # Looked up now, since other threads do not see the caller's device scope.
         self._accelerators = [compiling.accelerator_in_use(d) for d in rows.team.devices]
         self._made: dict[bool, Engine] = {}
 
-    def choose(self, network: Architecture, evaluations: int) -> Engine:
+    def choose(self, network: Network, evaluations: int) -> Engine:
         work = self._rows.summary.num_rows * network.num_parameters
         is_large = work >= MIN_WORK_PER_CALL and work * evaluations >= MIN_WORK
-        is_sparse = self._rows.layout.features.is_sparse
+        is_sparse = self._rows.prototype.is_sparse
         accelerated = is_large and not is_sparse and None not in self._accelerators
         if accelerated not in self._made:
             self._made[accelerated] = self._make(accelerated)
@@ -169,12 +139,12 @@ class Engines:
             SparseEngine,
         )
 
-        rows, units, devices = self._rows, self._units, self._accelerators
+        rows, scalings, devices = self._rows, self._scalings, self._accelerators
 
         def for_chunk(index: int, chunk: Table) -> Engine:
             if accelerated:
-                return AcceleratorEngine(chunk, units, devices[index % len(devices)])
-            kind = SparseEngine if chunk.features.is_sparse else ProcessorEngine
-            return kind(chunk, units, threaded=chunk is rows)
+                return AcceleratorEngine(chunk, scalings, devices[index % len(devices)])
+            kind = SparseEngine if chunk.is_sparse else ProcessorEngine
+            return kind(chunk, scalings, threaded=chunk is rows)
 
         return SummedEngine(rows, for_chunk) if isinstance(rows, Stream) else for_chunk(0, rows)

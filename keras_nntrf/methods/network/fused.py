@@ -301,10 +301,12 @@ def standardize_into_blocks(rows: np.ndarray, terms: np.ndarray, blocks: np.ndar
         part = rows[block * block_size : (block + 1) * block_size]
         for column in range(rows.shape[1]):
             center, factor = terms[column, 0], terms[column, 1]
-            shift, gap = terms[column, 2], terms[column, 3]
+            shift, fill = terms[column, 2], terms[column, 3]
             for row in range(len(part)):
                 value = part[row, column]
-                is_gap = value != value
-                blocks[block, column, row] = gap if is_gap else (value - center) * factor + shift
+                is_missing = value != value
+                blocks[block, column, row] = (
+                    fill if is_missing else (value - center) * factor + shift
+                )
             for row in range(len(part), block_size):
                 blocks[block, column, row] = _ZERO

@@ -1,4 +1,7 @@
-"""The layers that a `build_mlp` model has around its Dense ones."""
+"""The three-layer network as an ordinary Keras model, and reading a hidden layer out of any model.
+
+`build_mlp` gives users this model, and callbacks are shown the training through one.
+"""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -25,7 +28,7 @@ def _add_statistics(layer: keras.Layer, width: int, *names: str) -> None:
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
 class Standardize(keras.Layer):
-    """Fills gaps and, if `enabled`, standardises. The identity until it is given statistics."""
+    """Fills missing values and, if `enabled`, standardises. Without statistics it does nothing."""
 
     def __init__(self, enabled: bool, names: Sequence[str] | None = None, **kwargs: Any) -> None:
         super().__init__(**{**kwargs, "autocast": False})
@@ -125,17 +128,17 @@ def load_weights(model: keras.Model, problem: Problem, layers: list[LayerWeights
     statistics, folded = problem.scaling.fold(layers, "float32")
     weights = [statistics[name] for name in ("mean", "scale", "fill")]
     weights += [array for layer in folded for array in layer]
-    if (target_scaling := problem.units.outputs) is not None:
+    if (target_scaling := problem.scalings.outputs) is not None:
         weights += [target_scaling.center, target_scaling.scale]
     model.set_weights([array.astype(np.float32) for array in weights])
-    model.get_layer("standardize").names = problem.rows.layout.features.names
+    model.get_layer("standardize").names = problem.rows.prototype.names
 
 
 def read_layers(model: keras.Model, problem: Problem) -> list[LayerWeights]:
     """Undoes `load_weights`."""
     dense = [layer for layer in model.layers if isinstance(layer, keras.layers.Dense)]
     (kernel, bias), *rest = [LayerWeights(*map(np.float64, d.get_weights())) for d in dense]
-    return [LayerWeights(kernel, bias + problem.scaling.excess("float32") @ kernel), *rest]
+    return [LayerWeights(kernel, bias + problem.scaling.rounding_error("float32") @ kernel), *rest]
 
 
 def task_of(model: Any) -> str:

@@ -1,10 +1,11 @@
-"""L-BFGS with weight decay, for one run.
+"""The solver: L-BFGS with weight decay, for one run.
 
-The caller evaluates the loss and its gradient at `state.trial`, and passes them to `tell`, which
-sets the next trial. Numbers refer to Nocedal and Wright, Numerical Optimization, 2nd edition.
+L-BFGS is a quasi-Newton method that estimates the curvature from its latest steps. The caller
+evaluates the loss and its gradient at `state.trial`, and passes them to `tell`, which sets the next
+trial. Numbers in brackets refer to Nocedal and Wright, Numerical Optimization, 2nd edition.
 
 All arithmetic here is done in a fixed order, so it gives the same bits on any processor. Numba's
-cache misses changes in other files, so this one imports no code or constant that it runs.
+cache misses changes in other files, so compiled code gets the engine's function as an argument.
 """
 
 from typing import Any, NamedTuple
@@ -222,7 +223,6 @@ _FUNCTIONS = numba.types.FunctionType(fused.EVALUATE), numba.types.FunctionType(
 _ARRAYS = numba.float32[:, ::1], numba.float64[:, ::1], numba.float64[::1]
 
 
-# The two functions come as arguments, because Numba's cache would miss changes in their files.
 @compiled((*_FUNCTIONS, fused.JOB, STATE, *_ARRAYS, numba.float64, numba.float64))
 def _descend(
     evaluate: Any,
@@ -268,7 +268,7 @@ class Run:
             self.curve.append(float(self.state.scalars["loss"][0]))
 
     def descend(self, job: fused.Job, until: int) -> None:
-        """Evaluate and tell up to that iteration. Python would take longer than small jobs do."""
+        """Run to that iteration in compiled code. On a small job, Python would be too slow."""
         trial = self.state.trial[None]
         values = np.empty((1, 1 + trial.size))
         while self.is_short_of(until):

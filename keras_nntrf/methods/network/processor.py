@@ -1,4 +1,7 @@
-"""The engines for rows in memory, on the processor."""
+"""The engines for rows in memory, on the processor.
+
+They lay the standardised rows out in blocks that fit the cache, and hand those to `fused.py`.
+"""
 
 import functools
 import math
@@ -6,12 +9,12 @@ import math
 import numpy as np
 
 from keras_nntrf.backend.chunking import row_chunks
-from keras_nntrf.backend.parallel import blas_is_quick_on_small_matrices, side_by_side
+from keras_nntrf.backend.parallel import blas_is_quick_on_small_matrices, thread_map
 from keras_nntrf.backend.sparse import Standardized
 from keras_nntrf.data.scaling import Scaling
 from keras_nntrf.data.table import Table
 from keras_nntrf.methods.network import fused
-from keras_nntrf.methods.network.engines import Architecture, Units
+from keras_nntrf.methods.network.architecture import Network, Scalings
 
 _VECTOR = 16  # float32 numbers in the widest register, and in a cache line
 _WORK_PER_SEGMENT = 2**24  # rows x parameters: a few milliseconds, which pay for a thread
@@ -47,10 +50,10 @@ def _standardized_blocks(x: np.ndarray, scaling: Scaling, block_size: int) -> np
     blocks = _aligned(-(-len(x) // block_size), num_features + 1, block_size)
     blocks[:, num_features] = 1
     center = scaling.center.astype(np.float32)
-    shift, gap = scaling.apply(np.array([center, scaling.mean]))
+    shift, fill = scaling.apply(np.array([center, scaling.mean]))
     # Float64 is centred before it is narrowed, so that a large offset costs no digits.
     is_double = x.dtype == np.float64
-    terms = [center * (not is_double), scaling.varies / scaling.scale, shift, gap]
+    terms = [center * (not is_double), scaling.varies / scaling.scale, shift, fill]
     by_column = np.column_stack(terms).astype(np.float32)
     for part in row_chunks(len(blocks), num_features * block_size):
         rows = x[part.start * block_size : part.stop * block_size]
@@ -65,7 +68,7 @@ def _uses_blas(units: int, width: int) -> bool:
 
 
 def _job(
-    network: Architecture, x: np.ndarray, y: np.ndarray, row_weights: np.ndarray, are_sums: bool
+    network: Network, x: np.ndarray, y: np.ndarray, row_weights: np.ndarray, are_sums: bool
 ) -> fused.Job:
     layers, start, top = [], 0, 0
     for (units, width), activation in zip(network.shapes, network.activations, strict=True):
@@ -78,59 +81,61 @@ def _job(
     return fused.Job(x, y, row_weights, *described, activations, deltas, spare, are_sums)
 
 
-def _outputs_and_weights(table: Table, units: Units, block_size: int) -> tuple[np.ndarray, ...]:
-    """In blocks, whose padding rows have no weight."""
+def _outputs_and_weights(
+    table: Table, scalings: Scalings, block_size: int
+) -> tuple[np.ndarray, ...]:
+    """The wanted outputs and the row weights in blocks. Rows that only pad a block weigh 0."""
     row_weights = _as_blocks(table.weights[:, None], block_size).reshape(-1, block_size)
-    return _as_blocks(units.wanted_outputs(table), block_size), row_weights
+    return _as_blocks(scalings.wanted_outputs(table), block_size), row_weights
 
 
 class ProcessorEngine:
     """Keeps dense rows in blocks for the compiled code."""
 
-    def __init__(self, table: Table, units: Units, threaded: bool = True) -> None:
+    def __init__(self, table: Table, scalings: Scalings, threaded: bool = True) -> None:
         block_size = _block_size(*table.x.shape)
-        self._x = _standardized_blocks(table.x, units.inputs, block_size)
-        self._y, self._row_weights = _outputs_and_weights(table, units, block_size)
+        self._x = _standardized_blocks(table.x, scalings.inputs, block_size)
+        self._y, self._row_weights = _outputs_and_weights(table, scalings, block_size)
         self._threaded = threaded
 
-    def _segments(self, network: Architecture) -> list[slice]:
-        """The blocks for each thread. They follow from the shapes alone, and so do the sums."""
+    def _segments(self, network: Network) -> list[slice]:
+        """The blocks for each thread. The number of cores must not change them, or sums would."""
         num_blocks, work = len(self._x), self._row_weights.size * network.num_parameters
         count = min(work // _WORK_PER_SEGMENT, num_blocks, _MAX_SEGMENTS)
         step = -(-num_blocks // count) if count >= _MIN_SEGMENTS and self._threaded else num_blocks
         return [slice(first, first + step) for first in range(0, num_blocks, step)]
 
-    def _job(self, network: Architecture, blocks: slice) -> fused.Job:
+    def _job(self, network: Network, blocks: slice) -> fused.Job:
         return _job(network, self._x[blocks], self._y[blocks], self._row_weights[blocks], False)
 
-    def compiled_job(self, network: Architecture) -> fused.Job | None:
+    def compiled_job(self, network: Network) -> fused.Job | None:
         return self._job(network, slice(None)) if len(self._segments(network)) == 1 else None
 
-    def evaluate(self, network: Architecture, points: np.ndarray) -> np.ndarray:
+    def evaluate(self, network: Network, points: np.ndarray) -> np.ndarray:
         def on_segment(blocks: slice) -> np.ndarray:
             totals = np.zeros((len(points), 1 + points.shape[1]))
             fused.evaluate(self._job(network, blocks), points, totals)
             return totals
 
-        return functools.reduce(np.add, side_by_side(on_segment, self._segments(network)))
+        return functools.reduce(np.add, thread_map(on_segment, self._segments(network)))
 
 
 class SparseEngine:
     """SciPy takes the first layer's two products, and the compiled code does the rest."""
 
-    def __init__(self, table: Table, units: Units, threaded: bool = True) -> None:
-        x = units.inputs.apply(table.x)
+    def __init__(self, table: Table, scalings: Scalings, threaded: bool = True) -> None:
+        x = scalings.inputs.apply(table.x)
         self._x = Standardized(
             *(a.astype(np.float32, copy=False) for a in (x.matrix, x.center, x.factor))
         )
         self._num_rows, self._block_size = len(table), _block_size(len(table), table.x.shape[1])
-        self._y, self._row_weights = _outputs_and_weights(table, units, self._block_size)
-        self._map = side_by_side if threaded else map
+        self._y, self._row_weights = _outputs_and_weights(table, scalings, self._block_size)
+        self._map = thread_map if threaded else map
 
-    def compiled_job(self, network: Architecture) -> None:
+    def compiled_job(self, network: Network) -> None:
         return None
 
-    def evaluate(self, network: Architecture, points: np.ndarray) -> np.ndarray:
+    def evaluate(self, network: Network, points: np.ndarray) -> np.ndarray:
         totals, (units, width) = np.zeros((len(points), 1 + points.shape[1])), network.shapes[0]
 
         def on_point(run: int) -> None:

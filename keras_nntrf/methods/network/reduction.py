@@ -1,4 +1,10 @@
-"""The directions of the inputs that a trained three-layer network's prediction depends on."""
+"""From a trained network to the transformation that reduces rows.
+
+In Valls et al. (2021) the transformation is the hidden layer of the best restart, `W1 x + b1`. With
+`hidden_size`, a wider network is trained, and the transformation keeps the directions of the inputs
+that its prediction depends on most. Those are the top eigenvectors of the prediction's Fisher
+information, averaged over the rows and the restarts. Its diagonal gives the columns' importances.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -10,7 +16,138 @@ from keras_nntrf.backend.chunking import chunks_of
 from keras_nntrf.data.scaling import Scaling
 from keras_nntrf.data.table import Table
 from keras_nntrf.methods.network.architecture import LayerWeights, forward, to_predictions
-from keras_nntrf.methods.network.training import Problem, Trainer, Training, TrainingSettings
+from keras_nntrf.methods.network.training import Observer, Problem, Training, TrainingSettings
+
+_MAX_REFINING_ITERATIONS = 100
+
+
+@dataclasses.dataclass(frozen=True)
+class Transformation:
+    scaling: Scaling
+    layer: LayerWeights
+    relevance: np.ndarray | None = None  # each output's share of the information, if ordered
+
+    def apply(self, x: np.ndarray, sigmoid: bool = False) -> np.ndarray:
+        """The outputs for raw rows."""
+        activation = "sigmoid" if sigmoid else "linear"
+        parts = (self.scaling.apply(x[rows]) for rows in chunks_of(x))
+        return np.concatenate([forward([self.layer], [activation], part) for part in parts])
+
+
+def refining_iterations(problem: Problem, size: int | float, iterations: int) -> int:
+    """For how many more iterations the network is refined, to give `size` directions.
+
+    C classes can differ along C - 1 directions, so fewer top directions confuse some classes.
+    Training on through a bottleneck of that width finds directions that do better.
+    """
+    needed = min(problem.network.num_free_outputs, problem.scaling.varies.sum())
+    is_narrow = isinstance(size, int) and size < needed
+    return min(iterations, _MAX_REFINING_ITERATIONS) if is_narrow else 0
+
+
+class Reduction:
+    """One training with restarts, which goes only as far as it is asked to.
+
+    It can be asked for `settings.iterations` and for the `earlier` counts, in any order.
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        settings: TrainingSettings,
+        earlier: Sequence[int] = (),
+        observers: Sequence[Observer] = (),
+    ) -> None:
+        self.problem, self._settings, self._observers = problem, settings, observers
+        self._epochs_done, self._will_refine = 0, False
+        self.training = Training.with_restarts(problem, settings)
+        self._stops = sorted({*earlier, settings.iterations})
+        self._networks: dict[int, list[list[LayerWeights]]] = {}
+        self._roots: dict[int, np.ndarray] = {}
+
+    def fit(self, size: int | float | None = None) -> Transformation:
+        """Train to the end in sight of the observers, and give the `transformation` there."""
+        iterations = self._settings.iterations
+        further = 0 if size is None else refining_iterations(self.problem, size, iterations)
+        self._will_refine = further > 0
+        for observer in self._observers:
+            observer.begin(self._settings, iterations + further)
+        transformation = self.transformation(iterations, size)
+        for observer in reversed(self._observers):
+            observer.end()
+        return transformation
+
+    def _train(self, training: Training, until: int, is_last: bool) -> None:
+        training.run(until, self._observers, self._epochs_done)
+        self._epochs_done += training.completed
+        if is_last or training.is_stopped:
+            for observer in self._observers:
+                observer.after_last_training()
+
+    def networks(self, iterations: int) -> list[list[LayerWeights]]:
+        """The restarts' weights after that many iterations, best first."""
+        for stop in self._stops:
+            if stop <= iterations and stop not in self._networks:
+                self._train(self.training, stop, is_last=not self._will_refine)
+                self._networks[stop] = self.training.networks()
+        return self._networks[iterations]
+
+    def predict(self, iterations: int, x: np.ndarray) -> np.ndarray:
+        """The best network's own prediction for raw rows."""
+        best = self.networks(iterations)[0]
+        return self.problem.network.predict(best, self.problem.scaling.apply(x))
+
+    def transformation(self, iterations: int, size: int | float | None = None) -> Transformation:
+        """The best network's hidden layer or, given a `size`, the networks' top directions.
+
+        `size` is a count, or the share of the information to keep.
+        """
+        if size is None:
+            return Transformation(self.problem.scaling, self.networks(iterations)[0][0])
+        kernel = principal_directions(self._pooled_root(iterations))
+        shares = shares_of(kernel)
+        count = size if isinstance(size, int) else int(np.searchsorted(shares.cumsum(), size)) + 1
+        kernel, shares = kernel[:, :count], shares[:count]
+        further = refining_iterations(self.problem, size, iterations)
+        if further and shares.all() and not self.training.is_stopped:
+            kernel = self._refined(self.networks(iterations)[0], kernel, further)
+            shares = shares_of(kernel) * shares.sum()
+        if isinstance(size, int):  # there are no more directions than columns
+            missing = (0, size - len(shares))
+            kernel, shares = np.pad(kernel, [(0, 0), missing]), np.pad(shares, missing)
+        layer = LayerWeights(kernel, np.zeros(len(shares)))
+        return Transformation(self.problem.scaling, layer, shares)
+
+    def importances(self, iterations: int, pooled: bool) -> tuple[np.ndarray, float]:
+        """Each input's share in the prediction, and the share that pure noise would get.
+
+        The prediction is that of the best restart or, if `pooled`, of all of them.
+        """
+        if pooled:
+            root = self._pooled_root(iterations)
+        else:
+            root = information_root(self.problem, self.networks(iterations)[:1])
+        effects = input_effects(self.problem, root)
+        by_chance = chance_effect(self.problem, self.training.ranked()[0].loss)
+        total = float(effects.sum()) or 1.0
+        return effects / total, by_chance / total
+
+    def _pooled_root(self, iterations: int) -> np.ndarray:
+        if iterations not in self._roots:
+            networks = self.networks(iterations)
+            self._roots[iterations] = information_root(self.problem, networks)
+        return self._roots[iterations]
+
+    def _refined(self, best: list[LayerWeights], kernel: np.ndarray, iterations: int) -> np.ndarray:
+        """The directions of the best network, trained on through a bottleneck of their number."""
+        problem, size = self.problem, kernel.shape[1]
+        narrow = problem.with_hidden(size, problem.network.widths[1], linear=(0,))
+        start = narrow.network.pack(with_bottleneck(problem, best, kernel))
+        refining = Training(narrow, [start], self.training.decay, iterations)
+        self._train(refining, iterations, is_last=True)
+        refined = without_bottleneck(refining.layers())
+        root = information_root(problem, [refined])
+        return principal_directions(root)[:, :size]
 
 
 def _hidden_information(
@@ -18,7 +155,7 @@ def _hidden_information(
 ) -> np.ndarray:
     """The prediction's Fisher information about the hidden pre-activations, summed over rows.
 
-    For regression it is the outer product of the gradient. That about the inputs is
+    For regression it is the outer product of the gradient. The information about the inputs is
     `kernel @ information @ kernel.T`.
     """
     hidden, out_kernel = forward(layers[:1], ["sigmoid"], x), layers[1].kernel
@@ -108,112 +245,3 @@ def without_bottleneck(layers: list[LayerWeights]) -> list[LayerWeights]:
     first, second, output = layers
     merged = LayerWeights(first.kernel @ second.kernel, first.bias @ second.kernel + second.bias)
     return [merged, output]
-
-
-_MAX_REFINING_ITERATIONS = 100
-
-
-@dataclasses.dataclass(frozen=True)
-class Transformation:
-    scaling: Scaling
-    layer: LayerWeights
-    relevance: np.ndarray | None = None  # each output's share of the information, if ordered
-
-    def apply(self, x: np.ndarray, sigmoid: bool = False) -> np.ndarray:
-        """The outputs for raw rows."""
-        activation = "sigmoid" if sigmoid else "linear"
-        parts = (self.scaling.apply(x[rows]) for rows in chunks_of(x))
-        return np.concatenate([forward([self.layer], [activation], part) for part in parts])
-
-
-def refining_iterations(problem: Problem, size: int | float, iterations: int) -> int:
-    """How long the network is trained on, after its `iterations`, to give `size` directions.
-
-    C classes can differ along C - 1 directions. With fewer, the top ones confuse some classes.
-    """
-    needed = min(problem.network.num_free_outputs, problem.scaling.varies.sum())
-    is_narrow = isinstance(size, int) and size < needed
-    return min(iterations, _MAX_REFINING_ITERATIONS) if is_narrow else 0
-
-
-class Reduction:
-    """One training with restarts, which goes only as far as it is asked to.
-
-    It can be asked for `settings.iterations` and for the `earlier` counts, in any order.
-    """
-
-    def __init__(
-        self,
-        problem: Problem,
-        settings: TrainingSettings,
-        earlier: Sequence[int] = (),
-        trainer: Trainer = Training.advance,
-    ) -> None:
-        self.problem, self._trainer = problem, trainer
-        self.training = Training.with_restarts(problem, settings)
-        self._stops = sorted({*earlier, settings.iterations})
-        self._networks: dict[int, list[list[LayerWeights]]] = {}
-        self._roots: dict[int, np.ndarray] = {}
-
-    def networks(self, iterations: int) -> list[list[LayerWeights]]:
-        """The restarts' weights after that many iterations, best first."""
-        for stop in self._stops:
-            if stop <= iterations and stop not in self._networks:
-                self._trainer(self.training, stop)
-                self._networks[stop] = self.training.networks()
-        return self._networks[iterations]
-
-    def predict(self, iterations: int, x: np.ndarray) -> np.ndarray:
-        """The best network's own prediction for raw rows."""
-        best = self.networks(iterations)[0]
-        return self.problem.network.predict(best, self.problem.scaling.apply(x))
-
-    def transformation(self, iterations: int, size: int | float | None = None) -> Transformation:
-        """The best network's hidden layer or, given a `size`, the networks' top directions.
-
-        `size` is a count, or the share of the information to keep.
-        """
-        if size is None:
-            return Transformation(self.problem.scaling, self.networks(iterations)[0][0])
-        kernel = principal_directions(self._pooled_root(iterations))
-        shares = shares_of(kernel)
-        count = size if isinstance(size, int) else int(np.searchsorted(shares.cumsum(), size)) + 1
-        kernel, shares = kernel[:, :count], shares[:count]
-        further = refining_iterations(self.problem, size, iterations)
-        if further and shares.all() and not self.training.is_stopped:
-            kernel = self._refined(self.networks(iterations)[0], kernel, further)
-            shares = shares_of(kernel) * shares.sum()
-        if isinstance(size, int):  # there are no more directions than columns
-            missing = (0, size - len(shares))
-            kernel, shares = np.pad(kernel, [(0, 0), missing]), np.pad(shares, missing)
-        layer = LayerWeights(kernel, np.zeros(len(shares)))
-        return Transformation(self.problem.scaling, layer, shares)
-
-    def importances(self, iterations: int, pooled: bool) -> tuple[np.ndarray, float]:
-        """Each input's share in the prediction of the best restart, or of all of them, and the
-        share that an input of pure noise would get."""
-        if pooled:
-            root = self._pooled_root(iterations)
-        else:
-            root = information_root(self.problem, self.networks(iterations)[:1])
-        effects = input_effects(self.problem, root)
-        by_chance = chance_effect(self.problem, self.training.ranked()[0].loss)
-        total = float(effects.sum()) or 1.0
-        return effects / total, by_chance / total
-
-    def _pooled_root(self, iterations: int) -> np.ndarray:
-        if iterations not in self._roots:
-            networks = self.networks(iterations)
-            self._roots[iterations] = information_root(self.problem, networks)
-        return self._roots[iterations]
-
-    def _refined(self, best: list[LayerWeights], kernel: np.ndarray, iterations: int) -> np.ndarray:
-        """The directions of the best network, trained on through a bottleneck of their number."""
-        problem, size = self.problem, kernel.shape[1]
-        narrow = problem.with_hidden(size, problem.network.widths[1], linear=(0,))
-        start = narrow.network.pack(with_bottleneck(problem, best, kernel))
-        refining = Training(narrow, [start], self.training.decay, iterations)
-        self._trainer(refining, iterations)
-        refined = without_bottleneck(refining.layers())
-        root = information_root(problem, [refined])
-        return principal_directions(root)[:, :size]

@@ -1,18 +1,36 @@
-"""What a network is trained on."""
+"""Training a network with restarts, and the record of it.
+
+A network's loss has many local minima. So, as in Valls et al., it is trained several times from
+random weights, and the run with the lowest loss is kept. The runs advance together in steps, after
+each of which the training reports to its observers.
+"""
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+import warnings
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from keras_nntrf.backend.parallel import side_by_side
+from keras_nntrf.backend.parallel import thread_map
 from keras_nntrf.data import checks
 from keras_nntrf.data.scaling import Scaling
-from keras_nntrf.data.stream import Rows
+from keras_nntrf.data.stream import Rows, Stream
 from keras_nntrf.data.targets import Numbers
-from keras_nntrf.methods.network.architecture import LayerWeights, Network
-from keras_nntrf.methods.network.engines import Engines, Units
+from keras_nntrf.methods.network.architecture import (
+    LayerWeights,
+    Network,
+    Scalings,
+    loss_of_best_constant,
+)
+from keras_nntrf.methods.network.engines import Engines
+
+if TYPE_CHECKING:
+    from keras_nntrf.methods.network.lbfgs import Run
+
+_NEGLIGIBLE_LOSS = 1e-4
+_LEAST_EXPLAINED = 0.02  # as a share of the loss of a constant prediction
+_WORK_PER_STEP = 4e9  # rows x parameters x evaluations: under a second, so that Ctrl-C is heard
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,25 +39,27 @@ class Problem:
 
     network: Network
     rows: Rows
-    units: Units
+    scalings: Scalings
     engines: Engines
 
     @classmethod
-    def of(cls, network: Network, rows: Rows, units: Units) -> "Problem":
-        return cls(network, rows, units, Engines(rows, units))
+    def of(cls, network: Network, rows: Rows, scalings: Scalings) -> "Problem":
+        return cls(network, rows, scalings, Engines(rows, scalings))
 
     @classmethod
     def supervised(cls, rows: Rows, size: int, standardize: bool) -> "Problem":
         """The paper's three-layer network for the rows' targets."""
-        targets, target_scaling = rows.layout.y, None
-        network = Network.three_layer(rows.layout.x.shape[1], size, targets.width, targets.task)
+        targets, target_scaling = rows.prototype.y, None
+        network = Network.three_layer(rows.prototype.x.shape[1], size, targets.width, targets.task)
         if isinstance(targets, Numbers) and rows.summary.targets:
             target_scaling = Scaling.from_moments(rows.summary.targets)
-        return cls.of(network, rows, Units(Scaling.for_network(rows, standardize), target_scaling))
+        return cls.of(
+            network, rows, Scalings(Scaling.for_network(rows, standardize), target_scaling)
+        )
 
     @property
     def scaling(self) -> Scaling:
-        return self.units.inputs
+        return self.scalings.inputs
 
     def with_hidden(self, *widths: int, linear: tuple[int, ...] = ()) -> "Problem":
         """The same rows for a network with other hidden layers."""
@@ -76,17 +96,6 @@ class TrainingResult:
     val_loss_curve: np.ndarray | None = dataclasses.field(default=None, repr=False)
 
 
-def result_to_json(result: TrainingResult) -> dict[str, Any]:
-    return {
-        "losses": [loss if np.isfinite(loss) else None for loss in result.losses.tolist()],
-        "classes": None if result.classes is None else result.classes.tolist(),
-        "decay": result.decay,
-        "loss_curves": [curve.tolist() for curve in result.loss_curves],
-        "stop_reasons": list(result.stop_reasons),
-        "val_loss_curve": None if result.val_loss_curve is None else result.val_loss_curve.tolist(),
-    }
-
-
 def result_from_json(saved: dict[str, Any]) -> TrainingResult:
     losses = np.array([np.inf if loss is None else loss for loss in saved["losses"]])
     return TrainingResult(
@@ -101,27 +110,11 @@ def result_from_json(saved: dict[str, Any]) -> TrainingResult:
     )
 
 
-if TYPE_CHECKING:
-    from keras_nntrf.methods.network.lbfgs import Run
-
-_NEGLIGIBLE_LOSS = 1e-4
-
-
-@dataclasses.dataclass(frozen=True)
-class TrainingSettings:
+class TrainingSettings(NamedTuple):
     iterations: int
     restarts: int
     decay: float | str
     seed: int | None
-
-    @classmethod
-    def checked(cls, iterations: Any, restarts: Any, decay: Any, seed: Any) -> "TrainingSettings":
-        return cls(
-            checks.count("iterations", iterations),
-            checks.count("restarts", restarts),
-            checks.amount_or_auto("decay", decay),
-            checks.seed(seed),
-        )
 
 
 class Training:
@@ -136,11 +129,13 @@ class Training:
 
         self.problem, self.decay, self.iterations = problem, decay, iterations
         self.iteration = 0  # which all runs have reached, unless they ended before
-        self.is_stopped = False  # from outside
-        self.replacement: list[LayerWeights] | None = None  # for its outcome, also from outside
+        self.is_stopped = False  # by a callback
+        self.replacement: list[LayerWeights] | None = None  # weights that a callback restored
         self.validation_curve: list[float] = []  # the best run's, if anything measures it
         negligible_loss = _NEGLIGIBLE_LOSS * min(1.0, float(problem.rows.summary.heaviest))
-        self.runs = [Run(start, decay, negligible_loss) for start in starts]
+        # Workers share the first one's starting points, which may be unseeded or rounded apart.
+        starts = problem.rows.team.first(lambda: starts)
+        self.runs = [Run(np.asarray(start), decay, negligible_loss) for start in starts]
         self._engine = problem.engines.choose(problem.network, len(starts) * iterations)
         self._jobs = [self._engine.compiled_job(problem.network) for _ in starts]
 
@@ -154,6 +149,33 @@ class Training:
             network.unpack(starts[-1])[0].kernel[~problem.scaling.varies] = 0
         return cls(problem, starts, float(given.decay), given.iterations)
 
+    def run(self, until: int, observers: Sequence["Observer"], first_epoch: int) -> None:
+        """Advance to iteration `until`, in steps of about a second or of one iteration."""
+        for observer in observers:
+            observer.before_training(self)
+        is_followed = any(observer.needs_every_iteration for observer in observers)
+        stride = 1 if is_followed else self._stride()
+        while self.iteration < until and not self.has_ended:
+            for observer in observers:
+                observer.before_step(first_epoch + self.iteration)
+            pause = min(until, self.iteration + stride)
+            self.advance(pause, ahead=pause if is_followed else until)
+            for observer in observers:
+                observer.after_step(self, first_epoch + self.completed - 1)
+
+    def _stride(self) -> int:
+        rows, network = self.problem.rows, self.problem.network
+        if isinstance(rows, Stream):  # whose source may be slow
+            return 1
+        filled_rows = 1 + rows.x.size // rows.x.shape[1]  # of a sparse matrix, the non-zeros count
+        work = filled_rows * network.num_parameters * len(self.runs)
+        return int(np.clip(_WORK_PER_STEP // work, 1, 1000))
+
+    @property
+    def completed(self) -> int:
+        """The number of iterations so far. It is below `iteration` if all runs ended early."""
+        return min(self.iteration, max(len(run.curve) for run in self.runs) - 1)
+
     def advance(self, until: int, ahead: int | None = None) -> None:
         """Take every run to iteration `until`.
 
@@ -163,12 +185,12 @@ class Training:
         network, engine = self.problem.network, self._engine
         if self._jobs[0] is not None:
             pairs = list(zip(self.runs, self._jobs, strict=True))
-            list(side_by_side(lambda pair: pair[0].descend(pair[1], until), pairs))
+            list(thread_map(lambda pair: pair[0].descend(pair[1], until), pairs))
         while any(run.is_short_of(until) for run in self.runs):
             active = [run for run in self.runs if run.is_short_of(ahead or until)]
             trials = np.array([run.state.trial for run in active])
             answers = list(zip(active, engine.evaluate(network, trials), strict=True))
-            list(side_by_side(lambda pair: pair[0].tell(pair[1]), answers))
+            list(thread_map(lambda pair: pair[0].tell(pair[1]), answers))
         self.iteration = until
 
     @property
@@ -196,6 +218,63 @@ class Training:
     def layers(self) -> list[LayerWeights]:
         return self.networks()[0]
 
+    def record(self) -> dict[str, Any]:
+        """What `result_from_json` takes, once the training has ended. Warns if it went wrong."""
+        self._warn_if_nothing_is_learned()
+        reasons = [run.stop_reason for run in self.runs]
+        if self.is_stopped and self.iteration < self.iterations:
+            reasons = ["callback" if reason == "iterations" else reason for reason in reasons]
+        if diverged := reasons.count("diverged"):
+            message = f"{diverged} of {len(reasons)} restarts diverged and were dropped."
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        targets = self.problem.rows.prototype.targets
+        names = None if targets is None else targets.names
+        return {
+            "losses": [run.loss if run.loss < np.inf else None for run in self.runs],
+            "classes": None if names is None else np.array(names).tolist(),
+            "decay": self.decay,
+            "loss_curves": [run.curve[1:] for run in self.runs],
+            "stop_reasons": reasons,
+            "val_loss_curve": self.validation_curve or None,
+        }
 
-# Takes a training to an iteration: `Training.advance`, or something that watches it on the way.
-Trainer = Callable[[Training, int], None]
+    def _warn_if_nothing_is_learned(self) -> None:
+        rows, best = self.problem.rows, self.ranked()[0]
+        # A run that was cut short says nothing about the data.
+        if rows.prototype.targets is None or (best.is_short_of(np.inf) and len(best.curve) <= 20):
+            return
+        penalty = self.decay * float(best.state.point @ best.state.point)
+        if best.loss - penalty > (1 - _LEAST_EXPLAINED) * loss_of_best_constant(rows):
+            warnings.warn(
+                f"The network has learned next to nothing: with decay={self.decay:g} it predicts "
+                "`y` hardly better than a constant does. Check that `x` and `y` belong together. "
+                "If they do, try a smaller `decay`, `standardize=True`, or `NonlinearLayer`.",
+                stacklevel=3,
+            )
+
+
+class Observer:
+    """Is shown the trainings of one `adapt`, one after the other, as they advance in steps.
+
+    An `epoch` counts the iterations of all those trainings, from 0.
+    """
+
+    needs_every_iteration = False
+
+    def begin(self, settings: TrainingSettings, epochs: int) -> None:
+        """Called once the decay has been chosen."""
+
+    def before_training(self, training: Training) -> None:
+        pass
+
+    def before_step(self, epoch: int) -> None:
+        pass
+
+    def after_step(self, training: Training, epoch: int) -> None:
+        """`epoch` is the last one that any run has completed."""
+
+    def after_last_training(self) -> None:
+        """Called before its outcome is used, if it is known that no further training follows."""
+
+    def end(self) -> None:
+        """Called only if all has gone well."""

@@ -1,0 +1,233 @@
+"""One kernel ridge regression, and the feature maps that it can work on.
+
+The kernel is Cauchy's, `1 / (1 + d²)` at distance d, whose long tail lets one bandwidth serve over
+many scales. Only some training rows are its centres, which is Nyström's approximation.
+
+Rows are multiplied by a metric, a scale per feature or a matrix, before any distance is taken. A
+metric is learned as in Recursive Feature Machines (Radhakrishnan, Beaglehole, Pandit and Belkin):
+fit a regression, take the average outer product of its gradients (AGOP) as the new metric, and
+repeat. That stretches the directions in which the prediction changes.
+
+The features are the columns, or their piecewise-linear encoding (Gorishniy, Rubachev and Babenko).
+That ignores long tails, and a scale per bin can single out a threshold, as a tree does.
+"""
+
+import functools
+import operator
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import scipy.linalg
+from sklearn.utils.extmath import randomized_svd
+
+from keras_nntrf import backend
+from keras_nntrf.backend import Tensor
+from keras_nntrf.data.table import Table
+from keras_nntrf.methods.kernel.settings import PIECEWISE, KernelSettings
+from keras_nntrf.validation.neighbors import squared_distances
+
+# Added to the penalty. It bounds the coefficients, whose products must cancel in float32.
+_JITTER = 1e-4
+_MAX_EXACT_COLUMNS = 300
+
+
+class KernelRidge(NamedTuple):
+    """A fitted regression, on arrays or tensors."""
+
+    metric: Tensor
+    centers: Tensor  # after the metric
+    kernel: Tensor  # the coefficients, with a row per centre
+    bias: Tensor
+
+    def predict(self, features: Tensor) -> Tensor:
+        values = kernel_values(apply_metric(self.metric, features), self.centers)
+        return backend.matmul(backend.ops_for(features), values, self.kernel) + self.bias
+
+    def rescaled(self, factor: float, shift: np.ndarray | float = 0.0) -> "KernelRidge":
+        return self._replace(kernel=self.kernel * float(factor), bias=self.bias * factor + shift)
+
+    def gradients(self, features: np.ndarray, signs: np.ndarray) -> np.ndarray:
+        """For each row, the gradient of the sum of its outputs times its `signs`."""
+        points = apply_metric(self.metric, features)
+        pulls = kernel_values(points, self.centers)
+        pulls *= pulls
+        pulls *= np.dot(2 * signs, self.kernel.T)
+        by_point = pulls @ self.centers - pulls.sum(axis=1, keepdims=True) * points
+        return apply_metric(self.metric.T, by_point)
+
+
+def random_signs(rows: Table, generator: np.random.Generator) -> np.ndarray:
+    """A sign for each row and target, with which one gradient per row can stand for all targets.
+
+    On average, the outer product of that gradient is the sum of those of the single targets.
+    """
+    return generator.choice(np.array([-1, 1], np.float32), rows.y.values.shape)
+
+
+def kernel_values(points: Tensor, centers: Tensor) -> Tensor:
+    return cauchy(squared_distances(points, centers))
+
+
+def cauchy(squares: Tensor) -> Tensor:
+    """The kernel at these squared distances. An array is overwritten, which saves two copies."""
+    if not isinstance(squares, np.ndarray):
+        return 1 / (1 + squares)
+    squares += 1
+    return np.reciprocal(squares, out=squares)
+
+
+def distances_among(centers: np.ndarray) -> np.ndarray:
+    """Their squared distances in float64, so that their kernel stays positive definite."""
+    precise = centers.astype(np.float64)
+    return squared_distances(precise, precise)
+
+
+class NormalEquations(NamedTuple):
+    """The weighted sums that a regression needs of some rows. Those of several chunks add up."""
+
+    weight: float
+    values: np.ndarray
+    targets: np.ndarray
+    value_products: np.ndarray
+    target_products: np.ndarray
+
+    @classmethod
+    def of(cls, values: np.ndarray, rows: Table) -> "NormalEquations":
+        """For the kernel's `values` at those rows."""
+        roots, targets = np.sqrt(rows.weights), rows.y.values
+        weighted = values.astype(np.float64)  # the products are too ill-conditioned for float32
+        if (roots != 1).any():
+            weighted *= roots[:, None]
+        products = weighted.T @ weighted, weighted.T @ (targets * roots[:, None])
+        return cls(rows.weights.sum(), roots @ weighted, rows.weights @ targets, *products)
+
+    @classmethod
+    def total(cls, parts: Iterable["NormalEquations"]) -> "NormalEquations":
+        return functools.reduce(lambda a, b: cls(*map(operator.add, a, b)), parts)
+
+    def solve(
+        self, among_centers: np.ndarray, ridges: Iterable[float]
+    ) -> list[tuple[np.ndarray, np.ndarray]]:
+        """The coefficients and the unpenalised bias for each ridge.
+
+        `among_centers` comes from `distances_among`. It is overwritten.
+        """
+        value_mean, target_mean = self.values / self.weight, self.targets / self.weight
+        covariance = self.value_products - np.outer(self.values, value_mean)
+        with_targets = self.target_products - np.outer(self.values, target_mean)
+        penalty = cauchy(among_centers)
+        penalty[np.diag_indices_from(penalty)] += _JITTER
+        solutions, system = [], np.empty_like(penalty)
+        for ridge in ridges:
+            np.add(np.multiply(penalty, ridge, out=system), covariance, out=system)
+            # The matrix is symmetric, and its transpose is in the order that LAPACK works in.
+            factor = scipy.linalg.cho_factor(system.T, True, overwrite_a=True, check_finite=False)
+            kernel = scipy.linalg.cho_solve(factor, with_targets, check_finite=False)
+            solutions.append((kernel.astype(np.float32), target_mean - value_mean @ kernel))
+        return solutions
+
+
+def apply_metric(metric: Tensor, features: Tensor) -> Tensor:
+    if len(metric.shape) == 1:
+        return features * metric
+    return backend.matmul(backend.ops_for(features), features, metric)
+
+
+def euclidean_metric(features: np.ndarray) -> np.ndarray:
+    """The same scale for every feature that varies."""
+    return _normalized((np.ptp(features, axis=0) > 0).astype(np.float32), features)
+
+
+def learn_metric(
+    rows: Table, is_diagonal: bool, settings: KernelSettings, generator: np.random.Generator
+) -> np.ndarray:
+    """The AGOP metric of the rows' features, or only its diagonal."""
+    metric = euclidean_metric(rows.x)
+    for _ in range(settings.metric_steps):
+        points = apply_metric(metric, rows.x)
+        centers = points[generator.permutation(len(points))[: settings.metric_centers]]
+        equations = NormalEquations.of(kernel_values(points, centers), rows)
+        (solution,) = equations.solve(distances_among(centers), [settings.metric_ridge])
+        fit = KernelRidge(metric, centers, *solution)
+        gradients = fit.gradients(rows.x, random_signs(rows, generator))
+        gradients *= np.sqrt(rows.weights, dtype=np.float32)[:, None]
+        metric = _normalized(_root_of_products(gradients, is_diagonal, settings), rows.x)
+    return metric
+
+
+def pool_metrics(
+    metrics: Sequence[np.ndarray], features: np.ndarray, settings: KernelSettings
+) -> np.ndarray:
+    """The metric whose squared distances are in proportion to the mean of theirs."""
+    stacked = np.vstack([metric.T for metric in metrics])
+    return _normalized(_root_of_products(stacked, metrics[0].ndim == 1, settings), features)
+
+
+def _normalized(metric: np.ndarray, features: np.ndarray) -> np.ndarray:
+    """The metric, scaled so that the mean squared distance between rows is 1."""
+    metric = (metric / (np.abs(metric).max(initial=0) or 1)).astype(np.float32)
+    spread = np.sqrt(2 * apply_metric(metric, features).var(axis=0).sum())
+    return metric / spread if spread > 1e-6 else 0 * metric
+
+
+def _root_of_products(rows: np.ndarray, is_diagonal: bool, settings: KernelSettings) -> np.ndarray:
+    """The metric whose square is `rows.T @ rows`, or the diagonal of that."""
+    if is_diagonal:
+        return np.linalg.norm(rows, axis=0)
+    axes, lengths = principal_axes(rows, min(settings.max_metric_rank, rows.shape[1]))
+    return axes * lengths
+
+
+def principal_axes(rows: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The top right singular vectors as columns, and their singular values, padded with zeros."""
+    if rows.shape[1] <= _MAX_EXACT_COLUMNS:
+        squares, axes = np.linalg.eigh((rows.T @ rows).astype(np.float64))
+        axes, lengths = axes[:, ::-1][:, :count], np.sqrt(np.maximum(squares[::-1][:count], 0))
+    else:
+        _, lengths, transposed = randomized_svd(rows, count, n_iter=2, random_state=0)
+        axes = transposed.T
+    missing = (0, count - len(lengths))
+    # Rounding must not give weight to a column that is all zero.
+    axes = (axes.T * rows.any(axis=0)).T
+    return np.pad(axes, [(0, 0), missing]), np.pad(lengths, missing)
+
+
+class PiecewiseEncoding(NamedTuple):
+    """A feature per bin of a column, which rises from 0 to 1 across that bin, less its mean."""
+
+    columns: Tensor
+    starts: Tensor
+    widths: Tensor
+    means: Tensor
+
+    @classmethod
+    def of(cls, x: np.ndarray, settings: KernelSettings) -> "PiecewiseEncoding":
+        tallies = [np.unique(column, return_counts=True) for column in x.T]
+        num_numeric = sum(len(values) > 2 for values, _ in tallies)
+        num_bins = np.clip(settings.total_bins // max(num_numeric, 1), *settings.bins_per_column)
+        edges = [_bin_edges(values, counts, num_bins) for values, counts in tallies]
+        columns = np.repeat(np.arange(len(edges)), [len(own) - 1 for own in edges])
+        starts = np.concatenate([own[:-1] for own in edges])
+        # Values that differ only by rounding must not make a step.
+        widths = np.maximum(np.concatenate([np.diff(own) for own in edges]), np.float32(1e-3))
+        uncentered = cls(columns, starts, widths, np.zeros_like(starts))
+        return uncentered._replace(means=uncentered.apply(x).mean(axis=0))
+
+    def apply(self, x: Tensor) -> Tensor:
+        ops = backend.ops_for(x)
+        values = ops.take(x, ops.cast(self.columns, "int32"), axis=1)
+        return ops.clip((values - self.starts) / self.widths, 0.0, 1.0) - self.means
+
+    def features(self, feature_map: str, x: Tensor) -> Tensor:
+        """What that feature map's regression takes for standardised rows."""
+        return self.apply(x) if feature_map == PIECEWISE else x
+
+
+def _bin_edges(values: np.ndarray, counts: np.ndarray, num_bins: int) -> np.ndarray:
+    """Quantiles among the distinct values. A common value, such as 0, uses up only one bin."""
+    for _ in range(4):
+        counts = np.minimum(counts, max(1, counts.sum() // num_bins))
+    ranks = counts.cumsum() - counts / 2
+    wanted = np.linspace(ranks[0], ranks[-1], num_bins + 1)
+    return values[np.unique(np.searchsorted(ranks, wanted))]

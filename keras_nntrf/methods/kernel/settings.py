@@ -1,0 +1,72 @@
+"""The constants of `NonlinearLayer`'s method.
+
+Users set none of them. They are in one object so that a reader finds them together, and so that
+tests and `benchmarks/ablation.py` can switch a stage off.
+"""
+
+import dataclasses
+
+EUCLIDEAN, MAHALANOBIS, PIECEWISE = FEATURE_MAPS = "euclidean", "mahalanobis", "piecewise"
+
+
+@dataclasses.dataclass(frozen=True)
+class KernelSettings:
+    """The settings of the kernel ridge regression, and then those of the layout.
+
+    Attributes:
+        feature_maps: The feature maps whose regressions are blended. Each comes with the values
+            of gamma to choose from. Gamma multiplies squared distances whose mean is 1, so it is
+            one over the squared bandwidth.
+        ridges: The penalties to choose from.
+        num_folds: The number of folds that choose gamma, the ridge and the blend.
+        max_rows_in_folds: Of more rows, the folds use a sample of this many.
+        num_centers: The most training rows that are the centres of one feature map's kernel.
+        num_centers_in_folds: The same inside the folds, where speed matters more.
+        error_weighted_centers: Whether rows that are predicted badly are likelier as centres.
+        min_share: A feature map with a smaller share of the blend is not worth fitting.
+        metric_steps: The number of times that a learned metric is refined.
+        metric_centers, metric_ridge: The settings of the quick regression in each such step.
+        max_metric_rank: The most directions that a Mahalanobis metric keeps.
+        total_bins: The number of bins that the piecewise-linear encoding shares among the columns.
+        bins_per_column: The fewest and the most bins that one column gets.
+        calibrate: Whether to fit the softmax over three or more classes to held-out scores.
+        trust_range: The significance, in standard errors, from which the predictions begin to
+            shape the layout, and from which they do so fully. Choosing among many fits lifts pure
+            chance to about the first.
+        learned_offset_share: The most that the Mahalanobis metric counts in the offsets, which
+            place a row among those with the same prediction. The rest is Euclidean.
+        offset_spreads: The offsets' size for classes that overlap and for separate ones, as a
+            share of the predictions' spread or of half the distance between classes.
+        separation_range: The held-out R² below which classes overlap, and above which they count
+            as separate.
+        min_spare_outputs: With fewer outputs left over by the classes, offsets go in all outputs.
+        halfway_tolerance: The held-out accuracy that the halfway layout may lose. None turns that
+            layout off.
+    """
+
+    feature_maps: tuple[tuple[str, tuple[float, ...]], ...] = (
+        (EUCLIDEAN, (0.3, 3, 30)),
+        (MAHALANOBIS, (0.3, 2, 12)),
+        (PIECEWISE, (0.1, 0.6, 4)),
+    )
+    ridges: tuple[float, ...] = (1e-3, 1e-2, 0.1, 1, 10)
+    num_folds: int = 3
+    max_rows_in_folds: int = 10_000
+    num_centers: int = 1200
+    num_centers_in_folds: int = 300
+    error_weighted_centers: bool = True
+    min_share: float = 0.1
+    metric_steps: int = 3
+    metric_centers: int = 200
+    metric_ridge: float = 0.1
+    max_metric_rank: int = 64
+    total_bins: int = 512
+    bins_per_column: tuple[int, int] = (2, 24)
+    calibrate: bool = True
+
+    trust_range: tuple[float, float] = (3.0, 4.5)
+    learned_offset_share: float = 0.5
+    offset_spreads: tuple[float, float] = (0.15, 0.6)
+    separation_range: tuple[float, float] = (0.7, 0.9)
+    min_spare_outputs: int = 3
+    halfway_tolerance: float | None = 0.005

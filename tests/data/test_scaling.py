@@ -1,0 +1,85 @@
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+from helpers import LAYERS, LETTERED, X, Y, adapted, close, make_rows, quick_layer, same_training
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.metrics import r2_score
+
+import keras_nntrf as nntrf
+
+
+@pytest.mark.parametrize("outliers", [[99], [-1e30], [99, 300, 1e3, -1e6], [-999] * 30])
+def test_outliers_cost_the_doughnut_nothing(outliers):
+    def accuracy(train):
+        layers = [nntrf.NNTrfLayer(3, seed=0), nntrf.KNNLayer()]
+        model = nntrf.adapt_pipeline(layers, train, y[:2000], verbose=0)
+        return np.mean(np.argmax(model(x[2000:]), axis=1) == y[2000:])
+
+    x, y = nntrf.datasets.make_doughnut(4000, num_noise=8, seed=0)
+    spoilt = pd.DataFrame(x[:2000].copy()).add_prefix("c")
+    spoilt.iloc[: len(outliers), 0] = outliers
+    with pytest.warns(UserWarning, match="outliers") as caught:
+        assert accuracy(spoilt) > accuracy(x[:2000]) - 0.02
+    assert "Columns 'c0' hold" in str(caught[0].message)
+
+
+@pytest.mark.parametrize("wrap", [np.asarray, np.float32, scipy.sparse.csr_array])
+@pytest.mark.parametrize("budget", [None, 100])
+def test_an_outlier_trains_as_the_largest_other_does(wrap, budget):
+    x, y, capped_x, capped_y = X.copy(), X[:, 0] + 9, X.copy(), X[:, 0] + 9
+    x[5, 1], capped_x[5, 1] = 1e4, np.delete(X[:, 1], 5).max()
+    y[7], capped_y[7] = 100 * y[7], np.delete(y, 7).max()
+    with pytest.warns(UserWarning, match="outliers") as caught:
+        found = adapted(quick_layer(), wrap(x), y, memory_budget=budget)
+    assert [str(w.message)[:14] for w in caught] == ["Columns 1 hold", "The target `y`"]
+    same_training(found, adapted(quick_layer(), capped_x, capped_y), X)
+
+
+@pytest.mark.filterwarnings("ignore:.*outliers")
+@pytest.mark.parametrize("last", [nntrf.KNNLayer, nntrf.MLPLayer, nntrf.RBFLayer, nntrf.PNNLayer])
+def test_an_outlying_target_costs_no_predictor_much(last):
+    x, _ = make_rows(1000)
+    y, spoilt = x[:, 0] + 5, x[:600, 0] + 5
+    spoilt[0] *= 100
+    models = [
+        nntrf.adapt_pipeline([quick_layer(), last()], x[:600], t, verbose=0)
+        for t in (y[:600], spoilt)
+    ]
+    clean, found = (r2_score(y[600:], np.asarray(model(x[600:]))) for model in models)
+    assert found > clean - 0.02
+
+
+@given(st.integers(0, 1000))
+@pytest.mark.filterwarnings("error")
+def test_tails_and_rare_events_are_no_outliers(seed):
+    rng = np.random.default_rng(seed)
+    rare = (np.arange(500) < 4) * rng.uniform(1e3, 1e4, 500)
+    incomplete = np.where(np.arange(500) < 40, rng.exponential(size=500), np.nan)
+    x = np.column_stack([rng.exponential(size=500), rng.normal(size=500), rare, incomplete])
+    close(adapted(nntrf.PCALayer(1), x).scale, np.nanstd(x, axis=0))
+
+
+@pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_column_that_is_constant_but_for_rounding_has_no_effect(name, dtype, rng):
+    parts = rng.random((120, 9)).astype(dtype)
+    x = np.column_stack(
+        [X[:, :3], (parts / parts.sum(axis=1, keepdims=True)).cumsum(axis=1)[:, -1]]
+    )
+    assert np.ptp(x[:, 3]) > 0
+    fitted = adapted(LAYERS[name](), x, Y)
+    close(fitted(np.where([0, 0, 0, 1], 0.9999, x)), fitted(x), 1e-3)
+
+
+def test_rare_categories_and_flags_are_not_inflated():
+    table = LETTERED.assign(
+        town=np.where(LETTERED.index < 2, "rare", "usual"), flag=1 * (LETTERED.index < 3)
+    )
+    for reducer in (quick_layer(), nntrf.PCALayer(2)):
+        nntrf.adapt_pipeline([nntrf.TableEncoder(), reducer], table, Y, verbose=0)
+        close(reducer.scale, [*X.std(axis=0), 1, 1, 1])
+    close(
+        adapted(quick_layer(), table[["a", "flag"]], Y, memory_budget=100).scale, [X[:, 0].std(), 1]
+    )

@@ -1,0 +1,105 @@
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from helpers import adapted, close
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.spatial.distance import cdist
+from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
+
+import keras_nntrf as nntrf
+from keras_nntrf.validation import neighbors
+
+
+@given(st.integers(0, 1000), st.integers(1, 9), st.sampled_from([0, 1e6]))
+def test_agrees_with_scikit_learn(seed, k, offset):
+    rng = np.random.default_rng(seed)
+    x, queries = np.float32(rng.normal(size=(2, 60, 3)) * [1, 1000, 5] + offset)
+    labels, targets = rng.choice(["b", "a", "c"], 60), rng.normal(size=(60, 2))
+    layer, peer = adapted(nntrf.KNNLayer(k), x, labels), KNeighborsClassifier(k).fit(x, labels)
+    close(layer(queries), peer.predict_proba(queries))
+    np.testing.assert_array_equal(layer.decode(layer(queries)), peer.predict(queries))
+    layer = adapted(nntrf.KNNLayer(k), x, targets)
+    close(layer.decode(layer(queries)), KNeighborsRegressor(k).fit(x, targets).predict(queries))
+
+
+def test_weights_are_votes():
+    x, y = [[0], [1], [2], [3], [9]], list("aabbb")
+    layer = adapted(nntrf.KNNLayer(3), x, y, sample_weight=[1, 0, 2, 1, 1], class_weight={"a": 5})
+    close(layer([[1]]), [[5 / 8, 3 / 8]])
+
+
+def test_standardize(rows):
+    x, y = rows
+    scaled = (x - x.mean(0)) / x.std(0)
+    close(
+        adapted(nntrf.KNNLayer(standardize=True), x, y)(x),
+        adapted(nntrf.KNNLayer(), scaled, y)(scaled),
+    )
+
+
+@pytest.mark.parametrize("count", [0, 1, 20, 23])
+def test_chunks_give_the_same_answer_and_stay_small(rows, count, monkeypatch):
+    x, y = rows
+    layer = adapted(nntrf.KNNLayer(), x, y)
+    expected = np.asarray(layer(x))[:count]
+    monkeypatch.setattr(neighbors, "CHUNK_CELLS", 120 * 4)
+    close(layer(x[:count]), expected)
+    free = tf.data.Dataset.from_generator(
+        lambda: [x[:count]], output_signature=tf.TensorSpec((None, 4))
+    )
+    close(next(iter(free.map(layer))), expected)
+    seen = []
+    queries, stored = (keras.ops.convert_to_tensor(part, "float32") for part in (x[:count], x))
+    neighbors.over_distances(
+        keras.ops, queries, stored, lambda d: seen.append(d.shape[0]) or d[:, :1]
+    )
+    assert max(seen) <= 4
+
+
+@given(st.integers(0, 1000), st.integers(1, 12), st.sampled_from([1, 3, 40]))
+def test_the_tree_matches_brute_force_with_repeated_rows(seed, k, distinct):
+    rng = np.random.default_rng(seed)
+    points = rng.normal(size=(distinct, 3))
+    rows = points[rng.integers(distinct, size=40)] if seed % 2 or distinct < 40 else points
+    queries = rng.normal(size=(15, 3))
+    expected = np.argsort(cdist(queries, rows), axis=1, kind="stable")[:, :k]
+    np.testing.assert_array_equal(neighbors.nearest(rows, queries, k), expected)
+
+
+def test_a_large_tree_matches_brute_force(rng):
+    rows, queries = rng.normal(size=(6000, 3)), rng.normal(size=(600, 3))
+    expected = np.argsort(cdist(queries, rows), axis=1)[:, :4]
+    np.testing.assert_array_equal(neighbors.nearest(rows, queries, 4), expected)
+
+
+def test_rows_are_equal_only_if_every_column_is():
+    rows = np.zeros((3, 7))
+    rows[0, 0], rows[1, 6], rows[2, 0] = 2, 1, -0.0
+    assert neighbors.nearest(rows, rows, 1).ravel().tolist() == [0, 1, 2]
+
+
+def test_errors(rows):
+    x, y = rows
+    with pytest.raises(ValueError, match="only 3 rows"):
+        adapted(nntrf.KNNLayer(5), x[:3], y[:3])
+    with pytest.raises(ValueError, match="before putting it in a model"):
+        keras.Sequential([keras.Input((4,)), nntrf.KNNLayer()])
+    layer = adapted(nntrf.KNNLayer(), x, y)
+    with pytest.raises(ValueError, match="adapt a new KNNLayer"):
+        adapted(layer, x[:50], y[:50])
+    with pytest.raises(ValueError, match="3 outputs"):
+        layer.decode(x)
+
+
+def test_k_follows_the_noise_in_the_labels(rng):
+    x = rng.random((3000, 2))
+    chessboard = (x * 10).astype(int).sum(axis=1) % 2
+    assert adapted(nntrf.KNNLayer("auto"), x, chessboard).chosen_k <= 10
+    noisy = rng.random(3000) < 0.3 + 0.4 * x[:, 0]
+    knn = adapted(nntrf.KNNLayer("auto"), x, noisy)
+    assert knn.chosen_k >= 100
+    queries = rng.random((20, 2))
+    close(knn(queries), KNeighborsClassifier(knn.chosen_k).fit(x, noisy).predict_proba(queries))
+    assert adapted(nntrf.KNNLayer(), x, noisy).chosen_k == 5

@@ -1,0 +1,150 @@
+"""Every layer in every format: the file runs and matches Keras, or the export is refused."""
+
+import json
+
+import keras
+import numpy as np
+import onnxruntime
+import pandas as pd
+import pytest
+import tensorflow as tf
+from ai_edge_litert.interpreter import Interpreter
+from helpers import FRAME, LAYERS, Y, adapted, close, make_rows, make_table, skip_on_older_keras
+
+import keras_nntrf as nntrf
+
+ON_JAX = keras.backend.backend() == "jax"
+FILES = {"keras": "m.keras", "tf_saved_model": "m", "onnx": "m.onnx", "litert": "m.tflite"}
+
+
+def dated_table():
+    frame, y = make_table()
+    frame["day"] = pd.date_range("1969-10-01 07:00", periods=120, freq="49h")
+    frame.loc[3, "day"] = pd.NaT
+    return frame, y
+
+
+def pipeline(name):
+    """A model and rows for it, with missing values and values that it has not seen."""
+    if name in LAYERS:
+        model = nntrf.adapt_pipeline([LAYERS[name]()], FRAME, Y, verbose=0)
+        return model, (FRAME + 0.1).mask(np.eye(120, 4, dtype=bool))
+    frame, y = dated_table()
+    if name == "table":
+        frame = frame.drop(columns="año/colour")
+    layers = [nntrf.TableEncoder(categorical=["区"]), LAYERS["nntrf"](), LAYERS["pnn"]()]
+    model = nntrf.adapt_pipeline(layers, frame, y, verbose=0)
+    frame.loc[:2, "区"] = 77
+    return model, frame
+
+
+def load(path, format):
+    """A function from a dict of inputs by name to the outputs."""
+    if format == "keras":
+        model = keras.saving.load_model(path)
+        return lambda inputs: model.predict_on_batch(inputs.get("features", inputs))
+    if format == "tf_saved_model":
+        loaded = tf.saved_model.load(path)
+        return lambda inputs: loaded.signatures["serving_default"](**inputs)["output_0"]
+    if format == "onnx":
+        session = onnxruntime.InferenceSession(path)
+        return lambda inputs: session.run(None, {k: decoded(v) for k, v in inputs.items()})[0]
+    runner = Interpreter(model_path=str(path)).get_signature_runner("serving_default")
+    return lambda inputs: runner(**inputs)["output_0"]
+
+
+def decoded(values):
+    values = np.asarray(values)
+    return np.frompyfunc(bytes.decode, 1, 1)(values) if values.dtype == object else values
+
+
+def skip_if_keras_lacks(format):
+    if format == "litert":
+        skip_on_older_keras("needs Keras's LiteRT export")
+
+
+def written(model, format, folder):
+    path = folder / FILES[format]
+    model.save(path) if format == "keras" else model.export(str(path), format, verbose=False)
+    return path
+
+
+def named_inputs(frame, model):
+    inputs = nntrf.to_inputs(frame, model)
+    return inputs if isinstance(inputs, dict) else {"features": inputs}
+
+
+@pytest.mark.parametrize("format", FILES)
+@pytest.mark.parametrize("name", [*LAYERS, "table", "text table"])
+def test_runs_or_is_refused(name, format, tmp_path):
+    if ON_JAX and name == "text table":
+        with pytest.raises(ValueError, match="TensorFlow backend only"):
+            pipeline(name)
+        return
+    model, frame = pipeline(name)
+    if format == "litert" and (ON_JAX or name == "text table"):
+        with pytest.raises(ValueError, match="KERAS_BACKEND=tensorflow|Export a SavedModel"):
+            written(model, format, tmp_path)
+        assert not list(tmp_path.iterdir())
+        return
+    skip_if_keras_lacks(format)
+    run = load(written(model, format, tmp_path), format)
+    for rows in (frame[:1], frame):
+        close(run(named_inputs(rows, model)), model(rows), 2e-3 if name == "nonlinear" else 1e-4)
+
+
+@pytest.mark.tensorflow
+@pytest.mark.parametrize("format", ["tf_saved_model", "onnx", "litert"])
+def test_a_plain_model_runs_batches_of_several_chunks(format, tmp_path):
+    skip_if_keras_lacks(format)
+    (x, y), queries = make_rows(3000), np.float32(make_rows(500, seed=1)[0])
+    model = keras.Sequential([keras.Input((4,), name="features"), adapted(nntrf.KNNLayer(), x, y)])
+    expected = model(queries)
+    run = load(written(model, format, tmp_path), format)
+    for count in (500, 7):
+        close(run({"features": queries[:count]}), expected[:count])
+
+
+@pytest.mark.tensorflow
+@pytest.mark.parametrize("declared", [[], ["word"]])
+def test_onnx_reads_text_as_keras_does(declared, tmp_path):
+    known = ["red", "Blüe", "a.b (c)", "区", "x|y", "dark red", None]
+    frame = pd.DataFrame({"word": known * 3 + ["rare"], "n": np.arange(22) / 2})
+    encoder = nntrf.TableEncoder(categorical=declared, min_frequency=2)
+    model = nntrf.adapt_pipeline([encoder], frame)
+    words = [*known[:-1], "", " ", " RED\u00a0", "blu\u0308e", "aXb (c)", "x", "new", "red red"]
+    inputs = {"word": tf.constant(words)[:, None], "n": np.ones((len(words), 1), "float32")}
+    found = load(written(model, "onnx", tmp_path), "onnx")(inputs)
+    close(found, model(pd.DataFrame({"word": words, "n": 1.0})))
+
+
+def test_labels_and_names_travel_with_the_file(tmp_path):
+    model, frame = pipeline("table")
+    expected = {
+        "inputs": ["Age", "net_income", "class_", "column_3", "day"],
+        "columns": list(frame),
+        "classes": ["no", "yes"],
+    }
+    served = tf.saved_model.load(written(model, "tf_saved_model", tmp_path))
+    found = served.signatures["metadata"]()
+    assert {key: decoded(value).tolist() for key, value in found.items()} == expected
+    assert set(served.signatures) == {"serve", "serving_default", "metadata"}
+    session = onnxruntime.InferenceSession(written(model, "onnx", tmp_path))
+    found = session.get_modelmeta().custom_metadata_map
+    assert {key: json.loads(value) for key, value in found.items()} == expected
+
+
+@pytest.mark.tensorflow
+def test_what_would_be_wrong_or_unreadable_is_refused(tmp_path):
+    model, _ = pipeline("nntrf")
+    with pytest.raises(ValueError, match="Save it as `.keras`"):
+        model.save(tmp_path / "m.h5")
+    (path := tmp_path / "m.tflite").write_text("earlier")
+    with pytest.raises(ValueError, match="Float16"):
+        model.export(path, "litert", target_spec={"supported_types": [tf.float16]})
+    assert path.read_text() == "earlier"
+    skip_if_keras_lacks("litert")
+    double = nntrf.adapt_pipeline([nntrf.PCALayer(dtype="float64")], FRAME)
+    with pytest.raises(ValueError, match="LiteRT lacks"):
+        double.export(path, "litert")
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["earlier"]
