@@ -10,10 +10,12 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from common import knn_accuracy, parser
+from common import knn_accuracy, load, parser
+from representations import banking
 from sklearn.neighbors import NearestNeighbors
 from study_data import FOLDS, NOISE_SCALES, prepared, run, set_names, splits
 
+import keras_nntrf as nntrf
 from keras_nntrf.data.sampling import sample_rows
 from keras_nntrf.data.scaling import Scaling, cap_outliers
 from keras_nntrf.data.sources import Source
@@ -37,7 +39,6 @@ OF_THE_FIT = {
 }
 OF_THE_LAYOUT = {
     "calibration": without(calibrate=False),
-    "learned offsets": without(learned_offset_share=0.0),
     "separation": without(offset_spreads=(FULL.offset_spreads[0],) * 2),
     "halfway layout": without(halfway_tolerance=None),
 }
@@ -81,12 +82,33 @@ def job(stage: str, seed: int, data: Path, name: str, x: np.ndarray, y: np.ndarr
     return measure(stage, seed, prepared(data, name, "original")[0], x, y)
 
 
+def beyond_the_study(data: Path) -> None:
+    """Two stages are for more rows, or more classes, than the study's sets have."""
+
+    def accuracy(settings, size, x, y, seen, train, test) -> float:
+        layer = nntrf.NonlinearLayer(size, task="classification", seed=0)
+        layer._kernel_settings = settings
+        layer.adapt(x[seen], y[seen], verbose=0)
+        return 100 * knn_accuracy(5, layer(x[train]), y[train], layer(x[test]), y[test])
+
+    frame, y = load(data, "letter-26")
+    distinct = np.random.default_rng(0).permutation(np.flatnonzero(~frame.duplicated()))
+    train, test = np.split(distinct, [2 * len(distinct) // 3])
+    jobs = {"error-weighted centres": (None, frame.to_numpy(float), y, train, train, test)}
+    x, y, is_test = banking(data)
+    is_new = np.isin(y, np.random.default_rng(0).permutation(77)[:27])
+    jobs["halfway layout"] = 16, x, y, ~is_new & ~is_test, is_new & ~is_test, is_new & is_test
+    for stage, given in jobs.items():
+        found = (accuracy(s, *given) for s in (FULL, (OF_THE_FIT | OF_THE_LAYOUT)[stage]))
+        print(stage, "with and without:", *(f"{value:.2f}" for value in found))
+
+
 def report(results: pd.DataFrame) -> None:
     study = results[results["set"] != "digits"]
     table = study.pivot_table(["accuracy", "detail"], "without", "variant")
     pictures = results[results.variant == "original"].groupby("without")
     for column in ("picture_accuracy", "picture_detail", "seconds"):
-        table[column] = pictures[column].mean()
+        table[column, "original"] = pictures[column].mean()
     print(table.round(2).to_string())
 
 
@@ -110,6 +132,7 @@ def main() -> None:
         for name, variant in [*sets, ("digits", "original")]
     ]
     report(run(tasks, args.data, args.output, args.workers))
+    beyond_the_study(args.data.parent)
 
 
 if __name__ == "__main__":

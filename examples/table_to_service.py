@@ -1,4 +1,4 @@
-"""From a frame of numbers, text and gaps to a reloaded SavedModel."""
+"""From a frame of numbers, text and missing values to a reloaded SavedModel."""
 
 import tempfile
 

@@ -119,9 +119,8 @@ def compare(
     splits = folds.split(cv, samples, None, seed)
 
     if any(isinstance(method, TrainedLayer) for method in methods):
-        compiling.load_training_code(
-            verbose
-        )  # now, so that compiling is announced and counts in no fit's seconds
+        # Done now, so that compiling is announced and counts in no fit's seconds.
+        compiling.load_training_code(verbose)
     total = len(splits) * len(reducers) * len(predictors)
     bar = keras.utils.Progbar(total, verbose=verbose, unit_name="fit")
     rows = []
@@ -154,11 +153,8 @@ def _checked(role: str, methods: Any) -> Mapping[str, Any]:
     predicting = role == "predictors"
     for name, method in methods.items():
         if isinstance(method, FrozenLayer):
-            fits = (
-                isinstance(method, Predictor)
-                if predicting
-                else not isinstance(method, TableEncoder)
-            )
+            is_reducer = not isinstance(method, TableEncoder)
+            fits = isinstance(method, Predictor) if predicting else is_reducer
         else:
             needed = ("get_params", "fit", "predict" if predicting else "transform")
             fits = all(hasattr(method, a) for a in needed) or (method is None and not predicting)

@@ -13,6 +13,21 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--products",
+        choices=["blas", "loops"],
+        help="how the engine multiplies small layers; by default as suits this processor",
+    )
+
+
+def pytest_configure(config):
+    if products := config.getoption("--products"):
+        from keras_nntrf.methods.network import processor
+
+        processor.blas_is_quick_on_small_matrices = lambda: products == "blas"
+
+
 def pytest_collection_finish(session):
     gc.freeze()  # or every full collection would walk through all of TensorFlow's modules
 

@@ -90,7 +90,7 @@ def same_training(layer, expected, x):
 
 X, Y = make_rows()
 FRAME = pd.DataFrame(X, columns=["d", "c/x", "b b", "año"])
-QUICK = {"iterations": 10, "restarts": 2, "seed": 0}
+QUICK = {"iterations": 10, "restarts": 2, "decay": 1, "seed": 0}
 LAYERS = {
     "nntrf": lambda **kw: nntrf.NNTrfLayer(2, **QUICK, **kw),
     "nntrf_rescaled": lambda **kw: nntrf.NNTrfLayer(
@@ -114,7 +114,9 @@ def wrap(*layers):
 
 
 def quick_layer(**settings):
-    return nntrf.NNTrfLayer(**{"size": 2, "iterations": 8, "restarts": 2, "seed": 0, **settings})
+    return nntrf.NNTrfLayer(
+        **{"size": 2, "iterations": 8, "restarts": 2, "decay": 1, "seed": 0, **settings}
+    )
 
 
 class Batches(keras.utils.PyDataset):
@@ -143,7 +145,9 @@ CLASS_NAMES = np.array(["b", "ñ", "a"])
 
 
 def shared_layer(**settings):
-    return nntrf.NNTrfLayer(**{"size": 2, "iterations": 8, "restarts": 3, "seed": 0, **settings})
+    return nntrf.NNTrfLayer(
+        **{"size": 2, "iterations": 8, "restarts": 3, "decay": 1, "seed": 0, **settings}
+    )
 
 
 def training_record(fitted):

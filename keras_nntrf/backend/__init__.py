@@ -118,11 +118,8 @@ def matmul(ops: Ops, a: Tensor, b: Tensor) -> Tensor:
 
 def is_tensor(value: Any) -> bool:
     """Whether `value` can be computed on as it is."""
-    return (
-        isinstance(value, keras.KerasTensor)
-        or keras.ops.is_tensor(value)
-        or is_foreign_graph_tensor(value)
-    )
+    is_of_keras = isinstance(value, keras.KerasTensor) or keras.ops.is_tensor(value)
+    return is_of_keras or is_foreign_graph_tensor(value)
 
 
 def is_symbolic(value: Any) -> bool:

@@ -49,7 +49,8 @@ def register_old_modules() -> None:
 def _look_up(module: str, name: str) -> Any:
     if name.startswith("_"):  # tools ask every loaded module for names such as `__file__`
         raise AttributeError(name)
-    return getattr(importlib.import_module(module), name)
+    package = sys.modules["keras_nntrf"]
+    return getattr(package if name in package.__all__ else importlib.import_module(module), name)
 
 
 def predictor_task(metadata: Mapping[str, Any]) -> str:

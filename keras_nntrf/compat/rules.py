@@ -23,11 +23,13 @@ class Rules:
     chooses_decay: bool = True  # otherwise "auto" is a constant
     ranks_with_large_k: bool = True  # otherwise a search's default k ends at 20 for every score
     samples_large_searches: bool = True
+    steadies_decay: bool = True  # otherwise rounding can change which decay is chosen
 
 
-CURRENT_RULES = Rules(edition=2)
+CURRENT_RULES = Rules(edition=3)
 _FIRST_RULES = Rules(1, *[False] * (len(dataclasses.fields(Rules)) - 1))
-_BY_EDITION = {rules.edition: rules for rules in (_FIRST_RULES, CURRENT_RULES)}
+_SECOND_RULES = Rules(edition=2, steadies_decay=False)
+_BY_EDITION = {rules.edition: rules for rules in (_FIRST_RULES, _SECOND_RULES, CURRENT_RULES)}
 
 
 def stored_rules(header: Mapping[str, Any] | None) -> Rules:

@@ -178,9 +178,8 @@ class Texts(Codes):
             hits = ops.equal(values, np.arange(len(self.options)))
         elif forms := self.folded_options():
             values = backend.stripped_and_lowered(values)
-            hits = functools.reduce(
-                operator.or_, (backend.text_matches(values, form) for form in forms)
-            )
+            by_form = (backend.text_matches(values, form) for form in forms)
+            hits = functools.reduce(operator.or_, by_form)
         else:
             hits = backend.text_matches(values, self.options)
         return hits[..., 1:], hits[..., :1]

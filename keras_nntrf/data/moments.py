@@ -126,8 +126,5 @@ class Summary(NamedTuple):
         )
 
     def times(self, factor: float) -> "Summary":
-        return self._replace(
-            weight=self.weight * factor,
-            heaviest=self.heaviest * factor,
-            columns=self.columns.times(factor),
-        )
+        weights = self.weight * factor, self.heaviest * factor
+        return Summary(self.num_rows, *weights, self.columns.times(factor), self.targets)

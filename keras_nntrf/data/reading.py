@@ -102,9 +102,8 @@ class Survey(NamedTuple):
 
     @classmethod
     def from_lists(cls, saved: list[Any]) -> "Survey":
-        (num_features, is_sparse, names, *labels), is_double, sums, stats, classes, summaries = (
-            saved
-        )
+        shape, is_double, sums, stats, classes, summaries = saved
+        num_features, is_sparse, names, *labels = shape
         return cls(
             Shape(num_features, is_sparse, names and tuple(names), *labels),
             is_double,
@@ -233,9 +232,8 @@ def _to_stream(
         classes, totals = np.array(labels), np.array([survey.classes[label] for label in labels])
         factors = np.ones(len(labels))
         if class_weight is not None:
-            factors = class_factors(
-                class_weight, Classes(classes[:0], classes, were_columns), totals
-            )
+            without_rows = Classes(classes[:0], classes, were_columns)
+            factors = class_factors(class_weight, without_rows, totals)
             summaries = [
                 survey.summaries[label].times(factor)
                 for label, total, factor in zip(labels, totals, factors, strict=True)

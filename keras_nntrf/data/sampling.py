@@ -86,9 +86,8 @@ def _distinct_by_hash(table: Table, seed: int) -> Table:
 
 
 def _with_rows(prototype: Table, x: Any, targets: np.ndarray, weights: np.ndarray) -> Table:
-    return prototype.replace(
-        x=x, targets=dataclasses.replace(prototype.y, values=targets), weights=weights
-    )
+    labels = dataclasses.replace(prototype.y, values=targets)
+    return prototype.replace(x=x, targets=labels, weights=weights)
 
 
 def _joined(first: Table, second: Table) -> Table:

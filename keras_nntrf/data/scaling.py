@@ -162,9 +162,8 @@ def cap_outliers(rows: AnyRows) -> AnyRows:
 
     for_inputs, for_targets = _find_caps(rows, summary.columns, columns_of), None
     if for_inputs is not None:
-        _warn_of_outliers(
-            f"Columns {prototype.column_listing(np.isfinite(for_inputs).any(axis=0))} hold"
-        )
+        is_capped = np.isfinite(for_inputs).any(axis=0)
+        _warn_of_outliers(f"Columns {prototype.column_listing(is_capped)} hold")
     if summary.targets is not None and isinstance(prototype.targets, Numbers):
         for_targets = _find_caps(rows, summary.targets, lambda chunk, at: chunk.y.values[:, at])
         if for_targets is not None:
@@ -192,9 +191,8 @@ def _suspects(rows: Table | Stream, moments: Moments) -> np.ndarray:
     reach = np.maximum(moments.high - moments.mean, moments.mean - moments.low)
     limit = min(5.0, 0.7 * rows.summary.num_rows**0.5)
     is_mostly_zero = moments.zeros > (1 - _OUTER_SHARE) * moments.weight
-    can_have_outliers = (
-        (moments.non_binary > 0) & ~is_mostly_zero & (_present(rows, moments) >= _MIN_ROWS)
-    )
+    is_well_filled = _present(rows, moments) >= _MIN_ROWS
+    can_have_outliers = (moments.non_binary > 0) & ~is_mostly_zero & is_well_filled
     found = np.flatnonzero(can_have_outliers & (reach > limit * moments.deviation))
     if rows.prototype.is_sparse:
         return found[np.argsort(-reach[found], kind="stable")[:_MAX_SPARSE_SUSPECTS]]

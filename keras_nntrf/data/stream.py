@@ -50,9 +50,7 @@ class Reader:
                 x = Table(x, None, np.ones(math.prod(x.shape[:-1])))
             chunk, row_shape = read_matrix(read_numeric(x, self.names))
             weights = read_sample_weights(weights, len(chunk))
-            chunk = chunk.replace(
-                weights=weights, names=chunk.names or self.names, rules=self.rules
-            )
+            chunk = Table(chunk.x, None, weights, chunk.names or self.names, rules=self.rules)
             if not self.labelled:
                 return chunk
             labels, is_labelled = read_labels(y, row_shape, weights, self.rules)

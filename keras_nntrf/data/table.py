@@ -62,9 +62,8 @@ class Table:
 
     def take(self, rows: np.ndarray | slice) -> "Table":
         targets = None if self.targets is None else self.targets.take(rows)
-        return self.replace(
-            x=sources.cut(self.x, rows), targets=targets, weights=self.weights[rows]
-        )
+        x = sources.cut(self.x, rows)
+        return self.replace(x=x, targets=targets, weights=self.weights[rows])
 
     @property
     def y(self) -> Targets:
@@ -281,9 +280,7 @@ def read_for_folds(
     source: Source, task: str, keep_columns: bool, rules: Rules = CURRENT_RULES
 ) -> Table:
     """Labelled rows whose columns stay apart if asked to, or if any of them needs an encoder."""
-    return read_table(
-        source, task, rules, functools.partial(read_inputs, keep_columns=keep_columns)
-    )
+    return read_table(source, task, rules, lambda x: read_inputs(x, keep_columns))
 
 
 def _needs_encoder(column: columns.Column) -> bool:

@@ -323,11 +323,8 @@ def _label_column(y: Any, rules: Rules) -> tuple[columns.Column, tuple[Any, ...]
     joined = columns.read_column("y", np.stack([column.values for column in read], axis=-1))
     if not rules.names_label_columns or list(parts) == list(map(str, range(len(parts)))):
         return joined, None
-    given = (
-        y.columns.tolist()
-        if isinstance(y, pd.DataFrame)
-        else list(y if isinstance(y, dict) else parts)
-    )
+    keys = y if isinstance(y, dict) else parts
+    given = y.columns.tolist() if isinstance(y, pd.DataFrame) else list(keys)
     return joined, tuple(given if all(isinstance(name, int | float) for name in given) else parts)
 
 

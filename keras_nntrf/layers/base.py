@@ -128,12 +128,8 @@ class AdaptableLayer(keras.Layer):
     def get_settings(self) -> dict[str, Any]:
         """The arguments of the constructor, without Keras's. Each is kept under its own name."""
         ours: Any = next(c for c in type(self).__mro__ if c.__module__.startswith("keras_nntrf."))
-        names = [
-            name
-            for name in inspect.signature(ours.__init__).parameters
-            if name not in _KERAS_ARGUMENTS
-        ]
-        return {name: getattr(self, name) for name in names}
+        names = inspect.signature(ours.__init__).parameters
+        return {name: getattr(self, name) for name in names if name not in _KERAS_ARGUMENTS}
 
     def __repr__(self) -> str:
         defaults = inspect.signature(type(self).__init__).parameters
@@ -321,11 +317,8 @@ class AdaptableLayer(keras.Layer):
 
     def get_config(self) -> dict[str, Any]:
         schema = None if self._schema is None else self._schema.to_json()
-        keras_part = {
-            "name": self.name,
-            "trainable": self.trainable,
-            "dtype": keras.dtype_policies.serialize(self.dtype_policy),
-        }
+        dtype = keras.dtype_policies.serialize(self.dtype_policy)
+        keras_part = {"name": self.name, "trainable": self.trainable, "dtype": dtype}
         return {**keras_part, **self.get_settings(), "schema": schema}
 
     @classmethod

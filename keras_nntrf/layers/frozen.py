@@ -41,29 +41,19 @@ class FrozenLayer(AdaptableLayer):
         return np.concatenate([self._transform(backend.NUMPY, weights, part) for part in parts])
 
     def model_inputs(self) -> Any:
-        return keras.Input(
-            (self.schema.num_features,),
-            name="features",
-            dtype=self.dtype,
-            sparse=self.schema.metadata.get("sparse", False),
-        )
+        shape, is_sparse = (self.schema.num_features,), self.schema.metadata.get("sparse", False)
+        return keras.Input(shape, name="features", dtype=self.dtype, sparse=is_sparse)
 
     def as_model_input(self, x: Any) -> Any:
         matrix = self._to_tensors(x)
         self._check_width(matrix.shape, self.schema.num_features)
         if scipy.sparse.issparse(matrix):
             matrix = matrix.astype(self.dtype)
-            return (
-                sparse.to_tensorflow(matrix)
-                if backend.on_tensorflow()
-                else scipy.sparse.csr_matrix(matrix)
-            )
+            convert = sparse.to_tensorflow if backend.on_tensorflow() else scipy.sparse.csr_matrix
+            return convert(matrix)
         matrix = backend.ops_for(matrix).cast(matrix, self.dtype)
-        return (
-            matrix
-            if backend.is_symbolic(matrix) or sparse.is_sparse(matrix)
-            else np.asarray(matrix)
-        )
+        stays_a_tensor = backend.is_symbolic(matrix) or sparse.is_sparse(matrix)
+        return matrix if stays_a_tensor else np.asarray(matrix)
 
     def compute_output_shape(self, input_shape: Any) -> tuple[int | None, ...]:
         if self._schema is None:

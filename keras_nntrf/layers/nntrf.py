@@ -152,9 +152,8 @@ class NNTrfLayer(TrainedLayer, WithImportances):
         problem = Problem.supervised(rows.without_absent_classes(), units, self.standardize)
         objective = DecayObjective.DIRECTIONS if is_wide else DecayObjective.HIDDEN_LAYER
         with one_blas_thread:
-            reduction, found = train_network(
-                problem, self._training_settings(), objective, options, size if is_wide else None
-            )
+            settings, kept = self._training_settings(), size if is_wide else None
+            reduction, found = train_network(problem, settings, objective, options, kept)
             weights = network_weights(problem.scaling, [found.layer], self.variable_dtype)
             weights["reliance"], by_chance = reduction.importances(self.iterations, pooled=is_wide)
             if found.relevance is not None:

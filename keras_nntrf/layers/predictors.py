@@ -1,4 +1,4 @@
-"""The layers that predict: from the nearest training rows, from radial units, or by a network."""
+"""The layers that predict: KNN, and the PNN, RBF and MLP networks."""
 
 from collections.abc import Callable, Mapping
 from typing import Any

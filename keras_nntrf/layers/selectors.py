@@ -83,9 +83,8 @@ class Selector(FrozenLayer):
             for labels in (known.names, known.metadata.get("sources"))
         )
         values = table.x[..., kept]
-        return table.with_inputs(
-            np.where(np.isnan(values), self.mean.numpy()[kept], values), names, sources
-        )
+        filled = np.where(np.isnan(values), self.mean.numpy()[kept], values)
+        return table.with_inputs(filled, names, sources)
 
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")

@@ -111,9 +111,8 @@ class TableEncoder(FrozenLayer):
         with scope_of(self.strategy):
             source = read_source(source)
         table = self.read_columns(source.x)
-        self.fit_rows(
-            table.replace(weights=read_weights(source.sample_weight, len(table))), options
-        )
+        weights = read_weights(source.sample_weight, len(table))
+        self.fit_rows(table.replace(weights=weights), options)
 
     def read_columns(self, x: Any) -> Table:
         """The columns to adapt on. Those in `drop` are named in the table, but are not read."""
@@ -183,11 +182,8 @@ class TableEncoder(FrozenLayer):
             encoding, given = planned[column.name], parts[column.name]
             # Integers with a last axis come from `to_inputs`, which has made seconds of the dates.
             is_ready = column.values.dtype.kind == "i" and len(getattr(given, "shape", ())) > 1
-            values = (
-                column.values
-                if is_ready and isinstance(encoding, Dates)
-                else encoding.to_input(column)
-            )
+            are_seconds = is_ready and isinstance(encoding, Dates)
+            values = column.values if are_seconds else encoding.to_input(column)
             arrays[column.name] = values[..., None]
         return arrays
 

@@ -74,9 +74,8 @@ class TrainedLayer(FrozenLayer):
         self, iterations: int, restarts: int, decay: float | str, seed: int | None, **kwargs: Any
     ) -> None:
         super().__init__(**kwargs)
-        self.iterations, self.restarts, self.decay, self.seed = _checked(
-            iterations, restarts, decay, seed
-        )
+        settings = _checked(iterations, restarts, decay, seed)
+        self.iterations, self.restarts, self.decay, self.seed = settings
 
     def _training_settings(self) -> TrainingSettings:
         return _checked(self.iterations, self.restarts, self.decay, self.seed)
@@ -181,9 +180,8 @@ def fit_with_restarts(
         problem = Problem.supervised(cap_outliers(_matched(rows, model)), size, front.enabled)
         weights, names = model.get_weights(), front.names
         try:
-            reduction, _ = train_network(
-                problem, given, DecayObjective.HIDDEN_LAYER, options, model=model
-            )
+            objective = DecayObjective.HIDDEN_LAYER
+            reduction, _ = train_network(problem, given, objective, options, model=model)
             result = result_from_json(reduction.training.record())
             load_weights(model, problem, reduction.training.layers())
         except BaseException:

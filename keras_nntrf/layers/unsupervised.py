@@ -11,7 +11,7 @@ from keras_nntrf.data import checks
 from keras_nntrf.data.scaling import Scaling, scaling_shapes, standardized
 from keras_nntrf.data.stream import Rows
 from keras_nntrf.data.table import Table, read_numeric, require_dense
-from keras_nntrf.layers.base import Learned, Schema
+from keras_nntrf.layers.base import Learned, Schema, Shapes
 from keras_nntrf.layers.frozen import FrozenLayer, Weights
 from keras_nntrf.layers.trained import TrainedLayer, dense, network_shapes, network_weights
 from keras_nntrf.methods.network.architecture import LayerWeights, Network, Scalings
@@ -79,20 +79,14 @@ class PCALayer(Invertible):
         if isinstance(self.size, float):
             return None
         size = checks.resolve_size(self.size, num_features)
-        shapes = {
-            "kernel": (num_features, size),
-            **dict.fromkeys(("bias", "deviations", "shares"), (size,)),
-        }
+        shapes: Shapes = dict.fromkeys(("bias", "deviations", "shares"), (size,))
+        shapes["kernel"] = (num_features, size)
         return Schema(num_features, size, scaling_shapes(num_features) | shapes)
 
     def _learn(self, table: Table, options: FitOptions, /) -> Learned:
         from sklearn.decomposition import PCA
 
-        size = (
-            self.size
-            if isinstance(self.size, float)
-            else checks.resolve_size(self.size, table.x.shape[1])
-        )
+        size = self.size or checks.resolve_size(None, table.x.shape[1])
         if size > min(table.x.shape):
             raise ValueError(
                 f"`size` is {size}, but {len(table.x)} rows of {table.x.shape[1]} columns have at "

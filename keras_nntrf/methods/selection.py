@@ -119,11 +119,8 @@ def error_ratios(
 ) -> np.ndarray:
     """For each group of columns, the root mean square error without it, over that with all."""
     x, kernel = problem.scaling.apply(table.x), layers[0].kernel  # an unavailable column is zero
-    truth = (
-        table.y.matrix()
-        if problem.scalings.outputs is None
-        else problem.scalings.wanted_outputs(table)
-    )
+    is_numeric = problem.scalings.outputs is not None
+    truth = problem.scalings.wanted_outputs(table) if is_numeric else table.y.matrix()
     full = forward(layers[:1], ["linear"], x)
 
     def error(sums: np.ndarray) -> float:
@@ -145,9 +142,8 @@ def warn_if_costly(table: Table, scaling: Scaling, kept: np.ndarray) -> None:
     targets = scores.standardized_targets(sample.y, weights)
 
     def fewest_mistakes(inputs: np.ndarray) -> np.ndarray:
-        found = neighbors.leave_one_out_predictions(
-            Table(inputs, targets, weights), np.arange(len(x)), _KS
-        )
+        judged = Table(inputs, targets, weights)
+        found = neighbors.leave_one_out_predictions(judged, np.arange(len(x)), _KS)
         return min((scores.mistakes(targets, votes) for votes in found), key=weights.dot)
 
     cost = scores.Gain.of(fewest_mistakes(x), fewest_mistakes(x[:, kept]), weights)

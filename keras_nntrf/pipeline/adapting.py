@@ -28,7 +28,6 @@ from keras_nntrf.pipeline import keras_layers
 from keras_nntrf.pipeline.keras_layers import NamedColumns, StandIn
 from keras_nntrf.pipeline.model import model_of, require_servable
 
-_OPTIONS = "verbose", "callbacks", "validation_data"
 _Labeller = Callable[[FrozenLayer, Table], Table]
 
 
@@ -60,18 +59,16 @@ def adapt_pipeline(
     (None, 2)
     """
     layers, backup_dir = _checked(layers), adapt_kwargs.pop("backup_dir", None)
-    asked = {name: adapt_kwargs.pop(name) for name in _OPTIONS if name in adapt_kwargs}
+    verbose, callbacks = adapt_kwargs.pop("verbose", "auto"), adapt_kwargs.pop("callbacks", None)
+    validation_data = adapt_kwargs.pop("validation_data", None)
     if unknown := adapt_kwargs.keys() - Source._fields:
         raise TypeError(f"`adapt` takes no keyword {columns.listing(sorted(unknown))}.")
     parallel.must_avoid_backend()
     strategy = next(filter(None, (getattr(layer, "strategy", None) for layer in layers)), None)
     with scope_of(strategy), backing_up(backup_dir) as (backup, rules):
         source = read_source(Source(x, y, **adapt_kwargs))
-        options = FitOptions(
-            **{"verbose": "auto", **asked}, backup=backup, memory_budget=source.budget
-        )
-        x = source.x
-        first, inputs = layers[0], None
+        options = FitOptions(verbose, callbacks, backup, validation_data, source.budget)
+        x, first, inputs = source.x, layers[0], None
         if not isinstance(first, FrozenLayer):
             if columns.named_parts(x) is not None and not keras_layers.takes_raw_columns(first):
                 layers.insert(0, NamedColumns())
@@ -129,9 +126,8 @@ def _adapted_copies(
             copy = layer.unadapted_copy(**({"task": task} if layer.task == "auto" else {}))
             x = copy.read_columns(x) if isinstance(copy, TableEncoder) else read_numeric(x)
             backup = options.backup.part(str(index))
-            copy.fit_rows(
-                labelled(copy, x), dataclasses.replace(options, backup=backup, validation_data=held)
-            )
+            own_options = dataclasses.replace(options, backup=backup, validation_data=held)
+            copy.fit_rows(labelled(copy, x), own_options)
         else:
             copy = StandIn(layer, x, None if index else inputs, following)
         copies.append(copy)

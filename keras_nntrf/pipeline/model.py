@@ -339,10 +339,8 @@ def to_inputs(frame: Any, model: keras.Model) -> Any:
         raise ValueError("`model` has no layer of keras_nntrf, so its columns' names are unknown.")
     names = fronts[0].names if fronts else steps[0].schema.names
     if names is None and columns.named_parts(frame) is not None:
-        warnings.warn(
-            "The model was not adapted on named columns, so these are taken by position.",
-            stacklevel=2,
-        )
+        message = "The model was not adapted on named columns, so these are taken by position."
+        warnings.warn(message, stacklevel=2)
     if fronts:
         require_dense(frame, "a `build_mlp` model")
         return read_numeric(frame, names).x.astype("float32")

@@ -118,8 +118,8 @@ def _most_telling(z: np.ndarray, targets: Targets | None) -> list[int]:
     def disagreement(outputs: Sequence[int]) -> float:
         part = z[:, list(outputs)]
         near = values[neighbors.nearest(part, part, min(6, len(z)))]
-        gaps = near - values[:, None]
-        return float(np.mean(gaps != 0 if isinstance(targets, Classes) else gaps**2))
+        differences = near - values[:, None]
+        return float(np.mean(differences != 0 if isinstance(targets, Classes) else differences**2))
 
     singles = sorted(range(z.shape[1]), key=lambda output: disagreement([output]))
     return list(min(itertools.combinations(sorted(singles[:_JUDGED_OUTPUTS]), 2), key=disagreement))

@@ -20,6 +20,7 @@ from keras_nntrf.tuning.space import Space, TrialSettings, knn_objective
 from keras_nntrf.tuning.study import SearchConfig, Study
 from keras_nntrf.validation import folds, scores
 
+_SEARCH_SETTINGS = "space", "restarts", "standardize", "encoder", "cv", "scoring", "task"
 _USUAL_KS, _RANKING_KS = (1, 3, 5, 10, 20), (50, 100, 200, 500)
 _PAPER_GRID: dict[str, Any] = {
     "size": tuple(range(1, 11)),
@@ -153,10 +154,8 @@ class NNTrfHyperModel(keras_tuner.HyperModel):
                 "pass `validation_data`. The length of a training is its `iterations`."
             )
         columns.warn_of_other_order(x, groups=groups)
-        training = self.space, self.restarts, self.standardize, self.drawn_seed
-        config = SearchConfig(
-            *training, self.encoder, self.cv, self.scoring, self.task, self._has_default_k, rules
-        )
+        settings = {name: getattr(self, name) for name in _SEARCH_SETTINGS}
+        config = SearchConfig(self.drawn_seed, self._has_default_k, rules, **settings)
         return Study(Source(x, y, **data), config, groups, validation_data)
 
     def refit(self, study: Study, trial: TrialSettings, k: int) -> keras.Model:

@@ -96,11 +96,8 @@ class JournalOracle(keras_tuner.Oracle):
         self._space, self._grid = space, space.grid()
         self._journal, self._advisor = journal, advisor
         self.learns = not isinstance(advisor, keras_tuner.oracles.RandomSearchOracle | None)
-        super().__init__(
-            knn_objective(),
-            max_trials=min(limit or len(self._grid), len(self._grid)),
-            seed=1,
-        )
+        max_trials = min(limit or len(self._grid), len(self._grid))
+        super().__init__(knn_objective(), max_trials=max_trials, seed=1)
         space.declare(self.hyperparameters)
         self.on_trial_end: Callable[[Record], None] = lambda record: None
         self._proposer: Proposer = GridWalk(self._grid, self.max_trials)

@@ -10,7 +10,7 @@ import hashlib
 import itertools
 import tempfile
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,16 +42,16 @@ _FEWEST_SAMPLED, _MOST_SAMPLED = 300, 100_000
 class SearchConfig(NamedTuple):
     """A hypermodel's settings, with the rules that the search runs under."""
 
+    seed: int
+    has_default_k: bool
+    rules: Rules
     space: Space
     restarts: int
     standardize: bool
-    seed: int
     encoder: TableEncoder | None
     cv: Any
     scoring: Any
     task: str
-    has_default_k: bool
-    rules: Rules
 
 
 class Fold:
@@ -71,11 +71,8 @@ class Fold:
             if len(self._reductions) == _TRAININGS_KEPT:
                 del self._reductions[next(iter(self._reductions))]
             problem, config = self._problem.with_hidden(trial.hidden_units), self._config
-            objective = (
-                DecayObjective.HIDDEN_LAYER
-                if trial.hidden_size is None
-                else DecayObjective.DIRECTIONS
-            )
+            is_wide = trial.hidden_size is not None
+            objective = DecayObjective.DIRECTIONS if is_wide else DecayObjective.HIDDEN_LAYER
             decay = choose_decay(problem, trial.decay, objective)
             *earlier, most = config.space.iterations
             given = TrainingSettings(most, config.restarts, decay, config.seed)
@@ -91,14 +88,11 @@ class Fold:
         if key not in self._scores:
             train, test = self.train, self._test
             # In float32 and centred, as the layers have them, so that the same rows become equal.
-            rows, queries = (
-                transformation.apply(side.x, trial.sigmoid).astype(np.float32)
-                for side in (train, test)
-            )
+            rows = transformation.apply(train.x, trial.sigmoid).astype(np.float32)
+            queries = transformation.apply(test.x, trial.sigmoid).astype(np.float32)
             center = (train.weights @ rows / train.weights.sum()).astype(np.float32)
-            votes = neighbors.knn_predictions(
-                train.with_inputs(rows - center), queries - center, ks
-            )
+            reduced = train.with_inputs(rows - center)
+            votes = neighbors.knn_predictions(reduced, queries - center, ks)
             score = Scoring.for_task(self._config.scoring, train.y.task).of_predictions
             self._scores[key] = np.array([score(test.y, shares, test.weights) for shares in votes])
         return self._scores[key]
@@ -139,9 +133,8 @@ class Study:
             digest.update(ordered_digest(held_out).encode())
             sides = [(samples.without_weightless_rows(), held_out.without_weightless_rows())]
         self.digest = digest.hexdigest()
-        self.folds = [
-            Fold(*encode_fold(self.encoder, *pair), config, self.class_weight) for pair in sides
-        ]
+        encoded = (encode_fold(self.encoder, train, test) for train, test in sides)
+        self.folds = [Fold(train, test, config, self.class_weight) for train, test in encoded]
 
         fewest = min(len(fold.train) for fold in self.folds)
         self.ks = [k for k in config.space.k if k <= fewest]
@@ -158,15 +151,11 @@ class Study:
     def scores_by_k(self, trial: TrialSettings) -> list[dict[str, float]]:
         """For each k, the mean score over the folds and its spread. Each fold has a thread."""
         with one_blas_thread:
-            scores = np.array(
-                list(thread_map(lambda fold: fold.scores(trial, self.ks), self.folds))
-            )
+            by_fold = list(thread_map(lambda fold: fold.scores(trial, self.ks), self.folds))
         # Rounded, so that the order of a sum does not decide a tie.
         return [
-            {"knn_score": float(f"{mean:.12g}"), "k": k, "std": float(spread)}
-            for k, mean, spread in zip(
-                self.ks, scores.mean(axis=0), scores.std(axis=0), strict=True
-            )
+            {"knn_score": float(f"{scores.mean():.12g}"), "k": k, "std": float(scores.std())}
+            for k, scores in zip(self.ks, np.transpose(by_fold), strict=True)
         ]
 
     def score(self, setting: TrialSettings) -> Mapping[str, float]:
@@ -177,9 +166,8 @@ class Study:
         """An encoder with the categories of all rows, if one is needed, and all rows as numbers."""
         encoder, whole = self.encoder, self.whole
         if encoder is not None and whole is not None:
-            encoder = encoder.with_categories_of(
-                _categorical_columns(whole, encoder), self.rules, encoder_name
-            )
+            read: Iterable[columns.Column] = _categorical_columns(whole, encoder)
+            encoder = encoder.with_categories_of(read, self.rules, encoder_name)
         elif encoder is not None:
             read = self.samples.without_weightless_rows().x.values()
             encoder = encoder.with_categories_of(read, self.rules, encoder_name)

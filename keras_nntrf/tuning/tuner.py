@@ -161,11 +161,8 @@ class NNTrfTuner(keras_tuner.Tuner):
         """
         verbose = checks.verbosity(verbose)
         data = {"sample_weight": sample_weight, "class_weight": class_weight, **others}
-        data |= {
-            "validation_data": validation_data,
-            "groups": groups,
-            "memory_budget": memory_budget,
-        }
+        data |= {"validation_data": validation_data, "groups": groups}
+        data["memory_budget"] = memory_budget
 
         def read() -> Study:
             return self.hypermodel.study(stored_rules(self._journal.header), x, y, **data)
@@ -244,9 +241,8 @@ class NNTrfTuner(keras_tuner.Tuner):
         if isinstance(weights, Mapping):  # as pairs, since JSON would turn the labels into text
             weights = [[np.array(label).item(), float(value)] for label, value in weights.items()]
         described |= {"class_weight": weights, "score": study.scoring.name}
-        self._journal.begin(
-            {**described, "data": study.digest, "edition": study.rules.edition}, keep=same
-        )
+        described |= {"data": study.digest, "edition": study.rules.edition}
+        self._journal.begin(described, keep=same)
         self._study = study
         self._oracle.restart()
         return same
@@ -344,16 +340,14 @@ class NNTrfTuner(keras_tuner.Tuner):
         if x is None:
             return layer
         by_class = (self._journal.header or {})["class_weight"]
-        source = Source(
-            x, y, class_weight=dict(by_class) if isinstance(by_class, list) else by_class
-        )
+        by_class = dict(by_class) if isinstance(by_class, list) else by_class
+        source = Source(x, y, class_weight=by_class)
         if isinstance(steps[0], TableEncoder):
             source = read_source(source)
             source = source._replace(x=steps[0].transform_table(source.x))
         layer = layer.unadapted_copy()
-        layer.fit_rows(
-            read_rows(source, layer.task, stored_rules(self._journal.header)), FitOptions()
-        )
+        rows = read_rows(source, layer.task, stored_rules(self._journal.header))
+        layer.fit_rows(rows, FitOptions())
         return layer
 
     def results(self) -> pd.DataFrame:

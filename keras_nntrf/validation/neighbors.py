@@ -45,9 +45,8 @@ def squared_distances(points: Tensor, centers: Tensor) -> Tensor:
     squares = backend.matmul(ops, points, ops.transpose(-2 * centers))
     squares += ops.sum(points * points, axis=1, keepdims=True)
     squares += ops.sum(centers * centers, axis=1)
-    return (
-        np.maximum(squares, 0, out=squares) if ops is backend.NUMPY else ops.maximum(squares, 0.0)
-    )
+    in_place = {"out": squares} if ops is backend.NUMPY else {}
+    return ops.maximum(squares, 0.0, **in_place)
 
 
 def over_distances(
@@ -111,15 +110,9 @@ def nearest(rows: np.ndarray, queries: np.ndarray, k: int) -> np.ndarray:
         search, pending, chunk_size = _choose_search(points, queries, count)
         while len(pending):
             parts = [pending[part] for part in row_chunks(len(pending), 1, chunk_size)]
-            pending = np.concatenate(
-                list(
-                    thread_map(
-                        functools.partial(settle, count=count),
-                        parts,
-                        exact_threads=parallel.num_cores(),
-                    )
-                )
-            )
+            job = functools.partial(settle, count=count)
+            unsure = thread_map(job, parts, exact_threads=parallel.num_cores())
+            pending = np.concatenate(list(unsure))
             count, chunk_size = min(3 * count, len(usable)), 1 + chunk_size // 3
     return result
 
@@ -150,7 +143,7 @@ def _smallest(values: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
 def _compare_all(
     rows: np.ndarray, queries: np.ndarray, count: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    parts = row_chunks(len(queries), len(rows), CHUNK_CELLS)
+    parts = row_chunks(len(queries), len(rows), min(64 * len(rows), CHUNK_CELLS))
     results = [_smallest(squared_distances(queries[part], rows), count) for part in parts]
     squares, found = map(np.concatenate, zip(*results, strict=True))
     return squares, found
@@ -194,33 +187,28 @@ class _Groups:
         per_block = _ROWS_PER_BLOCK // size
         num_blocks = -(-len(rows) // (size * per_block))
         # A row times `[query, 1]` is their squared distance, less the query's squared length.
-        scaled, terms = (
-            rows / self._scale,
-            np.zeros((num_blocks * size * per_block, rows.shape[1] + 1), np.float32),
-        )
+        scaled = rows / self._scale
+        terms = np.zeros((num_blocks * size * per_block, rows.shape[1] + 1), np.float32)
         terms[: len(rows)] = np.column_stack([-2 * scaled, self._slack * (scaled**2).sum(axis=1)])
         terms[len(rows) :, -1] = np.finfo(np.float32).max  # padding, which is never near
         self._blocks = terms.reshape(num_blocks, size * per_block, -1)
         # A group's rows lie evenly spaced in their block, which makes its minimum quick to take.
-        self._members = (
-            np.arange(len(terms)).reshape(num_blocks, size, -1).swapaxes(1, 2).reshape(-1, size)
-        )
+        positions = np.arange(len(terms)).reshape(num_blocks, size, per_block)
+        self._members = positions.swapaxes(1, 2).reshape(-1, size)
 
     def search(self, queries: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
         scaled = queries / self._scale
         if 4 * count > len(self._members) or np.abs(scaled).max() > 1e15:
             return _compare_all(self._rows, queries, count)
         terms = np.vstack([scaled.T, np.ones(len(queries))]).astype(np.float32)
-        minima = [
-            (b @ terms).reshape(self._size, -1, len(queries)).min(axis=0) for b in self._blocks
-        ]
+        by_group = (self._size, -1, len(queries))
+        minima = [(block @ terms).reshape(by_group).min(axis=0) for block in self._blocks]
         bounds, groups = _smallest(np.concatenate(minima).T.copy(), count + 3)
         candidates = self._members[groups[:, :-1]].reshape(len(queries), -1)
         offsets = self._rows.take(candidates, axis=0, mode="clip")
         offsets -= queries[:, None]
-        exact = np.where(
-            candidates < len(self._rows), np.einsum("ijk,ijk->ij", offsets, offsets), np.inf
-        )
+        exact = np.einsum("ijk,ijk->ij", offsets, offsets)
+        exact[candidates >= len(self._rows)] = np.inf
         squares, places = _smallest(exact, count)
         found = np.take_along_axis(candidates, places, 1)
         least_left_out = (bounds[:, -1] + self._slack * (scaled**2).sum(axis=1)) * self._scale**2

@@ -3,7 +3,7 @@ from helpers import adapted, make_rows, run_python
 
 import keras_nntrf as nntrf
 
-pytestmark = pytest.mark.tensorflow  # on JAX these files are being run already
+pytestmark = pytest.mark.tensorflow
 
 
 def test_jax_trains_without_tensorflow():

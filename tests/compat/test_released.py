@@ -10,6 +10,7 @@ import pytest
 from helpers import ROOT, adapted, close, skip_on_older_keras
 
 import keras_nntrf as nntrf
+from keras_nntrf.compat.rules import CURRENT_RULES, stored_rules
 from keras_nntrf.pipeline.model import steps_of
 
 RELEASES = sorted(path.parent for path in ROOT.glob("tests/released/*/expected.npz"))
@@ -167,3 +168,28 @@ def test_a_backup_with_automatic_decay_resumes(name, unfinished):
     close(nntrf.adapt_pipeline(layers, x, y, **keywords)(x), saved(unfinished)[name], 5e-3)
     assert history.epoch[:4] == [4, 5, 6, 7]
     assert layer.training_result.decay == (0.3 if name == "wide_backup" else 1.0)
+
+
+OLD_PATHS = """
+    adapting.adapt_pipeline layers.auto_associative.AutoAssociativeLayer layers.knn.KNNLayer
+    layers.genetic_selection.GeneticSelectionLayer layers.mlp.MLPLayer layers.pca.PCALayer
+    layers.named_columns.NamedColumns layers.nntrf.NNTrfLayer layers.nonlinear.NonlinearLayer
+    layers.pnn.PNNLayer layers.projection.TrainableProjection layers.rbf.RBFLayer
+    layers.sensitivity_selection.SensitivitySelectionLayer layers.table_encoder.TableEncoder
+    mlp.fitting.fit_with_restarts mlp.model.build_mlp mlp.model_layers.Standardize
+    pipeline.Pipeline pipeline.to_inputs plots.outputs.embedding plots.scores.search
+    plots.training.losses training.fitting.fit_with_restarts training.mlp.build_mlp
+    training.model_layers.TwoClasses training.result.TrainingResult tuning.space.Space
+    pipeline.adapt_pipeline tuning.trial_model.TrialModel wide_pipeline.WidePipeline
+"""
+
+
+@pytest.mark.parametrize("path", OLD_PATHS.split())
+def test_a_pickle_finds_what_a_release_had_at_a_path(path):
+    module, name = f"keras_nntrf.{path}".rsplit(".", 1)
+    assert pickle.loads(f"c{module}\n{name}\n.".encode()).__name__ == name
+
+
+def test_a_job_of_a_later_edition_asks_for_an_upgrade():
+    with pytest.raises(ValueError, match="Upgrade"):
+        stored_rules({"edition": CURRENT_RULES.edition + 1})

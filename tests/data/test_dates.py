@@ -88,8 +88,8 @@ def test_any_later_date_counts_from_the_first(moment):
 
 def test_missing_values_and_misfits():
     encoder = encoder_of(DAYS.where(DAYS.index > 0))
-    for gap in (pd.NaT, None, " "):
-        assert np.isnan(encoder({"when": [gap]})).all()
+    for missing_value in (pd.NaT, None, " "):
+        assert np.isnan(encoder({"when": [missing_value]})).all()
     for misfit in ("31/01/2024", 20240131):
         with pytest.raises(ValueError, match="'when' held dates.*pd.to_datetime"):
             encoder({"when": [misfit]})

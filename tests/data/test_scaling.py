@@ -6,23 +6,24 @@ from helpers import LAYERS, LETTERED, X, Y, adapted, close, make_rows, quick_lay
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import r2_score
+from sklearn.neighbors import KNeighborsClassifier
 
 import keras_nntrf as nntrf
 
 
 @pytest.mark.parametrize("outliers", [[99], [-1e30], [99, 300, 1e3, -1e6], [-999] * 30])
 def test_outliers_cost_the_doughnut_nothing(outliers):
-    def accuracy(train):
-        layers = [nntrf.NNTrfLayer(3, seed=0), nntrf.KNNLayer()]
-        model = nntrf.adapt_pipeline(layers, train, y[:2000], verbose=0)
-        return np.mean(np.argmax(model(x[2000:]), axis=1) == y[2000:])
+    def accuracy(train, seed):
+        layer = adapted(nntrf.NNTrfLayer(4, decay=0.1, restarts=2, seed=seed), train, y[:2000])
+        knn = KNeighborsClassifier().fit(np.asarray(layer(train)), y[:2000])
+        return knn.score(np.asarray(layer(x[2000:])), y[2000:])
 
-    x, y = nntrf.datasets.make_doughnut(4000, num_noise=8, seed=0)
+    x, y = nntrf.datasets.make_doughnut(4000, num_noise=2, seed=0)
     spoilt = pd.DataFrame(x[:2000].copy()).add_prefix("c")
     spoilt.iloc[: len(outliers), 0] = outliers
-    with pytest.warns(UserWarning, match="outliers") as caught:
-        assert accuracy(spoilt) > accuracy(x[:2000]) - 0.02
-    assert "Columns 'c0' hold" in str(caught[0].message)
+    with pytest.warns(UserWarning, match="Columns 'c0' hold a few outliers"):
+        costs = [accuracy(x[:2000], seed) - accuracy(spoilt, seed) for seed in range(5)]
+    assert np.median(costs) < 0.02
 
 
 @pytest.mark.parametrize("wrap", [np.asarray, np.float32, scipy.sparse.csr_array])

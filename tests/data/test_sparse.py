@@ -37,7 +37,7 @@ def as_tensor(x):
 @pytest.mark.parametrize(
     "make",
     [
-        quick_layer,
+        lambda: quick_layer(decay="auto"),
         lambda: quick_layer(size=1, hidden_size=5, rescale_output=True),
         lambda: nntrf.MLPLayer(2, iterations=8, restarts=2, seed=0),
     ],

@@ -32,7 +32,9 @@ def small_chunks(monkeypatch):
 
 
 def layer(**settings):
-    return nntrf.NNTrfLayer(**{"size": 2, "iterations": 8, "restarts": 3, "seed": 0, **settings})
+    return nntrf.NNTrfLayer(
+        **{"size": 2, "iterations": 8, "restarts": 3, "decay": 1, "seed": 0, **settings}
+    )
 
 
 def pairs(*parts):

@@ -21,7 +21,7 @@ BUDGETS = pytest.mark.parametrize("budget", [None, 100])
 
 
 def layer(kind=nntrf.NNTrfLayer, **settings):
-    return kind(**{"size": 3, "iterations": 8, "restarts": 2, "seed": 0, **settings})
+    return kind(**{"size": 3, "iterations": 8, "restarts": 2, "decay": 1, "seed": 0, **settings})
 
 
 def test_several_labels_each_have_a_logistic_loss():
@@ -105,11 +105,11 @@ def test_what_is_not_several_labels_is_named():
 
 @BUDGETS
 @pytest.mark.parametrize(
-    ("y", "gap"), [(NAMES[Y], None), (NAMES[Y], " "), (Y, np.nan), (X[:, 0], np.nan)]
+    ("y", "missing_value"), [(NAMES[Y], None), (NAMES[Y], " "), (Y, np.nan), (X[:, 0], np.nan)]
 )
-def test_a_weightless_row_needs_no_label(y, gap, budget):
+def test_a_weightless_row_needs_no_label(y, missing_value, budget):
     known = np.arange(120) % 4 > 0
-    incomplete = np.where(known, y.astype(object), gap)
+    incomplete = np.where(known, y.astype(object), missing_value)
     found = adapted(layer(), X, incomplete, sample_weight=known, memory_budget=budget)
     same_training(found, adapted(layer(), X[known], y[known]), X)
     with pytest.raises(ValueError, match="missing labels, in rows 0, 4"):

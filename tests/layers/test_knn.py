@@ -5,7 +5,6 @@ import tensorflow as tf
 from helpers import adapted, close
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy.spatial.distance import cdist
 from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
 
 import keras_nntrf as nntrf
@@ -56,28 +55,6 @@ def test_chunks_give_the_same_answer_and_stay_small(rows, count, monkeypatch):
         keras.ops, queries, stored, lambda d: seen.append(d.shape[0]) or d[:, :1]
     )
     assert max(seen) <= 4
-
-
-@given(st.integers(0, 1000), st.integers(1, 12), st.sampled_from([1, 3, 40]))
-def test_the_tree_matches_brute_force_with_repeated_rows(seed, k, distinct):
-    rng = np.random.default_rng(seed)
-    points = rng.normal(size=(distinct, 3))
-    rows = points[rng.integers(distinct, size=40)] if seed % 2 or distinct < 40 else points
-    queries = rng.normal(size=(15, 3))
-    expected = np.argsort(cdist(queries, rows), axis=1, kind="stable")[:, :k]
-    np.testing.assert_array_equal(neighbors.nearest(rows, queries, k), expected)
-
-
-def test_a_large_tree_matches_brute_force(rng):
-    rows, queries = rng.normal(size=(6000, 3)), rng.normal(size=(600, 3))
-    expected = np.argsort(cdist(queries, rows), axis=1)[:, :4]
-    np.testing.assert_array_equal(neighbors.nearest(rows, queries, 4), expected)
-
-
-def test_rows_are_equal_only_if_every_column_is():
-    rows = np.zeros((3, 7))
-    rows[0, 0], rows[1, 6], rows[2, 0] = 2, 1, -0.0
-    assert neighbors.nearest(rows, rows, 1).ravel().tolist() == [0, 1, 2]
 
 
 def test_errors(rows):

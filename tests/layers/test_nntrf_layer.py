@@ -35,7 +35,8 @@ def test_is_the_affine_map_of_its_weights(rows, sigmoid, standardize):
 
 def test_recovers_the_rotated_noisy_doughnut():
     x, y = nntrf.datasets.make_doughnut(num_noise=8, rotate=True, seed=0)
-    assert knn_accuracy(fitted(x[:6000], y[:6000], size=3), x, y) > 0.9
+    layers = [fitted(x[:6000], y[:6000], size=3, seed=seed, decay=0.1) for seed in range(5)]
+    assert np.median([knn_accuracy(layer, x, y) for layer in layers]) > 0.95
     assert knn_accuracy(lambda x: x, x, y) < 0.65
 
 

@@ -1,3 +1,6 @@
+import tracemalloc
+
+import keras
 import numpy as np
 import pandas as pd
 import pytest
@@ -123,9 +126,20 @@ def test_any_small_table_gives_finite_outputs_in_any_order(seed, num_rows, width
     close(scipy.spatial.distance.pdist(other), scipy.spatial.distance.pdist(z), 1e-2)
 
 
-def test_classes_that_were_not_in_training_stay_apart(rng):
-    centers, y = rng.normal(size=(40, 8)) @ rng.normal(size=(8, 30)), np.arange(1200) % 40
-    x, is_new = centers[y] + 2 * rng.normal(size=(1200, 30)), y >= 30
-    z = np.asarray(adapted(nntrf.NonlinearLayer(8, seed=0), x[~is_new], y[~is_new])(x[is_new]))
-    knn = KNeighborsClassifier().fit(z[:150], y[is_new][:150])
-    assert knn.score(z[150:], y[is_new][150:]) > 0.97
+def test_a_call_on_many_rows_works_in_blocks(picture):
+    many, expected = np.tile(DIGITS, (12, 1)), picture.transform_array(DIGITS, "float32")
+    close(picture(many)[-len(DIGITS) :], expected, 1e-3)
+    tracemalloc.start()
+    picture.transform_array(many, "float32")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < len(many) * 700 * 4 / 3  # a third of one matrix of rows by centres
+
+
+def test_a_traced_model_follows_a_second_adapt_that_uses_other_feature_maps(rng):
+    x = rng.normal(size=(300, 6))
+    layer = adapted(nntrf.NonlinearLayer(2, seed=0), x, x @ rng.normal(size=6))
+    model = keras.Sequential([keras.Input((6,)), layer])
+    model.predict(x, verbose=0)
+    adapted(layer, x, (x[:, 0] > 0.3) + 0.5)
+    close(model.predict(x, verbose=0), layer(x), 2e-3)

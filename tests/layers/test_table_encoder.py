@@ -61,8 +61,8 @@ def test_matches_scikit_learn(encoder):
 
 def mixed_missing_values(frame):
     colours = frame[COLOUR].astype(object).to_numpy(copy=True)
-    gaps = np.flatnonzero(pd.isna(colours))
-    colours[gaps] = np.resize(np.array([None, np.nan, pd.NA, ""], object), len(gaps))
+    missing = np.flatnonzero(pd.isna(colours))
+    colours[missing] = np.resize(np.array([None, np.nan, pd.NA, ""], object), len(missing))
     return frame.assign(**{COLOUR: pd.Series(colours, dtype=object)})
 
 
@@ -76,7 +76,7 @@ MESSY = {
         {COLOUR: pd.CategoricalDtype(["x", "red", "green", "blüe"]), "区": "category"}
     ),
     "float codes": lambda f: f.astype({"区": float}),
-    "mixed gaps": mixed_missing_values,
+    "mixed missing": mixed_missing_values,
     "polars": pl.from_pandas,
     "polars categories": lambda f: pl.from_pandas(f).cast({COLOUR: pl.Categorical}),
     "dict of lists": lambda f: f.to_dict("list"),
@@ -110,8 +110,8 @@ def test_datasets_of_dicts(encoder, batched):
 
 def test_reordered_extra_and_wholly_missing_columns(encoder):
     equal(encoder(FRAME.iloc[:, ::-1].assign(when=pd.Timestamp(0))), encoder(FRAME))
-    for gap in (None, np.nan, pd.NA):
-        blank = pd.DataFrame(gap, index=[0], columns=FRAME.columns)
+    for missing_value in (None, np.nan, pd.NA):
+        blank = pd.DataFrame(missing_value, index=[0], columns=FRAME.columns)
         equal(encoder(blank), [[np.nan, 0, 0, 0, 1, np.nan, 0, 0, 0, 0, 0]])
 
 

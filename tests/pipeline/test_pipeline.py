@@ -1,3 +1,4 @@
+import collections
 import pickle
 
 import keras
@@ -7,10 +8,20 @@ import pandas as pd
 import polars as pl
 import pytest
 import tensorflow as tf
-from helpers import LETTERED, Batches, adapted, close, make_rows, make_table, run_python
+from helpers import (
+    LETTERED,
+    Batches,
+    adapted,
+    close,
+    make_rows,
+    make_table,
+    quick_layer,
+    run_python,
+)
 from searches import SMALL
 
 import keras_nntrf as nntrf
+from keras_nntrf.data import table, targets  # keep
 
 X, Y = make_rows()
 FRAME, LABELS = make_table()
@@ -246,3 +257,19 @@ def test_every_method_takes_columns_by_name():
     close(model.predict(Batches(lambda rows: backwards[rows]), verbose=0), model(X))
     history = model.fit(backwards, Y, validation_data=(backwards, Y), verbose=0).history
     close([*history["loss"], *history["val_loss"]], [expected] * 2)
+
+
+def test_labels_are_read_once_and_no_layer_reads_its_rows_again(monkeypatch):
+    counts = collections.Counter()
+    for module, name in ((targets, "read_labels"), (table, "_read_array")):
+        original = getattr(module, name)
+        monkeypatch.setattr(
+            module, name, lambda *a, name=name, read=original: counts.update([name]) or read(*a)
+        )
+    pipeline([nntrf.PCALayer(3), quick_layer(), nntrf.KNNLayer()])
+    assert counts == {"read_labels": 1, "_read_array": 1}
+
+
+def test_an_unknown_keyword_is_named():
+    with pytest.raises(TypeError, match="'epochs'"):
+        pipeline(pair(), epochs=3)

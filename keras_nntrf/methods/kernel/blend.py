@@ -9,6 +9,7 @@ of the blend are then fitted to the out-of-fold predictions, which is Breiman's 
 """
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -83,9 +84,8 @@ class KernelBlend:
             if regression.kernel.any():
                 features = self.encoding.features(name, rows.x)
                 by_feature = regression.gradients(features, signs) * features.std(axis=0)
-                changes += by_feature @ (
-                    columns[self.encoding.columns] if name == PIECEWISE else columns
-                )
+                to_columns = columns[self.encoding.columns] if name == PIECEWISE else columns
+                changes += by_feature @ to_columns
         return np.sqrt(np.average(changes**2, axis=0, weights=rows.weights))
 
 
@@ -118,9 +118,8 @@ def fit_blend(
     blend = search.fit(everything)
     effects = blend.column_effects(sample.take(slice(_ROWS_FOR_EFFECTS)), generator)
     score = _default_score(labelled, sample, search.held_out)
-    trust = np.interp(
-        calibration.significance(search.held_out, sample), settings.trust_range, [0, 1]
-    )
+    significance = calibration.significance(search.held_out, sample)
+    trust = np.interp(significance, settings.trust_range, [0, 1])
     return BlendFit(blend, search, labelled.y, effects, score, float(trust))
 
 
@@ -177,23 +176,20 @@ class BlendSearch:
             self.choices[name] = self._choose(name, gammas)
             after_map()
         self.shares = dict(zip(self.choices, self._stack(), strict=True))
-        self.held_out = np.sum(
-            [self.shares[n] * c.held_out for n, c in self.choices.items()], axis=0
-        )
+        parts = [self.shares[name] * choice.held_out for name, choice in self.choices.items()]
+        self.held_out = np.sum(parts, axis=0)
 
     def _choose(self, name: str, gammas: tuple[float, ...]) -> Choice:
         rows = self.sample.with_inputs(self._encoding.features(name, self.sample.x))
         jobs = list(zip(self._masks, self._generator.spawn(len(self._masks)), strict=True))
         results = thread_map(lambda job: self._try_on_fold(name, gammas, rows, *job), jobs)
-        candidates = list(itertools.product(gammas, self._settings.ridges))
-        metrics, held_out = [], np.empty((len(candidates), *rows.y.values.shape), np.float32)
-        for is_held, (metric, predictions) in zip(self._masks, results, strict=True):
-            metrics.append(metric)
-            held_out[:, is_held] = predictions
-        best = int(np.argmin([rows.weights @ scores.squared_errors(rows.y, p) for p in held_out]))
-        gamma, ridge = candidates[best]
-        metric = pool_metrics(metrics, rows.x, self._settings) * gamma**0.5
-        return Choice(metric, ridge, held_out[best].astype(np.float64))
+        metrics, fits, errors = zip(*results, strict=True)
+        best = int(np.sum(errors, axis=0).argmin())
+        gamma, ridge = list(itertools.product(gammas, self._settings.ridges))[best]
+        held_out = np.empty(rows.y.values.shape)
+        for is_held, candidates in zip(self._masks, fits, strict=True):
+            held_out[is_held] = candidates[best].predict(rows.x[is_held])
+        return Choice(pool_metrics(metrics, rows.x, self._settings) * gamma**0.5, ridge, held_out)
 
     def _try_on_fold(
         self,
@@ -202,9 +198,9 @@ class BlendSearch:
         rows: Table,
         is_held: np.ndarray,
         generator: np.random.Generator,
-    ) -> tuple[np.ndarray, list[np.ndarray]]:
-        """The fold's metric, and its predictions of the held-out rows for each gamma and ridge."""
-        train, settings = rows.take(~is_held), self._settings
+    ) -> tuple[np.ndarray, list[KernelRidge], list[float]]:
+        """The fold's metric, and a regression and its held-out error for each gamma and ridge."""
+        train, held, settings = rows.take(~is_held), rows.take(is_held), self._settings
         if name == EUCLIDEAN:
             metric = euclidean_metric(train.x)
         else:
@@ -212,18 +208,19 @@ class BlendSearch:
         # The first feature map's predictions show the later ones where the hard rows are.
         earlier = next((choice.held_out[~is_held] for choice in self.choices.values()), None)
         points = apply_metric(metric, train.x)
-        centers = points[
-            self._pick_centers(train, earlier, settings.num_centers_in_folds, generator)
-        ]
+        picked = self._pick_centers(train, earlier, settings.num_centers_in_folds, generator)
+        centers = points[picked]
         from_train = squared_distances(points, centers)
-        from_held = squared_distances(apply_metric(metric, rows.x[is_held]), centers)
-        among_centers, predictions = distances_among(centers), []
+        from_held = squared_distances(apply_metric(metric, held.x), centers)
+        among_centers, fits, errors = distances_among(centers), [], []
         for gamma in gammas:
             equations = NormalEquations.of(cauchy(gamma * from_train), train)
-            solutions = equations.solve(gamma * among_centers, settings.ridges)
-            held_values = cauchy(gamma * from_held)
-            predictions += [held_values @ kernel + bias for kernel, bias in solutions]
-        return metric, predictions
+            held_values, stretch = cauchy(gamma * from_held), gamma**0.5
+            for kernel, bias in equations.solve(gamma * among_centers, settings.ridges):
+                fits.append(KernelRidge(metric * stretch, centers * stretch, kernel, bias))
+                predictions = held_values @ kernel + bias
+                errors.append(held.weights @ scores.squared_errors(held.y, predictions))
+        return metric, fits, errors
 
     def _pick_centers(
         self,
@@ -260,10 +257,8 @@ class BlendSearch:
         return self._fit(rows, predictions, settings.num_centers)
 
     def _fit(self, rows: Table, predictions: np.ndarray, num_centers: int) -> KernelBlend:
-        jobs = [
-            (name, rows.x[self._pick_centers(rows, predictions, num_centers, self._generator)])
-            for name in self.choices
-        ]
+        pick = functools.partial(self._pick_centers, rows, predictions, num_centers)
+        jobs = [(name, rows.x[pick(self._generator)]) for name in self.choices]
         fits = thread_map(lambda job: self._fit_regression(rows, *job), jobs)
         return KernelBlend(self._encoding, dict(zip(self.choices, fits, strict=True)))
 
@@ -271,9 +266,8 @@ class BlendSearch:
         metric, ridge, _ = self.choices[name]
         if not self.shares[name]:  # it is stored as zeros, so that shapes do not depend on luck
             kernel = np.zeros((len(center_rows), rows.y.width), np.float32)
-            return KernelRidge(
-                metric, np.zeros((len(kernel), metric.shape[-1]), np.float32), kernel, kernel[0]
-            )
+            no_centers = np.zeros((len(kernel), metric.shape[-1]), np.float32)
+            return KernelRidge(metric, no_centers, kernel, kernel[0])
 
         def points_of(x: np.ndarray) -> np.ndarray:
             return apply_metric(metric, self._encoding.features(name, x))

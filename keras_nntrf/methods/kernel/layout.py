@@ -22,9 +22,9 @@ from sklearn.manifold import smacof
 from keras_nntrf import backend
 from keras_nntrf.backend import Tensor
 from keras_nntrf.data.targets import Classes
-from keras_nntrf.methods.kernel.blend import BlendFit, BlendSearch, KernelBlend
-from keras_nntrf.methods.kernel.regression import euclidean_metric, principal_axes
-from keras_nntrf.methods.kernel.settings import MAHALANOBIS, KernelSettings
+from keras_nntrf.methods.kernel.blend import BlendFit, KernelBlend
+from keras_nntrf.methods.kernel.regression import principal_axes
+from keras_nntrf.methods.kernel.settings import KernelSettings
 from keras_nntrf.validation import calibration
 from keras_nntrf.validation.neighbors import squared_distances
 
@@ -50,9 +50,8 @@ class Embedding:
 
     def apply(self, x: Tensor) -> Tensor:
         found = self.blend.predict(x)
-        return self.layout.apply(
-            backend.ops_for(x).softmax(found) if self.has_softmax else found, x
-        )
+        predictions = backend.ops_for(x).softmax(found) if self.has_softmax else found
+        return self.layout.apply(predictions, x)
 
 
 def lay_out(fit: BlendFit, size: int, settings: KernelSettings) -> Embedding:
@@ -67,28 +66,16 @@ def lay_out(fit: BlendFit, size: int, settings: KernelSettings) -> Embedding:
         if settings.calibrate:
             slope, shifts = calibration.platt_scaling(held_out, sample)
         blend = blend.rescaled(slope, shifts)
-        predictions, held_out = (
-            scipy.special.softmax(s * slope + shifts, axis=1) for s in (predictions, held_out)
-        )
-    data = LayoutData(
-        sample.x, predictions, held_out, sample.weights / sample.weights.sum(), has_softmax
-    )
+        predictions = scipy.special.softmax(predictions * slope + shifts, axis=1)
+        held_out = scipy.special.softmax(held_out * slope + shifts, axis=1)
+    shares = sample.weights / sample.weights.sum()
+    data = LayoutData(sample.x, predictions, held_out, shares, has_softmax)
     layout = None
     if has_softmax and trust == 1 and settings.halfway_tolerance is not None:
         layout = _halfway_layout(data, size, fit.labels.values, settings.halfway_tolerance)
     if layout is None:
-        metric = _offset_metric(fit.search, trust * settings.learned_offset_share)
-        layout = _anchored_layout(data, size, metric, trust, explained, settings)
+        layout = _anchored_layout(data, size, trust, explained, settings)
     return Embedding(blend, has_softmax, _in_order(layout, data))
-
-
-def _offset_metric(search: BlendSearch, max_learned_share: float) -> np.ndarray:
-    """The Euclidean metric, with more of the learned one the larger its share of the blend."""
-    share = max_learned_share * search.shares.get(MAHALANOBIS, 0.0)
-    parts = [(np.diag(euclidean_metric(search.sample.x)), 1 - share)]
-    if MAHALANOBIS in search.choices:
-        parts.append((search.choices[MAHALANOBIS].metric, share))
-    return np.hstack([m * np.sqrt(part) / (np.linalg.norm(m) or 1) for m, part in parts])
 
 
 class LayoutData(NamedTuple):
@@ -115,16 +102,15 @@ class LayoutData(NamedTuple):
 def _anchored_layout(
     data: LayoutData,
     size: int,
-    metric: np.ndarray,
     trust: float,
     explained: float,
     settings: KernelSettings,
 ) -> Layout:
-    """Offsets are measured by `metric`. At a `trust` of 0, they are all that remains.
+    """Anchors and offsets. At a `trust` of 0, the offsets are all that remains.
 
-    They grow with the `explained` share of the targets, since separate classes leave them room.
+    Offsets grow with the `explained` share of the targets, as separate classes leave room.
     """
-    anchors = _anchors(data, size, metric) if trust else data.predictions[:0].T
+    anchors = _anchors(data, size) if trust else data.predictions[:0].T
     num_spare = size - anchors.shape[1]
     # Sure probabilities would shrink classes to points or lines, unless offsets fill all outputs.
     is_crowded = data.are_probabilities and num_spare < settings.min_spare_outputs
@@ -135,24 +121,23 @@ def _anchored_layout(
         predictions, x = data.centered(data.predictions), data.centered(data.x)
         expected = np.linalg.lstsq(predictions, x, rcond=1e-4)[0]
     offsets = data.centered(data.x - data.predictions @ expected)
-    axes, lengths = principal_axes(offsets @ metric, num_offsets)
-    is_real = lengths > 1e-4 * data.spread(data.x @ metric)  # the others are only rounding
-    spread = np.interp(
-        0 if is_crowded else explained, settings.separation_range, settings.offset_spreads
-    )
-    directions = metric @ axes * is_real * spread / (np.linalg.norm(lengths) + 1e-30)
+    axes, lengths = principal_axes(offsets, num_offsets)
+    is_real = lengths > 1e-4 * data.spread(data.x)  # the others are only rounding
+    room = 0 if is_crowded else explained
+    spread = np.interp(room, settings.separation_range, settings.offset_spreads)
+    directions = axes * is_real * spread / (np.linalg.norm(lengths) + 1e-30)
     # The largest offsets get the spare outputs.
     directions = np.roll(np.pad(directions, [(0, 0), (0, size - num_offsets)]), -num_spare, axis=1)
     anchors = np.pad(anchors, [(0, 0), (0, num_spare)]) - expected @ directions
     return Layout(anchors, directions, np.zeros(size))
 
 
-def _anchors(data: LayoutData, size: int, metric: np.ndarray) -> np.ndarray:
+def _anchors(data: LayoutData, size: int) -> np.ndarray:
     """The predictions' principal axes or, with too many classes for that, a point for each."""
     num_free = data.predictions.shape[1] - data.are_probabilities
     if num_free <= size or not data.are_probabilities:
         return principal_axes(data.centered(data.predictions), min(size, num_free))[0]
-    means = data.class_means() @ metric
+    means = data.class_means()
     means -= means.mean(axis=0)
     distances = scipy.spatial.distance.pdist(means)
     typical = distances.mean() + 1e-30

@@ -33,10 +33,9 @@ class KernelSettings:
         trust_range: The significance, in standard errors, from which the predictions begin to
             shape the layout, and from which they do so fully. Choosing among many fits lifts pure
             chance to about the first.
-        learned_offset_share: The most that the Mahalanobis metric counts in the offsets, which
-            place a row among those with the same prediction. The rest is Euclidean.
-        offset_spreads: The offsets' size for classes that overlap and for separate ones, as a
-            share of the predictions' spread or of half the distance between classes.
+        offset_spreads: The size of the offsets, which place a row among those with the same
+            prediction, for classes that overlap and for separate ones. It is a share of the
+            predictions' spread, or of half the distance between classes.
         separation_range: The held-out R² below which classes overlap, and above which they count
             as separate.
         min_spare_outputs: With fewer outputs left over by the classes, offsets go in all outputs.
@@ -65,7 +64,6 @@ class KernelSettings:
     calibrate: bool = True
 
     trust_range: tuple[float, float] = (3.0, 4.5)
-    learned_offset_share: float = 0.5
     offset_spreads: tuple[float, float] = (0.15, 0.6)
     separation_range: tuple[float, float] = (0.7, 0.9)
     min_spare_outputs: int = 3

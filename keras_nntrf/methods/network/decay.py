@@ -7,13 +7,16 @@ seed, order of the rows and number of iterations gets the same decay.
 """
 
 import enum
+import math
 
 import numpy as np
 
 from keras_nntrf.backend.parallel import thread_map
 from keras_nntrf.data import sampling
+from keras_nntrf.data.scaling import Scaling
 from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Numbers
+from keras_nntrf.methods.network.architecture import Scalings
 from keras_nntrf.methods.network.reduction import Reduction
 from keras_nntrf.methods.network.training import Problem, TrainingSettings
 from keras_nntrf.validation import neighbors, scores
@@ -24,6 +27,9 @@ _FIRST_STEPS = (-3, 1, 2)  # along the ladder, from the usual decay
 _CLEAR = 2.0  # standard errors
 _ROWS, _ROWS_PER_CLASS, _MAX_ROWS = 2000, 40, 10_000
 _MANY_WORDS = 1000
+_MAX_DENSE_CELLS = 500_000
+_COLLAPSED = 1e-3  # a network whose weights are all below this has been decayed to nothing
+_DISQUALIFYING = 1e3  # as a prediction of targets that lie near 0 and 1
 _NUM_FOLDS, _ENOUGH_HELD_OUT = 3, 400
 # In rows x parameters x iterations for one decay: a few milliseconds, and a fraction of a second.
 _WORK_TO_SCREEN, _WORK_TO_SETTLE = 3e7, 3e8
@@ -42,13 +48,9 @@ def choose_decay(problem: Problem, decay: float | str, objective: DecayObjective
     """`decay` itself, unless it is "auto"."""
     if not isinstance(decay, str):
         return decay
-    usual, targets = (
-        0.3 if objective is DecayObjective.DIRECTIONS else 1.0,
-        problem.rows.prototype.targets,
-    )
-    is_fixed = (
-        objective is DecayObjective.SENSITIVITY or not problem.rows.prototype.rules.chooses_decay
-    )
+    usual = 0.3 if objective is DecayObjective.DIRECTIONS else 1.0
+    targets, rules = problem.rows.prototype.targets, problem.rows.prototype.rules
+    is_fixed = objective is DecayObjective.SENSITIVITY or not rules.chooses_decay
     if is_fixed or targets is None:
         return usual
     count = int(np.clip(_ROWS_PER_CLASS * targets.width, _ROWS, _MAX_ROWS))
@@ -63,9 +65,8 @@ def _search(trials: "_Trials", usual: float) -> float:
     start = _LADDER.index(usual)
     places = [start, *(start + step for step in _FIRST_STEPS)]
     screened = trials.losses(places, _WORK_TO_SCREEN, min_iterations=30)
-    is_promising = any(
-        trials.folds.gain(screened[p], screened[start]).exceeds(_CLEAR) for p in places
-    )
+    gains = (trials.folds.gain(screened[place], screened[start]) for place in places)
+    is_promising = any(gain.exceeds(_CLEAR) for gain in gains)
     # Short trainings can miss a pattern that is found late, and numeric targets overfit late.
     has_learned = trials.folds.gain(screened[start], trials.folds.losses_of_mean()).exceeds(_CLEAR)
     if has_learned and not is_promising and not trials.are_numeric:
@@ -75,9 +76,13 @@ def _search(trials: "_Trials", usual: float) -> float:
     while untried := {start, best - 1, best, best + 1} & set(range(len(_LADDER))) - set(losses):
         losses |= trials.losses(sorted(untried), _WORK_TO_SETTLE, min_iterations=100)
         best = trials.best(losses)
-    return (
-        _LADDER[best] if trials.folds.gain(losses[best], losses[start]).exceeds(_CLEAR) else usual
-    )
+    if not trials.folds.gain(losses[best], losses[start]).exceeds(_CLEAR):
+        return usual
+    if trials.is_steadied:
+        # Rounding can swap values that score alike, so of those the nearest to the usual is taken.
+        alike = [p for p in losses if not trials.folds.gain(losses[best], losses[p]).exceeds(1)]
+        best = min(alike, key=lambda place: (abs(place - start), -place))
+    return _LADDER[best]
 
 
 class _Trials:
@@ -88,16 +93,21 @@ class _Trials:
             sample = sample.with_inputs(sample.x[:, np.union1d(sample.x.indices, [0])])
         sample = sample.replace(targets=scores.standardized_targets(sample.y, sample.weights))
         whole = Problem.supervised(sample, problem.network.widths[1], problem.scaling.standardize)
+        self.is_steadied, scalings = sample.rules.steadies_decay, whole.scalings
+        if self.is_steadied and (
+            not sample.is_sparse or math.prod(sample.x.shape) <= _MAX_DENSE_CELLS
+        ):
+            # The same rows must train to the same bits, whether they came dense or sparse.
+            x = whole.scaling.apply(sample.x.toarray() if sample.is_sparse else sample.x)
+            unchanged = Scaling(np.zeros(x.shape[1]), whole.scaling.varies.astype(float))
+            sample = sample.replace(x=x.astype(np.float32))
+            scalings = Scalings(unchanged, scalings.outputs)
         self.are_numeric, self._objective = isinstance(sample.y, Numbers), objective
         # The errors of numeric targets vary more, so all their rows are held out in turn.
         self.folds = InnerFolds(sample, _NUM_FOLDS, None if self.are_numeric else _ENOUGH_HELD_OUT)
-        self._sides = [
-            (Problem.of(whole.network, train, whole.scalings), held)
-            for train, held in self.folds.sides()
-        ]
-        self._work = whole.network.num_parameters * sum(
-            p.rows.summary.num_rows for p, _ in self._sides
-        )
+        sides = self.folds.sides()
+        self._sides = [(Problem.of(whole.network, train, scalings), held) for train, held in sides]
+        self._work = whole.network.num_parameters * sum(len(train) for train, _ in sides)
 
     def losses(self, places: list[int], work: float, min_iterations: int) -> dict[int, np.ndarray]:
         """The held-out rows' losses for these places on the ladder. Small data affords restarts."""
@@ -116,13 +126,18 @@ class _Trials:
         reduction, train = Reduction(problem, given), problem.rows.prototype
         if self._objective is DecayObjective.PREDICTION:
             return reduction.predict(given.iterations, held.x)
+        # KNN ignores scale, so it would judge a collapsed network by what rounding has left of it.
+        if (
+            self.is_steadied
+            and np.abs(reduction.networks(given.iterations)[0][0].kernel).max() < _COLLAPSED
+        ):
+            return np.array(_DISQUALIFYING)
         share = 0.999 if self._objective is DecayObjective.DIRECTIONS else None
         reduce = reduction.transformation(given.iterations, share).apply
         rows_per_class = len(train) // len(np.unique(train.y.strata()))
         k = int(np.clip(rows_per_class // 2, 1, 5))
-        return next(
-            neighbors.knn_predictions(train.with_inputs(reduce(train.x)), reduce(held.x), [k])
-        )
+        reduced = train.with_inputs(reduce(train.x))
+        return next(neighbors.knn_predictions(reduced, reduce(held.x), [k]))
 
     def best(self, losses: dict[int, np.ndarray]) -> int:
         return min(losses, key=lambda place: self.folds.weights @ losses[place])

@@ -134,17 +134,14 @@ class Engines:
         return self._made[accelerated]
 
     def _make(self, accelerated: bool) -> Engine:
-        from keras_nntrf.methods.network.processor import (  # imports Numba
-            ProcessorEngine,
-            SparseEngine,
-        )
+        from keras_nntrf.methods.network import processor  # imports Numba
 
         rows, scalings, devices = self._rows, self._scalings, self._accelerators
 
         def for_chunk(index: int, chunk: Table) -> Engine:
             if accelerated:
                 return AcceleratorEngine(chunk, scalings, devices[index % len(devices)])
-            kind = SparseEngine if chunk.is_sparse else ProcessorEngine
+            kind = processor.SparseEngine if chunk.is_sparse else processor.ProcessorEngine
             return kind(chunk, scalings, threaded=chunk is rows)
 
         return SummedEngine(rows, for_chunk) if isinstance(rows, Stream) else for_chunk(0, rows)

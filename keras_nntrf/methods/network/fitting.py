@@ -60,9 +60,8 @@ def train_network(
     `size` is as in `Reduction.transformation`. Callbacks see the training in `model`, if given.
     """
     team, backup = problem.rows.team, options.backup
-    team.require_same(
-        {**describe_problem(problem), **settings._asdict(), "backup_dir": backup.is_kept}
-    )
+    described = {**describe_problem(problem), **settings._asdict()}
+    team.require_same({**described, "backup_dir": backup.is_kept})
     compiling.load_training_code(options.verbose)
     observers: list[Observer] = []
     if options.validation_data is not None:
@@ -104,12 +103,8 @@ class ProgressBar(Observer):
         self._verbose, self._done, self._values = verbose, 0, [("loss", 0.0)]
 
     def begin(self, settings: TrainingSettings, epochs: int) -> None:
-        self._bar = keras.utils.Progbar(
-            epochs,
-            verbose=self._verbose,
-            stateful_metrics=["loss", "val_loss"],
-            unit_name="iteration",
-        )
+        looks = {"stateful_metrics": ["loss", "val_loss"], "unit_name": "iteration"}
+        self._bar = keras.utils.Progbar(epochs, verbose=self._verbose, **looks)
 
     def after_step(self, training: Training, epoch: int) -> None:
         self._done, self._values = epoch + 1, list(_logs(training).items())

@@ -305,8 +305,7 @@ def standardize_into_blocks(rows: np.ndarray, terms: np.ndarray, blocks: np.ndar
             for row in range(len(part)):
                 value = part[row, column]
                 is_missing = value != value
-                blocks[block, column, row] = (
-                    fill if is_missing else (value - center) * factor + shift
-                )
+                standardized = (value - center) * factor + shift
+                blocks[block, column, row] = fill if is_missing else standardized
             for row in range(len(part), block_size):
                 blocks[block, column, row] = _ZERO

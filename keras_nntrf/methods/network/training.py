@@ -53,9 +53,8 @@ class Problem:
         network = Network.three_layer(rows.prototype.x.shape[1], size, targets.width, targets.task)
         if isinstance(targets, Numbers) and rows.summary.targets:
             target_scaling = Scaling.from_moments(rows.summary.targets)
-        return cls.of(
-            network, rows, Scalings(Scaling.for_network(rows, standardize), target_scaling)
-        )
+        scalings = Scalings(Scaling.for_network(rows, standardize), target_scaling)
+        return cls.of(network, rows, scalings)
 
     @property
     def scaling(self) -> Scaling:
@@ -123,9 +122,7 @@ class Training:
     def __init__(
         self, problem: Problem, starts: Sequence[np.ndarray], decay: float, iterations: int
     ) -> None:
-        from keras_nntrf.methods.network.lbfgs import (
-            Run,  # imports Numba, which only a training needs
-        )
+        from keras_nntrf.methods.network.lbfgs import Run  # imports Numba
 
         self.problem, self.decay, self.iterations = problem, decay, iterations
         self.iteration = 0  # which all runs have reached, unless they ended before

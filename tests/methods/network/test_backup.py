@@ -18,7 +18,9 @@ X, Y = make_rows()
 
 
 def layer(**settings):
-    return nntrf.NNTrfLayer(**{"size": 2, "iterations": 9, "restarts": 3, "seed": 0, **settings})
+    return nntrf.NNTrfLayer(
+        **{"size": 2, "iterations": 9, "restarts": 3, "decay": 1, "seed": 0, **settings}
+    )
 
 
 def interrupt(fit, saves=4):

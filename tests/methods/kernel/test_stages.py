@@ -1,0 +1,116 @@
+"""Each stage of the method, on a problem that goes well with it and poorly without it."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from helpers import adapted
+from sklearn.datasets import load_digits
+from sklearn.neighbors import KNeighborsClassifier
+
+import keras_nntrf as nntrf
+from keras_nntrf.methods.kernel.settings import EUCLIDEAN, MAHALANOBIS, PIECEWISE
+
+SETTINGS = nntrf.NonlinearLayer._kernel_settings
+
+
+def without_map(name):
+    return {"feature_maps": tuple(pair for pair in SETTINGS.feature_maps if pair[0] != name)}
+
+
+def with_and_without(problem, switched_off, size=2, **shared):
+    """The median accuracy of KNN over three draws of the problem, with a stage and without.
+
+    A problem gives rows, the labels to learn from, and the labels that KNN must find.
+    """
+
+    def accuracy(seed, changes):
+        x, taught, wanted = problem(np.random.default_rng(seed))
+        layer = nntrf.NonlinearLayer(size, task="classification", seed=seed)
+        layer._kernel_settings = dataclasses.replace(SETTINGS, **shared, **changes)
+        adapted(layer, x[: len(taught)], taught)
+        z, half = layer.transform_array(x, "float32"), len(x) // 2
+        # Classes that were not taught get their neighbours from the rows that were not, too.
+        known = slice(len(taught), half) if len(taught) < half else slice(half)
+        return KNeighborsClassifier().fit(z[known], wanted[known]).score(z[half:], wanted[half:])
+
+    return [np.median([accuracy(seed, c) for seed in range(3)]) for c in ({}, switched_off)]
+
+
+def labelled(x, y):
+    return x, y[: len(y) // 2], y
+
+
+def test_the_euclidean_map_finds_classes_that_differ_a_little_in_every_column():
+    def wider_cloud(rng):
+        y = np.arange(400) % 2
+        return labelled(rng.normal(size=(400, 150)) * (1 + 0.3 * y[:, None]), y)
+
+    good, poor = with_and_without(wider_cloud, without_map(EUCLIDEAN))
+    assert good > 0.9 > 0.85 > poor
+
+
+@pytest.mark.parametrize("switched_off", [without_map(MAHALANOBIS), {"metric_steps": 0}])
+def test_the_learned_metric_finds_a_few_directions_among_noise(switched_off):
+    def rotated_doughnut(rng):
+        return labelled(
+            *nntrf.datasets.make_doughnut(1000, num_noise=6, rotate=True, seed=rng.integers(99))
+        )
+
+    good, poor = with_and_without(rotated_doughnut, switched_off)
+    assert good > 0.85 > 0.75 > poor
+
+
+def test_the_piecewise_map_finds_thresholds_in_a_long_tailed_column():
+    def bands(rng):
+        logs = rng.uniform(-6, 6, (600, 3))
+        return labelled(np.exp(logs), (logs[:, 0] // 3 % 2).astype(int))
+
+    good, poor = with_and_without(bands, without_map(PIECEWISE))
+    assert good > 0.95 > 0.9 > poor
+
+
+def test_error_weighted_centres_resolve_a_small_patch_of_fine_detail():
+    def chessboard_in_a_corner(rng):
+        x = rng.random((4000, 2))
+        squares = (x * 12).astype(int).sum(axis=1) % 2
+        is_corner = x.max(axis=1) < 1 / 3
+        x[2000:], y = x[2000:] / 3, np.where(is_corner, squares, 0)
+        y[2000:] = (x[2000:] * 12).astype(int).sum(axis=1) % 2
+        return labelled(x, y)
+
+    few = {"num_centers": 60, "num_centers_in_folds": 60, "metric_centers": 60}
+    good, poor = with_and_without(
+        chessboard_in_a_corner, {"error_weighted_centers": False}, 1, **few
+    )
+    assert good > poor + 0.03
+
+
+def test_calibration_keeps_many_classes_apart_in_two_outputs():
+    def blobs(rng):
+        y = np.arange(800) % 20
+        return labelled(rng.normal(size=(20, 12))[y] + 0.5 * rng.normal(size=(800, 12)), y)
+
+    good, poor = with_and_without(blobs, {"calibrate": False})
+    assert good > 0.93 > 0.9 > poor
+
+
+def test_separate_classes_get_room_for_their_rows_to_differ():
+    def digits_by_parity(rng):
+        x, y = load_digits(return_X_y=True)
+        chosen = rng.permutation(len(x))[:700]
+        return x[chosen], y[chosen][:350] % 2, y[chosen]
+
+    narrow = {"offset_spreads": (SETTINGS.offset_spreads[0],) * 2}
+    good, poor = with_and_without(digits_by_parity, narrow, 10)
+    assert good > poor + 0.02
+
+
+def test_the_halfway_layout_keeps_classes_apart_that_were_not_in_training():
+    def new_classes(rng):
+        centers = rng.normal(size=(40, 8)) @ rng.normal(size=(8, 30))
+        y = np.concatenate([np.arange(450) % 30, 30 + np.arange(750) % 10])
+        return centers[y] + 2 * rng.normal(size=(1200, 30)), y[:450], y
+
+    good, poor = with_and_without(new_classes, {"halfway_tolerance": None}, 8)
+    assert good > 0.97 > 0.95 > poor
