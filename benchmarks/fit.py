@@ -29,11 +29,6 @@ from sklearn.neural_network import MLPClassifier
 from sklearn.preprocessing import StandardScaler
 
 import keras_nntrf as nntrf
-from keras_nntrf.backend.parallel import one_blas_thread
-from keras_nntrf.data.sources import Source
-from keras_nntrf.data.table import read_table
-from keras_nntrf.methods.network.processor import ProcessorEngine
-from keras_nntrf.methods.network.training import Problem
 
 SIZES = {"sonar": 10, "vehicle": 10, "sat": 10, "dna": 10, "letter-26": 10}
 SIZES |= {"doughnut-10000": 5, "doughnut-100000": 5}
@@ -207,6 +202,12 @@ def kernel_speed(folder: Path) -> None:
 
 
 def evaluation_speed(x: np.ndarray, y: np.ndarray, size: int) -> float:
+    # Imported here, since another release that is timed in this run lacks these modules.
+    from keras_nntrf.backend.parallel import one_blas_thread
+    from keras_nntrf.data.sources import Source
+    from keras_nntrf.data.table import read_table
+    from keras_nntrf.methods.network.processor import ProcessorEngine
+    from keras_nntrf.methods.network.training import Problem
 
     problem = Problem.supervised(
         read_table(Source(x, y), task="classification"), size, standardize=True

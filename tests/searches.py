@@ -15,7 +15,7 @@ def space(**changes):
         "size": [1, 2],
         "iterations": [3, 10],
         "k": [1, 5],
-        "decay": "auto",
+        "decay": 1,
         "hidden_size": None,
     }
     return nntrf.NNTrfHyperModel(**{**small, **changes})

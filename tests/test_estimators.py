@@ -56,6 +56,7 @@ def test_pandas_output_in_a_column_transformer():
     assert out.index.equals(FRAME.index)
 
 
+@pytest.mark.subprocess
 def test_grid_search_in_two_processes():
     pipeline = make_pipeline(nntrf.NNTrfTransformer(2, random_state=0), KNeighborsClassifier())
     grid = {"nntrftransformer__decay": [1.0, 0.1]}

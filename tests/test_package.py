@@ -1,3 +1,4 @@
+import pytest
 from helpers import run_python
 
 import keras_nntrf as nntrf
@@ -8,6 +9,7 @@ def test_every_public_name_is_documented():
         assert all(getattr(module, name).__doc__ for name in module.__all__)
 
 
+@pytest.mark.subprocess
 def test_the_core_needs_neither_the_tuner_nor_the_extras():
     code = """
         import sys

@@ -30,8 +30,11 @@ class FrozenLayer(AdaptableLayer):
     def transform_table(self, x: Any) -> Table:
         """The outputs for data in memory. A `Table` keeps its targets and weights."""
         table = read_numeric(x, self._require_adapted().names)
-        chunks = chunks_of(table.x, cells=2**22)
-        return table.with_inputs(np.concatenate([self(table.x[rows]) for rows in chunks]))
+        parts = (table.x[rows] for rows in chunks_of(table.x, cells=2**22))
+        if table.is_sparse:
+            self._refuse_sparse(table.x)
+            return table.with_inputs(np.concatenate(list(map(self._call_in_numpy, parts))))
+        return table.with_inputs(np.concatenate([self(backend.to_tensor(x)) for x in parts]))
 
     def transform_array(self, x: Any, dtype: str) -> np.ndarray:
         """The outputs for a float matrix, computed by NumPy with weights of that type."""

@@ -6,6 +6,7 @@ import keras_nntrf as nntrf
 pytestmark = pytest.mark.tensorflow
 
 
+@pytest.mark.subprocess
 def test_jax_trains_without_tensorflow():
     pytest.importorskip("jax")
     code = """

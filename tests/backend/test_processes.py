@@ -73,6 +73,7 @@ def test_a_forked_pool_works_or_says_to_spawn():
 
 
 @pytest.mark.tensorflow
+@pytest.mark.subprocess
 def test_trains_where_no_cache_can_be_written_and_announces_the_compiling_once():
     code = """
         import sys, tempfile

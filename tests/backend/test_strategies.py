@@ -29,6 +29,7 @@ pytestmark = pytest.mark.tensorflow
 JOBS = ROOT / "tests" / "jobs"
 
 
+@pytest.mark.subprocess
 def test_two_logical_devices(tmp_path):
     assert "done" in run_python((JOBS / "mirrored_fits.py").read_text(), cwd=tmp_path)
 
@@ -47,6 +48,7 @@ def run_stage(folder, stage, exit_codes):
 
 
 # One test, so that the workers start only twice however the tests are spread over processes.
+@pytest.mark.subprocess
 def test_two_workers(tmp_path):
     if not shutil.which("unshare") or launch().returncode:
         pytest.skip("needs `unshare -rn`, since TensorFlow's workers listen on every interface")

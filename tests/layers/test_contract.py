@@ -203,6 +203,7 @@ def test_loads_inside_a_subclassed_model(layer, tmp_path):
     np.testing.assert_array_equal(loaded(X), model(X))
 
 
+@pytest.mark.subprocess
 def test_round_trips_in_a_fresh_process(tmp_path):
     for name, make in LAYERS.items():
         layer = adapted(make(), FRAME, Y)
@@ -228,6 +229,7 @@ def test_round_trips_in_a_fresh_process(tmp_path):
 
 
 @pytest.mark.tensorflow
+@pytest.mark.subprocess
 def test_savedmodel_runs_without_the_package(tmp_path):
     x = np.float32(X)
     x[1, 1] = np.nan

@@ -13,7 +13,7 @@ import keras_nntrf as nntrf
 
 
 def fitted(x, y, **settings):
-    return adapted(nntrf.NNTrfLayer(**{"size": 2, "seed": 0, **settings}), x, y)
+    return adapted(nntrf.NNTrfLayer(**{"size": 2, "decay": 1, "seed": 0, **settings}), x, y)
 
 
 def knn_accuracy(layer, x, y, k=1):
@@ -35,7 +35,7 @@ def test_is_the_affine_map_of_its_weights(rows, sigmoid, standardize):
 
 def test_recovers_the_rotated_noisy_doughnut():
     x, y = nntrf.datasets.make_doughnut(num_noise=8, rotate=True, seed=0)
-    layers = [fitted(x[:6000], y[:6000], size=3, seed=seed, decay=0.1) for seed in range(5)]
+    layers = [fitted(x[:6000], y[:6000], size=3, seed=seed, decay="auto") for seed in range(5)]
     assert np.median([knn_accuracy(layer, x, y) for layer in layers]) > 0.95
     assert knn_accuracy(lambda x: x, x, y) < 0.65
 

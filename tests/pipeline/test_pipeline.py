@@ -129,6 +129,7 @@ def test_a_table_pipeline_is_part_of_a_larger_model(model):
 
 
 @pytest.mark.tensorflow
+@pytest.mark.subprocess
 def test_a_table_pipeline_saves_and_serves_in_a_fresh_process(model, tmp_path):
     model.save(tmp_path / "model.keras")
     model.export(tmp_path / "served", verbose=False)

@@ -50,6 +50,7 @@ def job(folder, stage):
             process.wait()
 
 
+@pytest.mark.subprocess
 def test_a_chief_and_two_workers(tmp_path):
     def ran(search, stage):
         return [

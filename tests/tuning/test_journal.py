@@ -43,6 +43,7 @@ def scored(monkeypatch):
     return log
 
 
+@pytest.mark.subprocess
 def test_resumes_after_sigkill_and_reopens_without_data(tmp_path, unbroken, scored):
     code = """
         import os, signal, sys

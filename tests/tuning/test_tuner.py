@@ -27,14 +27,20 @@ def by_hand(row, k, y=Y, splits=SPLITS, peer=KNeighborsClassifier, metric=accura
     scores = []
     for train, test in splits:
         layer = nntrf.NNTrfLayer(
-            row.size, iterations=row.iterations, sigmoid=row.sigmoid, restarts=1, seed=0
+            row.size,
+            iterations=row.iterations,
+            sigmoid=row.sigmoid,
+            restarts=1,
+            decay=row.decay,
+            seed=0,
         )
         z = np.asarray(adapted(layer, X[train], y[train])(X))
         scores.append(metric(y[test], peer(k).fit(z[train], y[train]).predict(z[test])))
     return np.mean(scores)
 
 
-def test_every_score_is_that_of_separate_fits_and_scikit_learns_knn(tuner):
+def test_every_score_is_that_of_separate_fits_and_scikit_learns_knn():
+    tuner = searched(space(decay="auto"))
     results = tuner.results()
     assert len(results.drop_duplicates(["size", "iterations", "sigmoid"])) == len(results) == 8
     for row in results.itertuples():

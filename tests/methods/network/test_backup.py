@@ -41,6 +41,7 @@ def identical(found, expected):
     assert found.get_config()["schema"] == expected.get_config()["schema"]
 
 
+@pytest.mark.subprocess
 def test_a_killed_process_resumes(tmp_path):
     code = """
         import os, signal, sys, keras, helpers
