@@ -13,6 +13,7 @@ from typing import Any
 import keras
 import numpy as np
 import scipy.spatial
+import scipy.spatial.distance
 
 from keras_nntrf import backend
 from keras_nntrf.backend import Ops, Tensor, parallel
@@ -26,7 +27,8 @@ from keras_nntrf.validation import scores
 
 CHUNK_CELLS = 2**21
 _FEW_PAIRS = 10**6  # of a query and a row, which are quicker to compare than to organise
-_MAX_TREE_WIDTH, _TRIAL_QUERIES = 20, 32
+_FEW_COLUMNS = 20  # in more, a tree visits most rows anyway
+_TRIAL_QUERIES = 32
 _ROWS_PER_BLOCK, _QUERIES_PER_BLOCK = 1024, 256
 _SMALLEST_EXPONENT = -60  # below this a float32 exponential nears the slow, denormal range
 _KS = (1, 2, 3, 5, 7, 10, 15, 20, 30, 50, 70, 100, 150, 200, 300, 500)
@@ -124,12 +126,18 @@ def _choose_search(
     in_order = np.arange(len(queries))
     if len(rows) * len(queries) <= _FEW_PAIRS:
         return functools.partial(_compare_all, rows), in_order, max(1, len(queries))
-    if rows.shape[1] <= _MAX_TREE_WIDTH and (tree := _Tree(rows)).is_selective(queries, count):
-        return tree.search, _order_by_place(queries @ tree.axes), min(4096, CHUNK_CELLS // count)
+    if rows.shape[1] <= _FEW_COLUMNS and (tree := _Tree(rows)).is_selective(queries, count):
+        return (
+            tree.search,
+            _order_by_place(queries @ tree.axes),
+            min(4096, 1 + CHUNK_CELLS // count),
+        )
     # This size balances choosing among the groups with measuring the rows of the best ones.
     group_size = min(32, math.isqrt(4 * len(rows) // (count * (rows.shape[1] + 4))))
     if group_size >= 4 and len(rows) >= 4 * _ROWS_PER_BLOCK:
-        return _Groups(rows, group_size).search, in_order, _QUERIES_PER_BLOCK
+        cells = len(rows) // group_size + count * group_size * rows.shape[1]  # for one query
+        chunk_size = min(_QUERIES_PER_BLOCK, 1 + 2 * CHUNK_CELLS // cells)
+        return _Groups(rows, group_size).search, in_order, chunk_size
     return functools.partial(_compare_all, rows), in_order, _QUERIES_PER_BLOCK
 
 
@@ -143,14 +151,20 @@ def _smallest(values: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
 def _compare_all(
     rows: np.ndarray, queries: np.ndarray, count: int
 ) -> tuple[np.ndarray, np.ndarray]:
+    def measure(part: np.ndarray) -> np.ndarray:
+        if rows.shape[1] > _FEW_COLUMNS:
+            return squared_distances(part, rows)
+        # In few columns differences are as quick as products, and keep close rows in order.
+        return scipy.spatial.distance.cdist(part, rows, "sqeuclidean")
+
     parts = row_chunks(len(queries), len(rows), min(64 * len(rows), CHUNK_CELLS))
-    results = [_smallest(squared_distances(queries[part], rows), count) for part in parts]
+    results = [_smallest(measure(queries[part]), count) for part in parts]
     squares, found = map(np.concatenate, zip(*results, strict=True))
     return squares, found
 
 
 def _order_by_place(points: np.ndarray) -> np.ndarray:
-    """An order in which near points follow each other. It halves a tree's time, by the cache."""
+    """An order in which near points follow each other, so that a tree finds them in the cache."""
     return scipy.spatial.KDTree(points, 256, compact_nodes=False, balanced_tree=False).indices
 
 

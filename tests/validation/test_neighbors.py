@@ -53,7 +53,7 @@ def huge(rng, count, width):
 def test_many_rows_match_brute_force(draw, width, k, rng):
     rows, queries = draw(rng, 5003, width), draw(rng, 300, width)
     found, expected = neighbors.nearest(rows, queries, k), by_brute_force(rows, queries, k)
-    if draw is tight_far_clusters:  # whose nearest distances differ by less than float64's products
+    if draw is tight_far_clusters and width > 20:  # where float64's products can swap near ties
         distances = cdist(queries, rows)
         close(*(np.take_along_axis(distances, at, 1) for at in (found, expected)), 1e-7)
     else:

@@ -29,7 +29,7 @@ _ROWS, _ROWS_PER_CLASS, _MAX_ROWS = 2000, 40, 10_000
 _MANY_WORDS = 1000
 _MAX_DENSE_CELLS = 500_000
 _COLLAPSED = 1e-3  # a network whose weights are all below this has been decayed to nothing
-_DISQUALIFYING = 1e3  # as a prediction of targets that lie near 0 and 1
+_DISQUALIFYING = 1e3  # as an error, for targets that lie near 0 and 1
 _NUM_FOLDS, _ENOUGH_HELD_OUT = 3, 400
 # In rows x parameters x iterations for one decay: a few milliseconds, and a fraction of a second.
 _WORK_TO_SCREEN, _WORK_TO_SETTLE = 3e7, 3e8
@@ -94,9 +94,8 @@ class _Trials:
         sample = sample.replace(targets=scores.standardized_targets(sample.y, sample.weights))
         whole = Problem.supervised(sample, problem.network.widths[1], problem.scaling.standardize)
         self.is_steadied, scalings = sample.rules.steadies_decay, whole.scalings
-        if self.is_steadied and (
-            not sample.is_sparse or math.prod(sample.x.shape) <= _MAX_DENSE_CELLS
-        ):
+        can_be_dense = not sample.is_sparse or math.prod(sample.x.shape) <= _MAX_DENSE_CELLS
+        if self.is_steadied and can_be_dense:
             # The same rows must train to the same bits, whether they came dense or sparse.
             x = whole.scaling.apply(sample.x.toarray() if sample.is_sparse else sample.x)
             unchanged = Scaling(np.zeros(x.shape[1]), whole.scaling.varies.astype(float))
@@ -127,11 +126,12 @@ class _Trials:
         if self._objective is DecayObjective.PREDICTION:
             return reduction.predict(given.iterations, held.x)
         # KNN ignores scale, so it would judge a collapsed network by what rounding has left of it.
-        if (
-            self.is_steadied
-            and np.abs(reduction.networks(given.iterations)[0][0].kernel).max() < _COLLAPSED
-        ):
-            return np.array(_DISQUALIFYING)
+        hidden = reduction.networks(given.iterations)[0][0]
+        if self.is_steadied and np.abs(hidden.kernel).max() < _COLLAPSED:
+            # It counts as predicting the mean, which a smaller decay must then beat. A decay above
+            # the usual ones must never win that way, since it would leave the layer nothing.
+            mean = np.average(train.y.matrix(), axis=0, weights=train.weights)
+            return mean if float(given.decay) <= 1 else mean + _DISQUALIFYING
         share = 0.999 if self._objective is DecayObjective.DIRECTIONS else None
         reduce = reduction.transformation(given.iterations, share).apply
         rows_per_class = len(train) // len(np.unique(train.y.strata()))

@@ -79,3 +79,8 @@ def test_a_released_job_keeps_the_rule_that_it_began_with(monkeypatch):
     monkeypatch.setattr(decay._Trials, "losses", losses)
     assert chosen(X, Y) == 0.3
     assert chosen(X, Y, rules=stored_rules({"edition": 2})) == 0.1
+
+
+def test_on_noise_that_the_usual_decay_ignores_no_smaller_one_is_chosen():
+    draws = [np.random.default_rng(seed).normal(size=(30, 2)) for seed in range(5)]
+    assert np.median([chosen(x, np.arange(30) % 2) for x in draws]) == 1
