@@ -10,7 +10,6 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import scipy.sparse
 
 from keras_nntrf.backend.chunking import chunks_of
@@ -25,7 +24,9 @@ _FEWEST_PER_CLASS = 20
 
 def ranks_in_groups(groups: np.ndarray) -> np.ndarray:
     """For each entry, how many of the same group come before it."""
-    return pd.Series(groups).groupby(groups, sort=False).cumcount().to_numpy()
+    order, ranks = np.argsort(groups, kind="stable"), np.empty(len(groups), int)
+    ranks[order] = np.arange(len(groups)) - np.searchsorted(groups[order], groups[order])
+    return ranks
 
 
 def take_quotas(order: np.ndarray, strata: np.ndarray, quotas: np.ndarray) -> np.ndarray:

@@ -26,9 +26,10 @@ from keras_nntrf.data.targets import Classes, Numbers, Targets
 from keras_nntrf.validation import scores
 
 CHUNK_CELLS = 2**21
-_FEW_PAIRS = 10**6  # of a query and a row, which are quicker to compare than to organise
+_FEW_PAIRS = 20_000  # of a query and a row, which are quicker to compare than to organise
 _FEW_COLUMNS = 20  # in more, a tree visits most rows anyway
 _TRIAL_QUERIES = 32
+_MANY_ROWS = 4096  # fewer fit in the cache, and are too few to group
 _ROWS_PER_BLOCK, _QUERIES_PER_BLOCK = 1024, 256
 _SMALLEST_EXPONENT = -60  # below this a float32 exponential nears the slow, denormal range
 _KS = (1, 2, 3, 5, 7, 10, 15, 20, 30, 50, 70, 100, 150, 200, 300, 500)
@@ -134,7 +135,7 @@ def _choose_search(
         )
     # This size balances choosing among the groups with measuring the rows of the best ones.
     group_size = min(32, math.isqrt(4 * len(rows) // (count * (rows.shape[1] + 4))))
-    if group_size >= 4 and len(rows) >= 4 * _ROWS_PER_BLOCK:
+    if group_size >= 4 and len(rows) >= _MANY_ROWS:
         cells = len(rows) // group_size + count * group_size * rows.shape[1]  # for one query
         chunk_size = min(_QUERIES_PER_BLOCK, 1 + 2 * CHUNK_CELLS // cells)
         return _Groups(rows, group_size).search, in_order, chunk_size
@@ -165,6 +166,8 @@ def _compare_all(
 
 def _order_by_place(points: np.ndarray) -> np.ndarray:
     """An order in which near points follow each other, so that a tree finds them in the cache."""
+    if len(points) < _MANY_ROWS:
+        return np.arange(len(points))
     return scipy.spatial.KDTree(points, 256, compact_nodes=False, balanced_tree=False).indices
 
 
@@ -177,7 +180,9 @@ class _Tree:
         self._tree = scipy.spatial.KDTree(rotated[self._order], 24, balanced_tree=False)
 
     def is_selective(self, queries: np.ndarray, count: int) -> bool:
-        """Whether the box around a query's neighbours usually holds few other rows."""
+        """Whether the box around a query's neighbours usually holds few enough other rows."""
+        if len(self._order) < _MANY_ROWS:
+            return True
         trials = queries[:: max(1, len(queries) // _TRIAL_QUERIES)] @ self.axes
         radii = self._tree.query(trials, [count])[0][:, 0]
         in_boxes = self._tree.query_ball_point(trials, radii, p=np.inf, return_length=True)
