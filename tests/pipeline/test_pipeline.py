@@ -21,7 +21,7 @@ from helpers import (
 from searches import SMALL
 
 import keras_nntrf as nntrf
-from keras_nntrf.data import table, targets  # keep
+from keras_nntrf.data import table, targets
 
 X, Y = make_rows()
 FRAME, LABELS = make_table()
