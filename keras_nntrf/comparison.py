@@ -195,7 +195,7 @@ def _under_predictors(
     try:
         if reducer is not None:
             fitted = _fit(reducer, train, seed)
-            train, test = (_outputs(fitted, train), _outputs(fitted, test))
+            train, test = _outputs(fitted, train), _outputs(fitted, test)
     except Exception as error:
         failure = f"{type(error).__name__}: {error}"
     reducing = time.perf_counter() - start

@@ -9,7 +9,7 @@ from keras_nntrf import backend
 from keras_nntrf.backend import Ops, Tensor
 
 _CHUNK_CELLS = 2**18
-_MAX_ROWS_IN_GRAPH = 1024
+_MAX_ROWS = 1024
 
 
 def row_chunks(num_rows: int, width: int, cells: int = _CHUNK_CELLS) -> Iterator[slice]:
@@ -23,9 +23,11 @@ def chunks_of(x: Any, width: int = 1, cells: int = _CHUNK_CELLS) -> Iterator[sli
     return row_chunks(x.shape[0], max(width, x.size // x.shape[0], 1), cells)
 
 
-def map_chunks(ops: Ops, function: Callable[[Tensor], Tensor], x: Tensor, chunk: int) -> Tensor:
-    """Apply a function to `chunk` rows of a tensor at a time, in a loop that exports can hold."""
-    count, chunk = x.shape[0], int(np.clip(chunk, 1, _MAX_ROWS_IN_GRAPH))
+def map_chunks(
+    ops: Ops, function: Callable[[Tensor], Tensor], x: Tensor, chunk: int = _MAX_ROWS
+) -> Tensor:
+    """Apply a function to at most `chunk` rows at a time, in a loop that exports can hold."""
+    count, chunk = x.shape[0], int(np.clip(chunk, 1, _MAX_ROWS))
     if isinstance(count, int) and count <= chunk:
         return function(x)
     if not backend.is_symbolic(x):

@@ -26,7 +26,6 @@ from keras_nntrf.methods.network.fitting import FitOptions
 _MAX_TARGETS, _MAX_COLUMNS = 1000, 5000
 _FEWEST_SAMPLED, _MOST_SAMPLED = 1000, 200_000
 _FARTHEST = 1e6  # in standard deviations, so that squared distances stay within float32
-_ROWS_PER_BLOCK = 1024
 # The names of the weights in saved files begin with these.
 _STORED_NAMES = {EUCLIDEAN: "plain", MAHALANOBIS: "turned", PIECEWISE: "ramps"}
 
@@ -127,7 +126,7 @@ class NonlinearLayer(WithImportances):
         embedding = _from_weights(weights, self.schema.metadata["softmax"])
         if backend.is_symbolic(x):  # in a graph, the size of a batch is the caller's choice
             return embedding.apply(x)
-        return map_chunks(ops, embedding.apply, x, _ROWS_PER_BLOCK)
+        return map_chunks(ops, embedding.apply, x)
 
 
 def _to_weights(embedding: Embedding) -> dict[str, np.ndarray]:
