@@ -127,3 +127,19 @@ def in_new_process(
 
 def show(rows: list[dict] | pd.DataFrame) -> None:
     print(pd.DataFrame(rows).to_string(index=False, float_format="{:.4g}".format), flush=True)
+
+
+def probability_scores(probabilities: np.ndarray, y: np.ndarray) -> dict[str, float]:
+    """How right and how honest the probabilities of class indices `y` are.
+
+    The log loss clips probabilities at 0.0001, so that one row cannot decide a mean. The
+    calibration error is the mean gap between confidence and accuracy in ten bins of confidence.
+    """
+    confidence, is_right = probabilities.max(axis=1), probabilities.argmax(axis=1) == y
+    gaps = np.bincount(np.minimum(10 * confidence, 9).astype(int), confidence - is_right)
+    return {
+        "accuracy": is_right.mean(),
+        "log_loss": -np.log(probabilities[np.arange(len(y)), y].clip(1e-4)).mean(),
+        "confidence": confidence.mean(),
+        "calibration_error": np.abs(gaps).sum() / len(y),
+    }

@@ -8,7 +8,7 @@ from keras_nntrf.data.sources import Source
 from keras_nntrf.data.table import read_table
 from keras_nntrf.methods.network.reduction import Reduction
 from keras_nntrf.methods.network.training import Problem, TrainingSettings
-from keras_nntrf.validation import neighbors
+from keras_nntrf.validation import votes
 
 
 def accuracies(
@@ -42,7 +42,7 @@ def accuracies(
                 rows, queries = (
                     np.float32(transformation.apply(x, sigmoid)) for x in (train, test)
                 )
-                found = neighbors.knn_predictions(table.with_inputs(rows), queries, ks)
-                for k, votes in zip(ks, found, strict=True):
-                    knn = {"sigmoid": float(sigmoid), "k": k, "accuracy": accuracy(votes)}
+                found = votes.knn_predictions(table.with_inputs(rows), queries, ks)
+                for k, shares in zip(ks, found, strict=True):
+                    knn = {"sigmoid": float(sigmoid), "k": k, "accuracy": accuracy(shares)}
                     yield {"method": "paper", **setting, **knn}

@@ -4,15 +4,18 @@ A name that ends in "5" or "_auto" is untuned: min(10, columns) outputs, under 5
 `KNNLayer("auto")`. The others are tuned on the training rows alone.
 """
 
+import contextlib
 import functools
+import io
 import time
 from collections.abc import Callable, Iterator
 
 import numpy as np
 import pandas as pd
-from common import knn_accuracy
+from common import knn_accuracy, probability_scores
 from lightgbm import LGBMClassifier
 from paper_grid import accuracies as grid_accuracies
+from sklearn.calibration import CalibratedClassifierCV
 from sklearn.decomposition import PCA
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.ensemble import RandomForestClassifier
@@ -105,6 +108,14 @@ def tuned_peers(*fold) -> Rows:
         }
 
 
+def probabilities_of(name: str, start: float, model, test, y_test) -> dict:
+    """The row of a fitted scikit-learn classifier, which may have missed a rare class."""
+    probabilities = np.zeros((len(test), max(model.classes_.max(), y_test.max()) + 1))
+    probabilities[:, model.classes_] = model.predict_proba(test)
+    seconds = time.process_time() - start
+    return {"method": name, **probability_scores(probabilities, y_test), "seconds": seconds}
+
+
 def classifiers(train, y_train, test, y_test) -> Rows:
     models = {
         "lightgbm": LGBMClassifier(n_jobs=1, verbose=-1),
@@ -112,8 +123,21 @@ def classifiers(train, y_train, test, y_test) -> Rows:
     }
     for name, model in models.items():
         start = time.process_time()
-        accuracy = model.fit(train, y_train).score(test, y_test)
-        yield {"method": name, "accuracy": accuracy, "seconds": time.process_time() - start}
+        yield probabilities_of(name, start, model.fit(train, y_train), test, y_test)
+
+
+def xrfm(train, y_train, test, y_test) -> Rows:
+    """With its defaults. It needs rows to stop on, and gets a fifth of them."""
+    from xrfm import xRFM
+
+    start, is_held = time.process_time(), np.zeros(len(train), bool)
+    is_held[np.argsort(y_train, kind="stable")[2::5]] = True
+    model, train = xRFM(random_state=0, n_threads=1, verbose=False), train.astype(np.float32)
+    with contextlib.redirect_stdout(None), contextlib.redirect_stderr(io.StringIO()):
+        model.fit(train[~is_held], y_train[~is_held], train[is_held], y_train[is_held])
+        model.classes_ = np.arange(y_train.max() + 1)
+        row = probabilities_of("xrfm", start, model, test.astype(np.float32), y_test)
+    yield row
 
 
 def forest(train, y_train, test, y_test) -> Rows:
@@ -143,6 +167,15 @@ def svm(*fold) -> Rows:
     g, c = np.unravel_index(scores.argmax(), scores.shape)
     accuracy = accuracies(gammas[g], [costs[c]], *fold)[0]
     yield {"method": "svm", "accuracy": accuracy, "seconds": time.process_time() - start}
+
+    train, y_train, *held_out = fold
+    tuned = SVC(C=costs[c], gamma=gammas[g] / train.shape[1])
+    # Of scikit-learn's two parametric methods, each is the usual one for its number of classes.
+    method = "sigmoid" if y_train.max() == 1 else "temperature"
+    is_common = np.bincount(y_train)[y_train] >= FOLDS.n_splits  # it refuses rarer classes
+    calibrated = CalibratedClassifierCV(tuned, method=method, cv=FOLDS, ensemble=False)
+    calibrated.fit(train[is_common], y_train[is_common])
+    yield probabilities_of("calibrated_svm", start, calibrated, *held_out)
 
 
 def untuned(layers: dict[str, Callable], *fold) -> Rows:
@@ -196,6 +229,6 @@ def jobs() -> dict[str, Callable]:
         "untuned": functools.partial(untuned, linear),
         "nonlinear": functools.partial(untuned, {"nonlinear": nntrf.NonlinearLayer}),
     }
-    for method in (untuned_peers, tuned_peers, classifiers, forest, svm, paper, tuned):
+    for method in (untuned_peers, tuned_peers, classifiers, forest, svm, xrfm, paper, tuned):
         methods[method.__name__] = method
     return {key: functools.partial(over_folds, method) for key, method in methods.items()}

@@ -5,13 +5,15 @@ import typing as _typing
 
 from keras_nntrf import datasets
 from keras_nntrf.compat import migrations as _migrations
+from keras_nntrf.layers.kernel_ridge import KernelRidgeLayer
 from keras_nntrf.layers.nntrf import NNTrfLayer
 from keras_nntrf.layers.nonlinear import NonlinearLayer
-from keras_nntrf.layers.predictors import KNNLayer, MLPLayer, PNNLayer, RBFLayer
+from keras_nntrf.layers.predictors import MLPLayer, RBFLayer
 from keras_nntrf.layers.selectors import GeneticSelectionLayer, SensitivitySelectionLayer
 from keras_nntrf.layers.table_encoder import TableEncoder
 from keras_nntrf.layers.trained import fit_with_restarts
 from keras_nntrf.layers.unsupervised import AutoAssociativeLayer, PCALayer
+from keras_nntrf.layers.voting import KNNLayer, PNNLayer
 from keras_nntrf.methods.network.keras_model import build_mlp
 from keras_nntrf.methods.network.training import TrainingResult
 from keras_nntrf.pipeline.adapting import adapt_pipeline
@@ -32,6 +34,7 @@ __all__ = [
     "AutoAssociativeLayer",
     "GeneticSelectionLayer",
     "KNNLayer",
+    "KernelRidgeLayer",
     "MLPLayer",
     "NNTrfHyperModel",
     "NNTrfLayer",

@@ -1,5 +1,6 @@
 """Cross-validating reducers under predictors."""
 
+import functools
 import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,14 +13,18 @@ import scipy.sparse
 import sklearn.base
 
 from keras_nntrf.backend import compiling
-from keras_nntrf.data import checks, sources
-from keras_nntrf.data.scaling import Scaling, cap_outliers
+from keras_nntrf.data import checks, columns, sources
+from keras_nntrf.data.outliers import cap_outliers
+from keras_nntrf.data.relations import Upstream
+from keras_nntrf.data.scaling import Scaling
 from keras_nntrf.data.sources import Source
-from keras_nntrf.data.table import Table, read_for_folds, read_matrix
+from keras_nntrf.data.table import Caps, Table, read_for_folds, read_matrix
 from keras_nntrf.data.targets import Classes, Labels
+from keras_nntrf.layers.base import FitReport
 from keras_nntrf.layers.frozen import FrozenLayer
 from keras_nntrf.layers.nntrf import NNTrfLayer
-from keras_nntrf.layers.predictors import KNNLayer, MLPLayer, PNNLayer, Predictor, RBFLayer
+from keras_nntrf.layers.nonlinear import NonlinearLayer
+from keras_nntrf.layers.predictors import MLPLayer, Predictor, RBFLayer
 from keras_nntrf.layers.selectors import GeneticSelectionLayer, SensitivitySelectionLayer
 from keras_nntrf.layers.table_encoder import (
     TableEncoder,
@@ -29,7 +34,9 @@ from keras_nntrf.layers.table_encoder import (
 )
 from keras_nntrf.layers.trained import TrainedLayer
 from keras_nntrf.layers.unsupervised import AutoAssociativeLayer, PCALayer
+from keras_nntrf.layers.voting import KNNLayer, PNNLayer
 from keras_nntrf.methods.network.fitting import FitOptions
+from keras_nntrf.pipeline import handover
 from keras_nntrf.validation import folds, scores
 
 _COLUMNS = [
@@ -48,6 +55,7 @@ def _default_reducers() -> dict[str, Any]:
     return {
         "none": None,
         "nntrf": NNTrfLayer(),
+        "nonlinear": NonlinearLayer(),
         "pca": PCALayer(),
         "auto_associative": AutoAssociativeLayer(),
         "genetic": GeneticSelectionLayer(),
@@ -73,6 +81,7 @@ def compare(
     predictors: Mapping[str, Any] | None = None,
     encoder: TableEncoder | None = None,
     cv: Any = 3,
+    groups: Any = None,
     scoring: Any = None,
     task: str = "auto",
     seed: int | None = 0,
@@ -86,11 +95,11 @@ def compare(
     Args:
         x, y: As for `adapt`. A table may have text and categorical columns.
         reducers: A dict from name to a layer of this package, a scikit-learn transformer, or None
-            for no reduction. By default no reduction and each of this package's reducers but
-            `NonlinearLayer`.
+            for no reduction. By default no reduction and each of this package's reducers.
         predictors: A dict from name to a predicting layer or a scikit-learn estimator. By default
             KNN, MLP, RBF and PNN.
         encoder, cv, scoring, task: As in `NNTrfHyperModel`.
+        groups: A group per row. No group is then on both sides of a fold, inside the layers too.
         seed: An integer that fixes the folds, and every method that has no seed of its own.
         verbose: 0 is silent, 1 or `"auto"` shows a progress bar, and 2 prints one line.
 
@@ -116,7 +125,9 @@ def compare(
     scoring = scores.Scoring.for_task(scores.checked(scoring), samples.y.task)
     scoring.try_out(samples.y, samples.weights)
     encoder = encoder_for_folds(encoder, samples)
-    splits = folds.split(cv, samples, None, seed)
+    columns.warn_of_other_order(x, groups=groups)
+    groups = None if groups is None else folds.read_groups(groups, len(samples))
+    splits = folds.split(cv, samples, groups, seed)
 
     if any(isinstance(method, TrainedLayer) for method in methods):
         # Done now, so that compiling is announced and counts in no fit's seconds.
@@ -125,7 +136,8 @@ def compare(
     bar = keras.utils.Progbar(total, verbose=verbose, unit_name="fit")
     rows = []
     for fold, (train, test) in enumerate(splits):
-        sides = _standardized(*encode_fold(encoder, samples.take(train), samples.take(test)))
+        training = folds.nested(samples.take(train), sources.cut(groups, train), cv)
+        sides = _standardized(*encode_fold(encoder, training, samples.take(test)))
         for name, reducer in reducers.items():
             for row in _under_predictors(reducer, predictors, *sides, scoring, seed):
                 rows.append({"reducer": name, "fold": fold, **row})
@@ -169,18 +181,19 @@ def _checked(role: str, methods: Any) -> Mapping[str, Any]:
 
 def _standardized(train: Table, test: Table) -> tuple[Table, Table]:
     """Both sides with the training side's scaling. Columns of 0 and 1, and sparse rows, stay."""
-    train = cap_outliers(train)
+    capped = cap_outliers(train, targets=False)
+    train = train.replace(upstream=Upstream(True, None if capped is train else capped.x))
     if train.is_sparse:
         return train, test
-    scaling = Scaling.for_network(train)
-    is_binary = scaling.varies & (train.summary.columns.non_binary == 0)
+    scaling = Scaling.for_network(capped)
+    is_binary = scaling.varies & (capped.summary.columns.non_binary == 0)
 
-    def scaled(side: Table) -> Table:
-        values = scaling.apply(side.x)
-        values[:, is_binary] = np.where(np.isnan(side.x), scaling.mean, side.x)[:, is_binary]
-        return side.replace(x=values)
+    def scaled(x: np.ndarray) -> np.ndarray:
+        values = scaling.apply(x)
+        values[:, is_binary] = np.where(np.isnan(x), scaling.mean, x)[:, is_binary]
+        return values
 
-    return scaled(train), scaled(test)
+    return train.map_inputs(scaled), test.map_inputs(scaled)
 
 
 def _under_predictors(
@@ -194,8 +207,8 @@ def _under_predictors(
     start, failure = time.perf_counter(), None
     try:
         if reducer is not None:
-            fitted = _fit(reducer, train, seed)
-            train, test = _outputs(fitted, train), _outputs(fitted, test)
+            is_judged = any(getattr(p, "judges_held_out_rows", False) for p in predictors.values())
+            train, test = _reduced(reducer, train, test, seed, is_judged)
     except Exception as error:
         failure = f"{type(error).__name__}: {error}"
     reducing = time.perf_counter() - start
@@ -205,37 +218,58 @@ def _under_predictors(
         if failure is None:
             row["num_outputs"] = train.x.shape[1]
             try:
-                row["score"] = _score(_fit(predictor, train, seed), test, scoring)
+                row["score"] = _score(_fit(predictor, train, seed)[0], test, scoring)
             except Exception as error:
                 row["error"] = f"{type(error).__name__}: {error}"
         yield {**row, "seconds": reducing + time.perf_counter() - start}
 
 
-def _fit(method: Any, train: Table, seed: int) -> Any:
-    """A fitted copy."""
+def _fit(method: Any, train: Table, seed: int) -> tuple[Any, FitReport | None]:
+    """A fitted copy, and what a layer reports."""
     if isinstance(method, FrozenLayer):
         layer = method.unadapted_copy(
             **({"seed": seed} if getattr(method, "seed", 0) is None else {})
         )
-        layer.fit_rows(train, FitOptions(memory_budget=sources.DEFAULT_MEMORY_BUDGET))
-        return layer
+        return layer, layer.fit_rows(train, FitOptions(memory_budget=sources.DEFAULT_MEMORY_BUDGET))
     estimator = sklearn.base.clone(method)
     for name, value in estimator.get_params().items():
         if name.endswith("random_state") and value is None:
             estimator.set_params(**{name: seed % 2**32})
     # Copies, since an estimator may work in place on what the next one needs.
-    return estimator.fit(train.x.copy(), train.y.as_given().copy())
+    train = cap_outliers(train)
+    return estimator.fit(train.x.copy(), train.y.as_given().copy()), None
 
 
-def _outputs(fitted: Any, side: Table) -> Table:
+def _reduced(
+    reducer: Any, train: Table, test: Table, seed: int, is_judged: bool
+) -> tuple[Table, Table]:
+    """Both sides after the reducer. `is_judged` asks for out-of-fold outputs too."""
+    fitted, report = _fit(reducer, handover.numbered(train), seed)
     if isinstance(fitted, FrozenLayer):
-        return fitted.transform_table(side)
-    outputs = fitted.transform(side.x.copy())
+        return handover.hand_on_layer(fitted, train, report, is_judged), fitted.transform_table(
+            test
+        )
+
+    def refit(rows: Table) -> handover.Transform:
+        return functools.partial(
+            _transformed, _fit(reducer, rows.replace(upstream=Upstream(True)), seed)[0]
+        )
+
+    transform = functools.partial(_transformed, fitted)
+    outputs = train.with_inputs(transform(train.x))
+    # Tags do not tell for sure whether a transformer learns from `y`, so every one is refitted.
+    is_refitted = is_judged and not outputs.is_sparse
+    outputs = handover.hand_on(train, outputs, transform, Caps(), refit if is_refitted else None)
+    return outputs, test.with_inputs(transform(test.x))
+
+
+def _transformed(transformer: Any, x: Any) -> Any:
+    outputs = transformer.transform(x.copy())
     if not scipy.sparse.issparse(outputs):
         outputs = np.asarray(outputs)
-    elif not side.is_sparse:
+    elif not scipy.sparse.issparse(x):
         outputs = outputs.toarray()
-    return side.with_inputs(read_matrix(outputs)[0].x)
+    return read_matrix(outputs)[0].x
 
 
 def _score(fitted: Any, test: Table, scoring: scores.Scoring) -> float:

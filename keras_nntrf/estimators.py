@@ -25,8 +25,14 @@ class _LayerTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
 
     _layer_class: ClassVar[Any]
 
-    def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """Adapt a new layer. If this fails, the transformer stays as it was."""
+    def fit(
+        self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None, cv: Any = None
+    ) -> Self:
+        """Adapt a new layer. If this fails, the transformer stays as it was.
+
+        The keywords are those of the layer's `adapt`. With scikit-learn's metadata routing, ask for
+        them by `set_fit_request(groups=True)`.
+        """
         settings = self.get_params(deep=False)
         seed = settings.pop("random_state")
         if not isinstance(seed, numbers.Integral):
@@ -34,13 +40,13 @@ class _LayerTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
         layer = self._layer_class(**settings, seed=int(seed))
         before = dict(vars(self))
         try:
-            columns.warn_of_other_order(X, y=y, sample_weight=sample_weight)
+            columns.warn_of_other_order(X, y=y, sample_weight=sample_weight, groups=groups)
             if columns.named_parts(X) is not None:
                 read_numeric(X)  # names the text and date columns, which scikit-learn would not
             values = validate_data(self, X, None if y is None else "no_validation", **_ARRAY_RULES)
             names = getattr(self, "feature_names_in_", None)
             table = read_numeric(values).replace(names=None if names is None else tuple(names))
-            layer.adapt(table, y, sample_weight=sample_weight, verbose=0)
+            layer.adapt(table, y, sample_weight=sample_weight, verbose=0, groups=groups, cv=cv)
         except BaseException:
             self.__dict__ = before
             raise

@@ -28,7 +28,7 @@ def _top_k(values: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 _SAME_IN_BOTH = (
-    "abs cos equal exp expand_dims matmul maximum minimum pad reshape round sin square "
+    "abs cos equal exp expand_dims matmul maximum minimum pad reshape round sin sqrt square "
     "transpose where"
 )
 _SAME_IN_NUMPY = f"{_SAME_IN_BOTH} arange clip concatenate isnan log shape sum take"

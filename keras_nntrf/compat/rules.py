@@ -24,11 +24,20 @@ class Rules:
     ranks_with_large_k: bool = True  # otherwise a search's default k ends at 20 for every score
     samples_large_searches: bool = True
     steadies_decay: bool = True  # otherwise rounding can change which decay is chosen
+    relates_rows: bool = True  # otherwise inner folds ignore groups, and copies can be split
+    protects_rare_classes: bool = True  # in the choice of decay, and from being capped
+    orders_ties: bool = True  # otherwise the earlier of two equally near rows is the neighbour
 
 
 CURRENT_RULES = Rules(edition=3)
 _FIRST_RULES = Rules(1, *[False] * (len(dataclasses.fields(Rules)) - 1))
-_SECOND_RULES = Rules(edition=2, steadies_decay=False)
+_SECOND_RULES = Rules(
+    edition=2,
+    steadies_decay=False,
+    relates_rows=False,
+    protects_rare_classes=False,
+    orders_ties=False,
+)
 _BY_EDITION = {rules.edition: rules for rules in (_FIRST_RULES, _SECOND_RULES, CURRENT_RULES)}
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import scipy.sparse
 from pandas.util import hash_array
 
+from keras_nntrf.backend.chunking import chunks_of
 from keras_nntrf.data import columns
 from keras_nntrf.data.table import Table
 
@@ -93,3 +94,16 @@ def checksum(values: Any) -> int:
     """A sum of the values' hashes, so that the checksums of parts add up to that of the whole."""
     flat = values.data if scipy.sparse.issparse(values) else np.asarray(values).ravel()
     return int((hash_array(flat) >> 32).sum())
+
+
+def input_keys(table: Table, seed: int = 0) -> np.ndarray:
+    """`content_hashes` of a table's rows."""
+    return np.concatenate([content_hashes(table.x[part], seed) for part in chunks_of(table.x)])
+
+
+def label_keys(table: Table) -> np.ndarray:
+    """A hash of each row's targets, and of what decides its fold."""
+    relations = table.relations
+    known = [part for part in (relations.groups, relations.sides) if part is not None]
+    labels = np.column_stack([table.y.values, *known])
+    return row_hashes(np.zeros((len(table), 1)), labels, np.ones(len(table)))

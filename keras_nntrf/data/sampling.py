@@ -11,15 +11,16 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse
+from pandas.util import hash_array
 
-from keras_nntrf.backend.chunking import chunks_of
 from keras_nntrf.data import sources
-from keras_nntrf.data.hashing import content_hashes, row_hashes
-from keras_nntrf.data.stream import Rows
+from keras_nntrf.data.hashing import input_keys, label_keys, row_hashes
+from keras_nntrf.data.stream import Rows, Stream
 from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Classes
 
 _FEWEST_PER_CLASS = 20
+_SHARE_FOR_RARE_CLASSES = 0.2
 
 
 def ranks_in_groups(groups: np.ndarray) -> np.ndarray:
@@ -34,8 +35,25 @@ def take_quotas(order: np.ndarray, strata: np.ndarray, quotas: np.ndarray) -> np
     return order[ranks_in_groups(strata[order]) < quotas[strata[order]]]
 
 
-def _quotas(sizes: np.ndarray, count: int) -> np.ndarray:
-    return np.maximum(sizes * count // sizes.sum(), min(_FEWEST_PER_CLASS, count // len(sizes) + 1))
+def _quotas(sizes: np.ndarray, count: int, keep_shares: bool = False) -> np.ndarray:
+    fewest = min(_FEWEST_PER_CLASS, count // len(sizes) + 1)
+    if keep_shares:  # weights will make up for it, so rare classes can have more rows
+        fewest = max(fewest, int(_SHARE_FOR_RARE_CLASSES * count / len(sizes)))
+    return np.maximum(sizes * count // sizes.sum(), fewest)
+
+
+def _corrections(sizes: np.ndarray, taken: np.ndarray, count: int) -> np.ndarray:
+    """For each class, the factor on its weights that undoes its having more than its share."""
+    return np.minimum(sizes * min(1, count / sizes.sum()) / np.maximum(taken, 1), 1)
+
+
+def sample_factors(strata: np.ndarray, count: int) -> np.ndarray:
+    """For rows in random order, a factor on the weights that is 0 outside a sample of `count`."""
+    if len(strata) <= count:
+        return np.ones(len(strata))
+    sizes = np.bincount(strata)
+    taken = np.minimum(_quotas(sizes, count, keep_shares=True), sizes)
+    return (ranks_in_groups(strata) < taken[strata]) * _corrections(sizes, taken, count)[strata]
 
 
 def sample_positions(
@@ -47,22 +65,35 @@ def sample_positions(
     return take_quotas(order, strata, _quotas(np.bincount(strata[order]), count))
 
 
-def sample_rows(rows: Rows, count: int, seed: int) -> Table:
+def sample_rows(rows: Rows, count: int, seed: int, keep_shares: bool = False) -> Table:
     """About `count` distinct rows in a random order that depends only on what the rows hold.
 
-    So a table and a stream of the same rows, in any order, give the same sample. Equal rows become
-    one, with their weights added, so that none is ever held out from its own copy.
+    So a table and a stream of the same rows, in any order, give the same sample. Equal rows of a
+    group become one, with their weights and counts added. With `keep_shares`, a class that has
+    more rows than its share gets lighter weights, so that probabilities stay right.
     """
     targets = rows.prototype.y
+    if isinstance(rows, Stream) and rows.table is not None:
+        sample = sample_rows(rows.table.without_weightless_rows(), count, seed, keep_shares)
+        sample = sample.with_caps(rows.caps)
+        return sample.with_classes(targets.classes) if isinstance(targets, Classes) else sample
     num_classes = targets.width if isinstance(targets, Classes) else 1
-    quotas = np.full(num_classes, count)
-    if rows.summary.num_rows > count and num_classes > 1:
-        sizes = rows.total(lambda chunk: np.bincount(chunk.y.strata(), minlength=num_classes))
-        quotas = _quotas(sizes, count)
+    num_rows = len(rows) if isinstance(rows, Table) else rows.summary.num_rows
+    if num_rows <= count or num_classes == 1:
+        return _sample_by_quota(rows, np.full(num_classes, count), seed)
+    sizes = rows.total(lambda chunk: np.bincount(chunk.y.strata(), minlength=num_classes))
+    quotas = _quotas(sizes, count, keep_shares)
+    sample = _sample_by_quota(rows, quotas, seed)
+    taken = np.bincount(sample.y.strata(), minlength=num_classes)
+    if not keep_shares or (taken < quotas).all():
+        return sample
+    factors = _corrections(sizes, taken, count)
+    return sample.replace(weights=sample.weights * factors[sample.y.strata()])
 
+
+def _sample_by_quota(rows: Rows, quotas: np.ndarray, seed: int) -> Table:
     def sample_of(table: Table) -> Table:
-        table = _distinct_by_hash(table, seed)
-        return table.take(take_quotas(np.arange(len(table)), table.y.strata(), quotas))
+        return _distinct_rows(table, quotas, seed)
 
     def merged(samples: Iterable[Table]) -> Table:
         return functools.reduce(lambda a, b: sample_of(_joined(a, b)), samples, rows.prototype)
@@ -71,38 +102,63 @@ def sample_rows(rows: Rows, count: int, seed: int) -> Table:
         return sample_of(rows)
     samples = rows.map(lambda _, chunk: sample_of(chunk))
     if rows.team.size == 1:
-        return merged(samples)
+        return merged(samples).replace(caps=rows.caps)
     found = rows.team.gather(lambda: _to_lists(merged(samples)))
-    return merged(_from_lists(saved, rows.prototype) for saved in found if len(saved[-1]))
+    parts = (_from_lists(saved, rows.prototype) for saved in found if len(saved[-1]))
+    return merged(parts).replace(caps=rows.caps)
 
 
-def _distinct_by_hash(table: Table, seed: int) -> Table:
-    keys = np.concatenate([content_hashes(table.x[part], seed) for part in chunks_of(table.x)])
-    labels = row_hashes(np.zeros((len(table), 1)), table.y.values, np.ones(len(table)))
+def _distinct_rows(table: Table, quotas: np.ndarray, seed: int) -> Table:
+    keys, labels = input_keys(table, seed), label_keys(table)
+    if table.relations.restrict_folds:  # so that no group comes first among all equal rows
+        labels = hash_array(labels + keys)
     order = np.lexsort((labels, keys))
     keys, labels = keys[order], labels[order]
     starts = np.flatnonzero(np.append(True, (keys[1:] != keys[:-1]) | (labels[1:] != labels[:-1])))
-    weights = np.add.reduceat(table.weights[order], starts)
-    return table.take(order[starts]).replace(weights=weights)
+    weights, counts = (np.add.reduceat(v[order], starts) for v in (table.weights, table.repeats))
+    firsts = order[starts]
+    judged_first = np.argsort(~table.can_be_judged[firsts], kind="stable")
+    chosen = take_quotas(judged_first, table.y.strata()[firsts], quotas)
+    return table.take(firsts[chosen]).replace(weights=weights[chosen], counts=counts[chosen])
 
 
-def _with_rows(prototype: Table, x: Any, targets: np.ndarray, weights: np.ndarray) -> Table:
+def tie_order(table: Table) -> np.ndarray:
+    """An order that depends only on what the rows hold, for choosing among equally near ones.
+
+    Copies of a row are spread evenly over it. So the first few of many rows with equal inputs have
+    the classes in about the same shares as all of them.
+    """
+    labels = row_hashes(np.zeros((len(table), 1)), table.y.values, np.float32(table.weights))
+    keys = hash_array(input_keys(table) + labels)
+    _, kinds, copies = np.unique(keys, return_inverse=True, return_counts=True)
+    return np.argsort((ranks_in_groups(kinds) + keys / 2.0**64) / copies[kinds], kind="stable")
+
+
+def in_tie_order(table: Table) -> Table:
+    """The rows as a neighbour search should have them, so that their given order has no effect."""
+    return table.take(tie_order(table)) if table.rules.orders_ties else table
+
+
+def _with_rows(prototype: Table, x: Any, *per_row: np.ndarray) -> Table:
+    targets, weights, counts = per_row
     labels = dataclasses.replace(prototype.y, values=targets)
-    return prototype.replace(x=x, targets=labels, weights=weights)
+    return prototype.replace(x=x, targets=labels, weights=weights, counts=counts)
 
 
 def _joined(first: Table, second: Table) -> Table:
-    parts = [(table.x, table.y.values, table.weights) for table in (first, second) if len(table)]
+    parts = [(t.x, t.y.values, t.weights, t.repeats) for t in (first, second) if len(t)]
     return _with_rows(first, *sources.join(parts)) if parts else first
 
 
 def _to_lists(table: Table) -> list[Any]:
     """A table in the form in which it is sent to other workers."""
     x = scipy.sparse.csr_array(table.x)
-    return [x.data, x.indices, x.indptr, table.y.values, table.weights]
+    return [x.data, x.indices, x.indptr, table.y.values, table.weights, table.repeats]
 
 
 def _from_lists(saved: list[Any], prototype: Table) -> Table:
-    *entries, targets, weights = map(np.array, saved)
+    *entries, targets, weights, counts = map(np.array, saved)
     x = scipy.sparse.csr_array(tuple(entries), (len(weights), prototype.x.shape[1]))
-    return _with_rows(prototype, x if prototype.is_sparse else x.toarray(), targets, weights)
+    return _with_rows(
+        prototype, x if prototype.is_sparse else x.toarray(), targets, weights, counts
+    )

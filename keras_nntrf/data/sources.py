@@ -197,6 +197,8 @@ class Source(NamedTuple):
     class_weight: Any = None
     steps: int | None = None
     memory_budget: int | None = None
+    groups: Any = None
+    cv: Any = None
 
     @property
     def budget(self) -> int:
@@ -371,7 +373,7 @@ def finishing_pass_on_error(source: Any) -> Iterator[None]:
 def open_dataset(source: Source) -> DatasetBatches | None:
     """None if `x` is no dataset."""
     x, y, sample_weight, *_ = source
-    columns.warn_of_other_order(x, y=y, sample_weight=sample_weight)
+    columns.warn_of_other_order(x, y=y, sample_weight=sample_weight, groups=source.groups)
     steps = checks.optional_count("steps", source.steps)
     if not (is_dataset(x) or isinstance(x, keras.utils.PyDataset)):
         if steps is not None:
@@ -382,6 +384,8 @@ def open_dataset(source: Source) -> DatasetBatches | None:
             "With a dataset, labels and weights must come in its elements, as `(x, y)` or "
             "`(x, y, weight)`. Passed separately they could not be matched to its rows."
         )
+    if source.groups is not None:
+        raise ValueError("`groups` could not be matched to the rows of a dataset. Pass arrays.")
     return DatasetBatches(x, steps)
 
 

@@ -165,6 +165,7 @@ class Stream:
     class_factors: np.ndarray | None
     present: np.ndarray | None  # the classes that have weight
     caps: Caps = dataclasses.field(default_factory=Caps)
+    table: Table | None = None  # the same rows, if more is known of them than chunks can hold
 
     @property
     def chunk_rows(self) -> int:
@@ -210,7 +211,7 @@ class Stream:
             targets = found.among(wanted.classes) if isinstance(wanted, Classes) else None
         elif isinstance(labels, RawLabels):
             targets = labels.as_numbers()
-        table = chunk.replace(targets=targets, weights=weights)
+        table = chunk.replace(targets=targets, weights=weights, counts=chunk.repeats)
         return table.without_weightless_rows().with_caps(self.caps)
 
     def total(

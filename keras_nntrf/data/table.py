@@ -15,6 +15,7 @@ from keras_nntrf.compat.rules import CURRENT_RULES, Rules
 from keras_nntrf.data import columns, sources
 from keras_nntrf.data.columns import FLOAT32_MAX
 from keras_nntrf.data.moments import Summary
+from keras_nntrf.data.relations import Relations, Upstream
 from keras_nntrf.data.sources import Source, read_source
 from keras_nntrf.data.targets import (
     ALL_ZERO,
@@ -52,6 +53,10 @@ class Table:
     names: tuple[str, ...] | None = None
     sources: tuple[str, ...] | None = None  # after an encoder, the raw column behind each column
     rules: Rules = CURRENT_RULES
+    counts: np.ndarray | None = None  # see `repeats`
+    relations: Relations = dataclasses.field(default_factory=Relations)
+    upstream: Upstream | None = None
+    caps: Caps = dataclasses.field(default_factory=Caps)  # that have been applied
     team: ClassVar[Team] = Team()
 
     def __len__(self) -> int:
@@ -61,9 +66,34 @@ class Table:
         return dataclasses.replace(self, **changes)
 
     def take(self, rows: np.ndarray | slice) -> "Table":
-        targets = None if self.targets is None else self.targets.take(rows)
-        x = sources.cut(self.x, rows)
-        return self.replace(x=x, targets=targets, weights=self.weights[rows])
+        return self.replace(
+            x=sources.cut(self.x, rows),
+            targets=None if self.targets is None else self.targets.take(rows),
+            weights=self.weights[rows],
+            counts=sources.cut(self.counts, rows),
+            relations=self.relations.take(rows),
+            upstream=self.upstream and self.upstream.take(rows),
+        )
+
+    @property
+    def repeats(self) -> np.ndarray:
+        """How many observations each row stands for.
+
+        A whole sample weight is such a count. Other weights, and class weights, are not.
+        """
+        if self.counts is not None:
+            return self.counts
+        return np.where(self.weights == np.round(self.weights), self.weights, 1.0)
+
+    @property
+    def follows_supervised_layer(self) -> bool:
+        return self.upstream is not None and self.upstream.held_out is not None
+
+    @property
+    def can_be_judged(self) -> np.ndarray:
+        """The rows whose `as_new_rows` inputs are known."""
+        is_judged = self.upstream and self.upstream.is_judged
+        return np.ones(len(self), bool) if is_judged is None else is_judged
 
     @property
     def y(self) -> Targets:
@@ -96,12 +126,26 @@ class Table:
         return functools.reduce(combine, (function(self.take(rows)) for rows in chunks))
 
     def column_listing(self, mask: np.ndarray) -> str:
-        """The flagged columns, for a message."""
-        return columns.listing(self.names[i] if self.names else i for i in np.flatnonzero(mask))
+        """The flagged columns as the user knows them, for a message."""
+        names = self.sources or self.names
+        return columns.listing(
+            dict.fromkeys(names[i] if names else i for i in np.flatnonzero(mask))
+        )
 
     def with_inputs(self, x: Any, names: Any = None, sources: Any = None) -> "Table":
         """The same rows with other columns, such as a layer's outputs."""
-        return self.replace(x=x, names=names, sources=sources)
+        return self.replace(x=x, names=names, sources=sources, upstream=None)
+
+    def map_inputs(self, function: Callable[[Any], Any]) -> "Table":
+        """With a function applied to `x`, and likewise to its held-out and capped forms."""
+        return self.replace(
+            x=function(self.x), upstream=self.upstream and self.upstream.map(function)
+        )
+
+    def as_new_rows(self) -> "Table":
+        """With the inputs that the rows would have if no earlier layer had learned from them."""
+        held_out = self.upstream and self.upstream.held_out
+        return self.replace(x=self.x if held_out is None else held_out, upstream=None)
 
     def with_classes(self, classes: np.ndarray) -> "Table":
         assert isinstance(self.targets, Classes)
@@ -116,7 +160,20 @@ class Table:
         weights = self.weights * factors[self.targets.values]
         if not weights.any():
             raise ValueError(ALL_ZERO)
-        return self.replace(weights=weights)
+        return self.replace(weights=weights, counts=self.repeats)
+
+    def without_class_weights(self) -> tuple["Table", np.ndarray]:
+        """The rows with a mean weight of 1 per observation in every class, and what that took out.
+
+        A method that gives probabilities can learn from these, and then apply Bayes's rule. Heavy
+        weights on a few rare rows would only make it overfit them.
+        """
+        strata, counts = self.y.strata(), self.repeats
+        width = self.y.width if isinstance(self.targets, Classes) else 1
+        weights, observations = (np.bincount(strata, v, width) for v in (self.weights, counts))
+        factors = np.divide(weights, observations, out=np.zeros(width), where=observations > 0)
+        plain = self.replace(weights=self.weights / factors[strata], counts=counts)
+        return plain, np.where(factors > 0, factors, factors[factors > 0].min()) / factors.max()
 
     def with_caps(self, caps: Caps) -> "Table":
         x, targets = self.x, self.targets
@@ -126,7 +183,7 @@ class Table:
             x = np.clip(x, *caps.inputs.astype(x.dtype))
         if caps.targets is not None:
             targets = Numbers(np.clip(self.y.values, *caps.targets))
-        return self.replace(x=x, targets=targets)
+        return self.replace(x=x, targets=targets, caps=caps)
 
     def without_absent_classes(self) -> "Table":
         if not isinstance(self.targets, Classes):

@@ -48,6 +48,10 @@ class Targets:
         """What a perfect predictor gives: a column per class or target."""
         return self.values
 
+    def mean(self, row_weights: np.ndarray) -> np.ndarray:
+        """That of each column of `matrix`."""
+        return np.average(self.values, axis=0, weights=row_weights)
+
     def strata(self) -> np.ndarray:
         """The group of each row, such that a sample should keep the groups' proportions."""
         return np.zeros(len(self.values), int)
@@ -92,6 +96,9 @@ class Classes(Targets):
     def totals(self, row_weights: np.ndarray) -> np.ndarray:
         """Each class's weight."""
         return np.bincount(self.values, row_weights, minlength=self.width)
+
+    def mean(self, row_weights: np.ndarray) -> np.ndarray:
+        return self.totals(row_weights) / row_weights.sum()
 
     def as_given(self) -> np.ndarray:
         return self.classes[self.values]

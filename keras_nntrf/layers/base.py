@@ -11,7 +11,7 @@ import inspect
 import json
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import keras
 import numpy as np
@@ -21,14 +21,15 @@ from keras_nntrf.backend import parallel
 from keras_nntrf.backend.distribute import current_strategy, scope_of
 from keras_nntrf.compat.rules import CURRENT_RULES, Rules
 from keras_nntrf.data import columns
-from keras_nntrf.data.reading import read_rows, stream_if_needed
-from keras_nntrf.data.scaling import cap_outliers
+from keras_nntrf.data.outliers import cap_outliers
+from keras_nntrf.data.reading import stream_if_needed
 from keras_nntrf.data.sources import Source
 from keras_nntrf.data.stream import Rows
-from keras_nntrf.data.table import Table, read_table, require_dense
+from keras_nntrf.data.table import Caps, Table, require_dense
 from keras_nntrf.methods.network.fitting import FitOptions
+from keras_nntrf.validation.folds import read_related
 
-FORMAT = 2
+FORMAT = 3
 _KERAS_ARGUMENTS = ("self", "name", "dtype", "kwargs")
 
 Shapes = dict[str, tuple[int, ...]]
@@ -44,13 +45,18 @@ class Schema:
     names: tuple[str, ...] | None = None
     metadata: dict[str, Any] = dataclasses.field(default_factory=dict)
 
-    def describe(self) -> str:
-        sizes = ", ".join(f"{name} {shape}" for name, shape in self.shapes.items() if shape[1:])
-        return f"{self.num_features} columns to {self.num_outputs} outputs ({sizes or 'no matrix'})"
-
-    def same_shapes(self, other: "Schema") -> bool:
-        mine = (self.num_features, self.num_outputs, self.shapes)
-        return mine == (other.num_features, other.num_outputs, other.shapes)
+    def first_difference(self, num_outputs: int | None, shapes: Shapes) -> tuple[str, str] | None:
+        """In words, what this has and what is needed instead. `shapes` can be only some."""
+        if num_outputs not in (None, self.num_outputs):
+            return f"{self.num_outputs} outputs", str(num_outputs)
+        for name, needed in shapes.items():
+            if (own := self.shapes.get(name)) is None:
+                return "other settings", f"a weight {name!r}"
+            if own != needed and name.endswith(("rows", "centers")) and own[0] != needed[0]:
+                return f"{own[0]:,} stored rows", f"{needed[0]:,}"
+            if own != needed:
+                return f"a weight {name!r} of shape {own}", str(needed)
+        return None
 
     def to_json(self) -> str:
         # One string, since Keras gives meaning to some keys and values of a nested config.
@@ -75,6 +81,13 @@ class Schema:
         )
 
 
+class HeldOutOutputs(NamedTuple):
+    """For some rows, the outputs of a fit that did not see them."""
+
+    positions: np.ndarray  # their `relations.positions`
+    outputs: np.ndarray
+
+
 @dataclasses.dataclass(frozen=True)
 class Learned:
     """The outcome of `adapt`, complete before the layer is touched."""
@@ -82,6 +95,14 @@ class Learned:
     num_outputs: int
     weights: dict[str, np.ndarray]
     metadata: dict[str, Any] = dataclasses.field(default_factory=dict)
+    held_out: HeldOutOutputs | None = None  # if they come with the fit, and a later layer asks
+
+
+class FitReport(NamedTuple):
+    """What the next layer of a pipeline needs to know of a fit."""
+
+    caps: Caps
+    held_out: HeldOutOutputs | None
 
 
 class _Given(keras.initializers.Initializer):
@@ -123,6 +144,7 @@ class AdaptableLayer(keras.Layer):
         self.supports_masking = True
         self._schema: Schema | None = None
         self._seen_adapted = False
+        self._replaced_schema: Schema | None = None
         self.strategy = current_strategy()
 
     def get_settings(self) -> dict[str, Any]:
@@ -155,6 +177,8 @@ class AdaptableLayer(keras.Layer):
         class_weight: Any = None,
         steps: int | None = None,
         verbose: int | str = "auto",
+        groups: Any = None,
+        cv: Any = None,
     ) -> None:
         """Learn the layer's weights afresh. If this fails, the layer stays as it was.
 
@@ -168,16 +192,20 @@ class AdaptableLayer(keras.Layer):
             class_weight: A dict from label to weight, or `"balanced"`.
             steps: The number of elements to read from a dataset. Needed if it is endless.
             verbose: 0 is silent, 1 or `"auto"` shows a progress bar, and 2 prints one line.
+            groups: A group per row, such as its patient. Whatever the layer chooses or scores on
+                held-out rows, it then does on held-out groups.
+            cv: The folds for that: their number, or a scikit-learn splitter such as
+                `TimeSeriesSplit`.
         """
-        self._adapt(Source(x, y, sample_weight, class_weight, steps), FitOptions(verbose))
+        source = Source(x, y, sample_weight, class_weight, steps, groups=groups, cv=cv)
+        self._adapt(source, FitOptions(verbose))
 
     def _adapt(self, source: Source, options: FitOptions, rules: Rules = CURRENT_RULES) -> None:
         parallel.must_avoid_backend()
-        read = read_rows if self.takes_streams else read_table
         with scope_of(self.strategy):
-            self.fit_rows(read(source, self.task, rules), options)
+            self.fit_rows(read_related(source, self.task, rules, self.takes_streams), options)
 
-    def fit_rows(self, rows: Rows, options: FitOptions) -> None:
+    def fit_rows(self, rows: Rows, options: FitOptions) -> FitReport | None:
         """`adapt` for rows that have been read and checked."""
         if isinstance(rows, Table):
             rows = rows.replace(targets=None) if self.task is None else rows
@@ -188,17 +216,47 @@ class AdaptableLayer(keras.Layer):
         rows.team.require_same(self.get_settings())
         prototype = rows.prototype
         num_features = prototype.x.shape[1]
-        if self._schema is not None and num_features != self._schema.num_features:
-            raise self._reshaping_error(f"{num_features} columns")
+        self._require_columns(num_features)
+        if isinstance(rows, Table):
+            self.refuse_reshaping(rows)
         self._refuse_sparse(prototype.x)
-        learned = self._learn(cap_outliers(rows), options)
+        rows = self._protected(rows)
+        learned = self._learn(rows, options)
         if prototype.is_sparse:
             learned.metadata["sparse"] = True
         if prototype.sources is not None:
             learned.metadata["sources"] = list(prototype.sources)
         # Workers on unlike processors can round differently, so all take the first one's result.
-        learned = Learned(**rows.team.first(lambda: vars(learned)))
-        self._commit(learned, num_features, prototype.names)
+        shared = rows.team.first(lambda: [learned.num_outputs, learned.weights, learned.metadata])
+        self._commit(Learned(*shared), num_features, prototype.names)
+        return FitReport(rows.caps, learned.held_out)
+
+    def _protected(self, rows: Rows) -> Rows:
+        """The rows to learn from, in which outliers are capped if they could ruin the fit."""
+        return cap_outliers(rows)
+
+    @property
+    def judges_held_out_rows(self) -> bool:
+        """Whether `adapt` chooses or calibrates anything on held-out rows."""
+        return False
+
+    @property
+    def _required_schema(self) -> Schema | None:
+        """The shapes to keep: the layer's own, or those of the layer whose place it is to take."""
+        return self._schema or self._replaced_schema
+
+    def refuse_reshaping(self, rows: Table) -> None:
+        """Raise if the number of rows or their targets alone show that a shape would change."""
+
+    def _require_columns(self, num_features: int) -> None:
+        built = self._required_schema
+        if built is not None and num_features != built.num_features:
+            raise self._reshaping_error(f"{built.num_features} columns", str(num_features))
+
+    def _require_shapes(self, num_outputs: int | None, shapes: Shapes) -> None:
+        built = self._required_schema
+        if built is not None and (difference := built.first_difference(num_outputs, shapes)):
+            raise self._reshaping_error(*difference)
 
     def _refuse_sparse(self, x: Any) -> None:
         if not self.takes_sparse:
@@ -220,8 +278,10 @@ class AdaptableLayer(keras.Layer):
             pass
 
     def check_replaceable(self, schema: Schema) -> None:
-        if self._schema is not None and not schema.same_shapes(self._schema):
-            raise self._reshaping_error(schema.describe())
+        self._require_columns(schema.num_features)
+        self._require_shapes(schema.num_outputs, schema.shapes)
+        if self._schema is not None and (unused := self._schema.shapes.keys() - schema.shapes):
+            raise self._reshaping_error(f"a weight {min(unused)!r}", "none")
 
     @contextlib.contextmanager
     def installing(self, schema: Schema, values: Mapping[str, np.ndarray]) -> Iterator[None]:
@@ -259,10 +319,10 @@ class AdaptableLayer(keras.Layer):
                 )
             setattr(self, name, weight)
 
-    def _reshaping_error(self, needed: str) -> ValueError:
+    def _reshaping_error(self, built: str, needed: str) -> ValueError:
         return ValueError(
-            f"Layer {self.name!r} is built for {self.schema.describe()}, but this data needs "
-            f"{needed}. A built layer cannot change shape: adapt a new {type(self).__name__}."
+            f"Layer {self.name!r} is built for {built}, but this data needs {needed}. A built "
+            f"layer cannot change shape: adapt a new {type(self).__name__}."
         )
 
     @property
@@ -296,6 +356,12 @@ class AdaptableLayer(keras.Layer):
         return type(self)(
             **{**self.get_settings(), **changes}, name=self.name, dtype=self.dtype_policy
         )
+
+    def successor(self, **changes: Any) -> Self:
+        """An unadapted copy whose weights this layer can take over, so it keeps the same shapes."""
+        copy = self.unadapted_copy(**changes)
+        copy._replaced_schema = self._schema
+        return copy
 
     def build(self, input_shape: Any) -> None:
         if self._schema is None:

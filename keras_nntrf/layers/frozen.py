@@ -1,6 +1,7 @@
 """Calling a layer: on frames, arrays and tensors, in a model and in `tf.data`."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -13,7 +14,8 @@ from keras_nntrf.backend import Ops, Tensor, parallel, sparse
 from keras_nntrf.backend.chunking import chunks_of, row_chunks
 from keras_nntrf.data import columns
 from keras_nntrf.data.table import Table, read_numeric
-from keras_nntrf.layers.base import AdaptableLayer
+from keras_nntrf.layers.base import AdaptableLayer, Schema
+from keras_nntrf.methods.network.fitting import FitOptions
 
 Weights = Mapping[str, Tensor]
 
@@ -39,9 +41,22 @@ class FrozenLayer(AdaptableLayer):
     def transform_array(self, x: Any, dtype: str) -> np.ndarray:
         """The outputs for a float matrix, computed by NumPy with weights of that type."""
         self._require_adapted()
-        weights = {name: value.astype(dtype) for name, value in self.weight_values().items()}
+        return self._transform_in_chunks(self.weight_values(), x, dtype)
+
+    def _transform_in_chunks(self, values: Weights, x: Any, dtype: str) -> np.ndarray:
+        weights = {name: np.asarray(value, dtype) for name, value in values.items()}
         parts = [x[rows] for rows in row_chunks(x.shape[0], 1, _ROWS_PER_CALL)] or [x]
         return np.concatenate([self._transform(backend.NUMPY, weights, part) for part in parts])
+
+    def trial_fit(self, rows: Table, **changes: Any) -> Callable[[Any], np.ndarray]:
+        """The transformation of a copy that has learned from these rows, without Keras's variables."""
+        copy = self.unadapted_copy(**changes)
+        learned = copy._learn(rows.for_training(), FitOptions(judges_outcome=False))
+        shapes = {name: np.shape(value) for name, value in learned.weights.items()}
+        copy._schema = Schema(rows.x.shape[1], learned.num_outputs, shapes, None, learned.metadata)
+        return functools.partial(
+            copy._transform_in_chunks, learned.weights, dtype=self.variable_dtype
+        )
 
     def model_inputs(self) -> Any:
         shape, is_sparse = (self.schema.num_features,), self.schema.metadata.get("sparse", False)

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from keras_nntrf.backend import Ops, Tensor
-from keras_nntrf.data import checks
+from keras_nntrf.data import checks, sampling
 from keras_nntrf.data.scaling import Scaling
 from keras_nntrf.data.table import Table, read_numeric
 from keras_nntrf.layers.base import Learned, Schema, Shapes
@@ -21,10 +21,10 @@ from keras_nntrf.methods.selection import (
     Breeding,
     error_ratios,
     evolve,
-    verification_rows,
+    verification_split,
     warn_if_costly,
 )
-from keras_nntrf.validation.neighbors import LeaveOneOut
+from keras_nntrf.validation.votes import LeaveOneOut
 
 
 def column_groups(table: Table) -> np.ndarray:
@@ -58,6 +58,10 @@ class Selector(FrozenLayer):
         """A score for each input column. Higher is more useful."""
         self._require_adapted()
         return self.column_scores.numpy()
+
+    @property
+    def judges_held_out_rows(self) -> bool:
+        return True
 
     def _selecting(
         self, table: Table, scaling: Scaling, keep: np.ndarray, scores: np.ndarray, **metadata: Any
@@ -161,15 +165,15 @@ class GeneticSelectionLayer(Selector):
         generator = np.random.default_rng(checks.draw_seed(self.seed))
         scaling, groups, sample = Scaling.of(table), column_groups(table), table
         if len(table.x) > self.max_rows:
-            sample = table.take(
-                np.sort(generator.choice(len(table.x), self.max_rows, replace=False))
+            sample = sampling.sample_rows(
+                table, self.max_rows, int(generator.integers(2**32)), keep_shares=True
             )
             if (sample.y.values == sample.y.values[0]).all():
                 raise ValueError(
                     f"A sample of `max_rows={self.max_rows}` rows has only one value of `y`. "
                     "Raise `max_rows`, or drop rows of the commonest class."
                 )
-        fitness = self._fitness_on(sample, scaling.apply(sample.x), groups)
+        fitness = self._fitness_on(sample.map_inputs(scaling.apply), groups)
         breeding = Breeding(
             self.population, self.generations, self.crossover, self.mutation, self.elite
         )
@@ -178,26 +182,26 @@ class GeneticSelectionLayer(Selector):
             table, scaling, found.best, found.frequencies, evaluations=found.evaluations
         )
 
-    def _fitness_on(
-        self, table: Table, x: np.ndarray, groups: np.ndarray
-    ) -> Callable[[np.ndarray], float]:
+    def _fitness_on(self, table: Table, groups: np.ndarray) -> Callable[[np.ndarray], float]:
         if (custom := self.fitness) is not None:
             labels = table.y.as_given()
-            return lambda mask: custom(x[:, mask[groups]], labels.copy())
+            return lambda mask: custom(table.x[:, mask[groups]], labels.copy())
         # A category's columns together weigh as much as one number.
-        x = (x / np.sqrt(np.bincount(groups))[groups]).astype(np.float32)
-        judge = LeaveOneOut(table.y, table.weights, np.arange(len(x)))
+        scales = np.sqrt(np.bincount(groups))[groups]
+        x, queries = (np.float32(rows.x / scales) for rows in (table, table.as_new_rows()))
+        judge = LeaveOneOut(table, len(table))
 
         def fitness(mask: np.ndarray) -> float:
             count = int(mask.sum())
             smoothing = len(x) ** (-1 / (count + 4))  # Scott's rule
-            return -float(judge.errors(x[:, mask[groups]], [smoothing])[0]) - self.penalty * count
+            (error,) = judge.errors(x[:, mask[groups]], queries[:, mask[groups]], [smoothing])
+            return -float(error) - self.penalty * count
 
         return fitness
 
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
-class SensitivitySelectionLayer(TrainedLayer, Selector):
+class SensitivitySelectionLayer(Selector, TrainedLayer):
     """Keeps the columns that a trained three-layer network misses when they are unavailable.
 
     Each column in turn is set to its training mean, and the network's root mean square error is
@@ -266,11 +270,9 @@ class SensitivitySelectionLayer(TrainedLayer, Selector):
             )
         table = table.without_absent_classes()
         generator = np.random.default_rng(options.backup.draw_seed(self.seed))
-        held = verification_rows(table.y, self.verification, generator)
-        kept = table.take(~held)
-        problem = Problem.supervised(kept, self.hidden_size, standardize=True)
+        parts = verification_split(table, self.verification, generator)
+        problem = Problem.supervised(parts[0], self.hidden_size, standardize=True)
         layers, metadata = self._train(problem, options, DecayObjective.SENSITIVITY)
-        parts = kept, table.take(held)
         ratios = np.column_stack([error_ratios(problem, layers, part, groups) for part in parts])
         scores = ratios.max(axis=1)
         size = size or max(1, int((scores >= self.threshold).sum()))

@@ -10,8 +10,8 @@ import numpy as np
 from keras_nntrf.backend import Tensor
 from keras_nntrf.backend.distribute import scope_of
 from keras_nntrf.data import checks, columns
-from keras_nntrf.data.reading import read_rows
-from keras_nntrf.data.scaling import Scaling, cap_outliers, scaling_shapes
+from keras_nntrf.data.outliers import cap_outliers
+from keras_nntrf.data.scaling import Scaling, scaling_shapes
 from keras_nntrf.data.sources import Source
 from keras_nntrf.data.stream import Rows
 from keras_nntrf.data.table import Table, require_dense
@@ -29,6 +29,7 @@ from keras_nntrf.methods.network.training import (
     TrainingSettings,
     result_from_json,
 )
+from keras_nntrf.validation.folds import read_related
 
 
 def _names(index: int) -> tuple[str, str]:
@@ -80,6 +81,10 @@ class TrainedLayer(FrozenLayer):
     def _training_settings(self) -> TrainingSettings:
         return _checked(self.iterations, self.restarts, self.decay, self.seed)
 
+    @property
+    def judges_held_out_rows(self) -> bool:
+        return self.task is not None and self.decay == "auto"
+
     def _train(
         self,
         problem: Problem,
@@ -103,6 +108,8 @@ class TrainedLayer(FrozenLayer):
         memory_budget: int | None = None,
         backup_dir: str | os.PathLike[str] | None = None,
         validation_data: Any = None,
+        groups: Any = None,
+        cv: Any = None,
     ) -> None:
         """Train the network afresh. If this fails, the layer stays as it was.
 
@@ -124,9 +131,13 @@ class TrainedLayer(FrozenLayer):
                 call resumes it. The backup is deleted at the end.
             validation_data: `(x, y)`, `(x, y, weight)` or a dataset that fits in memory. Its loss
                 is the `val_loss` of callbacks, of the progress bar and of `plots.losses`.
+            groups: A group per row, such as its patient. Whatever the layer chooses or scores on
+                held-out rows, it then does on held-out groups.
+            cv: The folds for that: their number, or a scikit-learn splitter such as
+                `TimeSeriesSplit`.
         """
         with scope_of(self.strategy), backing_up(backup_dir) as (backup, rules):
-            source = Source(x, y, sample_weight, class_weight, steps, memory_budget)
+            source = Source(x, y, sample_weight, class_weight, steps, memory_budget, groups, cv)
             self._adapt(source, FitOptions(verbose, callbacks, backup, validation_data), rules)
 
     @property
@@ -153,6 +164,8 @@ def fit_with_restarts(
     memory_budget: int | None = None,
     backup_dir: str | os.PathLike[str] | None = None,
     validation_data: Any = None,
+    groups: Any = None,
+    cv: Any = None,
 ) -> TrainingResult:
     """Train a `build_mlp` model several times from random weights, and leave the best in it.
 
@@ -172,8 +185,8 @@ def fit_with_restarts(
     task, strategy = task_of(model), getattr(model, "distribute_strategy", None)
     with scope_of(strategy), backing_up(backup_dir) as (backup, rules):
         options = FitOptions(verbose, callbacks, backup, validation_data)
-        source = Source(x, y, sample_weight, class_weight, steps, memory_budget)
-        rows = read_rows(source, task, rules)
+        source = Source(x, y, sample_weight, class_weight, steps, memory_budget, groups, cv)
+        rows = read_related(source, task, rules, may_stream=True)
         rows = rows.for_training() if isinstance(rows, Table) else rows
         front = model.get_layer("standardize")
         size = model.get_layer("hidden").units

@@ -19,7 +19,9 @@ from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Targets
 from keras_nntrf.methods.network.architecture import LayerWeights, forward, to_predictions
 from keras_nntrf.methods.network.training import Problem
-from keras_nntrf.validation import neighbors, scores
+from keras_nntrf.validation import scores, votes
+from keras_nntrf.validation.inner_folds import InnerFolds
+from keras_nntrf.validation.repeats import Repeats
 
 _STARTING_COLUMNS = 30  # the most in a first mask, on average; half of thousands would be too many
 # Added to both errors, so that a full error of zero gives finite ratios.
@@ -100,6 +102,21 @@ def _offspring(
     return np.concatenate([masks[np.argsort(-values, kind="stable")[: breeding.elite]], children])
 
 
+def verification_split(
+    table: Table, share: float, generator: np.random.Generator
+) -> tuple[Table, Table]:
+    """The rows to train on, and about that share of them held out."""
+    relations, is_plain = table.relations, not table.follows_supervised_layer
+    is_plain &= not (relations.restrict_folds or relations.num_folds or Repeats(table).exist)
+    if not is_plain and table.rules.relates_rows:
+        shuffled = table.take(generator.permutation(len(table)))
+        if len(folds := InnerFolds(shuffled, max(2, round(1 / share)))):
+            # The last fold of a time series trains on the most rows.
+            return folds.sides(0 if relations.sides is None else len(folds) - 1)
+    is_held = verification_rows(table.y, share, generator)
+    return table.take(~is_held), table.take(is_held)
+
+
 def verification_rows(targets: Targets, share: float, generator: np.random.Generator) -> np.ndarray:
     """A random mask of that share of each class, which leaves each class a row to train on."""
     strata = targets.strata()
@@ -143,8 +160,8 @@ def warn_if_costly(table: Table, scaling: Scaling, kept: np.ndarray) -> None:
 
     def fewest_mistakes(inputs: np.ndarray) -> np.ndarray:
         judged = Table(inputs, targets, weights)
-        found = neighbors.leave_one_out_predictions(judged, np.arange(len(x)), _KS)
-        return min((scores.mistakes(targets, votes) for votes in found), key=weights.dot)
+        found = votes.leave_one_out_predictions(judged, _KS)
+        return min((scores.mistakes(targets, shares) for shares in found), key=weights.dot)
 
     cost = scores.Gain.of(fewest_mistakes(x), fewest_mistakes(x[:, kept]), weights)
     if cost.mean > _NOTABLE_COST and cost.exceeds(_CLEAR):

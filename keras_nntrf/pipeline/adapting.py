@@ -7,16 +7,19 @@ on their weights. The data is read and checked once, and the copies pass checked
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 
 from keras_nntrf.backend import parallel
 from keras_nntrf.backend.distribute import scope_of
 from keras_nntrf.compat.rules import Rules
 from keras_nntrf.data import checks, columns
 from keras_nntrf.data.reading import validation_parts
+from keras_nntrf.data.relations import Relations, Upstream
 from keras_nntrf.data.sources import Source, read_source
 from keras_nntrf.data.table import Table, read_matrix, read_numeric
 from keras_nntrf.data.targets import read_targets, read_weights
@@ -24,9 +27,10 @@ from keras_nntrf.layers.frozen import FrozenLayer
 from keras_nntrf.layers.table_encoder import TableEncoder
 from keras_nntrf.methods.network.backup import backing_up
 from keras_nntrf.methods.network.fitting import FitOptions
-from keras_nntrf.pipeline import keras_layers
+from keras_nntrf.pipeline import handover, keras_layers
 from keras_nntrf.pipeline.keras_layers import NamedColumns, StandIn
 from keras_nntrf.pipeline.model import model_of, require_servable
+from keras_nntrf.validation.folds import with_relations
 
 _Labeller = Callable[[FrozenLayer, Table], Table]
 
@@ -37,7 +41,8 @@ def adapt_pipeline(
     """Adapt each layer on the output of the one before, and join them in a model.
 
     The layers are adapted in place, so an earlier model that holds one of them changes too. If any
-    of them fails, all stay as they were. A `task` that one of them names applies to all.
+    of them fails, all stay as they were. A `task` that one of them names applies to all. What a
+    layer chooses or calibrates is judged on out-of-fold outputs of the supervised layers before it.
 
     Args:
         layers: Layers of this package and of Keras. One of Keras's is adapted only if it still
@@ -94,6 +99,7 @@ def _labeller(source: Source, rules: Rules) -> _Labeller:
     weights are read only once.
     """
     _, y, sample_weight, class_weight, *_ = source
+    relations_for: dict[int, Relations] = {}  # by the number of rows
     targets_for = functools.cache(
         lambda task, shape: read_targets(y, task, shape, sample_weight, rules)
     )
@@ -106,7 +112,16 @@ def _labeller(source: Source, rules: Rules) -> _Labeller:
         needs_labels = layer.task is not None or class_weight is not None
         targets = targets_for(layer.task or "auto", row_shape) if needs_labels else None
         table = table.replace(targets=targets, weights=weights_for(len(table)), rules=rules)
-        return table.with_class_weight(class_weight)
+        if targets is not None:
+            if len(table) not in relations_for:
+                relations_for[len(table)] = with_relations(
+                    table, source.groups, source.cv
+                ).relations
+            are_evidence = inputs.relations.repeats_are_evidence
+            table = table.replace(
+                relations=relations_for[len(table)].replace(repeats_are_evidence=are_evidence)
+            )
+        return table.replace(counts=None).with_class_weight(class_weight)
 
     return labelled
 
@@ -118,16 +133,27 @@ def _adapted_copies(
     if not isinstance(layers[0], TableEncoder):
         names = ["features"] if inputs is None else [i.name for i in keras.tree.flatten(inputs)]
         _require_free_names(layers, names)
+    successors = {
+        index: layer.successor(**({"task": task} if layer.task == "auto" else {}))
+        for index, layer in enumerate(layers)
+        if isinstance(layer, FrozenLayer)
+    }
     copies: list[FrozenLayer | StandIn] = []
     held = None if options.validation_data is None else validation_parts(options.validation_data)
     for index, (layer, following) in enumerate(zip(layers, [*layers[1:], None], strict=True)):
         copy: FrozenLayer | StandIn
+        later = [successor for place, successor in successors.items() if place > index]
+        is_judged = any(successor.judges_held_out_rows for successor in later)
         if isinstance(layer, FrozenLayer):
-            copy = layer.unadapted_copy(**({"task": task} if layer.task == "auto" else {}))
+            copy = successors[index]
             x = copy.read_columns(x) if isinstance(copy, TableEncoder) else read_numeric(x)
             backup = options.backup.part(str(index))
             own_options = dataclasses.replace(options, backup=backup, validation_data=held)
-            copy.fit_rows(labelled(copy, x), own_options)
+            rows = labelled(copy, x)
+            # A Keras layer could still change the number of rows.
+            if not rows.needs_encoder and len(later) == len(layers) - index - 1:
+                _refuse_reshaping(later, x, labelled)
+            report = copy.fit_rows(handover.numbered(rows) if is_judged else rows, own_options)
         else:
             copy = StandIn(layer, x, None if index else inputs, following)
         copies.append(copy)
@@ -135,9 +161,30 @@ def _adapted_copies(
             require_servable(copy)
             _require_free_names(layers, copy.input_names.values())
         if following is not None:
-            x = copy.transform_table(x)
+            if isinstance(copy, StandIn):
+                x = _through_keras_layer(copy, x)
+            elif isinstance(copy, TableEncoder | NamedColumns):
+                x = copy.transform_table(x)
+            else:
+                outputs = handover.hand_on_layer(copy, rows, report, is_judged)
+                x = outputs.replace(x=outputs.x.reshape(*x.x.shape[:-1], -1))
             held = held and (copy.transform_table(held[0]), *held[1:])
     return copies
+
+
+def _refuse_reshaping(layers: Sequence[FrozenLayer], x: Table, labelled: _Labeller) -> None:
+    """Before an earlier layer trains in vain."""
+    for layer in layers:
+        layer.refuse_reshaping(labelled(layer, x).without_weightless_rows())
+
+
+def _through_keras_layer(layer: StandIn, x: Any) -> Table:
+    """Its outputs, which are not columns that the user knows."""
+    values = layer.transform_table(x)
+    outputs = Table(values, None, np.ones(math.prod(values.shape[:-1])), upstream=Upstream())
+    if not (isinstance(x, Table) and x.upstream and x.x.ndim == values.ndim == 2):
+        return outputs
+    return outputs.replace(upstream=x.upstream.map(layer.transform_table), relations=x.relations)
 
 
 def _require_free_names(layers: Sequence[keras.Layer], input_names: Iterable[str]) -> None:

@@ -12,9 +12,10 @@ from keras_nntrf.compat.rules import CURRENT_RULES, Rules
 from keras_nntrf.data import checks, columns
 from keras_nntrf.data.sources import Source
 from keras_nntrf.layers.nntrf import NNTrfLayer
-from keras_nntrf.layers.predictors import KNNLayer
 from keras_nntrf.layers.table_encoder import TableEncoder, checked_encoder
+from keras_nntrf.layers.voting import KNNLayer
 from keras_nntrf.methods.network.fitting import FitOptions
+from keras_nntrf.pipeline.handover import hand_on_layer
 from keras_nntrf.pipeline.model import TrialModel, model_of
 from keras_nntrf.tuning.space import Space, TrialSettings, knn_objective
 from keras_nntrf.tuning.study import SearchConfig, Study
@@ -177,8 +178,9 @@ class NNTrfHyperModel(keras_tuner.HyperModel):
             name=free("nntrf"),
         )
         knn = KNNLayer(k, task=task, name=free("knn"))
-        reducer.fit_rows(rows, FitOptions(memory_budget=study.budget))
-        knn.fit_rows(reducer.transform_table(rows), FitOptions())
+        report = reducer.fit_rows(rows, FitOptions(memory_budget=study.budget))
+        # The search has chosen k on held-out rows, so nothing is left to judge.
+        knn.fit_rows(hand_on_layer(reducer, rows, report, is_judged=False), FitOptions())
         return model_of([reducer, knn] if encoder is None else [encoder, reducer, knn])
 
     def build(self, hp: keras_tuner.HyperParameters) -> keras.Model:

@@ -21,18 +21,18 @@ from keras_nntrf.compat.rules import Rules
 from keras_nntrf.data import columns, sampling, sources
 from keras_nntrf.data.encodings import Codes
 from keras_nntrf.data.hashing import checksum, ordered_digest
+from keras_nntrf.data.outliers import cap_outliers
 from keras_nntrf.data.reading import read_validation
-from keras_nntrf.data.scaling import cap_outliers
 from keras_nntrf.data.sources import ChunkedInputs, Source
 from keras_nntrf.data.table import Table, read_for_folds, read_inputs, read_numeric
 from keras_nntrf.data.targets import read_targets, read_weights
 from keras_nntrf.layers.table_encoder import TableEncoder, encode_fold, encoder_for_folds
 from keras_nntrf.methods.network.decay import DecayObjective, choose_decay
-from keras_nntrf.methods.network.reduction import Reduction
+from keras_nntrf.methods.network.reduction import Reduction, Transformation
 from keras_nntrf.methods.network.training import Problem, TrainingSettings
 from keras_nntrf.pipeline.model import require_servable
 from keras_nntrf.tuning.space import Space, TrialSettings
-from keras_nntrf.validation import folds, neighbors
+from keras_nntrf.validation import folds, votes
 from keras_nntrf.validation.scores import Scoring
 
 _TRAININGS_KEPT = 16
@@ -59,7 +59,11 @@ class Fold:
 
     def __init__(self, train: Table, test: Table, config: SearchConfig, class_weight: Any) -> None:
         self._config, self._test = config, test
-        self.train = cap_outliers(train.with_class_weight(class_weight).for_training())
+        train = train.with_class_weight(class_weight).for_training()
+        self.train = cap_outliers(train)
+        # As in `KNNLayer`, the neighbours are the rows as they came, in an order of their own.
+        neighbors = self.train.replace(x=train.x) if train.rules.orders_ties else self.train
+        self._neighbors = sampling.in_tie_order(neighbors)
         self._problem = Problem.supervised(
             self.train.without_absent_classes(), 1, config.standardize
         )
@@ -86,16 +90,20 @@ class Fold:
         # A run that has stopped has the same weights at every later count.
         key = hashlib.sha256(np.vstack(transformation.layer).tobytes()).digest(), trial.sigmoid
         if key not in self._scores:
-            train, test = self.train, self._test
+            train, test = self._neighbors, self._test
             # In float32 and centred, as the layers have them, so that the same rows become equal.
             rows = transformation.apply(train.x, trial.sigmoid).astype(np.float32)
             queries = transformation.apply(test.x, trial.sigmoid).astype(np.float32)
-            center = (train.weights @ rows / train.weights.sum()).astype(np.float32)
+            center = self._center(transformation, trial.sigmoid)
             reduced = train.with_inputs(rows - center)
-            votes = neighbors.knn_predictions(reduced, queries - center, ks)
+            found = votes.knn_predictions(reduced, queries - center, ks)
             score = Scoring.for_task(self._config.scoring, train.y.task).of_predictions
-            self._scores[key] = np.array([score(test.y, shares, test.weights) for shares in votes])
+            self._scores[key] = np.array([score(test.y, shares, test.weights) for shares in found])
         return self._scores[key]
+
+    def _center(self, transformation: Transformation, sigmoid: bool) -> np.ndarray:
+        rows = transformation.apply(self.train.x, sigmoid).astype(np.float32)
+        return (self.train.weights @ rows / self.train.weights.sum()).astype(np.float32)
 
 
 class Study:
@@ -105,6 +113,7 @@ class Study:
         self, source: Source, config: SearchConfig, groups: Any, validation_data: Any
     ) -> None:
         # The class weights apply to each fold's training rows, but not to its score.
+        self._groups, self._cv = groups, config.cv if validation_data is None else 3
         samples, whole, groups = _read_samples(source._replace(class_weight=None), config, groups)
         self.samples, self.whole, self.class_weight = samples, whole, source.class_weight
         self.rules, self.scoring = config.rules, Scoring.for_task(config.scoring, samples.y.task)
@@ -124,7 +133,14 @@ class Study:
             splits = folds.split(config.cv, samples, groups, config.seed)
             for train, test in splits:
                 digest.update(train.tobytes() + b"|" + test.tobytes())
-            sides: Any = ((samples.take(train), samples.take(test)) for train, test in splits)
+            groups = None if groups is None else folds.read_groups(groups, len(samples))
+            sides: Any = (
+                (
+                    folds.nested(samples.take(train), sources.cut(groups, train), config.cv),
+                    samples.take(test),
+                )
+                for train, test in splits
+            )
         elif groups is not None:
             raise ValueError("`groups` does not apply to `validation_data`, which makes no folds.")
         else:
@@ -138,6 +154,7 @@ class Study:
 
         fewest = min(len(fold.train) for fold in self.folds)
         self.ks = [k for k in config.space.k if k <= fewest]
+        self.chosen_ks = [] if config.has_default_k else self.ks  # by the user
         if len(self.ks) < len(config.space.k) and not config.has_default_k:
             message = f"`k` goes up to {config.space.k[-1]}, but a fold trains on {fewest} rows."
             if not self.ks:
@@ -175,7 +192,9 @@ class Study:
             rows = _as_matrix_on_disk(whole, encoder)
         else:
             rows = self.samples if encoder is None else encoder.transform_table(self.samples)
-        return encoder, rows.with_class_weight(self.class_weight)
+        return encoder, folds.nested(rows, self._groups, self._cv).with_class_weight(
+            self.class_weight
+        )
 
 
 def _read_samples(

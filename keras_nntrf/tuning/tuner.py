@@ -175,7 +175,7 @@ class NNTrfTuner(keras_tuner.Tuner):
         self._warn_of_failures()
         results = self.results().dropna(subset="knn_score")
         if self._study is not None and not results.empty:
-            warn_if_on_edge(results, self._study.ks)
+            warn_if_on_edge(results, self._study.chosen_ks)
 
     def _lead(self, read: Callable[[], Study], verbose: int) -> None:
         """Run the search alone, or as the chief."""

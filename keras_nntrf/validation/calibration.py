@@ -1,49 +1,135 @@
-"""How far to believe a predictor's scores, as judged on rows that it did not train on.
+"""Turning a predictor's scores into probabilities, as judged on rows that it did not train on.
 
-Each function takes the out-of-fold scores of a table whose targets have a column per score.
+This is Platt's scaling with several features: the logits are a weighted sum of them and of the
+classes' log shares. A feature has a column per class or label, and one slope for all of those.
+
+A predictor is often more timid about a rare class than about the others. So a second step, vector
+scaling, stretches and shifts each class's logit. The rarer the class, the more freely it may.
 """
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.optimize
 import scipy.special
 
+from keras_nntrf import backend
+from keras_nntrf.backend import Tensor
 from keras_nntrf.data.table import Table
+from keras_nntrf.data.targets import Labels, Targets
 from keras_nntrf.validation import scores
 
-
-def platt_scaling(held_out: np.ndarray, rows: Table) -> tuple[float, np.ndarray]:
-    """The slope and shifts that give a softmax of class scores the least log loss, after Platt.
-
-    The shifts are the classes' log shares times one factor, so that rare classes cannot overfit.
-    """
-    num_rows, num_classes = held_out.shape
-    # A little doubt about every label keeps the slope finite on classes that do not overlap.
-    truth = (rows.y.values * num_rows + 1 / num_classes) / (num_rows + 1)
-    prior = np.log(np.average(truth, axis=0, weights=rows.weights))
-
-    def loss_and_gradient(point: np.ndarray) -> tuple[float, np.ndarray]:
-        logs = scipy.special.log_softmax(point[0] * held_out + point[1] * prior, axis=1)
-        errors = (np.exp(logs) - truth) * rows.weights[:, None]
-        gradient = np.array([(errors * held_out).sum(), errors.sum(axis=0) @ prior])
-        return -rows.weights @ (truth * logs).sum(axis=1), gradient
-
-    slope, factor = scipy.optimize.minimize(
-        loss_and_gradient, [5, 0.5], jac=True, bounds=[(0, 100), (0, 1)]
-    ).x
-    return slope, factor * prior
+_LEAST_PROBABILITY = 1e-6  # for all classes together
+_STEEPEST = 100
+_FREEDOM = 0.3  # the prior deviation of a class's stretch, for each unit of its scale above 1
 
 
-def significance(held_out: np.ndarray, rows: Table) -> float:
-    """The covariance of the scores and the targets, in standard errors of shuffled targets."""
-    shares = rows.weights / rows.weights.sum()
-    found, targets = held_out - shares @ held_out, rows.y.values - shares @ rows.y.values
-    target_covariance = (targets.T * shares) @ targets
-    variance = shares**2 @ ((found @ target_covariance) * found).sum(axis=1)
-    return float(shares @ (found * targets).sum(axis=1) / np.sqrt(variance + 1e-30))
+class Calibration(NamedTuple):
+    """On arrays or tensors."""
+
+    slopes: Tensor  # a row per feature, and a column per class or label
+    shifts: Tensor  # one per class or label
+
+    def logits(self, features: Sequence[Tensor]) -> Tensor:
+        return sum(self.slopes[i] * feature for i, feature in enumerate(features)) + self.shifts
+
+    def probabilities(self, features: Sequence[Tensor], task: str) -> Tensor:
+        """None is exactly 0, since no amount of data rules a class out."""
+        ops, logits = backend.ops_for(features[0]), self.logits(features)
+        if task == "multilabel":
+            found, width = ops.sigmoid(logits), 2
+        else:
+            found, width = ops.softmax(logits), self.shifts.shape[0]
+        return found * (1 - _LEAST_PROBABILITY) + _LEAST_PROBABILITY / width
+
+    def with_class_weights(self, factors: np.ndarray) -> "Calibration":
+        """By Bayes's rule, for classes that are that many times as common."""
+        return self._replace(shifts=self.shifts + np.log(factors))
 
 
-def explained_share(held_out: np.ndarray, rows: Table) -> float:
-    """The share of the targets' total variance that the scores explain."""
-    mean = np.average(rows.y.values, axis=0, weights=rows.weights)
-    left, total = (rows.weights @ scores.squared_errors(rows.y, p) for p in (held_out, mean))
-    return float(1 - left / (total + 1e-30))
+def log_odds(function: Callable[[Tensor], Tensor], shares: Tensor, task: str) -> Tensor:
+    """A feature from a function such as the log. A label has its absence as a second class."""
+    return function(shares) - function(1 - shares) if task == "multilabel" else function(shares)
+
+
+def base_rates(targets: Targets, weights: np.ndarray) -> np.ndarray:
+    """The share of each class or label, with one more row that is spread over all."""
+    even = 0.5 if isinstance(targets, Labels) else 1 / targets.width
+    return (targets.mean(weights) * len(weights) + even) / (len(weights) + 1)
+
+
+def shared_slopes(slopes: Sequence[float], width: int) -> Calibration:
+    return Calibration(np.outer(slopes, np.ones(width)), np.zeros(width))
+
+
+def calibrate(features: Sequence[np.ndarray], rows: Table, start: Sequence[float]) -> Calibration:
+    """The calibration with the least log loss on held-out rows. No slope is negative."""
+    loss = _LogLoss(rows)
+    prior = log_odds(np.log, loss.rates, rows.y.task)
+    terms = np.array([*features, np.broadcast_to(prior, loss.truth.shape)], np.float64)
+
+    def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
+        value, gradient = loss(np.tensordot(point, terms, 1))
+        return value, np.tensordot(terms, gradient, 2)
+
+    *slopes, factor = _minimize(
+        objective, [*start, 0], [(0, _STEEPEST)] * len(features) + [(-10, 10)]
+    )
+    found = shared_slopes(slopes, rows.y.width)._replace(shifts=factor * prior)
+    freedom = _FREEDOM * (scores.target_scales(rows.y, rows.weights) - 1)
+    return _vector_scaled(found, found.logits(features), loss, freedom) if freedom.any() else found
+
+
+def _vector_scaled(
+    shared: Calibration, logits: np.ndarray, loss: "_LogLoss", freedom: np.ndarray
+) -> Calibration:
+    """With a stretch and a shift for each class, under a normal prior of deviation `freedom`."""
+    # A stretch leaves a class's mean logit among its own and the other rows about where it was.
+    own, others = (
+        (side * logits).sum(axis=0) / side.sum(axis=0) for side in (loss.truth, 1 - loss.truth)
+    )
+    pivots = (own + others) / 2
+    offsets = logits - pivots
+
+    def objective(point: np.ndarray) -> tuple[float, np.ndarray]:
+        stretches, shifts = point.reshape(2, -1) * freedom
+        value, gradient = loss(logits + stretches * offsets + shifts)
+        by_class = np.array([(gradient * offsets).sum(axis=0), gradient.sum(axis=0)]) * freedom
+        return value * loss.num_rows + point @ point / 2, by_class.ravel() * loss.num_rows + point
+
+    bounds = [(-0.5 / max(own, 1e-9), None) for own in freedom] + [(None, None)] * len(freedom)
+    stretches, shifts = _minimize(objective, np.zeros(len(bounds)), bounds).reshape(2, -1) * freedom
+    shifts += shared.shifts + stretches * (shared.shifts - pivots)
+    return Calibration(shared.slopes * (1 + stretches), shifts)
+
+
+def _minimize(objective: Callable[..., Any], start: Any, bounds: Any) -> np.ndarray:
+    options = {"gtol": 1e-7, "maxiter": 100}
+    return scipy.optimize.minimize(objective, start, jac=True, bounds=bounds, options=options).x
+
+
+class _LogLoss:
+    """The weighted mean log loss of logits, and its gradient."""
+
+    def __init__(self, rows: Table) -> None:
+        self.rates = base_rates(rows.y, rows.weights)
+        self.num_rows = np.minimum(rows.repeats, np.median(rows.repeats)).sum()
+        # A little doubt about every label keeps the slopes finite on classes that do not overlap.
+        doubt = 1 / (self.num_rows + 1)
+        self.truth = (1 - doubt) * rows.y.matrix() + doubt * self.rates
+        self._shares, self._are_labels = (
+            rows.weights / rows.weights.sum(),
+            isinstance(rows.y, Labels),
+        )
+
+    def __call__(self, logits: np.ndarray) -> tuple[float, np.ndarray]:
+        if self._are_labels:
+            totals, found = np.logaddexp(0, logits).sum(axis=1), scipy.special.expit(logits)
+        else:
+            logits = logits - logits.max(axis=1, keepdims=True)
+            found = np.exp(logits)
+            sums = found.sum(axis=1)
+            totals, found = np.log(sums), found / sums[:, None]
+        losses = totals - np.einsum("ij,ij->i", self.truth, logits)
+        return self._shares @ losses, (found - self.truth) * self._shares[:, None]

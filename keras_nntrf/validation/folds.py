@@ -1,7 +1,9 @@
-"""Splitting rows into folds: as a user's `cv` asks, or for a choice that a layer makes itself."""
+"""Splitting rows into folds as a user's `cv` and `groups` ask, and noting both for inner folds."""
 
-import math
+import contextlib
+import dataclasses
 import numbers
+import sys
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -12,13 +14,18 @@ import sklearn
 import sklearn.model_selection as selection
 from sklearn.utils import check_random_state
 
-from keras_nntrf.data import checks, columns
-from keras_nntrf.data.table import Table
+from keras_nntrf.compat.rules import Rules
+from keras_nntrf.data import checks, columns, sources
+from keras_nntrf.data.reading import read_rows, stream_if_needed
+from keras_nntrf.data.relations import HELD_OUT, TRAINING, Relations
+from keras_nntrf.data.stream import Rows
+from keras_nntrf.data.table import Table, read_table
 from keras_nntrf.data.targets import Classes, Targets
-from keras_nntrf.validation import scores
+from keras_nntrf.validation.repeats import Repeats
 
 Split = tuple[np.ndarray, np.ndarray]
 
+_MOST_FOLDS, _MOST_NESTED_FOLDS = 100, 10
 _SHUFFLING_IS_FAULTY = sklearn.__version__.startswith(("1.6.", "1.7."))
 
 
@@ -43,6 +50,8 @@ def read_groups(groups: Any, num_rows: int) -> np.ndarray:
             f"`groups` needs one value for each of the {num_rows} rows. "
             f"Received shape {values.shape}."
         )
+    if num_missing := pd.isna(values).sum():
+        raise ValueError(f"`groups` is missing for {num_missing} rows. Give each row a group.")
     return values
 
 
@@ -53,6 +62,7 @@ def split(cv: Any, samples: Table, groups: Any, seed: int) -> list[Split]:
         if isinstance(cv, list):
             raise ValueError("`groups` does not apply to a list of folds, which is used as it is.")
         groups = read_groups(groups, len(samples))
+    joins_copies = isinstance(cv, int) and groups is None and samples.rules.relates_rows
     if isinstance(cv, int):
         cv = _default_splitter(cv, targets, groups is not None, seed)
     if not isinstance(cv, list):
@@ -63,6 +73,8 @@ def split(cv: Any, samples: Table, groups: Any, seed: int) -> list[Split]:
             splitter, numbered = _stratifying(cv, groups) if is_mended else (cv, groups)
             cv = list(splitter.split(np.empty((len(samples), 0)), targets.values, numbered))
     splits = [(_indices(train, samples), _indices(test, samples)) for train, test in cv]
+    if joins_copies:
+        splits = _with_copies_together(splits, samples)
     if any(np.isin(test, train).any() for train, test in splits):
         raise ValueError("`cv` has a fold that trains on rows it is validated on.")
     if groups is not None and any(_share_a_group(groups, *sides) for sides in splits):
@@ -71,6 +83,21 @@ def split(cv: Any, samples: Table, groups: Any, seed: int) -> list[Split]:
             "folds, or a splitter such as `GroupKFold` or `StratifiedGroupKFold`."
         )
     return splits
+
+
+def _with_copies_together(splits: list[Split], samples: Table) -> list[Split]:
+    """The same folds, with each copy of a row moved to that row's fold."""
+    positions, table = np.flatnonzero(samples.weights), samples.without_weightless_rows()
+    if table.needs_encoder:
+        codes = [pd.factorize(column.values.ravel())[0] for column in table.x.values()]
+        table = table.with_inputs(np.column_stack(codes).astype(float))
+    repeats = Repeats(table)
+    if not repeats.exist or repeats.are_evidence:
+        return splits
+    held = [np.isin(positions[repeats.leaders], test) for _, test in splits]
+    if not all(is_held.any() for is_held in held):
+        return splits
+    return [(positions[~is_held], positions[is_held]) for is_held in held]
 
 
 def _share_a_group(groups: np.ndarray, train: np.ndarray, test: np.ndarray) -> bool:
@@ -121,33 +148,63 @@ def _indices(given: Any, samples: Table) -> np.ndarray:
     return rows[samples.weights[rows] > 0].astype(np.int64)
 
 
-class InnerFolds:
-    """Stratified folds of a shuffled sample, on which a method compares its own candidates.
+def with_relations(table: Table, groups: Any, cv: Any) -> Table:
+    """The table with the `groups` and `cv` of an `adapt`, checked and noted for its inner folds."""
+    cv = None if cv is None else checked_cv(cv)
+    numbers = None if groups is None else pd.factorize(read_groups(groups, len(table)))[0]
+    relations = Relations(numbers, num_folds=cv if isinstance(cv, int) else None)
+    if table.targets is None or (groups is None and cv is None):
+        return table
+    if numbers is not None:
+        num_groups, needed = len(np.unique(numbers[table.weights > 0])), relations.num_folds or 2
+        if num_groups < needed:
+            raise ValueError(f"{needed} folds need as many groups, but `groups` has {num_groups}.")
+    if cv is not None and (num_folds := _count_folds(cv, table, groups)) > _MOST_FOLDS:
+        raise ValueError(f"`cv` has {num_folds:,} folds, but a layer takes up to {_MOST_FOLDS}.")
+    if cv is not None and not isinstance(cv, int):
+        splits = split(cv, table, groups, seed=0)
+        sides = np.zeros((len(table), len(splits)), np.int8)
+        for fold, (train, test) in enumerate(splits):
+            sides[train, fold], sides[test, fold] = TRAINING, HELD_OUT
+        relations = relations.replace(sides=sides)
+    return table.replace(relations=relations)
 
-    Only as many folds are used as it takes to hold out `enough_rows`.
+
+def _count_folds(cv: Any, table: Table, groups: Any) -> int:
+    if isinstance(cv, int | list):
+        return cv if isinstance(cv, int) else len(cv)
+    return int(cv.get_n_splits(np.empty((len(table), 0)), table.y.values, groups))
+
+
+def nested(train: Table, groups: Any, cv: Any) -> Table:
+    """The training side of an outer fold, whose inner folds follow the same `groups` and `cv`.
+
+    A number of folds says nothing about the rows, and is not passed on. Nor is a splitter that
+    makes many folds, or that cannot split this side, as a list of indices cannot.
     """
+    if not train.rules.relates_rows:
+        return train
+    is_splitter = not isinstance(cv, int | list | selection.PredefinedSplit)
+    with contextlib.suppress(ValueError, IndexError):
+        if is_splitter and _count_folds(cv, train, groups) <= _MOST_NESTED_FOLDS:
+            return with_relations(train, groups, cv)
+    with contextlib.suppress(ValueError):  # a side may have a single group
+        return with_relations(train, groups, None)
+    return train
 
-    def __init__(self, sample: Table, num_folds: int, enough_rows: int | None = None) -> None:
-        numbers = np.empty(len(sample), int)
-        numbers[np.argsort(sample.y.strata(), kind="stable")] = np.arange(len(sample)) % num_folds
-        num_used = math.ceil(num_folds * min(1, (enough_rows or len(sample)) / len(sample)))
-        self.sample = sample
-        self.masks = [numbers == fold for fold in range(min(num_used, len(sample)))]
-        self.weights = np.concatenate([sample.weights[is_held] for is_held in self.masks])
 
-    def sides(self) -> list[tuple[Table, Table]]:
-        """The training rows and the held-out rows of each fold."""
-        return [(self.sample.take(~is_held), self.sample.take(is_held)) for is_held in self.masks]
-
-    def losses(self, predictions: Iterable[np.ndarray]) -> np.ndarray:
-        """The squared error of each held-out row, given each fold's predictions."""
-        pairs = zip(self.masks, predictions, strict=True)
-        return np.concatenate([scores.squared_errors(self.sample.y.take(m), p) for m, p in pairs])
-
-    def losses_of_mean(self) -> np.ndarray:
-        """The same for predicting the mean target in every row."""
-        held = map(self.sample.take, self.masks)
-        return self.losses(np.average(t.y.matrix(), axis=0, weights=t.weights) for t in held)
-
-    def gain(self, losses: np.ndarray, over: np.ndarray) -> scores.Gain:
-        return scores.Gain.of(losses, over, self.weights)
+def read_related(source: sources.Source, task: str | None, rules: Rules, may_stream: bool) -> Rows:
+    """The rows of an `adapt`, with its `groups` and `cv`."""
+    cv = None if source.cv is None else checked_cv(source.cv)
+    if not may_stream:
+        return with_relations(read_table(source, task, rules), source.groups, cv)
+    if source.groups is None and (cv is None or isinstance(cv, int)):
+        rows = read_rows(source, task, rules)
+        prototype = with_relations(rows.prototype, None, cv)
+        return (
+            prototype if isinstance(rows, Table) else dataclasses.replace(rows, prototype=prototype)
+        )
+    # Groups and splitters go by position, so a memmap is read as a table before it is streamed.
+    unlimited = {"memory_budget": sys.maxsize} if isinstance(source.x, np.memmap) else {}
+    table = read_table(source._replace(**unlimited), task, rules)
+    return stream_if_needed(with_relations(table, source.groups, cv), source.budget)

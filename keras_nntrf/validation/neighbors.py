@@ -1,4 +1,4 @@
-"""Distances, the search for nearest neighbours, and predicting each row from the others.
+"""Distances, and the search for nearest neighbours.
 
 The search is exact. It uses a k-d tree where the rows lie in few dimensions, which a few trial
 queries reveal. Otherwise it compares all pairs by matrix products, in blocks that fit the cache.
@@ -7,8 +7,8 @@ Inside a model's graph, `over_distances` does the latter with the backend's oper
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -21,22 +21,24 @@ from keras_nntrf.backend.chunking import map_chunks, row_chunks
 from keras_nntrf.backend.parallel import one_blas_thread, thread_map
 from keras_nntrf.data import sampling
 from keras_nntrf.data.hashing import sums_of_words
-from keras_nntrf.data.table import Table
-from keras_nntrf.data.targets import Classes, Numbers, Targets
-from keras_nntrf.validation import scores
 
 CHUNK_CELLS = 2**21
 _FEW_PAIRS = 20_000  # of a query and a row, which are quicker to compare than to organise
 _FEW_COLUMNS = 20  # in more, a tree visits most rows anyway
+_MANY_NEIGHBORS = 0.05  # as a share of the rows, above which no search beats comparing all
 _TRIAL_QUERIES = 32
 _MANY_ROWS = 4096  # fewer fit in the cache, and are too few to group
 _ROWS_PER_BLOCK, _QUERIES_PER_BLOCK = 1024, 256
-_SMALLEST_EXPONENT = -60  # below this a float32 exponential nears the slow, denormal range
-_KS = (1, 2, 3, 5, 7, 10, 15, 20, 30, 50, 70, 100, 150, 200, 300, 500)
-_JUDGED_ROWS = 3000
 
 # Gets float64 queries and a count. Gives their smallest squared distances in order, and those rows.
 Search = Callable[[np.ndarray, int], tuple[np.ndarray, np.ndarray]]
+
+
+class Neighbors(NamedTuple):
+    """For each query, its nearest rows in order."""
+
+    positions: Tensor
+    squares: Tensor  # of the distances
 
 
 def squared_distances(points: Tensor, centers: Tensor) -> Tensor:
@@ -79,23 +81,29 @@ def _rounding(dtype: Any) -> float:
     return 8 * float(np.finfo(keras.backend.standardize_dtype(dtype)).eps)
 
 
-def nearest_by_distances(ops: Ops, distances: Tensor, k: int) -> Tensor:
-    """As `nearest`, inside a model."""
+def nearest_by_distances(ops: Ops, distances: Tensor, k: int) -> Neighbors:
+    """As `find_neighbors`, inside a model."""
     kth = -ops.top_k(-distances, k)[0][:, k - 1 :]
     is_tied = ops.abs(distances - kth) <= _rounding(distances.dtype) * kth
-    return ops.top_k(-ops.where(is_tied, kth, distances), k)[1]
+    negated, positions = ops.top_k(-ops.where(is_tied, kth, distances), k)
+    return Neighbors(positions, -negated)
 
 
 def nearest(rows: np.ndarray, queries: np.ndarray, k: int) -> np.ndarray:
-    """The positions of each query's `k` nearest rows.
+    return find_neighbors(rows, queries, k).positions
+
+
+def find_neighbors(rows: np.ndarray, queries: np.ndarray, k: int) -> Neighbors:
+    """Each query's `k` nearest rows.
 
     Of rows whose distances are equal but for rounding, earlier ones come first.
     """
     # No row after its k-th copy can be chosen. A tree cannot split copies, and there can be many.
     usable = np.flatnonzero(sampling.ranks_in_groups(sums_of_words(rows + 0.0)) < k)
-    center = rows.mean(axis=0, dtype=np.float64)  # which keeps the products' rounding small
+    # Centring keeps the products' rounding small. An outlier would drag a mean away.
+    center = np.median(rows[:: 1 + len(rows) // 100], axis=0).astype(np.float64)
     points, queries = rows[usable] - center, queries - center
-    result = np.empty((len(queries), k), int)
+    result = Neighbors(np.empty((len(queries), k), int), np.empty((len(queries), k)))
 
     def settle(part: np.ndarray, count: int) -> np.ndarray:
         """Fill in these queries from `count` rows each, and return those that need more."""
@@ -104,7 +112,7 @@ def nearest(rows: np.ndarray, queries: np.ndarray, k: int) -> np.ndarray:
         tied = ~is_further.all(axis=1)
         ranks = np.pad(is_further[tied], [(0, 0), (1, 0)]).cumsum(axis=1)
         found[tied] = np.take_along_axis(found[tied], np.lexsort((found[tied], ranks)), 1)
-        result[part] = usable[found[:, :k]]
+        result.positions[part], result.squares[part] = usable[found[:, :k]], squares[:, :k]
         # Where the last row found ties with the k-th, one that was not found may tie too.
         return part[~is_further[:, k - 1 :].any(axis=1) & (count < len(usable))]
 
@@ -125,8 +133,8 @@ def _choose_search(
 ) -> tuple[Search, np.ndarray, int]:
     """The quickest search, the order in which it should get the queries, and how many at a time."""
     in_order = np.arange(len(queries))
-    if len(rows) * len(queries) <= _FEW_PAIRS:
-        return functools.partial(_compare_all, rows), in_order, max(1, len(queries))
+    if len(rows) * len(queries) <= _FEW_PAIRS or _MANY_NEIGHBORS * len(rows) < count:
+        return functools.partial(_compare_all, rows), in_order, 1 + CHUNK_CELLS // count
     if rows.shape[1] <= _FEW_COLUMNS and (tree := _Tree(rows)).is_selective(queries, count):
         return (
             tree.search,
@@ -234,94 +242,3 @@ class _Groups:
         if (unsure := squares[:, -1] > least_left_out).any():
             squares[unsure], found[unsure] = _compare_all(self._rows, queries[unsure], count)
         return squares, found
-
-
-def _votes(train: Table, found: np.ndarray, ks: Sequence[int]) -> Iterator[np.ndarray]:
-    targets = train.y
-    totals, mass = np.zeros((len(found), targets.width)), np.zeros((len(found), 1))
-    for k, neighbor in enumerate(found.T, start=1):
-        weight = train.weights[neighbor]
-        mass[:, 0] += weight
-        if isinstance(targets, Classes):
-            totals[np.arange(len(found)), targets.values[neighbor]] += weight
-        else:
-            totals += targets.values[neighbor] * weight[:, None]
-        if k in ks:
-            yield totals / mass
-
-
-def knn_predictions(train: Table, queries: np.ndarray, ks: Sequence[int]) -> Iterator[np.ndarray]:
-    """For each of the rising `ks`, the weighted mean target of each query's k nearest rows."""
-    return _votes(train, nearest(train.x, queries, ks[-1]), ks)
-
-
-def leave_one_out_predictions(
-    table: Table, judged: np.ndarray, ks: Sequence[int]
-) -> Iterator[np.ndarray]:
-    """The same for the table's own rows at the positions `judged`, each without its own vote."""
-    found = nearest(table.x, table.x[judged], ks[-1] + 1)
-    self_last = np.argsort(found == judged[:, None], axis=1, kind="stable")
-    return _votes(table, np.take_along_axis(found, self_last[:, :-1], axis=1), ks)
-
-
-def choose_k(table: Table) -> int:
-    """The largest k whose leave-one-out loss is within a standard error of the least.
-
-    More neighbours give finer probabilities, which rank rows better.
-    """
-    ks = [k for k in _KS if k <= len(table) // 3]
-    if len(ks) < 2:
-        return 1
-    table = table.replace(targets=scores.standardized_targets(table.y, table.weights))
-    positions = sampling.sample_positions(table.weights, _JUDGED_ROWS)
-    judged, predictions = table.take(positions), leave_one_out_predictions(table, positions, ks)
-    losses = [_proper_loss(judged.y, p, k) for p, k in zip(predictions, ks, strict=True)]
-    best = min(losses, key=judged.weights.dot)
-    gains = (scores.Gain.of(best, loss, judged.weights) for loss in losses)
-    return max(k for k, gain in zip(ks, gains, strict=True) if not gain.exceeds(1))
-
-
-def _proper_loss(targets: Targets, predictions: np.ndarray, k: int) -> np.ndarray:
-    """Each row's squared error, or its log loss with one more vote that is spread evenly."""
-    if isinstance(targets, Numbers):
-        return scores.squared_errors(targets, predictions)
-    if isinstance(targets, Classes):
-        right = np.take_along_axis(predictions, targets.values[:, None], axis=1)
-        return -np.log((k * right[:, 0] + 1 / targets.width) / (k + 1))
-    right = np.where(targets.values, predictions, 1 - predictions)
-    return -np.log((k * right + 0.5) / (k + 1)).sum(axis=1)
-
-
-class LeaveOneOut:
-    """The error of a Gaussian kernel's prediction of each `judged` row from all the other rows.
-
-    It is half the squared error of the class probabilities, which is the error rate when they are
-    0 or 1, but tells near misses apart. For regression it is that of the standardised targets.
-    """
-
-    def __init__(self, targets: Targets, weights: np.ndarray, judged: np.ndarray) -> None:
-        truth = scores.standardized_targets(targets, weights).matrix()
-        if isinstance(targets, Numbers):
-            truth = truth / np.sqrt(targets.width)
-        weights = np.maximum(weights / weights.max(), 1e-10)
-        self._votes = np.column_stack([truth, np.ones(len(truth))]) * weights[:, None]
-        self._votes = self._votes.astype(np.float32)
-        self._truth, self._judged = truth[judged], judged
-        self._shares = weights[judged] / weights[judged].sum()
-
-    def errors(self, x: np.ndarray, smoothings: Iterable[float]) -> np.ndarray:
-        """The error for each bandwidth, on centred rows."""
-        smoothings = list(smoothings)
-        totals = np.zeros(len(smoothings))
-        for part in row_chunks(len(self._judged), len(x), cells=2**16 if len(x) < 4096 else 2**20):
-            own = self._judged[part]
-            squares = squared_distances(x[own], x)
-            squares[np.arange(len(own)), own] = np.inf
-            squares -= squares.min(axis=1, keepdims=True)  # so that the nearest row's kernel is 1
-            for index, smoothing in enumerate(smoothings):
-                kernel = (squares * (-0.5 / float(smoothing) ** 2)).astype(np.float32, copy=False)
-                np.exp(np.maximum(kernel, _SMALLEST_EXPONENT, out=kernel), out=kernel)
-                sums = kernel @ self._votes
-                misses = sums[:, :-1] / sums[:, -1:] - self._truth[part]
-                totals[index] += self._shares[part] @ np.einsum("ij,ij->i", misses, misses) / 2
-        return totals

@@ -19,6 +19,8 @@ from keras_nntrf.data.moments import Moments
 from keras_nntrf.data.scaling import Scaling
 from keras_nntrf.data.targets import Classes, Numbers, Targets
 
+_FEWEST_TO_COUNT = 10
+
 # Gets class indices or targets, one column of predictions per class or target, and row weights.
 ScoreFunction = Callable[[np.ndarray, np.ndarray, np.ndarray], float]
 
@@ -274,6 +276,20 @@ def standardized_targets(targets: Targets, row_weights: np.ndarray) -> Targets:
         return targets
     scaling = Scaling.from_moments(Moments.of(targets.values, row_weights))
     return Numbers(scaling.apply(targets.values))
+
+
+def target_scales(targets: Targets, row_weights: np.ndarray) -> np.ndarray:
+    """A factor on the errors in each class or label, with which a rare one counts like the others.
+
+    It is one over the deviation of the class's indicator. A squared error that is weighted so is
+    still least for the true probabilities, which would not hold for weights on the rows.
+    """
+    if isinstance(targets, Numbers):
+        return np.ones(targets.width)
+    shares = targets.mean(row_weights)
+    # The errors in a class of a handful of rows are mostly luck.
+    variances = np.maximum(shares * (1 - shares), _FEWEST_TO_COUNT / len(row_weights))
+    return np.sqrt(variances.max() / variances)
 
 
 def squared_errors(targets: Targets, predictions: np.ndarray) -> np.ndarray:

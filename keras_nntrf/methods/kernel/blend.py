@@ -1,8 +1,9 @@
-"""Predicting the targets by a blend of kernel ridge regressions on three feature maps.
+"""Predicting the targets by a blend of kernel ridge regressions on three feature maps, and a line.
 
 - The Euclidean one takes the columns as they are, which suits classes that differ in all of them.
 - The Mahalanobis one has a learned matrix as its metric, which finds a few directions among noise.
 - The piecewise-linear one has a learned scale per bin, which finds thresholds in single columns.
+- The linear one finds a signal in a direction of low variance, which distances hardly notice.
 
 Folds choose each regression's bandwidth and ridge, and learn their own metrics to do so. The shares
 of the blend are then fitted to the out-of-fold predictions, which is Breiman's stacked regression.
@@ -20,12 +21,11 @@ import scipy.sparse
 
 from keras_nntrf import backend
 from keras_nntrf.backend import Tensor
-from keras_nntrf.backend.chunking import chunks_of, row_chunks
+from keras_nntrf.backend.chunking import row_chunks
 from keras_nntrf.backend.parallel import thread_map
-from keras_nntrf.data import sampling
-from keras_nntrf.data.scaling import Scaling
 from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Classes, Numbers, Targets
+from keras_nntrf.methods.kernel.linear import Linear, LinearSearch
 from keras_nntrf.methods.kernel.regression import (
     KernelRidge,
     NormalEquations,
@@ -36,16 +36,17 @@ from keras_nntrf.methods.kernel.regression import (
     euclidean_metric,
     kernel_values,
     learn_metric,
+    pick_centers,
     pool_metrics,
     random_signs,
 )
 from keras_nntrf.methods.kernel.settings import EUCLIDEAN, PIECEWISE, KernelSettings
-from keras_nntrf.validation import calibration, scores
-from keras_nntrf.validation.folds import InnerFolds
+from keras_nntrf.validation import scores
+from keras_nntrf.validation.inner_folds import InnerFolds
 from keras_nntrf.validation.neighbors import squared_distances
 
 _CHUNK_CELLS = 2**22
-_ROWS_FOR_EFFECTS = 1000
+_LINEAR = "linear"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,10 +55,13 @@ class KernelBlend:
 
     encoding: PiecewiseEncoding
     regressions: Mapping[str, KernelRidge]
+    linear: Linear | None
+    task: str
 
     def predict(self, x: Tensor) -> Tensor:
         """A score for each class or target, on arrays or tensors."""
-        return sum(self._share_of_scores(name, x) for name in self.regressions)
+        found = sum(self._share_of_scores(name, x) for name in self.regressions)
+        return found if self.linear is None else found + self.linear.predict(x, self.task)
 
     def _share_of_scores(self, name: str, x: Tensor) -> Tensor:
         regression = self.regressions[name]
@@ -71,14 +75,10 @@ class KernelBlend:
     def predict_in_chunks(self, x: np.ndarray) -> np.ndarray:
         return np.concatenate(list(thread_map(lambda rows: self.predict(x[rows]), _chunks(x))))
 
-    def rescaled(self, factor: float, shift: np.ndarray) -> "KernelBlend":
-        part = shift / len(self.regressions)
-        fits = {name: fit.rescaled(factor, part) for name, fit in self.regressions.items()}
-        return KernelBlend(self.encoding, fits)
-
     def column_effects(self, rows: Table, generator: np.random.Generator) -> np.ndarray:
         """The root mean square change of the scores per standard deviation of each column."""
-        signs, changes = random_signs(rows, generator), np.zeros(rows.x.shape)
+        signs = random_signs((len(rows), num_scores(rows.y)), generator)
+        changes = np.zeros(rows.x.shape)
         columns = scipy.sparse.eye_array(rows.x.shape[1], format="csr")
         for name, regression in self.regressions.items():
             if regression.kernel.any():
@@ -86,64 +86,40 @@ class KernelBlend:
                 by_feature = regression.gradients(features, signs) * features.std(axis=0)
                 to_columns = columns[self.encoding.columns] if name == PIECEWISE else columns
                 changes += by_feature @ to_columns
+        if self.linear is not None:
+            changes += self.linear.gradients(rows.x, signs, self.task) * rows.x.std(axis=0)
         return np.sqrt(np.average(changes**2, axis=0, weights=rows.weights))
-
-
-class BlendFit(NamedTuple):
-    """A fitted blend, with what cross-validation has shown of it."""
-
-    blend: KernelBlend
-    search: "BlendSearch"
-    labels: Targets  # of the search's sample
-    column_effects: np.ndarray
-    held_out_score: float
-    trust: float  # from 0, if chance could explain that score, to 1
-
-
-def fit_blend(
-    table: Table,
-    scaling: Scaling,
-    seed: int,
-    settings: KernelSettings,
-    after_map: Callable[[], None],
-) -> BlendFit:
-    """Learn from distinct rows in random order, as `sample_rows` gives them."""
-    generator, labelled = np.random.default_rng(seed), table
-    everything = sample = _standardized(table, scaling, table)
-    if len(table) > settings.max_rows_in_folds:
-        labelled = sampling.sample_rows(table, settings.max_rows_in_folds, seed)
-        sample = _standardized(labelled, scaling, table)
-    masks = InnerFolds(labelled, settings.num_folds).masks
-    search = BlendSearch(sample, masks, settings, generator, after_map)
-    blend = search.fit(everything)
-    effects = blend.column_effects(sample.take(slice(_ROWS_FOR_EFFECTS)), generator)
-    score = _default_score(labelled, sample, search.held_out)
-    significance = calibration.significance(search.held_out, sample)
-    trust = np.interp(significance, settings.trust_range, [0, 1])
-    return BlendFit(blend, search, labelled.y, effects, score, float(trust))
-
-
-def _standardized(table: Table, scaling: Scaling, like: Table) -> Table:
-    """Float32 rows with a numeric target for each score. Numbers get the scaling of `like`."""
-    x = np.concatenate([scaling.apply(table.x[r]).astype(np.float32) for r in chunks_of(table.x)])
-    targets = table.y.matrix()
-    if like.summary.targets is not None:
-        targets = Scaling.from_moments(like.summary.targets).apply(targets)
-    elif isinstance(table.y, Classes) and table.y.width == 2:
-        targets = targets[:, 1:]  # one score tells two classes apart
-    return Table(x, Numbers(targets), table.weights / table.weights.mean())
-
-
-def _default_score(labelled: Table, sample: Table, predictions: np.ndarray) -> float:
-    truth = labelled.y if isinstance(labelled.y, Classes) else sample.y
-    if isinstance(truth, Classes) and truth.width == 2:
-        predictions = np.hstack([1 - predictions, predictions])
-    scoring = scores.Scoring.for_task(None, labelled.y.task)
-    return scoring.of_predictions(truth, predictions, labelled.weights)
 
 
 def _chunks(x: np.ndarray) -> list[slice]:
     return list(row_chunks(len(x), max(KernelSettings.num_centers, x.shape[1]), _CHUNK_CELLS))
+
+
+def num_scores(targets: Targets) -> int:
+    """One for each class or target, except that one score tells two classes apart."""
+    return 1 if isinstance(targets, Classes) and targets.width == 2 else targets.width
+
+
+class _RegressionTargets:
+    """Gives rows a numeric target for each score, and weights that suit the ridges.
+
+    The target of a rare class is scaled up. That changes no single regression, but gives the class
+    a say in the metrics, the centres, the bandwidths and the shares.
+    """
+
+    def __init__(self, folds: InnerFolds, settings: KernelSettings) -> None:
+        sample = folds.sample
+        self._columns = slice(-num_scores(sample.y), None)
+        scales = scores.target_scales(sample.y, sample.weights)[self._columns]
+        self.scales = scales if settings.scale_rare_classes else np.ones_like(scales)
+        self._unit_weight = 1.0 if folds.divides_repeats else np.median(sample.weights)
+
+    def reweighted(self, rows: Table) -> Table:
+        return rows.replace(weights=rows.weights / self._unit_weight)
+
+    def of(self, rows: Table) -> Table:
+        targets = Numbers(rows.y.matrix()[:, self._columns] * self.scales)
+        return self.reweighted(rows).replace(targets=targets)
 
 
 class Choice(NamedTuple):
@@ -151,65 +127,90 @@ class Choice(NamedTuple):
 
     metric: np.ndarray  # divided by the bandwidth
     ridge: float
-    held_out: np.ndarray  # each row's scores from the fold that did not train on it
 
 
 class BlendSearch:
-    """Cross-validates the regressions on a sample, and then fits their blend.
+    """Cross-validates the regressions on the folds of a sample, and then fits their blend.
 
-    `masks` are the held-out rows of each fold. `after_map` is called as each feature map is done.
+    The sample has standardised rows. `after_map` is called as each feature map is done.
+
+    Attributes:
+        held_out: The blend's scores for the rows of `folds.held`.
     """
 
     def __init__(
         self,
-        sample: Table,
-        masks: list[np.ndarray],
+        folds: InnerFolds,
+        encoding: PiecewiseEncoding,
         settings: KernelSettings,
         generator: np.random.Generator,
         after_map: Callable[[], None],
     ) -> None:
-        self.sample, self._masks = sample, masks
+        self._targets = targets = _RegressionTargets(folds, settings)
+        self._folds, self._encoding, self._task = (
+            folds.mapped(targets.of),
+            encoding,
+            folds.sample.y.task,
+        )
         self._settings, self._generator = settings, generator
-        self._encoding = PiecewiseEncoding.of(sample.x, settings)
-        self.choices: dict[str, Choice] = {}
+        self._choices: dict[str, Choice] = {}
+        sample, held_out = self._folds.sample, {}
+        self._errors = _errors(sample, sample.y.mean(sample.weights))
         for name, gammas in settings.feature_maps:
-            self.choices[name] = self._choose(name, gammas)
+            self._choices[name], held_out[name] = self._choose(name, gammas)
+            if len(held_out) == 1:  # its predictions show the later maps where the hard rows are
+                self._errors = self._errors_of_sample(held_out[name])
             after_map()
-        self.shares = dict(zip(self.choices, self._stack(), strict=True))
-        parts = [self.shares[name] * choice.held_out for name, choice in self.choices.items()]
-        self.held_out = np.sum(parts, axis=0)
+        self._linear = None
+        if settings.linear_ridges is not None:
+            self._linear = LinearSearch(
+                folds.mapped(targets.reweighted), settings.linear_ridges, settings.max_linear_rank
+            )
+            held_out[_LINEAR] = self._linear.held_out * targets.scales
+        self.shares = dict(zip(held_out, self._stack(list(held_out.values())), strict=True))
+        self.held_out = (
+            np.sum([self.shares[name] * held_out[name] for name in held_out], axis=0)
+            / targets.scales
+        )
 
-    def _choose(self, name: str, gammas: tuple[float, ...]) -> Choice:
-        rows = self.sample.with_inputs(self._encoding.features(name, self.sample.x))
-        jobs = list(zip(self._masks, self._generator.spawn(len(self._masks)), strict=True))
-        results = thread_map(lambda job: self._try_on_fold(name, gammas, rows, *job), jobs)
+    def _errors_of_sample(self, held_out: np.ndarray) -> np.ndarray:
+        """Each row's held-out error, or the mean of those if no fold has held it out."""
+        found = _errors(self._folds.held, held_out)
+        errors = np.full(len(self._folds.sample), found.mean())
+        errors[self._folds.held_positions] = found
+        return errors
+
+    def _choose(self, name: str, gammas: tuple[float, ...]) -> tuple[Choice, np.ndarray]:
+        """The best gamma and ridge, and their held-out scores."""
+        features = functools.partial(self._encoding.features, name)
+        folds = self._folds.mapped(lambda sample: sample.map_inputs(features))
+        jobs = list(enumerate(self._generator.spawn(len(folds))))
+        results = thread_map(lambda job: self._try_on_fold(name, gammas, folds, *job), jobs)
         metrics, fits, errors = zip(*results, strict=True)
         best = int(np.sum(errors, axis=0).argmin())
         gamma, ridge = list(itertools.product(gammas, self._settings.ridges))[best]
-        held_out = np.empty(rows.y.values.shape)
-        for is_held, candidates in zip(self._masks, fits, strict=True):
-            held_out[is_held] = candidates[best].predict(rows.x[is_held])
-        return Choice(pool_metrics(metrics, rows.x, self._settings) * gamma**0.5, ridge, held_out)
+        held_out = [found[best].predict(folds.held_out(fold).x) for fold, found in enumerate(fits)]
+        metric = pool_metrics(metrics, folds.sample.x, self._settings) * gamma**0.5
+        return Choice(metric, ridge), np.concatenate(held_out)
 
     def _try_on_fold(
         self,
         name: str,
         gammas: tuple[float, ...],
-        rows: Table,
-        is_held: np.ndarray,
+        folds: InnerFolds,
+        fold: int,
         generator: np.random.Generator,
     ) -> tuple[np.ndarray, list[KernelRidge], list[float]]:
         """The fold's metric, and a regression and its held-out error for each gamma and ridge."""
-        train, held, settings = rows.take(~is_held), rows.take(is_held), self._settings
+        (train, held), settings = folds.sides(fold), self._settings
+        odds = self._odds(train, self._errors[folds.splits[fold][0].positions])
         if name == EUCLIDEAN:
             metric = euclidean_metric(train.x)
         else:
-            metric = learn_metric(train, name == PIECEWISE, settings, generator)
-        # The first feature map's predictions show the later ones where the hard rows are.
-        earlier = next((choice.held_out[~is_held] for choice in self.choices.values()), None)
+            odds_by_rarity = self._odds(train, _errors(train, train.y.mean(train.weights)))
+            metric = learn_metric(train, name == PIECEWISE, odds_by_rarity, settings, generator)
         points = apply_metric(metric, train.x)
-        picked = self._pick_centers(train, earlier, settings.num_centers_in_folds, generator)
-        centers = points[picked]
+        centers = points[pick_centers(odds, settings.num_centers_in_folds, generator)]
         from_train = squared_distances(points, centers)
         from_held = squared_distances(apply_metric(metric, held.x), centers)
         among_centers, fits, errors = distances_among(centers), [], []
@@ -222,24 +223,21 @@ class BlendSearch:
                 errors.append(held.weights @ scores.squared_errors(held.y, predictions))
         return metric, fits, errors
 
-    def _pick_centers(
-        self,
-        rows: Table,
-        predictions: np.ndarray | None,
-        count: int,
-        generator: np.random.Generator,
-    ) -> np.ndarray:
-        """Random positions. Badly predicted rows are likelier, since borders need detail."""
-        odds = np.ones(len(rows))
-        if predictions is not None and self._settings.error_weighted_centers:
-            errors = np.linalg.norm(predictions - rows.y.values, axis=1)
-            odds = errors + errors.mean() / 2 + 1e-9
-        return np.argsort(generator.exponential(size=len(odds)) / odds)[:count]
+    def _odds(self, rows: Table, errors: np.ndarray) -> np.ndarray:
+        """Of being a centre. Heavy rows are likelier, and so are badly predicted ones.
 
-    def _stack(self) -> np.ndarray:
+        Those lie on the borders between classes, which need detail, or belong to a rare class.
+        """
+        odds = np.maximum(rows.weights / np.median(rows.weights), 1)
+        if not self._settings.error_weighted_centers:
+            return odds
+        return odds * (errors + errors.mean() / 2 + 1e-9)
+
+    def _stack(self, held_out: list[np.ndarray]) -> np.ndarray:
         """The shares, adding up to 1, with the least held-out squared error."""
-        targets, roots = self.sample.y.values, np.sqrt(self.sample.weights)[:, None]
-        errors = np.array([((c.held_out - targets) * roots).ravel() for c in self.choices.values()])
+        held = self._folds.held
+        roots = np.sqrt(held.weights)[:, None]
+        errors = np.array([((found - held.y.values) * roots).ravel() for found in held_out])
         errors /= np.linalg.norm(errors, axis=1).min() or 1.0
         # A last equation asks the shares to sum to 1. It is met only roughly, which scales all
         # shares alike, so dividing by their sum gives the exact solution.
@@ -248,22 +246,30 @@ class BlendSearch:
         shares[shares < self._settings.min_share * shares.sum()] = 0
         return shares / shares.sum()
 
-    def fit(self, rows: Table) -> KernelBlend:
+    def fit(self, labelled: Table) -> KernelBlend:
         """The blend with the chosen settings, on all the rows that the sample was drawn from."""
-        predictions, settings = self.held_out, self._settings
-        if len(rows) > len(self.sample):
-            rough = self._fit(self.sample, predictions, settings.num_centers_in_folds)
-            predictions = rough.predict_in_chunks(rows.x)
-        return self._fit(rows, predictions, settings.num_centers)
+        rows, sample, scales = self._targets.of(labelled), self._folds.sample, self._targets.scales
+        linear = self._linear and self._linear.fit(
+            self._targets.reweighted(labelled), self.shares[_LINEAR]
+        )
+        errors = self._errors_of_sample(self.held_out * scales)
+        if len(rows) > len(sample):
+            rough = self._fit(sample, errors, self._settings.num_centers_in_folds, linear)
+            errors = _errors(rows, rough.predict_in_chunks(rows.x) * scales)
+        return self._fit(rows, errors, self._settings.num_centers, linear)
 
-    def _fit(self, rows: Table, predictions: np.ndarray, num_centers: int) -> KernelBlend:
-        pick = functools.partial(self._pick_centers, rows, predictions, num_centers)
-        jobs = [(name, rows.x[pick(self._generator)]) for name in self.choices]
+    def _fit(
+        self, rows: Table, errors: np.ndarray, num_centers: int, linear: Linear | None
+    ) -> KernelBlend:
+        pick = functools.partial(pick_centers, self._odds(rows, errors), num_centers)
+        jobs = [(name, rows.x[pick(self._generator)]) for name in self._choices]
         fits = thread_map(lambda job: self._fit_regression(rows, *job), jobs)
-        return KernelBlend(self._encoding, dict(zip(self.choices, fits, strict=True)))
+        return KernelBlend(
+            self._encoding, dict(zip(self._choices, fits, strict=True)), linear, self._task
+        )
 
     def _fit_regression(self, rows: Table, name: str, center_rows: np.ndarray) -> KernelRidge:
-        metric, ridge, _ = self.choices[name]
+        metric, ridge = self._choices[name]
         if not self.shares[name]:  # it is stored as zeros, so that shapes do not depend on luck
             kernel = np.zeros((len(center_rows), rows.y.width), np.float32)
             no_centers = np.zeros((len(kernel), metric.shape[-1]), np.float32)
@@ -278,4 +284,10 @@ class BlendSearch:
         centers, chunks = points_of(center_rows), list(map(rows.take, _chunks(rows.x)))
         equations = NormalEquations.total(thread_map(on_chunk, chunks))
         (solution,) = equations.solve(distances_among(centers), [ridge])
-        return KernelRidge(metric, centers, *solution).rescaled(self.shares[name])
+        return KernelRidge(metric, centers, *solution).rescaled(
+            self.shares[name] / self._targets.scales
+        )
+
+
+def _errors(rows: Table, predictions: np.ndarray) -> np.ndarray:
+    return np.linalg.norm(predictions - rows.y.values, axis=1)

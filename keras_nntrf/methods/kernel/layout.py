@@ -1,6 +1,6 @@
 """Placing rows in a few outputs by their predictions.
 
-A blend of kernel ridge regressions predicts the targets. Each class or target then has an anchor,
+A `KernelPredictor` predicts the targets. Each class or target then has an anchor,
 and a row lies at the mean of the anchors, weighted by its prediction. With too many classes for the
 outputs, multidimensional scaling places the anchors. At a smaller scale, a row's offset from the
 rows with the same prediction decides its place among them, along the offsets' principal axes.
@@ -10,7 +10,6 @@ accuracy allows, the halfway layout is taken instead: a row moves only halfway t
 class's mean, and is shown on Fisher's discriminant axes.
 """
 
-import dataclasses
 from typing import NamedTuple
 
 import numpy as np
@@ -21,11 +20,12 @@ from sklearn.manifold import smacof
 
 from keras_nntrf import backend
 from keras_nntrf.backend import Tensor
+from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Classes
-from keras_nntrf.methods.kernel.blend import BlendFit, KernelBlend
+from keras_nntrf.methods.kernel.predictor import KernelPredictor, PredictorFit
 from keras_nntrf.methods.kernel.regression import principal_axes
 from keras_nntrf.methods.kernel.settings import KernelSettings
-from keras_nntrf.validation import calibration
+from keras_nntrf.validation import scores
 from keras_nntrf.validation.neighbors import squared_distances
 
 
@@ -40,42 +40,39 @@ class Layout(NamedTuple):
         return placed + backend.matmul(ops, x, self.directions) - self.origin
 
 
-@dataclasses.dataclass(frozen=True)
-class Embedding:
-    """The map from standardised rows to outputs, on arrays or tensors."""
+def coordinates(predictor: KernelPredictor, found: Tensor) -> Tensor:
+    """What a layout places, given the blend's scores.
 
-    blend: KernelBlend
-    has_softmax: bool
-    layout: Layout
-
-    def apply(self, x: Tensor) -> Tensor:
-        found = self.blend.predict(x)
-        predictions = backend.ops_for(x).softmax(found) if self.has_softmax else found
-        return self.layout.apply(predictions, x)
+    Of three or more classes the likeliest must stand out, so those are the probabilities. Other
+    scores stay as they are, which keeps rows in order.
+    """
+    has_many_classes = predictor.task == "classification" and found.shape[1] > 2
+    return predictor.from_scores(found) if has_many_classes else found
 
 
-def lay_out(fit: BlendFit, size: int, settings: KernelSettings) -> Embedding:
-    """The map from standardised rows to `size` outputs."""
-    blend, sample, held_out, trust = fit.blend, fit.search.sample, fit.search.held_out, fit.trust
-    predictions, has_classes = blend.predict_in_chunks(sample.x), isinstance(fit.labels, Classes)
-    explained = calibration.explained_share(held_out, sample) if has_classes else 0.0
-    # Two classes have one score, which keeps rows in order. Of more, the likeliest must stand out.
-    has_softmax = has_classes and fit.labels.width > 2
-    if has_softmax:
-        slope, shifts = 1.0, np.zeros(fit.labels.width)
-        if settings.calibrate:
-            slope, shifts = calibration.platt_scaling(held_out, sample)
-        blend = blend.rescaled(slope, shifts)
-        predictions = scipy.special.softmax(predictions * slope + shifts, axis=1)
-        held_out = scipy.special.softmax(held_out * slope + shifts, axis=1)
-    shares = sample.weights / sample.weights.sum()
-    data = LayoutData(sample.x, predictions, held_out, shares, has_softmax)
+def lay_out(fit: PredictorFit, size: int, settings: KernelSettings) -> Layout:
+    """The map from `coordinates` and standardised rows to `size` outputs."""
+    predictor, sample, held = fit.predictor, fit.folds.sample, fit.folds.held
+    predictions = coordinates(predictor, predictor.blend.predict_in_chunks(sample.x))
+    has_classes = isinstance(sample.y, Classes)
+    are_probabilities = has_classes and sample.y.width > 2
+    shares, held_out = sample.weights / sample.weights.sum(), coordinates(predictor, fit.held_out)
+    data = LayoutData(sample.x, predictions, shares, held, held_out, are_probabilities)
     layout = None
-    if has_softmax and trust == 1 and settings.halfway_tolerance is not None:
-        layout = _halfway_layout(data, size, fit.labels.values, settings.halfway_tolerance)
+    if are_probabilities and fit.trust == 1 and settings.halfway_tolerance is not None:
+        layout = _halfway_layout(data, size, settings.halfway_tolerance)
     if layout is None:
-        layout = _anchored_layout(data, size, trust, explained, settings)
-    return Embedding(blend, has_softmax, _in_order(layout, data))
+        explained = _explained_share(fit.held_out, held) if has_classes else 0.0
+        layout = _anchored_layout(data, size, fit.trust, explained, settings)
+    return _in_order(layout, data)
+
+
+def _explained_share(found: np.ndarray, rows: Table) -> float:
+    """The share of the variance of the classes' indicators that their scores explain."""
+    truth = rows.y.matrix()[:, -found.shape[1] :]
+    mean = np.average(truth, axis=0, weights=rows.weights)
+    left, total = (rows.weights @ ((truth - p) ** 2).sum(axis=1) for p in (found, mean))
+    return float(1 - left / (total + 1e-30))
 
 
 class LayoutData(NamedTuple):
@@ -83,8 +80,9 @@ class LayoutData(NamedTuple):
 
     x: np.ndarray
     predictions: np.ndarray
-    held_out: np.ndarray  # the predictions of the folds that did not train on each row
     shares: np.ndarray  # of the total weight
+    held: Table  # the rows that folds have held out
+    held_out: np.ndarray  # their predictions by those folds
     are_probabilities: bool  # which add up to 1
 
     def centered(self, values: np.ndarray) -> np.ndarray:
@@ -150,25 +148,27 @@ def _anchors(data: LayoutData, size: int) -> np.ndarray:
 
 def _unit_length(data: LayoutData, anchors: np.ndarray) -> float:
     """The spread of the held-out rows' places, or half the usual distance to the next class."""
-    spread = data.spread(data.held_out @ anchors)
+    places, weights = data.held_out @ anchors, data.held.weights
+    spread = np.sqrt(np.average((places - np.average(places, 0, weights)) ** 2, 0, weights).sum())
     if data.are_probabilities:
         to_nearest = np.sqrt(np.sort(squared_distances(anchors, anchors))[:, 1])
         spread = min(spread, np.median(to_nearest) / 2)
     return spread + 1e-30
 
 
-def _halfway_layout(
-    data: LayoutData, size: int, classes: np.ndarray, tolerance: float
-) -> Layout | None:
+def _halfway_layout(data: LayoutData, size: int, tolerance: float) -> Layout | None:
     """None if the outputs suffice for anchors, or if this layout would cost held-out accuracy."""
     means = data.class_means()
     if size >= min(len(means) - 1, data.x.shape[1] + 1):
         return None
     axes = _discriminant_axes(data, means, size)
     layout = Layout(means @ axes / 2, axes / 2, np.zeros(size))
-    nearest = squared_distances(layout.apply(data.held_out, data.x), means @ axes).argmin(axis=1)
-    predicted = data.held_out.argmax(axis=1)
-    loss = data.shares @ (predicted == classes) - data.shares @ (nearest == classes)
+    places, classes = layout.apply(data.held_out, data.held.x), data.held.y.values
+    nearest = squared_distances(places, means @ axes).argmin(axis=1)
+    losses = 1.0 * (data.held_out.argmax(axis=1) == classes) - (nearest == classes)
+    # With each class counting the same too, or a rare one could be given up.
+    balancing = scores.target_scales(data.held.y, data.held.weights)[classes] ** 2
+    loss = max(np.average(losses, weights=data.held.weights * factor) for factor in (1, balancing))
     return layout if loss <= tolerance else None
 
 

@@ -44,8 +44,12 @@ class KernelRidge(NamedTuple):
         values = kernel_values(apply_metric(self.metric, features), self.centers)
         return backend.matmul(backend.ops_for(features), values, self.kernel) + self.bias
 
-    def rescaled(self, factor: float, shift: np.ndarray | float = 0.0) -> "KernelRidge":
-        return self._replace(kernel=self.kernel * float(factor), bias=self.bias * factor + shift)
+    def rescaled(
+        self, factors: np.ndarray | float, shift: np.ndarray | float = 0.0
+    ) -> "KernelRidge":
+        return self._replace(
+            kernel=self.kernel * np.float32(factors), bias=self.bias * factors + shift
+        )
 
     def gradients(self, features: np.ndarray, signs: np.ndarray) -> np.ndarray:
         """For each row, the gradient of the sum of its outputs times its `signs`."""
@@ -57,12 +61,12 @@ class KernelRidge(NamedTuple):
         return apply_metric(self.metric.T, by_point)
 
 
-def random_signs(rows: Table, generator: np.random.Generator) -> np.ndarray:
+def random_signs(shape: tuple[int, ...], generator: np.random.Generator) -> np.ndarray:
     """A sign for each row and target, with which one gradient per row can stand for all targets.
 
     On average, the outer product of that gradient is the sum of those of the single targets.
     """
-    return generator.choice(np.array([-1, 1], np.float32), rows.y.values.shape)
+    return generator.choice(np.array([-1, 1], np.float32), shape)
 
 
 def kernel_values(points: Tensor, centers: Tensor) -> Tensor:
@@ -139,18 +143,27 @@ def euclidean_metric(features: np.ndarray) -> np.ndarray:
     return _normalized((np.ptp(features, axis=0) > 0).astype(np.float32), features)
 
 
+def pick_centers(odds: np.ndarray, count: int, generator: np.random.Generator) -> np.ndarray:
+    """Random positions without replacement, each in proportion to its odds."""
+    return np.argsort(generator.exponential(size=len(odds)) / odds)[:count]
+
+
 def learn_metric(
-    rows: Table, is_diagonal: bool, settings: KernelSettings, generator: np.random.Generator
+    rows: Table,
+    is_diagonal: bool,
+    odds: np.ndarray,
+    settings: KernelSettings,
+    generator: np.random.Generator,
 ) -> np.ndarray:
-    """The AGOP metric of the rows' features, or only its diagonal."""
+    """The AGOP metric of the rows' features, or only its diagonal. `odds` are for centres."""
     metric = euclidean_metric(rows.x)
     for _ in range(settings.metric_steps):
         points = apply_metric(metric, rows.x)
-        centers = points[generator.permutation(len(points))[: settings.metric_centers]]
+        centers = points[pick_centers(odds, settings.metric_centers, generator)]
         equations = NormalEquations.of(kernel_values(points, centers), rows)
         (solution,) = equations.solve(distances_among(centers), [settings.metric_ridge])
         fit = KernelRidge(metric, centers, *solution)
-        gradients = fit.gradients(rows.x, random_signs(rows, generator))
+        gradients = fit.gradients(rows.x, random_signs(rows.y.values.shape, generator))
         gradients *= np.sqrt(rows.weights, dtype=np.float32)[:, None]
         metric = _normalized(_root_of_products(gradients, is_diagonal, settings), rows.x)
     return metric

@@ -1,4 +1,4 @@
-"""The constants of `NonlinearLayer`'s method.
+"""The constants of the method behind `KernelRidgeLayer` and `NonlinearLayer`.
 
 Users set none of them. They are in one object so that a reader finds them together, and so that
 tests and `benchmarks/ablation.py` can switch a stage off.
@@ -18,18 +18,21 @@ class KernelSettings:
             of gamma to choose from. Gamma multiplies squared distances whose mean is 1, so it is
             one over the squared bandwidth.
         ridges: The penalties to choose from.
+        linear_ridges: The same for the linear regression. None leaves it out of the blend.
+        max_linear_rank: The most principal axes that the linear regression works on.
         num_folds: The number of folds that choose gamma, the ridge and the blend.
         max_rows_in_folds: Of more rows, the folds use a sample of this many.
         num_centers: The most training rows that are the centres of one feature map's kernel.
         num_centers_in_folds: The same inside the folds, where speed matters more.
         error_weighted_centers: Whether rows that are predicted badly are likelier as centres.
+        scale_rare_classes: Whether errors in rare classes count more in all those choices.
         min_share: A feature map with a smaller share of the blend is not worth fitting.
         metric_steps: The number of times that a learned metric is refined.
         metric_centers, metric_ridge: The settings of the quick regression in each such step.
         max_metric_rank: The most directions that a Mahalanobis metric keeps.
         total_bins: The number of bins that the piecewise-linear encoding shares among the columns.
         bins_per_column: The fewest and the most bins that one column gets.
-        calibrate: Whether to fit the softmax over three or more classes to held-out scores.
+        calibrate: Whether to fit the softmax that gives probabilities to held-out scores.
         trust_range: The significance, in standard errors, from which the predictions begin to
             shape the layout, and from which they do so fully. Choosing among many fits lifts pure
             chance to about the first.
@@ -49,11 +52,14 @@ class KernelSettings:
         (PIECEWISE, (0.1, 0.6, 4)),
     )
     ridges: tuple[float, ...] = (1e-3, 1e-2, 0.1, 1, 10)
+    linear_ridges: tuple[float, ...] | None = tuple(10 ** (power / 2) for power in range(-10, 11))
+    max_linear_rank: int = 300
     num_folds: int = 3
     max_rows_in_folds: int = 10_000
     num_centers: int = 1200
     num_centers_in_folds: int = 300
     error_weighted_centers: bool = True
+    scale_rare_classes: bool = True
     min_share: float = 0.1
     metric_steps: int = 3
     metric_centers: int = 200

@@ -1,4 +1,4 @@
-"""Choosing the weight decay for `decay="auto"`, on held-out rows.
+"""Judging a network on held-out rows: to choose `decay="auto"`, and to notice mere memorising.
 
 The usual constant stays unless another value is clearly better. A few values are first screened
 with short trainings on folds of a sample. Only if that is promising does the search climb along a
@@ -19,13 +19,16 @@ from keras_nntrf.data.targets import Numbers
 from keras_nntrf.methods.network.architecture import Scalings
 from keras_nntrf.methods.network.reduction import Reduction
 from keras_nntrf.methods.network.training import Problem, TrainingSettings
-from keras_nntrf.validation import neighbors, scores
-from keras_nntrf.validation.folds import InnerFolds
+from keras_nntrf.validation import scores, votes
+from keras_nntrf.validation.inner_folds import InnerFolds
 
 _LADDER = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0, 300.0)
 _FIRST_STEPS = (-3, 1, 2)  # along the ladder, from the usual decay
 _CLEAR = 2.0  # standard errors
 _ROWS, _ROWS_PER_CLASS, _MAX_ROWS = 2000, 40, 10_000
+_FEWEST_ROWS = 15
+_ROWS_PER_WEIGHT = 2  # with more, a network cannot learn its rows by heart
+_BEYOND_CHANCE = 2.5  # standard errors
 _MANY_WORDS = 1000
 _MAX_DENSE_CELLS = 500_000
 _COLLAPSED = 1e-3  # a network whose weights are all below this has been decayed to nothing
@@ -53,11 +56,40 @@ def choose_decay(problem: Problem, decay: float | str, objective: DecayObjective
     is_fixed = objective is DecayObjective.SENSITIVITY or not rules.chooses_decay
     if is_fixed or targets is None:
         return usual
-    count = int(np.clip(_ROWS_PER_CLASS * targets.width, _ROWS, _MAX_ROWS))
-    sample = sampling.sample_rows(problem.rows, count, seed=0)
-    if len(sample) < 5 * _NUM_FOLDS:
+    sample = _sample(problem)
+    if len(sample) < _FEWEST_ROWS:
         return usual
-    return problem.rows.team.first(lambda: _search(_Trials(problem, sample, objective), usual))
+
+    def search() -> float:
+        trials = _Trials(problem, sample, objective)
+        return _search(trials, usual) if len(trials.folds) else usual
+
+    return problem.rows.team.first(search)
+
+
+def has_only_memorized(problem: Problem, given: TrainingSettings) -> bool:
+    """Whether a network that is large for its rows predicts held-out ones no better than chance."""
+    rows, capacity = problem.rows, _ROWS_PER_WEIGHT * problem.network.num_parameters
+    groups = rows.relations.groups if isinstance(rows, Table) else None
+    is_large = (rows.summary.num_rows if groups is None else len(np.unique(groups))) <= capacity
+    if not is_large or len(sample := _sample(problem)) < _FEWEST_ROWS:
+        return False
+
+    def is_chance() -> bool:
+        trials = _Trials(problem, sample, DecayObjective.PREDICTION, holds_out_all=True)
+        # A short training usually shows a real pattern, and saves the full one.
+        attempts = (given._replace(iterations=min(given.iterations, 20), restarts=1), given)
+        found = (trials.predictions(attempt._replace(seed=0)) for attempt in attempts)
+        return bool(len(trials.folds)) and all(
+            trials.folds.significance(p) < _BEYOND_CHANCE for p in found
+        )
+
+    return rows.team.first(is_chance)
+
+
+def _sample(problem: Problem) -> Table:
+    count = int(np.clip(_ROWS_PER_CLASS * problem.rows.prototype.y.width, _ROWS, _MAX_ROWS))
+    return sampling.sample_rows(problem.rows, count, seed=0)
 
 
 def _search(trials: "_Trials", usual: float) -> float:
@@ -88,7 +120,13 @@ def _search(trials: "_Trials", usual: float) -> float:
 class _Trials:
     """Trainings with different decays on the folds of a sample."""
 
-    def __init__(self, problem: Problem, sample: Table, objective: DecayObjective) -> None:
+    def __init__(
+        self,
+        problem: Problem,
+        sample: Table,
+        objective: DecayObjective,
+        holds_out_all: bool = False,
+    ) -> None:
         if sample.is_sparse and sample.x.shape[1] > _MANY_WORDS:  # most do not occur in the sample
             sample = sample.with_inputs(sample.x[:, np.union1d(sample.x.indices, [0])])
         sample = sample.replace(targets=scores.standardized_targets(sample.y, sample.weights))
@@ -97,14 +135,16 @@ class _Trials:
         can_be_dense = not sample.is_sparse or math.prod(sample.x.shape) <= _MAX_DENSE_CELLS
         if self.is_steadied and can_be_dense:
             # The same rows must train to the same bits, whether they came dense or sparse.
-            x = whole.scaling.apply(sample.x.toarray() if sample.is_sparse else sample.x)
-            unchanged = Scaling(np.zeros(x.shape[1]), whole.scaling.varies.astype(float))
-            sample = sample.replace(x=x.astype(np.float32))
+            sample = sample.replace(x=sample.x.toarray()) if sample.is_sparse else sample
+            sample = sample.map_inputs(lambda x: whole.scaling.apply(x).astype(np.float32))
+            unchanged = Scaling(np.zeros(sample.x.shape[1]), whole.scaling.varies.astype(float))
             scalings = Scalings(unchanged, scalings.outputs)
         self.are_numeric, self._objective = isinstance(sample.y, Numbers), objective
         # The errors of numeric targets vary more, so all their rows are held out in turn.
-        self.folds = InnerFolds(sample, _NUM_FOLDS, None if self.are_numeric else _ENOUGH_HELD_OUT)
-        sides = self.folds.sides()
+        self.folds = InnerFolds(
+            sample, _NUM_FOLDS, None if self.are_numeric or holds_out_all else _ENOUGH_HELD_OUT
+        )
+        sides = list(map(self.folds.sides, range(len(self.folds))))
         self._sides = [(Problem.of(whole.network, train, scalings), held) for train, held in sides]
         self._work = whole.network.num_parameters * sum(len(train) for train, _ in sides)
 
@@ -114,12 +154,17 @@ class _Trials:
         restarts = int(np.clip(work / self._work / iterations, 1, 5))
 
         def at(place: int) -> np.ndarray:
-            # The loss is a sum over the rows, of which a fold trains on only a part.
-            decay = _LADDER[place] * (1 - 1 / _NUM_FOLDS)
-            given = TrainingSettings(iterations, restarts, decay, seed=0)
-            return self.folds.losses(self._predict(*sides, given) for sides in self._sides)
+            given = TrainingSettings(iterations, restarts, _LADDER[place], seed=0)
+            return self.folds.losses(self.predictions(given))
 
         return dict(zip(places, thread_map(at, places), strict=True))
+
+    def predictions(self, given: TrainingSettings) -> np.ndarray:
+        """For the rows of `folds.held`."""
+        # The loss is a sum over the rows, of which a fold trains on only a part.
+        num_folds = self.folds.sample.relations.num_folds or _NUM_FOLDS
+        given = given._replace(decay=float(given.decay) * (1 - 1 / num_folds))
+        return self.folds.joined(self._predict(*sides, given) for sides in self._sides)
 
     def _predict(self, problem: Problem, held: Table, given: TrainingSettings) -> np.ndarray:
         reduction, train = Reduction(problem, given), problem.rows.prototype
@@ -130,14 +175,14 @@ class _Trials:
         if self.is_steadied and np.abs(hidden.kernel).max() < _COLLAPSED:
             # It counts as predicting the mean, which a smaller decay must then beat. A decay above
             # the usual ones must never win that way, since it would leave the layer nothing.
-            mean = np.average(train.y.matrix(), axis=0, weights=train.weights)
+            mean = train.y.mean(train.weights)
             return mean if float(given.decay) <= 1 else mean + _DISQUALIFYING
         share = 0.999 if self._objective is DecayObjective.DIRECTIONS else None
         reduce = reduction.transformation(given.iterations, share).apply
         rows_per_class = len(train) // len(np.unique(train.y.strata()))
         k = int(np.clip(rows_per_class // 2, 1, 5))
         reduced = train.with_inputs(reduce(train.x))
-        return next(neighbors.knn_predictions(reduced, reduce(held.x), [k]))
+        return next(votes.knn_predictions(reduced, reduce(held.x), [k]))
 
     def best(self, losses: dict[int, np.ndarray]) -> int:
-        return min(losses, key=lambda place: self.folds.weights @ losses[place])
+        return min(losses, key=lambda place: self.folds.held.weights @ losses[place])

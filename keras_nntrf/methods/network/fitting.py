@@ -18,11 +18,13 @@ from keras_nntrf.data import checks
 from keras_nntrf.data.reading import read_validation
 from keras_nntrf.data.targets import Classes
 from keras_nntrf.methods.network.backup import Backup, BackupObserver, describe_problem
-from keras_nntrf.methods.network.decay import DecayObjective, choose_decay
+from keras_nntrf.methods.network.decay import DecayObjective, choose_decay, has_only_memorized
 from keras_nntrf.methods.network.engines import Engines
 from keras_nntrf.methods.network.keras_model import load_weights, read_layers, to_model
 from keras_nntrf.methods.network.reduction import Reduction, Transformation, without_bottleneck
 from keras_nntrf.methods.network.training import Observer, Problem, Training, TrainingSettings
+
+_LOOKS_LEARNED = 0.2  # as a share of the loss of a constant prediction
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +36,7 @@ class FitOptions:
     backup: Backup = dataclasses.field(default_factory=Backup)
     validation_data: Any = None
     memory_budget: int | None = None  # above which a table that is in memory is streamed
+    judges_outcome: bool = True  # False for a fit that is itself only a trial
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "verbose", checks.verbosity(self.verbose))
@@ -75,7 +78,21 @@ def train_network(
         decay = choose_decay(problem, settings.decay, objective)
         _warn_of_small_weights(problem, decay)
         reduction = Reduction(problem, settings._replace(decay=decay), (), observers)
-        return reduction, reduction.fit(size)
+        transformation = reduction.fit(size)
+        if options.judges_outcome and problem.rows.prototype.targets is not None:
+            _warn_of_memorizing(reduction, settings._replace(decay=decay))
+    return reduction, transformation
+
+
+def _warn_of_memorizing(reduction: Reduction, settings: TrainingSettings) -> None:
+    problem, training = reduction.problem, reduction.training
+    if training.explained_share() > _LOOKS_LEARNED and has_only_memorized(problem, settings):
+        warnings.warn(
+            "The network has learned next to nothing but its training rows: on held-out rows it "
+            "predicts `y` no better than chance could. Clusters in its outputs are not real. "
+            "Check that `x` and `y` belong together, or add rows.",
+            stacklevel=3,
+        )
 
 
 def _warn_of_small_weights(problem: Problem, decay: float) -> None:

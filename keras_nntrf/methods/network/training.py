@@ -235,13 +235,18 @@ class Training:
             "val_loss_curve": self.validation_curve or None,
         }
 
+    def explained_share(self) -> float:
+        """The share of a constant prediction's loss that the best run saves on its rows."""
+        best = self.ranked()[0]
+        penalty = self.decay * float(best.state.point @ best.state.point)
+        return 1 - (best.loss - penalty) / (loss_of_best_constant(self.problem.rows) or np.inf)
+
     def _warn_if_nothing_is_learned(self) -> None:
         rows, best = self.problem.rows, self.ranked()[0]
         # A run that was cut short says nothing about the data.
         if rows.prototype.targets is None or (best.is_short_of(np.inf) and len(best.curve) <= 20):
             return
-        penalty = self.decay * float(best.state.point @ best.state.point)
-        if best.loss - penalty > (1 - _LEAST_EXPLAINED) * loss_of_best_constant(rows):
+        if self.explained_share() < _LEAST_EXPLAINED:
             warnings.warn(
                 f"The network has learned next to nothing: with decay={self.decay:g} it predicts "
                 "`y` hardly better than a constant does. Check that `x` and `y` belong together. "

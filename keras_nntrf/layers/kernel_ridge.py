@@ -1,0 +1,263 @@
+"""`KernelRidgeLayer`, and what `NonlinearLayer` shares with it."""
+
+import dataclasses
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_nntrf import backend
+from keras_nntrf.backend import Ops, Tensor
+from keras_nntrf.backend.chunking import map_chunks
+from keras_nntrf.backend.parallel import one_blas_thread
+from keras_nntrf.data import checks, sampling
+from keras_nntrf.data.scaling import Scaling, standardized
+from keras_nntrf.data.sources import Source
+from keras_nntrf.data.stream import Rows
+from keras_nntrf.data.table import Table
+from keras_nntrf.layers.base import HeldOutOutputs, Learned
+from keras_nntrf.layers.frozen import Weights, WithImportances
+from keras_nntrf.layers.predictors import Predictor
+from keras_nntrf.methods.kernel.blend import KernelBlend, num_scores
+from keras_nntrf.methods.kernel.linear import Linear
+from keras_nntrf.methods.kernel.predictor import (
+    KernelPredictor,
+    PredictorFit,
+    fit_predictor,
+    prepare,
+)
+from keras_nntrf.methods.kernel.regression import KernelRidge, PiecewiseEncoding
+from keras_nntrf.methods.kernel.settings import EUCLIDEAN, MAHALANOBIS, PIECEWISE, KernelSettings
+from keras_nntrf.methods.network.fitting import FitOptions
+from keras_nntrf.validation.calibration import Calibration
+
+_MAX_TARGETS, _MAX_COLUMNS = 1000, 5000
+_FEWEST_SAMPLED, _MOST_SAMPLED = 1000, 200_000
+_FARTHEST = 1e6  # in standard deviations, so that squared distances stay within float32
+# The names of the weights in saved files begin with these.
+_STORED_NAMES = {EUCLIDEAN: "plain", MAHALANOBIS: "turned", PIECEWISE: "ramps"}
+
+
+class KernelLayer(WithImportances):
+    """Fits and holds a `KernelPredictor`. A subclass makes its outputs from that."""
+
+    takes_streams = True
+    _kernel_settings = KernelSettings()
+    _without_signal: str  # what the outputs are if there is nothing to learn
+
+    def __init__(self, task: str, seed: int | None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.task = checks.task(task)
+        self.seed = checks.seed(seed)
+
+    @property
+    def held_out_score(self) -> float:
+        """The cross-validated accuracy, R², or for several labels macro F1, on rows never seen."""
+        return float(self._require_adapted().metadata["held_out_score"])
+
+    @property
+    def judges_held_out_rows(self) -> bool:
+        return True
+
+    def adapt(
+        self,
+        x: Any,
+        y: Any = None,
+        *,
+        sample_weight: Any = None,
+        class_weight: Any = None,
+        steps: int | None = None,
+        verbose: int | str = "auto",
+        memory_budget: int | None = None,
+        groups: Any = None,
+        cv: Any = None,
+    ) -> None:
+        """Learn afresh. If this fails, the layer stays as it was.
+
+        The arguments are those of `NNTrfLayer.adapt`. From data above `memory_budget`, the layer
+        learns on a seeded sample, and says so in a warning.
+        """
+        source = Source(x, y, sample_weight, class_weight, steps, memory_budget, groups, cv)
+        self._adapt(source, FitOptions(verbose))
+
+    def _fit_predictor(
+        self, rows: Rows, options: FitOptions
+    ) -> tuple[PredictorFit, dict[str, np.ndarray]]:
+        """The fit, and the weights that hold it."""
+        _require_within_limits(rows.prototype, type(self).__name__)
+        seed = rows.team.first(lambda: checks.draw_seed(self.seed))
+        count = _rows_to_use(rows, type(self).__name__)
+        table = sampling.sample_rows(rows, count, seed, keep_shares=True)
+        scaling, settings = Scaling.for_network(table), self._kernel_settings
+        if not scaling.varies.any():
+            raise ValueError("Every column of `x` is constant, so there is nothing to learn.")
+        if self._is_of_format_2():
+            settings = dataclasses.replace(settings, linear_ridges=None)
+        prepared = prepare(table, scaling, settings)
+        num_centers, num_bins = min(len(table), settings.num_centers), len(prepared.encoding.starts)
+        self._require_shapes(
+            None, {"plain_centers": (num_centers, table.x.shape[1]), "knots_starts": (num_bins,)}
+        )
+        self._require_shapes(None, {"plain_bias": (num_scores(table.y),)})
+        bar = keras.utils.Progbar(len(settings.feature_maps) + 1, verbose=options.verbose)
+        with one_blas_thread:
+            fit = fit_predictor(prepared, seed, settings, lambda: bar.add(1))
+        bar.add(1, [("held_out_score", fit.held_out_score)])
+        if not fit.trust:
+            warnings.warn(
+                "The layer has learned next to nothing: on held-out rows it predicts `y` no better "
+                f"than chance could. Its outputs are {self._without_signal}. Check that "
+                "`x` and `y` belong together, or add rows.",
+                stacklevel=6,
+            )
+        return fit, {
+            **scaling.weights(self.variable_dtype),
+            "excess": scaling.rounding_error(self.variable_dtype),
+            "limits": _limits(table, scaling),
+            "reliance": fit.column_effects / (fit.column_effects.sum() or 1.0),
+            **predictor_weights(fit.predictor),
+        }
+
+    def _is_of_format_2(self) -> bool:
+        """Whether the layer is built without the weights that format 3 has added."""
+        return self._required_schema is not None and "limits" not in self._required_schema.shapes
+
+    def _outputs(self, weights: Weights, x: Tensor) -> Tensor:
+        """For standardised rows."""
+        raise NotImplementedError
+
+    def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
+        low, high = (
+            (weights["limits"][0], weights["limits"][1])
+            if "limits" in weights
+            else (-_FARTHEST, _FARTHEST)
+        )
+        x = ops.minimum(ops.maximum(standardized(ops, weights, x) - weights["excess"], low), high)
+        if backend.is_symbolic(x):  # in a graph, the size of a batch is the caller's choice
+            return self._outputs(weights, x)
+        return map_chunks(ops, lambda part: self._outputs(weights, part), x)
+
+
+@keras.saving.register_keras_serializable(package="keras_nntrf")
+class KernelRidgeLayer(KernelLayer, Predictor):
+    """Predicts calibrated probabilities or numbers by kernel ridge regression, without tuning.
+
+    It blends three regressions, two of them with learned metrics, and a linear one. Folds choose
+    their settings and shares, and calibrate the probabilities. `NonlinearLayer` is this predictor
+    plus a layout.
+
+    The layer keeps up to 3,600 training rows, without their labels, and so does every file it is
+    saved to. It takes up to 5,000 dense columns, and 1,000 classes or targets.
+
+    Args:
+        task: `"classification"`, `"multilabel"`, `"regression"`, or `"auto"` to tell from `y`.
+        seed: An integer that fixes the folds and the rows that are kept.
+
+    Example:
+
+    >>> import keras_nntrf as nntrf
+    >>> x, y = nntrf.datasets.make_doughnut(500, seed=0)
+    >>> layer = nntrf.KernelRidgeLayer(seed=0)
+    >>> layer.adapt(x, y, verbose=0)
+    >>> layer.decode(layer([[0.5, 0.5], [0.5, 0.8]])).tolist()
+    [0, 1]
+    """
+
+    _without_signal = "hardly more than the mean of `y`"
+
+    def __init__(self, *, task: str = "auto", seed: int | None = None, **kwargs: Any) -> None:
+        super().__init__(task, seed, **kwargs)
+
+    def _learn(self, rows: Rows, options: FitOptions, /) -> Learned:
+        fit, weights = self._fit_predictor(rows, options)
+        learned = self._predicting(rows.prototype, weights, held_out_score=fit.held_out_score)
+        return dataclasses.replace(
+            learned, held_out=held_out_outputs(fit, fit.predictor.from_scores(fit.held_out))
+        )
+
+    def _outputs(self, weights: Weights, x: Tensor) -> Tensor:
+        return stored_predictor(weights, self.learned_task).predict(x)
+
+
+def held_out_outputs(fit: PredictorFit, outputs: np.ndarray) -> HeldOutOutputs | None:
+    positions = fit.folds.held.relations.positions
+    return None if positions is None else HeldOutOutputs(positions, outputs)
+
+
+def _limits(table: Table, scaling: Scaling) -> np.ndarray:
+    """The lowest and highest standardised values. Queries are capped as the training rows were."""
+    caps = (
+        np.full((2, table.x.shape[1]), [[-np.inf], [np.inf]])
+        if table.caps.inputs is None
+        else table.caps.inputs
+    )
+    return np.clip((caps - scaling.center) / scaling.scale, -_FARTHEST, _FARTHEST)
+
+
+def named_weights(groups: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """The fields of named tuples, each with its group's name in front."""
+    return {
+        f"{group}_{field}": value
+        for group, values in groups.items()
+        if values is not None
+        for field, value in values._asdict().items()
+    }
+
+
+def stored_group(weights: Weights, kind: Any, group: str) -> Any:
+    """Undoes `named_weights` for one group. None if it is not there."""
+    names = [f"{group}_{field}" for field in kind._fields]
+    return kind(*(weights[name] for name in names)) if names[0] in weights else None
+
+
+def predictor_weights(predictor: KernelPredictor) -> dict[str, np.ndarray]:
+    blend = predictor.blend
+    groups = {_STORED_NAMES[name]: fit for name, fit in blend.regressions.items()}
+    return named_weights(
+        {
+            **groups,
+            "knots": blend.encoding,
+            "linear": blend.linear,
+            "calibration": predictor.calibration,
+        }
+    )
+
+
+def stored_predictor(weights: Weights, task: str) -> KernelPredictor:
+    found = {
+        name: stored_group(weights, KernelRidge, group) for name, group in _STORED_NAMES.items()
+    }
+    regressions = {name: fit for name, fit in found.items() if fit is not None}
+    blend = KernelBlend(
+        stored_group(weights, PiecewiseEncoding, "knots"),
+        regressions,
+        stored_group(weights, Linear, "linear"),
+        task,
+    )
+    return KernelPredictor(blend, stored_group(weights, Calibration, "calibration"))
+
+
+def _require_within_limits(prototype: Table, who: str) -> None:
+    if prototype.y.width > _MAX_TARGETS or prototype.x.shape[1] > _MAX_COLUMNS:
+        raise ValueError(
+            f"{who} takes up to {_MAX_COLUMNS:,} columns and {_MAX_TARGETS:,} classes or "
+            f"targets, but the data has {prototype.x.shape[1]:,} and {prototype.y.width:,}. Use "
+            "`NNTrfLayer`, which can also reduce the columns for this layer."
+        )
+
+
+def _rows_to_use(rows: Rows, who: str) -> int:
+    num_rows = rows.summary.num_rows
+    if isinstance(rows, Table):
+        return num_rows
+    fitting = rows.shard.budget // (rows.prototype.x.shape[1] * rows.prototype.x.itemsize)
+    count = min(max(fitting, _FEWEST_SAMPLED), _MOST_SAMPLED)
+    if count < num_rows:
+        warnings.warn(
+            f"The data is not all held in memory, so {who} learns from a seeded sample of "
+            f"about {count:,} of its {num_rows:,} rows.",
+            stacklevel=7,
+        )
+    return count

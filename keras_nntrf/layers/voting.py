@@ -1,0 +1,328 @@
+"""The predictors that keep their training rows and let them vote: KNN and the PNN."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_nntrf import backend
+from keras_nntrf.backend import Ops, Tensor
+from keras_nntrf.backend.chunking import row_chunks
+from keras_nntrf.backend.parallel import one_blas_thread
+from keras_nntrf.data import checks, sampling
+from keras_nntrf.data.outliers import cap_outliers, without_outlying_inputs
+from keras_nntrf.data.stream import Rows
+from keras_nntrf.data.table import Table
+from keras_nntrf.data.targets import Classes, Numbers, Targets, per_class
+from keras_nntrf.layers.base import Learned, Schema
+from keras_nntrf.layers.frozen import Weights
+from keras_nntrf.layers.predictors import DistancePredictor, as_queries, over_points, stored_points
+from keras_nntrf.methods import knn
+from keras_nntrf.methods.network.fitting import FitOptions
+from keras_nntrf.validation import neighbors, votes
+from keras_nntrf.validation.votes import LeaveOneOut, Tally
+
+_WEIGHTINGS = {None: (False, True), "uniform": (False,), "distance": (True,)}
+_MANY_QUERIES = 100  # fewer do not pay for setting up the search
+_PNN_JUDGED_ROWS = 1000
+_PNN_SMOOTHINGS = 2.0 ** np.arange(1, -7.1, -0.5)  # times the rows' root mean square length
+
+
+class RowPredictor(DistancePredictor):
+    """A predictor that keeps its training rows, and lets those near a query vote."""
+
+    def __init__(self, standardize: bool, task: str, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.standardize = checks.flag("standardize", standardize)
+        self.task = checks.task(task)
+
+    def refuse_reshaping(self, rows: Table) -> None:
+        super().refuse_reshaping(rows)
+        if (built := self._required_schema) is not None:
+            num_rows = built.metadata.get("num_rows", built.shapes["rows"][0])
+            if num_rows != len(rows):
+                raise self._reshaping_error(f"{num_rows:,} rows", f"{len(rows):,}")
+
+    def _as_stored(self, table: Table) -> tuple[Table, dict[str, np.ndarray]]:
+        """The rows in their stored units, and the weights that bring queries to those."""
+        scaling, dtype = self._scaling(table), self.variable_dtype
+
+        def stored(x: np.ndarray) -> dict[str, np.ndarray]:
+            return stored_points("rows", scaling.apply(x), scaling, dtype)
+
+        return table.map_inputs(lambda x: stored(x)["rows"].astype(dtype)), stored(table.x[:0])
+
+    def _row_weights(self, rows: Table) -> dict[str, np.ndarray]:
+        masses = np.maximum(rows.weights / rows.weights.max(), np.finfo(np.float32).tiny)
+        return {"rows": rows.x, "row_targets": rows.y.values, "row_weights": masses}
+
+    def _as_votes(self, ops: Ops, targets: Tensor) -> Tensor:
+        """Rows' targets with a last axis of one entry per output."""
+        if self.learned_task != "classification":
+            return targets
+        classes = np.arange(self.schema.num_outputs, dtype=self.variable_dtype)
+        return ops.cast(ops.equal(targets[..., None], classes), self.variable_dtype)
+
+
+@keras.saving.register_keras_serializable(package="keras_nntrf")
+class KNNLayer(RowPredictor):
+    """Predicts from the `k` nearest training rows, by Euclidean distance.
+
+    The outputs are the neighbours' shares of each class, or the mean of their targets. A row's
+    weight is the weight of its vote. The layer keeps its training rows and their labels, and so
+    does every file it is saved to.
+
+    Args:
+        k: The number of neighbours. Rows at the same distance are taken in a fixed, random order.
+            `"auto"` chooses it from 1 to 500 on held-out rows, and makes equal rows one neighbour.
+            It also turns the shares into calibrated probabilities, none of which is 0.
+        weights: `"uniform"`, or `"distance"` to divide each vote by its distance. None is uniform
+            for a whole `k`, and chosen from the data for `"auto"`.
+        standardize: Whether to bring each column to variance 1 before measuring distances.
+        task: `"classification"`, `"multilabel"`, `"regression"`, or `"auto"` to tell from `y`.
+
+    Example:
+
+    >>> import keras_nntrf as nntrf
+    >>> knn = nntrf.KNNLayer(k=1)
+    >>> knn.adapt([[0.0], [1.0], [5.0]], ["low", "low", "high"])
+    >>> knn.decode(knn([[4.0], [2.0]])).tolist()
+    ['high', 'low']
+    """
+
+    _weighting: str | None = None  # for pickles from before `weights`
+
+    def __init__(
+        self,
+        k: int | str = 5,
+        *,
+        weights: str | None = None,
+        standardize: bool = False,
+        task: str = "auto",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(standardize, task, **kwargs)
+        self.k = k if isinstance(k, str) and k == "auto" else checks.count("k", k)
+        if not isinstance(weights, str | None) or weights not in _WEIGHTINGS:
+            raise ValueError(
+                f'`weights` must be "uniform", "distance" or None. Received: {weights!r}'
+            )
+        self._weighting = weights
+
+    def get_settings(self) -> dict[str, Any]:
+        # The attribute `weights` is Keras's list of variables.
+        return {**super().get_settings(), "weights": self._weighting}
+
+    @property
+    def judges_held_out_rows(self) -> bool:
+        return self.k == "auto"
+
+    @property
+    def chosen_weights(self) -> str:
+        """How the votes are weighted: `"uniform"` or `"distance"`."""
+        self._require_adapted()
+        return "distance" if self._weighs_by_distance(self._variables_by_name()) else "uniform"
+
+    def _weighs_by_distance(self, weights: Weights) -> bool:
+        if "by_distance" in weights:
+            return bool(np.asarray(weights["by_distance"])[0])
+        return self._weighting == "distance"
+
+    def _protected(self, rows: Rows) -> Rows:
+        # An outlying target would spoil every mean that it enters. One neighbour takes no mean.
+        return cap_outliers(rows, inputs=False, targets=self.k != 1)
+
+    @property
+    def chosen_k(self) -> int:
+        """The number of neighbours in use, which is `k` unless that is `"auto"`."""
+        self._require_adapted()
+        return self._num_neighbors()
+
+    def _num_neighbors(self) -> int:
+        return int(self.schema.metadata["k"] if self.k == "auto" else self.k)
+
+    def check_replaceable(self, schema: Schema) -> None:
+        super().check_replaceable(schema)
+        # Graphs that were traced with the earlier k would go on using it.
+        if self.built and self.k == "auto" and schema.metadata["k"] != self._num_neighbors():
+            raise self._reshaping_error(f"k={self._num_neighbors()}", f"k={schema.metadata['k']}")
+
+    def _learn(self, table: Table, options: FitOptions, /) -> Learned:
+        rows, weights = self._as_stored(table)
+        built = self._required_schema
+        # A layer from format 2 has no weights for a calibration, and keeps the k that it chose.
+        if self.k != "auto" or (built is not None and "by_distance" not in built.shapes):
+            metadata = {"k": built.metadata["k"]} if built and self.k == "auto" else {}
+            if not isinstance(self.k, str) and self.k > len(table):
+                raise ValueError(
+                    f"`k` is {self.k}, but there are only {len(table)} rows. Lower it."
+                )
+            return self._predicting(
+                table, weights | self._row_weights(sampling.in_tie_order(rows)), **metadata
+            )
+        with one_blas_thread:
+            choice = knn.choose(rows, _WEIGHTINGS[self._weighting])
+        weights |= self._row_weights(choice.rows) | choice.smoothing._asdict()
+        weights |= {
+            "row_counts": choice.rows.repeats,
+            "by_distance": np.array([choice.by_distance]),
+        }
+        return self._predicting(table, weights, k=choice.k, num_rows=len(table))
+
+    def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
+        queries = as_queries(ops, weights, x)
+        is_traced = backend.is_symbolic(queries) or backend.is_symbolic(weights["rows"])
+        if not is_traced and len(queries) >= _MANY_QUERIES and np.isfinite(queries).all():
+            found = ops.convert_to_tensor(self._tally_in_numpy(weights, np.asarray(queries)))
+        else:
+            tally_of = functools.partial(self._tally, ops, weights)
+            found = neighbors.over_distances(ops, queries, weights["rows"], tally_of)
+        if "by_distance" not in weights:
+            return found[:, :-1]
+        smoothing = knn.Smoothing(*(weights[name] for name in knn.Smoothing._fields))
+        return smoothing.predict(Tally(found[:, :-1], found[:, -1:]), queries, self.learned_task)
+
+    def _tally(self, ops: Ops, weights: Weights, distances: Tensor) -> Tensor:
+        """The two parts of a `Tally` side by side, from the squared distances to all rows."""
+        found, squares = neighbors.nearest_by_distances(ops, distances, self._num_neighbors())
+        masses, counts = ops.take(weights["row_weights"], found, axis=0), 1.0
+        if "by_distance" in weights:  # a weight, so that a traced graph follows a second `adapt`
+            by_distance, counts = (
+                weights["by_distance"],
+                ops.take(weights["row_counts"], found, axis=0),
+            )
+            masses = masses * (by_distance * votes.closeness(squares) + (1 - by_distance))
+        elif self._weighting == "distance":
+            masses = masses * votes.closeness(squares)
+        targets = self._as_votes(ops, ops.take(weights["row_targets"], found, axis=0))
+        total = ops.sum(masses, axis=1, keepdims=True)
+        shares = ops.sum(targets * ops.expand_dims(masses, -1), axis=1) / total
+        num_votes = 1 / ops.sum(ops.square(masses / total) / counts, axis=1, keepdims=True)
+        return ops.concatenate([shares, num_votes], 1)
+
+    def _tally_in_numpy(self, weights: Weights, queries: np.ndarray) -> np.ndarray:
+        """The same by a search that need not measure every distance."""
+        rows, values, masses = (
+            np.asarray(weights[name]) for name in ("rows", "row_targets", "row_weights")
+        )
+        targets: Targets = Numbers(values)
+        if self.learned_task == "classification":
+            targets = Classes(values.astype(int), np.arange(self.schema.num_outputs))
+        counts = np.asarray(weights.get("row_counts", np.ones(len(rows))))
+        train, k = (
+            Table(rows, targets, masses.astype(np.float64), counts=counts),
+            self._num_neighbors(),
+        )
+        found = neighbors.find_neighbors(rows, queries, k)
+        by_distance, parts = self._weighs_by_distance(weights), []
+        for part in row_chunks(len(queries), k):
+            own = neighbors.Neighbors(found.positions[part], found.squares[part])
+            parts.append(np.hstack(next(votes.tallies(train, own, [k], by_distance))))
+        return np.concatenate(parts).astype(rows.dtype)
+
+
+@keras.saving.register_keras_serializable(package="keras_nntrf")
+class PNNLayer(RowPredictor):
+    """Predicts from a Gaussian kernel around every training row.
+
+    A class's probability is in proportion to its prior times its rows' mean kernel. With numeric
+    targets it is the generalised regression network: their kernel-weighted mean. The layer keeps
+    its training rows and their labels, and so does every file it is saved to.
+
+    Args:
+        smoothing: The kernel's standard deviation, in standardised units if `standardize`.
+            `"auto"` chooses it by the leave-one-out error of up to 1,000 rows.
+        priors: None for the classes' shares of the training weight, `"uniform"`, or a dict from
+            every label to its prior.
+        standardize: Whether to bring each column to variance 1 before measuring distances.
+        task: `"classification"`, `"multilabel"`, `"regression"`, or `"auto"` to tell from `y`.
+
+    Attributes:
+        width: A weight that holds the smoothing in use.
+
+    Example:
+
+    >>> import keras_nntrf as nntrf
+    >>> pnn = nntrf.PNNLayer(smoothing=0.5)
+    >>> pnn.adapt([[0.0], [1.0], [5.0]], ["low", "low", "high"])
+    >>> pnn.decode(pnn([[4.0], [-1000.0]])).tolist()
+    ['high', 'low']
+    """
+
+    def __init__(
+        self,
+        *,
+        smoothing: float | str = "auto",
+        priors: Mapping[Any, float] | str | None = None,
+        standardize: bool = True,
+        task: str = "auto",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(standardize, task, **kwargs)
+        self.smoothing = checks.amount_or_auto("smoothing", smoothing, positive=True)
+        self._priors = _checked_priors(priors)
+
+    @property
+    def priors(self) -> dict[Any, float] | str | None:
+        return dict(self._priors) if isinstance(self._priors, tuple) else self._priors
+
+    def get_settings(self) -> dict[str, Any]:
+        # As pairs, because JSON would turn a dict's labels into text.
+        given = self._priors
+        priors = [list(pair) for pair in given] if isinstance(given, tuple) else given
+        return {**super().get_settings(), "priors": priors}
+
+    def _with_priors(self, table: Table) -> Table:
+        priors, targets = self.priors, table.y
+        if priors is None:
+            return table
+        if not isinstance(targets, Classes):
+            raise ValueError("`priors` needs class labels, one for each row.")
+        totals = targets.totals(table.weights)
+        shares = np.ones(targets.width)
+        if isinstance(priors, dict):
+            shares = per_class("priors", priors, targets, default=None)
+        weights = table.weights / totals[targets.values] * shares[targets.values]
+        return table.replace(weights=weights, counts=table.repeats)
+
+    @property
+    def judges_held_out_rows(self) -> bool:
+        return self.smoothing == "auto"
+
+    def _learn(self, table: Table, options: FitOptions, /) -> Learned:
+        rows, weights = self._as_stored(table)
+        rows = self._with_priors(rows)
+        smoothing = self.smoothing
+        if smoothing == "auto":
+            usual = without_outlying_inputs(rows).x.astype(np.float64)
+            candidates = _PNN_SMOOTHINGS * (np.sqrt(usual.var(axis=0).sum()) or 1.0)
+            x, queries = (part.x.astype(np.float64) for part in (rows, rows.as_new_rows()))
+            errors = LeaveOneOut(rows, _PNN_JUDGED_ROWS).errors(x, queries, candidates)
+            smoothing = candidates[errors.argmin()]
+        return self._predicting(
+            table, {**weights, **self._row_weights(rows), "width": np.array([smoothing])}
+        )
+
+    def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
+        votes = self._as_votes(ops, weights["row_targets"])
+        log_mass = ops.log(weights["row_weights"])
+
+        def average(distances: Tensor) -> Tensor:
+            # In log space, so that a far query does not give 0 / 0.
+            logits = log_mass - distances / (2 * weights["width"] ** 2)
+            return backend.matmul(ops, ops.softmax(logits), votes)
+
+        return over_points("rows", ops, weights, x, average)
+
+
+def _checked_priors(given: Any) -> tuple[tuple[Any, float], ...] | str | None:
+    if given is None or (isinstance(given, str) and given == "uniform"):
+        return given
+    try:
+        pairs = dict(given).items()
+    except (TypeError, ValueError):
+        message = f'`priors` must be None, "uniform" or a dict by label. Received: {given!r}'
+        raise ValueError(message) from None
+    return tuple((np.array(c).item(), checks.amount("priors", p, positive=True)) for c, p in pairs)

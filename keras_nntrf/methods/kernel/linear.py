@@ -1,0 +1,100 @@
+"""The linear member of the blend.
+
+Distances are ruled by the directions of high variance, so a kernel misses a signal in a faint one,
+as spectra have. A ridge regression with a small penalty whitens the rows and finds it. With a large
+penalty it gives the difference between the class means, which is the best guess from few rows.
+
+For classes, a calibrated softmax follows. It lets the member compete on the squared error of its
+probabilities, where a straight line does badly however well it ranks the rows.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from keras_nntrf import backend
+from keras_nntrf.backend import Tensor
+from keras_nntrf.backend.chunking import chunks_of
+from keras_nntrf.data.table import Table
+from keras_nntrf.methods.kernel.regression import principal_axes
+from keras_nntrf.methods.ridge import RidgePath, choose_ridge
+from keras_nntrf.validation import calibration
+from keras_nntrf.validation.inner_folds import InnerFolds
+
+
+class Linear(NamedTuple):
+    """On arrays or tensors."""
+
+    kernel: Tensor
+    bias: Tensor
+    share: Tensor  # of the blend
+
+    def _linked(self, x: Tensor, task: str) -> Tensor:
+        ops = backend.ops_for(x)
+        return _link(backend.matmul(ops, x, self.kernel) + self.bias, task)
+
+    def predict(self, x: Tensor, task: str) -> Tensor:
+        return self.share * self._linked(x, task)
+
+    def gradients(self, x: np.ndarray, signs: np.ndarray, task: str) -> np.ndarray:
+        """As `KernelRidge.gradients`."""
+        found = self._linked(x, task)
+        if task == "classification" and found.shape[1] > 1:
+            signs = found * (signs - (found * signs).sum(axis=1, keepdims=True))
+        elif task != "regression":
+            signs = found * (1 - found) * signs
+        return self.share * signs @ self.kernel.T
+
+
+def _link(logits: Tensor, task: str) -> Tensor:
+    ops = backend.ops_for(logits)
+    if task == "regression":
+        return logits
+    return (
+        ops.softmax(logits)
+        if task == "classification" and logits.shape[1] > 1
+        else ops.sigmoid(logits)
+    )
+
+
+class LinearSearch:
+    """Chooses the ridge and the calibration.
+
+    Attributes:
+        held_out: The scores for the rows of `folds.held`.
+    """
+
+    def __init__(self, folds: InnerFolds, ridges: tuple[float, ...], max_rank: int) -> None:
+        x, held = folds.sample.x, folds.held
+        self._axes = principal_axes(x.astype(np.float64), min(max_rank, *x.shape))[0]
+        folds = folds.mapped(lambda sample: sample.map_inputs(lambda x: x @ self._axes))
+        self._ridge = choose_ridge(folds, ridges)
+        sides = map(folds.sides, range(len(folds)))
+        found = np.concatenate(
+            [RidgePath(train).predict(side.x, self._ridge) for train, side in sides]
+        )
+        self._calibration = calibration.shared_slopes([1.0], held.y.width)
+        if held.y.task != "regression":
+            # A large ridge leaves scores that hardly vary around the base rates.
+            mean = held.y.mean(held.weights)
+            spread = np.sqrt(np.mean((found - mean) ** 2)) or 1.0
+            slopes, shifts = calibration.calibrate([(found - mean) / spread], held, start=[1])
+            self._calibration = calibration.Calibration(
+                slopes / spread, shifts - slopes[0] * mean / spread
+            )
+        self._has_two_classes = held.y.task == "classification" and held.y.width == 2
+        self.held_out = _link(self._as_scores(self._calibration.logits([found])), held.y.task)
+
+    def _as_scores(self, by_class: np.ndarray) -> np.ndarray:
+        return np.diff(by_class) if self._has_two_classes else by_class
+
+    def fit(self, rows: Table, share: float) -> Linear:
+        kernel, bias = np.zeros((self._axes.shape[1], rows.y.width)), np.zeros(rows.y.width)
+        if share:
+            along_axes = np.concatenate([rows.x[part] @ self._axes for part in chunks_of(rows.x)])
+            kernel, bias = RidgePath(rows.with_inputs(along_axes)).solve(self._ridge)
+        kernel, bias = (
+            self._axes @ kernel * self._calibration.slopes,
+            self._calibration.logits([bias]),
+        )
+        return Linear(self._as_scores(kernel), self._as_scores(bias), np.array([share]))

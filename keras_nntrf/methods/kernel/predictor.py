@@ -1,0 +1,169 @@
+"""The kernel method from end to end: a blend of regressions, and probabilities from its scores.
+
+The regressions learn each class's indicator, so their scores are rough probabilities that can leave
+the range from 0 to 1. A calibration on the out-of-fold scores makes them proper ones. Class weights
+enter only there.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from keras_nntrf import backend
+from keras_nntrf.backend import Tensor
+from keras_nntrf.backend.chunking import chunks_of
+from keras_nntrf.data import sampling
+from keras_nntrf.data.scaling import Scaling
+from keras_nntrf.data.table import Table
+from keras_nntrf.data.targets import Numbers
+from keras_nntrf.methods.kernel.blend import BlendSearch, KernelBlend
+from keras_nntrf.methods.kernel.regression import PiecewiseEncoding
+from keras_nntrf.methods.kernel.settings import KernelSettings
+from keras_nntrf.validation import calibration, scores
+from keras_nntrf.validation.calibration import Calibration
+from keras_nntrf.validation.inner_folds import InnerFolds
+
+_ROWS_FOR_EFFECTS = 1000
+_FEWEST_FOR_STRICT_SCORE = 20  # distinct rows
+_SOFTNESS = 0.05
+
+
+def _by_class(found: Tensor, task: str) -> Tensor:
+    """A score per class. Two classes have only that of the second."""
+    if task == "classification" and found.shape[1] == 1:
+        return backend.ops_for(found).concatenate([1 - found, found], 1)
+    return found
+
+
+def _features(found: Tensor, task: str) -> list[Tensor]:
+    """The scores, which suit separate classes, and their soft log, which suits overlapping ones."""
+    ops = backend.ops_for(found)
+
+    def soft_log(values: Tensor) -> Tensor:
+        values = ops.clip(values, -1.0, 2.0)
+        return ops.log(values + ops.sqrt(values * values + _SOFTNESS**2))
+
+    found = _by_class(found, task)
+    return [calibration.log_odds(f, found, task) for f in (lambda values: values, soft_log)]
+
+
+@dataclasses.dataclass(frozen=True)
+class KernelPredictor:
+    """The map from standardised rows to predictions, on arrays or tensors.
+
+    For numbers, `calibration` has the spread and the mean of each target.
+    """
+
+    blend: KernelBlend
+    calibration: Calibration
+
+    @property
+    def task(self) -> str:
+        return self.blend.task
+
+    def from_scores(self, found: Tensor) -> Tensor:
+        if self.task == "regression":
+            return found * self.calibration.slopes + self.calibration.shifts
+        return self.calibration.probabilities(_features(found, self.task), self.task)
+
+    def predict(self, x: Tensor) -> Tensor:
+        return self.from_scores(self.blend.predict(x))
+
+
+class Preparation(NamedTuple):
+    """Standardised rows, and how their targets become those of the regressions."""
+
+    rows: Table  # without class weights
+    class_weights: np.ndarray
+    units: Scaling | None  # of numeric targets
+    encoding: PiecewiseEncoding
+
+
+def prepare(table: Table, scaling: Scaling, settings: KernelSettings) -> Preparation:
+    """For distinct rows in random order, as `sample_rows` gives them."""
+
+    def standardized(x: np.ndarray) -> np.ndarray:
+        return np.concatenate([scaling.apply(x[rows]).astype(np.float32) for rows in chunks_of(x)])
+
+    units = table.summary.targets and Scaling.from_moments(table.summary.targets)
+    rows, class_weights = table.map_inputs(standardized).without_class_weights()
+    if units is not None:
+        rows = rows.replace(targets=Numbers(units.apply(rows.y.values)))
+    encoding = PiecewiseEncoding.of(rows.x[: settings.max_rows_in_folds], settings)
+    return Preparation(rows, class_weights, units, encoding)
+
+
+class PredictorFit(NamedTuple):
+    """A fitted predictor, with what cross-validation has shown of it."""
+
+    predictor: KernelPredictor
+    folds: InnerFolds  # of a standardised sample, with the class weights
+    held_out: np.ndarray  # the blend's scores for `folds.held`
+    held_out_score: float
+    trust: float  # from 0, if chance could explain that score, to 1
+    column_effects: np.ndarray
+
+
+def fit_predictor(
+    prepared: Preparation, seed: int, settings: KernelSettings, after_map: Callable[[], None]
+) -> PredictorFit:
+    rows, generator = prepared.rows, np.random.default_rng(seed)
+    sample = rows
+    if len(rows) > settings.max_rows_in_folds:
+        sample = sampling.sample_rows(rows, settings.max_rows_in_folds, seed, keep_shares=True)
+    folds = InnerFolds(sample, settings.num_folds)
+    if not len(folds):
+        raise ValueError(
+            "No fold is left with rows on both sides, since equal rows must share a fold. Pass "
+            "another `cv` or `groups`, or more distinct rows."
+        )
+
+    def weighted(table: Table) -> Table:
+        return table.replace(weights=table.weights * prepared.class_weights[table.y.strata()])
+
+    search = BlendSearch(folds, prepared.encoding, settings, generator, after_map)
+    predictor = KernelPredictor(
+        search.fit(rows), _calibration(search.held_out, folds.held, prepared, settings)
+    )
+    significance = folds.significance(_by_class(search.held_out, predictor.task))
+    trust = float(np.interp(significance, settings.trust_range, [0, 1]))
+    effects = predictor.blend.column_effects(folds.sample.take(slice(_ROWS_FOR_EFFECTS)), generator)
+
+    held, found = folds.held, search.held_out
+    # Repeats can be evidence for the model, but the score is that on rows never seen.
+    is_flattered = folds.divides_repeats and len(folds.repeats.sizes) >= _FEWEST_FOR_STRICT_SCORE
+    if is_flattered and len(strict := InnerFolds(sample, settings.num_folds, strict=True)):
+        held = strict.held
+        found = BlendSearch(strict, prepared.encoding, settings, generator, lambda: None).held_out
+    score = _default_score(predictor, found, weighted(held))
+    return PredictorFit(predictor, folds.mapped(weighted), search.held_out, score, trust, effects)
+
+
+def _calibration(
+    held_out: np.ndarray, held: Table, prepared: Preparation, settings: KernelSettings
+) -> Calibration:
+    if prepared.units is not None:
+        return Calibration(prepared.units.spread, prepared.units.mean)
+    found = calibration.shared_slopes([1.0, 0.0], held.y.width)
+    if settings.calibrate:
+        found = calibration.calibrate(_features(held_out, held.y.task), held, start=[2, 0.5])
+    return found.with_class_weights(prepared.class_weights)
+
+
+def _default_score(predictor: KernelPredictor, found: np.ndarray, held: Table) -> float:
+    predictions = found if predictor.task == "regression" else predictor.from_scores(found)
+    scoring = scores.Scoring.for_task(None, predictor.task)
+    return scoring.of_predictions(held.y, predictions, held.weights)
+
+
+def as_plain_softmax(fit: PredictorFit) -> PredictorFit:
+    """A fit whose scores are logits themselves, for a layer that cannot store a calibration."""
+    (slopes,), shifts = calibration.calibrate([fit.held_out], fit.folds.held, start=[5])
+    blend = fit.predictor.blend
+    part = shifts / len(blend.regressions)
+    fits = {name: one.rescaled(slopes, part) for name, one in blend.regressions.items()}
+    plain = calibration.shared_slopes([1.0, 0.0], len(shifts))
+    predictor = KernelPredictor(dataclasses.replace(blend, regressions=fits), plain)
+    return fit._replace(predictor=predictor, held_out=fit.held_out * slopes + shifts)

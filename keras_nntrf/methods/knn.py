@@ -1,0 +1,220 @@
+"""`KNNLayer("auto")`: choosing the number of neighbours and their weights, and calibrating.
+
+Equal rows become one neighbour. Folds then choose k, and whether near neighbours count more. The
+shares of the votes are smoothed towards the classes' base rates, so that none is 0.
+
+After a supervised layer that is not enough. Its training rows lie in tight clusters, so a new row
+between two clusters gets all the votes of the nearer one. There the probabilities also draw on the
+distance to each class's mean, and are calibrated on that layer's out-of-fold outputs.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import scipy.sparse
+
+from keras_nntrf import backend
+from keras_nntrf.backend import Tensor
+from keras_nntrf.data import sampling
+from keras_nntrf.data.relations import Relations
+from keras_nntrf.data.table import Table
+from keras_nntrf.data.targets import Classes, Numbers
+from keras_nntrf.validation import calibration
+from keras_nntrf.validation.calibration import Calibration
+from keras_nntrf.validation.inner_folds import InnerFolds
+from keras_nntrf.validation.neighbors import find_neighbors, squared_distances
+from keras_nntrf.validation.repeats import Repeats
+from keras_nntrf.validation.votes import Tally, tallies
+
+_KS = (1, 2, 3, 5, 7, 10, 15, 20, 30, 50, 70, 100, 150, 200, 300, 500)
+_PSEUDO_COUNTS = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
+_USUAL_PSEUDO_COUNT = 0.5
+_JUDGED_ROWS = 3000
+_NUM_FOLDS, _NUM_FOLDS_OF_MANY, _MANY_ROWS = 5, 3, 20_000
+_FARTHEST = 1e3  # in spreads of a class, so that squared distances stay within float32
+
+
+class Smoothing(NamedTuple):
+    """From a tally of votes to a prediction, on arrays or tensors."""
+
+    pseudo_count: Tensor  # the number of votes that go to `base`
+    base: Tensor  # the base rates, or the mean targets
+    means: Tensor  # of each class's rows, over `spread`. For labels: the rows with, then without.
+    spread: Tensor  # the usual distance of a new row from its class's mean
+    slopes: Tensor
+    shifts: Tensor
+
+    def smoothed(self, tally: Tally) -> Tensor:
+        doubt = self.pseudo_count / (tally.num_votes + self.pseudo_count)
+        return tally.shares + doubt * (self.base - tally.shares)
+
+    def features(self, tally: Tally, queries: Tensor, task: str) -> list[Tensor]:
+        ops = backend.ops_for(queries)
+        points = ops.clip(queries / self.spread, -_FARTHEST, _FARTHEST)
+        squares = squared_distances(points, self.means)
+        # The logs of a Gaussian and of a long-tailed density around each mean.
+        nearness = [-squares, -ops.log(1 + squares)]
+        if task == "multilabel":
+            width = self.base.shape[0]
+            nearness = [both[:, :width] - both[:, width:] for both in nearness]
+        votes = calibration.log_odds(
+            lambda shares: ops.log(ops.maximum(shares, 1e-12)), self.smoothed(tally), task
+        )
+        return [votes, *nearness]
+
+    def predict(self, tally: Tally, queries: Tensor, task: str) -> Tensor:
+        if task == "regression":
+            return self.base + self.slopes[0] * (tally.shares - self.base)
+        features = self.features(tally, queries, task)
+        return Calibration(self.slopes, self.shifts).probabilities(features, task)
+
+
+class Choice(NamedTuple):
+    rows: Table  # the neighbours
+    k: int
+    by_distance: bool
+    smoothing: Smoothing
+
+
+def choose(table: Table, weightings: Sequence[bool]) -> Choice:
+    """`weightings` are the values of `by_distance` to choose from, the preferred one first."""
+    plain, class_weights = table.without_class_weights()
+    sample = sampling.sample_rows(plain, len(plain), seed=0)
+    num_folds = _NUM_FOLDS if len(sample) < _MANY_ROWS else _NUM_FOLDS_OF_MANY
+    folds = InnerFolds(sample, num_folds, most_judged=_JUDGED_ROWS)
+    rows = _as_neighbors(sample, folds.divides_repeats)
+    k, by_distance, smoothing = 1, weightings[0], _plain_smoothing(rows)
+    if len(folds):
+        # In a table of counts a row's own set of equal rows is enough, however few sets there are.
+        most = len(rows) if folds.divides_repeats else max(len(rows) // 3, 1)
+        candidates = _tallies_by_setting(
+            folds, [k for k in _KS if k < most] + [most] * (most <= _KS[-1]), weightings
+        )
+        k, by_distance = _best_setting(candidates, folds)
+        smoothing = _fit_smoothing(smoothing, candidates[k, by_distance], rows, folds)
+    return Choice(
+        rows, k, by_distance, smoothing._replace(shifts=smoothing.shifts + np.log(class_weights))
+    )
+
+
+def _as_neighbors(table: Table, are_evidence: bool) -> Table:
+    """One row for each set of equal rows or, with classes, for each class in such a set.
+
+    No set may outweigh many others. Blank rows, which get the mean, are near to every row.
+    """
+    table = table.replace(relations=Relations(), upstream=None)
+    repeats = Repeats(table)
+    if repeats.sizes.max() <= 1:
+        return table
+    keys = repeats.sets * table.y.width + table.y.strata()
+    _, firsts, kinds = np.unique(keys, return_index=True, return_inverse=True)
+    weights, counts = np.bincount(kinds, table.weights), np.bincount(kinds, table.repeats)
+    merged = table.take(firsts)
+    if not isinstance(table.y, Classes):
+        sums = (
+            scipy.sparse.csr_array((table.weights, (kinds, np.arange(len(table))))) @ table.y.values
+        )
+        merged = merged.replace(
+            targets=dataclasses.replace(table.y, values=sums / weights[:, None])
+        )
+    weights = weights * repeats.tempering(heaviest_share=0)[firsts]
+    return merged.replace(weights=weights, counts=counts if are_evidence else np.ones(len(counts)))
+
+
+def _tallies_by_setting(
+    folds: InnerFolds, ks: Sequence[int], weightings: Sequence[bool]
+) -> dict[tuple[int, bool], Tally]:
+    """The votes for the held-out rows, for each k and weighting."""
+    parts: dict[tuple[int, bool], list[Tally]] = {(k, w): [] for w in weightings for k in ks}
+    for fold in range(len(folds)):
+        train, held = folds.sides(fold)
+        if folds.repeats.sizes.max() > 1:
+            train = _as_neighbors(train, folds.divides_repeats)
+        found = find_neighbors(train.x, held.x, min(ks[-1], len(train)))
+        for by_distance in weightings:
+            for k, tally in zip(ks, tallies(train, found, ks, by_distance), strict=True):
+                parts[k, by_distance].append(tally)
+    return {
+        key: Tally(*map(np.concatenate, zip(*found, strict=True))) for key, found in parts.items()
+    }
+
+
+def _best_setting(candidates: dict[tuple[int, bool], Tally], folds: InnerFolds) -> tuple[int, bool]:
+    """The best weighting, and its largest k whose loss is within a standard error of the least.
+
+    More neighbours give finer probabilities, which rank rows better.
+    """
+    held = folds.held
+    if isinstance(held.y, Numbers):
+        scales = np.where(np.ptp(held.y.values, axis=0) > 0, held.y.values.std(axis=0), 1)
+        losses = {
+            key: (((t.shares - held.y.values) / scales) ** 2).sum(axis=1)
+            for key, t in candidates.items()
+        }
+    else:
+        losses = {key: folds.losses(tally.shares) for key, tally in candidates.items()}
+    best = min(losses, key=lambda key: held.weights @ losses[key])
+    alike = (
+        key
+        for key in losses
+        if key[1] == best[1] and not folds.gain(losses[best], losses[key]).exceeds(1)
+    )
+    return max(alike)
+
+
+def _plain_smoothing(rows: Table) -> Smoothing:
+    targets = rows.y
+    if isinstance(targets, Numbers):
+        base, num_means = targets.mean(rows.weights), 1
+    else:
+        base = calibration.base_rates(targets, rows.weights)
+        num_means = targets.width * (1 if isinstance(targets, Classes) else 2)
+    means, slopes = (
+        np.zeros((num_means, rows.x.shape[1])),
+        np.outer([1.0, 0, 0], np.ones(len(base))),
+    )
+    return Smoothing(np.array([_USUAL_PSEUDO_COUNT]), base, means, np.ones(1), slopes, 0 * base)
+
+
+def _fit_smoothing(plain: Smoothing, tally: Tally, rows: Table, folds: InnerFolds) -> Smoothing:
+    held, is_calibrated = folds.held, folds.sample.follows_supervised_layer
+    if isinstance(held.y, Numbers):
+        return _shrunk(plain, tally, held) if is_calibrated else plain
+    options = [plain._replace(pseudo_count=np.array([count])) for count in _PSEUDO_COUNTS]
+    smoothing = min(options, key=lambda option: _log_loss(option.smoothed(tally), held))
+    if not is_calibrated:
+        return smoothing
+    members, held_members = _memberships(rows), _memberships(held)
+    means = members.T @ rows.x / (members.sum(axis=0)[:, None] + 1e-30)
+    squares = squared_distances(held.x.astype(np.float64), means)
+    spread = np.sqrt((held_members * squares).sum() / held_members.sum()) or 1.0
+    smoothing = smoothing._replace(means=means / spread, spread=np.array([spread]))
+    features = smoothing.features(tally, held.x, held.y.task)
+    slopes, shifts = calibration.calibrate(features, held, start=[0.5, 0, 0])
+    return smoothing._replace(slopes=slopes, shifts=shifts)
+
+
+def _memberships(rows: Table) -> scipy.sparse.csr_array:
+    """Each row's weight in each of the groups that `Smoothing.means` has."""
+    values = rows.y.values
+    if isinstance(rows.y, Classes):
+        places = np.arange(len(rows)), values
+        return scipy.sparse.csr_array((rows.weights, places), (len(rows), rows.y.width))
+    return scipy.sparse.csr_array(np.hstack([values, 1 - values]) * rows.weights[:, None])
+
+
+def _log_loss(probabilities: np.ndarray, rows: Table) -> float:
+    if isinstance(rows.y, Classes):
+        right = np.take_along_axis(probabilities, rows.y.values[:, None], axis=1)
+    else:
+        right = np.where(rows.y.values, probabilities, 1 - probabilities)
+    return float(-rows.weights @ np.log(right).sum(axis=1))
+
+
+def _shrunk(plain: Smoothing, tally: Tally, held: Table) -> Smoothing:
+    """Numbers are drawn towards their mean by the slope that suits the held-out rows."""
+    found, wanted = tally.shares - plain.base, held.y.values - plain.base
+    slopes = (held.weights @ (found * wanted)) / (held.weights @ found**2 + 1e-300)
+    return plain._replace(slopes=plain.slopes * np.clip(slopes, 0, 1))

@@ -1,0 +1,130 @@
+"""Handing one step's outputs on to the next, together with what they will be like for new rows.
+
+A supervised layer makes its training rows look cleaner than new rows will. A later layer may learn
+from those outputs, but would fool itself if it also chose and calibrated on them. So each row also
+gets an out-of-fold output, from a fit that did not see it, and later folds hold out that one.
+"""
+
+import contextlib
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from keras_nntrf.data import sampling
+from keras_nntrf.data.hashing import input_keys, label_keys, sums_of_words
+from keras_nntrf.data.relations import Upstream
+from keras_nntrf.data.table import Caps, Table
+from keras_nntrf.data.targets import Numbers
+from keras_nntrf.layers.base import FitReport, HeldOutOutputs
+from keras_nntrf.layers.frozen import FrozenLayer
+from keras_nntrf.layers.trained import TrainedLayer
+from keras_nntrf.methods.ridge import RidgePath
+from keras_nntrf.validation.inner_folds import InnerFolds
+from keras_nntrf.validation.repeats import Repeats
+
+_NUM_FOLDS, _MOST_ROWS = 3, 30_000
+_ALIGNING_RIDGE = 1e-6  # times the outputs' sum of squares
+
+Transform = Callable[[Any], np.ndarray]
+Fitter = Callable[[Table], Transform]
+
+
+def numbered(rows: Table) -> Table:
+    """With the positions by which a layer can report out-of-fold outputs of its own."""
+    return rows.replace(relations=rows.relations.replace(positions=np.arange(len(rows))))
+
+
+def hand_on_layer(
+    layer: FrozenLayer, rows: Table, report: FitReport | None, is_judged: bool
+) -> Table:
+    """The outputs of a layer that has been fitted on `numbered(rows)`.
+
+    `is_judged` says whether a later step judges anything on held-out rows.
+    """
+    caps, held_out = report or (Caps(), None)
+    refit = _refitter(layer) if is_judged and layer.task is not None else None
+    outputs = layer.transform_table(rows)
+    return hand_on(
+        rows, outputs, _transform_of(layer), caps, refit, held_out if is_judged else None
+    )
+
+
+def hand_on(
+    rows: Table,
+    outputs: Table,
+    transform: Transform,
+    caps: Caps,
+    refit: Fitter | None = None,
+    held_out: HeldOutOutputs | None = None,
+) -> Table:
+    """`outputs` with their `Upstream`. Without `held_out` or `refit`, the step needs no labels."""
+    earlier = rows.upstream or Upstream()
+    capped = rows.with_caps(caps).x if caps.inputs is not None else earlier.capped
+    # Equal rows must stay equal, though their outputs can differ by rounding.
+    x = outputs.x[_first_equal(sums_of_words(rows.x))]
+    upstream = Upstream(is_examined=True, capped=None if capped is None else transform(capped))
+    if held_out is None and refit is not None:
+        protected = numbered(rows if capped is None else rows.replace(x=capped))
+        held_out = _refitted_outputs(protected, x if capped is None else upstream.capped, refit)
+    if held_out is not None:
+        upstream = _with_held_out(upstream, held_out, rows, x)
+    elif earlier.held_out is not None:
+        upstream = upstream.replace(
+            held_out=transform(earlier.held_out), is_judged=earlier.is_judged
+        )
+    # The outputs no longer show whether the columns had only a few values.
+    is_labelled = rows.targets is not None
+    are_evidence = is_labelled and Repeats(rows.without_weightless_rows()).are_evidence
+    relations = rows.relations.replace(
+        repeats_are_evidence=are_evidence or rows.relations.repeats_are_evidence, positions=None
+    )
+    return outputs.replace(x=x, upstream=upstream, relations=relations, caps=Caps())
+
+
+def _first_equal(keys: np.ndarray) -> np.ndarray:
+    codes = pd.factorize(keys)[0]
+    return np.unique(codes, return_index=True)[1][codes]
+
+
+def _with_held_out(
+    upstream: Upstream, found: HeldOutOutputs, rows: Table, x: np.ndarray
+) -> Upstream:
+    """A sample has one row for all that are equal, so each of those takes that one's output."""
+    firsts = _first_equal(input_keys(rows) + label_keys(rows))
+    outputs, is_judged = x.copy(), np.zeros(len(rows), bool)
+    outputs[firsts[found.positions]], is_judged[firsts[found.positions]] = found.outputs, True
+    return upstream.replace(held_out=outputs[firsts], is_judged=is_judged[firsts])
+
+
+def _transform_of(layer: FrozenLayer) -> Transform:
+    return lambda x: layer.transform_array(x, layer.variable_dtype)
+
+
+def _refitter(layer: FrozenLayer) -> Fitter:
+    """Fits copies of the layer. A network keeps the decay that it chose, and has one restart."""
+    changes: dict[str, Any] = {"seed": 0} if getattr(layer, "seed", 0) is None else {}
+    if isinstance(layer, TrainedLayer) and (result := layer.training_result) is not None:
+        changes |= {"decay": result.decay * (1 - 1 / _NUM_FOLDS), "restarts": 1}
+    return lambda train: layer.trial_fit(train, **changes)
+
+
+def _refitted_outputs(rows: Table, outputs: Any, refit: Fitter) -> HeldOutOutputs | None:
+    """Out-of-fold outputs by fitting the step again on each fold. None if no fold allows that.
+
+    Each fit has axes of its own. A linear map that is learned on the fold's training rows takes its
+    outputs to those of the real fit.
+    """
+    sample = sampling.sample_rows(rows.without_weightless_rows(), _MOST_ROWS, seed=0)
+    folds, found = InnerFolds(sample, _NUM_FOLDS), []
+    for train, held in map(folds.sides, range(len(folds))):
+        # The real fit has warned already, and a fold can be too small for what that one could do.
+        with warnings.catch_warnings(action="ignore"), contextlib.suppress(ValueError):
+            transform = refit(train)
+            own, wanted = transform(train.x), Numbers(outputs[train.relations.positions])
+            alignment = RidgePath(Table(own, wanted, np.ones(len(own))))
+            ridge = _ALIGNING_RIDGE * len(own) * own.var(axis=0).sum() or 1.0
+            found.append((held.relations.positions, alignment.predict(transform(held.x), ridge)))
+    return HeldOutOutputs(*map(np.concatenate, zip(*found, strict=True))) if found else None

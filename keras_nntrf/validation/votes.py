@@ -1,0 +1,115 @@
+"""Predicting a row from the votes of its neighbours, or of all rows under a Gaussian kernel."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from keras_nntrf import backend
+from keras_nntrf.backend import Tensor
+from keras_nntrf.backend.chunking import row_chunks
+from keras_nntrf.data import sampling
+from keras_nntrf.data.relations import HELD_OUT
+from keras_nntrf.data.table import Table
+from keras_nntrf.data.targets import Classes, Numbers
+from keras_nntrf.validation import scores
+from keras_nntrf.validation.inner_folds import related_rows
+from keras_nntrf.validation.neighbors import Neighbors, find_neighbors, squared_distances
+
+_SMALLEST_EXPONENT = -60  # below this a float32 exponential nears the slow, denormal range
+_LEAST_SQUARE, _GREATEST_SQUARE = 1e-30, 1e30
+
+
+class Tally(NamedTuple):
+    """The votes for each query."""
+
+    shares: Tensor  # the weighted mean of the neighbours' targets
+    num_votes: Tensor  # a column: how many equal votes would be as reliable
+
+
+def closeness(squares: Tensor) -> Tensor:
+    """One over each neighbour's distance, as a share of the nearest one's."""
+    ops = backend.ops_for(squares)
+    distances = ops.sqrt(ops.clip(squares, _LEAST_SQUARE, _GREATEST_SQUARE))
+    return distances[:, :1] / distances
+
+
+def tallies(
+    train: Table, found: Neighbors, ks: Sequence[int], by_distance: bool = False
+) -> Iterator[Tally]:
+    """For each of the rising `ks`, the votes of that many neighbours, or of all that were found."""
+    targets, num_queries = train.y, len(found.positions)
+    votes = train.weights[found.positions] * (closeness(found.squares) if by_distance else 1)
+    squares = votes**2 / train.repeats[found.positions]
+    totals, (mass, noise) = np.zeros((num_queries, targets.width)), np.zeros((2, num_queries, 1))
+    for part in map(slice, [0, *ks], ks):
+        values = targets.values[found.positions[:, part]]
+        if isinstance(targets, Classes):
+            cells = values + targets.width * np.arange(num_queries)[:, None]
+            added = np.bincount(cells.ravel(), votes[:, part].ravel(), totals.size)
+            totals += added.reshape(totals.shape)
+        else:
+            totals += np.einsum("ij,ijk->ik", votes[:, part], values)
+        mass += votes[:, part].sum(axis=1, keepdims=True)
+        noise += squares[:, part].sum(axis=1, keepdims=True)
+        yield Tally(totals / mass, mass**2 / noise)
+
+
+def knn_predictions(train: Table, queries: np.ndarray, ks: Sequence[int]) -> Iterator[np.ndarray]:
+    """For each of the rising `ks`, the weighted mean target of each query's k nearest rows."""
+    return (tally.shares for tally in tallies(train, find_neighbors(train.x, queries, ks[-1]), ks))
+
+
+def leave_one_out_predictions(table: Table, ks: Sequence[int]) -> Iterator[np.ndarray]:
+    """The same for the table's own rows, each without its own vote."""
+    found = find_neighbors(table.x, table.x, ks[-1] + 1)
+    is_own = found.positions == np.arange(len(table))[:, None]
+    others = np.argsort(is_own, axis=1, kind="stable")[:, :-1]
+    found = Neighbors(*(np.take_along_axis(part, others, axis=1) for part in found))
+    return (tally.shares for tally in tallies(table, found, ks))
+
+
+class LeaveOneOut:
+    """The error of a Gaussian kernel's prediction of rows from all rows not related to them.
+
+    It is half the squared error of the class probabilities, which is the error rate when they are
+    0 or 1, but tells near misses apart. For regression it is that of the standardised targets.
+    """
+
+    def __init__(self, table: Table, most_judged: int) -> None:
+        truth = scores.standardized_targets(table.y, table.weights).matrix()
+        if isinstance(table.y, Numbers):
+            truth = truth / np.sqrt(table.y.width)
+        weights = np.maximum(table.weights / table.weights.max(), 1e-10)
+        self._votes = np.column_stack([truth, np.ones(len(truth))]) * weights[:, None]
+        self._votes = self._votes.astype(np.float32)
+        can_be_judged = table.can_be_judged
+        if table.relations.sides is not None:
+            can_be_judged = can_be_judged & (table.relations.sides == HELD_OUT).any(axis=1)
+        order = sampling.tie_order(table)
+        judged = order[can_be_judged[order]]
+        factors = sampling.sample_factors(table.y.strata()[judged], most_judged)
+        judged, shares = judged[factors > 0], (weights[judged] * factors)[factors > 0]
+        self._truth, self._judged, self._shares = truth[judged], judged, shares / shares.sum()
+        cells = 2**16 if len(table) < 4096 else 2**20
+        self._parts = list(row_chunks(len(judged), len(table), cells))
+        related = related_rows(table)
+        self._related = [np.packbits(related(judged[part])) for part in self._parts]
+
+    def errors(self, x: np.ndarray, queries: np.ndarray, smoothings: Iterable[float]) -> np.ndarray:
+        """The error for each bandwidth. `queries` are the centred rows `x`, as new rows."""
+        smoothings = list(smoothings)
+        totals = np.zeros(len(smoothings))
+        for part, related in zip(self._parts, self._related, strict=True):
+            squares = squared_distances(queries[self._judged[part]], x)
+            np.putmask(
+                squares, np.unpackbits(related, count=squares.size).view(bool), _GREATEST_SQUARE
+            )
+            squares -= squares.min(axis=1, keepdims=True)  # so that the nearest row's kernel is 1
+            for index, smoothing in enumerate(smoothings):
+                kernel = (squares * (-0.5 / float(smoothing) ** 2)).astype(np.float32, copy=False)
+                np.exp(np.maximum(kernel, _SMALLEST_EXPONENT, out=kernel), out=kernel)
+                sums = kernel @ self._votes
+                misses = sums[:, :-1] / sums[:, -1:] - self._truth[part]
+                totals[index] += self._shares[part] @ np.einsum("ij,ij->i", misses, misses) / 2
+        return totals
