@@ -99,6 +99,8 @@ LAYERS = {
     "nntrf_wide": lambda **kw: nntrf.NNTrfLayer(2, hidden_size=5, **QUICK, **kw),
     "nonlinear": lambda **kw: nntrf.NonlinearLayer(2, seed=0, **kw),
     "knn": lambda **kw: nntrf.KNNLayer(3, **kw),
+    "knn_auto": lambda **kw: nntrf.KNNLayer("auto", **kw),
+    "kernel_ridge": lambda **kw: nntrf.KernelRidgeLayer(seed=0, **kw),
     "pca": lambda **kw: nntrf.PCALayer(2, **kw),
     "auto_associative": lambda **kw: nntrf.AutoAssociativeLayer(2, **QUICK, **kw),
     "genetic": lambda **kw: nntrf.GeneticSelectionLayer(generations=3, penalty=0.02, seed=0, **kw),
@@ -153,3 +155,27 @@ def shared_layer(**settings):
 def training_record(fitted):
     result = fitted.training_result
     return np.array(result.loss_curves), np.asarray(fitted(X)), result.classes
+
+
+def predictions(steps, x, y, new, **keywords):
+    """What a pipeline of these steps gives for new rows. It saves tracing a model."""
+    nntrf.adapt_pipeline(steps, x, y, verbose=0, **keywords)
+    for step in steps:
+        new = np.asarray(step(new))
+    return new
+
+
+PIPELINES = {
+    "kernel_ridge": lambda: [nntrf.KernelRidgeLayer(seed=0)],
+    "nonlinear": lambda: [nntrf.NonlinearLayer(2, seed=0), nntrf.KNNLayer("auto")],
+    "nntrf": lambda: [nntrf.NNTrfLayer(restarts=2, seed=0), nntrf.KNNLayer("auto")],
+    "knn": lambda: [nntrf.KNNLayer("auto")],
+}
+
+
+def make_patients(num_patients=45, visits=6, seed=0):
+    """Rows that tell their patient, and labels that are drawn at random for each patient."""
+    rng = np.random.default_rng(seed)
+    groups = np.arange(num_patients).repeat(visits)
+    x = rng.normal(size=(num_patients, 12))[groups] + 0.1 * rng.normal(size=(len(groups), 12))
+    return x, rng.permutation(np.arange(num_patients) % 2)[groups], groups

@@ -16,7 +16,8 @@ HOOKS |= {"as_model_input", "check_replaceable", "encodings", "get_settings", "i
 HOOKS |= {"is_adapted", "learned_task", "model_inputs", "schema", "transform_array"}
 HOOKS |= {"transform_table", "unadapted_copy", "weight_values", "takes_text"}
 HOOKS |= {"describe", "from_description", "refit", "study", "keep_first_defaults"}
-HOOKS |= {"with_categories_of", "fit_rows", "read_columns"}
+HOOKS |= {"with_categories_of", "fit_rows", "read_columns", "successor", "trial_fit"}
+HOOKS |= {"judges_held_out_rows", "refuse_reshaping"}
 
 
 def signature(function):

@@ -64,12 +64,13 @@ def test_the_defaults_on_a_mixed_frame(capsys):
         "genetic",
         "nntrf",
         "none",
+        "nonlinear",
         "pca",
         "sensitivity",
     ]
     assert list(means.columns) == ["knn", "mlp", "pnn", "rbf"]
     assert means.to_numpy().min() > 0.75
-    assert "48/48" in capsys.readouterr().out
+    assert "56/56" in capsys.readouterr().out
 
 
 def test_each_reducer_is_fitted_once_per_fold_and_seeded(monkeypatch):
@@ -80,7 +81,11 @@ def test_each_reducer_is_fitted_once_per_fold_and_seeded(monkeypatch):
         return learn(self, table, *args, **kwargs)
 
     monkeypatch.setattr(nntrf.NNTrfLayer, "_learn", spy)
-    compare({"a": nntrf.NNTrfLayer(2)}, {"b": nntrf.KNNLayer(), "c": nntrf.PNNLayer()}, seed=7)
+    compare(
+        {"a": nntrf.NNTrfLayer(2)},
+        {"b": nntrf.KNNLayer(), "c": nntrf.PNNLayer(smoothing=1)},
+        seed=7,
+    )
     assert seen == [(80, 7)] * 3
 
 

@@ -49,7 +49,7 @@ class FrozenLayer(AdaptableLayer):
         return np.concatenate([self._transform(backend.NUMPY, weights, part) for part in parts])
 
     def trial_fit(self, rows: Table, **changes: Any) -> Callable[[Any], np.ndarray]:
-        """The transformation of a copy that has learned from these rows, without Keras's variables."""
+        """The transformation of a copy that learns from these rows. It makes no Keras variables."""
         copy = self.unadapted_copy(**changes)
         learned = copy._learn(rows.for_training(), FitOptions(judges_outcome=False))
         shapes = {name: np.shape(value) for name, value in learned.weights.items()}
@@ -224,3 +224,19 @@ class WithImportances(FrozenLayer):
         by_chance = (squares.size() - 1) * self.schema.metadata.get("chance_share", 0.0) ** 2
         combined = (squares.sum() - by_chance).clip(lower=0) ** 0.5
         return combined / (combined.sum() or 1.0)
+
+
+def named_weights(groups: Mapping[str, Any]) -> dict[str, np.ndarray]:
+    """The fields of named tuples, each with its group's name in front."""
+    return {
+        f"{group}_{field}": value
+        for group, values in groups.items()
+        if values is not None
+        for field, value in values._asdict().items()
+    }
+
+
+def stored_group(weights: Weights, kind: Any, group: str) -> Any:
+    """Undoes `named_weights` for one group. None if it is not there."""
+    names = [f"{group}_{field}" for field in kind._fields]
+    return kind(*(weights[name] for name in names)) if names[0] in weights else None

@@ -2,7 +2,6 @@
 
 import dataclasses
 import warnings
-from collections.abc import Mapping
 from typing import Any
 
 import keras
@@ -18,8 +17,9 @@ from keras_nntrf.data.sources import Source
 from keras_nntrf.data.stream import Rows
 from keras_nntrf.data.table import Table
 from keras_nntrf.layers.base import HeldOutOutputs, Learned
-from keras_nntrf.layers.frozen import Weights, WithImportances
+from keras_nntrf.layers.frozen import Weights, WithImportances, named_weights, stored_group
 from keras_nntrf.layers.predictors import Predictor
+from keras_nntrf.methods.frequent_rows import FrequentRows
 from keras_nntrf.methods.kernel.blend import KernelBlend, num_scores
 from keras_nntrf.methods.kernel.linear import Linear
 from keras_nntrf.methods.kernel.predictor import (
@@ -90,7 +90,8 @@ class KernelLayer(WithImportances):
         seed = rows.team.first(lambda: checks.draw_seed(self.seed))
         count = _rows_to_use(rows, type(self).__name__)
         table = sampling.sample_rows(rows, count, seed, keep_shares=True)
-        scaling, settings = Scaling.for_network(table), self._kernel_settings
+        scaling = Scaling.for_network(table.without_class_weights()[0])
+        settings = self._kernel_settings
         if not scaling.varies.any():
             raise ValueError("Every column of `x` is constant, so there is nothing to learn.")
         if self._is_of_format_2():
@@ -172,13 +173,15 @@ class KernelRidgeLayer(KernelLayer, Predictor):
 
     def _learn(self, rows: Rows, options: FitOptions, /) -> Learned:
         fit, weights = self._fit_predictor(rows, options)
+        weights |= named_weights({"frequent": fit.frequent_rows})
         learned = self._predicting(rows.prototype, weights, held_out_score=fit.held_out_score)
         return dataclasses.replace(
             learned, held_out=held_out_outputs(fit, fit.predictor.from_scores(fit.held_out))
         )
 
     def _outputs(self, weights: Weights, x: Tensor) -> Tensor:
-        return stored_predictor(weights, self.learned_task).predict(x)
+        predictions = stored_predictor(weights, self.learned_task).predict(x)
+        return stored_group(weights, FrequentRows, "frequent").correct(predictions, x)
 
 
 def held_out_outputs(fit: PredictorFit, outputs: np.ndarray) -> HeldOutOutputs | None:
@@ -194,22 +197,6 @@ def _limits(table: Table, scaling: Scaling) -> np.ndarray:
         else table.caps.inputs
     )
     return np.clip((caps - scaling.center) / scaling.scale, -_FARTHEST, _FARTHEST)
-
-
-def named_weights(groups: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    """The fields of named tuples, each with its group's name in front."""
-    return {
-        f"{group}_{field}": value
-        for group, values in groups.items()
-        if values is not None
-        for field, value in values._asdict().items()
-    }
-
-
-def stored_group(weights: Weights, kind: Any, group: str) -> Any:
-    """Undoes `named_weights` for one group. None if it is not there."""
-    names = [f"{group}_{field}" for field in kind._fields]
-    return kind(*(weights[name] for name in names)) if names[0] in weights else None
 
 
 def predictor_weights(predictor: KernelPredictor) -> dict[str, np.ndarray]:

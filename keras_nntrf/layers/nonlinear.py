@@ -10,16 +10,14 @@ from keras_nntrf.backend.parallel import one_blas_thread
 from keras_nntrf.data import checks
 from keras_nntrf.data.stream import Rows
 from keras_nntrf.layers.base import Learned
-from keras_nntrf.layers.frozen import Weights
+from keras_nntrf.layers.frozen import Weights, named_weights, stored_group
 from keras_nntrf.layers.kernel_ridge import (
     KernelLayer,
     held_out_outputs,
-    named_weights,
     predictor_weights,
-    stored_group,
     stored_predictor,
 )
-from keras_nntrf.methods.kernel.layout import Layout, coordinates, lay_out
+from keras_nntrf.methods.kernel.layout import Layout, lay_out
 from keras_nntrf.methods.kernel.predictor import as_plain_softmax
 from keras_nntrf.methods.network.fitting import FitOptions
 
@@ -73,8 +71,7 @@ class NonlinearLayer(KernelLayer):
             weights |= predictor_weights(fit.predictor)
             weights = {name: value for name, value in weights.items() if name in built.shapes}
         with one_blas_thread:
-            layout = lay_out(fit, size, self._kernel_settings)
-        held_out = layout.apply(coordinates(fit.predictor, fit.held_out), fit.folds.held.x)
+            layout, held_out = lay_out(fit, size, self._kernel_settings)
         if not has_softmax:  # the layout takes the scores as they are
             weights = {
                 name: value for name, value in weights.items() if not name.startswith("calibration")

@@ -165,9 +165,11 @@ class GeneticSelectionLayer(Selector):
         generator = np.random.default_rng(checks.draw_seed(self.seed))
         scaling, groups, sample = Scaling.of(table), column_groups(table), table
         if len(table.x) > self.max_rows:
-            sample = sampling.sample_rows(
-                table, self.max_rows, int(generator.integers(2**32)), keep_shares=True
-            )
+            count, seed = self.max_rows + table.y.width, int(generator.integers(2**32))
+            sample = sampling.sample_rows(table, count, seed, keep_shares=True)
+            # Quotas are rounded, so the largest classes give up what is too much.
+            by_rank = np.argsort(sampling.ranks_in_groups(sample.y.strata()), kind="stable")
+            sample = sample.take(by_rank[: self.max_rows])
             if (sample.y.values == sample.y.values[0]).all():
                 raise ValueError(
                     f"A sample of `max_rows={self.max_rows}` rows has only one value of `y`. "

@@ -160,7 +160,7 @@ class TableEncoder(FrozenLayer):
         if self._schema is None:
             return
         if list(self.encodings(schema).items()) != list(self.encodings().items()):
-            raise self._reshaping_error("other columns or categories")
+            raise self._reshaping_error("its columns and categories", "others")
 
     def build(self, input_shape: Any) -> None:
         self.supports_jit = not self.takes_text()

@@ -13,13 +13,15 @@ from keras_nntrf.backend.chunking import row_chunks
 from keras_nntrf.backend.parallel import one_blas_thread
 from keras_nntrf.data import checks, sampling
 from keras_nntrf.data.outliers import cap_outliers, without_outlying_inputs
+from keras_nntrf.data.scaling import Scaling
 from keras_nntrf.data.stream import Rows
 from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Classes, Numbers, Targets, per_class
 from keras_nntrf.layers.base import Learned, Schema
-from keras_nntrf.layers.frozen import Weights
+from keras_nntrf.layers.frozen import Weights, named_weights, stored_group
 from keras_nntrf.layers.predictors import DistancePredictor, as_queries, over_points, stored_points
 from keras_nntrf.methods import knn
+from keras_nntrf.methods.frequent_rows import FrequentRows
 from keras_nntrf.methods.network.fitting import FitOptions
 from keras_nntrf.validation import neighbors, votes
 from keras_nntrf.validation.votes import LeaveOneOut, Tally
@@ -149,6 +151,9 @@ class KNNLayer(RowPredictor):
         if self.built and self.k == "auto" and schema.metadata["k"] != self._num_neighbors():
             raise self._reshaping_error(f"k={self._num_neighbors()}", f"k={schema.metadata['k']}")
 
+    def _scaling(self, table: Table) -> Scaling:
+        return super()._scaling(table.without_class_weights()[0] if self.k == "auto" else table)
+
     def _learn(self, table: Table, options: FitOptions, /) -> Learned:
         rows, weights = self._as_stored(table)
         built = self._required_schema
@@ -164,7 +169,8 @@ class KNNLayer(RowPredictor):
             )
         with one_blas_thread:
             choice = knn.choose(rows, _WEIGHTINGS[self._weighting])
-        weights |= self._row_weights(choice.rows) | choice.smoothing._asdict()
+        weights |= self._row_weights(choice.rows)
+        weights |= named_weights({"smoothing": choice.smoothing, "frequent": FrequentRows.of(rows)})
         weights |= {
             "row_counts": choice.rows.repeats,
             "by_distance": np.array([choice.by_distance]),
@@ -181,8 +187,11 @@ class KNNLayer(RowPredictor):
             found = neighbors.over_distances(ops, queries, weights["rows"], tally_of)
         if "by_distance" not in weights:
             return found[:, :-1]
-        smoothing = knn.Smoothing(*(weights[name] for name in knn.Smoothing._fields))
-        return smoothing.predict(Tally(found[:, :-1], found[:, -1:]), queries, self.learned_task)
+        smoothing = stored_group(weights, knn.Smoothing, "smoothing")
+        predictions = smoothing.predict(
+            Tally(found[:, :-1], found[:, -1:]), queries, self.learned_task
+        )
+        return stored_group(weights, FrequentRows, "frequent").correct(predictions, queries)
 
     def _tally(self, ops: Ops, weights: Weights, distances: Tensor) -> Tensor:
         """The two parts of a `Tally` side by side, from the squared distances to all rows."""

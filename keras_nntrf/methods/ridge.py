@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from keras_nntrf.data.table import Table
+from keras_nntrf.data.targets import Numbers
 from keras_nntrf.validation.inner_folds import InnerFolds
 
 
@@ -54,3 +55,9 @@ def choose_ridge(folds: InnerFolds, ridges: Sequence[float]) -> float:
             held.weights @ ((path.predict(held.x, r) - targets) ** 2).sum(axis=1) for r in ridges
         ]
     return ridges[errors.argmin()]
+
+
+def aligned(outputs: np.ndarray, own: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """One fit's `outputs` on another's axes. `own` and `wanted` are theirs for the same rows."""
+    ridge = 1e-6 * len(own) * own.var(axis=0).sum() or 1.0
+    return RidgePath(Table(own, Numbers(wanted), np.ones(len(own)))).predict(outputs, ridge)

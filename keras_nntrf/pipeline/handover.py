@@ -17,16 +17,14 @@ from keras_nntrf.data import sampling
 from keras_nntrf.data.hashing import input_keys, label_keys, sums_of_words
 from keras_nntrf.data.relations import Upstream
 from keras_nntrf.data.table import Caps, Table
-from keras_nntrf.data.targets import Numbers
 from keras_nntrf.layers.base import FitReport, HeldOutOutputs
 from keras_nntrf.layers.frozen import FrozenLayer
 from keras_nntrf.layers.trained import TrainedLayer
-from keras_nntrf.methods.ridge import RidgePath
+from keras_nntrf.methods.ridge import aligned
 from keras_nntrf.validation.inner_folds import InnerFolds
 from keras_nntrf.validation.repeats import Repeats
 
 _NUM_FOLDS, _MOST_ROWS = 3, 30_000
-_ALIGNING_RIDGE = 1e-6  # times the outputs' sum of squares
 
 Transform = Callable[[Any], np.ndarray]
 Fitter = Callable[[Table], Transform]
@@ -123,8 +121,8 @@ def _refitted_outputs(rows: Table, outputs: Any, refit: Fitter) -> HeldOutOutput
         # The real fit has warned already, and a fold can be too small for what that one could do.
         with warnings.catch_warnings(action="ignore"), contextlib.suppress(ValueError):
             transform = refit(train)
-            own, wanted = transform(train.x), Numbers(outputs[train.relations.positions])
-            alignment = RidgePath(Table(own, wanted, np.ones(len(own))))
-            ridge = _ALIGNING_RIDGE * len(own) * own.var(axis=0).sum() or 1.0
-            found.append((held.relations.positions, alignment.predict(transform(held.x), ridge)))
+            wanted = outputs[train.relations.positions]
+            found.append(
+                (held.relations.positions, aligned(transform(held.x), transform(train.x), wanted))
+            )
     return HeldOutOutputs(*map(np.concatenate, zip(*found, strict=True))) if found else None

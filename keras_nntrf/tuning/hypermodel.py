@@ -178,8 +178,9 @@ class NNTrfHyperModel(keras_tuner.HyperModel):
             name=free("nntrf"),
         )
         knn = KNNLayer(k, task=task, name=free("knn"))
-        report = reducer.fit_rows(rows, FitOptions(memory_budget=study.budget))
-        # The search has chosen k on held-out rows, so nothing is left to judge.
+        # The search has scored these settings and chosen k on held-out rows already.
+        options = FitOptions(memory_budget=study.budget, judges_outcome=False)
+        report = reducer.fit_rows(rows, options)
         knn.fit_rows(hand_on_layer(reducer, rows, report, is_judged=False), FitOptions())
         return model_of([reducer, knn] if encoder is None else [encoder, reducer, knn])
 

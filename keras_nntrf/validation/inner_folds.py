@@ -15,6 +15,8 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+import scipy.sparse
+import scipy.stats
 
 from keras_nntrf.data import sampling
 from keras_nntrf.data.relations import HELD_OUT, TRAINING
@@ -162,7 +164,7 @@ class InnerFolds:
         means = (rows.y.mean(rows.weights) for rows in held)
         return self.losses(self.joined(means))
 
-    def standard_error(self, values: np.ndarray, variances: np.ndarray | None = None) -> float:
+    def _standard_error(self, values: np.ndarray, variances: np.ndarray | None = None) -> float:
         """That of the weighted mean of a value per held-out row, clustered by unit.
 
         `variances` are those of the single values, if they are known.
@@ -178,17 +180,43 @@ class InnerFolds:
     def gain(self, losses: np.ndarray, over: np.ndarray) -> scores.Gain:
         gains = over - losses
         mean = float(np.average(gains, weights=self.held.weights))
-        return scores.Gain(mean, self.standard_error(gains))
+        return scores.Gain(mean, self._standard_error(gains))
 
     def significance(self, predictions: np.ndarray) -> float:
-        """The covariance of the predictions and the targets, in standard errors of chance."""
-        shares, targets = self.held.weights / self.held.weights.sum(), self.held.y.matrix()
-        found = (predictions - shares @ predictions) * self._target_scales
-        targets = (targets - shares @ targets) * self._target_scales
-        # What each product would vary by if the targets were shuffled.
-        variances = ((found @ ((targets.T * shares) @ targets)) * found).sum(axis=1)
+        """How far beyond chance the predictions follow the targets, as a normal deviate.
+
+        It goes by the predictions' ranks, so that one lucky row of a rare class cannot decide.
+        """
+        shares = self.held.weights / self.held.weights.sum()
+        ranks = scipy.stats.rankdata(predictions.astype(np.float32), axis=0)
+        targets = self.held.y.matrix() * self._target_scales
+        overall = self._covariance_ratio(ranks - shares @ ranks, targets - shares @ targets)
+        if self.sample.relations.groups is None:
+            return overall
+        # The standard error comes from the groups, of which there may be few.
+        groups = pd.factorize(self.units[self.held_positions])[0]
+        across = scipy.stats.norm.isf(scipy.stats.t.sf(overall, max(groups.max(), 1)))
+        # But telling the rows of one group apart is evidence, however few groups there are.
+        members = scipy.sparse.csr_array((shares, (groups, np.arange(len(groups)))))
+        offsets = (
+            v - (members @ v / members.sum(axis=1)[:, None])[groups] for v in (ranks, targets)
+        )
+        return float(max(across, self._covariance_ratio(*offsets, is_clustered=False)))
+
+    def _covariance_ratio(
+        self, found: np.ndarray, targets: np.ndarray, is_clustered: bool = True
+    ) -> float:
+        """The covariance of centred values over its standard error."""
+        shares = self.held.weights / self.held.weights.sum()
         products = (found * targets).sum(axis=1)
-        return float(shares @ products / (self.standard_error(products, variances) + 1e-15))
+        # What each product would vary by if the targets were shuffled.
+        variances = ((found @ ((targets.T * shares) @ targets)) * found).sum(axis=1).clip(0)
+        error = (
+            self._standard_error(products, variances)
+            if is_clustered
+            else np.sqrt(shares**2 @ variances)
+        )
+        return float(shares @ products / (error + 1e-6))
 
 
 def related_rows(table: Table) -> Callable[[np.ndarray], np.ndarray]:

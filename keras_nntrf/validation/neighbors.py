@@ -14,6 +14,7 @@ import keras
 import numpy as np
 import scipy.spatial
 import scipy.spatial.distance
+import scipy.stats
 
 from keras_nntrf import backend
 from keras_nntrf.backend import Ops, Tensor, parallel
@@ -100,8 +101,8 @@ def find_neighbors(rows: np.ndarray, queries: np.ndarray, k: int) -> Neighbors:
     """
     # No row after its k-th copy can be chosen. A tree cannot split copies, and there can be many.
     usable = np.flatnonzero(sampling.ranks_in_groups(sums_of_words(rows + 0.0)) < k)
-    # Centring keeps the products' rounding small. An outlier would drag a mean away.
-    center = np.median(rows[:: 1 + len(rows) // 100], axis=0).astype(np.float64)
+    # Centring keeps the products' rounding small. An outlier would drag a plain mean away.
+    center = scipy.stats.trim_mean(rows[:: 1 + len(rows) // 100].astype(np.float64), 0.1)
     points, queries = rows[usable] - center, queries - center
     result = Neighbors(np.empty((len(queries), k), int), np.empty((len(queries), k)))
 

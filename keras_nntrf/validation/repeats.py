@@ -13,11 +13,10 @@ import pandas as pd
 import scipy.stats
 
 from keras_nntrf.data.hashing import input_keys
-from keras_nntrf.data.relations import TRAINING
 from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Classes
 
-_HEAVIEST = 5  # times the usual number of equal rows
+_HEAVIEST = 3  # times the usual number of equal rows
 _HEAVIEST_SHARE = 0.01  # of all rows, if that is more
 _NOTABLE_SHARE = 0.2  # of the rows, below which repeats need no treatment of their own
 _MIXED_VARIANCE = 0.05  # as a share of the targets' variance
@@ -44,11 +43,8 @@ class Repeats:
 
     @functools.cached_property
     def leaders(self) -> np.ndarray:
-        """For each row, the position of the one row of its set whose fold all of them take."""
-        sides, order = self._table.relations.sides, np.arange(len(self.sets))
-        if sides is not None:  # in a time series, the row that is trained on most is the earliest
-            order = np.argsort(-(sides == TRAINING).sum(axis=1), kind="stable")
-        return order[np.unique(self.sets[order], return_index=True)[1]][self.sets]
+        """For each row, the position of the first row of its set."""
+        return np.unique(self.sets, return_index=True)[1][self.sets]
 
     def tempering(self, heaviest_share: float = _HEAVIEST_SHARE) -> np.ndarray:
         """A factor on each row's weight, which keeps one huge set from outweighing the others."""

@@ -84,3 +84,43 @@ def test_rare_categories_and_flags_are_not_inflated():
     close(
         adapted(quick_layer(), table[["a", "flag"]], Y, memory_budget=100).scale, [X[:, 0].std(), 1]
     )
+
+
+@pytest.mark.parametrize("far", [1e3, 1e30])
+@pytest.mark.parametrize("standardize", [False, True])
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_one_neighbour_gives_an_outlying_row_its_own_target(far, standardize):
+    x, y = X.copy(), X[:, 0].copy()
+    x[:2, 0], y[2] = [far, 2 * far], 1e4
+    close(adapted(nntrf.KNNLayer(1, standardize=standardize), x, y)(x)[:, 0], y)
+
+
+@pytest.mark.parametrize("name", ["rbf", "pnn", "knn", "mlp", "kernel_ridge"])
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_far_class_is_no_outlier(name, rng):
+    x, y = rng.normal(size=(700, 3)), np.arange(700) < 10
+    x[y, 1] -= 80
+    layer = adapted(nntrf.MLPLayer(seed=0) if name == "mlp" else LAYERS[name](), x, y)
+    assert layer.decode(layer(x[:10] + 0.1)).all()
+
+
+def test_the_kernel_caps_queries_as_it_capped_its_rows():
+    x = X.copy()
+    x[0, 0] = 1e4
+    with pytest.warns(UserWarning, match="outliers"):
+        layer = adapted(LAYERS["kernel_ridge"](), x, Y)
+    close(layer(x[:1]), layer(np.minimum(x[:1], X[1:].max(axis=0))), 1e-4)
+
+
+@pytest.mark.parametrize("last", ["mlp", "nonlinear", "pnn"])
+def test_a_pipeline_warns_once_and_of_the_users_column(last):
+    frame = LETTERED.copy()
+    frame.loc[0, "c"] = 1e6
+    with pytest.warns(UserWarning, match="outliers") as caught:
+        nntrf.adapt_pipeline(
+            [nntrf.TableEncoder(), quick_layer(), layer := LAYERS[last]()], frame, Y, verbose=0
+        )
+    assert [str(w.message)[:16] for w in caught if "outliers" in str(w.message)] == [
+        "Columns 'c' hold"
+    ]
+    assert layer.scale.numpy().max() < 20

@@ -78,5 +78,39 @@ def test_k_follows_the_noise_in_the_labels(rng):
     knn = adapted(nntrf.KNNLayer("auto"), x, noisy)
     assert knn.chosen_k >= 100
     queries = rng.random((20, 2))
-    close(knn(queries), KNeighborsClassifier(knn.chosen_k).fit(x, noisy).predict_proba(queries))
+    peer = KNeighborsClassifier(knn.chosen_k, weights=knn.chosen_weights).fit(x, noisy)
+    close(knn(queries), peer.predict_proba(queries), 0.02)
     assert adapted(nntrf.KNNLayer(), x, noisy).chosen_k == 5
+
+
+@given(st.integers(0, 1000), st.integers(1, 9), st.sampled_from([20, 120]))
+def test_votes_by_distance_agree_with_scikit_learn(seed, k, num_queries):
+    rng = np.random.default_rng(seed)
+    x, y = np.float32(rng.normal(size=(60, 3))), rng.integers(3, size=60)
+    queries = np.vstack([x[:5], np.float32(rng.normal(size=(num_queries, 3)))])
+    layer = adapted(nntrf.KNNLayer(k, weights="distance"), x, y)
+    close(
+        layer(queries),
+        KNeighborsClassifier(k, weights="distance").fit(x, y).predict_proba(queries),
+        1e-4,
+    )
+    assert layer.get_config()["weights"] == "distance"
+
+
+def test_auto_weighs_by_distance_where_that_helps_and_it_may(rng):
+    x = rng.random((500, 2))
+    y = np.sin(6 * x[:, 0]) + x[:, 1]
+    assert adapted(nntrf.KNNLayer("auto"), x, y).chosen_weights == "distance"
+    assert adapted(nntrf.KNNLayer("auto", weights="uniform"), x, y).chosen_weights == "uniform"
+    with pytest.raises(ValueError, match="`weights` must be"):
+        nntrf.KNNLayer(weights="gaussian")
+
+
+def test_auto_rules_no_class_out_and_gives_the_same_in_a_graph(rng):
+    y = np.arange(300) % 3
+    x = rng.normal(size=(300, 2)) + 50 * y[:, None]
+    layer = adapted(nntrf.KNNLayer("auto"), x, y)
+    found = np.asarray(layer(x + 0.1))
+    assert found.min() > 0
+    assert found[np.arange(300), y].min() > 0.99
+    close(keras.Sequential([keras.Input((2,)), layer]).predict(x + 0.1, verbose=0), found)

@@ -13,8 +13,9 @@ from sklearn.metrics import r2_score
 from sklearn.neighbors import KernelDensity
 
 import keras_nntrf as nntrf
+from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Classes
-from keras_nntrf.validation.neighbors import LeaveOneOut
+from keras_nntrf.validation.votes import LeaveOneOut
 
 X, Y = make_rows()
 Z = (X - X.mean(0)) / X.std(0)
@@ -103,8 +104,8 @@ def by_hand(x, y, weights, smoothing):
 @given(st.integers(0, 1000), st.sampled_from([0.02, 0.5, 5]))
 def test_leave_one_out_error_by_hand(seed, smoothing):
     weights = np.random.default_rng(seed).uniform(0.1, 2, 120)
-    judge = LeaveOneOut(Classes(Y, np.arange(3)), weights, np.arange(120))
-    close(judge.errors(Z, [smoothing])[0], by_hand(Z, Y, weights, smoothing))
+    judge = LeaveOneOut(Table(Z, Classes(Y, np.arange(3)), weights), 120)
+    close(judge.errors(Z, Z, [smoothing])[0], by_hand(Z, Y, weights, smoothing))
 
 
 def test_pnn_chooses_the_best_smoothing():

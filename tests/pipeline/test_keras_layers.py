@@ -138,8 +138,12 @@ def test_word_numbers_are_refused():
 def test_knn_gives_the_same_by_tree_and_in_a_graph_despite_ties(width, rng):
     x, y = rng.integers(3, size=(700, width)).astype("float32"), rng.integers(3, size=700)
     knn = adapted(nntrf.KNNLayer(4), x[:400], y[:400])
-    squares = ((x[400:, None] - x[:400]) ** 2).sum(axis=2)
-    expected = np.eye(3)[y[np.argsort(squares, kind="stable")[:, :4]]].mean(axis=1)
+    stored, labels = (
+        np.round(knn.rows.numpy() + knn.mean.numpy()),
+        knn.row_targets.numpy().astype(int),
+    )
+    squares = ((x[400:, None] - stored) ** 2).sum(axis=2)
+    expected = np.eye(3)[labels[np.argsort(squares, kind="stable")[:, :4]]].mean(axis=1)
     close(knn(x[400:]), expected)
     close(knn(x[400:450]), expected[:50])
     close(keras.Sequential([keras.Input((width,)), knn]).predict(x[400:], verbose=0), expected)

@@ -140,6 +140,8 @@ def test_every_form_of_cv(tuner):
 @pytest.mark.parametrize("cv", [3, GroupKFold(3)])
 def test_groups_stop_copies_from_leaking(cv, rng):
     x, y, groups = X[:40].repeat(3, 0), rng.integers(3, size=40).repeat(3), np.arange(120) // 3
+    assert searched(x=x, y=y).results().knn_score[0] < 0.6  # exact copies need no groups
+    x = x + 1e-3 * rng.normal(size=x.shape)
     assert searched(x=x, y=y).results().knn_score[0] > 0.8
     assert searched(space(cv=cv), x, y, groups=groups).results().knn_score[0] < 0.6
 

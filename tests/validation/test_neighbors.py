@@ -7,7 +7,7 @@ from scipy.spatial.distance import cdist
 
 from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Numbers
-from keras_nntrf.validation import neighbors
+from keras_nntrf.validation import neighbors, votes
 
 
 @given(st.integers(0, 1000), st.integers(1, 12), st.sampled_from([1, 3, 40]))
@@ -70,5 +70,5 @@ def test_a_tree_is_used_only_where_the_rows_lie_in_few_dimensions(rng):
 
 def test_leaving_a_row_out_keeps_its_copies():
     table = Table(np.array([[0.0], [0.0], [5.0]]), Numbers(np.array([[1.0], [2], [4]])), np.ones(3))
-    (found,) = neighbors.leave_one_out_predictions(table, np.arange(3), [1])
+    (found,) = votes.leave_one_out_predictions(table, [1])
     close(found[:, 0], [2.0, 1.0, 1.0])

@@ -25,7 +25,9 @@ from keras_nntrf.data.targets import Classes
 from keras_nntrf.methods.kernel.predictor import KernelPredictor, PredictorFit
 from keras_nntrf.methods.kernel.regression import principal_axes
 from keras_nntrf.methods.kernel.settings import KernelSettings
+from keras_nntrf.methods.ridge import aligned
 from keras_nntrf.validation import scores
+from keras_nntrf.validation.inner_folds import InnerFolds
 from keras_nntrf.validation.neighbors import squared_distances
 
 
@@ -50,21 +52,24 @@ def coordinates(predictor: KernelPredictor, found: Tensor) -> Tensor:
     return predictor.from_scores(found) if has_many_classes else found
 
 
-def lay_out(fit: PredictorFit, size: int, settings: KernelSettings) -> Layout:
-    """The map from `coordinates` and standardised rows to `size` outputs."""
+def lay_out(fit: PredictorFit, size: int, settings: KernelSettings) -> tuple[Layout, np.ndarray]:
+    """The map from `coordinates` and standardised rows to `size` outputs.
+
+    It comes with the out-of-fold outputs for the rows of `fit.folds.held`.
+    """
     predictor, sample, held = fit.predictor, fit.folds.sample, fit.folds.held
     predictions = coordinates(predictor, predictor.blend.predict_in_chunks(sample.x))
     has_classes = isinstance(sample.y, Classes)
     are_probabilities = has_classes and sample.y.width > 2
     shares, held_out = sample.weights / sample.weights.sum(), coordinates(predictor, fit.held_out)
     data = LayoutData(sample.x, predictions, shares, held, held_out, are_probabilities)
-    layout = None
     if are_probabilities and fit.trust == 1 and settings.halfway_tolerance is not None:
-        layout = _halfway_layout(data, size, settings.halfway_tolerance)
-    if layout is None:
-        explained = _explained_share(fit.held_out, held) if has_classes else 0.0
-        layout = _anchored_layout(data, size, fit.trust, explained, settings)
-    return _in_order(layout, data)
+        found = _halfway_if_accurate(data, fit.folds, size, settings.halfway_tolerance)
+        if found is not None:
+            return found
+    explained = _explained_share(fit.held_out, held) if has_classes else 0.0
+    layout = _in_order(_anchored_layout(data, size, fit.trust, explained, settings), data)
+    return layout, layout.apply(held_out, held.x)
 
 
 def _explained_share(found: np.ndarray, rows: Table) -> float:
@@ -156,20 +161,40 @@ def _unit_length(data: LayoutData, anchors: np.ndarray) -> float:
     return spread + 1e-30
 
 
-def _halfway_layout(data: LayoutData, size: int, tolerance: float) -> Layout | None:
-    """None if the outputs suffice for anchors, or if this layout would cost held-out accuracy."""
+def _halfway_layout(data: LayoutData, size: int) -> Layout:
     means = data.class_means()
-    if size >= min(len(means) - 1, data.x.shape[1] + 1):
-        return None
     axes = _discriminant_axes(data, means, size)
-    layout = Layout(means @ axes / 2, axes / 2, np.zeros(size))
-    places, classes = layout.apply(data.held_out, data.held.x), data.held.y.values
-    nearest = squared_distances(places, means @ axes).argmin(axis=1)
-    losses = 1.0 * (data.held_out.argmax(axis=1) == classes) - (nearest == classes)
+    return Layout(means @ axes / 2, axes / 2, np.zeros(size))
+
+
+def _halfway_if_accurate(
+    data: LayoutData, folds: InnerFolds, size: int, tolerance: float
+) -> tuple[Layout, np.ndarray] | None:
+    """None if the outputs suffice for anchors, or if this layout would cost held-out accuracy.
+
+    Its axes are learned from the classes too, so each fold has to find its own.
+    """
+    if size >= min(data.predictions.shape[1] - 1, data.x.shape[1] + 1):
+        return None
+    layout, places, nearest = _in_order(_halfway_layout(data, size), data), [], []
+    ends = np.cumsum([len(held.positions) for _, held in folds.splits])
+    parts = (np.split(values, ends[:-1]) for values in (data.held_out, data.held.x))
+    for (side, _), *held in zip(folds.splits, *parts, strict=True):
+        x, predictions, shares = (
+            v[side.positions] for v in (data.x, data.predictions, data.shares)
+        )
+        own = _halfway_layout(
+            data._replace(x=x, predictions=predictions, shares=shares / shares.sum()), size
+        )
+        found = own.apply(*held)
+        nearest.append(squared_distances(found, 2 * own.anchors).argmin(axis=1))
+        places.append(aligned(found, own.apply(predictions, x), layout.apply(predictions, x)))
+    classes = data.held.y.values
+    losses = 1.0 * (data.held_out.argmax(axis=1) == classes) - (np.concatenate(nearest) == classes)
     # With each class counting the same too, or a rare one could be given up.
     balancing = scores.target_scales(data.held.y, data.held.weights)[classes] ** 2
     loss = max(np.average(losses, weights=data.held.weights * factor) for factor in (1, balancing))
-    return layout if loss <= tolerance else None
+    return (layout, np.concatenate(places)) if loss <= tolerance else None
 
 
 def _discriminant_axes(data: LayoutData, means: np.ndarray, size: int) -> np.ndarray:

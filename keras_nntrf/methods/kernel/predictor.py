@@ -18,12 +18,14 @@ from keras_nntrf.data import sampling
 from keras_nntrf.data.scaling import Scaling
 from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Numbers
+from keras_nntrf.methods.frequent_rows import FrequentRows
 from keras_nntrf.methods.kernel.blend import BlendSearch, KernelBlend
 from keras_nntrf.methods.kernel.regression import PiecewiseEncoding
 from keras_nntrf.methods.kernel.settings import KernelSettings
 from keras_nntrf.validation import calibration, scores
 from keras_nntrf.validation.calibration import Calibration
 from keras_nntrf.validation.inner_folds import InnerFolds
+from keras_nntrf.validation.repeats import Repeats
 
 _ROWS_FOR_EFFECTS = 1000
 _FEWEST_FOR_STRICT_SCORE = 20  # distinct rows
@@ -104,6 +106,7 @@ class PredictorFit(NamedTuple):
     held_out_score: float
     trust: float  # from 0, if chance could explain that score, to 1
     column_effects: np.ndarray
+    frequent_rows: FrequentRows
 
 
 def fit_predictor(
@@ -125,7 +128,8 @@ def fit_predictor(
 
     search = BlendSearch(folds, prepared.encoding, settings, generator, after_map)
     predictor = KernelPredictor(
-        search.fit(rows), _calibration(search.held_out, folds.held, prepared, settings)
+        search.fit(folds.sample if sample is rows else _tempered(rows)),
+        _calibration(search.held_out, folds.held, prepared, settings),
     )
     significance = folds.significance(_by_class(search.held_out, predictor.task))
     trust = float(np.interp(significance, settings.trust_range, [0, 1]))
@@ -138,7 +142,17 @@ def fit_predictor(
         held = strict.held
         found = BlendSearch(strict, prepared.encoding, settings, generator, lambda: None).held_out
     score = _default_score(predictor, found, weighted(held))
-    return PredictorFit(predictor, folds.mapped(weighted), search.held_out, score, trust, effects)
+    frequent = FrequentRows.of(weighted(rows))
+    if prepared.units is not None:
+        frequent = frequent._replace(targets=predictor.from_scores(frequent.targets))
+    return PredictorFit(
+        predictor, folds.mapped(weighted), search.held_out, score, trust, effects, frequent
+    )
+
+
+def _tempered(rows: Table) -> Table:
+    """As in the folds. A huge set of equal rows would bend the smooth fit around itself."""
+    return rows.replace(weights=rows.weights * Repeats(rows).tempering())
 
 
 def _calibration(

@@ -18,7 +18,7 @@ from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Numbers
 from keras_nntrf.methods.network.architecture import Scalings
 from keras_nntrf.methods.network.reduction import Reduction
-from keras_nntrf.methods.network.training import Problem, TrainingSettings
+from keras_nntrf.methods.network.training import LEAST_EXPLAINED, Problem, TrainingSettings
 from keras_nntrf.validation import scores, votes
 from keras_nntrf.validation.inner_folds import InnerFolds
 
@@ -172,7 +172,8 @@ class _Trials:
             return reduction.predict(given.iterations, held.x)
         # KNN ignores scale, so it would judge a collapsed network by what rounding has left of it.
         hidden = reduction.networks(given.iterations)[0][0]
-        if self.is_steadied and np.abs(hidden.kernel).max() < _COLLAPSED:
+        is_idle = float(given.decay) > 1 and reduction.training.explained_share() < LEAST_EXPLAINED
+        if self.is_steadied and (is_idle or np.abs(hidden.kernel).max() < _COLLAPSED):
             # It counts as predicting the mean, which a smaller decay must then beat. A decay above
             # the usual ones must never win that way, since it would leave the layer nothing.
             mean = train.y.mean(train.weights)

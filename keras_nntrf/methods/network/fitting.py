@@ -36,7 +36,7 @@ class FitOptions:
     backup: Backup = dataclasses.field(default_factory=Backup)
     validation_data: Any = None
     memory_budget: int | None = None  # above which a table that is in memory is streamed
-    judges_outcome: bool = True  # False for a fit that is itself only a trial
+    judges_outcome: bool = True  # False in a trial, and for settings that trials have judged
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "verbose", checks.verbosity(self.verbose))

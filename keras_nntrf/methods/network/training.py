@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from keras_nntrf.methods.network.lbfgs import Run
 
 _NEGLIGIBLE_LOSS = 1e-4
-_LEAST_EXPLAINED = 0.02  # as a share of the loss of a constant prediction
+LEAST_EXPLAINED = 0.02  # as a share of the loss of a constant prediction
 _WORK_PER_STEP = 4e9  # rows x parameters x evaluations: under a second, so that Ctrl-C is heard
 
 
@@ -246,7 +246,7 @@ class Training:
         # A run that was cut short says nothing about the data.
         if rows.prototype.targets is None or (best.is_short_of(np.inf) and len(best.curve) <= 20):
             return
-        if self.explained_share() < _LEAST_EXPLAINED:
+        if self.explained_share() < LEAST_EXPLAINED:
             warnings.warn(
                 f"The network has learned next to nothing: with decay={self.decay:g} it predicts "
                 "`y` hardly better than a constant does. Check that `x` and `y` belong together. "

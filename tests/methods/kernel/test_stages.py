@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from helpers import adapted
 from sklearn.datasets import load_digits
+from sklearn.metrics import average_precision_score, r2_score
 from sklearn.neighbors import KNeighborsClassifier
 
 import keras_nntrf as nntrf
@@ -114,3 +115,30 @@ def test_the_halfway_layout_keeps_classes_apart_that_were_not_in_training():
 
     good, poor = with_and_without(new_classes, {"halfway_tolerance": None}, 8)
     assert good > 0.97 > 0.95 > poor
+
+
+def predicted_with_and_without(switched_off, x, y, new):
+    layers = [nntrf.KernelRidgeLayer(seed=0) for _ in range(2)]
+    layers[1]._kernel_settings = dataclasses.replace(SETTINGS, **switched_off)
+    return [adapted(layer, x, y).transform_array(new, "float32") for layer in layers]
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.filterwarnings("ignore:The layer has learned")
+def test_the_linear_member_finds_a_signal_in_a_faint_direction(seed):
+    rng = np.random.default_rng(seed)
+    amounts, shapes = rng.normal(size=(300, 7)), rng.normal(size=(7, 150))
+    x = (amounts * [0.004, *[1] * 6]) @ shapes + 0.001 * rng.normal(size=(300, 150))
+    found = predicted_with_and_without({"linear_ridges": None}, x[:100], amounts[:100, 0], x[100:])
+    good, poor = (r2_score(amounts[100:, 0], p) for p in found)
+    assert good > 0.95 > 0.5 > poor
+
+
+def test_scaling_a_rare_class_gives_it_a_say_in_the_metrics(rng):
+    x = rng.normal(size=(6000, 16))
+    y = np.where(
+        np.linalg.norm(x[:, 1:3] - 1, axis=1) < 0.4, 2, x[:, 0] + 0.5 * rng.normal(size=6000) > 0
+    )
+    found = predicted_with_and_without({"scale_rare_classes": False}, x[:1500], y[:1500], x[1500:])
+    good, poor = (average_precision_score(y[1500:] == 2, p[:, 2]) for p in found)
+    assert good > poor + 0.1

@@ -71,7 +71,7 @@ def test_a_released_job_keeps_the_rule_that_it_began_with(monkeypatch):
     """Here 0.1 is best, but 0.3 is as good within a standard error and nearer to the usual 1."""
 
     def losses(self, places, *effort, **more):
-        noise = np.random.default_rng(0).normal(size=(len(decay._LADDER), len(self.folds.weights)))
+        noise = np.random.default_rng(0).normal(size=(len(decay._LADDER), len(self.folds.held)))
         means = {0.03: 0.02, 0.1: 0.0, 0.3: 0.001}
         centered = 0.1 * (noise - noise.mean(axis=1, keepdims=True))
         return {place: means.get(decay._LADDER[place], 0.3) + centered[place] for place in places}
