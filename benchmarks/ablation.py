@@ -1,27 +1,19 @@
-"""Switch off each stage of `NonlinearLayer` in turn, on the study's sets and the picture sets.
-
-It resumes from its output. Stages of the layout share one fit of the regressions.
+"""Switch off each stage of `NonlinearLayer` in turn, on the study's sets that were not
+used in development. It resumes from its output.
 """
 
 import dataclasses
 import functools
-import time
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from common import knn_accuracy, load, parser
+from common import knn_accuracy, load, parser, pipeline_probabilities, probability_scores
 from representations import banking
 from sklearn.neighbors import NearestNeighbors
-from study_data import FOLDS, NOISE_SCALES, prepared, run, set_names, splits
+from study_data import FOLDS, NOISE_SCALES, development_half, prepared, run, set_names, splits
 
 import keras_nntrf as nntrf
-from keras_nntrf.data.sampling import sample_rows
-from keras_nntrf.data.scaling import Scaling, cap_outliers
-from keras_nntrf.data.sources import Source
-from keras_nntrf.data.table import read_table
-from keras_nntrf.methods.kernel.blend import fit_blend
-from keras_nntrf.methods.kernel.layout import lay_out
 from keras_nntrf.methods.kernel.settings import FEATURE_MAPS, KernelSettings
 
 FULL = KernelSettings()
@@ -32,16 +24,21 @@ def without_map(name: str) -> KernelSettings:
     return without(feature_maps=tuple(pair for pair in FULL.feature_maps if pair[0] != name))
 
 
-OF_THE_FIT = {
+STAGES = {
     "nothing": FULL,
     **{f"{name} map": without_map(name) for name in FEATURE_MAPS},
+    "linear member": without(linear_ridges=None),
     "error-weighted centres": without(error_weighted_centers=False),
-}
-OF_THE_LAYOUT = {
     "calibration": without(calibrate=False),
     "separation": without(offset_spreads=(FULL.offset_spreads[0],) * 2),
     "halfway layout": without(halfway_tolerance=None),
 }
+
+
+def layer_without(stage: str, size: int | None, seed: int = 0) -> nntrf.NonlinearLayer:
+    # A class of its own, since a pipeline adapts copies of its layers.
+    kind = type("Ablated", (nntrf.NonlinearLayer,), {"_kernel_settings": STAGES[stage]})
+    return kind(size, task="classification", seed=seed)
 
 
 def detail(outputs: np.ndarray, original: np.ndarray) -> float:
@@ -55,27 +52,19 @@ def detail(outputs: np.ndarray, original: np.ndarray) -> float:
 def measure(
     stage: str, seed: int, original: np.ndarray, x: np.ndarray, y: np.ndarray
 ) -> pd.DataFrame:
-    rows, layouts = [], {stage: OF_THE_FIT[stage], **(OF_THE_LAYOUT if stage == "nothing" else {})}
+    rows = []
     for (train, y_train, test, y_test), (_, held) in zip(
         splits(x, y), FOLDS.split(x, y), strict=True
     ):
-        start, table = time.process_time(), read_table(Source(train, y_train), "classification")
-        table = sample_rows(cap_outliers(table), len(table), seed)
-        scaling = Scaling.for_network(table)
-        fit = fit_blend(table, scaling, seed, OF_THE_FIT[stage], lambda: None)
-        seconds = time.process_time() - start
-        for name, settings in layouts.items():
-            row = {"without": name, "seconds": seconds}
-            sizes = {"": (min(10, x.shape[1]), "auto")} | (
-                {"picture_": (2, 5)} if y.max() > 1 else {}
-            )
-            for prefix, (size, k) in sizes.items():
-                embed = lay_out(fit, size, settings).apply
-                z_train, z_test = (embed(np.float32(scaling.apply(part))) for part in (train, test))
-                row[f"{prefix}accuracy"] = 100 * knn_accuracy(k, z_train, y_train, z_test, y_test)
-                row[f"{prefix}detail"] = 100 * detail(z_test, original[held])
-            rows.append(row)
-    return pd.DataFrame(rows).groupby("without").mean().reset_index()
+        layer = layer_without(stage, None, seed)
+        found = pipeline_probabilities([layer, nntrf.KNNLayer("auto")], train, y_train, test)
+        row = probability_scores(found, y_test) | {"detail": detail(layer(test), original[held])}
+        if y.max() > 1 and x.shape == original.shape:
+            layer = layer_without(stage, 2, seed)
+            layer.adapt(train, y_train, verbose=0)
+            row["picture"] = knn_accuracy(5, layer(train), y_train, layer(test), y_test)
+        rows.append(row)
+    return pd.DataFrame(rows).mean().to_frame().T.assign(without=stage)
 
 
 def job(stage: str, seed: int, data: Path, name: str, x: np.ndarray, y: np.ndarray) -> pd.DataFrame:
@@ -85,9 +74,8 @@ def job(stage: str, seed: int, data: Path, name: str, x: np.ndarray, y: np.ndarr
 def beyond_the_study(data: Path) -> None:
     """Two stages are for more rows, or more classes, than the study's sets have."""
 
-    def accuracy(settings, size, x, y, seen, train, test) -> float:
-        layer = nntrf.NonlinearLayer(size, task="classification", seed=0)
-        layer._kernel_settings = settings
+    def accuracy(stage, size, x, y, seen, train, test) -> float:
+        layer = layer_without(stage, size)
         layer.adapt(x[seen], y[seen], verbose=0)
         return 100 * knn_accuracy(5, layer(x[train]), y[train], layer(x[test]), y[test])
 
@@ -99,27 +87,26 @@ def beyond_the_study(data: Path) -> None:
     is_new = np.isin(y, np.random.default_rng(0).permutation(77)[:27])
     jobs["halfway layout"] = 16, x, y, ~is_new & ~is_test, is_new & ~is_test, is_new & is_test
     for stage, given in jobs.items():
-        found = (accuracy(s, *given) for s in (FULL, (OF_THE_FIT | OF_THE_LAYOUT)[stage]))
+        found = (accuracy(s, *given) for s in ("nothing", stage))
         print(stage, "with and without:", *(f"{value:.2f}" for value in found))
 
 
 def report(results: pd.DataFrame) -> None:
-    study = results[results["set"] != "digits"]
-    table = study.pivot_table(["accuracy", "detail"], "without", "variant")
-    pictures = results[results.variant == "original"].groupby("without")
-    for column in ("picture_accuracy", "picture_detail", "seconds"):
-        table[column, "original"] = pictures[column].mean()
-    print(table.round(2).to_string())
+    table = results.pivot_table(["accuracy", "picture", "detail", "log_loss"], "without", "variant")
+    print(table.round(4).to_string())
 
 
 def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("--output", type=Path, required=True, help="the CSV to add results to")
-    arguments.add_argument("--stages", nargs="+", choices=OF_THE_FIT, default=list(OF_THE_FIT))
+    arguments.add_argument("--stages", nargs="+", choices=STAGES, default=list(STAGES))
     arguments.add_argument("--seed", type=int, default=0)
     arguments.add_argument("--workers", type=int, default=2)
     args = arguments.parse_args()
-    sets = [(name, variant) for name in set_names(args.data) for variant in NOISE_SCALES]
+    names = set_names(args.data)
+    sets = [
+        (n, variant) for n in names if n not in development_half(names) for variant in NOISE_SCALES
+    ]
     tasks = [
         (
             name,
@@ -129,7 +116,7 @@ def main() -> None:
                 for s in args.stages
             },
         )
-        for name, variant in [*sets, ("digits", "original")]
+        for name, variant in sets
     ]
     report(run(tasks, args.data, args.output, args.workers))
     beyond_the_study(args.data.parent)

@@ -135,6 +135,9 @@ def probability_scores(probabilities: np.ndarray, y: np.ndarray) -> dict[str, fl
     The log loss clips probabilities at 0.0001, so that one row cannot decide a mean. The
     calibration error is the mean gap between confidence and accuracy in ten bins of confidence.
     """
+    probabilities = np.pad(
+        probabilities, [(0, 0), (0, 1 + max(y.max() - probabilities.shape[1], -1))]
+    )
     confidence, is_right = probabilities.max(axis=1), probabilities.argmax(axis=1) == y
     gaps = np.bincount(np.minimum(10 * confidence, 9).astype(int), confidence - is_right)
     return {
@@ -143,3 +146,13 @@ def probability_scores(probabilities: np.ndarray, y: np.ndarray) -> dict[str, fl
         "confidence": confidence.mean(),
         "calibration_error": np.abs(gaps).sum() / len(y),
     }
+
+
+def pipeline_probabilities(layers: list, train, y_train, test, **keywords) -> np.ndarray:
+    """With a column for every class index up to the highest in `y_train`."""
+    nntrf.adapt_pipeline(layers, train, y_train, verbose=0, **keywords)
+    for layer in layers:
+        test = np.asarray(layer(test))
+    probabilities = np.zeros((len(test), y_train.max() + 1))
+    probabilities[:, layers[-1].classes] = test
+    return probabilities

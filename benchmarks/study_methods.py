@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 import pandas as pd
-from common import knn_accuracy, probability_scores
+from common import knn_accuracy, pipeline_probabilities, probability_scores
 from lightgbm import LGBMClassifier
 from paper_grid import accuracies as grid_accuracies
 from sklearn.calibration import CalibratedClassifierCV
@@ -110,7 +110,7 @@ def tuned_peers(*fold) -> Rows:
 
 def probabilities_of(name: str, start: float, model, test, y_test) -> dict:
     """The row of a fitted scikit-learn classifier, which may have missed a rare class."""
-    probabilities = np.zeros((len(test), max(model.classes_.max(), y_test.max()) + 1))
+    probabilities = np.zeros((len(test), model.classes_.max() + 1))
     probabilities[:, model.classes_] = model.predict_proba(test)
     seconds = time.process_time() - start
     return {"method": name, **probability_scores(probabilities, y_test), "seconds": seconds}
@@ -178,11 +178,22 @@ def svm(*fold) -> Rows:
     yield probabilities_of("calibrated_svm", start, calibrated, *held_out)
 
 
-def untuned(layers: dict[str, Callable], *fold) -> Rows:
+def untuned(layers: dict[str, Callable], train, y_train, test, y_test) -> Rows:
+    """The seconds are those of the whole pipeline, with its predictions."""
     for name, make in layers.items():
-        start, layer = time.process_time(), make(seed=0)
-        layer.adapt(*fold[:2], verbose=0)
-        yield from under_knn(name, time.process_time() - start, layer, *fold)
+        start, reducer = time.process_time(), make(seed=0)
+        found = pipeline_probabilities([reducer, nntrf.KNNLayer("auto")], train, y_train, test)
+        seconds = time.process_time() - start
+        yield {"method": f"{name}_auto", **probability_scores(found, y_test), "seconds": seconds}
+        accuracy = knn_accuracy(5, reducer(train), y_train, reducer(test), y_test)
+        yield {"method": f"{name}5", "accuracy": accuracy, "seconds": seconds}
+
+
+def kernel_ridge(train, y_train, test, y_test) -> Rows:
+    start = time.process_time()
+    found = pipeline_probabilities([nntrf.KernelRidgeLayer(seed=0)], train, y_train, test)
+    seconds = time.process_time() - start
+    yield {"method": "kernel_ridge", **probability_scores(found, y_test), "seconds": seconds}
 
 
 def searched(name: str, hypermodel: nntrf.NNTrfHyperModel, train, y_train, test, y_test) -> Rows:
@@ -229,6 +240,16 @@ def jobs() -> dict[str, Callable]:
         "untuned": functools.partial(untuned, linear),
         "nonlinear": functools.partial(untuned, {"nonlinear": nntrf.NonlinearLayer}),
     }
-    for method in (untuned_peers, tuned_peers, classifiers, forest, svm, xrfm, paper, tuned):
+    for method in (
+        kernel_ridge,
+        untuned_peers,
+        tuned_peers,
+        classifiers,
+        forest,
+        svm,
+        xrfm,
+        paper,
+        tuned,
+    ):
         methods[method.__name__] = method
     return {key: functools.partial(over_folds, method) for key, method in methods.items()}

@@ -46,6 +46,16 @@ def tables(results: pd.DataFrame, accuracy: pd.DataFrame) -> None:
     print(chosen.dropna(how="all").round(2).to_string())
 
 
+def probabilities(results: pd.DataFrame) -> None:
+    scored = results.dropna(subset="log_loss")
+    scored = scored.assign(overconfidence=scored.confidence - scored.accuracy)
+    names = ["log_loss", "calibration_error", "overconfidence"]
+    print(scored.pivot_table(names, "method", "variant").round(4).to_string(), end="\n\n")
+    losses = scored.pivot(index=["variant", "set"], columns="method", values="log_loss")
+    print("Sets on which kernel_ridge has the lower log loss:")
+    print(losses.gt(losses.kernel_ridge, axis=0).groupby("variant").sum().T.to_string(), end="\n\n")
+
+
 def figure(accuracy: pd.DataFrame, path: Path) -> None:
     fig, axes = plt.subplots(2, 3, figsize=(11, 7), layout="constrained", sharex=True, sharey=True)
     for variant, row in zip(VARIANTS, axes, strict=True):
@@ -68,6 +78,7 @@ def main() -> None:
     results = pd.read_csv(args.results)
     accuracy = 100 * results.pivot(index=["variant", "set"], columns="method", values="accuracy")
     accuracy["better"] = accuracy[["forest", "svm"]].max(axis=1)
+    probabilities(results)
     tables(results, accuracy)
     figure(accuracy, args.figure)
 

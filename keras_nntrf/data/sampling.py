@@ -128,7 +128,7 @@ def tie_order(table: Table) -> np.ndarray:
     Copies of a row are spread evenly over it. So the first few of many rows with equal inputs have
     the classes in about the same shares as all of them.
     """
-    labels = row_hashes(np.zeros((len(table), 1)), table.y.values, np.float32(table.weights))
+    labels = row_hashes(np.zeros((len(table), 1)), table.y.values, table.weights.astype(np.float32))
     keys = hash_array(input_keys(table) + labels)
     _, kinds, copies = np.unique(keys, return_inverse=True, return_counts=True)
     return np.argsort((ranks_in_groups(kinds) + keys / 2.0**64) / copies[kinds], kind="stable")

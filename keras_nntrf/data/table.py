@@ -92,7 +92,7 @@ class Table:
     @property
     def can_be_judged(self) -> np.ndarray:
         """The rows whose `as_new_rows` inputs are known."""
-        is_judged = self.upstream and self.upstream.is_judged
+        is_judged = None if self.upstream is None else self.upstream.is_judged
         return np.ones(len(self), bool) if is_judged is None else is_judged
 
     @property

@@ -190,7 +190,7 @@ class GeneticSelectionLayer(Selector):
             return lambda mask: custom(table.x[:, mask[groups]], labels.copy())
         # A category's columns together weigh as much as one number.
         scales = np.sqrt(np.bincount(groups))[groups]
-        x, queries = (np.float32(rows.x / scales) for rows in (table, table.as_new_rows()))
+        x, queries = ((rows.x / scales).astype(np.float32) for rows in (table, table.as_new_rows()))
         judge = LeaveOneOut(table, len(table))
 
         def fitness(mask: np.ndarray) -> float:

@@ -27,7 +27,7 @@ class FrequentRows(NamedTuple):
 
     @classmethod
     def of(cls, rows: Table) -> "FrequentRows":
-        repeats, found = Repeats(rows), []
+        repeats, found = Repeats(rows), np.zeros(0, int)
         points, targets = (
             np.zeros((_MOST_KEPT, width)) for width in (rows.x.shape[1], rows.y.width)
         )

@@ -81,7 +81,7 @@ class Choice(NamedTuple):
 def choose(table: Table, weightings: Sequence[bool]) -> Choice:
     """`weightings` are the values of `by_distance` to choose from, the preferred one first."""
     plain, class_weights = table.without_class_weights()
-    sample = sampling.sample_rows(plain, len(plain), seed=0)
+    sample = _in_steady_order(sampling.sample_rows(plain, len(plain), seed=0))
     num_folds = _NUM_FOLDS if len(sample) < _MANY_ROWS else _NUM_FOLDS_OF_MANY
     folds = InnerFolds(sample, num_folds, most_judged=_JUDGED_ROWS)
     rows = _as_neighbors(sample, folds.divides_repeats)
@@ -97,6 +97,13 @@ def choose(table: Table, weightings: Sequence[bool]) -> Choice:
     return Choice(
         rows, k, by_distance, smoothing._replace(shifts=smoothing.shifts + np.log(class_weights))
     )
+
+
+def _in_steady_order(rows: Table) -> Table:
+    """A random order that, unlike a hash, survives rounding, so that the same k is chosen."""
+    generator = np.random.default_rng(0)
+    places = rows.x.astype(np.float64) @ generator.normal(size=rows.x.shape[1])
+    return rows.take(np.argsort(places, kind="stable")[generator.permutation(len(rows))])
 
 
 def _as_neighbors(table: Table, are_evidence: bool) -> Table:

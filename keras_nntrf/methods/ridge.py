@@ -47,14 +47,14 @@ def choose_ridge(folds: InnerFolds, ridges: Sequence[float]) -> float:
     sample = folds.sample
     is_related = sample.relations.restrict_folds or folds.repeats.exist or folds.divides_repeats
     if not len(folds) or not (is_related or sample.follows_supervised_layer):
-        return ridges[np.argmin(RidgePath(sample).leave_one_out_errors(ridges))]
+        return ridges[int(np.argmin(RidgePath(sample).leave_one_out_errors(ridges)))]
     errors = np.zeros(len(ridges))
     for train, held in map(folds.sides, range(len(folds))):
         path, targets = RidgePath(train), held.y.matrix()
         errors += [
             held.weights @ ((path.predict(held.x, r) - targets) ** 2).sum(axis=1) for r in ridges
         ]
-    return ridges[errors.argmin()]
+    return ridges[int(errors.argmin())]
 
 
 def aligned(outputs: np.ndarray, own: np.ndarray, wanted: np.ndarray) -> np.ndarray:

@@ -54,8 +54,8 @@ def importances(layer: Any, *, top: int = 20, ax: Axes | None = None) -> Axes:
     """Draw a bar for each of the `top` most important columns.
 
     Args:
-        layer: An adapted `NNTrfLayer` or `NonlinearLayer`, or its `column_importances` or
-            `feature_importances`.
+        layer: An adapted `NNTrfLayer`, `NonlinearLayer` or `KernelRidgeLayer`, or its
+            `column_importances` or `feature_importances`.
     """
     shares = getattr(layer, "column_importances", layer)
     if not isinstance(shares, pd.Series):

@@ -75,20 +75,24 @@ class InnerFolds:
         # The rows of a unit depend on each other.
         self.units = leaders if relations.groups is None else relations.groups[leaders]
         self._are_counts = self.divides_repeats and relations.groups is None
-        if relations.sides is not None:
-            train, held = (side == relations.sides[leaders].T for side in (TRAINING, HELD_OUT))
-        else:
-            held = self._deal(relations.num_folds or num_folds)
-            is_limited = enough_rows is not None and not sample.follows_supervised_layer
-            share_needed = min(1, (enough_rows or 0) / len(sample)) if is_limited else 1
-            held = held[: math.ceil(len(held) * share_needed)]
-            train = 1 - held
+        train, held = self._shares(leaders, relations.num_folds or num_folds, enough_rows)
         self._judging = sample.can_be_judged * (held > 0).any(axis=0).astype(float)
         if most_judged is not None:
             judged = np.flatnonzero(self._judging)
             self._judging[judged] = sampling.sample_factors(sample.y.strata()[judged], most_judged)
         pairs = zip(train, held * (self._judging > 0), strict=True)
         self.splits = [(Side.of(a), Side.of(b)) for a, b in pairs if a.any() and b.any()]
+
+    def _shares(
+        self, leaders: np.ndarray, num_folds: int, enough_rows: int | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """For each fold, the share of each row that it trains on, and that it holds out."""
+        if (sides := self.sample.relations.sides) is not None:
+            return sides[leaders].T == TRAINING, sides[leaders].T == HELD_OUT
+        held = self._deal(num_folds)
+        if enough_rows is not None and self.sample.can_be_judged.all():
+            held = held[: math.ceil(num_folds * min(1, enough_rows / len(self.sample)))]
+        return 1 - held, held
 
     def _deal(self, num_folds: int) -> np.ndarray:
         """For each fold, the share of each row that it holds out."""
@@ -198,10 +202,10 @@ class InnerFolds:
         across = scipy.stats.norm.isf(scipy.stats.t.sf(overall, max(groups.max(), 1)))
         # But telling the rows of one group apart is evidence, however few groups there are.
         members = scipy.sparse.csr_array((shares, (groups, np.arange(len(groups)))))
-        offsets = (
+        found, wanted = (
             v - (members @ v / members.sum(axis=1)[:, None])[groups] for v in (ranks, targets)
         )
-        return float(max(across, self._covariance_ratio(*offsets, is_clustered=False)))
+        return float(max(across, self._covariance_ratio(found, wanted, is_clustered=False)))
 
     def _covariance_ratio(
         self, found: np.ndarray, targets: np.ndarray, is_clustered: bool = True

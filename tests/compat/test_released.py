@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from helpers import ROOT, adapted, close, skip_on_older_keras
+from sklearn.neighbors import KNeighborsClassifier
 
 import keras_nntrf as nntrf
 from keras_nntrf.compat.rules import CURRENT_RULES, stored_rules
@@ -193,3 +194,18 @@ def test_a_pickle_finds_what_a_release_had_at_a_path(path):
 def test_a_job_of_a_later_edition_asks_for_an_upgrade():
     with pytest.raises(ValueError, match="Upgrade"):
         stored_rules({"edition": CURRENT_RULES.edition + 1})
+
+
+@pytest.mark.parametrize("name", ["nonlinear", "knn", "pnn", "rbf", "several_labels"])
+def test_a_layer_of_format_2_can_be_adapted_again(name):
+    folder = ROOT / "tests/released/0.2.0"
+    expected, model = saved(folder), keras.saving.load_model(folder / f"{name}.keras")
+    x, y = expected["x"], expected["labels"]
+    if name == "several_labels":
+        y = np.column_stack([y == "ñ", y != "b"])
+    steps = steps_of(model)
+    found = np.asarray(nntrf.adapt_pipeline(list(steps), x + 5, y, verbose=0)(x + 5))
+    if name == "nonlinear":
+        assert KNeighborsClassifier(3).fit(found, y).score(found, y) > 0.85
+    else:
+        assert (steps[-1].decode(found) == y).mean() > 0.75

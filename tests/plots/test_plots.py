@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 from helpers import adapted, close
 from matplotlib.text import Text
+from sklearn.calibration import calibration_curve
 
 import keras_nntrf as nntrf
 from keras_nntrf import plots
@@ -128,3 +129,25 @@ def test_search_names_the_score_and_shows_every_k(rows):
     ax = plots.search(tuner)
     assert {"k = 1", "k = 9", "hidden_size = None"} < set(texts(ax.get_yticklabels()))
     assert "f1_macro" in ax.get_xlabel()
+
+
+def test_calibration_agrees_with_scikit_learn(rng):
+    chances = rng.random(500)
+    y = np.where(rng.random(500) < chances**2, "$yes$", "$no$")
+    ax = nntrf.plots.calibration(np.column_stack([1 - chances, chances]), y, bins=5)
+    came_true, stated = calibration_curve(y, chances, pos_label="$yes$", n_bins=5)
+    close(ax.collections[-1].get_offsets(), np.column_stack([stated, came_true]))
+    assert ax.get_ylabel() == "share of $yes$"
+    assert not ax.yaxis.label.get_parse_math()
+
+
+def test_calibration_of_many_classes_and_of_several_labels():
+    found = np.array([[0.1, 0.1, 0.8]] * 4)
+    ax = nntrf.plots.calibration(found, ["c", "c", "c", "new"], classes=["a", "b", "c"])
+    close(ax.collections[-1].get_offsets(), [[0.8, 0.75]])
+    ax = nntrf.plots.calibration([[0.9, 0.9], [0.2, 0.9]], [[1, 1], [0, 0]])
+    close(ax.collections[-1].get_offsets(), [[0.2, 0], [0.9, 2 / 3]])
+    with pytest.raises(ValueError, match="Pass the predictor's `classes`"):
+        nntrf.plots.calibration(found, ["c", "c", "c", "a"])
+    with pytest.raises(ValueError, match="between 0 and 1"):
+        nntrf.plots.calibration(5 * found, list("abcc"))

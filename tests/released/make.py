@@ -1,10 +1,12 @@
 """Saves a sample of every stored format in a folder named after the version. Never rerun it there.
 
-Run it from the tests' folder, as `python -m released.make`, when a release changes a format.
+Run it from the tests' folder, as `python -m released.make`, when a release changes a format. Until
+that release, `python -m released.make next` writes samples that can still be replaced.
 """
 
 import contextlib
 import pickle
+import sys
 from pathlib import Path
 
 import keras
@@ -16,7 +18,7 @@ from helpers import LAYERS, adapted, make_rows, make_table
 
 import keras_nntrf as nntrf
 
-folder = Path(__file__).with_name(nntrf.__version__)
+folder = Path(__file__).with_name(sys.argv[1] if sys.argv[1:] else nntrf.__version__)
 folder.mkdir()
 x, y = make_rows(30)
 frame = pd.DataFrame(x, columns=["a", "año", "c/d", "e"])

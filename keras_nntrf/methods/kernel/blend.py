@@ -249,9 +249,9 @@ class BlendSearch:
     def fit(self, labelled: Table) -> KernelBlend:
         """The blend with the chosen settings, on all the rows that the sample was drawn from."""
         rows, sample, scales = self._targets.of(labelled), self._folds.sample, self._targets.scales
-        linear = self._linear and self._linear.fit(
-            self._targets.reweighted(labelled), self.shares[_LINEAR]
-        )
+        linear = None
+        if self._linear is not None:
+            linear = self._linear.fit(self._targets.reweighted(labelled), self.shares[_LINEAR])
         errors = self._errors_of_sample(self.held_out * scales)
         if len(rows) > len(sample):
             rough = self._fit(sample, errors, self._settings.num_centers_in_folds, linear)
