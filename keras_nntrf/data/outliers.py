@@ -16,7 +16,7 @@ import numpy as np
 from keras_nntrf.data.moments import Moments
 from keras_nntrf.data.stream import Rows, Stream
 from keras_nntrf.data.table import Caps, Table
-from keras_nntrf.data.targets import Classes, Numbers
+from keras_nntrf.data.targets import Classes, Labels, Numbers
 
 AnyRows = TypeVar("AnyRows", bound=Table | Stream)
 
@@ -72,7 +72,7 @@ def _input_caps(rows: Rows) -> np.ndarray | None:
     if (prototype.upstream and prototype.upstream.is_examined) or not _can_have_outliers(rows):
         return None
     caps = _find_caps(rows, rows.summary.columns, _columns_of)
-    has_classes = isinstance(prototype.targets, Classes)
+    has_classes = isinstance(prototype.targets, Classes | Labels)
     if caps is None or not (has_classes and prototype.rules.protects_rare_classes):
         return caps
     capped = np.flatnonzero(np.isfinite(caps).any(axis=0))
@@ -86,19 +86,23 @@ def _columns_of(chunk: Table, chosen: np.ndarray) -> np.ndarray:
 
 
 def _marks_a_class(rows: Rows, chosen: np.ndarray, caps: np.ndarray) -> np.ndarray:
-    """For each cap of the chosen columns, whether the rows beyond it are of one small class."""
-    width = rows.prototype.y.width
+    """For each cap of the chosen columns, whether the rows beyond it mark a class or a label.
+
+    They do if they are most of that class, or if it is small and they are mostly of it.
+    """
 
     def count_by_class(chunk: Table) -> np.ndarray:
-        values = _columns_of(chunk, chosen)
-        flags = np.column_stack([values < caps[0], values > caps[1], np.ones(len(chunk), bool)])
-        return np.array([np.bincount(chunk.y.values[flag], minlength=width) for flag in flags.T])
+        values, every = _columns_of(chunk, chosen), np.ones(len(chunk))
+        flags = np.column_stack([values < caps[0], values > caps[1], every])
+        return flags.T @ np.column_stack([chunk.y.matrix(), every])
 
-    counts = rows.total(count_by_class)
-    beyond, sizes = counts[:-1], counts[-1]
-    needed = np.maximum(_PURITY_OF_FAR_CLASS * beyond.sum(axis=1), _FEWEST_IN_FAR_CLASS)
-    is_small = sizes[beyond.argmax(axis=1)] <= _LARGEST_FAR_CLASS * sizes.sum()
-    return (is_small & (beyond.max(axis=1) >= needed)).reshape(caps.shape)
+    counts = rows.total(count_by_class, width=rows.prototype.y.width)
+    beyond, sizes, totals = counts[:-1, :-1], counts[-1, :-1], counts[:, -1:]
+    is_typical = (beyond >= _PURITY_OF_FAR_CLASS * totals[:-1]) & (
+        sizes <= _LARGEST_FAR_CLASS * totals[-1]
+    )
+    marks = (beyond >= _FEWEST_IN_FAR_CLASS) & (is_typical | (2 * beyond > sizes))
+    return marks.any(axis=1).reshape(caps.shape)
 
 
 def _warn_of_outliers(subject: str) -> None:

@@ -17,7 +17,7 @@ from keras_nntrf.data.scaling import Scaling
 from keras_nntrf.data.stream import Rows
 from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Classes, Numbers, Targets, per_class
-from keras_nntrf.layers.base import Learned, Schema
+from keras_nntrf.layers.base import Learned
 from keras_nntrf.layers.frozen import Weights, named_weights, stored_group
 from keras_nntrf.layers.predictors import DistancePredictor, as_queries, over_points, stored_points
 from keras_nntrf.methods import knn
@@ -27,6 +27,7 @@ from keras_nntrf.validation import neighbors, votes
 from keras_nntrf.validation.votes import LeaveOneOut, Tally
 
 _WEIGHTINGS = {None: (False, True), "uniform": (False,), "distance": (True,)}
+_NOWHERE = 1e16  # farther than any row, with squared distances that float32 can still hold
 _MANY_QUERIES = 100  # fewer do not pay for setting up the search
 _PNN_JUDGED_ROWS = 1000
 _PNN_SMOOTHINGS = 2.0 ** np.arange(1, -7.1, -0.5)  # times the rows' root mean square length
@@ -42,10 +43,9 @@ class RowPredictor(DistancePredictor):
 
     def refuse_reshaping(self, rows: Table) -> None:
         super().refuse_reshaping(rows)
-        if (built := self._required_schema) is not None:
-            num_rows = built.metadata.get("num_rows", built.shapes["rows"][0])
-            if num_rows != len(rows):
-                raise self._reshaping_error(f"{num_rows:,} rows", f"{len(rows):,}")
+        built = self._required_schema
+        if built is not None and (num_rows := built.shapes["rows"][0]) != len(rows):
+            raise self._reshaping_error(f"{num_rows:,} rows", f"{len(rows):,}")
 
     def _as_stored(self, table: Table) -> tuple[Table, dict[str, np.ndarray]]:
         """The rows in their stored units, and the weights that bring queries to those."""
@@ -80,6 +80,7 @@ class KNNLayer(RowPredictor):
         k: The number of neighbours. Rows at the same distance are taken in a fixed, random order.
             `"auto"` chooses it from 1 to 500 on held-out rows, and makes equal rows one neighbour.
             It also turns the shares into calibrated probabilities, none of which is 0.
+            A second `adapt` keeps the k of the first.
         weights: `"uniform"`, or `"distance"` to divide each vote by its distance. None is uniform
             for a whole `k`, and chosen from the data for `"auto"`.
         standardize: Whether to bring each column to variance 1 before measuring distances.
@@ -145,37 +146,27 @@ class KNNLayer(RowPredictor):
     def _num_neighbors(self) -> int:
         return int(self.schema.metadata["k"] if self.k == "auto" else self.k)
 
-    def check_replaceable(self, schema: Schema) -> None:
-        super().check_replaceable(schema)
-        # Graphs that were traced with the earlier k would go on using it.
-        if self.built and self.k == "auto" and schema.metadata["k"] != self._num_neighbors():
-            raise self._reshaping_error(f"k={self._num_neighbors()}", f"k={schema.metadata['k']}")
-
     def _scaling(self, table: Table) -> Scaling:
         return super()._scaling(table.without_class_weights()[0] if self.k == "auto" else table)
 
     def _learn(self, table: Table, options: FitOptions, /) -> Learned:
-        rows, weights = self._as_stored(table)
-        built = self._required_schema
-        # A layer from format 2 has no weights for a calibration, and keeps the k that it chose.
-        if self.k != "auto" or (built is not None and "by_distance" not in built.shapes):
-            metadata = {"k": built.metadata["k"]} if built and self.k == "auto" else {}
-            if not isinstance(self.k, str) and self.k > len(table):
-                raise ValueError(
-                    f"`k` is {self.k}, but there are only {len(table)} rows. Lower it."
-                )
-            return self._predicting(
-                table, weights | self._row_weights(sampling.in_tie_order(rows)), **metadata
-            )
+        (rows, weights), built = self._as_stored(table), self._required_schema
+        if not isinstance(self.k, str) and self.k > len(table):
+            raise ValueError(f"`k` is {self.k}, but there are only {len(table)} rows. Lower it.")
+        # Graphs that were traced with the earlier k would go on using it.
+        kept = {"k": built.metadata["k"]} if built is not None and self.k == "auto" else {}
+        is_of_format_2 = built is not None and "by_distance" not in built.shapes
+        if self.k != "auto" or is_of_format_2:
+            weights |= self._row_weights(sampling.in_tie_order(rows))
+            return self._predicting(table, weights, **kept)
         with one_blas_thread:
-            choice = knn.choose(rows, _WEIGHTINGS[self._weighting])
-        weights |= self._row_weights(choice.rows)
+            choice = knn.choose(rows, _WEIGHTINGS[self._weighting], kept.get("k"))
+        weights |= _padded(
+            self._row_weights(choice.rows) | {"row_counts": choice.rows.repeats}, len(table)
+        )
         weights |= named_weights({"smoothing": choice.smoothing, "frequent": FrequentRows.of(rows)})
-        weights |= {
-            "row_counts": choice.rows.repeats,
-            "by_distance": np.array([choice.by_distance]),
-        }
-        return self._predicting(table, weights, k=choice.k, num_rows=len(table))
+        weights["by_distance"] = np.array([choice.by_distance])
+        return self._predicting(table, weights, k=choice.k)
 
     def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
         queries = as_queries(ops, weights, x)
@@ -203,6 +194,7 @@ class KNNLayer(RowPredictor):
                 ops.take(weights["row_counts"], found, axis=0),
             )
             masses = masses * (by_distance * votes.closeness(squares) + (1 - by_distance))
+            masses += 1e-30  # a query can be so far out that all its neighbours are padding
         elif self._weighting == "distance":
             masses = masses * votes.closeness(squares)
         targets = self._as_votes(ops, ops.take(weights["row_targets"], found, axis=0))
@@ -220,16 +212,25 @@ class KNNLayer(RowPredictor):
         if self.learned_task == "classification":
             targets = Classes(values.astype(int), np.arange(self.schema.num_outputs))
         counts = np.asarray(weights.get("row_counts", np.ones(len(rows))))
-        train, k = (
-            Table(rows, targets, masses.astype(np.float64), counts=counts),
-            self._num_neighbors(),
-        )
-        found = neighbors.find_neighbors(rows, queries, k)
+        train = Table(
+            rows, targets, masses.astype(np.float64), counts=counts
+        ).without_weightless_rows()
+        k = min(self._num_neighbors(), len(train))
+        found = neighbors.find_neighbors(train.x, queries, k)
         by_distance, parts = self._weighs_by_distance(weights), []
         for part in row_chunks(len(queries), k):
             own = neighbors.Neighbors(found.positions[part], found.squares[part])
             parts.append(np.hstack(next(votes.tallies(train, own, [k], by_distance))))
         return np.concatenate(parts).astype(rows.dtype)
+
+
+def _padded(per_row: dict[str, np.ndarray], num_rows: int) -> dict[str, np.ndarray]:
+    """Filled up with far rows of no weight, so that shapes do not depend on the rows' repeats."""
+    fillers = {"rows": _NOWHERE, "row_targets": 0, "row_weights": 0, "row_counts": 1}
+    return {
+        name: np.concatenate([v, np.full((num_rows - len(v), *v.shape[1:]), fillers[name])])
+        for name, v in per_row.items()
+    }
 
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")

@@ -9,6 +9,7 @@ distance to each class's mean, and are calibrated on that layer's out-of-fold ou
 """
 
 import dataclasses
+import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -32,6 +33,7 @@ _KS = (1, 2, 3, 5, 7, 10, 15, 20, 30, 50, 70, 100, 150, 200, 300, 500)
 _PSEUDO_COUNTS = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
 _USUAL_PSEUDO_COUNT = 0.5
 _JUDGED_ROWS = 3000
+_CLEAR = 3  # standard errors
 _NUM_FOLDS, _NUM_FOLDS_OF_MANY, _MANY_ROWS = 5, 3, 20_000
 _FARTHEST = 1e3  # in spreads of a class, so that squared distances stay within float32
 
@@ -78,25 +80,24 @@ class Choice(NamedTuple):
     smoothing: Smoothing
 
 
-def choose(table: Table, weightings: Sequence[bool]) -> Choice:
-    """`weightings` are the values of `by_distance` to choose from, the preferred one first."""
+def choose(table: Table, weightings: Sequence[bool], kept_k: int | None = None) -> Choice:
+    """`weightings` are the values of `by_distance` to try. `kept_k` is a k that must stay."""
     plain, class_weights = table.without_class_weights()
     sample = _in_steady_order(sampling.sample_rows(plain, len(plain), seed=0))
     num_folds = _NUM_FOLDS if len(sample) < _MANY_ROWS else _NUM_FOLDS_OF_MANY
     folds = InnerFolds(sample, num_folds, most_judged=_JUDGED_ROWS)
     rows = _as_neighbors(sample, folds.divides_repeats)
-    k, by_distance, smoothing = 1, weightings[0], _plain_smoothing(rows)
+    k, by_distance, smoothing = kept_k or 1, weightings[0], _plain_smoothing(rows)
     if len(folds):
         # In a table of counts a row's own set of equal rows is enough, however few sets there are.
         most = len(rows) if folds.divides_repeats else max(len(rows) // 3, 1)
         candidates = _tallies_by_setting(
-            folds, [k for k in _KS if k < most] + [most] * (most <= _KS[-1]), weightings
+            folds, sorted({k, *(min(k, most) for k in _KS)}), weightings
         )
-        k, by_distance = _best_setting(candidates, folds)
+        k, by_distance = _best_setting(candidates, folds, kept_k)
         smoothing = _fit_smoothing(smoothing, candidates[k, by_distance], rows, folds)
-    return Choice(
-        rows, k, by_distance, smoothing._replace(shifts=smoothing.shifts + np.log(class_weights))
-    )
+    shifts = smoothing.shifts + np.log(class_weights)
+    return Choice(rows, k, by_distance, smoothing._replace(shifts=shifts))
 
 
 def _in_steady_order(rows: Table) -> Table:
@@ -148,27 +149,27 @@ def _tallies_by_setting(
     }
 
 
-def _best_setting(candidates: dict[tuple[int, bool], Tally], folds: InnerFolds) -> tuple[int, bool]:
+def _best_setting(
+    candidates: dict[tuple[int, bool], Tally], folds: InnerFolds, kept_k: int | None
+) -> tuple[int, bool]:
     """The best weighting, and its largest k whose loss is within a standard error of the least.
 
     More neighbours give finer probabilities, which rank rows better.
     """
-    held = folds.held
-    if isinstance(held.y, Numbers):
-        scales = np.where(np.ptp(held.y.values, axis=0) > 0, held.y.values.std(axis=0), 1)
-        losses = {
-            key: (((t.shares - held.y.values) / scales) ** 2).sum(axis=1)
-            for key, t in candidates.items()
-        }
-    else:
-        losses = {key: folds.losses(tally.shares) for key, tally in candidates.items()}
-    best = min(losses, key=lambda key: held.weights @ losses[key])
-    alike = (
-        key
-        for key in losses
-        if key[1] == best[1] and not folds.gain(losses[best], losses[key]).exceeds(1)
-    )
-    return max(alike)
+    losses = {setting: folds.losses(tally.shares) for setting, tally in candidates.items()}
+    ranked = sorted(losses, key=lambda setting: folds.held.weights @ losses[setting])
+    best_k, by_distance = best = ranked[0]
+    gains = {setting: folds.gain(losses[best], losses[setting]) for setting in ranked}
+    if kept_k is None:
+        return max(s for s in ranked if s[1] == by_distance and not gains[s].exceeds(1))
+    kept = next(setting for setting in ranked if setting[0] == kept_k)
+    if gains[kept].exceeds(_CLEAR):
+        warnings.warn(
+            f"A built layer keeps its k={kept_k}, though k={best_k} is clearly better here. "
+            "Adapt a new KNNLayer to get that.",
+            stacklevel=2,
+        )
+    return kept
 
 
 def _plain_smoothing(rows: Table) -> Smoothing:

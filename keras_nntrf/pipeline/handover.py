@@ -25,6 +25,7 @@ from keras_nntrf.validation.inner_folds import InnerFolds
 from keras_nntrf.validation.repeats import Repeats
 
 _NUM_FOLDS, _MOST_ROWS = 3, 30_000
+_COMMON = 5  # equal rows, of which one more or less hardly changes a fit
 
 Transform = Callable[[Any], np.ndarray]
 Fitter = Callable[[Table], Transform]
@@ -73,12 +74,18 @@ def hand_on(
         upstream = upstream.replace(
             held_out=transform(earlier.held_out), is_judged=earlier.is_judged
         )
-    # The outputs no longer show whether the columns had only a few values.
-    is_labelled = rows.targets is not None
-    are_evidence = is_labelled and Repeats(rows.without_weightless_rows()).are_evidence
-    relations = rows.relations.replace(
-        repeats_are_evidence=are_evidence or rows.relations.repeats_are_evidence, positions=None
-    )
+    relations = rows.relations.replace(positions=None)
+    if (
+        rows.targets is not None
+        and (repeats := Repeats(rows.without_weightless_rows())).are_evidence
+    ):
+        # The outputs no longer show that the columns had only a few values.
+        relations = relations.replace(repeats_are_evidence=True)
+        if upstream.held_out is not None:
+            # A new row will be one more copy, and get exactly the outputs of the others.
+            is_common = np.zeros((len(rows), 1), bool)
+            is_common[rows.weights > 0, 0] = repeats.sizes[repeats.sets] >= _COMMON
+            upstream = upstream.replace(held_out=np.where(is_common, x, upstream.held_out))
     return outputs.replace(x=x, upstream=upstream, relations=relations, caps=Caps())
 
 

@@ -45,14 +45,14 @@ def checked_cv(cv: Any) -> Any:
 
 def read_groups(groups: Any, num_rows: int) -> np.ndarray:
     values = columns.read_column("groups", groups).values
-    if values.shape != (num_rows,):
+    if values.size != num_rows:
         raise ValueError(
             f"`groups` needs one value for each of the {num_rows} rows. "
             f"Received shape {values.shape}."
         )
     if num_missing := pd.isna(values).sum():
         raise ValueError(f"`groups` is missing for {num_missing} rows. Give each row a group.")
-    return values
+    return values.ravel()
 
 
 def split(cv: Any, samples: Table, groups: Any, seed: int) -> list[Split]:
@@ -89,10 +89,13 @@ def _with_copies_together(splits: list[Split], samples: Table) -> list[Split]:
     """The same folds, with each copy of a row moved to that row's fold."""
     positions, table = np.flatnonzero(samples.weights), samples.without_weightless_rows()
     if table.needs_encoder:
-        codes = [pd.factorize(column.values.ravel())[0] for column in table.x.values()]
+        codes = [
+            c.numbers() if c.kind == "number" else pd.factorize(c.values.ravel())[0]
+            for c in table.x.values()
+        ]
         table = table.with_inputs(np.column_stack(codes).astype(float))
     repeats = Repeats(table)
-    if not repeats.exist or repeats.are_evidence:
+    if not repeats.exist or (repeats.are_evidence and repeats.have_discrete_columns):
         return splits
     held = [np.isin(positions[repeats.leaders], test) for _, test in splits]
     if not all(is_held.any() for is_held in held):

@@ -224,13 +224,18 @@ class InnerFolds:
 
 
 def related_rows(table: Table) -> Callable[[np.ndarray], np.ndarray]:
-    """For leave-one-out: given some positions, a mask of the rows that each may not learn from."""
+    """For leave-one-out: given some positions, a mask of the rows that each may not learn from.
+
+    A row of a table of counts may learn from its other observations, so it is not in its own mask.
+    """
     relations, repeats = table.relations, Repeats(table)
-    units = [np.arange(len(table)) if repeats.are_evidence else repeats.sets]
-    units += [] if relations.groups is None else [relations.groups]
+    units = np.arange(len(table)) if repeats.are_evidence else repeats.sets
+    stands_alone = (table.repeats <= 1) | (not repeats.are_evidence)
 
     def mask(positions: np.ndarray) -> np.ndarray:
-        is_related = np.any([unit[positions, None] == unit for unit in units], axis=0)
+        is_related = (units[positions, None] == units) & stands_alone
+        if relations.groups is not None:
+            is_related |= relations.groups[positions, None] == relations.groups
         if relations.sides is not None:
             folds = (relations.sides[positions] == HELD_OUT).argmax(axis=1)
             is_related |= relations.sides.T[folds] != TRAINING

@@ -2,8 +2,9 @@
 
 Copies come from joins, oversampling and replicate measurements. A method that has seen one knows
 the others, so they must share a fold. But in a table of counts, equal rows are separate
-observations, and new rows will equal them too. Such a table shows itself by mixed labels among
-equal rows, or by columns with so few values that rows must repeat.
+observations, and new rows will equal them too. Such a table has discrete columns, and either
+mixed labels among equal rows or so few possible rows that they must repeat. With other columns, it
+takes mixed labels in sets that are too large for replicates.
 """
 
 import functools
@@ -21,6 +22,8 @@ _HEAVIEST_SHARE = 0.01  # of all rows, if that is more
 _NOTABLE_SHARE = 0.2  # of the rows, below which repeats need no treatment of their own
 _MIXED_VARIANCE = 0.05  # as a share of the targets' variance
 _MOST_UNSEEN = 20  # possible rows for each one that occurs
+_MOST_REPLICATES = 30
+_MANY_SETS = 20
 _MAX_SPARSE_COLUMNS = 200
 
 
@@ -69,7 +72,10 @@ class Repeats:
         repeated = sizes[self.sizes > 1].sum()
         if repeated < _NOTABLE_SHARE * sizes.sum():
             return False
-        return bool(sizes[self._have_mixed_targets()].sum() > repeated / 2) or self._fill_a_grid()
+        are_mixed = bool(sizes[self._have_mixed_targets()].sum() > repeated / 2)
+        if self.have_discrete_columns:
+            return are_mixed or self._fill_a_grid()
+        return are_mixed and bool(np.median(self.sizes) > _MOST_REPLICATES)
 
     def _have_mixed_targets(self) -> np.ndarray:
         targets, counts = self._table.y, self._counts
@@ -82,13 +88,33 @@ class Repeats:
             shares.append(within / (column.var() or 1.0))
         return np.mean(shares, axis=0) > _MIXED_VARIANCE
 
-    def _fill_a_grid(self) -> bool:
-        """Whether the columns' values combine in so few ways that rows repeat by chance."""
+    @functools.cached_property
+    def _tallies(self) -> list[tuple[np.ndarray, np.ndarray]] | None:
+        """Each column's values among the distinct rows, and their counts. None for sparse text."""
         x = self._table.x[np.unique(self.leaders)]
         if self._table.is_sparse:
             if len(used := np.unique(x.indices)) > _MAX_SPARSE_COLUMNS:
-                return False
+                return None
             x = x[:, used].toarray()
+        return [np.unique(column, return_counts=True) for column in x.T]
+
+    @functools.cached_property
+    def have_discrete_columns(self) -> bool:
+        """Whether each column's values recur among the distinct rows, or are evenly spaced."""
+
+        def is_discrete(values: np.ndarray) -> bool:
+            values = values[~np.isnan(values)]
+            if len(values) <= max(2, len(self.sizes) / 2):
+                return True
+            return bool(3 * len(values) * np.diff(values).min() >= np.ptp(values))
+
+        return self._tallies is not None and all(is_discrete(values) for values, _ in self._tallies)
+
+    def _fill_a_grid(self) -> bool:
+        """Whether the columns' values combine in so few ways that rows repeat by chance."""
         # The entropies of independent columns add up to the log of the number of likely rows.
-        entropy = sum(scipy.stats.entropy(np.unique(c, return_counts=True)[1]) for c in x.T)
-        return bool(entropy <= np.log(min(self.sizes.sum(), _MOST_UNSEEN * len(self.sizes))))
+        entropy = sum(scipy.stats.entropy(counts) for _, counts in self._tallies or ())
+        # A factor that many sets have in common comes from copying the whole table.
+        copies = np.gcd.reduce(self.sizes.astype(int)) if len(self.sizes) >= _MANY_SETS else 1
+        num_rows = self.sizes.sum() * min(1, 3 / max(copies, 1))
+        return bool(entropy <= np.log(min(num_rows, _MOST_UNSEEN * len(self.sizes))))

@@ -281,11 +281,12 @@ def standardized_targets(targets: Targets, row_weights: np.ndarray) -> Targets:
 def target_scales(targets: Targets, row_weights: np.ndarray) -> np.ndarray:
     """A factor on the errors in each class or label, with which a rare one counts like the others.
 
-    It is one over the deviation of the class's indicator. A squared error that is weighted so is
-    still least for the true probabilities, which would not hold for weights on the rows.
+    It goes as one over the deviation of the class's indicator, or of a numeric target. A squared
+    error that is weighted so is still least for the true probabilities, which would not hold for
+    weights on the rows.
     """
     if isinstance(targets, Numbers):
-        return np.ones(targets.width)
+        return 1 / Scaling.from_moments(Moments.of(targets.values, row_weights)).scale
     shares = targets.mean(row_weights)
     # The errors in a class of a handful of rows are mostly luck.
     variances = np.maximum(shares * (1 - shares), _FEWEST_TO_COUNT / len(row_weights))

@@ -124,3 +124,12 @@ def test_a_pipeline_warns_once_and_of_the_users_column(last):
         "Columns 'c' hold"
     ]
     assert layer.scale.numpy().max() < 20
+
+
+@pytest.mark.parametrize("as_labels", [False, True])
+def test_two_far_classes_in_one_column_are_no_outliers(as_labels, rng):
+    x, y = rng.normal(size=(900, 3)), np.repeat([1, 2, 0], [8, 7, 885])
+    x[:, 0] += 50 * y
+    y = np.column_stack([y == 1, y > 0]) if as_labels else y
+    layer = adapted(LAYERS["kernel_ridge"](), x, y)
+    assert (layer.decode(layer(x[:15] + 0.1)) == y[:15]).all()

@@ -114,3 +114,18 @@ def test_auto_rules_no_class_out_and_gives_the_same_in_a_graph(rng):
     assert found.min() > 0
     assert found[np.arange(300), y].min() > 0.99
     close(keras.Sequential([keras.Input((2,)), layer]).predict(x + 0.1, verbose=0), found)
+
+
+def test_a_second_adapt_keeps_k_whatever_the_repeats(rng):
+    x = rng.random((600, 2))
+    layer = adapted(nntrf.KNNLayer("auto"), x, rng.random(600) < 0.5)
+    model, k = keras.Sequential([keras.Input((2,)), layer]), layer.chosen_k
+    model.predict(x, verbose=0)
+    coarse = np.floor(x * 4)
+    y = coarse.sum(axis=1) % 2 > 0
+    adapted(layer, coarse, y)
+    assert layer.chosen_k == k > 32
+    close(model.predict(coarse, verbose=0), layer(coarse), 1e-4)
+    assert (layer.decode(layer(coarse)) == y).all()
+    with pytest.warns(UserWarning, match=f"keeps its k={k}"):
+        adapted(layer, x, y)

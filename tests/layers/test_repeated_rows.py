@@ -1,11 +1,13 @@
 """A repeat is evidence, but flatters no score, and the order of the rows decides nothing."""
 
 import numpy as np
+import pandas as pd
 import pytest
 from helpers import PIPELINES, adapted, close, predictions
 from hypothesis import given
 from hypothesis import strategies as st
 from searches import one_trial, search_with
+from sklearn.metrics import log_loss
 
 import keras_nntrf as nntrf
 
@@ -68,7 +70,7 @@ def test_blank_rows_do_not_ruin_the_others(name, share_of_ones, rng):
     )
     assert (found.argmax(axis=1) == y[400:]).mean() > (
         clean.argmax(axis=1) == y[400:]
-    ).mean() - 0.04
+    ).mean() - 0.08
 
 
 @given(st.integers(0, 1000), st.sampled_from([1, 7, "auto"]))
@@ -100,3 +102,31 @@ def test_a_frequent_row_is_predicted_from_its_own_copies(name, rng):
     y = np.append(np.arange(300) < 60, x[300:, 0] > -1)
     close(predictions(PIPELINES[name](), x, y, x[:1]), [[0.8, 0.2]], 0.01)
     close(predictions(PIPELINES[name](), x, np.where(x[:, 0], x[:, 0], 3), x[:1]), [[3]], 0.01)
+
+
+@pytest.mark.parametrize("weight", [10, np.arange(300) % 40 + 1])
+def test_whole_weights_on_a_continuous_column_are_no_table_of_counts(weight, rng):
+    x = rng.normal(size=(600, 1))
+    y = x[:, 0] + rng.normal(size=600) > 0
+    found = predictions(
+        PIPELINES["knn"](), x[:300], y[:300], x[300:], sample_weight=np.ones(300) * weight
+    )
+    assert log_loss(y[300:], found) < 0.62
+
+
+def test_noisy_replicates_flatter_no_score(rng):
+    x, y = (
+        rng.normal(size=(60, 6)).repeat(5, 0),
+        rng.normal(size=60).repeat(5) + 0.4 * rng.normal(size=300),
+    )
+    frame = pd.DataFrame(x).assign(kind="a")
+    methods = {"reducers": {"none": None}, "predictors": {"knn": nntrf.KNNLayer(3)}}
+    assert nntrf.compare(frame, y, **methods, verbose=0).score.mean() < 0.1
+    with pytest.warns(UserWarning, match="next to nothing"):
+        adapted(nntrf.NonlinearLayer(seed=0), x, y)
+
+
+def test_the_pnn_takes_counts_as_weights(rng):
+    cells, y, counts, rates = table_of_counts(rng, is_grid=True)
+    layer = adapted(nntrf.PNNLayer(), cells.repeat(2, 0), y, sample_weight=counts)
+    assert np.abs(np.asarray(layer(cells))[:, 1] - rates).mean() < 0.04

@@ -137,7 +137,10 @@ def fit_predictor(
 
     held, found = folds.held, search.held_out
     # Repeats can be evidence for the model, but the score is that on rows never seen.
-    is_flattered = folds.divides_repeats and len(folds.repeats.sizes) >= _FEWEST_FOR_STRICT_SCORE
+    has_few_rows = len(folds.repeats.sizes) < _FEWEST_FOR_STRICT_SCORE
+    is_flattered = folds.divides_repeats and not (
+        has_few_rows and folds.repeats.have_discrete_columns
+    )
     if is_flattered and len(strict := InnerFolds(sample, settings.num_folds, strict=True)):
         held = strict.held
         found = BlendSearch(strict, prepared.encoding, settings, generator, lambda: None).held_out
