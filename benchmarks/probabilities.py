@@ -30,7 +30,7 @@ def all_probabilities(train, y, test, class_weight=None) -> dict[str, np.ndarray
         "NNTrfLayer": [nntrf.NNTrfLayer(seed=0), nntrf.KNNLayer("auto")],
     }
     peers = {
-        "LightGBM": LGBMClassifier(verbose=-1, class_weight=class_weight),
+        "LightGBM": LGBMClassifier(n_jobs=1, verbose=-1, class_weight=class_weight),
         "logistic": LogisticRegression(max_iter=1000, class_weight=class_weight),
     }
     found = {

@@ -154,12 +154,15 @@ def _best_setting(
 ) -> tuple[int, bool]:
     """The best weighting, and its largest k whose loss is within a standard error of the least.
 
-    More neighbours give finer probabilities, which rank rows better.
+    More neighbours give finer probabilities, which rank rows better. Numbers gain nothing by
+    that, and take the best k.
     """
     losses = {setting: folds.losses(tally.shares) for setting, tally in candidates.items()}
     ranked = sorted(losses, key=lambda setting: folds.held.weights @ losses[setting])
     best_k, by_distance = best = ranked[0]
     gains = {setting: folds.gain(losses[best], losses[setting]) for setting in ranked}
+    if kept_k is None and isinstance(folds.held.y, Numbers):
+        return best
     if kept_k is None:
         return max(s for s in ranked if s[1] == by_distance and not gains[s].exceeds(1))
     kept = next(setting for setting in ranked if setting[0] == kept_k)

@@ -155,7 +155,7 @@ class BlendSearch:
         self._settings, self._generator = settings, generator
         self._choices: dict[str, Choice] = {}
         sample, held_out = self._folds.sample, {}
-        self._errors = _errors(sample, sample.y.mean(sample.weights))
+        self._errors = self._rarity(sample)
         for name, gammas in settings.feature_maps:
             self._choices[name], held_out[name] = self._choose(name, gammas)
             if len(held_out) == 1:  # its predictions show the later maps where the hard rows are
@@ -172,6 +172,12 @@ class BlendSearch:
             np.sum([self.shares[name] * held_out[name] for name in held_out], axis=0)
             / targets.scales
         )
+
+    def _rarity(self, rows: Table) -> np.ndarray:
+        """Stands in for the errors before any fit, so that rare classes get centres."""
+        if self._task == "regression":
+            return np.ones(len(rows))
+        return _errors(rows, rows.y.mean(rows.weights))
 
     def _errors_of_sample(self, held_out: np.ndarray) -> np.ndarray:
         """Each row's held-out error, or the mean of those if no fold has held it out."""
@@ -207,7 +213,7 @@ class BlendSearch:
         if name == EUCLIDEAN:
             metric = euclidean_metric(train.x)
         else:
-            odds_by_rarity = self._odds(train, _errors(train, train.y.mean(train.weights)))
+            odds_by_rarity = self._odds(train, self._rarity(train))
             metric = learn_metric(train, name == PIECEWISE, odds_by_rarity, settings, generator)
         points = apply_metric(metric, train.x)
         centers = points[pick_centers(odds, settings.num_centers_in_folds, generator)]
