@@ -149,8 +149,8 @@ class KernelRidgeLayer(KernelLayer, Predictor):
     their settings and shares, and calibrate the probabilities. `NonlinearLayer` is this predictor
     plus a layout.
 
-    The layer keeps up to 3,600 training rows, without their labels, and so does every file it is
-    saved to. It takes up to 5,000 dense columns, and 1,000 classes or targets.
+    The layer keeps up to 3,600 training rows, and so does every file it is saved to. It takes up
+    to 5,000 dense columns, and 1,000 classes or targets.
 
     Args:
         task: `"classification"`, `"multilabel"`, `"regression"`, or `"auto"` to tell from `y`.

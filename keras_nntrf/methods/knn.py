@@ -164,7 +164,10 @@ def _best_setting(
     if kept_k is None and isinstance(folds.held.y, Numbers):
         return best
     if kept_k is None:
-        return max(s for s in ranked if s[1] == by_distance and not gains[s].exceeds(1))
+        sizes = np.bincount(folds.sample.y.strata())
+        most = max(best_k, sizes[sizes > 0].min())  # or the smallest class would be outvoted
+        alike = (s for s in ranked if s[1] == by_distance and not gains[s].exceeds(1))
+        return max(setting for setting in alike if setting[0] <= most)
     kept = next(setting for setting in ranked if setting[0] == kept_k)
     if gains[kept].exceeds(_CLEAR):
         warnings.warn(
@@ -194,7 +197,7 @@ def _fit_smoothing(plain: Smoothing, tally: Tally, rows: Table, folds: InnerFold
     if isinstance(held.y, Numbers):
         return _shrunk(plain, tally, held) if is_calibrated else plain
     options = [plain._replace(pseudo_count=np.array([count])) for count in _PSEUDO_COUNTS]
-    smoothing = min(options, key=lambda option: _log_loss(option.smoothed(tally), held))
+    smoothing = min(options, key=lambda option: calibration.log_loss(option.smoothed(tally), held))
     if not is_calibrated:
         return smoothing
     members, held_members = _memberships(rows), _memberships(held)
@@ -214,14 +217,6 @@ def _memberships(rows: Table) -> scipy.sparse.csr_array:
         places = np.arange(len(rows)), values
         return scipy.sparse.csr_array((rows.weights, places), (len(rows), rows.y.width))
     return scipy.sparse.csr_array(np.hstack([values, 1 - values]) * rows.weights[:, None])
-
-
-def _log_loss(probabilities: np.ndarray, rows: Table) -> float:
-    if isinstance(rows.y, Classes):
-        right = np.take_along_axis(probabilities, rows.y.values[:, None], axis=1)
-    else:
-        right = np.where(rows.y.values, probabilities, 1 - probabilities)
-    return float(-rows.weights @ np.log(right).sum(axis=1))
 
 
 def _shrunk(plain: Smoothing, tally: Tally, held: Table) -> Smoothing:

@@ -17,7 +17,7 @@ import scipy.special
 from keras_nntrf import backend
 from keras_nntrf.backend import Tensor
 from keras_nntrf.data.table import Table
-from keras_nntrf.data.targets import Labels, Targets
+from keras_nntrf.data.targets import Classes, Labels, Targets
 from keras_nntrf.validation import scores
 
 _LEAST_PROBABILITY = 1e-6  # for all classes together
@@ -57,6 +57,15 @@ def base_rates(targets: Targets, weights: np.ndarray) -> np.ndarray:
     """The share of each class or label, with one more row that is spread over all."""
     even = 0.5 if isinstance(targets, Labels) else 1 / targets.width
     return (targets.mean(weights) * len(weights) + even) / (len(weights) + 1)
+
+
+def log_loss(probabilities: np.ndarray, rows: Table) -> float:
+    """The weighted sum over the rows."""
+    if isinstance(rows.y, Classes):
+        right = np.take_along_axis(probabilities, rows.y.values[:, None], axis=1)
+    else:
+        right = np.where(rows.y.values, probabilities, 1 - probabilities)
+    return float(-rows.weights @ np.log(right).sum(axis=1))
 
 
 def shared_slopes(slopes: Sequence[float], width: int) -> Calibration:

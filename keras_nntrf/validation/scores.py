@@ -20,6 +20,7 @@ from keras_nntrf.data.scaling import Scaling
 from keras_nntrf.data.targets import Classes, Numbers, Targets
 
 _FEWEST_TO_COUNT = 10
+_USUAL_IMBALANCE = 4  # a class is not rare unless the largest is over this many times as large
 
 # Gets class indices or targets, one column of predictions per class or target, and row weights.
 ScoreFunction = Callable[[np.ndarray, np.ndarray, np.ndarray], float]
@@ -290,7 +291,7 @@ def target_scales(targets: Targets, row_weights: np.ndarray) -> np.ndarray:
     shares = targets.mean(row_weights)
     # The errors in a class of a handful of rows are mostly luck.
     variances = np.maximum(shares * (1 - shares), _FEWEST_TO_COUNT / len(row_weights))
-    return np.sqrt(variances.max() / variances)
+    return np.sqrt(1 + np.maximum(variances.max() / variances - _USUAL_IMBALANCE, 0))
 
 
 def squared_errors(targets: Targets, predictions: np.ndarray) -> np.ndarray:

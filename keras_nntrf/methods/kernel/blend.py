@@ -133,6 +133,7 @@ class BlendSearch:
     """Cross-validates the regressions on the folds of a sample, and then fits their blend.
 
     The sample has standardised rows. `after_map` is called as each feature map is done.
+    `is_better` says whether one set of held-out scores gives better predictions than another.
 
     Attributes:
         held_out: The blend's scores for the rows of `folds.held`.
@@ -145,6 +146,7 @@ class BlendSearch:
         settings: KernelSettings,
         generator: np.random.Generator,
         after_map: Callable[[], None],
+        is_better: Callable[[np.ndarray, np.ndarray], bool],
     ) -> None:
         self._targets = targets = _RegressionTargets(folds, settings)
         self._folds, self._encoding, self._task = (
@@ -167,11 +169,16 @@ class BlendSearch:
                 folds.mapped(targets.reweighted), settings.linear_ridges, settings.max_linear_rank
             )
             held_out[_LINEAR] = self._linear.held_out * targets.scales
-        self.shares = dict(zip(held_out, self._stack(list(held_out.values())), strict=True))
-        self.held_out = (
-            np.sum([self.shares[name] * held_out[name] for name in held_out], axis=0)
-            / targets.scales
-        )
+        options = [self._stack(held_out)]
+        if options[0].get(_LINEAR):
+            # Only its scores are calibrated so far, which flatters it in a squared error.
+            options.insert(0, self._stack({name: held_out[name] for name in self._choices}))
+        blends = [
+            sum(share * held_out[name] for name, share in shares.items()) / targets.scales
+            for shares in options
+        ]
+        chosen = int(len(options) > 1 and is_better(blends[1], blends[0]))
+        self.shares, self.held_out = {_LINEAR: 0.0} | options[chosen], np.asarray(blends[chosen])
 
     def _rarity(self, rows: Table) -> np.ndarray:
         """Stands in for the errors before any fit, so that rare classes get centres."""
@@ -239,18 +246,20 @@ class BlendSearch:
             return odds
         return odds * (errors + errors.mean() / 2 + 1e-9)
 
-    def _stack(self, held_out: list[np.ndarray]) -> np.ndarray:
+    def _stack(self, held_out: Mapping[str, np.ndarray]) -> dict[str, float]:
         """The shares, adding up to 1, with the least held-out squared error."""
         held = self._folds.held
         roots = np.sqrt(held.weights)[:, None]
-        errors = np.array([((found - held.y.values) * roots).ravel() for found in held_out])
+        errors = np.array(
+            [((found - held.y.values) * roots).ravel() for found in held_out.values()]
+        )
         errors /= np.linalg.norm(errors, axis=1).min() or 1.0
         # A last equation asks the shares to sum to 1. It is met only roughly, which scales all
         # shares alike, so dividing by their sum gives the exact solution.
         equations = np.column_stack([errors, np.ones(len(errors))]).T
         shares = scipy.optimize.nnls(equations, np.eye(1, len(equations), len(equations) - 1)[0])[0]
         shares[shares < self._settings.min_share * shares.sum()] = 0
-        return shares / shares.sum()
+        return dict(zip(held_out, shares / shares.sum(), strict=True))
 
     def fit(self, labelled: Table) -> KernelBlend:
         """The blend with the chosen settings, on all the rows that the sample was drawn from."""

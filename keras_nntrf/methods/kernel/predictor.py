@@ -6,6 +6,7 @@ enter only there.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -29,7 +30,8 @@ from keras_nntrf.validation.repeats import Repeats
 
 _ROWS_FOR_EFFECTS = 1000
 _FEWEST_FOR_STRICT_SCORE = 20  # distinct rows
-_SOFTNESS = 0.05
+_SOFTNESS = 0.05  # the scores below which the soft log flattens
+_START = (2, 0.5)  # typical slopes of the two features
 
 
 def _by_class(found: Tensor, task: str) -> Tensor:
@@ -126,7 +128,11 @@ def fit_predictor(
     def weighted(table: Table) -> Table:
         return table.replace(weights=table.weights * prepared.class_weights[table.y.strata()])
 
-    search = BlendSearch(folds, prepared.encoding, settings, generator, after_map)
+    def search_on(folds: InnerFolds, after_map: Callable[[], None]) -> BlendSearch:
+        is_better = functools.partial(_is_better, folds)
+        return BlendSearch(folds, prepared.encoding, settings, generator, after_map, is_better)
+
+    search = search_on(folds, after_map)
     predictor = KernelPredictor(
         search.fit(folds.sample if sample is rows else _tempered(rows)),
         _calibration(search.held_out, folds.held, prepared, settings),
@@ -143,7 +149,7 @@ def fit_predictor(
     )
     if is_flattered and len(strict := InnerFolds(sample, settings.num_folds, strict=True)):
         held = strict.held
-        found = BlendSearch(strict, prepared.encoding, settings, generator, lambda: None).held_out
+        found = search_on(strict, lambda: None).held_out
     score = _default_score(predictor, found, weighted(held))
     frequent = FrequentRows.of(weighted(rows))
     if prepared.units is not None:
@@ -151,6 +157,20 @@ def fit_predictor(
     return PredictorFit(
         predictor, folds.mapped(weighted), search.held_out, score, trust, effects, frequent
     )
+
+
+def _is_better(folds: InnerFolds, first: np.ndarray, second: np.ndarray) -> bool:
+    """Whether the first scores have the lower loss once both are calibrated."""
+    held, task = folds.held, folds.held.y.task
+
+    def loss(found: np.ndarray) -> float:
+        if task == "regression":
+            return float(held.weights @ folds.losses(found))
+        features = _features(found, task)
+        probabilities = calibration.calibrate(features, held, _START).probabilities(features, task)
+        return calibration.log_loss(probabilities, held)
+
+    return loss(first) < loss(second)
 
 
 def _tempered(rows: Table) -> Table:
@@ -165,7 +185,7 @@ def _calibration(
         return Calibration(prepared.units.spread, prepared.units.mean)
     found = calibration.shared_slopes([1.0, 0.0], held.y.width)
     if settings.calibrate:
-        found = calibration.calibrate(_features(held_out, held.y.task), held, start=[2, 0.5])
+        found = calibration.calibrate(_features(held_out, held.y.task), held, _START)
     return found.with_class_weights(prepared.class_weights)
 
 
