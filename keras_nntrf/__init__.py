@@ -5,6 +5,7 @@ import typing as _typing
 
 from keras_nntrf import datasets
 from keras_nntrf.compat import migrations as _migrations
+from keras_nntrf.layers.deep_metric import DeepMetricLayer
 from keras_nntrf.layers.kernel_ridge import KernelRidgeLayer
 from keras_nntrf.layers.nntrf import NNTrfLayer
 from keras_nntrf.layers.nonlinear import NonlinearLayer
@@ -14,6 +15,7 @@ from keras_nntrf.layers.table_encoder import TableEncoder
 from keras_nntrf.layers.trained import fit_with_restarts
 from keras_nntrf.layers.unsupervised import AutoAssociativeLayer, PCALayer
 from keras_nntrf.layers.voting import KNNLayer, PNNLayer
+from keras_nntrf.methods.deep.loss import SoftNeighborLoss
 from keras_nntrf.methods.network.keras_model import build_mlp
 from keras_nntrf.methods.network.training import TrainingResult
 from keras_nntrf.pipeline.adapting import adapt_pipeline
@@ -22,7 +24,7 @@ from keras_nntrf.pipeline.model import to_inputs
 if _typing.TYPE_CHECKING:
     from keras_nntrf import plots as plots
     from keras_nntrf.comparison import compare
-    from keras_nntrf.estimators import NNTrfTransformer, NonlinearTransformer
+    from keras_nntrf.estimators import DeepMetricTransformer, NNTrfTransformer, NonlinearTransformer
     from keras_nntrf.tuning.hypermodel import NNTrfHyperModel
     from keras_nntrf.tuning.tuner import NNTrfTuner
 
@@ -32,6 +34,8 @@ __version__ = "0.2.0"
 
 __all__ = [
     "AutoAssociativeLayer",
+    "DeepMetricLayer",
+    "DeepMetricTransformer",
     "GeneticSelectionLayer",
     "KNNLayer",
     "KernelRidgeLayer",
@@ -46,6 +50,7 @@ __all__ = [
     "PNNLayer",
     "RBFLayer",
     "SensitivitySelectionLayer",
+    "SoftNeighborLoss",
     "TableEncoder",
     "TrainingResult",
     "adapt_pipeline",
@@ -59,6 +64,7 @@ __all__ = [
 # These load on first use, so that other programs need neither KerasTuner nor matplotlib.
 _LAZY = {
     "compare": "comparison",
+    "DeepMetricTransformer": "estimators",
     "NNTrfHyperModel": "tuning.hypermodel",
     "NNTrfTransformer": "estimators",
     "NNTrfTuner": "tuning.tuner",

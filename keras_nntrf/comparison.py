@@ -224,13 +224,16 @@ def _under_predictors(
         yield {**row, "seconds": reducing + time.perf_counter() - start}
 
 
-def _fit(method: Any, train: Table, seed: int) -> tuple[Any, FitReport | None]:
+def _fit(
+    method: Any, train: Table, seed: int, is_judged: bool = False
+) -> tuple[Any, FitReport | None]:
     """A fitted copy, and what a layer reports."""
     if isinstance(method, FrozenLayer):
         layer = method.unadapted_copy(
             **({"seed": seed} if getattr(method, "seed", 0) is None else {})
         )
-        return layer, layer.fit_rows(train, FitOptions(memory_budget=sources.DEFAULT_MEMORY_BUDGET))
+        options = FitOptions(memory_budget=sources.DEFAULT_MEMORY_BUDGET, is_judged=is_judged)
+        return layer, layer.fit_rows(train, options)
     estimator = sklearn.base.clone(method)
     for name, value in estimator.get_params().items():
         if name.endswith("random_state") and value is None:
@@ -244,7 +247,7 @@ def _reduced(
     reducer: Any, train: Table, test: Table, seed: int, is_judged: bool
 ) -> tuple[Table, Table]:
     """Both sides after the reducer. `is_judged` asks for out-of-fold outputs too."""
-    fitted, report = _fit(reducer, handover.numbered(train), seed)
+    fitted, report = _fit(reducer, handover.numbered(train), seed, is_judged)
     if isinstance(fitted, FrozenLayer):
         return handover.hand_on_layer(fitted, train, report, is_judged), fitted.transform_table(
             test

@@ -1,4 +1,4 @@
-"""The two supervised reducers as scikit-learn transformers."""
+"""The supervised reducers as scikit-learn transformers."""
 
 import numbers
 from typing import Any, ClassVar, Self
@@ -10,6 +10,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from keras_nntrf.data import columns
 from keras_nntrf.data.table import read_numeric
+from keras_nntrf.layers.deep_metric import DeepMetricLayer
 from keras_nntrf.layers.nntrf import NNTrfLayer
 from keras_nntrf.layers.nonlinear import NonlinearLayer
 
@@ -64,7 +65,7 @@ class _LayerTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = True
-        tags.input_tags.sparse = self._layer_class is NNTrfLayer
+        tags.input_tags.sparse = self._layer_class.takes_sparse
         tags.target_tags.required = True
         tags.target_tags.multi_output = True
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
@@ -140,4 +141,42 @@ class NonlinearTransformer(_LayerTransformer):
     ) -> None:
         self.size = size
         self.task = task
+        self.random_state = random_state
+
+
+class DeepMetricTransformer(_LayerTransformer):
+    """`DeepMetricLayer` for scikit-learn's pipelines, with `random_state` for `seed`.
+
+    Attributes:
+        layer_: The adapted `DeepMetricLayer`, ready for a Keras model.
+
+    Example:
+
+    >>> import keras_nntrf as nntrf
+    >>> x, y = nntrf.datasets.make_doughnut(2000, num_noise=2, seed=0)
+    >>> nntrf.DeepMetricTransformer(2, random_state=0).fit_transform(x, y).shape
+    (2000, 2)
+    """
+
+    _layer_class = DeepMetricLayer
+
+    def __init__(
+        self,
+        size: int | None = None,
+        *,
+        task: str = "auto",
+        hidden_size: int | str = "auto",
+        iterations: int | str = "auto",
+        batch_size: int | str = "auto",
+        learning_rate: float | str = "auto",
+        dropout: float | str = "auto",
+        random_state: int | np.random.RandomState | None = None,
+    ) -> None:
+        self.size = size
+        self.task = task
+        self.hidden_size = hidden_size
+        self.iterations = iterations
+        self.batch_size = batch_size
+        self.learning_rate = learning_rate
+        self.dropout = dropout
         self.random_state = random_state

@@ -98,6 +98,9 @@ LAYERS = {
     ),
     "nntrf_wide": lambda **kw: nntrf.NNTrfLayer(2, hidden_size=5, **QUICK, **kw),
     "nonlinear": lambda **kw: nntrf.NonlinearLayer(2, seed=0, **kw),
+    "deep_metric": lambda **kw: nntrf.DeepMetricLayer(
+        2, hidden_size=8, iterations=20, seed=0, **kw
+    ),
     "knn": lambda **kw: nntrf.KNNLayer(3, **kw),
     "knn_auto": lambda **kw: nntrf.KNNLayer("auto", **kw),
     "kernel_ridge": lambda **kw: nntrf.KernelRidgeLayer(seed=0, **kw),
@@ -150,6 +153,11 @@ def shared_layer(**settings):
     return nntrf.NNTrfLayer(
         **{"size": 2, "iterations": 8, "restarts": 3, "decay": 1, "seed": 0, **settings}
     )
+
+
+def deep_layer(size=2, **settings):
+    quick = {"hidden_size": 32, "iterations": 200, "batch_size": 128, "seed": 0}
+    return nntrf.DeepMetricLayer(size, **quick | settings)
 
 
 def training_record(fitted):

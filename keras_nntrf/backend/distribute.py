@@ -2,12 +2,13 @@
 
 import contextlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from keras_nntrf import backend
+from keras_nntrf.backend import parallel
 
 
 def current_strategy() -> Any:
@@ -24,6 +25,32 @@ def scope_of(strategy: Any) -> contextlib.AbstractContextManager[Any]:
     if strategy is None or strategy.num_replicas_in_sync == 1 or current_strategy() is not None:
         return contextlib.nullcontext()
     return strategy.scope()
+
+
+def outside_strategy(make_model: Callable[[], Any]) -> Any:
+    """A model without variables, made where no strategy's scope applies.
+
+    It still trains under the scope that `fit` is called in. But a model that was made inside one
+    has its first batch averaged over the replicas, which fails for sparse rows and across workers.
+    """
+    return make_model() if current_strategy() is None else parallel.in_new_thread(make_model)
+
+
+def for_workers_to_average(logs: dict[str, Any]) -> dict[str, Any]:
+    """A step's logs. Across workers Keras averages each along an axis, so it must have one."""
+    strategy = current_strategy()
+    if strategy is None or strategy.num_replicas_in_sync == len(strategy.extended.worker_devices):
+        return logs
+    return {name: value[None] for name, value in logs.items()}
+
+
+def from_all_replicas(tensors: Sequence[Any]) -> Sequence[Any]:
+    """Inside a step, each tensor joined with those of the other replicas."""
+    if current_strategy() is None:
+        return tensors
+    import tensorflow as tf
+
+    return [tf.distribute.get_replica_context().all_gather(tensor, axis=0) for tensor in tensors]
 
 
 class Team:

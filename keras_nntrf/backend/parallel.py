@@ -82,7 +82,7 @@ def blas_is_quick_on_small_matrices() -> bool:
     return bool(processors & {"SkylakeX", "Cooperlake", "SapphireRapids"})
 
 
-def _in_new_thread(function: Callable[[], Result]) -> Result:
+def in_new_thread(function: Callable[[], Result]) -> Result:
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         return pool.submit(function).result()
 
@@ -92,8 +92,8 @@ def _limiting_blas() -> Iterator[None]:
     # threadpoolctl lets no thread undo a limit while the thread that set it is alive.
     libraries = _blas_libraries()
     with contextlib.ExitStack() as undo:
-        limit = _in_new_thread(lambda: libraries.limit(limits=1))
-        undo.callback(_in_new_thread, limit.restore_original_limits)
+        limit = in_new_thread(lambda: libraries.limit(limits=1))
+        undo.callback(in_new_thread, limit.restore_original_limits)
         if any(library["num_threads"] > 1 for library in libraries.info()):
             # The caller has set a limit of its own, which only its thread can change.
             undo.callback(libraries.limit(limits=1).restore_original_limits)

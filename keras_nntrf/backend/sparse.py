@@ -2,6 +2,7 @@
 
 import dataclasses
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -65,6 +66,16 @@ def as_matrix(tensor: Any) -> Any:
     return tensor
 
 
+def map_entries(matrix: Any, function: Callable[[Any, Any], Any]) -> Any:
+    """The matrix with new entries, which are a function of the old ones and their columns."""
+    if scipy.sparse.issparse(matrix):
+        return with_data(matrix, function(matrix.data, matrix.indices))
+    if _is_jaxs(matrix):
+        data = function(matrix.data, matrix.indices[:, 1])
+        return type(matrix)((data, matrix.indices), shape=matrix.shape)
+    return matrix.with_values(function(matrix.values, matrix.indices[:, 1]))
+
+
 def fill_missing(ops: Any, matrix: Any, fill: Any) -> Any:
     """The matrix with each NaN replaced by its column's `fill`."""
     if scipy.sparse.issparse(matrix):
@@ -72,11 +83,12 @@ def fill_missing(ops: Any, matrix: Any, fill: Any) -> Any:
         if not is_missing.any():
             return matrix
         return with_data(matrix, np.where(is_missing, fill[matrix.indices], matrix.data))
-    data = ops.cast(matrix.data if _is_jaxs(matrix) else matrix.values, fill.dtype)
-    data = ops.where(ops.isnan(data), ops.take(fill, matrix.indices[:, 1]), data)
-    if _is_jaxs(matrix):
-        return type(matrix)((data, matrix.indices), shape=matrix.shape)
-    return matrix.with_values(data)
+
+    def filled(data: Any, columns: Any) -> Any:
+        data = ops.cast(data, fill.dtype)
+        return ops.where(ops.isnan(data), ops.take(fill, columns), data)
+
+    return map_entries(matrix, filled)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -25,6 +25,10 @@ def optional_count(name: str, value: Any, minimum: int = 1) -> int | None:
     return None if value is None else count(name, value, minimum)
 
 
+def count_or_auto(name: str, value: Any, minimum: int = 1) -> int | str:
+    return value if isinstance(value, str) and value == "auto" else count(name, value, minimum)
+
+
 def amount(name: str, value: Any, *, positive: bool = False) -> float:
     if not _is_number(value) or not 0 <= value < math.inf or (positive and value == 0):
         bound = "above 0" if positive else "of at least 0"

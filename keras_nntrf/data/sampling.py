@@ -5,8 +5,7 @@ quota from the front. Quotas follow the classes' sizes, but leave a rare class s
 """
 
 import dataclasses
-import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +20,7 @@ from keras_nntrf.data.targets import Classes
 
 _FEWEST_PER_CLASS = 20
 _SHARE_FOR_RARE_CLASSES = 0.2
+_FEWEST_SAMPLED, _MOST_SAMPLED = 1000, 200_000
 
 
 def ranks_in_groups(groups: np.ndarray) -> np.ndarray:
@@ -65,6 +65,20 @@ def sample_positions(
     return take_quotas(order, strata, _quotas(np.bincount(strata[order]), count))
 
 
+def rows_that_fit(rows: Stream, num_bytes: float) -> int:
+    """How many of a stream's rows take that much memory."""
+    x, summary = rows.prototype.x, rows.summary
+    cells = x.shape[1]
+    if rows.prototype.is_sparse:  # a value and an index for each entry
+        cells = 1 + 2 * (1 - summary.columns.zeros / summary.weight).sum()
+    return int(num_bytes / (cells * x.dtype.itemsize))
+
+
+def size_of_sample(rows: Stream) -> int:
+    """For a method that must hold its rows, how many to take of a stream."""
+    return min(max(rows_that_fit(rows, rows.shard.budget), _FEWEST_SAMPLED), _MOST_SAMPLED)
+
+
 def sample_rows(rows: Rows, count: int, seed: int, keep_shares: bool = False) -> Table:
     """About `count` distinct rows in a random order that depends only on what the rows hold.
 
@@ -81,7 +95,7 @@ def sample_rows(rows: Rows, count: int, seed: int, keep_shares: bool = False) ->
     num_rows = len(rows) if isinstance(rows, Table) else rows.summary.num_rows
     if num_rows <= count or num_classes == 1:
         return _sample_by_quota(rows, np.full(num_classes, count), seed)
-    sizes = rows.total(lambda chunk: np.bincount(chunk.y.strata(), minlength=num_classes))
+    sizes = rows.class_sizes
     quotas = _quotas(sizes, count, keep_shares)
     sample = _sample_by_quota(rows, quotas, seed)
     taken = np.bincount(sample.y.strata(), minlength=num_classes)
@@ -92,18 +106,33 @@ def sample_rows(rows: Rows, count: int, seed: int, keep_shares: bool = False) ->
 
 
 def _sample_by_quota(rows: Rows, quotas: np.ndarray, seed: int) -> Table:
-    def sample_of(table: Table) -> Table:
-        return _distinct_rows(table, quotas, seed)
-
-    def merged(samples: Iterable[Table]) -> Table:
-        return functools.reduce(lambda a, b: sample_of(_joined(a, b)), samples, rows.prototype)
-
     if isinstance(rows, Table):
-        return sample_of(rows)
-    samples = rows.map(lambda _, chunk: sample_of(chunk))
+        return _distinct_rows(rows, quotas, seed)
+    # Once a class has its quota, a row that comes after all of those can be dropped at once.
+    last_keys = np.full(len(quotas), np.iinfo(np.uint64).max)
+
+    def contenders(_: int, chunk: Table) -> Table:
+        return chunk.take(input_keys(chunk, seed) <= last_keys[chunk.y.strata()])
+
+    def merged(parts: Iterable[Table]) -> Table:
+        sample, waiting = rows.prototype, []
+        for part in parts:
+            waiting.append(part)
+            if 2 * sum(map(len, waiting)) > len(sample):
+                sample, waiting = _distinct_rows(_joined([sample, *waiting]), quotas, seed), []
+                strata = sample.y.strata()
+                is_last = ranks_in_groups(strata) == quotas[strata] - 1
+                if is_last.any():
+                    last_keys[strata[is_last]] = input_keys(sample.take(is_last), seed)
+        return (
+            _distinct_rows(_joined([sample, *waiting]), quotas, seed)
+            if waiting and len(sample)
+            else sample
+        )
+
     if rows.team.size == 1:
-        return merged(samples).replace(caps=rows.caps)
-    found = rows.team.gather(lambda: _to_lists(merged(samples)))
+        return merged(rows.map(contenders)).replace(caps=rows.caps)
+    found = rows.team.gather(lambda: _to_lists(merged(rows.map(contenders))))
     parts = (_from_lists(saved, rows.prototype) for saved in found if len(saved[-1]))
     return merged(parts).replace(caps=rows.caps)
 
@@ -145,9 +174,9 @@ def _with_rows(prototype: Table, x: Any, *per_row: np.ndarray) -> Table:
     return prototype.replace(x=x, targets=labels, weights=weights, counts=counts)
 
 
-def _joined(first: Table, second: Table) -> Table:
-    parts = [(t.x, t.y.values, t.weights, t.repeats) for t in (first, second) if len(t)]
-    return _with_rows(first, *sources.join(parts)) if parts else first
+def _joined(tables: Sequence[Table]) -> Table:
+    parts = [(t.x, t.y.values, t.weights, t.repeats) for t in tables if len(t)]
+    return _with_rows(tables[0], *sources.join(parts))
 
 
 def _to_lists(table: Table) -> list[Any]:

@@ -403,6 +403,10 @@ def read_ahead(source: DatasetBatches, budget: int) -> list[Batch] | Iterator[Ba
     return list(held)
 
 
+class BeyondMemory(ValueError):
+    """The data can only be streamed."""
+
+
 def read_source(source: Source) -> Source:
     """The same data with `x`, `y` and the weights apart. Only a dataset has to be read for that."""
     budget, dataset = source.budget, open_dataset(source)
@@ -415,9 +419,9 @@ def read_source(source: Source) -> Source:
         return source
     batches = None if dataset is None else read_ahead(dataset, budget)
     if not isinstance(batches, list):
-        raise ValueError(
+        raise BeyondMemory(
             f"The data exceeds the memory budget of {budget:,} bytes, and this must hold all its "
-            "rows. Pass a sample of them, or arrays that are in memory. `NNTrfLayer.adapt` and "
-            "`fit_with_restarts` can stream the whole."
+            "rows. Pass a sample of them, or arrays that are in memory. `DeepMetricLayer` and "
+            "`NNTrfLayer` can stream the whole, also as the first layer of a pipeline."
         )
     return source.holding(join(batches))

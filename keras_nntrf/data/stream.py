@@ -228,6 +228,10 @@ class Stream:
         parts = [np.array(part) for found in self.team.gather(on_this_worker) for part in found]
         return functools.reduce(combine, parts)
 
+    @functools.cached_property
+    def class_sizes(self) -> np.ndarray:
+        return self.total(lambda chunk: chunk.class_sizes)
+
     def with_caps(self, caps: Caps) -> "Stream":
         """The capped rows, whose statistics take another pass."""
         capped = dataclasses.replace(self, caps=caps)
@@ -244,6 +248,10 @@ class Stream:
 
     def with_classes(self, classes: np.ndarray) -> "Stream":
         return dataclasses.replace(self, prototype=self.prototype.with_classes(classes))
+
+    def of_this_worker(self) -> "Stream":
+        """This worker's rows alone, which it can read without waiting for the others."""
+        return dataclasses.replace(self, team=Team())
 
     def without_absent_classes(self) -> "Stream":
         return self if self.present is None else self.with_classes(self.present)

@@ -118,6 +118,11 @@ class Table:
         numbers = self.y.values if isinstance(self.targets, Numbers) else None
         return Summary.of(self.x, numbers, self.weights)
 
+    @property
+    def class_sizes(self) -> np.ndarray:
+        """The number of rows in each class."""
+        return np.bincount(self.y.strata(), minlength=self.y.width)
+
     def total(
         self, function: Callable[["Table"], np.ndarray], combine: Any = np.add, width: int = 1
     ) -> np.ndarray:
@@ -150,6 +155,9 @@ class Table:
     def with_classes(self, classes: np.ndarray) -> "Table":
         assert isinstance(self.targets, Classes)
         return self.replace(targets=self.targets.among(classes))
+
+    def of_this_worker(self) -> "Table":
+        return self
 
     def with_class_weight(self, class_weight: Any) -> "Table":
         if class_weight is None:

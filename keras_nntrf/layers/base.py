@@ -86,6 +86,7 @@ class HeldOutOutputs(NamedTuple):
 
     positions: np.ndarray  # their `relations.positions`
     outputs: np.ndarray
+    sample: Table | None = None  # for streamed rows, the sample in which those are the positions
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,7 +139,7 @@ class AdaptableLayer(keras.Layer):
         if kwargs.get("trainable") and not self._trainable_names:
             warnings.warn(
                 f"`trainable=True` has no effect: {type(self).__name__} learns only in `adapt`. "
-                "For a layer that `fit` goes on training, use `NNTrfLayer.to_trainable()`.",
+                "For a layer that `fit` goes on training, use a reducer's `to_trainable()`.",
                 stacklevel=2,
             )
         self.supports_masking = True

@@ -1,8 +1,9 @@
 """Calling a layer: on frames, arrays and tensors, in a model and in `tf.data`."""
 
 import functools
+import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import keras
 import numpy as np
@@ -14,7 +15,7 @@ from keras_nntrf.backend import Ops, Tensor, parallel, sparse
 from keras_nntrf.backend.chunking import chunks_of, row_chunks
 from keras_nntrf.data import columns
 from keras_nntrf.data.table import Table, read_numeric
-from keras_nntrf.layers.base import AdaptableLayer, Schema
+from keras_nntrf.layers.base import AdaptableLayer, Learned, Schema
 from keras_nntrf.methods.network.fitting import FitOptions
 
 Weights = Mapping[str, Tensor]
@@ -224,6 +225,50 @@ class WithImportances(FrozenLayer):
         by_chance = (squares.size() - 1) * self.schema.metadata.get("chance_share", 0.0) ** 2
         combined = (squares.sum() - by_chance).clip(lower=0) ** 0.5
         return combined / (combined.sum() or 1.0)
+
+
+class WithHeldOutScore(FrozenLayer):
+    """A layer that judges its own fit on held-out rows."""
+
+    @property
+    def held_out_score(self) -> float:
+        """The accuracy, R², or for several labels macro F1, on held-out rows."""
+        return float(self._require_adapted().metadata["held_out_score"])
+
+    @property
+    def judges_held_out_rows(self) -> bool:
+        return True
+
+    def _warn_of_no_signal(self, outputs: str) -> None:
+        warnings.warn(
+            "The layer has learned next to nothing: on held-out rows it predicts `y` no better "
+            f"than chance could. Its outputs are {outputs}. Check that `x` and `y` belong "
+            "together, or add rows.",
+            stacklevel=2,
+        )
+
+
+class TrainableCopy(FrozenLayer):
+    """What `to_trainable` returns: a reducer's weights, of which `_trainable_names` learn in `fit`."""
+
+    takes_sparse = True
+
+    @classmethod
+    def copy_of(cls, source: FrozenLayer, **settings: Any) -> Self:
+        layer, schema = cls(**settings, dtype=source.dtype_policy), source.schema
+        weights = source.weight_values()
+        for unused in ("reliance", "relevance"):
+            weights.pop(unused, None)
+        metadata = {k: v for k, v in schema.metadata.items() if k in ("sparse", "sources")}
+        layer._commit(
+            Learned(schema.num_outputs, weights, metadata), schema.num_features, schema.names
+        )
+        return layer
+
+    def adapt(self, *args: Any, **kwargs: Any) -> None:
+        raise ValueError(
+            "This layer learns in `fit`. To start afresh, adapt the layer that it is a copy of."
+        )
 
 
 def named_weights(groups: Mapping[str, Any]) -> dict[str, np.ndarray]:

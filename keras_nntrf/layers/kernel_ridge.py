@@ -17,7 +17,13 @@ from keras_nntrf.data.sources import Source
 from keras_nntrf.data.stream import Rows
 from keras_nntrf.data.table import Table
 from keras_nntrf.layers.base import HeldOutOutputs, Learned
-from keras_nntrf.layers.frozen import Weights, WithImportances, named_weights, stored_group
+from keras_nntrf.layers.frozen import (
+    Weights,
+    WithHeldOutScore,
+    WithImportances,
+    named_weights,
+    stored_group,
+)
 from keras_nntrf.layers.predictors import Predictor
 from keras_nntrf.methods.frequent_rows import FrequentRows
 from keras_nntrf.methods.kernel.blend import KernelBlend, num_scores
@@ -34,13 +40,12 @@ from keras_nntrf.methods.network.fitting import FitOptions
 from keras_nntrf.validation.calibration import Calibration
 
 _MAX_TARGETS, _MAX_COLUMNS = 1000, 5000
-_FEWEST_SAMPLED, _MOST_SAMPLED = 1000, 200_000
 _FARTHEST = 1e6  # in standard deviations, so that squared distances stay within float32
 # The names of the weights in saved files begin with these.
 _STORED_NAMES = {EUCLIDEAN: "plain", MAHALANOBIS: "turned", PIECEWISE: "ramps"}
 
 
-class KernelLayer(WithImportances):
+class KernelLayer(WithHeldOutScore, WithImportances):
     """Fits and holds a `KernelPredictor`. A subclass makes its outputs from that."""
 
     takes_streams = True
@@ -51,15 +56,6 @@ class KernelLayer(WithImportances):
         super().__init__(**kwargs)
         self.task = checks.task(task)
         self.seed = checks.seed(seed)
-
-    @property
-    def held_out_score(self) -> float:
-        """The cross-validated accuracy, R², or for several labels macro F1, on rows never seen."""
-        return float(self._require_adapted().metadata["held_out_score"])
-
-    @property
-    def judges_held_out_rows(self) -> bool:
-        return True
 
     def adapt(
         self,
@@ -107,12 +103,7 @@ class KernelLayer(WithImportances):
             fit = fit_predictor(prepared, seed, settings, lambda: bar.add(1))
         bar.add(1, [("held_out_score", fit.held_out_score)])
         if not fit.trust:
-            warnings.warn(
-                "The layer has learned next to nothing: on held-out rows it predicts `y` no better "
-                f"than chance could. Its outputs are {self._without_signal}. Check that "
-                "`x` and `y` belong together, or add rows.",
-                stacklevel=6,
-            )
+            self._warn_of_no_signal(self._without_signal)
         return fit, {
             **scaling.weights(self.variable_dtype),
             "excess": scaling.rounding_error(self.variable_dtype),
@@ -239,8 +230,7 @@ def _rows_to_use(rows: Rows, who: str) -> int:
     num_rows = rows.summary.num_rows
     if isinstance(rows, Table):
         return num_rows
-    fitting = rows.shard.budget // (rows.prototype.x.shape[1] * rows.prototype.x.itemsize)
-    count = min(max(fitting, _FEWEST_SAMPLED), _MOST_SAMPLED)
+    count = sampling.size_of_sample(rows)
     if count < num_rows:
         warnings.warn(
             f"The data is not all held in memory, so {who} learns from a seeded sample of "

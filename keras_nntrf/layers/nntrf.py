@@ -12,7 +12,7 @@ from keras_nntrf.data.scaling import scaling_shapes, standardized
 from keras_nntrf.data.stream import Rows
 from keras_nntrf.data.table import Table
 from keras_nntrf.layers.base import Learned, Schema
-from keras_nntrf.layers.frozen import FrozenLayer, Weights, WithImportances
+from keras_nntrf.layers.frozen import TrainableCopy, Weights, WithImportances
 from keras_nntrf.layers.trained import TrainedLayer, dense, network_weights
 from keras_nntrf.methods.network.decay import DecayObjective
 from keras_nntrf.methods.network.fitting import FitOptions, train_network
@@ -121,7 +121,7 @@ class NNTrfLayer(TrainedLayer, WithImportances):
         It takes the same raw rows. Its standardisation and its values for missing ones stay fixed.
         """
         self._require_adapted()
-        return TrainableProjection.copy_of(self, self.sigmoid)
+        return TrainableProjection.copy_of(self, sigmoid=self.sigmoid)
 
     @property
     def explained_relevance(self) -> np.ndarray:
@@ -185,30 +185,14 @@ def project(ops: Ops, weights: Weights, x: Tensor, sigmoid: bool) -> Tensor:
 
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
-class TrainableProjection(FrozenLayer):
+class TrainableProjection(TrainableCopy):
     """What `NNTrfLayer.to_trainable` returns."""
 
-    takes_sparse = True
     _trainable_names = ("kernel", "bias")
 
     def __init__(self, *, sigmoid: bool = False, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.sigmoid = sigmoid
-
-    @classmethod
-    def copy_of(cls, source: FrozenLayer, sigmoid: bool) -> Self:
-        layer, schema = cls(sigmoid=sigmoid, dtype=source.dtype_policy), source.schema
-        weights = source.weight_values()
-        for unused in ("reliance", "relevance"):
-            weights.pop(unused, None)
-        metadata = {k: v for k, v in schema.metadata.items() if k in ("sparse", "sources")}
-        layer._commit(
-            Learned(schema.num_outputs, weights, metadata), schema.num_features, schema.names
-        )
-        return layer
-
-    def adapt(self, *args: Any, **kwargs: Any) -> None:
-        raise ValueError("This layer learns in `fit`. To start afresh, adapt an `NNTrfLayer`.")
 
     def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
         return project(ops, weights, x, self.sigmoid)

@@ -1,4 +1,4 @@
-"""Training the paper's network for a user: in a layer's `adapt`, or in a `build_mlp` model."""
+"""Training a network for a user: in a layer's `adapt`, or in a `build_mlp` model."""
 
 import os
 from collections.abc import Sequence
@@ -18,8 +18,8 @@ from keras_nntrf.data.table import Table, require_dense
 from keras_nntrf.data.targets import Classes
 from keras_nntrf.layers.base import Shapes
 from keras_nntrf.layers.frozen import FrozenLayer, Weights
+from keras_nntrf.methods.backup import backing_up
 from keras_nntrf.methods.network.architecture import LayerWeights, Network, forward
-from keras_nntrf.methods.network.backup import backing_up
 from keras_nntrf.methods.network.decay import DecayObjective
 from keras_nntrf.methods.network.fitting import FitOptions, train_network
 from keras_nntrf.methods.network.keras_model import load_weights, task_of
@@ -66,34 +66,10 @@ def _checked(iterations: Any, restarts: Any, decay: Any, seed: Any) -> TrainingS
     return TrainingSettings(*counts, checks.amount_or_auto("decay", decay), checks.seed(seed))
 
 
-class TrainedLayer(FrozenLayer):
-    """A frozen layer whose `adapt` trains with restarts."""
+class IterativeLayer(FrozenLayer):
+    """A frozen layer whose `adapt` trains a network, with callbacks, validation and backups."""
 
     takes_streams = True
-
-    def __init__(
-        self, iterations: int, restarts: int, decay: float | str, seed: int | None, **kwargs: Any
-    ) -> None:
-        super().__init__(**kwargs)
-        settings = _checked(iterations, restarts, decay, seed)
-        self.iterations, self.restarts, self.decay, self.seed = settings
-
-    def _training_settings(self) -> TrainingSettings:
-        return _checked(self.iterations, self.restarts, self.decay, self.seed)
-
-    @property
-    def judges_held_out_rows(self) -> bool:
-        return self.task is not None and self.decay == "auto"
-
-    def _train(
-        self,
-        problem: Problem,
-        options: FitOptions,
-        objective: DecayObjective = DecayObjective.PREDICTION,
-    ) -> tuple[list[LayerWeights], dict[str, Any]]:
-        """The best restart's weights, and the metadata to keep."""
-        training = train_network(problem, self._training_settings(), objective, options)[0].training
-        return training.layers(), {"training": training.record()}
 
     def adapt(
         self,
@@ -123,14 +99,15 @@ class TrainedLayer(FrozenLayer):
             class_weight: A dict from label to weight, or `"balanced"`.
             steps: The number of elements to read from a dataset. Needed if it is endless.
             verbose: 0 is silent, 1 or `"auto"` shows a progress bar, and 2 prints one line.
-            callbacks: Keras callbacks. An iteration is their epoch, and their model holds the
-                best restart so far.
+            callbacks: Keras callbacks. With restarts, an iteration is their epoch, and their
+                model holds the best restart so far. `DeepMetricLayer` trains for 20 epochs.
             memory_budget: The most bytes of data to keep. Larger data is streamed, or refused
                 by a layer that must hold its rows. The default is 2 GiB.
             backup_dir: A folder to save the training in as it goes. If it is killed, the same
                 call resumes it. The backup is deleted at the end.
             validation_data: `(x, y)`, `(x, y, weight)` or a dataset that fits in memory. Its loss
                 is the `val_loss` of callbacks, of the progress bar and of `plots.losses`.
+                `DeepMetricLayer` also stops by it.
             groups: A group per row, such as its patient. Whatever the layer chooses or scores on
                 held-out rows, it then does on held-out groups.
             cv: The folds for that: their number, or a scikit-learn splitter such as
@@ -145,6 +122,34 @@ class TrainedLayer(FrozenLayer):
         """The record of the latest `adapt`. None if the weights did not come from one."""
         saved = self.schema.metadata.get("training") if self.is_adapted() else None
         return None if saved is None else result_from_json(saved)
+
+
+class TrainedLayer(IterativeLayer):
+    """A frozen layer whose `adapt` trains the paper's network with restarts."""
+
+    def __init__(
+        self, iterations: int, restarts: int, decay: float | str, seed: int | None, **kwargs: Any
+    ) -> None:
+        super().__init__(**kwargs)
+        settings = _checked(iterations, restarts, decay, seed)
+        self.iterations, self.restarts, self.decay, self.seed = settings
+
+    def _training_settings(self) -> TrainingSettings:
+        return _checked(self.iterations, self.restarts, self.decay, self.seed)
+
+    @property
+    def judges_held_out_rows(self) -> bool:
+        return self.task is not None and self.decay == "auto"
+
+    def _train(
+        self,
+        problem: Problem,
+        options: FitOptions,
+        objective: DecayObjective = DecayObjective.PREDICTION,
+    ) -> tuple[list[LayerWeights], dict[str, Any]]:
+        """The best restart's weights, and the metadata to keep."""
+        training = train_network(problem, self._training_settings(), objective, options)[0].training
+        return training.layers(), {"training": training.record()}
 
 
 def fit_with_restarts(

@@ -107,7 +107,7 @@ class KNNLayer(RowPredictor):
         **kwargs: Any,
     ) -> None:
         super().__init__(standardize, task, **kwargs)
-        self.k = k if isinstance(k, str) and k == "auto" else checks.count("k", k)
+        self.k = checks.count_or_auto("k", k)
         if not isinstance(weights, str | None) or weights not in _WEIGHTINGS:
             raise ValueError(
                 f'`weights` must be "uniform", "distance" or None. Received: {weights!r}'

@@ -20,17 +20,18 @@ from keras_nntrf.compat.rules import Rules
 from keras_nntrf.data import checks, columns
 from keras_nntrf.data.reading import validation_parts
 from keras_nntrf.data.relations import Relations, Upstream
-from keras_nntrf.data.sources import Source, read_source
+from keras_nntrf.data.sources import BeyondMemory, Source, read_source
+from keras_nntrf.data.stream import Stream
 from keras_nntrf.data.table import Table, read_matrix, read_numeric
 from keras_nntrf.data.targets import read_targets, read_weights
 from keras_nntrf.layers.frozen import FrozenLayer
 from keras_nntrf.layers.table_encoder import TableEncoder
-from keras_nntrf.methods.network.backup import backing_up
+from keras_nntrf.methods.backup import backing_up
 from keras_nntrf.methods.network.fitting import FitOptions
 from keras_nntrf.pipeline import handover, keras_layers
 from keras_nntrf.pipeline.keras_layers import NamedColumns, StandIn
 from keras_nntrf.pipeline.model import model_of, require_servable
-from keras_nntrf.validation.folds import with_relations
+from keras_nntrf.validation.folds import read_related, with_relations
 
 _Labeller = Callable[[FrozenLayer, Table], Table]
 
@@ -48,7 +49,8 @@ def adapt_pipeline(
         layers: Layers of this package and of Keras. One of Keras's is adapted only if it still
             lacks its vocabulary or statistics, and is never trained. A `TableEncoder` or a
             `FeatureSpace` can only come first.
-        x, y: As for `adapt`. A dataset is read once.
+        x, y: As for `adapt`. A dataset that fits in `memory_budget` is read once. Larger data is
+            streamed through a first layer that can take it, and the later layers get a sample.
         **adapt_kwargs: `adapt`'s keywords, each passed to the layers that take it.
 
     Returns:
@@ -71,7 +73,7 @@ def adapt_pipeline(
     parallel.must_avoid_backend()
     strategy = next(filter(None, (getattr(layer, "strategy", None) for layer in layers)), None)
     with scope_of(strategy), backing_up(backup_dir) as (backup, rules):
-        source = read_source(Source(x, y, **adapt_kwargs))
+        source = _read(Source(x, y, **adapt_kwargs), layers, rules)
         options = FitOptions(verbose, callbacks, backup, validation_data, source.budget)
         x, first, inputs = source.x, layers[0], None
         if not isinstance(first, FrozenLayer):
@@ -90,6 +92,40 @@ def adapt_pipeline(
                 if isinstance(copy, StandIn):
                     copy.commit()
             return model_of(layers, inputs)
+
+
+def _shared_task(layers: Sequence[keras.Layer]) -> str:
+    return checks.shared_task(layer.task for layer in layers if isinstance(layer, FrozenLayer))
+
+
+def _read(source: Source, layers: Sequence[keras.Layer], rules: Rules) -> Source:
+    """The data in memory or, if it is too large and the first layer can take that, a stream."""
+    try:
+        return read_source(source)
+    except BeyondMemory:
+        first = layers[0]
+        if not (isinstance(first, FrozenLayer) and first.takes_streams and first.task):
+            raise
+    task = _shared_task(layers) if first.task == "auto" else first.task
+    return source._replace(x=read_related(source, task, rules, may_stream=True))
+
+
+def _labeller_from(sample: Table) -> _Labeller:
+    """As `_labeller`, for the outputs of a sample that was drawn from a stream."""
+
+    def labelled(layer: FrozenLayer, inputs: Table) -> Table:
+        relations = sample.relations.replace(
+            positions=None, repeats_are_evidence=inputs.relations.repeats_are_evidence
+        )
+        return inputs.replace(
+            targets=layer.task and sample.targets,
+            weights=sample.weights,
+            counts=sample.counts,
+            rules=sample.rules,
+            relations=relations,
+        )
+
+    return labelled
 
 
 def _labeller(source: Source, rules: Rules) -> _Labeller:
@@ -129,7 +165,7 @@ def _labeller(source: Source, rules: Rules) -> _Labeller:
 def _adapted_copies(
     layers: Sequence[keras.Layer], inputs: Any, x: Any, labelled: _Labeller, options: FitOptions
 ) -> list[FrozenLayer | StandIn]:
-    task = checks.shared_task(layer.task for layer in layers if isinstance(layer, FrozenLayer))
+    task = _shared_task(layers)
     if not isinstance(layers[0], TableEncoder):
         names = ["features"] if inputs is None else [i.name for i in keras.tree.flatten(inputs)]
         _require_free_names(layers, names)
@@ -146,14 +182,22 @@ def _adapted_copies(
         is_judged = any(successor.judges_held_out_rows for successor in later)
         if isinstance(layer, FrozenLayer):
             copy = successors[index]
-            x = copy.read_columns(x) if isinstance(copy, TableEncoder) else read_numeric(x)
             backup = options.backup.part(str(index))
-            own_options = dataclasses.replace(options, backup=backup, validation_data=held)
-            rows = labelled(copy, x)
-            # A Keras layer could still change the number of rows.
-            if not rows.needs_encoder and len(later) == len(layers) - index - 1:
-                _refuse_reshaping(later, x, labelled)
-            report = copy.fit_rows(handover.numbered(rows) if is_judged else rows, own_options)
+            own_options = dataclasses.replace(
+                options, backup=backup, validation_data=held, is_judged=is_judged
+            )
+            if isinstance(x, Stream):
+                report = copy.fit_rows(x, own_options)
+                if following is not None:
+                    x = rows = handover.sample_for_later_layers(x, report)
+                    labelled = _labeller_from(rows)
+            else:
+                x = copy.read_columns(x) if isinstance(copy, TableEncoder) else read_numeric(x)
+                rows = labelled(copy, x)
+                # A Keras layer could still change the number of rows.
+                if not rows.needs_encoder and len(later) == len(layers) - index - 1:
+                    _refuse_reshaping(later, x, labelled)
+                report = copy.fit_rows(handover.numbered(rows) if is_judged else rows, own_options)
         else:
             copy = StandIn(layer, x, None if index else inputs, following)
         copies.append(copy)

@@ -16,6 +16,7 @@ import pandas as pd
 from keras_nntrf.data import sampling
 from keras_nntrf.data.hashing import input_keys, label_keys, sums_of_words
 from keras_nntrf.data.relations import Upstream
+from keras_nntrf.data.stream import Stream
 from keras_nntrf.data.table import Caps, Table
 from keras_nntrf.layers.base import FitReport, HeldOutOutputs
 from keras_nntrf.layers.frozen import FrozenLayer
@@ -34,6 +35,20 @@ Fitter = Callable[[Table], Transform]
 def numbered(rows: Table) -> Table:
     """With the positions by which a layer can report out-of-fold outputs of its own."""
     return rows.replace(relations=rows.relations.replace(positions=np.arange(len(rows))))
+
+
+def sample_for_later_layers(rows: Stream, report: FitReport | None) -> Table:
+    """Rows of a stream that fit in memory. If the first layer has held some out, they are there."""
+    sample = report and report.held_out and report.held_out.sample
+    if sample is None:
+        sample = sampling.sample_rows(rows, sampling.size_of_sample(rows), 0, keep_shares=True)
+    if sample.repeats.sum() < rows.summary.num_rows:
+        warnings.warn(
+            f"The data is not all held in memory. The first layer has read all {rows.summary.num_rows:,} "
+            f"rows, and the later ones learn from a seeded sample of {len(sample):,}.",
+            stacklevel=4,
+        )
+    return sample
 
 
 def hand_on_layer(

@@ -17,7 +17,8 @@ _SETTINGS = ("size", "hidden_size", "decay", "iterations", "sigmoid", "k")
 def losses(result: Any, *, ax: Axes | None = None) -> Axes:
     """Draw each restart's loss against its iterations, with the kept restart in bold.
 
-    After a training with `validation_data`, a dashed line shows `val_loss`.
+    A dashed line shows `val_loss`, for a `DeepMetricLayer` or after a training with
+    `validation_data`.
 
     Args:
         result: A `TrainingResult`, or an adapted layer that has one.
@@ -26,22 +27,23 @@ def losses(result: Any, *, ax: Axes | None = None) -> Axes:
     if not isinstance(result, TrainingResult):
         raise ValueError("`result` must be a `TrainingResult`, or a layer trained by `adapt`.")
     ax = style.axes(ax)
-    count = len(result.loss_curves)
+    count, stride = len(result.loss_curves), result.epoch_length or 1
     for index, (curve, color) in enumerate(
         zip(result.loss_curves, style.colors(count), strict=True)
     ):
         best = index == result.best_restart
         note = " (kept)" if best else " (diverged)" * (result.stop_reasons[index] == "diverged")
+        label = f"restart {index}{note}" if result.epoch_length is None else "training"
         ax.plot(
-            np.arange(1, len(curve) + 1),
+            stride * np.arange(1, len(curve) + 1),
             curve,
             color=color,
             linewidth=2.5 if best else 1,
             marker="." if len(curve) < 3 else None,
-            label=f"restart {index}{note}" if best or count <= 10 else None,
+            label=label if best or count <= 10 else None,
         )
     if (validated := result.val_loss_curve) is not None:
-        ax.plot(np.arange(1, len(validated) + 1), validated, "k--", label="validation")
+        ax.plot(stride * np.arange(1, len(validated) + 1), validated, "k--", label="validation")
     drawn = np.concatenate(result.loss_curves)
     wide = len(drawn) > 0 and drawn.max() > 20 * drawn.min() > 0
     ax.set(xlabel="iteration", ylabel="loss", yscale="log" if wide else "linear")
@@ -54,8 +56,8 @@ def importances(layer: Any, *, top: int = 20, ax: Axes | None = None) -> Axes:
     """Draw a bar for each of the `top` most important columns.
 
     Args:
-        layer: An adapted `NNTrfLayer`, `NonlinearLayer` or `KernelRidgeLayer`, or its
-            `column_importances` or `feature_importances`.
+        layer: An adapted layer that has importances, or its `column_importances` or
+            `feature_importances`.
     """
     shares = getattr(layer, "column_importances", layer)
     if not isinstance(shares, pd.Series):

@@ -77,9 +77,15 @@ class InnerFolds:
         self._are_counts = self.divides_repeats and relations.groups is None
         train, held = self._shares(leaders, relations.num_folds or num_folds, enough_rows)
         self._judging = sample.can_be_judged * (held > 0).any(axis=0).astype(float)
+        if not sample.can_be_judged.all():
+            # An earlier layer may have held out more of a rare class than its share.
+            strata = sample.y.strata()
+            totals, judged = (np.bincount(strata, sample.weights * m) for m in (1, self._judging))
+            shares = (totals / totals.sum())[strata] * judged.sum()
+            self._judging *= shares / np.where(judged > 0, judged, 1)[strata]
         if most_judged is not None:
             judged = np.flatnonzero(self._judging)
-            self._judging[judged] = sampling.sample_factors(sample.y.strata()[judged], most_judged)
+            self._judging[judged] *= sampling.sample_factors(sample.y.strata()[judged], most_judged)
         pairs = zip(train, held * (self._judging > 0), strict=True)
         self.splits = [(Side.of(a), Side.of(b)) for a, b in pairs if a.any() and b.any()]
 
@@ -116,6 +122,28 @@ class InnerFolds:
         for cached in ("held", "_target_scales"):
             vars(folds).pop(cached, None)
         return folds
+
+    def last_only(self) -> "InnerFolds":
+        """The last fold alone. It also trains on the units that it has no need to hold out."""
+        folds, (train, held) = copy.copy(self), self.splits[-1]
+        if self.sample.relations.sides is None and not self._are_counts:
+            train = Side.of(~np.isin(self.units, self.units[held.positions]))
+        folds.splits = [(train, held)]
+        return folds
+
+    @classmethod
+    def all_held_out(cls, rows: Table) -> "InnerFolds":
+        """A single fold without training rows, for judging predictions of a user's own rows."""
+        folds, every = cls(rows, 2, strict=True), np.ones(len(rows))
+        folds.splits, folds._judging = [(Side.of(0 * every), Side.of(every))], every
+        return folds
+
+    def require_some(self) -> None:
+        if not self.splits:
+            raise ValueError(
+                "No fold is left with rows on both sides, since equal rows must share a fold. Pass "
+                "another `cv` or `groups`, or more distinct rows."
+            )
 
     def _held_rows(self, side: Side) -> Table:
         rows = side.rows(self.sample.as_new_rows())

@@ -50,16 +50,20 @@ def predict(_):
     return nntrf.adapt_pipeline([nntrf.PCALayer(2)], X).predict(MANY, verbose=0)
 
 
+def train_with_keras(_):
+    outputs("deep_metric")
+
+
 def read_dataset(_):
     nntrf.PCALayer(2).adapt(tf.data.Dataset.from_tensors(X))
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_pool_works_or_says_to_spawn():
-    names = list(LAYERS)
+    names = [name for name in LAYERS if name != "deep_metric"]
     expected = [outputs(name) for name in names]
     with multiprocessing.get_context("fork").Pool(2) as pool:
-        refused = [predict, read_dataset]
+        refused = [predict, read_dataset, train_with_keras]
         if keras.backend.backend() == "tensorflow":
             for found, wanted in zip(
                 pool.map_async(outputs, names).get(120), expected, strict=True

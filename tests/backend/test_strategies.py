@@ -78,6 +78,7 @@ def test_two_workers(tmp_path):
     matches("wide", adapted(wide, X, CLASS_NAMES[Y], class_weight="balanced"))
     matches("one worker stops", adapted(shared_layer(iterations=3), X, Y))
     assert agreed("unseeded")[0].shape == (3, 8)
+    assert agreed("deep")[1] > 0.93
     model = nntrf.build_mlp(4, 3, size=2)
     nntrf.fit_with_restarts(model, X, Y, iterations=8, restarts=3, seed=0, verbose=0)
     close(agreed("model"), model(X), 5e-3)

@@ -81,7 +81,9 @@ def test_every_format_gives_the_same_or_a_clear_refusal(name):
         nntrf.PCALayer().adapt(x)
 
 
-@pytest.mark.parametrize("name", [name for name in LAYERS if not name.startswith(("nntrf", "mlp"))])
+@pytest.mark.parametrize(
+    "name", [name for name in LAYERS if not name.startswith(("nntrf", "mlp", "deep"))]
+)
 def test_other_layers_say_that_they_cannot(name):
     x, fitted = scipy.sparse.dok_array(DENSE), adapted(LAYERS[name](), DENSE, CLASSES)
     uses = [

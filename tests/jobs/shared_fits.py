@@ -13,7 +13,7 @@ import tensorflow as tf
 
 strategy = tf.distribute.MultiWorkerMirroredStrategy()
 
-from helpers import CLASS_NAMES, X, Y, shared_layer, training_record  # noqa: E402
+from helpers import CLASS_NAMES, X, Y, deep_layer, shared_layer, training_record  # noqa: E402
 
 import keras_nntrf as nntrf  # noqa: E402
 from keras_nntrf.data import stream  # noqa: E402
@@ -67,6 +67,12 @@ if stage == "first":
     stream.MAX_ROWS = max_rows
     noisy = shard.map(lambda x, y: (x + rank * tf.random.normal((), dtype="float64"), y))
     fit("changing shard", noisy, memory_budget=100)
+    # Each worker has one class only, and more rows than they share at the start.
+    rows, ring = nntrf.datasets.make_doughnut(6000, num_noise=2, seed=0)
+    with strategy.scope():
+        deep = deep_layer()
+    deep.adapt(rows[ring == rank], ring[ring == rank], memory_budget=10_000, verbose=0)
+    found["deep"] = np.asarray(deep(rows)), deep.held_out_score
     with strategy.scope():
         model, knn = nntrf.build_mlp(4, 3, size=2), nntrf.KNNLayer()
     nntrf.fit_with_restarts(model, shard, iterations=8, restarts=3, seed=0, verbose=0)

@@ -119,11 +119,7 @@ def fit_predictor(
     if len(rows) > settings.max_rows_in_folds:
         sample = sampling.sample_rows(rows, settings.max_rows_in_folds, seed, keep_shares=True)
     folds = InnerFolds(sample, settings.num_folds)
-    if not len(folds):
-        raise ValueError(
-            "No fold is left with rows on both sides, since equal rows must share a fold. Pass "
-            "another `cv` or `groups`, or more distinct rows."
-        )
+    folds.require_some()
 
     def weighted(table: Table) -> Table:
         return table.replace(weights=table.weights * prepared.class_weights[table.y.strata()])

@@ -1,119 +1,12 @@
-"""Saving a training as it goes, so that a killed one can resume.
+"""What the backup of a training with restarts holds: the solver's whole state for each."""
 
-A backup holds the solver's whole state for every restart, with the settings and a fingerprint of
-the data. It is resumed only by the same training, and is deleted when that ends.
-"""
-
-import contextlib
-import json
-import zipfile
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.lib.recfunctions import structured_to_unstructured
 
-from keras_nntrf.backend.distribute import Team, current_strategy
-from keras_nntrf.backend.files import local_folder, locked, replacing
-from keras_nntrf.compat import migrations
-from keras_nntrf.compat.rules import Rules, stored_rules
-from keras_nntrf.data import checks
-from keras_nntrf.data.hashing import training_fingerprint
+from keras_nntrf.methods.backup import Backup, Snapshot
 from keras_nntrf.methods.network.training import Observer, Problem, Training, TrainingSettings
-
-Snapshot = dict[str, np.ndarray]
-
-FORMAT = 2
-
-
-class Backup:
-    """One training's file, which only the first worker touches. Without a folder, a no-op."""
-
-    def __init__(self, folder: Path | None = None, stem: str = "nntrf_backup") -> None:
-        self._path = None if folder is None else folder / f"{stem}.npz"
-        self._header: dict[str, Any] = {"format": FORMAT, "settings": {}}
-        self._parts: list[Backup] = []
-        self._team: Team | None = None  # set once the file is known to be this training's
-
-    def part(self, name: str) -> "Backup":
-        """The backup of a further training in the same job."""
-        if self._path is None:
-            return self
-        part = Backup(self._path.parent, f"{self._path.stem}_{name}")
-        part._header["settings"] = self._header["settings"]  # it goes on from this one's result
-        self._parts.append(part)
-        return part
-
-    def read(self) -> tuple[dict[str, Any], Snapshot] | None:
-        if self._path is None or not self._path.exists():
-            return None
-        try:
-            with np.load(self._path) as file:
-                arrays = dict(file)
-            header = json.loads(str(arrays.pop("header")))
-            newer = header["format"] > FORMAT
-        except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile) as error:
-            raise self._refusal("is not a readable backup") from error
-        if newer:
-            raise self._refusal("is from a newer keras_nntrf, to which you could upgrade")
-        return header, arrays
-
-    def _refusal(self, reason: str) -> ValueError:
-        return ValueError(
-            f"{self._path} {reason}. Use another `backup_dir`, or delete that file to start afresh."
-        )
-
-    def draw_seed(self, seed: int | None) -> int:
-        """A seed for choices made before the training, which a resumed one must repeat."""
-        saved = self.read() if seed is None else None
-        drawn = checks.draw_seed(saved[0].get("drawn_seed") if saved else seed)
-        self._header["drawn_seed"] = drawn
-        return drawn
-
-    def resume(self, training: Training, given: dict[str, Any]) -> None:
-        """Bring the runs to the state saved by the same training, if there is one."""
-        assert self._path is not None
-        path, rows = self._path, training.problem.rows
-        data = rows.total(training_fingerprint).tolist()
-        described = {**self._header["settings"], **describe_problem(training.problem), **given}
-        header = {"settings": described, "data": data, "edition": rows.prototype.rules.edition}
-        self._header |= json.loads(json.dumps(header))
-
-        def load() -> Snapshot | None:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            if (saved := self.read()) is None:
-                return None
-            header, mine = saved[0], self._header["settings"]
-            if header["data"] != data:
-                raise self._refusal("is from a fit on other data or weights")
-            if differing := [name for name in mine if mine[name] != header["settings"].get(name)]:
-                raise self._refusal(f"is from a fit with other settings ({', '.join(differing)})")
-            return migrations.solver_state(saved[1]) if header["format"] == 1 else saved[1]
-
-        if snapshot := rows.team.first(load):
-            _restore(training, {name: np.asarray(values) for name, values in snapshot.items()})
-        self._team = rows.team
-
-    def save(self, training: Training) -> None:
-        def write() -> None:
-            assert self._path is not None
-            arrays: dict[str, Any] = {"header": json.dumps(self._header), **_snapshot(training)}
-            with replacing(self._path) as partial:
-                np.savez(partial, **arrays)
-
-        if self._team is not None:
-            self._team.first(write)
-
-    def discard(self) -> None:
-        for part in self._parts:
-            part.discard()
-        if self._path and self._team and self._team.rank == 0:
-            self._path.unlink(missing_ok=True)
-
-    @property
-    def is_kept(self) -> bool:
-        return self._path is not None
 
 
 class BackupObserver(Observer):
@@ -128,11 +21,13 @@ class BackupObserver(Observer):
     def before_training(self, training: Training) -> None:
         if not self._is_first:
             self._backup = self._backup.part("refining")
-        self._backup.resume(training, self._given._asdict() if self._is_first else {})
+        problem, given = training.problem, self._given._asdict() if self._is_first else {}
+        if saved := self._backup.resume(problem.rows, describe_problem(problem) | given):
+            _restore(training, saved)
         self._is_first = False
 
     def after_step(self, training: Training, epoch: int) -> None:
-        self._backup.save(training)
+        self._backup.save(lambda: _snapshot(training))
 
 
 def describe_problem(problem: Problem) -> dict[str, Any]:
@@ -169,21 +64,3 @@ def _restore(training: Training, saved: Snapshot) -> None:
         run.curve = curves[index].tolist()
     training.validation_curve = np.array(saved.get("validation_curve", [])).tolist()
     training.iteration, training.is_stopped = int(saved["iteration"]), bool(saved["interrupted"])
-
-
-def _unfinished_header(folder: Path | None) -> dict[str, Any] | None:
-    for path in sorted(folder.glob("nntrf_backup*.npz")) if folder else ():
-        if ".partial" not in path.suffixes and (saved := Backup(folder, path.stem).read()):
-            return saved[0]
-    return None
-
-
-@contextlib.contextmanager
-def backing_up(backup_dir: Any) -> Iterator[tuple[Backup, Rules]]:
-    """A job's backup, and the rules that it runs under. The files go if the block ends well."""
-    folder, team = local_folder("backup_dir", backup_dir), Team(current_strategy())
-    with contextlib.ExitStack() as held:
-        team.first(lambda: held.enter_context(locked(folder, "training")))
-        backup = Backup(folder)
-        yield backup, stored_rules(team.first(lambda: _unfinished_header(folder)))
-        backup.discard()

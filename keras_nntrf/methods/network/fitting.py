@@ -17,7 +17,8 @@ from keras_nntrf.backend.parallel import one_blas_thread
 from keras_nntrf.data import checks
 from keras_nntrf.data.reading import read_validation
 from keras_nntrf.data.targets import Classes
-from keras_nntrf.methods.network.backup import Backup, BackupObserver, describe_problem
+from keras_nntrf.methods.backup import Backup
+from keras_nntrf.methods.network.backup import BackupObserver, describe_problem
 from keras_nntrf.methods.network.decay import DecayObjective, choose_decay, has_only_memorized
 from keras_nntrf.methods.network.engines import Engines
 from keras_nntrf.methods.network.keras_model import load_weights, read_layers, to_model
@@ -36,6 +37,7 @@ class FitOptions:
     backup: Backup = dataclasses.field(default_factory=Backup)
     validation_data: Any = None
     memory_budget: int | None = None  # above which a table that is in memory is streamed
+    is_judged: bool = False  # whether a later layer needs outputs for held-out rows
     judges_outcome: bool = True  # False in a trial, and for settings that trials have judged
 
     def __post_init__(self) -> None:

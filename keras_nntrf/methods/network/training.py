@@ -83,6 +83,9 @@ class TrainingResult:
             says that one should), `"callback"` or `"diverged"`.
         val_loss_curve: With `validation_data`, the `val_loss` after each iteration. That is the
             leading restart's mean loss on those rows, without decay, on the scale of `losses`.
+        epoch_length: None, except for a `DeepMetricLayer`. That has one run, and its curves have
+            the mean loss per row after each epoch of this many iterations. Its `decay` is 0, and
+            it can also stop for `"overfitting"`.
     """
 
     losses: np.ndarray
@@ -93,6 +96,7 @@ class TrainingResult:
     iterations: tuple[int, ...]
     stop_reasons: tuple[str, ...]
     val_loss_curve: np.ndarray | None = dataclasses.field(default=None, repr=False)
+    epoch_length: int | None = dataclasses.field(default=None, repr=False)
 
 
 def result_from_json(saved: dict[str, Any]) -> TrainingResult:
@@ -103,9 +107,12 @@ def result_from_json(saved: dict[str, Any]) -> TrainingResult:
         classes=None if saved["classes"] is None else np.array(saved["classes"]),
         decay=saved["decay"],
         loss_curves=tuple(map(np.array, saved["loss_curves"])),
-        iterations=tuple(map(len, saved["loss_curves"])),
+        iterations=tuple(
+            len(curve) * saved.get("epoch_length", 1) for curve in saved["loss_curves"]
+        ),
         stop_reasons=tuple(saved["stop_reasons"]),
         val_loss_curve=np.array(saved["val_loss_curve"]) if saved.get("val_loss_curve") else None,
+        epoch_length=saved.get("epoch_length"),
     )
 
 

@@ -1,0 +1,282 @@
+"""The default network, as a function of its weights and as a Keras model.
+
+Columns are centred on their median, scaled by their interquartile range and softly clipped. In a
+narrow table, each also gives some cosines of a learned frequency and phase, which let the network
+follow fine detail (Gorishniy, Rubachev and Babenko, 2022). The outputs are a linear map of these
+features, plus a network of two SiLU layers on them.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import scipy.special
+
+from keras_nntrf import backend
+from keras_nntrf.backend import Ops, Tensor, sparse
+from keras_nntrf.backend.chunking import row_chunks
+from keras_nntrf.backend.distribute import for_workers_to_average
+from keras_nntrf.data.scaling import Scaling, scaling_shapes, standardized
+from keras_nntrf.data.table import Table
+from keras_nntrf.methods.deep.settings import DeepSettings
+
+Weights = Mapping[str, Tensor]
+Arrays = dict[str, np.ndarray]
+
+TRAINED = [
+    "gain",
+    "frequency",
+    "phase",
+    "input_kernel",
+    "cosine_kernel",
+    "input_bias",
+    "hidden_kernel",
+    "hidden_bias",
+    "output_kernel",
+]
+_CLIP = 3.0
+_FARTHEST = 1e6  # in units of a column's scale, so that squares stay within float32
+_ROWS_PER_CHUNK = 2048
+
+
+def shapes(
+    num_features: int, size: int, hidden_size: int, settings: DeepSettings
+) -> dict[str, tuple[int, ...]]:
+    """The first kernels give the first hidden layer, and beside it the linear map."""
+    found = scaling_shapes(num_features) | dict.fromkeys(
+        ("offset", "varies", "gain"), (num_features,)
+    )
+    found |= {
+        "input_kernel": (num_features, hidden_size + size),
+        "input_bias": (hidden_size + size,),
+        "hidden_kernel": (hidden_size, hidden_size),
+        "hidden_bias": (hidden_size,),
+        "output_kernel": (hidden_size, size),
+    }
+    if count := settings.cosines_per_column(num_features):
+        found |= dict.fromkeys(("frequency", "phase"), (num_features, count))
+        found["cosine_kernel"] = (num_features * count, hidden_size + size)
+    return found
+
+
+def _squashed(ops: Ops, values: Tensor) -> Tensor:
+    values = ops.clip(values, -_FARTHEST, _FARTHEST)
+    return values / ops.sqrt(1 + ops.square(values / _CLIP))
+
+
+def _columns(ops: Ops, weights: Weights, x: Tensor) -> Tensor:
+    """The scaled and clipped columns. Many sparse ones stay sparse."""
+    scaled, offset, varies = standardized(ops, weights, x), weights["offset"], weights["varies"]
+    if isinstance(scaled, sparse.Standardized) and "frequency" in weights:
+        dtype = keras.backend.standardize_dtype(offset.dtype)
+        scaled = scaled @ ops.convert_to_tensor(np.eye(offset.shape[0], dtype=dtype))
+    if not isinstance(scaled, sparse.Standardized):
+        return _squashed(ops, scaled - offset) * varies
+    # Each entry becomes its difference from what a zero would give, so zeros stay zeros.
+    start = -scaled.center * scaled.factor - offset
+    of_zeros = _squashed(ops, start)
+
+    def difference(values: Tensor, columns: Tensor) -> Tensor:
+        moved = values * ops.take(scaled.factor, columns) + ops.take(start, columns)
+        return _squashed(ops, moved) - ops.take(of_zeros, columns)
+
+    return sparse.Standardized(sparse.map_entries(scaled.matrix, difference), -of_zeros, varies)
+
+
+def _cosines(ops: Ops, weights: Weights, columns: Tensor) -> Tensor:
+    gain = weights["gain"]
+    if "numeric" in weights:  # in training, columns of 0 and 1 are spared their useless cosines
+        columns, gain = (ops.take(part, weights["numeric"], axis=-1) for part in (columns, gain))
+    waves = ops.cos(ops.expand_dims(columns, -1) * weights["frequency"] + weights["phase"])
+    return ops.reshape(waves * ops.expand_dims(gain, -1), (-1, weights["cosine_kernel"].shape[0]))
+
+
+def _first_layer(ops: Ops, weights: Weights, x: Tensor, matmul: Callable[..., Tensor]) -> Tensor:
+    columns = _columns(ops, weights, x)
+    kernel = weights["input_kernel"] * ops.expand_dims(weights["gain"], -1)
+    sums = matmul(ops, columns, kernel) + weights["input_bias"]
+    if "frequency" in weights:
+        sums += matmul(ops, _cosines(ops, weights, columns), weights["cosine_kernel"])
+    return sums
+
+
+def embed(
+    ops: Ops,
+    weights: Weights,
+    x: Tensor,
+    matmul: Callable[..., Tensor] = backend.matmul,
+    dropout: Callable[[Tensor], Tensor] = lambda units: units,
+) -> Tensor:
+    """The outputs for raw rows."""
+    sums, hidden_size = _first_layer(ops, weights, x, matmul), weights["hidden_bias"].shape[0]
+    first, linear = sums[:, :hidden_size], sums[:, hidden_size:]
+    second = matmul(ops, dropout(first * ops.sigmoid(first)), weights["hidden_kernel"])
+    second += weights["hidden_bias"]
+    return linear + matmul(ops, second * ops.sigmoid(second), weights["output_kernel"])
+
+
+def embed_array(weights: Arrays, x: Any) -> np.ndarray:
+    parts = row_chunks(x.shape[0], 1, _ROWS_PER_CHUNK)
+    return np.concatenate([embed(backend.NUMPY, weights, x[part]) for part in parts])
+
+
+def input_weights(scaling: Scaling, sample: Table, is_robust: bool, dtype: str) -> Arrays:
+    """The weights that prepare the columns, which training leaves alone."""
+    center, scale = scaling.center, scaling.scale
+    if is_robust:
+        x = sample.x.toarray() if sample.is_sparse else sample.x
+        x = np.where(np.isnan(x), scaling.mean, x)
+        low, first, median, third, high = np.quantile(x, [0.05, 0.25, 0.5, 0.75, 0.95], axis=0)
+        # If most values are equal or nearly so, the quartiles would blow up the others.
+        width = np.maximum(third - first, (high - low) / 5)
+        is_used = scaling.varies & (width > 0) & ~np.isin(x, (0, 1)).all(axis=0)
+        center, scale = np.where(is_used, median, center), np.where(is_used, width, scale)
+    weights = {**scaling.weights(dtype), "scale": scale, "varies": scaling.varies}
+    weights["offset"] = (center - weights["mean"]) / scale
+    return {name: np.asarray(value, dtype) for name, value in weights.items()}
+
+
+def initial_weights(
+    sizes: Mapping[str, tuple[int, ...]], numeric: np.ndarray, settings: DeepSettings, seed: int
+) -> Arrays:
+    """Random weights to train. Only the `numeric` columns get cosines."""
+    generator, (num_features, units) = np.random.default_rng(seed), sizes["input_kernel"]
+    count = sizes["frequency"][1] * len(numeric) if "frequency" in sizes else 0
+
+    def uniform(shape: tuple[int, ...], num_inputs: int) -> np.ndarray:
+        return generator.uniform(-1, 1, shape) / np.sqrt(num_inputs)
+
+    weights = {
+        name: uniform(sizes[name], sizes[name][0]) for name in ("hidden_kernel", "output_kernel")
+    }
+    weights |= {name: np.zeros(sizes[name]) for name in ("input_bias", "hidden_bias")}
+    weights["gain"] = np.ones(num_features)
+    weights["input_kernel"] = uniform(sizes["input_kernel"], num_features + count)
+    if count:
+        shape = (len(numeric), sizes["frequency"][1])
+        weights["frequency"] = generator.normal(0, settings.frequency_scale, shape)
+        weights["phase"] = generator.uniform(0, 2 * np.pi, shape)
+        weights["cosine_kernel"] = uniform((count, units), num_features + count)
+    return {name: value.astype(np.float32) for name, value in weights.items()}
+
+
+def with_all_cosines(weights: Arrays, sizes: Mapping[str, tuple[int, ...]]) -> Arrays:
+    """The same network in shapes that do not depend on which columns are numeric."""
+    full = {name: value for name, value in weights.items() if name != "numeric"}
+    for name in sizes.keys() & {"frequency", "phase", "cosine_kernel"}:
+        full[name] = np.zeros(sizes[name], np.float32)
+        if "numeric" in weights:
+            by_column = full[name].reshape(len(weights["gain"]), -1)
+            by_column[weights["numeric"]] = weights[name].reshape(len(weights["numeric"]), -1)
+    return full
+
+
+def with_mapped_outputs(weights: Arrays, center: np.ndarray, axes: np.ndarray) -> Arrays:
+    """The network whose outputs are `(outputs - center) @ axes`."""
+    mapped, hidden_size = dict(weights), len(weights["hidden_bias"])
+    mapped["output_kernel"] = weights["output_kernel"] @ axes
+    for name in weights.keys() & {"input_kernel", "cosine_kernel", "input_bias"}:
+        hidden, linear = np.split(weights[name], [hidden_size], axis=-1)
+        linear = linear - center if name == "input_bias" else linear
+        mapped[name] = np.concatenate([hidden, linear @ axes], axis=-1)
+    return mapped
+
+
+def as_principal_components(weights: Arrays, sample: Table) -> Arrays:
+    """The network whose outputs are the principal components of its scaled columns."""
+    columns = _columns(backend.NUMPY, weights, sample.x)
+    num_features, size = sample.x.shape[1], weights["output_kernel"].shape[1]
+    # A few rounds of subspace iteration, which needs only products and so suits sparse rows.
+    axes = np.random.default_rng(0).normal(size=(num_features, min(size + 10, num_features)))
+    for _ in range(8):
+        scores = columns @ np.linalg.qr(axes)[0]
+        axes = ((scores - scores.mean(axis=0)).T @ columns).T
+    axes = np.linalg.svd(axes, full_matrices=False)[0][:, :size]
+    linear = {name: np.zeros_like(v) if name in TRAINED else v for name, v in weights.items()}
+    linear["gain"] += 1
+    linear["input_kernel"][:, -size:][:, : axes.shape[1]] = axes
+    return linear
+
+
+def column_effects(weights: Arrays, sample: Table, spreads: np.ndarray) -> np.ndarray:
+    """How far the outputs move per standard deviation of each column, as a root mean square.
+
+    A column acts through its features. Each adds its variance times its mean squared gradient.
+    `spreads` are the deviations of the raw columns.
+    """
+
+    def slope(sums: np.ndarray) -> np.ndarray:
+        gate = scipy.special.expit(sums)
+        return gate * (1 + sums * (1 - gate))
+
+    ops, hidden_size = backend.NUMPY, len(weights["hidden_bias"])
+    first = _first_layer(ops, weights, sample.x, backend.matmul)[:, :hidden_size]
+    second = (first * ops.sigmoid(first)) @ weights["hidden_kernel"] + weights["hidden_bias"]
+    shares, moments = sample.weights / sample.weights.sum(), 0.0
+    for output, kernel in zip(
+        np.eye(weights["output_kernel"].shape[1]), weights["output_kernel"].T, strict=True
+    ):
+        by_unit = (slope(second) * kernel) @ weights["hidden_kernel"].T * slope(first)
+        gradients = np.hstack([by_unit, np.tile(output, (len(sample), 1))])
+        moments = moments + (gradients.T * shares) @ gradients
+
+    def mean_square_gradients(kernel: np.ndarray) -> np.ndarray:
+        return ((kernel @ moments) * kernel).sum(axis=1)
+
+    deviations = _squashed(ops, spreads / weights["scale"]) * weights["gain"] * weights["varies"]
+    squares = deviations**2 * mean_square_gradients(weights["input_kernel"])
+    if "frequency" in weights:
+        variances = _cosines(ops, weights, _columns(ops, weights, sample.x)).var(axis=0)
+        of_cosines = variances * mean_square_gradients(weights["cosine_kernel"])
+        squares += of_cosines.reshape(len(squares), -1).sum(axis=1) * weights["varies"]
+    return np.sqrt(squares.clip(0))
+
+
+def _quick_matmul(ops: Ops, a: Tensor, b: Tensor) -> Tensor:
+    """For training, in which a GPU may round as it does for any Keras model."""
+    return a @ b if isinstance(a, sparse.Standardized) else ops.matmul(a, b)
+
+
+class Network(keras.Model):
+    """The network while it trains. It takes raw rows, and is what callbacks see as their model."""
+
+    def __init__(self) -> None:
+        super().__init__(name="deep_metric_network", dtype="float32", autocast=False)
+
+    def start_from(self, weights: Arrays, dropout: float, seed: int) -> None:
+        self._numeric = {name: weights[name].tolist() for name in weights.keys() & {"numeric"}}
+        self._dropout = keras.layers.Dropout(
+            dropout, seed=seed % 2**31, name="dropout", dtype="float32"
+        )
+        self._by_name = {}
+        for name in sorted(weights.keys() - {"numeric"}):
+            with backend.plain_variable_names():
+                self._by_name[name] = self.add_weight(
+                    weights[name].shape, "zeros", trainable=name in TRAINED, name=name
+                )
+        self.assign(weights)
+        self.built = True
+
+    def assign(self, weights: Arrays) -> None:
+        for name, variable in self._by_name.items():
+            variable.assign(weights[name])
+
+    def arrays(self) -> Arrays:
+        numeric = {name: np.array(places) for name, places in self._numeric.items()}
+        return {name: variable.numpy() for name, variable in self._by_name.items()} | numeric
+
+    @backend.without_autograph
+    def call(self, x: Tensor, training: bool = False) -> Tensor:
+        weights = {name: keras.ops.convert_to_tensor(v) for name, v in self._by_name.items()}
+        weights |= {name: np.array(places, np.int32) for name, places in self._numeric.items()}
+        return embed(
+            keras.ops,
+            weights,
+            x,
+            _quick_matmul,
+            lambda units: self._dropout(units, training=training),
+        )
+
+    def compute_metrics(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
+        return for_workers_to_average(super().compute_metrics(*args, **kwargs))

@@ -1,0 +1,53 @@
+import numpy as np
+import pytest
+
+from keras_nntrf.data.sources import Source
+from keras_nntrf.data.table import read_table
+from keras_nntrf.methods.deep.batches import Pool
+from keras_nntrf.methods.deep.settings import DeepSettings
+
+
+def batches(x, y, are_evidence=False, task="auto", **keywords):
+    pool = Pool(read_table(Source(x, y, **keywords), task), are_evidence, 1024, DeepSettings())
+    return [pool.draw(np.random.default_rng(seed)) for seed in range(20)]
+
+
+def test_every_batch_has_several_rows_of_a_rare_class(rng):
+    y = np.repeat([0, 1, 2], [15_000, 5000, 20])
+    for _, targets, _ in batches(rng.normal(size=(len(y), 2)), y):
+        counts = np.bincount(targets[:, 0].astype(int))
+        assert counts[2] >= 16 and 2.9 < counts[0] / counts[1] < 3.1
+
+
+def test_every_batch_has_a_rare_label(rng):
+    y = np.column_stack([rng.integers(2, size=20_000), np.arange(20_000) < 10])
+    for _, targets, _ in batches(rng.normal(size=(len(y), 2)), y, task="multilabel"):
+        assert targets[:, 1].sum() >= 8
+
+
+def test_rows_have_classmates_among_a_thousand_classes(rng):
+    y, seen = np.arange(1000).repeat(20), set()
+    for _, targets, _ in batches(rng.normal(size=(len(y), 2)), y, task="classification"):
+        assert np.unique(targets[:, 0], return_counts=True)[1].min() >= 4
+        seen |= set(targets[:, 0])
+    assert len(seen) > 980
+
+
+def test_classes_and_rows_count_by_their_weights(rng):
+    x, y = rng.normal(size=(4000, 1)), np.arange(4000) % 2
+    weights = np.where(x[:, 0] > 0, 0.9, 0.1) * (1 + y / 10)
+    drawn, targets, found = map(
+        np.concatenate, zip(*batches(x, y, sample_weight=weights), strict=True)
+    )
+    assert found @ (drawn[:, 0] > 0) / found.sum() == pytest.approx(0.9, abs=0.02)
+    assert found @ targets[:, 0] / found.sum() == pytest.approx(
+        weights @ y / weights.sum(), abs=0.02
+    )
+
+
+def test_copies_share_a_unit_unless_they_are_evidence(rng):
+    x, y = np.arange(30.0).repeat(2)[:, None], np.arange(60) % 2
+    for are_evidence in (False, True):
+        drawn, targets, _ = batches(x, y, are_evidence, sample_weight=np.full(60, 50))[0]
+        units_per_row = len(np.unique(targets[:, 1])) / len(np.unique(drawn))
+        assert units_per_row > 20 if are_evidence else units_per_row == 1
