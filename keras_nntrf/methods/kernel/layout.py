@@ -64,7 +64,10 @@ def lay_out(fit: PredictorFit, size: int, settings: KernelSettings) -> tuple[Lay
     shares, held_out = sample.weights / sample.weights.sum(), coordinates(predictor, fit.held_out)
     data = LayoutData(sample.x, predictions, shares, held, held_out, are_probabilities)
     if are_probabilities and fit.trust == 1 and settings.halfway_tolerance is not None:
-        found = _halfway_if_accurate(data, fit.folds, size, settings.halfway_tolerance)
+        tolerance = settings.halfway_tolerance
+        if sample.y.width >= settings.many_classes:
+            tolerance *= 3
+        found = _halfway_if_accurate(data, fit.folds, size, tolerance)
         if found is not None:
             return found
     explained = _explained_share(fit.held_out, held) if has_classes else 0.0

@@ -44,6 +44,8 @@ class KernelSettings:
         min_spare_outputs: With fewer outputs left over by the classes, offsets go in all outputs.
         halfway_tolerance: The held-out accuracy that the halfway layout may lose. None turns that
             layout off.
+        many_classes: From this number of classes on it may lose three times as much, since rows of
+            further classes are then likely to come.
     """
 
     feature_maps: tuple[tuple[str, tuple[float, ...]], ...] = (
@@ -74,3 +76,4 @@ class KernelSettings:
     separation_range: tuple[float, float] = (0.7, 0.9)
     min_spare_outputs: int = 3
     halfway_tolerance: float | None = 0.005
+    many_classes: int = 30
