@@ -94,12 +94,15 @@ def fashion(folder: Path) -> Split:
 
 
 def split_of(name: str, data: Path, fashion_folder: Path = FASHION) -> Split:
-    """A quarter of the distinct rows is for testing. Every method gets a `TableEncoder`'s outputs."""
+    """A quarter of the rows is for testing. Every method gets a `TableEncoder`'s outputs.
+
+    Sets of classes lose their repeated rows first, since those would be right for free.
+    """
     if name == "fashion":
         return fashion(fashion_folder)
     made = {"waves": waves, "rules": rules, "poker": poker}
     frame, y = made[name]() if name in made else load(data, name)
-    is_first = ~frame.duplicated().to_numpy()
+    is_first = ~frame.duplicated().to_numpy() | (name == "casp")
     train, test, *targets = train_test_split(frame[is_first], y[is_first], random_state=0)
     encoder = nntrf.TableEncoder(categorical=categorical_columns(data, name))
     encoder.adapt(train)

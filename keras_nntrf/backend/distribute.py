@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -44,15 +44,6 @@ def for_workers_to_average(logs: dict[str, Any]) -> dict[str, Any]:
     return {name: value[None] for name, value in logs.items()}
 
 
-def from_all_replicas(tensors: Sequence[Any]) -> Sequence[Any]:
-    """Inside a step, each tensor joined with those of the other replicas."""
-    if current_strategy() is None:
-        return tensors
-    import tensorflow as tf
-
-    return [tf.distribute.get_replica_context().all_gather(tensor, axis=0) for tensor in tensors]
-
-
 class Team:
     """The `size` workers that share a fit, and this one's `devices`. By default, just this process.
 
@@ -82,8 +73,12 @@ class Team:
         self.rank = int(strategy.experimental_local_results(replicas)[0]) // len(self.devices)
 
     @property
+    def num_replicas(self) -> int:
+        return self.size * len(self.devices)
+
+    @property
     def is_one_replica(self) -> bool:
-        return self.size == len(self.devices) == 1
+        return self.num_replicas == 1
 
     def _reduce(self, mine: np.ndarray) -> np.ndarray:
         import tensorflow as tf

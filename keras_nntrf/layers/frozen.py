@@ -249,7 +249,7 @@ class WithHeldOutScore(FrozenLayer):
 
 
 class TrainableCopy(FrozenLayer):
-    """What `to_trainable` returns: a reducer's weights, of which `_trainable_names` learn in `fit`."""
+    """What `to_trainable` returns: a reducer's weights, of which some learn in `fit`."""
 
     takes_sparse = True
 

@@ -220,7 +220,8 @@ class KNNLayer(RowPredictor):
         by_distance, parts = self._weighs_by_distance(weights), []
         for part in row_chunks(len(queries), k):
             own = neighbors.Neighbors(found.positions[part], found.squares[part])
-            parts.append(np.hstack(next(votes.tallies(train, own, [k], by_distance))))
+            kernel = votes.closeness if by_distance else None
+            parts.append(np.hstack(next(votes.tallies(train, own, [k], kernel))))
         return np.concatenate(parts).astype(rows.dtype)
 
 

@@ -71,7 +71,7 @@ class Backup:
         return drawn
 
     def resume(self, rows: Rows, settings: dict[str, Any]) -> Snapshot | None:
-        """The state saved by a training on the same rows with the same settings, if there is one."""
+        """The state saved by a training on the same rows with the same settings, if any."""
         assert self._path is not None
         path = self._path
         data = rows.total(training_fingerprint).tolist()

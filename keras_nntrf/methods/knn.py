@@ -27,7 +27,7 @@ from keras_nntrf.validation.calibration import Calibration
 from keras_nntrf.validation.inner_folds import InnerFolds
 from keras_nntrf.validation.neighbors import find_neighbors, squared_distances
 from keras_nntrf.validation.repeats import Repeats
-from keras_nntrf.validation.votes import Tally, tallies
+from keras_nntrf.validation.votes import Tally, closeness, tallies
 
 _KS = (1, 2, 3, 5, 7, 10, 15, 20, 30, 50, 70, 100, 150, 200, 300, 500)
 _PSEUDO_COUNTS = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
@@ -142,7 +142,8 @@ def _tallies_by_setting(
             train = _as_neighbors(train, folds.divides_repeats)
         found = find_neighbors(train.x, held.x, min(ks[-1], len(train)))
         for by_distance in weightings:
-            for k, tally in zip(ks, tallies(train, found, ks, by_distance), strict=True):
+            kernel = closeness if by_distance else None
+            for k, tally in zip(ks, tallies(train, found, ks, kernel), strict=True):
                 parts[k, by_distance].append(tally)
     return {
         key: Tally(*map(np.concatenate, zip(*found, strict=True))) for key, found in parts.items()

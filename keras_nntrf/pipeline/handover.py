@@ -44,8 +44,9 @@ def sample_for_later_layers(rows: Stream, report: FitReport | None) -> Table:
         sample = sampling.sample_rows(rows, sampling.size_of_sample(rows), 0, keep_shares=True)
     if sample.repeats.sum() < rows.summary.num_rows:
         warnings.warn(
-            f"The data is not all held in memory. The first layer has read all {rows.summary.num_rows:,} "
-            f"rows, and the later ones learn from a seeded sample of {len(sample):,}.",
+            "The data is not all held in memory. The first layer has read all "
+            f"{rows.summary.num_rows:,} rows, and the later ones learn from a seeded sample of "
+            f"{len(sample):,}.",
             stacklevel=4,
         )
     return sample

@@ -1,6 +1,6 @@
 """Predicting a row from the votes of its neighbours, or of all rows under a Gaussian kernel."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -35,11 +35,17 @@ def closeness(squares: Tensor) -> Tensor:
 
 
 def tallies(
-    train: Table, found: Neighbors, ks: Sequence[int], by_distance: bool = False
+    train: Table,
+    found: Neighbors,
+    ks: Sequence[int],
+    kernel: Callable[[np.ndarray], np.ndarray] | None = None,
 ) -> Iterator[Tally]:
-    """For each of the rising `ks`, the votes of that many neighbours, or of all that were found."""
+    """For each of the rising `ks`, the votes of that many neighbours, or of all that were found.
+
+    `kernel` gives the weights of the votes from the squared distances.
+    """
     targets, num_queries = train.y, len(found.positions)
-    votes = train.weights[found.positions] * (closeness(found.squares) if by_distance else 1)
+    votes = train.weights[found.positions] * (kernel(found.squares) if kernel else 1)
     squares = votes**2 / train.repeats[found.positions]
     totals, (mass, noise) = np.zeros((num_queries, targets.width)), np.zeros((2, num_queries, 1))
     for part in map(slice, [0, *ks], ks):

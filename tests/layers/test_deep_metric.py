@@ -1,4 +1,4 @@
-"""What is particular to `DeepMetricLayer`. `test_contract.py` has what it shares with the others."""
+"""What is particular to `DeepMetricLayer`. `test_contract.py` has what it shares."""
 
 import dataclasses
 

@@ -1,8 +1,7 @@
-"""From rows in any order and of any number to the batches that the network trains on.
+"""The batches that the network trains on, which are drawn at random from a pool of rows.
 
-Batches are drawn at random from a pool, which is a sample of distinct rows that fits in memory.
-Usually one pool holds all the rows. Otherwise a new one is drawn now and then, in a pass over the
-data. So the order of the rows does not matter, and memory does not grow with their number.
+A batch consists of blocks, whose rows predict each other. For classes and labels the blocks are
+balanced samples, and for numeric targets they are neighbourhoods.
 """
 
 import math
@@ -15,34 +14,19 @@ import scipy.sparse
 
 from keras_nntrf import backend
 from keras_nntrf.data.hashing import input_keys
-from keras_nntrf.data.stream import Rows, Stream
 from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Labels
-from keras_nntrf.methods.deep.settings import DeepSettings
+from keras_nntrf.methods.deep.network import Arrays, embed_array
+from keras_nntrf.methods.deep.settings import DeepSettings, Run
 from keras_nntrf.validation.repeats import Repeats
 
-_FEWEST_IN_POOL = 4096
-_MOST_SHARED_CELLS = 2**20  # that workers send each other
-_COPIES_OF_POOL = 4  # that are in memory while the next one is drawn
 _NUM_UNITS = 2**24  # which float32 holds exactly
 
-
-def pool_size(rows: Rows, settings: DeepSettings, is_shared: bool = False) -> int:
-    """The most rows in a pool. `is_shared` is for one that every worker gets."""
-    if not isinstance(rows, Stream):
-        return settings.max_pool_rows
-    x, summary = rows.prototype.x, rows.summary
-    cells = x.shape[1]
-    if rows.prototype.is_sparse:  # a value and an index for each entry
-        cells = 2 * (1 - summary.columns.zeros / summary.weight).sum() + 1
-    fitting = rows.shard.budget / (_COPIES_OF_POOL * cells * x.dtype.itemsize)
-    if is_shared and rows.team.size > 1:
-        fitting = min(fitting, _MOST_SHARED_CELLS / cells)
-    return int(np.clip(fitting, _FEWEST_IN_POOL, settings.max_pool_rows))
+Sampler = Callable[[np.random.Generator], np.ndarray]  # of the positions of one batch
 
 
 def as_observations(table: Table, most: int) -> Table:
-    """A table of counts with a row for each observation, or for a share of them if they are many."""
+    """A table of counts with a row for each observation, or for a share of very many."""
     counts = np.ceil(table.repeats * min(1, most / table.repeats.sum())).astype(int)
     rows = table.replace(weights=table.weights / counts, counts=np.ones(len(table)))
     return rows.take(np.arange(len(table)).repeat(counts))
@@ -57,11 +41,23 @@ def _strata(table: Table) -> np.ndarray:
     return np.where(values.any(axis=1), rarity.argmax(axis=1) + 1, 0)
 
 
+def neighborhoods(points: np.ndarray, size: int, generator: np.random.Generator) -> np.ndarray:
+    """Sets of near points, as the leaves of a random projection tree. Each is a row of positions.
+
+    A leaf has from `size` to twice as many points, or all of them if they are fewer.
+    """
+    depth = max(int(np.log2(len(points) / size)), 0)
+    leaves = generator.permutation(len(points))[None, : len(points) >> depth << depth]
+    for _ in range(depth):
+        members = points[leaves]
+        places = np.einsum("lnd,ld->ln", members, members[:, 0] - members[:, 1])
+        leaves = np.take_along_axis(leaves, places.argsort(axis=1), axis=1)
+        leaves = generator.permuted(leaves.reshape(2 * len(leaves), -1), axis=1)
+    return leaves
+
+
 class Pool:
     """Rows to draw batches from.
-
-    A batch consists of blocks of classmates, so that a row has some even among a thousand classes.
-    Classes get blocks in proportion to their weight, but a rare one gets more.
 
     Args:
         table: Distinct rows, with standardised targets.
@@ -69,60 +65,95 @@ class Pool:
             other.
     """
 
-    def __init__(
-        self, table: Table, repeats_are_evidence: bool, batch_size: int, settings: DeepSettings
-    ) -> None:
+    def __init__(self, table: Table, repeats_are_evidence: bool, settings: DeepSettings) -> None:
         table = table.replace(weights=table.weights * Repeats(table).tempering())
         if repeats_are_evidence:
             table = as_observations(table, settings.max_pool_rows)
         units = table.relations.groups
         if units is None:
             units = np.arange(len(table)) if repeats_are_evidence else input_keys(table)
-        self._x, self._batch_size, self._block_size = table.x, batch_size, settings.classmates
+        self._x, self._settings = table.x, settings
         self._y = np.column_stack([table.y.values, units % _NUM_UNITS]).astype(np.float32)
 
         strata = np.unique(_strata(table), return_inverse=True)[1]
         self._order, self._sizes = np.argsort(strata, kind="stable"), np.bincount(strata)
-        self._starts = self._sizes.cumsum() - self._sizes
-        totals = np.bincount(strata, table.weights)
-        self._weights = (table.weights / (totals / self._sizes)[strata]).astype(np.float32)
-        least = min(settings.least_class_share, 1 / len(totals))
-        shares = np.maximum(totals / totals.sum(), np.minimum(least, self._sizes / batch_size))
-        self._bounds = shares.cumsum()[:-1] / shares.sum()
+        self._totals = np.bincount(strata, table.weights)
+        # A class's weight decides how often it is drawn, so a row keeps only its weight within it.
+        self._weights = (table.weights / (self._totals / self._sizes)[strata]).astype(np.float32)
 
-    def draw(self, generator: np.random.Generator) -> tuple[Any, np.ndarray, np.ndarray]:
+    def rows(self, positions: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray]:
         """The inputs, the targets with each row's unit, and the weights."""
-        num_blocks = math.ceil(self._batch_size / self._block_size)
-        # Evenly spaced, so that a class which is due a block gets it in every batch.
-        spots = (generator.permutation(num_blocks) + generator.random()) / num_blocks
-        strata = np.searchsorted(self._bounds, spots).repeat(self._block_size)[: self._batch_size]
-        chosen = self._order[self._starts[strata] + generator.integers(self._sizes[strata])]
-        return self._x[chosen], self._y[chosen], self._weights[chosen]
+        return self._x[positions], self._y[positions], self._weights[positions]
+
+    def by_class(self, batch_size: int) -> Sampler:
+        """Draws a few classmates at a time, so that a row has some even among a thousand classes.
+
+        Classes are drawn in proportion to their weight, but a rare one more often.
+        """
+        sizes, classmates = self._sizes, self._settings.classmates
+        least = min(self._settings.least_class_share, 1 / len(sizes))
+        shares = np.maximum(
+            self._totals / self._totals.sum(), np.minimum(least, sizes / batch_size)
+        )
+        bounds, starts = shares.cumsum()[:-1] / shares.sum(), sizes.cumsum() - sizes
+        count = math.ceil(batch_size / classmates)
+
+        def draw(generator: np.random.Generator) -> np.ndarray:
+            # Evenly spaced, so that a class gets its due in every batch.
+            spots = (generator.permutation(count) + generator.random()) / count
+            strata = np.searchsorted(bounds, spots).repeat(classmates)[:batch_size]
+            return self._order[starts[strata] + generator.integers(sizes[strata])]
+
+        return draw
+
+    def by_neighborhood(
+        self, batch_size: int, num_blocks: int, weights: Arrays, generator: np.random.Generator
+    ) -> Sampler:
+        """Draws blocks of rows that the network now places near each other.
+
+        In a random block a row's nearest neighbour is much farther than it will be among all rows,
+        so the network would not learn the fine structure that numeric targets often have.
+        """
+        size, num_rows = batch_size // num_blocks, len(self._y)
+        count = min(max(self._settings.neighborhood_rows, batch_size), num_rows)
+        chosen = generator.choice(num_rows, count, replace=False)
+        points = embed_array(weights, self._x[chosen])
+        leaves = chosen[neighborhoods(points, size, generator)]
+
+        def draw(generator: np.random.Generator) -> np.ndarray:
+            drawn = leaves[generator.integers(len(leaves), size=num_blocks)]
+            return generator.permuted(drawn, axis=1)[:, np.arange(size) % drawn.shape[1]].ravel()
+
+        return draw
 
 
 class Batches(keras.utils.PyDataset):
     """An epoch's batches. Each follows from the seed and its number, so a training can resume."""
 
-    def __init__(
-        self, pool_of: Callable[[int], Pool], per_epoch: int, seed: list[int], keeps_sparse: bool
-    ) -> None:
+    def __init__(self, pool_of: Callable[[int], Pool], run: Run) -> None:
         super().__init__()
-        self._pool_of, self._per_epoch, self._seed = pool_of, per_epoch, seed
-        self._keeps_sparse = keeps_sparse
+        self._pool_of, self._run = pool_of, run
 
-    def go_to(self, epoch: int) -> None:
+    def go_to(self, epoch: int, weights: Arrays) -> None:
         """Called from the main thread, since drawing a pool reads the user's dataset."""
-        self._current = self._pool_of(epoch), epoch
+        run, seed = self._run, [self._run.seed, self._run.team.rank, epoch]
+        pool = self._pool_of(epoch)
+        if run.has_neighborhoods:
+            generator = np.random.default_rng(seed)
+            draw = pool.by_neighborhood(run.batch_size, run.num_blocks, weights, generator)
+        else:
+            draw = pool.by_class(run.batch_size)
+        self._current = pool, draw, seed
 
     @property
     def num_batches(self) -> int:
-        return self._per_epoch
+        return self._run.epoch_length
 
     def __getitem__(self, index: int) -> tuple[Any, np.ndarray, np.ndarray]:
-        pool, epoch = self._current
-        x, y, weights = pool.draw(np.random.default_rng([*self._seed, epoch, index]))
+        pool, draw, seed = self._current
+        x, y, weights = pool.rows(draw(np.random.default_rng([*seed, 1 + index])))
         if scipy.sparse.issparse(x):
-            x = _for_keras(x) if self._keeps_sparse else x.toarray()
+            x = _for_keras(x) if self._run.keeps_sparse else x.toarray()
         return x, y, weights
 
 

@@ -11,7 +11,6 @@ import keras
 from keras import ops
 
 from keras_nntrf.backend import Tensor
-from keras_nntrf.backend.distribute import from_all_replicas
 from keras_nntrf.data import checks
 from keras_nntrf.validation.neighbors import squared_distances
 
@@ -29,35 +28,35 @@ class Batch(NamedTuple):
     units: Tensor  # a number per row. Rows with the same one do not vote for each other.
 
 
-def row_losses(queries: Batch, candidates: Batch, task: str) -> Tensor:
-    """The loss of each query's prediction by the candidates, or 0 if nothing can predict it."""
-    center = ops.stop_gradient(ops.mean(candidates.points, axis=0))  # which spares digits
-    squares = squared_distances(queries.points - center, candidates.points - center)
+def row_losses(rows: Batch, task: str) -> Tensor:
+    """The loss of each row's prediction by the others, or 0 if nothing can predict it."""
+    points = rows.points - ops.stop_gradient(ops.mean(rows.points, axis=0))  # which spares digits
+    squares = squared_distances(points, points)
     distances = ops.sqrt(ops.maximum(squares, _LEAST_SQUARE))
-    has_weight = candidates.weights > 0
-    may_vote = ops.logical_and(queries.units[:, None] != candidates.units, has_weight)
-    log_weights = ops.log(ops.where(has_weight, candidates.weights, 1.0))
+    has_weight = rows.weights > 0
+    may_vote = ops.logical_and(rows.units[:, None] != rows.units, has_weight)
+    log_weights = ops.log(ops.where(has_weight, rows.weights, 1.0))
     logits = ops.where(may_vote, log_weights - distances, _EXCLUDED)
     votes = ops.exp(logits - ops.stop_gradient(ops.max(logits, axis=1, keepdims=True)))
     totals = ops.sum(votes, axis=1, keepdims=True)
 
     def for_classes() -> Tensor:
-        is_classmate = ops.equal(_labels(queries.targets)[:, None], _labels(candidates.targets))
+        is_classmate = ops.equal(_labels(rows.targets)[:, None], _labels(rows.targets))
         shares = ops.sum(ops.where(is_classmate, votes, 0.0), axis=1) / totals[:, 0]
         has_classmate = ops.any(ops.logical_and(is_classmate, may_vote), axis=1)
         return ops.where(has_classmate, -ops.log(shares + LEAST_PROBABILITY), 0.0)
 
     def for_labels() -> Tensor:
-        shares = ops.matmul(votes, candidates.targets) / totals
-        right = ops.clip(ops.where(queries.targets > 0.5, shares, 1 - shares), 0.0, 1.0)
+        shares = ops.matmul(votes, rows.targets) / totals
+        right = ops.clip(ops.where(rows.targets > 0.5, shares, 1 - shares), 0.0, 1.0)
         return -ops.mean(ops.log(right + LEAST_PROBABILITY), axis=1)
 
     def for_numbers() -> Tensor:
-        errors = ops.matmul(votes, candidates.targets) / totals - queries.targets
+        errors = ops.matmul(votes, rows.targets) / totals - rows.targets
         return ops.mean(ops.square(errors), axis=1)
 
     if task == "auto":
-        are_classes, are_labels = _kind_of(candidates.targets)
+        are_classes, are_labels = _kind_of(rows.targets)
         others = ops.where(are_labels, for_labels(), for_numbers())
         losses = ops.where(are_classes, for_classes(), others)
     else:
@@ -136,20 +135,30 @@ class SoftNeighborLoss(keras.losses.Loss):
 
     def call(self, y_true: dict[str, Tensor], y_pred: Tensor) -> Tensor:
         rows = Batch(y_pred, y_true["targets"], y_true["weights"], ops.arange(ops.shape(y_pred)[0]))
-        return row_losses(rows, rows, self.task)
+        return row_losses(rows, self.task)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "task": self.task}
 
 
+@keras.saving.register_keras_serializable(package="keras_nntrf")
 class DrawnBatchLoss(SoftNeighborLoss):
     """The same loss for the batches that `DeepMetricLayer` draws.
 
     The last column of `y` holds each row's unit, so that copies of a row and rows of one group
-    cannot give away each other's label. Under a strategy, the rows of all replicas vote.
+    cannot give away each other's label. A batch is cut into `num_blocks` equal parts, and rows
+    vote within their part. Those small matrices of distances stay in the processor's cache.
     """
+
+    def __init__(self, task: str, num_blocks: int = 1, **kwargs: Any) -> None:
+        super().__init__(task, **kwargs)
+        self.num_blocks = num_blocks
 
     def call(self, y_true: dict[str, Tensor], y_pred: Tensor) -> Tensor:
         targets, units = y_true["targets"][:, :-1], y_true["targets"][:, -1]
-        queries = Batch(y_pred, targets, y_true["weights"], units)
-        return row_losses(queries, Batch(*from_all_replicas(queries)), self.task)
+        fields = (y_pred, targets, y_true["weights"], units)
+        blocks = map(Batch, *(ops.split(field, self.num_blocks) for field in fields))
+        return ops.concatenate([row_losses(block, self.task) for block in blocks])
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "num_blocks": self.num_blocks}

@@ -37,7 +37,7 @@ TRAINED = [
 ]
 _CLIP = 3.0
 _FARTHEST = 1e6  # in units of a column's scale, so that squares stay within float32
-_ROWS_PER_CHUNK = 2048
+_ROWS_PER_CHUNK, _ROWS_FOR_QUANTILES = 1024, 20_000
 
 
 def shapes(
@@ -92,12 +92,22 @@ def _cosines(ops: Ops, weights: Weights, columns: Tensor) -> Tensor:
     return ops.reshape(waves * ops.expand_dims(gain, -1), (-1, weights["cosine_kernel"].shape[0]))
 
 
-def _first_layer(ops: Ops, weights: Weights, x: Tensor, matmul: Callable[..., Tensor]) -> Tensor:
+def _unchanged(units: Tensor) -> Tensor:
+    return units
+
+
+def _first_layer(
+    ops: Ops,
+    weights: Weights,
+    x: Tensor,
+    matmul: Callable[..., Tensor],
+    dropout: Callable[[Tensor], Tensor] = _unchanged,
+) -> Tensor:
     columns = _columns(ops, weights, x)
     kernel = weights["input_kernel"] * ops.expand_dims(weights["gain"], -1)
     sums = matmul(ops, columns, kernel) + weights["input_bias"]
     if "frequency" in weights:
-        sums += matmul(ops, _cosines(ops, weights, columns), weights["cosine_kernel"])
+        sums += matmul(ops, dropout(_cosines(ops, weights, columns)), weights["cosine_kernel"])
     return sums
 
 
@@ -106,10 +116,11 @@ def embed(
     weights: Weights,
     x: Tensor,
     matmul: Callable[..., Tensor] = backend.matmul,
-    dropout: Callable[[Tensor], Tensor] = lambda units: units,
+    dropout: Callable[[Tensor], Tensor] = _unchanged,
 ) -> Tensor:
     """The outputs for raw rows."""
-    sums, hidden_size = _first_layer(ops, weights, x, matmul), weights["hidden_bias"].shape[0]
+    sums = _first_layer(ops, weights, x, matmul, dropout)
+    hidden_size = weights["hidden_bias"].shape[0]
     first, linear = sums[:, :hidden_size], sums[:, hidden_size:]
     second = matmul(ops, dropout(first * ops.sigmoid(first)), weights["hidden_kernel"])
     second += weights["hidden_bias"]
@@ -125,23 +136,32 @@ def input_weights(scaling: Scaling, sample: Table, is_robust: bool, dtype: str) 
     """The weights that prepare the columns, which training leaves alone."""
     center, scale = scaling.center, scaling.scale
     if is_robust:
-        x = sample.x.toarray() if sample.is_sparse else sample.x
-        x = np.where(np.isnan(x), scaling.mean, x)
-        low, first, median, third, high = np.quantile(x, [0.05, 0.25, 0.5, 0.75, 0.95], axis=0)
-        # If most values are equal or nearly so, the quartiles would blow up the others.
+        low, first, median, third, high = _quantiles(scaling, sample)
+        # If most values are nearly equal, the quartiles alone would blow up the others.
         width = np.maximum(third - first, (high - low) / 5)
-        is_used = scaling.varies & (width > 0) & ~np.isin(x, (0, 1)).all(axis=0)
+        is_used = scaling.varies & (third > first) & ((first != 0) | (third != 1) | (high != 1))
         center, scale = np.where(is_used, median, center), np.where(is_used, width, scale)
     weights = {**scaling.weights(dtype), "scale": scale, "varies": scaling.varies}
     weights["offset"] = (center - weights["mean"]) / scale
     return {name: np.asarray(value, dtype) for name, value in weights.items()}
 
 
+def _quantiles(scaling: Scaling, sample: Table) -> np.ndarray:
+    x = sample.take(slice(_ROWS_FOR_QUANTILES)).x
+    x = x.toarray() if sample.is_sparse else x
+    return np.quantile(np.where(np.isnan(x), scaling.mean, x), [0.05, 0.25, 0.5, 0.75, 0.95], 0)
+
+
 def initial_weights(
-    sizes: Mapping[str, tuple[int, ...]], numeric: np.ndarray, settings: DeepSettings, seed: int
+    sizes: Mapping[str, tuple[int, ...]],
+    scaling: Scaling,
+    sample: Table,
+    settings: DeepSettings,
+    seed: int,
 ) -> Arrays:
-    """Random weights to train. Only the `numeric` columns get cosines."""
+    """Random weights to train. Binary columns get no cosines, and `"numeric"` lists the rest."""
     generator, (num_features, units) = np.random.default_rng(seed), sizes["input_kernel"]
+    numeric = np.flatnonzero(scaling.varies & (sample.summary.columns.non_binary > 0))
     count = sizes["frequency"][1] * len(numeric) if "frequency" in sizes else 0
 
     def uniform(shape: tuple[int, ...], num_inputs: int) -> np.ndarray:
@@ -155,10 +175,14 @@ def initial_weights(
     weights["input_kernel"] = uniform(sizes["input_kernel"], num_features + count)
     if count:
         shape = (len(numeric), sizes["frequency"][1])
-        weights["frequency"] = generator.normal(0, settings.frequency_scale, shape)
+        _, first, _, third, _ = _quantiles(scaling, sample)[:, numeric, None]
+        factors = np.where(first == third, settings.spike_frequency_factor, 1)
+        weights["frequency"] = factors * np.geomspace(*settings.frequency_range, shape[1])
         weights["phase"] = generator.uniform(0, 2 * np.pi, shape)
         weights["cosine_kernel"] = uniform((count, units), num_features + count)
-    return {name: value.astype(np.float32) for name, value in weights.items()}
+    weights = {name: value.astype(np.float32) for name, value in weights.items()}
+    weights |= input_weights(scaling, sample, "frequency" in sizes, "float32")
+    return weights | ({"numeric": numeric} if count else {})
 
 
 def with_all_cosines(weights: Arrays, sizes: Mapping[str, tuple[int, ...]]) -> Arrays:
@@ -238,6 +262,7 @@ def _quick_matmul(ops: Ops, a: Tensor, b: Tensor) -> Tensor:
     return a @ b if isinstance(a, sparse.Standardized) else ops.matmul(a, b)
 
 
+@keras.saving.register_keras_serializable(package="keras_nntrf")
 class Network(keras.Model):
     """The network while it trains. It takes raw rows, and is what callbacks see as their model."""
 
@@ -257,6 +282,18 @@ class Network(keras.Model):
                 )
         self.assign(weights)
         self.built = True
+
+    def get_config(self) -> dict[str, Any]:
+        return {}
+
+    def get_build_config(self) -> dict[str, Any]:
+        shapes = {name: tuple(variable.shape) for name, variable in self._by_name.items()}
+        return {"shapes": shapes, "dropout": self._dropout.rate, **self._numeric}
+
+    def build_from_config(self, config: dict[str, Any]) -> None:
+        weights = {name: np.zeros(shape, np.float32) for name, shape in config["shapes"].items()}
+        weights |= {name: np.array(config[name]) for name in config.keys() & {"numeric"}}
+        self.start_from(weights, config["dropout"], seed=0)
 
     def assign(self, weights: Arrays) -> None:
         for name, variable in self._by_name.items():

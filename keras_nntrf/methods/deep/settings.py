@@ -1,9 +1,14 @@
 """The constants of the method behind `DeepMetricLayer`, and how `"auto"` follows from the data."""
 
 import dataclasses
+import math
 from typing import NamedTuple
 
 import numpy as np
+
+from keras_nntrf.backend.distribute import Team
+
+_SMALLEST_BLOCK = 64
 
 
 class Schedule(NamedTuple):
@@ -17,31 +22,97 @@ class Schedule(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class DeepSettings:
+    """The method's constants.
+
+    Attributes:
+        num_cosines: How many cosines each numeric column gives.
+        max_columns_with_cosines: Wider tables get none, since they would cost more than they earn.
+        frequency_range: The lowest and highest starting frequency, per interquartile range.
+        spike_frequency_factor: How much higher those are in a column that is mostly one value. Its
+            scale is its standard deviation, which says little about the detail in the other values.
+        weight_decay, beta_2: Those of AdamW.
+        warmup_share: The share of the iterations in which the learning rate rises.
+        num_epochs: How often the held-out rows are judged, and callbacks are called.
+        patience: Training ends after this many epochs in a row that are clearly below the best.
+        num_blocks: The parts of a batch. A row is predicted by the rows of its own part.
+        classmates: Rows of a class are drawn this many at a time.
+        least_class_share: The share of a batch that a rare class gets.
+        neighborhood_rows: For numeric targets, each block is a neighbourhood among this many rows.
+            0 draws blocks at random, as for classes.
+        max_rows_with_dropout: With more rows than this, or numeric targets, dropout does harm.
+        max_pool_rows: The most rows that batches are drawn from at one time.
+        least_significance: The normal deviate by which held-out predictions must beat chance.
+    """
+
     num_cosines: int = 8
     max_columns_with_cosines: int = 200
-    frequency_scale: float = 2.0
-    weight_decay: float = 0.01
+    frequency_range: tuple[float, float] = (0.4, 5.0)
+    spike_frequency_factor: float = 8.0
+    weight_decay: float = 0.1
+    beta_2: float = 0.99
     warmup_share: float = 0.15
     num_epochs: int = 20
     patience: int = 5
+    num_blocks: int = 4
     classmates: int = 4
     least_class_share: float = 0.03
-    max_pool_rows: int = 2**19
+    neighborhood_rows: int = 2**15
+    max_rows_with_dropout: int = 20_000
+    max_pool_rows: int = 2**18
     least_significance: float = 3.0
-    beta_2: float = 0.99
 
     def cosines_per_column(self, num_features: int) -> int:
         return self.num_cosines if num_features <= self.max_columns_with_cosines else 0
 
     def hidden_size(self, num_features: int) -> int:
-        return 128 if self.cosines_per_column(num_features) else 256
+        return 128 if num_features <= self.max_columns_with_cosines else 256
 
-    def schedule(self, given: Schedule, num_rows: int, num_features: int) -> Schedule:
-        is_narrow = self.cosines_per_column(num_features) > 0
+    def schedule(self, given: Schedule, num_rows: int, num_features: int, task: str) -> Schedule:
+        """`given`, with a number in place of each `"auto"`."""
+        is_narrow = num_features <= self.max_columns_with_cosines
+        needs_dropout = task != "regression" and (num_rows <= self.max_rows_with_dropout or not is_narrow)
         auto = Schedule(
-            int(np.clip(6 * np.sqrt(num_rows), 100, 20_000)),
-            min(1024, num_rows),
-            0.02 if is_narrow else 0.003,
-            0.0,
+            iterations=int(np.clip(min(11 * np.sqrt(num_rows), 1200 + num_rows / 150), 100, 20_000)),
+            batch_size=int(np.clip(num_rows, 8, 1024)),
+            learning_rate=0.02 if is_narrow else 0.003,
+            dropout=0.2 if needs_dropout else 0.0,
         )
         return Schedule(*(a if g == "auto" else g for g, a in zip(given, auto, strict=True)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """All that is fixed in one training. `schedule` holds only numbers."""
+
+    schedule: Schedule
+    settings: DeepSettings
+    task: str
+    keeps_sparse: bool
+    team: Team
+    seed: int
+
+    @property
+    def epoch_length(self) -> int:
+        return math.ceil(int(self.schedule.iterations) / self.settings.num_epochs)
+
+    @property
+    def num_epochs(self) -> int:
+        return math.ceil(int(self.schedule.iterations) / self.epoch_length)
+
+    @property
+    def blocks_per_replica(self) -> int:
+        wanted = min(self.settings.num_blocks, int(self.schedule.batch_size) // _SMALLEST_BLOCK)
+        return max(wanted // self.team.num_replicas, 1)
+
+    @property
+    def num_blocks(self) -> int:
+        return self.blocks_per_replica * self.team.num_replicas
+
+    @property
+    def batch_size(self) -> int:
+        """Rounded up, so that the blocks are equal."""
+        return self.num_blocks * math.ceil(int(self.schedule.batch_size) / self.num_blocks)
+
+    @property
+    def has_neighborhoods(self) -> bool:
+        return self.task == "regression" and self.settings.neighborhood_rows > 0

@@ -1,65 +1,57 @@
 """Training the network with Keras's `fit`, and the callbacks that watch over it."""
 
-import math
 from typing import Any
 
 import keras
 import numpy as np
-import scipy.sparse
 
 from keras_nntrf import backend
-from keras_nntrf.backend.chunking import row_chunks
 from keras_nntrf.backend.distribute import Team, outside_strategy
+from keras_nntrf.data import sampling
 from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Classes, Numbers
 from keras_nntrf.methods.backup import Backup, Snapshot
 from keras_nntrf.methods.deep.batches import Batches
 from keras_nntrf.methods.deep.loss import LEAST_PROBABILITY, DrawnBatchLoss
 from keras_nntrf.methods.deep.network import TRAINED, Arrays, Network, embed_array
-from keras_nntrf.methods.deep.settings import DeepSettings, Schedule
+from keras_nntrf.methods.deep.settings import Run
 from keras_nntrf.methods.network.fitting import FitOptions
-from keras_nntrf.validation import calibration
+from keras_nntrf.validation import calibration, votes
 from keras_nntrf.validation.inner_folds import InnerFolds
-from keras_nntrf.validation.neighbors import squared_distances
+from keras_nntrf.validation.neighbors import find_neighbors
 
 _MOST_STEPS_PER_EXECUTION = 25  # under a second, so that Ctrl-C is heard
 _CLEAR = 2  # standard errors
 _EXPLODED = 1e3  # outputs so far apart that only the nearest row votes, and nothing is learned
-_SMALLEST_EXPONENT = -60  # below this a float32 exponential nears the slow, denormal range
+_NUM_VOTERS, _NUM_NEIGHBORS = 4096, 64
 
 
 def soft_predictions(voters: Table, queries: np.ndarray) -> np.ndarray:
-    """The predictions that the loss judges, with a column per class or target."""
-    targets, center = voters.y, voters.x.mean(axis=0)
-    matrix: Any = targets.values
-    if isinstance(targets, Classes):
-        places = np.arange(len(voters)), targets.values
-        matrix = scipy.sparse.csr_array(
-            (np.ones(len(voters)), places), (len(voters), targets.width)
-        )
-    weights = (voters.weights / voters.weights.max()).astype(np.float32)
-    weighted, points, parts = (
-        (matrix * weights[:, None]).T.astype(np.float32),
-        voters.x - center,
-        [],
-    )
-    for part in row_chunks(len(queries), len(voters)):
-        distances = np.sqrt(squared_distances(points, queries[part] - center))
-        kernel = np.exp(np.maximum(distances.min(axis=0) - distances, _SMALLEST_EXPONENT))
-        parts.append((weighted @ kernel / (weights @ kernel)).T)
-    return np.concatenate(parts)
+    """The predictions that the loss judges, from each query's nearest voters."""
+    found = find_neighbors(voters.x, queries, min(_NUM_NEIGHBORS, len(voters)))
+    (tally,) = votes.tallies(voters, found, [_NUM_NEIGHBORS], kernel=_falling_exponentially)
+    return tally.shares
+
+
+def _falling_exponentially(squares: np.ndarray) -> np.ndarray:
+    distances = np.sqrt(squares)
+    return np.exp(distances[:, :1] - distances)
 
 
 class Validation(keras.callbacks.Callback):
     """Adds `val_loss` to the logs, stops once the network overfits, and leaves the best weights.
 
-    The best epoch is that with the least squared error. The log loss would end a training early,
-    since it rises with overconfidence while the neighbours still get better.
+    The best epoch is the last one whose squared error is within a standard error of the least. The
+    log loss would end a training early, since it rises with overconfidence while the neighbours
+    still get better.
     """
 
-    def __init__(self, voters: Table, folds: InnerFolds, patience: int) -> None:
+    def __init__(self, train: Table, folds: InnerFolds, run: Run) -> None:
         super().__init__()
-        self._voters, self._folds, self._patience = voters, folds, patience
+        # Neighbourhoods train the outputs for voters that are as dense as their own rows.
+        count = run.settings.neighborhood_rows if run.has_neighborhoods else _NUM_VOTERS
+        self._voters = sampling.sample_rows(train, count, run.seed, keep_shares=True)
+        self._folds, self._patience = folds, run.settings.patience
         self.state: Snapshot = {"loss": np.empty(0), "val_loss": np.empty(0), "worse": np.array(0)}
 
     def predictions(self, weights: Arrays) -> np.ndarray:
@@ -95,8 +87,10 @@ class Validation(keras.callbacks.Callback):
         setback = self._folds.gain(state.get("errors", errors), over=errors)
         state["worse"] = np.array(state["worse"] + 1 if setback.exceeds(_CLEAR) else 0)
         if setback.mean <= 0:
+            state["errors"] = errors
+        if not setback.exceeds(1):
             state |= {f"best_{name}": weights[name] for name in TRAINED if name in weights}
-            state |= {"errors": errors, "best": np.array(epoch)}
+            state["best"] = np.array(epoch)
         self.model.stop_training |= self.has_overfitted
 
     @property
@@ -124,7 +118,7 @@ class Progress(keras.callbacks.Callback):
         self._backup, self._bar, self._shown = backup, bar, (0, [])
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._batches.go_to(epoch)
+        self._batches.go_to(epoch, self.model.arrays())
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self.model.stop_training = self._team.any(lambda: self.model.stop_training)
@@ -143,27 +137,17 @@ class Progress(keras.callbacks.Callback):
 
 
 def _variables(model: Network) -> list[keras.Variable]:
-    """All that a resumed training needs: the weights, and the state of dropout and the optimiser."""
+    """All that a resumed training needs: the weights, and the state of dropout and of AdamW."""
     return [*model.trainable_variables, *model.non_trainable_variables, *model.optimizer.variables]
 
 
-def epoch_length(schedule: Schedule, settings: DeepSettings) -> int:
-    return math.ceil(int(schedule.iterations) / settings.num_epochs)
-
-
-def _compiled(
-    start: Arrays,
-    prototype: Table,
-    team: Team,
-    schedule: Schedule,
-    settings: DeepSettings,
-    seed: int,
-) -> Network:
-    model, steps = outside_strategy(Network), int(schedule.iterations)
-    model.start_from(start, float(schedule.dropout), seed)
+def _compiled(start: Arrays, run: Run) -> Network:
+    schedule, settings = run.schedule, run.settings
+    model, steps = outside_strategy(Network), run.num_epochs * run.epoch_length
+    model.start_from(start, float(schedule.dropout), run.seed)
     warmup = int(settings.warmup_share * steps)
     rate = keras.optimizers.schedules.CosineDecay(
-        schedule.learning_rate / 25,
+        float(schedule.learning_rate) / 25,
         steps - warmup,
         warmup_target=schedule.learning_rate,
         warmup_steps=warmup,
@@ -175,12 +159,11 @@ def _compiled(
     with backend.plain_variable_names():
         optimizer.build(model.trainable_variables)
     # On TensorFlow, XLA takes neither sparse rows nor an exchange between replicas.
-    is_plain = team.is_one_replica and not (prototype.is_sparse and "frequency" not in start)
-    at_once = min(epoch_length(schedule, settings), _MOST_STEPS_PER_EXECUTION)
+    is_plain = run.team.is_one_replica and not run.keeps_sparse
     model.compile(
         optimizer,
-        DrawnBatchLoss(prototype.y.task, dtype="float32"),
-        steps_per_execution=at_once if is_plain else 1,
+        DrawnBatchLoss(run.task, run.blocks_per_replica, dtype="float32"),
+        steps_per_execution=min(run.epoch_length, _MOST_STEPS_PER_EXECUTION) if is_plain else 1,
         jit_compile=is_plain or not backend.on_tensorflow(),
         auto_scale_loss=False,
     )
@@ -191,27 +174,22 @@ def train(
     start: Arrays,
     batches: Batches,
     validation: Validation,
-    prototype: Table,
-    team: Team,
-    schedule: Schedule,
-    settings: DeepSettings,
-    seed: int,
+    run: Run,
     options: FitOptions,
     saved: Snapshot | None,
 ) -> Arrays:
     """The best weights. `saved` is the backup to go on from."""
-    model = _compiled(start, prototype, team, schedule, settings, seed)
-    epochs = math.ceil(int(schedule.iterations) / batches.num_batches)
+    model, epochs = _compiled(start, run), run.num_epochs
     if saved is not None:
         for index, variable in enumerate(_variables(model)):
             variable.assign(saved.pop(f"variable_{index}"))
         epochs = len(saved["loss"]) if saved.pop("stopped") else epochs
         validation.state = saved
     done = len(validation.state["loss"])
-    batches.go_to(min(done, epochs - 1))
+    batches.go_to(min(done, epochs - 1), model.arrays())
     looks = {"stateful_metrics": ["loss", "val_loss"], "unit_name": "iteration"}
     bar = keras.utils.Progbar(epochs * batches.num_batches, verbose=options.verbose, **looks)
-    progress = Progress(batches, validation, team, options.backup, bar)
+    progress = Progress(batches, validation, run.team, options.backup, bar)
     callbacks = [validation, *keras.tree.flatten(options.callbacks or []), progress]
     model.fit(
         batches, epochs=epochs, initial_epoch=done, callbacks=callbacks, shuffle=False, verbose=0

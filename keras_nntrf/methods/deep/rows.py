@@ -1,0 +1,105 @@
+"""From rows in any order and of any number to held-out rows, and pools of rows to train on.
+
+A pool is a sample of distinct rows that fits in memory. Usually one pool holds all the rows.
+Otherwise a new one is drawn now and then, in a pass over the data. So the order of the rows does
+not matter, and memory does not grow with their number.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from keras_nntrf.data import sampling
+from keras_nntrf.data.reading import read_validation
+from keras_nntrf.data.scaling import Scaling
+from keras_nntrf.data.stream import Rows, Stream
+from keras_nntrf.data.table import Table
+from keras_nntrf.data.targets import Classes, Numbers
+from keras_nntrf.methods.deep.batches import Pool
+from keras_nntrf.methods.deep.settings import DeepSettings, Run
+from keras_nntrf.methods.network.fitting import FitOptions
+from keras_nntrf.validation.holdout import Holdout
+from keras_nntrf.validation.inner_folds import InnerFolds
+from keras_nntrf.validation.repeats import Repeats
+
+_FEWEST_IN_POOL = 4096
+_MOST_SHARED_BYTES = 2**22  # that workers send each other
+_COPIES_OF_POOL = 4  # that are in memory while the next one is drawn
+_USES_OF_POOL = 2  # how often each of its rows is drawn, on average, before the next pool
+
+
+class TrainingRows:
+    """The rows of one training. Numeric targets are standardised, so their units do not matter.
+
+    Attributes:
+        sample: All rows or a pool's worth of them, with their own targets. Workers share it.
+        holdout: The split of that sample. None if the user's `validation_data` is all it needs.
+        train: The rows of the sample that may be trained on.
+        folds: One fold of the rows that judge the training.
+        num_rows: How many observations there are to train on.
+    """
+
+    def __init__(self, rows: Rows, settings: DeepSettings, options: FitOptions, seed: int) -> None:
+        self._rows, self._settings, self._seed = rows, settings, seed
+        self._pool_size = shared_size = self._rows_in(None)
+        if rows.team.size > 1:
+            shared_size = self._rows_in(_MOST_SHARED_BYTES)
+        self.sample = sampling.sample_rows(rows, shared_size, seed, keep_shares=True)
+        self.train = sample = self._standardized(self.sample)
+
+        self.holdout = None
+        # A later layer needs held-out rows of its own, even if the user has given some.
+        if options.validation_data is None or options.is_judged:
+            self.holdout = Holdout(sample)
+            self.train, self.folds = self.holdout.train, self.holdout.folds
+        if options.validation_data is not None:
+            self.folds = InnerFolds.all_held_out(self._given_rows(options.validation_data))
+
+        self._repeats_are_evidence = Repeats(sample).are_evidence
+        self._is_whole = rows.summary.num_rows <= max(shared_size, sample.repeats.sum())
+        self.num_rows = len(self.train) if self._is_whole else rows.summary.num_rows
+        if self._is_whole and self._repeats_are_evidence:
+            self.num_rows = max(len(self.train), int(min(self.train.repeats.sum(), shared_size)))
+        self._pools: dict[int, Pool] = {}
+
+    def _rows_in(self, num_bytes: float | None) -> int:
+        """How many rows a pool may have, in the memory budget and in `num_bytes`."""
+        rows, most = self._rows, self._settings.max_pool_rows
+        if not isinstance(rows, Stream):
+            return most
+        allowed = min(rows.shard.budget / _COPIES_OF_POOL, num_bytes or math.inf)
+        return int(np.clip(sampling.rows_that_fit(rows, allowed), _FEWEST_IN_POOL, most))
+
+    def _standardized(self, table: Table) -> Table:
+        if not isinstance(table.y, Numbers):
+            return table
+        assert self._rows.summary.targets is not None
+        units = Scaling.from_moments(self._rows.summary.targets)
+        return table.replace(targets=Numbers(units.apply(table.y.values)))
+
+    def _given_rows(self, validation_data: Any) -> Table:
+        prototype = self._rows.prototype
+        rows = read_validation(validation_data, prototype, "are left out of `val_loss`")
+        if isinstance(prototype.y, Classes):
+            rows = rows.take(rows.y.values < prototype.y.width).with_classes(prototype.y.classes)
+        return self._standardized(rows.without_weightless_rows())
+
+    def pool(self, epoch: int, run: Run) -> Pool:
+        rows_per_epoch = run.epoch_length * run.batch_size
+        epochs_per_pool = math.ceil(_USES_OF_POOL * self._pool_size / rows_per_epoch)
+        number = 0 if self._is_whole else epoch // epochs_per_pool
+        if number not in self._pools:
+            self._pools.clear()
+            # An error in one worker's data is raised on all, so that none is left waiting.
+            run.team.gather(lambda: self._draw_pool(number))
+        return self._pools[number]
+
+    def _draw_pool(self, number: int) -> None:
+        table = self.train
+        if not self._is_whole and (number > 0 or self._rows.team.size > 1):
+            own, seed = self._rows.of_this_worker(), self._seed + number
+            drawn = sampling.sample_rows(own, self._pool_size, seed, keep_shares=True)
+            drawn = drawn if self.holdout is None else self.holdout.unrelated(drawn)
+            table = self._standardized(drawn) if len(drawn) else table
+        self._pools[number] = Pool(table, self._repeats_are_evidence, self._settings)
