@@ -4,6 +4,7 @@ It needs Linux, two cores, 2.2 GB in `--folder`, and `unshare` and `ip` for the 
 """
 
 import argparse
+import functools
 import json
 import os
 import socket
@@ -39,7 +40,14 @@ def fit(*data: object, iterations: int, **keywords: object) -> dict:
     return {"seconds": seconds, "loss": layer.training_result.losses.min()}
 
 
-def from_disk(path: Path, kind: str) -> dict:
+def fit_deep(*data: object, **keywords: object) -> dict:
+    """With the same number of iterations on any number of rows, so that the run stays short."""
+    layer = nntrf.DeepMetricLayer(iterations=2000, seed=0)
+    seconds = timed(lambda: layer.adapt(*data, verbose=0, **keywords))
+    return {"seconds": seconds, "accuracy": layer.held_out_score}
+
+
+def from_disk(path: Path, kind: str, train: Callable[..., dict]) -> dict:
     if kind == "memmap":
         table = np.memmap(path, np.float32, "r").reshape(-1, COLUMNS + 1)
         data = table[:, :-1], table[:, -1]
@@ -47,10 +55,10 @@ def from_disk(path: Path, kind: str) -> dict:
         records = tf.data.FixedLengthRecordDataset(str(path), 4 * (COLUMNS + 1) * BATCH)
         tables = records.map(lambda r: tf.reshape(tf.io.decode_raw(r, "float32"), (BATCH, -1)))
         data = (tables.map(lambda table: (table[:, :-1], table[:, -1])).prefetch(1),)
-    return {**fit(*data, iterations=20, memory_budget=BUDGET), "peak MB": megabytes("peak")}
+    return {**train(*data), "peak MB": megabytes("peak")}
 
 
-def disk(folder: Path) -> None:
+def streamed(train: Callable[..., dict], folder: Path) -> None:
     rows = []
     for millions in (1, 10):
         with (path := folder / f"{millions}.bin").open("wb") as file:
@@ -58,7 +66,7 @@ def disk(folder: Path) -> None:
                 np.column_stack(make_rows(MILLION, part)).tofile(file)
         for kind in ("tf.data", "memmap"):
             rows.append({"source": kind, "millions": millions})
-            rows[-1] |= in_new_process(from_disk, path, kind)
+            rows[-1] |= in_new_process(from_disk, path, kind, train)
     for small, large in zip(rows[:2], rows[2:], strict=True):
         large["time ratio"] = large["seconds"] / small["seconds"]
         large["memory ratio"] = large["peak MB"] / small["peak MB"]
@@ -202,7 +210,16 @@ def shared_search(folder: Path) -> None:
         )
 
 
-PARTS = {"disk": disk, "cached": cached, "fit": shared_fit, "search": shared_search, "map": mapping}
+PARTS = {
+    "disk": functools.partial(
+        streamed, functools.partial(fit, iterations=20, memory_budget=BUDGET)
+    ),
+    "deep": functools.partial(streamed, functools.partial(fit_deep, memory_budget=8 * BUDGET)),
+    "cached": cached,
+    "fit": shared_fit,
+    "search": shared_search,
+    "map": mapping,
+}
 JOBS = {"fit": fit_job, "chunked": chunked_job, "cluster": cluster_job, "search": search_job}
 
 if __name__ == "__main__":

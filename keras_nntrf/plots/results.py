@@ -62,7 +62,8 @@ def importances(layer: Any, *, top: int = 20, ax: Axes | None = None) -> Axes:
     shares = getattr(layer, "column_importances", layer)
     if not isinstance(shares, pd.Series):
         raise ValueError(
-            "`layer` must be an `NNTrfLayer` or `NonlinearLayer`, or its `column_importances`."
+            "`layer` must be one with importances, such as an `NNTrfLayer`, or its "
+            "`column_importances`."
         )
     shown = shares.nlargest(checks.count("top", top))
     ax = style.axes(ax, 7.5, 1.2 + 0.25 * len(shown))

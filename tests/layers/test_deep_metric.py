@@ -300,3 +300,36 @@ def test_the_transformer_and_compare_take_it():
 def test_bad_settings_are_named(settings):
     with pytest.raises(ValueError, match=next(iter(settings))):
         nntrf.DeepMetricLayer(**settings)
+
+
+def test_a_checkpoint_of_the_network_loads(tmp_path):
+    checkpoint = keras.callbacks.ModelCheckpoint(tmp_path / "network.keras")
+    adapted(
+        deep_layer(iterations=20),
+        X,
+        Y,
+        callbacks=[checkpoint, history := keras.callbacks.History()],
+    )
+    loaded = keras.saving.load_model(tmp_path / "network.keras")
+    assert len(history.epoch) > 1 and loaded(X).shape == (len(X), 2)
+
+
+def test_neighborhoods_keep_what_only_near_rows_share(rng):
+    # Each small cluster has a target of its own, which a random block seldom shows twice.
+    clusters = rng.integers(1500, size=12_000)
+    x = rng.uniform(size=(1500, 4))[clusters] + 0.003 * rng.normal(size=(12_000, 4))
+    y = 2 * x[:, 0] + rng.normal(size=1500)[clusters]
+    x = np.column_stack([x, rng.uniform(size=(12_000, 4))])
+    scores = [
+        adapted(changed(4, c, batch_size=256), x, y).held_out_score
+        for c in ({}, {"neighborhood_rows": 0})
+    ]
+    assert scores[0] > scores[1] + 0.2
+
+
+def test_a_thousand_classes(rng):
+    y = np.arange(1000).repeat(8)
+    x = rng.normal(size=(1000, 6))[y] + 0.1 * rng.normal(size=(8000, 6))
+    x = np.column_stack([x, rng.normal(size=(8000, 14))])
+    assert knn_score(lambda rows: rows, (x[::2], y[::2]), (x[1::2], y[1::2])) < 0.2
+    assert adapted(deep_layer(6, task="classification", batch_size=512), x, y).held_out_score > 0.8

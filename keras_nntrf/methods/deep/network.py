@@ -177,7 +177,10 @@ def initial_weights(
         shape = (len(numeric), sizes["frequency"][1])
         _, first, _, third, _ = _quantiles(scaling, sample)[:, numeric, None]
         factors = np.where(first == third, settings.spike_frequency_factor, 1)
-        weights["frequency"] = factors * np.geomspace(*settings.frequency_range, shape[1])
+        ends = settings.frequencies_for_classes
+        if sample.y.task == "regression":
+            ends = settings.frequencies_for_numbers
+        weights["frequency"] = factors * np.geomspace(*ends, shape[1])
         weights["phase"] = generator.uniform(0, 2 * np.pi, shape)
         weights["cosine_kernel"] = uniform((count, units), num_features + count)
     weights = {name: value.astype(np.float32) for name, value in weights.items()}

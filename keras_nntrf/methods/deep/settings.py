@@ -27,7 +27,8 @@ class DeepSettings:
     Attributes:
         num_cosines: How many cosines each numeric column gives.
         max_columns_with_cosines: Wider tables get none, since they would cost more than they earn.
-        frequency_range: The lowest and highest starting frequency, per interquartile range.
+        frequencies_for_classes, frequencies_for_numbers: The lowest and highest starting frequency,
+            per interquartile range. Numbers overfit with high ones, and have neighbourhoods instead.
         spike_frequency_factor: How much higher those are in a column that is mostly one value. Its
             scale is its standard deviation, which says little about the detail in the other values.
         weight_decay, beta_2: Those of AdamW.
@@ -46,7 +47,8 @@ class DeepSettings:
 
     num_cosines: int = 8
     max_columns_with_cosines: int = 200
-    frequency_range: tuple[float, float] = (0.4, 5.0)
+    frequencies_for_classes: tuple[float, float] = (0.4, 6.0)
+    frequencies_for_numbers: tuple[float, float] = (0.4, 3.0)
     spike_frequency_factor: float = 8.0
     weight_decay: float = 0.1
     beta_2: float = 0.99
@@ -70,9 +72,13 @@ class DeepSettings:
     def schedule(self, given: Schedule, num_rows: int, num_features: int, task: str) -> Schedule:
         """`given`, with a number in place of each `"auto"`."""
         is_narrow = num_features <= self.max_columns_with_cosines
-        needs_dropout = task != "regression" and (num_rows <= self.max_rows_with_dropout or not is_narrow)
+        needs_dropout = task != "regression" and (
+            num_rows <= self.max_rows_with_dropout or not is_narrow
+        )
         auto = Schedule(
-            iterations=int(np.clip(min(11 * np.sqrt(num_rows), 1200 + num_rows / 150), 100, 20_000)),
+            iterations=int(
+                np.clip(min(11 * np.sqrt(num_rows), 1200 + num_rows / 150), 100, 20_000)
+            ),
             batch_size=int(np.clip(num_rows, 8, 1024)),
             learning_rate=0.02 if is_narrow else 0.003,
             dropout=0.2 if needs_dropout else 0.0,

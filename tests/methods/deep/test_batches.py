@@ -1,15 +1,18 @@
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from keras_nntrf.data.sources import Source
 from keras_nntrf.data.table import read_table
-from keras_nntrf.methods.deep.batches import Pool
+from keras_nntrf.methods.deep.batches import Pool, neighborhoods
 from keras_nntrf.methods.deep.settings import DeepSettings
 
 
 def batches(x, y, are_evidence=False, task="auto", **keywords):
-    pool = Pool(read_table(Source(x, y, **keywords), task), are_evidence, 1024, DeepSettings())
-    return [pool.draw(np.random.default_rng(seed)) for seed in range(20)]
+    pool = Pool(read_table(Source(x, y, **keywords), task), are_evidence, DeepSettings())
+    draw = pool.by_class(1024)
+    return [pool.rows(draw(np.random.default_rng(seed))) for seed in range(20)]
 
 
 def test_every_batch_has_several_rows_of_a_rare_class(rng):
@@ -51,3 +54,14 @@ def test_copies_share_a_unit_unless_they_are_evidence(rng):
         drawn, targets, _ = batches(x, y, are_evidence, sample_weight=np.full(60, 50))[0]
         units_per_row = len(np.unique(targets[:, 1])) / len(np.unique(drawn))
         assert units_per_row > 20 if are_evidence else units_per_row == 1
+
+
+@given(num_points=st.integers(2, 600), size=st.integers(2, 64), seed=st.integers(0, 100))
+def test_neighborhoods_on_a_line_are_intervals_of_the_wanted_size(num_points, size, seed):
+    rng = np.random.default_rng(seed)
+    points = rng.permutation(num_points)[:, None].astype(float)
+    leaves = neighborhoods(points, size, rng)
+    assert min(size, num_points) <= leaves.shape[1] < 2 * size
+    assert len(np.unique(leaves)) == leaves.size > num_points - len(leaves)
+    places = np.sort(points[leaves, 0], axis=1)
+    assert (np.diff(places[places[:, 0].argsort()].ravel()) > 0).all()

@@ -102,3 +102,11 @@ def test_a_model_learns_under_it_and_is_saved_with_it(tmp_path):
 def test_outputs_that_are_no_rows_are_refused():
     with pytest.raises(ValueError, match="pooling or `Flatten`"):
         nntrf.SoftNeighborLoss()(np.arange(4), np.zeros((4, 3, 2)))
+
+
+def test_rows_vote_within_their_block(rng):
+    y, z, weights = rng.normal(size=(24, 1)), rng.normal(size=(24, 2)), rng.uniform(size=24)
+    loss = DrawnBatchLoss("regression", num_blocks=3, reduction=None)
+    blocks = zip(*(np.split(part, 3) for part in (y, z, weights)), strict=True)
+    expected = np.concatenate([by_hand("regression", *block) for block in blocks])
+    close(loss(np.column_stack([y, np.arange(24)]), z, weights), expected, 1e-3)
