@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from common import categorical_columns, load
 from sklearn import metrics
+from sklearn.datasets import make_friedman1
 from sklearn.model_selection import train_test_split
 
 import keras_nntrf as nntrf
@@ -36,6 +37,7 @@ OTHERS = [
     "shuttle",
     "doughnutRandRotated",
     "poker",
+    "friedman",
 ]
 
 
@@ -80,6 +82,12 @@ def poker(num_rows: int = 100_000) -> tuple[pd.DataFrame, np.ndarray]:
     return pd.DataFrame(np.hstack([suits, ranks])).astype("category"), pairs
 
 
+def friedman(num_rows: int = 40_000) -> tuple[pd.DataFrame, np.ndarray]:
+    """A smooth numeric target under much noise."""
+    x, y = make_friedman1(num_rows, 20, noise=3, random_state=0)
+    return pd.DataFrame(x), y
+
+
 def fashion(folder: Path) -> Split:
     def read(name: str, header: int) -> np.ndarray:
         return np.frombuffer(
@@ -100,11 +108,15 @@ def split_of(name: str, data: Path, fashion_folder: Path = FASHION) -> Split:
     """
     if name == "fashion":
         return fashion(fashion_folder)
-    made = {"waves": waves, "rules": rules, "poker": poker}
+    made = {"waves": waves, "rules": rules, "poker": poker, "friedman": friedman}
     frame, y = made[name]() if name in made else load(data, name)
     is_first = ~frame.duplicated().to_numpy() | (name == "casp")
     train, test, *targets = train_test_split(frame[is_first], y[is_first], random_state=0)
     encoder = nntrf.TableEncoder(categorical=categorical_columns(data, name))
     encoder.adapt(train)
-    kind = {"casp": ("regression", "r2"), "adult": ("classification", "auc")}.get(name, ())
-    return Split(np.asarray(encoder(train)), np.asarray(encoder(test)), *targets, *kind)
+    kind = dict.fromkeys(("casp", "friedman"), ("regression", "r2")) | {
+        "adult": ("classification", "auc")
+    }
+    return Split(
+        np.asarray(encoder(train)), np.asarray(encoder(test)), *targets, *kind.get(name, ())
+    )

@@ -27,7 +27,6 @@ GROWTH_SETS = [
     "casp",
     "letter-26",
     "waves",
-    "fashion",
     "adult",
     "nursery",
     "covtype",
@@ -48,6 +47,13 @@ def trees(classifier: type, regressor: type, split: Split, **settings: object) -
     )
     model.fit(split.train, split.y_train)
     return model.predict(split.test) if is_regression else model.predict_proba(split.test)
+
+
+def boosting(split: Split) -> np.ndarray:
+    """Without a ridge, LightGBM diverges on rare classes. A tree sees at most 150 columns."""
+    share = min(1, 150 / split.train.shape[1])
+    settings = {"num_leaves": 127, "reg_lambda": 1, "colsample_bytree": share, "verbose": -1}
+    return trees(LGBMClassifier, LGBMRegressor, split, **settings)
 
 
 def plain_network(split: Split) -> np.ndarray:
@@ -81,9 +87,7 @@ def umap(split: Split) -> np.ndarray:
 METHODS: dict[str, Callable[[Split], np.ndarray]] = {
     "DeepMetricLayer": functools.partial(reduced, nntrf.DeepMetricLayer, 10),
     "NonlinearLayer": functools.partial(reduced, nntrf.NonlinearLayer, 10),
-    "LightGBM": functools.partial(
-        trees, LGBMClassifier, LGBMRegressor, num_leaves=127, reg_lambda=1, verbose=-1
-    ),
+    "LightGBM": boosting,
     "extra trees": functools.partial(trees, ExtraTreesClassifier, ExtraTreesRegressor, n_jobs=-1),
     "plain network": plain_network,
 }
@@ -128,7 +132,7 @@ def scores(args: argparse.Namespace) -> None:
 
 def growth(args: argparse.Namespace) -> None:
     """At how many rows the layer overtakes `NonlinearLayer`."""
-    sizes, layers = (1000, 3000, 8000, 24_000), ("DeepMetricLayer", "NonlinearLayer")
+    sizes, layers = (1000, 4000, 8000, 24_000), ("DeepMetricLayer", "NonlinearLayer")
     found = measure(args, "growth", [(s, n, m) for s in GROWTH_SETS for n in sizes for m in layers])
     table = found.pivot_table("score", ["set", "rows"], "method")
     leads = (table[layers[0]] - table[layers[1]]).unstack()

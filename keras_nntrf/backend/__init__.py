@@ -31,7 +31,7 @@ _SAME_IN_BOTH = (
     "abs cos equal exp expand_dims matmul maximum minimum pad reshape round sin sqrt square "
     "transpose where"
 )
-_SAME_IN_NUMPY = f"{_SAME_IN_BOTH} arange clip concatenate isnan log shape sum take"
+_SAME_IN_NUMPY = f"{_SAME_IN_BOTH} arange clip concatenate isnan log shape split sum take"
 _SAME_IN_TENSORFLOW = f"{_SAME_IN_BOTH} cast convert_to_tensor sigmoid"
 
 NUMPY = types.SimpleNamespace(
@@ -58,6 +58,7 @@ def tensorflow_ops() -> Ops:
         log=tf.math.log,
         map=functools.partial(tf.map_fn, fn_output_signature=tf.float32),
         shape=lambda x: tuple(tf.unstack(tf.shape(x))),
+        split=lambda x, ends, axis: tf.split(x, [*np.diff([0, *ends]).tolist(), -1], axis),
         softmax=tf.nn.softmax,
         sum=tf.reduce_sum,
         take=tf.gather,

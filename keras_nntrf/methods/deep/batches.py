@@ -5,7 +5,7 @@ balanced samples, and for numeric targets they are neighbourhoods.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -153,14 +153,39 @@ class Batches(keras.utils.PyDataset):
         pool, draw, seed = self._current
         x, y, weights = pool.rows(draw(np.random.default_rng([*seed, 1 + index])))
         if scipy.sparse.issparse(x):
-            x = _for_keras(x) if self._run.keeps_sparse else x.toarray()
+            x = _as_sparse_tensor(x) if self._run.keeps_sparse else x.toarray()
         return x, y, weights
 
+    def for_fit(self) -> Any:
+        """On TensorFlow a plain dataset, since the prefetching that Keras adds is slow to end."""
+        if not backend.on_tensorflow():
+            return self
+        import tensorflow as tf
 
-def _for_keras(x: scipy.sparse.csr_array) -> scipy.sparse.coo_matrix:
+        def generate() -> Iterator[Any]:
+            return (self[index] for index in range(self.num_batches))
+
+        specs = tuple(map(_spec_of, self[0]))
+        dataset = tf.data.Dataset.from_generator(generate, output_signature=specs)
+        options = tf.data.Options()
+        options.autotune.enabled = False
+        options.experimental_optimization.inject_prefetch = False
+        return dataset.apply(
+            tf.data.experimental.assert_cardinality(self.num_batches)
+        ).with_options(options)
+
+
+def _spec_of(value: Any) -> Any:
+    import tensorflow as tf
+
+    kind = tf.SparseTensorSpec if isinstance(value, tf.SparseTensor) else tf.TensorSpec
+    return kind(value.shape, value.dtype)
+
+
+def _as_sparse_tensor(x: scipy.sparse.csr_array) -> Any:
     entries = scipy.sparse.coo_matrix(x, dtype=np.float32)
     if backend.on_tensorflow():
-        return entries
+        return keras.ops.convert_to_tensor(entries, sparse=True)
     # JAX compiles anew for each number of entries, so zeros fill them up to a power of two.
     padding = (0, 2 ** math.ceil(math.log2(entries.nnz + 1)) - entries.nnz)
     data, row, column = (np.pad(part, padding) for part in (entries.data, entries.row, entries.col))

@@ -2,7 +2,8 @@
 
 Columns are centred on their median, scaled by their interquartile range and softly clipped. In a
 narrow table, each also gives some cosines of a learned frequency and phase, which let the network
-follow fine detail (Gorishniy, Rubachev and Babenko, 2022). The outputs are a linear map of these
+follow fine detail (Gorishniy, Rubachev and Babenko, 2022). A wide table is only standardised and
+clipped. The outputs are a linear map of these
 features, plus a network of two SiLU layers on them.
 """
 
@@ -105,10 +106,11 @@ def _first_layer(
 ) -> Tensor:
     columns = _columns(ops, weights, x)
     kernel = weights["input_kernel"] * ops.expand_dims(weights["gain"], -1)
-    sums = matmul(ops, columns, kernel) + weights["input_bias"]
-    if "frequency" in weights:
-        sums += matmul(ops, dropout(_cosines(ops, weights, columns)), weights["cosine_kernel"])
-    return sums
+    if "frequency" not in weights:
+        kept = columns if isinstance(columns, sparse.Standardized) else dropout(columns)
+        return matmul(ops, kept, kernel) + weights["input_bias"]
+    waves = matmul(ops, dropout(_cosines(ops, weights, columns)), weights["cosine_kernel"])
+    return matmul(ops, columns, kernel) + waves + weights["input_bias"]
 
 
 def embed(
@@ -121,7 +123,7 @@ def embed(
     """The outputs for raw rows."""
     sums = _first_layer(ops, weights, x, matmul, dropout)
     hidden_size = weights["hidden_bias"].shape[0]
-    first, linear = sums[:, :hidden_size], sums[:, hidden_size:]
+    first, linear = ops.split(sums, [hidden_size], axis=1)
     second = matmul(ops, dropout(first * ops.sigmoid(first)), weights["hidden_kernel"])
     second += weights["hidden_bias"]
     return linear + matmul(ops, second * ops.sigmoid(second), weights["output_kernel"])
@@ -141,9 +143,19 @@ def input_weights(scaling: Scaling, sample: Table, is_robust: bool, dtype: str) 
         width = np.maximum(third - first, (high - low) / 5)
         is_used = scaling.varies & (third > first) & ((first != 0) | (third != 1) | (high != 1))
         center, scale = np.where(is_used, median, center), np.where(is_used, width, scale)
+    elif not sample.is_sparse and _share_a_unit(scaling, sample):
+        # Scaled to variance 1, a pixel that is nearly always dark would outweigh the others.
+        scale = np.maximum(scale, np.quantile(scale[scaling.varies], 0.75))
     weights = {**scaling.weights(dtype), "scale": scale, "varies": scaling.varies}
     weights["offset"] = (center - weights["mean"]) / scale
     return {name: np.asarray(value, dtype) for name, value in weights.items()}
+
+
+def _share_a_unit(scaling: Scaling, sample: Table) -> bool:
+    """Whether nearly all columns have about the same range, as pixels and embeddings do."""
+    moments = sample.summary.columns
+    low, high = np.quantile((moments.high - moments.low)[scaling.varies], [0.1, 1])
+    return bool(high <= 2 * low and moments.non_binary.any())
 
 
 def _quantiles(scaling: Scaling, sample: Table) -> np.ndarray:
@@ -177,10 +189,7 @@ def initial_weights(
         shape = (len(numeric), sizes["frequency"][1])
         _, first, _, third, _ = _quantiles(scaling, sample)[:, numeric, None]
         factors = np.where(first == third, settings.spike_frequency_factor, 1)
-        ends = settings.frequencies_for_classes
-        if sample.y.task == "regression":
-            ends = settings.frequencies_for_numbers
-        weights["frequency"] = factors * np.geomspace(*ends, shape[1])
+        weights["frequency"] = factors * settings.frequencies(len(sample), sample.y.task)
         weights["phase"] = generator.uniform(0, 2 * np.pi, shape)
         weights["cosine_kernel"] = uniform((count, units), num_features + count)
     weights = {name: value.astype(np.float32) for name, value in weights.items()}

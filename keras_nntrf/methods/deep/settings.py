@@ -27,8 +27,8 @@ class DeepSettings:
     Attributes:
         num_cosines: How many cosines each numeric column gives.
         max_columns_with_cosines: Wider tables get none, since they would cost more than they earn.
-        frequencies_for_classes, frequencies_for_numbers: The lowest and highest starting frequency,
-            per interquartile range. Numbers overfit with high ones, and have neighbourhoods instead.
+        lowest_frequency, highest_frequency: The bounds of the starting frequencies, per
+            interquartile range. Few rows get less than the highest, since they would overfit.
         spike_frequency_factor: How much higher those are in a column that is mostly one value. Its
             scale is its standard deviation, which says little about the detail in the other values.
         weight_decay, beta_2: Those of AdamW.
@@ -40,22 +40,22 @@ class DeepSettings:
         least_class_share: The share of a batch that a rare class gets.
         neighborhood_rows: For numeric targets, each block is a neighbourhood among this many rows.
             0 draws blocks at random, as for classes.
-        max_rows_with_dropout: With more rows than this, or numeric targets, dropout does harm.
+        max_rows_with_dropout: With more rows than this, a table with cosines gets no dropout.
         max_pool_rows: The most rows that batches are drawn from at one time.
         least_significance: The normal deviate by which held-out predictions must beat chance.
     """
 
     num_cosines: int = 8
     max_columns_with_cosines: int = 200
-    frequencies_for_classes: tuple[float, float] = (0.4, 6.0)
-    frequencies_for_numbers: tuple[float, float] = (0.4, 3.0)
+    lowest_frequency: float = 0.4
+    highest_frequency: float = 7.0
     spike_frequency_factor: float = 8.0
     weight_decay: float = 0.1
     beta_2: float = 0.99
     warmup_share: float = 0.15
     num_epochs: int = 20
     patience: int = 5
-    num_blocks: int = 4
+    num_blocks: int = 2
     classmates: int = 4
     least_class_share: float = 0.03
     neighborhood_rows: int = 2**15
@@ -66,23 +66,27 @@ class DeepSettings:
     def cosines_per_column(self, num_features: int) -> int:
         return self.num_cosines if num_features <= self.max_columns_with_cosines else 0
 
+    def frequencies(self, num_rows: int, task: str) -> np.ndarray:
+        """Those that a column starts with. A numeric target overfits sooner than classes do."""
+        highest = np.sqrt(num_rows) / (90 if task == "regression" else 45)
+        highest = np.clip(highest, 4 * self.lowest_frequency, self.highest_frequency)
+        return np.geomspace(self.lowest_frequency, highest, self.num_cosines)
+
     def hidden_size(self, num_features: int) -> int:
-        return 128 if num_features <= self.max_columns_with_cosines else 256
+        return int(np.clip(32 * num_features, 64, 256))
 
     def schedule(self, given: Schedule, num_rows: int, num_features: int, task: str) -> Schedule:
         """`given`, with a number in place of each `"auto"`."""
-        is_narrow = num_features <= self.max_columns_with_cosines
-        needs_dropout = task != "regression" and (
-            num_rows <= self.max_rows_with_dropout or not is_narrow
-        )
-        auto = Schedule(
-            iterations=int(
-                np.clip(min(11 * np.sqrt(num_rows), 1200 + num_rows / 150), 100, 20_000)
-            ),
-            batch_size=int(np.clip(num_rows, 8, 1024)),
-            learning_rate=0.02 if is_narrow else 0.003,
-            dropout=0.2 if needs_dropout else 0.0,
-        )
+        iterations = np.clip(min(11 * np.sqrt(num_rows), 1200 + num_rows / 150), 100, 20_000)
+        has_few_rows = num_rows <= self.max_rows_with_dropout
+        rate, dropout = 0.02, 0.2 if has_few_rows else 0.0
+        if num_features > self.max_columns_with_cosines:
+            iterations, rate, dropout = 1.4 * iterations, 0.006, max(dropout, 0.1)
+        if (
+            task == "regression"
+        ):  # dropout's noise would hide the small distances in a neighbourhood
+            dropout = 0.0
+        auto = Schedule(int(iterations), int(np.clip(num_rows, 8, 512)), rate, dropout)
         return Schedule(*(a if g == "auto" else g for g, a in zip(given, auto, strict=True)))
 
 

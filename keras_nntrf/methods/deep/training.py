@@ -20,7 +20,8 @@ from keras_nntrf.validation import calibration, votes
 from keras_nntrf.validation.inner_folds import InnerFolds
 from keras_nntrf.validation.neighbors import find_neighbors
 
-_MOST_STEPS_PER_EXECUTION = 25  # under a second, so that Ctrl-C is heard
+_STEPS_PER_EXECUTION = 25  # under a second, so that Ctrl-C is heard
+_FEWEST_STEPS_FOR_GRAPH = 30
 _CLEAR = 2  # standard errors
 _EXPLODED = 1e3  # outputs so far apart that only the nearest row votes, and nothing is learned
 _NUM_VOTERS, _NUM_NEIGHBORS = 4096, 64
@@ -141,6 +142,21 @@ def _variables(model: Network) -> list[keras.Variable]:
     return [*model.trainable_variables, *model.non_trainable_variables, *model.optimizer.variables]
 
 
+def _execution(run: Run) -> dict[str, Any]:
+    """How Keras should run the steps. Tracing takes a second, which a few steps do not earn."""
+    if not backend.on_tensorflow():
+        return {"jit_compile": True}
+    is_alone = run.team.is_one_replica
+    if is_alone and run.num_epochs * run.epoch_length < _FEWEST_STEPS_FOR_GRAPH:
+        return {"run_eagerly": True, "jit_compile": False}
+    # XLA takes neither sparse rows nor several replicas. "auto" leaves it off on a CPU, where it
+    # earns no more than its compiling costs, and is slow at dropout.
+    if not is_alone or run.keeps_sparse:
+        return {"jit_compile": False}
+    at_once = _STEPS_PER_EXECUTION if run.epoch_length >= _STEPS_PER_EXECUTION else 1
+    return {"jit_compile": "auto", "steps_per_execution": at_once}
+
+
 def _compiled(start: Arrays, run: Run) -> Network:
     schedule, settings = run.schedule, run.settings
     model, steps = outside_strategy(Network), run.num_epochs * run.epoch_length
@@ -158,13 +174,10 @@ def _compiled(start: Arrays, run: Run) -> Network:
     optimizer.exclude_from_weight_decay(var_names=["bias", "frequency", "phase"])
     with backend.plain_variable_names():
         optimizer.build(model.trainable_variables)
-    # On TensorFlow, XLA takes neither sparse rows nor an exchange between replicas.
-    is_plain = run.team.is_one_replica and not run.keeps_sparse
     model.compile(
         optimizer,
         DrawnBatchLoss(run.task, run.blocks_per_replica, dtype="float32"),
-        steps_per_execution=min(run.epoch_length, _MOST_STEPS_PER_EXECUTION) if is_plain else 1,
-        jit_compile=is_plain or not backend.on_tensorflow(),
+        **_execution(run),
         auto_scale_loss=False,
     )
     return model
@@ -192,6 +205,11 @@ def train(
     progress = Progress(batches, validation, run.team, options.backup, bar)
     callbacks = [validation, *keras.tree.flatten(options.callbacks or []), progress]
     model.fit(
-        batches, epochs=epochs, initial_epoch=done, callbacks=callbacks, shuffle=False, verbose=0
+        batches.for_fit(),
+        epochs=epochs,
+        initial_epoch=done,
+        callbacks=callbacks,
+        shuffle=False,
+        verbose=0,
     )
     return model.arrays()

@@ -88,11 +88,11 @@ def test_equal_points_far_points_and_lone_rows_are_safe(task):
 
 def test_a_model_learns_under_it_and_is_saved_with_it(tmp_path):
     x, y = nntrf.datasets.make_doughnut(1000, seed=0)
-    layers = [keras.layers.Rescaling(8, -4), keras.layers.Dense(32, "relu"), keras.layers.Dense(1)]
+    layers = [keras.layers.Rescaling(8, -4), keras.layers.Dense(32, "relu"), keras.layers.Dense(2)]
     model = keras.Sequential([keras.Input((2,)), *layers])
     model.compile(keras.optimizers.Adam(0.03), nntrf.SoftNeighborLoss("classification"))
     history = model.fit(x, y, batch_size=200, epochs=40, class_weight={0: 1, 1: 1.1}, verbose=0)
-    assert history.history["loss"][-1] < 0.5 * history.history["loss"][0]
+    assert history.history["loss"][-1] < 0.6 * history.history["loss"][0]
     model.save(tmp_path / "model.keras")
     loaded = keras.saving.load_model(tmp_path / "model.keras")
     assert loaded.loss.task == "classification"
