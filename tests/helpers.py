@@ -156,7 +156,7 @@ def shared_layer(**settings):
 
 
 def deep_layer(size=2, **settings):
-    quick = {"hidden_size": 32, "iterations": 200, "batch_size": 128, "seed": 0}
+    quick = {"hidden_size": 32, "iterations": 200, "batch_size": 128, "dropout": 0, "seed": 0}
     return nntrf.DeepMetricLayer(size, **quick | settings)
 
 

@@ -119,13 +119,13 @@ def _sample_by_quota(rows: Rows, quotas: np.ndarray, seed: int) -> Table:
         for part in parts:
             waiting.append(part)
             if 2 * sum(map(len, waiting)) > len(sample):
-                sample, waiting = _distinct_rows(_joined([sample, *waiting]), quotas, seed), []
+                sample, waiting = _distinct_rows(joined([sample, *waiting]), quotas, seed), []
                 strata = sample.y.strata()
                 is_last = ranks_in_groups(strata) == quotas[strata] - 1
                 if is_last.any():
                     last_keys[strata[is_last]] = input_keys(sample.take(is_last), seed)
         return (
-            _distinct_rows(_joined([sample, *waiting]), quotas, seed)
+            _distinct_rows(joined([sample, *waiting]), quotas, seed)
             if waiting and len(sample)
             else sample
         )
@@ -174,7 +174,8 @@ def _with_rows(prototype: Table, x: Any, *per_row: np.ndarray) -> Table:
     return prototype.replace(x=x, targets=labels, weights=weights, counts=counts)
 
 
-def _joined(tables: Sequence[Table]) -> Table:
+def joined(tables: Sequence[Table]) -> Table:
+    """Samples of one stream, end to end."""
     parts = [(t.x, t.y.values, t.weights, t.repeats) for t in tables if len(t)]
     return _with_rows(tables[0], *sources.join(parts))
 

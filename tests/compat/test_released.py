@@ -48,7 +48,8 @@ def test_models(path):
     if isinstance(model, keras.Sequential):
         (layer,) = model.layers
         close(layer(pd.DataFrame(inputs, columns=NAMES)[NAMES[::-1]]), expected[path.stem], 1e-4)
-        if record := getattr(layer, "training_result", None):
+        record = getattr(layer, "training_result", None)
+        if record and record.epoch_length is None:  # the others keep their best epoch
             assert record.losses[record.best_restart] == record.loss_curves[record.best_restart][-1]
         if hasattr(layer, "decode"):
             assert layer.classes.tolist() == ["a", "b", "ñ"]

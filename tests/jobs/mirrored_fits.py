@@ -50,7 +50,7 @@ with strategy.scope():
     assert (pipeline.layers[-1].decode(pipeline(frame)) == labels).all()
 
     rows, ring = nntrf.datasets.make_doughnut(2000, num_noise=2, seed=0)
-    deep = adapted(deep_layer(dropout=0), rows, ring)
+    deep = adapted(deep_layer(), rows, ring)
     assert deep.held_out_score > 0.93, deep.held_out_score
     words = scipy.sparse.hstack([np.eye(3)[Y], scipy.sparse.eye(120, 300)], format="csr")
     assert adapted(deep_layer(iterations=40), words, Y).held_out_score > 0.9
@@ -60,10 +60,10 @@ with strategy.scope():
 model.fit(X, Y, verbose=0)
 model.save("model.keras")
 close(keras.saving.load_model("model.keras").layers[0](X), expected(X), 5e-3)
-# Each replica takes whole blocks, so without dropout the steps are those of a single device.
+# Each replica takes whole blocks, so the steps are those of a single device.
 close(
     deep.training_result.loss_curves[0][:3],
-    adapted(deep_layer(dropout=0), rows, ring).training_result.loss_curves[0][:3],
+    adapted(deep_layer(), rows, ring).training_result.loss_curves[0][:3],
     1e-2,
 )
 print("done")

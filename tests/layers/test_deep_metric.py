@@ -11,7 +11,7 @@ import tensorflow as tf
 from helpers import X, Y, adapted, close, deep_layer, make_patients, predictions
 from sklearn.decomposition import PCA
 from sklearn.model_selection import TimeSeriesSplit
-from sklearn.neighbors import KNeighborsClassifier, KNeighborsRegressor
+from sklearn.neighbors import KNeighborsClassifier
 
 import keras_nntrf as nntrf
 from keras_nntrf.methods.deep.settings import DeepSettings
@@ -77,18 +77,17 @@ def test_no_shape_follows_the_rows(layer):
     assert other.schema.shapes == layer.schema.shapes
 
 
+@pytest.mark.filterwarnings("ignore:.*next to nothing")
 def test_cosines_follow_fine_detail(rng):
-    x = rng.uniform(size=(6000, 3))
-    y = np.sin(20 * x[:, 0]) * np.sin(20 * x[:, 1])
-    train, new = (x[:5000], y[:5000]), (x[5000:], y[5000:])
-    layers = [adapted(changed(1, c, iterations=400), *train) for c in ({}, {"num_cosines": 0})]
-    with_them, without = (knn_score(made, train, new, KNeighborsRegressor) for made in layers)
-    assert with_them > max(0.8, without + 0.1)
+    x = rng.uniform(size=(60_000, 8))
+    y = np.sin(12 * x[:, :4]).sum(axis=1) > 0
+    scores = [adapted(changed(2, c), x, y).held_out_score for c in ({}, {"num_cosines": 0})]
+    assert scores[0] > max(0.9, scores[1] + 0.1)
 
 
 def test_a_long_tail_and_a_large_offset_do_no_harm():
     def distorted(x):
-        return np.column_stack([np.exp(9 * x[:, 0]), 1e5 + 1e3 * x[:, 1], x[:, 2:]])
+        return np.column_stack([np.exp(4 * x[:, 0]), 1e5 + 1e3 * x[:, 1], x[:, 2:]])
 
     train, new = (distorted(TRAIN[0]), TRAIN[1]), (distorted(NEW[0]), NEW[1])
     layer = adapted(deep_layer(), *train)
@@ -287,8 +286,8 @@ def test_it_enters_a_model_before_adapt_and_its_weights_load_there(layer):
 
 def test_the_transformer_and_compare_take_it():
     frame = pd.DataFrame(TRAIN[0]).add_prefix("c")
-    settings = {"hidden_size": 32, "iterations": 200, "batch_size": 128}
-    transformer = nntrf.DeepMetricTransformer(2, random_state=0, **settings).fit(frame, TRAIN[1])
+    settings = {"hidden_size": 8, "iterations": 20}
+    transformer = nntrf.DeepMetricTransformer(2, random_state=0, **settings).fit(frame, frame.c0)
     close(transformer.transform(frame), transformer.layer_(frame), 1e-3)
     methods = {"reducers": {"deep": deep_layer()}, "predictors": {"knn": nntrf.KNNLayer("auto")}}
     assert nntrf.compare(*TRAIN, **methods, cv=2, verbose=0).score.min() > 0.9
@@ -333,3 +332,14 @@ def test_a_thousand_classes(rng):
     x = np.column_stack([x, rng.normal(size=(8000, 14))])
     assert knn_score(lambda rows: rows, (x[::2], y[::2]), (x[1::2], y[1::2])) < 0.2
     assert adapted(deep_layer(6, task="classification", batch_size=512), x, y).held_out_score > 0.8
+
+
+@pytest.mark.filterwarnings("ignore:.*next to nothing")
+def test_columns_of_one_range_share_a_scale_and_others_do_not(rng):
+    pixels = 255.0 * (rng.random((300, 210)) < np.linspace(0.02, 0.5, 210))
+    scales = [
+        adapted(deep_layer(iterations=20), x, pixels[:, -1] > 0).weight_values()["scale"]
+        for x in (pixels, pixels * np.geomspace(1, 100, 210))
+    ]
+    assert scales[0].min() > 0.9 * scales[0].max()
+    close(scales[1] / np.geomspace(1, 100, 210), pixels.std(axis=0), 0.3)

@@ -48,6 +48,10 @@ keep(
     keras.Sequential([keras.Input((4,)), adapted(LAYERS["nntrf"](), frame, labels).to_trainable()]),
     x,
 )
+deep = adapted(LAYERS["deep_metric"](), frame, labels).to_trainable()
+keep("trainable_deep", model := keras.Sequential([keras.Input((4,)), deep]), x)
+model.compile("sgd", nntrf.SoftNeighborLoss("classification"))
+keep("compiled_with_the_loss", model, x)
 keep(
     "named_columns", nntrf.adapt_pipeline([keras.layers.Normalization(), LAYERS["pca"]()], frame), x
 )

@@ -185,7 +185,10 @@ def _spec_of(value: Any) -> Any:
 def _as_sparse_tensor(x: scipy.sparse.csr_array) -> Any:
     entries = scipy.sparse.coo_matrix(x, dtype=np.float32)
     if backend.on_tensorflow():
-        return keras.ops.convert_to_tensor(entries, sparse=True)
+        import tensorflow as tf
+
+        places = np.column_stack([entries.row, entries.col]).astype(np.int64)
+        return tf.SparseTensor(places, entries.data, x.shape)
     # JAX compiles anew for each number of entries, so zeros fill them up to a power of two.
     padding = (0, 2 ** math.ceil(math.log2(entries.nnz + 1)) - entries.nnz)
     data, row, column = (np.pad(part, padding) for part in (entries.data, entries.row, entries.col))

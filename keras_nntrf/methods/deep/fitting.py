@@ -56,7 +56,7 @@ def fit(
     team.require_same({"backup_dir": options.backup.is_kept})
     described = {**schedule._asdict(), "size": shapes["output_kernel"], "task": task, "seed": seed}
     saved = options.backup.resume(rows, described) if options.backup.is_kept else None
-    start = network.initial_weights(shapes, scaling, data.train, settings, seed)
+    start = network.initial_weights(shapes, scaling, data.train, data.num_rows, settings, seed)
     batches = Batches(lambda epoch: data.pool(epoch, run), run)
     validation = training.Validation(data.train, data.folds, run)
     weights = training.train(start, batches, validation, run, options, saved)

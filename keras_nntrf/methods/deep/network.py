@@ -168,6 +168,7 @@ def initial_weights(
     sizes: Mapping[str, tuple[int, ...]],
     scaling: Scaling,
     sample: Table,
+    num_rows: int,
     settings: DeepSettings,
     seed: int,
 ) -> Arrays:
@@ -189,7 +190,7 @@ def initial_weights(
         shape = (len(numeric), sizes["frequency"][1])
         _, first, _, third, _ = _quantiles(scaling, sample)[:, numeric, None]
         factors = np.where(first == third, settings.spike_frequency_factor, 1)
-        weights["frequency"] = factors * settings.frequencies(len(sample), sample.y.task)
+        weights["frequency"] = factors * settings.frequencies(num_rows, sample.y.task)
         weights["phase"] = generator.uniform(0, 2 * np.pi, shape)
         weights["cosine_kernel"] = uniform((count, units), num_features + count)
     weights = {name: value.astype(np.float32) for name, value in weights.items()}

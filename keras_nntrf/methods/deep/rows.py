@@ -101,5 +101,15 @@ class TrainingRows:
             own, seed = self._rows.of_this_worker(), self._seed + number
             drawn = sampling.sample_rows(own, self._pool_size, seed, keep_shares=True)
             drawn = drawn if self.holdout is None else self.holdout.unrelated(drawn)
-            table = self._standardized(drawn) if len(drawn) else table
+            if len(drawn):
+                table = self._standardized(drawn)
+                table = table if self._rows.team.size == 1 else self._with_shared_rows(table)
         self._pools[number] = Pool(table, self._repeats_are_evidence, self._settings)
+
+    def _with_shared_rows(self, own: Table) -> Table:
+        """A worker's own rows may lack classes. The shared ones supply them, in the true shares."""
+        both = sampling.joined([own, self.train])
+        strata, width = both.y.strata(), both.y.width
+        wanted = np.bincount(self.train.y.strata(), self.train.weights, width)
+        factors = wanted[strata] / np.bincount(strata, both.weights)[strata]
+        return both.replace(weights=both.weights * factors).without_weightless_rows()
