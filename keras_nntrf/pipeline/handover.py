@@ -148,4 +148,7 @@ def _refitted_outputs(rows: Table, outputs: Any, refit: Fitter) -> HeldOutOutput
             found.append(
                 (held.relations.positions, aligned(transform(held.x), transform(train.x), wanted))
             )
-    return HeldOutOutputs(*map(np.concatenate, zip(*found, strict=True))) if found else None
+    if not found:
+        return None
+    positions, outputs = map(np.concatenate, zip(*found, strict=True))
+    return HeldOutOutputs(positions, outputs)

@@ -38,7 +38,7 @@ class Holdout:
         is_free = ~np.isin(
             input_keys(table), input_keys(self.folds.sample.take(self.folds.held_positions))
         )
-        if relations.groups is not None:
+        if relations.groups is not None and self.held.relations.groups is not None:
             is_free &= ~np.isin(relations.groups, self.held.relations.groups)
         if relations.sides is not None:
             is_free &= relations.sides[:, -1] == TRAINING

@@ -50,7 +50,7 @@ def fit(
     if not scaling.varies.any():
         raise ValueError("Every column of `x` is constant, so there is nothing to learn.")
     data, task = TrainingRows(rows, settings, options, seed), prototype.y.task
-    schedule = settings.schedule(given, data.num_rows, prototype.x.shape[1], task)
+    schedule = settings.schedule(given, data.num_rows, rows.summary.columns.non_binary == 0, task)
     run = Run(schedule, settings, task, prototype.is_sparse and not has_cosines, team, seed)
 
     team.require_same({"backup_dir": options.backup.is_kept})

@@ -186,6 +186,9 @@ def initial_weights(
     weights |= {name: np.zeros(sizes[name]) for name in ("input_bias", "hidden_bias")}
     weights["gain"] = np.ones(num_features)
     weights["input_kernel"] = uniform(sizes["input_kernel"], num_features + count)
+    if "frequency" in sizes:
+        is_binary = sample.summary.columns.non_binary == 0
+        weights["input_kernel"][is_binary, : sizes["hidden_bias"][0]] *= settings.binary_gain
     if count:
         shape = (len(numeric), sizes["frequency"][1])
         _, first, _, third, _ = _quantiles(scaling, sample)[:, numeric, None]

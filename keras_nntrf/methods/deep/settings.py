@@ -31,11 +31,12 @@ class DeepSettings:
             interquartile range. Few rows get less than the highest, since they would overfit.
         spike_frequency_factor: How much higher those are in a column that is mostly one value. Its
             scale is its standard deviation, which says little about the detail in the other values.
+        binary_gain: Binary columns vary little, so their starting weights are this much larger.
         weight_decay, beta_2: Those of AdamW.
         warmup_share: The share of the iterations in which the learning rate rises.
         num_epochs: How often the held-out rows are judged, and callbacks are called.
         patience: Training ends after this many epochs in a row that are clearly below the best.
-        num_blocks: The parts of a batch. A row is predicted by the rows of its own part.
+        block_size: A row is predicted by the rows of its own block. A batch has 2 to 8 blocks.
         classmates: Rows of a class are drawn this many at a time.
         least_class_share: The share of a batch that a rare class gets.
         neighborhood_rows: For numeric targets, each block is a neighbourhood among this many rows.
@@ -50,12 +51,13 @@ class DeepSettings:
     lowest_frequency: float = 0.4
     highest_frequency: float = 7.0
     spike_frequency_factor: float = 8.0
+    binary_gain: float = 4.0
     weight_decay: float = 0.1
     beta_2: float = 0.99
     warmup_share: float = 0.15
     num_epochs: int = 20
     patience: int = 5
-    num_blocks: int = 2
+    block_size: int = 256
     classmates: int = 4
     least_class_share: float = 0.03
     neighborhood_rows: int = 2**15
@@ -75,19 +77,21 @@ class DeepSettings:
     def hidden_size(self, num_features: int) -> int:
         return int(np.clip(32 * num_features, 64, 256))
 
-    def schedule(self, given: Schedule, num_rows: int, num_features: int, task: str) -> Schedule:
-        """`given`, with a number in place of each `"auto"`."""
+    def schedule(
+        self, given: Schedule, num_rows: int, is_binary: np.ndarray, task: str
+    ) -> Schedule:
+        """`given`, with a number in place of each `"auto"`. `is_binary` has a flag per column."""
         iterations = np.clip(min(11 * np.sqrt(num_rows), 1200 + num_rows / 150), 100, 20_000)
         has_few_rows = num_rows <= self.max_rows_with_dropout
-        rate, dropout = 0.02, 0.2 if has_few_rows else 0.0
-        if num_features > self.max_columns_with_cosines:
+        batch_size, rate, dropout = 512, 0.02, 0.2 if has_few_rows else 0.0
+        if len(is_binary) > self.max_columns_with_cosines:
             iterations, rate, dropout = 1.4 * iterations, 0.006, max(dropout, 0.1)
-        if (
-            task == "regression"
-        ):  # dropout's noise would hide the small distances in a neighbourhood
-            dropout = 0.0
-        auto = Schedule(int(iterations), int(np.clip(num_rows, 8, 512)), rate, dropout)
-        return Schedule(*(a if g == "auto" else g for g, a in zip(given, auto, strict=True)))
+        elif is_binary.mean() > 0.5 and not has_few_rows:
+            batch_size = 1024  # rules over several categories are lost in a small batch's noise
+        if task == "regression":  # noise would hide the small distances in a neighbourhood
+            rate, dropout = min(rate, 0.01), 0.0
+        auto = Schedule(int(iterations), int(np.clip(num_rows, 8, batch_size)), rate, dropout)
+        return auto._replace(**{k: v for k, v in given._asdict().items() if v != "auto"})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,7 +115,10 @@ class Run:
 
     @property
     def blocks_per_replica(self) -> int:
-        wanted = min(self.settings.num_blocks, int(self.schedule.batch_size) // _SMALLEST_BLOCK)
+        batch_size = int(self.schedule.batch_size)
+        wanted = min(
+            max(batch_size // self.settings.block_size, 2), 8, batch_size // _SMALLEST_BLOCK
+        )
         return max(wanted // self.team.num_replicas, 1)
 
     @property

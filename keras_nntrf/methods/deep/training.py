@@ -116,7 +116,8 @@ class Progress(keras.callbacks.Callback):
     ) -> None:
         super().__init__()
         self._batches, self._validation, self._team = batches, validation, team
-        self._backup, self._bar, self._shown = backup, bar, (0, [])
+        self._backup, self._bar = backup, bar
+        self._shown: tuple[int, list[tuple[str, float]]] = 0, []
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._batches.go_to(epoch, self.model.arrays())
