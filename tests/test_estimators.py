@@ -28,7 +28,11 @@ EXPECTED_FAILURES = {
 
 
 @parametrize_with_checks(
-    [nntrf.NNTrfTransformer(2, iterations=5, restarts=1, decay=1), nntrf.NonlinearTransformer(2)],
+    [
+        nntrf.NNTrfTransformer(2, iterations=5, restarts=1, decay=1),
+        nntrf.NonlinearTransformer(2),
+        nntrf.DeepMetricTransformer(2, hidden_size=4, iterations=1),
+    ],
     expected_failed_checks=lambda estimator: EXPECTED_FAILURES,
 )
 def test_scikit_learns_checks(estimator, check):

@@ -222,7 +222,7 @@ def _require_within_limits(prototype: Table, who: str) -> None:
         raise ValueError(
             f"{who} takes up to {_MAX_COLUMNS:,} columns and {_MAX_TARGETS:,} classes or "
             f"targets, but the data has {prototype.x.shape[1]:,} and {prototype.y.width:,}. Use "
-            "`NNTrfLayer`, which can also reduce the columns for this layer."
+            "`DeepMetricLayer` or `NNTrfLayer`, which can also reduce the columns for this layer."
         )
 
 
