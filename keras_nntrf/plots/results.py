@@ -18,7 +18,7 @@ def losses(result: Any, *, ax: Axes | None = None) -> Axes:
     """Draw each restart's loss against its iterations, with the kept restart in bold.
 
     A dashed line shows `val_loss`, for a `DeepMetricLayer` or after a training with
-    `validation_data`.
+    `validation_data`. A dotted one marks the epoch that a `DeepMetricLayer` has kept.
 
     Args:
         result: A `TrainingResult`, or an adapted layer that has one.
@@ -44,6 +44,9 @@ def losses(result: Any, *, ax: Axes | None = None) -> Axes:
         )
     if (validated := result.val_loss_curve) is not None:
         ax.plot(stride * np.arange(1, len(validated) + 1), validated, "k--", label="validation")
+    if result.epoch_length is not None:
+        kept = 1 + np.argmin(np.abs(result.loss_curves[0] - result.losses[0]))
+        ax.axvline(stride * kept, color="gray", linestyle=":", label="kept")
     drawn = np.concatenate(result.loss_curves)
     wide = len(drawn) > 0 and drawn.max() > 20 * drawn.min() > 0
     ax.set(xlabel="iteration", ylabel="loss", yscale="log" if wide else "linear")

@@ -67,7 +67,7 @@ def test_importances_follow_finite_differences(layer):
 
 def test_the_losses_are_drawn_by_iteration(layer):
     result, ax = layer.training_result, nntrf.plots.losses(layer)
-    assert [line.get_label() for line in ax.lines] == ["training", "validation"]
+    assert [line.get_label() for line in ax.lines] == ["training", "validation", "kept"]
     assert ax.lines[0].get_xdata()[-1] == result.iterations[0] == 200
     assert result.val_loss_curve[-1] < result.val_loss_curve[0] / 2
 

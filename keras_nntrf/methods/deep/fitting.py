@@ -69,9 +69,14 @@ def fit(
     if not has_learned:
         weights = network.as_principal_components(weights, few_rows)
     outputs = network.embed_array(weights, data.sample.x)
+    held = data.folds.held
+    score = _score(
+        data.train.with_inputs(outputs[data.train_positions]),
+        held.with_inputs(network.embed_array(weights, held.x)),
+    )
     return DeepFit(
         network.with_mapped_outputs(weights, *_principal_axes(outputs, data.sample.weights)),
-        _score(weights, data.train, data.folds.held),
+        score,
         has_learned,
         network.column_effects(weights, few_rows, scaling.spread),
         _record(validation, prototype, run),
@@ -80,11 +85,10 @@ def fit(
     )
 
 
-def _score(weights: Arrays, train: Table, held: Table) -> float:
+def _score(train: Table, held: Table) -> float:
     """That of nearest neighbours whose votes are weighted by distance."""
-    points, queries = (network.embed_array(weights, rows.x) for rows in (train, held))
     k = min(_NEIGHBORS_FOR_SCORE, math.isqrt(len(train)))
-    (tally,) = votes.tallies(train, find_neighbors(points, queries, k), [k], votes.closeness)
+    (tally,) = votes.tallies(train, find_neighbors(train.x, held.x, k), [k], votes.closeness)
     return scores.Scoring.for_task(None, held.y.task).of_predictions(
         held.y, tally.shares, held.weights
     )

@@ -7,6 +7,7 @@ clipped. The outputs are a linear map of these
 features, plus a network of two SiLU layers on them.
 """
 
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -107,7 +108,11 @@ def _first_layer(
     columns = _columns(ops, weights, x)
     kernel = weights["input_kernel"] * ops.expand_dims(weights["gain"], -1)
     if "frequency" not in weights:
-        kept = columns if isinstance(columns, sparse.Standardized) else dropout(columns)
+        if isinstance(columns, sparse.Standardized):
+            entries = sparse.map_entries(columns.matrix, lambda values, _: dropout(values))
+            kept = dataclasses.replace(columns, matrix=entries)
+        else:
+            kept = dropout(columns)
         return matmul(ops, kept, kernel) + weights["input_bias"]
     waves = matmul(ops, dropout(_cosines(ops, weights, columns)), weights["cosine_kernel"])
     return matmul(ops, columns, kernel) + waves + weights["input_bias"]

@@ -35,7 +35,7 @@ class TrainingRows:
     Attributes:
         sample: All rows or a pool's worth of them, with their own targets. Workers share it.
         holdout: The split of that sample. None if the user's `validation_data` is all it needs.
-        train: The rows of the sample that may be trained on.
+        train, train_positions: The rows of the sample that may be trained on, and their places.
         folds: One fold of the rows that judge the training.
         num_rows: How many observations there are to train on.
     """
@@ -48,11 +48,12 @@ class TrainingRows:
         self.sample = sampling.sample_rows(rows, shared_size, seed, keep_shares=True)
         self.train = sample = self._standardized(self.sample)
 
-        self.holdout = None
+        self.holdout, self.train_positions = None, np.arange(len(sample))
         # A later layer needs held-out rows of its own, even if the user has given some.
         if options.validation_data is None or options.is_judged:
             self.holdout = Holdout(sample)
             self.train, self.folds = self.holdout.train, self.holdout.folds
+            self.train_positions = self.folds.splits[0][0].positions
         if options.validation_data is not None:
             self.folds = InnerFolds.all_held_out(self._given_rows(options.validation_data))
 
