@@ -321,7 +321,7 @@ def test_neighborhoods_keep_what_only_near_rows_share(rng):
     x = np.column_stack([x, rng.uniform(size=(12_000, 4))])
     scores = [
         adapted(changed(4, c, batch_size=256), x, y).held_out_score
-        for c in ({}, {"neighborhood_rows": 0})
+        for c in ({}, {"fewest_outputs_for_neighborhoods": 99})
     ]
     assert scores[0] > scores[1] + 0.2
 

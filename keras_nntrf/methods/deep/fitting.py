@@ -51,7 +51,8 @@ def fit(
         raise ValueError("Every column of `x` is constant, so there is nothing to learn.")
     data, task = TrainingRows(rows, settings, options, seed), prototype.y.task
     schedule = settings.schedule(given, data.num_rows, rows.summary.columns.non_binary == 0, task)
-    run = Run(schedule, settings, task, prototype.is_sparse and not has_cosines, team, seed)
+    size, keeps_sparse = shapes["output_kernel"][1], prototype.is_sparse and not has_cosines
+    run = Run(schedule, settings, task, size, keeps_sparse, team, seed)
 
     team.require_same({"backup_dir": options.backup.is_kept})
     described = {**schedule._asdict(), "size": shapes["output_kernel"], "task": task, "seed": seed}

@@ -40,7 +40,8 @@ class DeepSettings:
         classmates: Rows of a class are drawn this many at a time.
         least_class_share: The share of a batch that a rare class gets.
         neighborhood_rows: For numeric targets, each block is a neighbourhood among this many rows.
-            0 draws blocks at random, as for classes.
+        fewest_outputs_for_neighborhoods: Fewer outputs have no room for fine structure, and would
+            lose their overall order by it. Their blocks are drawn at random.
         max_rows_with_dropout: With more rows than this, a table with cosines gets no dropout.
         max_pool_rows: The most rows that batches are drawn from at one time.
         least_significance: The normal deviate by which held-out predictions must beat chance.
@@ -61,6 +62,7 @@ class DeepSettings:
     classmates: int = 4
     least_class_share: float = 0.03
     neighborhood_rows: int = 2**15
+    fewest_outputs_for_neighborhoods: int = 4
     max_rows_with_dropout: int = 20_000
     max_pool_rows: int = 2**18
     least_significance: float = 3.0
@@ -101,6 +103,7 @@ class Run:
     schedule: Schedule
     settings: DeepSettings
     task: str
+    size: int
     keeps_sparse: bool
     team: Team
     seed: int
@@ -132,4 +135,5 @@ class Run:
 
     @property
     def has_neighborhoods(self) -> bool:
-        return self.task == "regression" and self.settings.neighborhood_rows > 0
+        has_room = self.size >= self.settings.fewest_outputs_for_neighborhoods
+        return self.task == "regression" and has_room
