@@ -45,7 +45,7 @@ def losses(result: Any, *, ax: Axes | None = None) -> Axes:
     if (validated := result.val_loss_curve) is not None:
         ax.plot(stride * np.arange(1, len(validated) + 1), validated, "k--", label="validation")
     if result.epoch_length is not None:
-        kept = 1 + np.argmin(np.abs(result.loss_curves[0] - result.losses[0]))
+        kept = 1 + int(np.abs(result.loss_curves[0] - result.losses[0]).argmin())
         ax.axvline(stride * kept, color="gray", linestyle=":", label="kept")
     drawn = np.concatenate(result.loss_curves)
     wide = len(drawn) > 0 and drawn.max() > 20 * drawn.min() > 0
