@@ -236,8 +236,8 @@ def _is_matrix(part: Any) -> bool:
 def require_dense(x: Any, who: str) -> None:
     if sparse.is_sparse(x):
         raise ValueError(
-            f"`x` is sparse, which {who} cannot take. Put an `NNTrfLayer` or a "
-            "`DeepMetricLayer` first, or make it dense "
+            f"`x` is sparse, which {who} cannot take. Put a `DeepMetricLayer` or an "
+            "`NNTrfLayer` first, or make it dense "
             "with `.toarray()` or `tf.sparse.to_dense`."
         )
 

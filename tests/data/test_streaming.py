@@ -278,7 +278,7 @@ def test_files_are_not_taken_for_endless(tmp_path, monkeypatch):
         nntrf.KNNLayer().adapt,
         nntrf.PCALayer().adapt,
         nntrf.SensitivitySelectionLayer().adapt,
-        lambda x, y: nntrf.adapt_pipeline([layer()], x, y),
+        lambda x, y: nntrf.adapt_pipeline([nntrf.PCALayer(), layer()], x, y),
     ],
 )
 def test_what_holds_its_rows_refuses_above_the_budget(use, tmp_path, monkeypatch):

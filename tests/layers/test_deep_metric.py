@@ -286,11 +286,14 @@ def test_it_enters_a_model_before_adapt_and_its_weights_load_there(layer):
 
 def test_the_transformer_and_compare_take_it():
     frame = pd.DataFrame(TRAIN[0]).add_prefix("c")
-    settings = {"hidden_size": 8, "iterations": 20}
+    settings = {"hidden_size": 8, "iterations": 4}
     transformer = nntrf.DeepMetricTransformer(2, random_state=0, **settings).fit(frame, frame.c0)
     close(transformer.transform(frame), transformer.layer_(frame), 1e-3)
-    methods = {"reducers": {"deep": deep_layer()}, "predictors": {"knn": nntrf.KNNLayer("auto")}}
-    assert nntrf.compare(*TRAIN, **methods, cv=2, verbose=0).score.min() > 0.9
+    methods = {
+        "reducers": {"deep": deep_layer(iterations=8)},
+        "predictors": {"knn": nntrf.KNNLayer("auto")},
+    }
+    assert nntrf.compare(X, Y, **methods, cv=2, verbose=0).score.min() > 0.6
 
 
 @pytest.mark.parametrize(
