@@ -33,7 +33,7 @@ class DeepMetricLayer(IterativeLayer, WithHeldOutScore, WithImportances):
         seed: An integer that fixes the starting weights, the held-out rows and the batches.
         hidden_size: The width of the two hidden layers. `"auto"` follows from the columns.
         iterations: The most batches to train on. `"auto"` grows with the number of rows.
-        batch_size: The number of rows in one iteration. They predict each other in 2 to 8 blocks.
+        batch_size: The number of rows in one iteration. They predict each other in up to 8 blocks.
         learning_rate: The highest rate of AdamW, which rises to it and then falls to 0.
         dropout: The share of the input features and first hidden units that training drops.
 

@@ -20,7 +20,8 @@ from keras_nntrf.methods.deep.network import Arrays, embed_array
 from keras_nntrf.methods.deep.settings import DeepSettings, Run
 from keras_nntrf.validation.repeats import Repeats
 
-_NUM_UNITS = 2**24  # which float32 holds exactly
+# A row's unit is its group, or its set of equal rows. float32 holds this many numbers exactly.
+_NUM_UNITS = 2**24
 
 Sampler = Callable[[np.random.Generator], np.ndarray]  # of the positions of one batch
 
@@ -47,7 +48,8 @@ def neighborhoods(points: np.ndarray, size: int, generator: np.random.Generator)
     A leaf has from `size` to twice as many points, or all of them if they are fewer.
     """
     depth = max(int(np.log2(len(points) / size)), 0)
-    leaves = generator.permutation(len(points))[None, : len(points) >> depth << depth]
+    num_kept = len(points) - len(points) % 2**depth  # so that every split gives equal halves
+    leaves = generator.permutation(len(points))[None, :num_kept]
     for _ in range(depth):
         members = points[leaves]
         places = np.einsum("lnd,ld->ln", members, members[:, 0] - members[:, 1])

@@ -87,7 +87,7 @@ def fit(
 
 
 def _score(train: Table, held: Table) -> float:
-    """That of nearest neighbours whose votes are weighted by distance."""
+    """The held-out score of nearest neighbours whose votes are weighted by distance."""
     k = min(_NEIGHBORS_FOR_SCORE, math.isqrt(len(train)))
     (tally,) = votes.tallies(train, find_neighbors(train.x, held.x, k), [k], votes.closeness)
     return scores.Scoring.for_task(None, held.y.task).of_predictions(

@@ -3,8 +3,7 @@
 Columns are centred on their median, scaled by their interquartile range and softly clipped. In a
 narrow table, each also gives some cosines of a learned frequency and phase, which let the network
 follow fine detail (Gorishniy, Rubachev and Babenko, 2022). A wide table is only standardised and
-clipped. The outputs are a linear map of these
-features, plus a network of two SiLU layers on them.
+clipped. The outputs are a linear map of these features, plus a network of two SiLU layers on them.
 """
 
 import dataclasses
@@ -258,11 +257,12 @@ def column_effects(weights: Arrays, sample: Table, spreads: np.ndarray) -> np.nd
     ops, hidden_size = backend.NUMPY, len(weights["hidden_bias"])
     first = _first_layer(ops, weights, sample.x, backend.matmul)[:, :hidden_size]
     second = (first * ops.sigmoid(first)) @ weights["hidden_kernel"] + weights["hidden_bias"]
+    first_slopes, second_slopes = slope(first), slope(second)
     shares, moments = sample.weights / sample.weights.sum(), 0.0
     for output, kernel in zip(
         np.eye(weights["output_kernel"].shape[1]), weights["output_kernel"].T, strict=True
     ):
-        by_unit = (slope(second) * kernel) @ weights["hidden_kernel"].T * slope(first)
+        by_unit = (second_slopes * kernel) @ weights["hidden_kernel"].T * first_slopes
         gradients = np.hstack([by_unit, np.tile(output, (len(sample), 1))])
         moments = moments + (gradients.T * shares) @ gradients
 

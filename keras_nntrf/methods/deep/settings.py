@@ -36,7 +36,7 @@ class DeepSettings:
         warmup_share: The share of the iterations in which the learning rate rises.
         num_epochs: How often the held-out rows are judged, and callbacks are called.
         patience: Training ends after this many epochs in a row that are clearly below the best.
-        block_size: A row is predicted by the rows of its own block. A batch has 2 to 8 blocks.
+        block_size: A row is predicted by the rows of its own block. A batch has up to 8 blocks.
         classmates: Rows of a class are drawn this many at a time.
         least_class_share: The share of a batch that a rare class gets.
         neighborhood_rows: For numeric targets, each block is a neighbourhood among this many rows.
@@ -117,11 +117,15 @@ class Run:
         return math.ceil(int(self.schedule.iterations) / self.epoch_length)
 
     @property
+    def num_steps(self) -> int:
+        """The iterations, rounded up to whole epochs."""
+        return self.num_epochs * self.epoch_length
+
+    @property
     def blocks_per_replica(self) -> int:
         batch_size = int(self.schedule.batch_size)
-        wanted = min(
-            max(batch_size // self.settings.block_size, 2), 8, batch_size // _SMALLEST_BLOCK
-        )
+        wanted = int(np.clip(batch_size // self.settings.block_size, 2, 8))
+        wanted = min(wanted, batch_size // _SMALLEST_BLOCK)
         return max(wanted // self.team.num_replicas, 1)
 
     @property

@@ -49,7 +49,7 @@ class Validation(keras.callbacks.Callback):
 
     def __init__(self, train: Table, folds: InnerFolds, run: Run) -> None:
         super().__init__()
-        # Neighbourhoods train the outputs for voters that are as dense as their own rows.
+        # Outputs trained on neighbourhoods are judged among as many rows as those were cut from.
         count = run.settings.neighborhood_rows if run.has_neighborhoods else _NUM_VOTERS
         self._voters = sampling.sample_rows(train, count, run.seed, keep_shares=True)
         self._folds, self._patience = folds, run.settings.patience
@@ -144,11 +144,11 @@ def _variables(model: Network) -> list[keras.Variable]:
 
 
 def _execution(run: Run) -> dict[str, Any]:
-    """How Keras should run the steps. Tracing takes a second, which a few steps do not earn."""
+    """How Keras should run the steps. A few steps run eagerly, since tracing takes a second."""
     if not backend.on_tensorflow():
         return {"jit_compile": True}
     is_alone = run.team.is_one_replica
-    if is_alone and run.num_epochs * run.epoch_length < _FEWEST_STEPS_FOR_GRAPH:
+    if is_alone and run.num_steps < _FEWEST_STEPS_FOR_GRAPH:
         return {"run_eagerly": True, "jit_compile": False}
     # XLA takes neither sparse rows nor several replicas. "auto" leaves it off on a CPU, where it
     # earns no more than its compiling costs, and is slow at dropout.
@@ -160,7 +160,7 @@ def _execution(run: Run) -> dict[str, Any]:
 
 def _compiled(start: Arrays, run: Run) -> Network:
     schedule, settings = run.schedule, run.settings
-    model, steps = outside_strategy(Network), run.num_epochs * run.epoch_length
+    model, steps = outside_strategy(Network), run.num_steps
     model.start_from(start, float(schedule.dropout), run.seed)
     warmup = int(settings.warmup_share * steps)
     rate = keras.optimizers.schedules.CosineDecay(
