@@ -190,7 +190,7 @@ def _standardized(train: Table, test: Table) -> tuple[Table, Table]:
 
     def scaled(x: np.ndarray) -> np.ndarray:
         values = scaling.apply(x)
-        values[:, is_binary] = np.where(np.isnan(x), scaling.mean, x)[:, is_binary]
+        values[:, is_binary] = np.where(np.isnan(x), scaling.fill, x)[:, is_binary]
         return values
 
     return train.map_inputs(scaled), test.map_inputs(scaled)

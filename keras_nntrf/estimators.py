@@ -13,12 +13,37 @@ from keras_nntrf.data.table import read_numeric
 from keras_nntrf.layers.deep_metric import DeepMetricLayer
 from keras_nntrf.layers.nntrf import NNTrfLayer
 from keras_nntrf.layers.nonlinear import NonlinearLayer
+from keras_nntrf.layers.table_encoder import TableEncoder
 
 _ARRAY_RULES: dict[str, Any] = {
     "accept_sparse": "csr",
     "dtype": [np.float64, np.float32],
     "ensure_all_finite": "allow-nan",
 }
+
+
+def _encoder_for(x: Any, sample_weight: Any) -> TableEncoder | None:
+    """An adapted encoder, if `x` is a frame with text, dates or durations."""
+    parts = columns.named_parts(x)
+    if parts is None or all(c.kind in columns.NUMERIC_KINDS for c in columns.read_columns(parts)):
+        return None
+    encoder = TableEncoder()
+    encoder.adapt(x, sample_weight=sample_weight, verbose=0)
+    return encoder
+
+
+def _as_layers_read(x: Any) -> Any:
+    """scikit-learn would drop an array's mask, and would take dates for numbers."""
+    if np.ma.isMaskedArray(x):
+        return read_numeric(x).x.astype(x.dtype if x.dtype == np.float32 else np.float64)
+    parts = columns.named_parts(x)
+    if parts is None and isinstance(x, np.ndarray) and x.dtype.kind in "mM":
+        return read_numeric(x).x  # which refuses them
+    if parts and (
+        dates := {c.name: c for c in columns.read_columns(parts) if c.kind in ("date", "duration")}
+    ):
+        read_numeric(dates)  # likewise
+    return x
 
 
 class _LayerTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
@@ -31,6 +56,7 @@ class _LayerTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
     ) -> Self:
         """Adapt a new layer. If this fails, the transformer stays as it was.
 
+        A frame with text or dates first goes through a `TableEncoder`, which becomes `encoder_`.
         The keywords are those of the layer's `adapt`. With scikit-learn's metadata routing, ask for
         them by `set_fit_request(groups=True)`.
         """
@@ -42,23 +68,29 @@ class _LayerTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
         before = dict(vars(self))
         try:
             columns.warn_of_other_order(X, y=y, sample_weight=sample_weight, groups=groups)
-            if columns.named_parts(X) is not None:
-                read_numeric(X)  # names the text and date columns, which scikit-learn would not
-            values = validate_data(self, X, None if y is None else "no_validation", **_ARRAY_RULES)
-            names = getattr(self, "feature_names_in_", None)
-            table = read_numeric(values).replace(names=None if names is None else tuple(names))
+            encoder, y_rule = _encoder_for(X, sample_weight), None if y is None else "no_validation"
+            if encoder is None:
+                values = validate_data(self, _as_layers_read(X), y_rule, **_ARRAY_RULES)
+                names = getattr(self, "feature_names_in_", None)
+                table = read_numeric(values).replace(names=None if names is None else tuple(names))
+            else:
+                validate_data(self, X, y_rule, skip_check_array=True)
+                table = encoder.transform_table(X)
             layer.adapt(table, y, sample_weight=sample_weight, verbose=0, groups=groups, cv=cv)
         except BaseException:
             self.__dict__ = before
             raise
-        self.layer_ = layer
+        self.layer_, self.encoder_ = layer, encoder
         self._n_features_out = layer.schema.num_outputs
         return self
 
     def transform(self, X: Any) -> np.ndarray:
         """The layer's outputs."""
         check_is_fitted(self)
-        x = validate_data(self, X, reset=False, **_ARRAY_RULES)
+        if (encoder := getattr(self, "encoder_", None)) is not None:  # older pickles have none
+            x = encoder.transform_table(X).x
+        else:
+            x = validate_data(self, _as_layers_read(X), reset=False, **_ARRAY_RULES)
         # In float64, so that a row's result does not depend on the rows around it.
         return self.layer_.transform_array(read_numeric(x).x, "float64").astype(x.dtype)
 

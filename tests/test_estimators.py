@@ -74,6 +74,28 @@ def test_a_failed_fit_changes_nothing():
     before = transformer.transform(FRAME)
     with pytest.raises(ValueError, match="one class"):
         transformer.fit(X[:, :2], 0 * Y)
-    with pytest.raises(ValueError, match="'city' hold text"):
-        transformer.fit(FRAME.assign(city="Rome"), Y)
+    with pytest.raises(ValueError, match="'price' holds amounts in different units"):
+        transformer.fit(FRAME.assign(price=np.where(Y, "$1", "€2")), Y)
     np.testing.assert_array_equal(transformer.transform(FRAME), before)
+
+
+def test_a_frame_with_text_and_dates_is_the_pipeline():
+    frame, y = make_table()
+    frame["when"] = pd.date_range("2024-01-01", periods=120)
+    transformer = nntrf.NonlinearTransformer(2, random_state=0).set_output(transform="pandas")
+    z = pickle.loads(pickle.dumps(transformer.fit(frame, y))).transform(frame)
+    layers = [nntrf.TableEncoder(), nntrf.NonlinearLayer(2, seed=0)]
+    close(z, nntrf.adapt_pipeline(layers, frame, y, verbose=0)(frame), 1e-3)
+    assert list(transformer.feature_names_in_) == list(frame)
+    assert list(transformer.layer_.column_importances.index) == list(frame)
+
+
+def test_masked_cells_and_dates_are_treated_as_the_layers_do():
+    masked = np.ma.masked_equal(np.where(np.eye(120, 4), -999, X), -999)
+    transformer = nntrf.NNTrfTransformer(2, random_state=0)
+    expected = clone(transformer).fit_transform(masked.filled(np.nan), Y)
+    close(transformer.fit_transform(masked, Y), expected)
+    dated = FRAME.apply(pd.to_datetime, unit="D")
+    for given in (dated, dated.to_numpy()):
+        with pytest.raises(ValueError, match="hold dates"):
+            transformer.fit(FRAME, Y).transform(given)

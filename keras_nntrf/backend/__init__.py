@@ -9,7 +9,6 @@ import contextlib
 import functools
 import sys
 import types
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -28,7 +27,7 @@ def _top_k(values: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 _SAME_IN_BOTH = (
-    "abs cos equal exp expand_dims matmul maximum minimum pad reshape round sin sqrt square "
+    "abs cos equal exp expand_dims floor matmul maximum minimum pad reshape round sin sqrt square "
     "transpose where"
 )
 _SAME_IN_NUMPY = f"{_SAME_IN_BOTH} arange clip concatenate isnan log shape split sum take"
@@ -219,37 +218,3 @@ def refuse_nan(variable: keras.Variable, x: Tensor, message: str) -> None:
         fail()
     is_nan = jax.numpy.isnan(variable.value).any()
     jax.lax.cond(is_nan, lambda: jax.debug.callback(fail), lambda: None)
-
-
-SPACE = r"[\s\p{Z}\x00]"  # in the syntax of RE2, which TensorFlow and onnxruntime share
-TEXT_NEEDS_TENSORFLOW = (
-    "Text can enter a model on the TensorFlow backend only. On this one, apply the layer that "
-    "reads it first, directly or with `dataset.map`, and go on from its outputs."
-)
-
-
-def text_tensor(values: np.ndarray) -> Tensor:
-    import tensorflow as tf
-
-    return tf.constant(values, tf.string)
-
-
-def integers_as_text(values: Tensor) -> Tensor:
-    return sys.modules["tensorflow"].strings.as_string(values)
-
-
-def stripped_and_lowered(values: Tensor) -> Tensor:
-    strings = sys.modules["tensorflow"].strings
-    return strings.lower(strings.regex_replace(values, f"^{SPACE}+|{SPACE}+$", ""), "utf-8")
-
-
-def text_matches(values: Tensor, options: Sequence[str]) -> Tensor:
-    """For a last axis of length 1, whether the value equals each of the options."""
-    return sys.modules["tensorflow"].equal(values, text_tensor(np.array(options, object)))
-
-
-def parse_on_host(parse: Callable[[np.ndarray], Any], values: Tensor, dtype: str) -> Tensor:
-    """Call Python from a `tf.data` pipeline. An export cannot hold this."""
-    tf = sys.modules["tensorflow"]
-    parsed = tf.numpy_function(lambda given: np.asarray(parse(given), dtype), [values], dtype)
-    return tf.ensure_shape(parsed, values.shape)

@@ -27,6 +27,8 @@ class Rules:
     relates_rows: bool = True  # otherwise inner folds ignore groups, and copies can be split
     protects_rare_classes: bool = True  # in the choice of decay, and from being capped
     orders_ties: bool = True  # otherwise the earlier of two equally near rows is the neighbour
+    tells_ticks_from_blanks: bool = True  # otherwise a column of one value and blanks is constant
+    reads_published_tables: bool = True  # with units, months, times of day and a range of dates
 
 
 CURRENT_RULES = Rules(edition=3)
@@ -37,6 +39,8 @@ _SECOND_RULES = Rules(
     relates_rows=False,
     protects_rare_classes=False,
     orders_ties=False,
+    tells_ticks_from_blanks=False,
+    reads_published_tables=False,
 )
 _BY_EDITION = {rules.edition: rules for rules in (_FIRST_RULES, _SECOND_RULES, CURRENT_RULES)}
 

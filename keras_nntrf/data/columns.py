@@ -18,6 +18,7 @@ from keras_nntrf.backend import sparse
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 
+NUMERIC_KINDS = ("number", "boolean", "empty")
 _KIND_OF_INFERRED = {
     "boolean": "boolean",
     "integer": "number",
@@ -45,7 +46,9 @@ class Column:
     values: np.ndarray
     kind: str
     categorical: bool = False
-    zone: str | None = None  # of dates that have one. Their values are then in UTC
+    zone: Any = None  # a name or `tzinfo`, if the dtype has one. The values are then in UTC
+    order: tuple[str, ...] | None = None  # the levels of an ordered categorical, as text
+    given_as: str | None = None  # "bytes" or "interval", for text that came as such
 
     def take(self, rows: np.ndarray | slice) -> "Column":
         return dataclasses.replace(self, values=self.values[rows])
@@ -91,6 +94,32 @@ def _bin_name(value: Any) -> str:
     return re.sub(r"\.0(?=[,\])])", "", str(value))
 
 
+def _level_name(level: Any) -> str:
+    return _bin_name(level) if isinstance(level, pd.Interval) else as_text(level)
+
+
+def label_as_text(label: Any) -> Any:
+    """Bytes and the bins of `pd.cut` as the text that they are read as. Other labels stay."""
+    return _level_name(label) if isinstance(label, bytes | pd.Interval) else label
+
+
+def labels_as_given(names: Sequence[Any], given_as: str | None) -> np.ndarray:
+    """Undoes `label_as_text` for a column's labels."""
+    if given_as is None:
+        return np.array(names)
+    if given_as == "bytes":
+        return np.array([name.encode() for name in names])
+    return np.array([_interval(name) for name in names], object)
+
+
+def _interval(name: str) -> pd.Interval:
+    closed = {"(]": "right", "[)": "left", "[]": "both", "()": "neither"}[name[0] + name[-1]]
+    bounds = name[1:-1].split(", ")
+    if ":" not in name:
+        return pd.Interval(*pd.to_numeric(bounds).tolist(), closed)
+    return pd.Interval(*map(pd.Timedelta if "days" in name else pd.Timestamp, bounds), closed)
+
+
 def _as_series(source: Any) -> Any:
     """A column of a frame library as a narwhals series. Anything else stays as it is."""
     pyarrow = sys.modules.get("pyarrow")
@@ -110,10 +139,14 @@ def read_column(name: str, source: Any) -> Column:
         return source
     if isinstance(source, pd.Series) and source.dtype == np.float64:
         source = source.to_numpy()  # narwhals is slow on thousands of columns
-    series, categorical, zone = _as_series(source), False, None
+    series, categorical, zone, order, given_as = _as_series(source), False, None, None, None
     if isinstance(series, nw.Series):
         categorical = series.dtype in (nw.Categorical, nw.Enum)
-        zone = getattr(series.dtype, "time_zone", None)
+        # Not every zone of pandas has a name, so its object comes first.
+        zone = getattr(getattr(series.to_native(), "dtype", None), "tz", None)
+        zone = zone or getattr(series.dtype, "time_zone", None)
+        if isinstance(series.dtype, nw.Enum):
+            order = tuple(map(_level_name, series.dtype.categories))
         if (categorical or series.dtype.is_integer()) and series.null_count():
             # In a NumPy array, a missing value would round large codes or become a category.
             source = np.fromiter(series.to_list(), object, len(series))
@@ -128,9 +161,12 @@ def read_column(name: str, source: Any) -> Column:
         if inferred == "interval":  # the bins of `pd.cut`
             values = np.where(pd.isna(values), values, np.frompyfunc(_bin_name, 1, 1)(values))
         kind = _KIND_OF_INFERRED.get(inferred, "mixed")
+        if inferred in ("bytes", "interval") and not backend.is_tensor(source):
+            given_as = inferred  # a tensor has no other way to hold text
     else:
         kind = _KIND_OF_INFERRED.get(pd.api.types.infer_dtype(values.ravel()), "mixed")
-    return Column(name, values, kind if values.size else "empty", categorical, zone)
+    kind = kind if values.size else "empty"
+    return Column(name, values, kind, categorical, zone, order, given_as)
 
 
 def named_parts(x: Any) -> dict[str, Any] | None:
@@ -207,13 +243,16 @@ def require_rows(columns: Sequence[Column]) -> tuple[int, ...]:
     return shape
 
 
-NUMBER_LIKE = re.compile(
-    r"\s*[-+\u2212]?[$€£]?\s*[.,]?\d[\d.,' \u00a0\u202f]*([eE][-+]?\d+)?\s*[%$€£]?\s*"
+# What people and spreadsheets write for a missing value: only punctuation, an error, or a word.
+_PLACEHOLDER = re.compile(
+    r"[\W_]+|#\S+[!?]|#n/?[av]|#.*error.*|err:\d+|n\W? ?[ad]\W?|<na>|na[nt]|null|nil|none"
+    r"|unk(nown)?|missing|tb[acd]|not (available|applicable|known|reported)|no data|\(blank\)",
+    re.IGNORECASE,
 )
 _SURROUNDING_SPACE = re.compile(r"^[\s\0]+|[\s\0]+$")
 
 
-def _as_text(value: Any) -> str:
+def as_text(value: Any) -> str:
     if isinstance(value, bytes):
         return value.decode()
     return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
@@ -232,7 +271,7 @@ def per_value(function: Callable[[Any], Any], values: np.ndarray, for_missing: A
 
 def as_texts(column: Column) -> np.ndarray:
     """The values as `str` objects, with "" for missing ones."""
-    return per_value(_as_text, column.values, "")
+    return per_value(as_text, column.values, "")
 
 
 def folded(value: str, form: Literal["NFC", "NFD", "NFKC"] = "NFKC") -> str:
@@ -241,17 +280,22 @@ def folded(value: str, form: Literal["NFC", "NFD", "NFKC"] = "NFKC") -> str:
 
 
 def are_blank(values: np.ndarray) -> np.ndarray:
-    return per_value(lambda value: not folded(_as_text(value)), values, True).astype(bool)
+    return per_value(lambda value: not folded(as_text(value)), values, True).astype(bool)
 
 
-def parse_numbers(values: np.ndarray) -> tuple[np.ndarray, list[str]]:
-    """Text as numbers, with NaN for blanks, and the values that pandas could not read."""
-    stripped = per_value(str.strip, values, "").ravel()
-    numbers = pd.to_numeric(stripped, errors="coerce").astype(np.float64)
-    unread = pd.unique(stripped[np.isnan(numbers) & (stripped != "")])
-    return numbers.reshape(values.shape), unread.tolist()
+def is_placeholder(text: str) -> bool:
+    """Whether a cell among numbers or dates stands for a missing value, as `?` and `#REF!` do."""
+    return _PLACEHOLDER.fullmatch(text) is not None
 
 
-def non_numbers(values: list[str]) -> str:
-    """For a message, a few values that do not look like numbers, or else any."""
-    return listing([value for value in values if not NUMBER_LIKE.fullmatch(value)] or values, 3)
+def stripped_texts(column: Column) -> np.ndarray:
+    return per_value(lambda value: as_text(value).strip(), column.values, "")
+
+
+def warn_of_missing_cells(name: str, cells: Sequence[str], among: str) -> None:
+    if cells:
+        warnings.warn(
+            f"Column {name!r} holds {listing(cells)} among its {among}. Those cells count as "
+            "missing values. To confirm that, list them in `read_csv`'s `na_values=`.",
+            stacklevel=2,
+        )

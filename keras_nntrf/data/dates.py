@@ -1,107 +1,197 @@
-"""Dates as whole seconds since 1970 on the local clock. pandas does all the parsing."""
+"""Dates as whole seconds since 1970 on the local clock. pandas does all the parsing.
 
+Whatever holds them, dates are first read as `LocalTimes`: what each one's own clock shows, and that
+clock's offset from UTC. So no value depends on its container, or on the rows around it.
+"""
+
+import datetime
+import functools
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from pandas.tseries.api import guess_datetime_format
 
 from keras_nntrf.data import columns
 from keras_nntrf.data.columns import Column, listing
 
 MISSING = -(2**31)  # stands for NaN, which integers lack. It fits JAX's 32 bits too
+QUARTERS = "quarters"  # a format that `strptime` has no codes for
 
-_EXAMPLES = 8  # values from which formats are guessed
-_HAS_DAY_AND_YEAR = re.compile(r"\d\D+\d")
-_OFFSET = re.compile(r":\d\d(\.\d+)? ?(Z|UTC|GMT|[-+]\d\d(:?\d\d)?)\s*$")
-_SHORT_DATES = ("%d/%m/%y", "%m/%d/%y", "%d-%b-%y", "%d %b %y")  # which pandas does not guess
-_SHORT_YEARS = [day + time for day in _SHORT_DATES for time in ("", " %H:%M", " %H:%M:%S")]
-
-
-def _parse(values: Sequence[str] | np.ndarray, date_format: str) -> pd.DatetimeIndex:
-    """In UTC. NaT where a value does not fit."""
-    return pd.to_datetime(pd.Index(values, object), format=date_format, errors="coerce", utc=True)
+_WITH_OFFSET = re.compile(
+    r"(.*(?::\d\d|T\d{2,6})(?:[.,]\d+)?(?: ?[AaPp][Mm])?)"
+    r" ?(?:(?:Z|UTC|GMT)|(?:UTC|GMT)?([-+]\d\d?)(?::?(\d\d))?)(?:\[[\w/+-]+\])?"
+)
+_HALF_OF_DAY = re.compile(r"(?<=\d) ?([ap])\.?m\.?$", re.IGNORECASE)
 
 
-def _candidates(examples: Sequence[str]) -> list[str]:
-    formats = []
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # pandas warns when a value overrules `dayfirst`
-        for value in examples:
-            formats += [guess_datetime_format(value, dayfirst) for dayfirst in (False, True)]
-    whole = [f for f in formats if f and "%d" in f and "%Y" in f and not re.match("%Y.?%d", f)]
-    # One name covers ISO dates with and without their time, and its fractions.
-    iso = ["ISO8601"] if any(f.startswith("%Y-%m-%d") for f in whole) else []
-    return list(dict.fromkeys([*iso, *whole, *_SHORT_YEARS]))
+class LocalTimes(NamedTuple):
+    clock: pd.DatetimeIndex  # NaT where a value is missing
+    offsets: np.ndarray  # in seconds, and NaN for a value without a zone
+
+    @property
+    def is_zoned(self) -> np.ndarray:
+        return ~np.isnan(self.offsets) & self.clock.notna()
+
+    @property
+    def is_mixed(self) -> bool:
+        return 0 < self.is_zoned.sum() < self.clock.notna().sum()
+
+    def on_clock_of(self, zone: str) -> pd.DatetimeIndex:
+        """Values without a zone stay as they read."""
+        offsets = np.nan_to_num(self.offsets).astype("timedelta64[s]")
+        moved = (self.clock - offsets).tz_localize("UTC").tz_convert(zone).tz_localize(None)
+        return moved.where(self.is_zoned, self.clock)
 
 
-def find_format(name: str, distinct: Sequence[str]) -> str | None:
-    """The one format of these texts. None if they are not dates, and an error if it is unclear."""
-    values = [value.strip() for value in distinct if value.strip()]
-    likely = [value for value in values if len(value) < 50 and _HAS_DAY_AND_YEAR.search(value)]
-    if not likely or 2 * len(likely) < len(values):
-        return None
-    examples = likely[:: -(-len(likely) // _EXAMPLES)]
-    formats = [f for f in _candidates(examples) if _parse(examples, f).notna().any()]
-    parsed = {date_format: _parse(values, date_format) for date_format in formats}
-    fitting = [f for f, dates in parsed.items() if dates.notna().all()]
-    if any(not parsed[f].equals(parsed[fitting[0]]) for f in fitting):
-        raise ValueError(
-            f"Column {name!r} holds dates such as {values[0]!r}, in which day and month could be "
-            "swapped. Convert it with `pd.to_datetime(column, dayfirst=...)`."
-        )
-    if fitting:
-        return fitting[0]
-    if 2 * np.any([dates.notna() for dates in parsed.values()], axis=0).sum() <= len(values):
-        return None
-    best = max(parsed, key=lambda f: parsed[f].notna().sum())
-    misfits = listing(np.array(values)[parsed[best].isna()], 3)
-    raise ValueError(
-        f"Column {name!r} holds dates as text, but {misfits} do not fit their format, {best!r}. "
-        "Correct them, or convert it with `pd.to_datetime`."
+def split_offset(text: str) -> tuple[str, float]:
+    """The text without its offset from UTC, and that in seconds. NaN if it has none."""
+    if (found := _WITH_OFFSET.fullmatch(text)) is None:
+        return text, np.nan
+    rest, hours, minutes = found.groups("0")
+    seconds = 3600 * abs(int(hours)) + 60 * int(minutes)
+    return rest, -seconds if hours.startswith("-") else seconds
+
+
+def parse(texts: Sequence[str], date_format: str) -> LocalTimes:
+    """NaT where a text does not fit. A time of day is on the first day of 1970."""
+    parts = list(map(split_offset, texts))
+    bare, offsets = [part[0] for part in parts], np.array([part[1] for part in parts], float)
+    date_format = re.sub(r" ?(UTC|GMT)?%[zZ]$|Z$", "", date_format)
+    if "%p" in date_format:
+        date_format = re.sub(" ?%p", " %p", date_format)
+        bare = [_HALF_OF_DAY.sub(r" \1m", text).upper() for text in bare]
+    if date_format == QUARTERS:
+        date_format, bare = "%Y-%m", list(map(_first_month_of_quarter, bare))
+    if is_time_of_day(date_format):
+        date_format, bare = f"%Y {date_format}", [f"1970 {text}" for text in bare]
+    dates = pd.to_datetime(pd.Index(bare, object), format=date_format, errors="coerce", utc=True)
+    return LocalTimes(dates.tz_localize(None), offsets)
+
+
+def is_time_of_day(date_format: str | None) -> bool:
+    return (
+        date_format is not None and date_format.startswith(("%H", "%I")) and "%d" not in date_format
     )
 
 
-def zone_of(column: Column) -> str | None:
-    """The dates' zone. Texts and objects can each have their own offset, so for them it is UTC."""
-    if column.zone is not None:
-        try:
-            pd.Timestamp(0, tz=column.zone)
-        except (KeyError, ValueError, OSError):  # a zone object that has no name
-            return "UTC"
-        return column.zone
-    if column.kind == "text":
-        texts = columns.as_texts(column)
-        return "UTC" if any(map(_OFFSET.search, texts[texts != ""][:1])) else None
-    present = column.values[~pd.isna(column.values)]
-    return "UTC" if any(getattr(date, "tzinfo", None) for date in present[:1]) else None
+def _first_month_of_quarter(text: str) -> str:
+    quarter, year = (
+        re.search(r"Q([1-4])", text),
+        re.fullmatch(r"(?:Q\d\W?)?(\d{4})(?:\W?Q\d)?", text),
+    )
+    return f"{year[1]}-{3 * int(quarter[1]) - 2}" if quarter and year else ""
 
 
-def _read_texts(column: Column, date_format: str) -> pd.DatetimeIndex:
-    texts = columns.per_value(str.strip, columns.as_texts(column), "").ravel()
-    dates = _parse(texts, date_format)
-    is_unread = (texts != "") & (dates.isna() | (column.kind != "text"))
-    if is_unread.any():
-        raise ValueError(
-            f"Column {column.name!r} held dates in `adapt`, but now holds "
-            f"{listing(pd.unique(texts[is_unread]), 3)}, which are not dates of the format "
-            f"{date_format!r}. Convert it with `pd.to_datetime`."
-        )
-    return dates
+def holds_times(column: Column) -> bool:
+    """Whether the values are Python's times of day."""
+    return column.kind == "mixed" and pd.api.types.infer_dtype(column.values.ravel()) == "time"
 
 
-def to_seconds(column: Column, date_format: str | None, zone: str | None) -> np.ndarray:
-    """Dates that have a zone are moved to `zone`. Those without are taken as they read."""
+def read(column: Column, date_format: str | None, known: Collection[str] = ()) -> LocalTimes:
+    """`known` are the cells that have counted as missing before."""
     values = column.values.ravel()
-    if column.kind != "date":
-        dates = _read_texts(column, date_format or "ISO8601")
-    elif pd.api.types.infer_dtype(values) == "period":
-        dates = pd.PeriodIndex(values).to_timestamp()
-    else:
-        dates = pd.to_datetime(values, utc=True)
-    if (own_zone := zone_of(column)) is not None:
-        dates = dates.tz_convert(zone or own_zone)
-    seconds = dates.tz_localize(None).to_numpy().astype("datetime64[s]").astype(np.int64)
-    return np.where(dates.isna(), MISSING, seconds).reshape(column.values.shape)
+    if holds_times(column):
+        on_first_day = functools.partial(datetime.datetime.combine, datetime.date(1970, 1, 1))
+        values = columns.per_value(on_first_day, values, None)
+    elif column.kind != "date":
+        return _read_texts(column, date_format or "ISO8601", known)
+    if pd.api.types.infer_dtype(values) == "period":
+        return LocalTimes(pd.PeriodIndex(values).to_timestamp(), np.full(len(values), np.nan))
+    utc = pd.to_datetime(values, utc=True)
+    offsets = np.full(len(values), np.nan)
+    if values.dtype == object:
+        offsets = np.array(list(map(_offset_of, values)), float)
+    elif column.zone is not None:
+        local = utc.tz_convert(column.zone).tz_localize(None)
+        offsets = (local - utc.tz_localize(None)).total_seconds().to_numpy()
+    clock = utc.tz_localize(None) + np.nan_to_num(offsets).astype("timedelta64[s]")
+    return LocalTimes(clock, offsets)
+
+
+def _offset_of(date: Any) -> float:
+    return np.nan if getattr(date, "tzinfo", None) is None else date.utcoffset().total_seconds()
+
+
+def _read_texts(column: Column, date_format: str, known: Collection[str]) -> LocalTimes:
+    codes, distinct = pd.factorize(columns.stripped_texts(column).ravel())
+    clock, offsets = parse(distinct, date_format)
+    unread = distinct[(distinct != "") & (clock.isna() | (column.kind != "text"))]
+    if misfits := [text for text in unread if not columns.is_placeholder(text)]:
+        raise ValueError(
+            f"Column {column.name!r} held dates in `adapt`, but now holds {listing(misfits, 3)}, "
+            f"which are not dates of the format {date_format!r}. Convert it with `pd.to_datetime`."
+        )
+    columns.warn_of_missing_cells(column.name, [t for t in unread if t not in known], "dates")
+    return LocalTimes(clock[codes], offsets[codes])
+
+
+def zone_of(column: Column, times: LocalTimes, of_objects: bool = True) -> str | None:
+    """The name of the dates' zone. It is UTC if they have several, or only offsets in text."""
+    if not times.is_zoned.any():
+        return None
+    if times.is_mixed and of_objects:
+        examples = [
+            column.values.ravel()[(mask & times.clock.notna()).argmax()]
+            for mask in (times.is_zoned, ~times.is_zoned)
+        ]
+        raise ValueError(
+            f"Column {column.name!r} has dates with a zone or offset and dates without, such as "
+            f"{listing(map(str, examples))}. If those without are in UTC, convert it with "
+            "`pd.to_datetime(column, format='mixed', utc=True)`. Otherwise give them their zone."
+        )
+    zones = [column.zone]
+    if column.zone is None and column.kind == "date" and of_objects:
+        zones = list(
+            {id(d.tzinfo): d.tzinfo for d in column.values.ravel()[times.is_zoned]}.values()
+        )
+    names = set(map(_name_of_zone, zones))
+    return names.pop() if len(names) == 1 else "UTC"
+
+
+def _name_of_zone(zone: Any) -> str:
+    """A name that pandas knows. dateutil's zones show only a file, and fixed offsets a number."""
+    names = [str(zone), *re.findall(r"tzfile\('(?:.*zoneinfo/)?(.+)'\)", repr(zone))]
+    if isinstance(zone, datetime.tzinfo) and (offset := zone.utcoffset(None)) is not None:
+        names.append(str(datetime.timezone(offset)))
+    for name in names:
+        try:
+            pd.Timestamp(0, tz=name)
+        except (KeyError, ValueError, OSError):
+            continue
+        return name
+    return "UTC"
+
+
+def to_seconds(name: str, times: LocalTimes, zone: str | None) -> np.ndarray:
+    """Dates that have a zone are moved to `zone`. Without one, all are taken as they read."""
+    if zone is None and times.is_zoned.any():
+        warnings.warn(
+            f"Column {name!r} had no zone in `adapt`, but now has a zone or offset. Each date is "
+            "taken as its own clock shows it. If `adapt` had another clock, convert to that first.",
+            stacklevel=2,
+        )
+    elif times.is_mixed:
+        warnings.warn(
+            f"Column {name!r} has dates with a zone or offset and dates without. Those without are "
+            f"taken to be in {zone}, as in `adapt`.",
+            stacklevel=2,
+        )
+    dates = times.clock if zone is None else times.on_clock_of(zone)
+    return np.where(
+        dates.isna(), MISSING, dates.to_numpy().astype("datetime64[s]").astype(np.int64)
+    )
+
+
+def within_century(times: LocalTimes, first_year: int) -> LocalTimes:
+    """Dates whose years had two digits, moved to the hundred years from `first_year` on."""
+    clock = times.clock
+    for is_outside, years in [
+        (clock.year < first_year, 100),
+        (clock.year >= first_year + 100, -100),
+    ]:
+        if is_outside.any():
+            clock = clock.where(~is_outside, clock + pd.DateOffset(years=years))
+    return times._replace(clock=clock)

@@ -1,5 +1,6 @@
 """How each kind of column enters a model, and which outputs it becomes there."""
 
+import collections
 import dataclasses
 import functools
 import math
@@ -12,15 +13,18 @@ import numpy as np
 import pandas as pd
 
 from keras_nntrf import backend
-from keras_nntrf.backend import Ops, Tensor
+from keras_nntrf.backend import Ops, Tensor, text
 from keras_nntrf.compat import migrations
-from keras_nntrf.data import columns, dates
+from keras_nntrf.data import amounts, columns, dates
 from keras_nntrf.data.columns import Column, listing
 from keras_nntrf.data.table import refuse_huge
 
 _DAY = 86_400
 CYCLES = {"year": 31_556_952, "week": 7 * _DAY, "day": _DAY}  # in seconds
 _FORMS: Final = ("NFC", "NFD", "NFKC")
+_CYCLE_MARGIN = 0.02  # the share of a cycle by which a date may lie outside the covered part
+_FAR_SHARE = 0.2  # of the training dates' span, by which a date must miss them to be far
+_FEWEST_ROWS_OF_WORD, _SHARE_OF_WORD = (2, 5), 0.005
 _MOSTLY_UNSEEN, _MIN_JUDGED_ROWS = 0.9, 10
 
 
@@ -45,41 +49,50 @@ class Encoding:
         raise NotImplementedError
 
 
-def _numbers(column: Column) -> np.ndarray:
+def _describing(default: Any) -> Any:
+    """A field that tells how to read a column, and may change when a layer is adapted again."""
+    return dataclasses.field(default=default, compare=False, kw_only=True)
+
+
+def _numbers(
+    column: Column, unit: str = "", decimal: str | None = None, known: tuple[str, ...] = ()
+) -> np.ndarray:
     """The values of a column that held numbers or booleans in `adapt`, with NaN if missing."""
-    if column.kind in ("number", "boolean", "empty"):
+    if column.kind in columns.NUMERIC_KINDS:
         return column.numbers()
     if column.kind == "duration":
         seconds = pd.to_timedelta(column.values.ravel()).total_seconds()
         return np.asarray(seconds).reshape(column.values.shape)
-    numbers, unread = columns.parse_numbers(columns.as_texts(column))
-    if unread or column.kind == "date":
-        raise ValueError(
-            f"Column {column.name!r} held numbers or booleans in `adapt`, but now holds "
-            f"{columns.non_numbers(unread) or 'dates'}. Convert it, for example with "
-            '`pd.to_numeric(column, errors="coerce")`, or adapt again with it in `categorical=`.'
-        )
-    return numbers
+    if column.kind == "date":
+        raise ValueError(f"Column {column.name!r} held numbers in `adapt`, but now holds dates.")
+    return amounts.to_numbers(column, unit, decimal, known)
 
 
 @dataclasses.dataclass(frozen=True)
 class Number(Encoding):
-    """Passed on as it is."""
+    """Passed on as it is, and perhaps with an output that is 1 where it is missing."""
 
-    was_empty: bool = dataclasses.field(default=False, compare=False)
+    has_indicator: bool = False
+    was_empty: bool = _describing(False)
+    unit: str = _describing("")  # this and the next two are for numbers that come as text
+    decimal: str | None = _describing(None)
+    missing_cells: tuple[str, ...] = _describing(())
 
     def output_names(self, name: str) -> list[str]:
-        return [name]
+        return [name, f"{name}=<missing>"] if self.has_indicator else [name]
 
     def to_input(self, column: Column) -> np.ndarray:
         if self.was_empty and column.kind not in ("number", "boolean"):
             return np.full(column.values.shape, np.nan)  # nothing was learned about it
-        numbers = _numbers(column)
+        numbers = _numbers(column, self.unit, self.decimal, self.missing_cells)
         refuse_huge(numbers[..., None], [column.name])
         return numbers
 
     def encode(self, ops: Ops, values: Tensor, dtype: str) -> Tensor:
-        return ops.cast(values, dtype)
+        numbers = ops.cast(values, dtype)
+        if not self.has_indicator:
+            return numbers
+        return ops.concatenate([numbers, ops.cast(ops.isnan(values), dtype)], -1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,10 +102,11 @@ class Codes(Encoding):
     categories: tuple[Any, ...]
     has_missing: bool
     has_rare: bool = False  # which unseen values then count as
+    ranks: tuple[int, ...] | None = None  # of ordered categories, for a last output
 
     def output_names(self, name: str) -> list[str]:
         levels = *self.categories, *["<missing>"] * self.has_missing, *["<rare>"] * self.has_rare
-        return [f"{name}={level}" for level in levels]
+        return [f"{name}={level}" for level in levels] + [f"{name}:rank"] * bool(self.ranks)
 
     def to_input(self, column: Column) -> np.ndarray:
         numbers = _numbers(column)
@@ -122,6 +136,10 @@ class Codes(Encoding):
         outputs = [hits, missing] if self.has_missing else [hits]
         if self.has_rare:
             outputs.append(1 - missing - ops.sum(hits, axis=-1, keepdims=True))
+        if self.ranks:
+            rank = ops.sum(hits * np.array(self.ranks, dtype), axis=-1, keepdims=True)
+            is_known = ops.sum(hits, axis=-1, keepdims=True) > 0
+            outputs.append(ops.where(is_known, rank, ops.cast(math.nan, dtype)))
         return ops.concatenate(outputs, -1)
 
 
@@ -129,7 +147,7 @@ class Codes(Encoding):
 class Texts(Codes):
     """Categories that enter as text, with "" for a missing value."""
 
-    is_declared: bool = dataclasses.field(default=False, compare=False)
+    is_declared: bool = _describing(False)
 
     @functools.cached_property
     def _by_folded(self) -> dict[str, str] | None:
@@ -177,12 +195,36 @@ class Texts(Codes):
         if values.dtype == "int64":  # places among the options
             hits = ops.equal(values, np.arange(len(self.options)))
         elif forms := self.folded_options():
-            values = backend.stripped_and_lowered(values)
-            by_form = (backend.text_matches(values, form) for form in forms)
+            values = text.stripped_and_lowered(values)
+            by_form = (text.matches(values, form) for form in forms)
             hits = functools.reduce(operator.or_, by_form)
         else:
-            hits = backend.text_matches(values, self.options)
+            hits = text.matches(values, self.options)
         return hits[..., 1:], hits[..., :1]
+
+
+@dataclasses.dataclass(frozen=True)
+class Words(Encoding):
+    """An output per common word, which is 1 where the text has it. The layer looks them up."""
+
+    vocabulary: tuple[str, ...]
+
+    @classmethod
+    def of(cls, column: Column, most: int) -> "Words":
+        texts = columns.as_texts(column).ravel()
+        counts = collections.Counter(word for found in text.split(texts) for word in set(found))
+        fewest = np.clip(_SHARE_OF_WORD * len(texts), *_FEWEST_ROWS_OF_WORD)
+        common = [word for word in sorted(counts) if counts[word] >= fewest]
+        return cls("words", tuple(sorted(sorted(common, key=lambda word: -counts[word])[:most])))
+
+    def output_names(self, name: str) -> list[str]:
+        return [f"{name}:{word}" for word in self.vocabulary]
+
+    def input_dtype(self, floats: str) -> str:
+        return "string"
+
+    def to_input(self, column: Column) -> np.ndarray:
+        return columns.as_texts(column)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -193,6 +235,10 @@ class Dates(Encoding):
     zone: str | None
     start: int
     cycles: tuple[str, ...]
+    first_year: int | None = _describing(None)  # for years of two digits
+    missing_cells: tuple[str, ...] = _describing(())
+    # The first and last training date in days since `start`, and then each wave's mean.
+    training_range: tuple[float, ...] | None = _describing(None)
 
     def output_names(self, name: str) -> list[str]:
         waves = [f"{name}:{cycle}_{wave}" for cycle in self.cycles for wave in ("sin", "cos")]
@@ -202,7 +248,49 @@ class Dates(Encoding):
         return backend.widest_integer()
 
     def to_input(self, column: Column) -> np.ndarray:
-        return dates.to_seconds(column, self.date_format, self.zone)
+        times = dates.read(column, self.date_format, self.missing_cells)
+        if self.first_year is not None and column.kind == "text":
+            times = dates.within_century(times, self.first_year)
+        return dates.to_seconds(column.name, times, self.zone).reshape(column.values.shape)
+
+    def with_range_of(self, seconds: np.ndarray) -> "Dates":
+        present = seconds[seconds != dates.MISSING]
+        if not len(present):
+            return self
+        outputs = self.encode(backend.NUMPY, present[:, None], "float64")
+        days, means = outputs[:, 0], outputs[:, 1:].mean(axis=0)
+        found = float(days.min()), float(days.max()), *means.tolist()
+        return dataclasses.replace(self, training_range=found)
+
+    def within_range(self, ops: Ops, outputs: Tensor, training_range: Tensor) -> Tensor:
+        """The outputs of `encode`, without what the training dates say nothing about.
+
+        The days stop at both ends of the range. In a part of a cycle that the range has not
+        covered, such as the winter after a first summer, the waves take their means.
+        """
+        days, first, last = outputs[..., :1], training_range[0], training_range[1]
+        parts = [ops.where(days < first, first, ops.where(days > last, last, days))]
+        for index, cycle in enumerate(self.cycles):
+            period = CYCLES[cycle] / _DAY
+            margin = _CYCLE_MARGIN * period
+            since_first = days - first + margin
+            phase = since_first - period * ops.floor(since_first / period)
+            waves = outputs[..., 2 * index + 1 : 2 * index + 3]
+            means = training_range[2 * index + 2 : 2 * index + 4]
+            parts.append(ops.where(phase > last - first + 2 * margin, means, waves))
+        return ops.concatenate(parts, -1)
+
+    def describe_far_dates(self, seconds: np.ndarray) -> str | None:
+        """For a warning, if some dates lie far beyond those of the training."""
+        if self.training_range is None:
+            return None
+        first, last = (self.start + round(days * _DAY) for days in self.training_range[:2])
+        reach, present = max(_FAR_SHARE * (last - first), _DAY), seconds[seconds != dates.MISSING]
+        far = present[(present < first - reach) | (present > last + reach)]
+        if not len(far):
+            return None
+        shown = np.array([far[-1], first, last], "datetime64[s]").astype("datetime64[D]")
+        return "dates such as {}, far beyond those of `adapt`, {} to {}".format(*shown)
 
     def encode(self, ops: Ops, values: Tensor, dtype: str) -> Tensor:
         # Whole days and the remaining seconds are kept apart, so that 32 bits lose nothing.
@@ -220,7 +308,14 @@ def _whole_days(ops: Ops, seconds: Tensor, dtype: str) -> Tensor:
     return ops.round((ops.cast(seconds, dtype) - ops.cast(seconds % _DAY, dtype)) / _DAY)
 
 
-_CLASSES = {"number": Number, "code": Codes, "boolean": Codes, "text": Texts, "date": Dates}
+_CLASSES = {
+    "number": Number,
+    "code": Codes,
+    "boolean": Codes,
+    "text": Texts,
+    "words": Words,
+    "date": Dates,
+}
 _STORED_NAMES = {"has_missing": "has_gaps"}  # fields that files know by another name
 
 

@@ -82,7 +82,7 @@ class Moments(NamedTuple):
         """`plus`, for moments as arrays with a row per field."""
         return np.array(cls(*first).plus(cls(*second)))
 
-    def times(self, factor: float) -> "Moments":
+    def times(self, factor: float | np.ndarray) -> "Moments":
         """With every row's weight multiplied."""
         return self._replace(
             weight=self.weight * factor, squares=self.squares * factor, zeros=self.zeros * factor

@@ -25,6 +25,7 @@ _OUTER_SHARE, _MAX_OUTER_ROWS = 0.02, 2000
 _GAP = 3
 _ADDED_VARIANCE = 0.2
 _FEWEST_IN_FAR_CLASS, _PURITY_OF_FAR_CLASS, _LARGEST_FAR_CLASS = 3, 0.8, 0.2
+_OFTEN_ZERO, _MANY_COLUMNS, _FAR_ABOVE = 0.3, 100, 30
 _MAX_SPARSE_SUSPECTS = 100  # every rare word is a suspect, and must be made dense to be checked
 
 
@@ -35,13 +36,27 @@ def cap_outliers(rows: AnyRows, *, inputs: bool = True, targets: bool = True) ->
         rows = cast(AnyRows, _as_capped_upstream(rows))
     caps = Caps(_input_caps(rows) if inputs else None, _target_caps(rows) if targets else None)
     if caps.inputs is not None and prototype.upstream is None:
-        is_capped = np.isfinite(caps.inputs).any(axis=0)
-        _warn_of_outliers(f"Columns {prototype.column_listing(is_capped)} hold")
+        is_odd = np.isfinite(caps.inputs).any(axis=0) & ~_is_long_tail(rows, caps.inputs)
+        if is_odd.any():
+            _warn_of_outliers(f"Columns {prototype.column_listing(is_odd)} hold")
     if caps.targets is not None:
         _warn_of_outliers("The target `y` holds")
     if caps.inputs is None and caps.targets is None:
         return rows
     return cast(AnyRows, rows.with_caps(caps))
+
+
+def _is_long_tail(rows: Rows, caps: np.ndarray) -> np.ndarray:
+    """The columns whose outliers are too ordinary for a warning, as in counts and pixels.
+
+    Those have no negative values, and are often 0 or come by the hundred. Some column then always
+    has a lone high value. It is odd only if it also lies far above the other columns.
+    """
+    moments = rows.summary.columns
+    is_often_zero = moments.zeros > _OFTEN_ZERO * moments.weight
+    is_count = (moments.low >= 0) & (is_often_zero | (len(moments.low) >= _MANY_COLUMNS))
+    usual_top = np.nanmax(np.minimum(moments.high, caps[1])[is_count], initial=0)
+    return is_count & (moments.high <= _FAR_ABOVE * usual_top)
 
 
 def without_outlying_inputs(table: Table) -> Table:
@@ -72,6 +87,11 @@ def _input_caps(rows: Rows) -> np.ndarray | None:
     if (prototype.upstream and prototype.upstream.is_examined) or not _can_have_outliers(rows):
         return None
     caps = _find_caps(rows, rows.summary.columns, _columns_of)
+    if caps is not None and prototype.sources and prototype.rules.reads_published_tables:
+        pairs = zip(prototype.names or (), prototype.sources, strict=True)
+        is_derived = [name not in (source, f"{source}:days") for name, source in pairs]
+        caps[:, is_derived] = [[-np.inf], [np.inf]]  # a cycle or a rank is bounded already
+        caps = caps if np.isfinite(caps).any() else None
     has_classes = isinstance(prototype.targets, Classes | Labels)
     if caps is None or not (has_classes and prototype.rules.protects_rare_classes):
         return caps

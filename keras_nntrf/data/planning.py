@@ -1,22 +1,31 @@
-"""Deciding how each column of a table is encoded, or that it is left out."""
+"""Deciding what each column of a table is, and so how it is encoded.
+
+`RULES` is the whole decision: each column gets the verdict of the first rule that has one. What has
+one sensible reading gets it. What has two gets an error, or a warning that names the reading taken.
+"""
 
 import collections
 import dataclasses
+import functools
 import re
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from keras_nntrf.compat.rules import Rules
-from keras_nntrf.data import columns, dates
+from keras_nntrf.data import amounts, columns, date_formats, dates, spreadsheets
 from keras_nntrf.data.columns import Column, listing
-from keras_nntrf.data.encodings import Codes, Dates, Encoding, Number, Texts
+from keras_nntrf.data.encodings import Codes, Dates, Encoding, Number, Texts, Words
+
+LEFT_OUT = Encoding("left out")
 
 _ID_SHARE = 0.9  # of distinct values among the present ones
 _ID_MIN_ROWS = 20
+_FEW_LEVELS, _ROWS_PER_LEVEL = 10, 3
+_MOST_UNITS = 5  # more different words after the numbers are names, as in addresses
 _SEPARATORS = ";\t|"
 _FREE_TEXT_WORDS = 4
 _COMMON_SHARE = 0.001  # of the rows, which a category needs if there are too many
@@ -31,17 +40,22 @@ class Planner:
     declared: Sequence[str]  # the columns that the user vouches for as categorical
     max_categories: int
     min_frequency: int | float | None
+    text: Sequence[str] | str | None
+    missing_indicators: bool
     rules: Rules
 
     def plan_all(self, read: Sequence[Column]) -> dict[str, Encoding]:
         """The encodings of the columns that are kept. One error lists all that are unclear."""
+        if self.rules.reads_published_tables:
+            spreadsheets.refuse_extra_headers([c for c in read if c.name not in self.declared])
         encodings, problems = {}, []
         for column in read:
             try:
-                if (encoding := self._plan(column)) is not None:
+                if (encoding := self._plan(column)) is not LEFT_OUT:
                     encodings[column.name] = encoding
             except ValueError as error:
-                problems.append(str(error))
+                override = f" If these are its categories, pass `categorical=[{column.name!r}]`."
+                problems.append(f"{error}{override * _Candidate(column, self).holds_text}")
         if problems:
             raise ValueError("\n".join(problems))
         if len(read) == 1 and (separator := re.search(f"[{_SEPARATORS}]", read[0].name)):
@@ -53,81 +67,49 @@ class Planner:
         if left_out := [column.name for column in read if column.name not in encodings]:
             warnings.warn(
                 f"Columns {listing(left_out)} look like ids or free text, and are left out. Name "
-                "them in `drop=` to confirm that, or in `categorical=` to keep them.",
+                "them in `drop=` to confirm that, in `text=` to use their words, or in "
+                "`categorical=` to keep their values.",
                 stacklevel=2,
             )
         return encodings
 
-    def _plan(self, column: Column) -> Encoding | None:
-        is_declared = column.name in self.declared
-        present = column.values[~pd.isna(column.values)]
-        if column.kind == "mixed" and not all(map(np.isscalar, present)):
-            raise ValueError(
-                f"Column {column.name!r} holds lists, times of day or other objects. Turn them "
-                "into numbers or text, or name it in `drop=`."
-            )
-        if column.kind == "date" and not is_declared:
-            return _plan_dates(column, None)
-        if column.kind in ("number", "duration", "empty") and not (
-            is_declared or column.categorical
-        ):
-            number = Number("number", was_empty=column.kind == "empty")
-            _warn_of_row_numbers(column.name, number.to_input(column))
-            return number
-        if column.kind in ("number", "boolean") and _fits_float32(column.numbers()):
-            return self.categories(column, "boolean" if column.kind == "boolean" else "code")
-        return self.categories(column, "text") if is_declared else self._plan_text(column)
+    def _plan(self, column: Column) -> Encoding:
+        candidate = _Candidate(column, self)
+        encoding = next(filter(None, (rule(candidate) for rule in RULES)))
+        if self.missing_indicators and isinstance(encoding, Number) and not encoding.was_empty:
+            has_missing = bool(np.isnan(encoding.to_input(column)).any())
+            return dataclasses.replace(encoding, has_indicator=has_missing)
+        return encoding
 
-    def _plan_text(self, column: Column) -> Encoding | None:
-        name, counts = column.name, collections.Counter(columns.as_texts(column).ravel())
-        counts.pop("", None)
-        override = f"If these are its categories, pass `categorical=[{name!r}]`."
-        for separator in _SEPARATORS:
-            if separator in name and all(separator in value for value in counts):
-                raise ValueError(
-                    f"Column {name!r} looks like several columns in one. Read the file with "
-                    f"`sep={separator!r}`. {override}"
-                )
-        is_id = counts.total() >= _ID_MIN_ROWS and len(counts) > _ID_SHARE * counts.total()
-        if not column.categorical and self.rules.reads_dates_in_text:
-            try:
-                if (date_format := dates.find_format(name, list(counts))) is not None:
-                    return _plan_dates(column, date_format)
-            except ValueError as error:
-                raise ValueError(f"{error} {override}") from None
-        if not column.categorical and _mostly_look_like_numbers(counts):
-            unread = columns.parse_numbers(np.array(list(counts), object))[1]
-            codes = [value for value in counts if _CODE.fullmatch(value.strip())]
-            if not unread and not codes:
-                return Number("number")
-            if unread or not is_id:
-                raise ValueError(
-                    f"Column {name!r} is text, but its values mostly look like numbers. It holds "
-                    f"{columns.non_numbers(unread or codes)}. Read it as numbers, for example with "
-                    f"`na_values=`, `decimal=` or `thousands=` in `read_csv`. {override}"
-                )
-        if is_id or (len(counts) > self.max_categories and _are_sentences(counts)):
-            return None
-        if alike := next(
-            (group for group in _spellings(counts, self.rules) if len(group) > 1), None
-        ):
-            warnings.warn(
-                f"Column {name!r} has categories that differ only by case, surrounding spaces or "
-                f"Unicode form, such as {listing(alike)}. Each such group is now one. {override}",
-                stacklevel=2,
-            )
-        return self.categories(column, "text")
+    def replan(self, column: Column, encoding: Encoding) -> Encoding:
+        """The encoding that reads a column in the same way, but knows only these rows' values."""
+        if isinstance(encoding, Codes):
+            return self.categories(column, encoding.kind)
+        if isinstance(encoding, Words):
+            found = Words.of(column, self.max_categories)
+            return found if found.vocabulary else encoding
+        if isinstance(encoding, Dates) and encoding.training_range is not None:
+            return encoding.with_range_of(encoding.to_input(column))
+        return encoding
 
     def categories(self, column: Column, kind: str) -> Codes:
         """The one-hot encoding of a column whose kind has already been decided."""
-        if kind != "text":
-            numbers = Number("number").to_input(column).ravel()
-            plain = bool if kind == "boolean" else lambda v: int(v) if v.is_integer() else v
-            codes = collections.Counter(map(plain, numbers[~np.isnan(numbers)].tolist()))
-            common = sorted(codes) if kind == "boolean" else self._common(codes, len(numbers))
-            return Codes(
-                kind, tuple(common), codes.total() < len(numbers), len(common) < len(codes)
-            )
+        encoding = self._texts(column) if kind == "text" else self._codes(column, kind)
+        # The rank is one more output, so it comes only with the other optional outputs.
+        if column.order is None or not (self.text is not None or self.missing_indicators):
+            return encoding
+        places = {level: place for place, level in enumerate(column.order)}
+        ranks = tuple(places[columns.as_text(value)] for value in encoding.categories)
+        return dataclasses.replace(encoding, ranks=ranks)
+
+    def _codes(self, column: Column, kind: str) -> Codes:
+        numbers = Number("number").to_input(column).ravel()
+        plain = bool if kind == "boolean" else lambda v: int(v) if v.is_integer() else v
+        codes = collections.Counter(map(plain, numbers[~np.isnan(numbers)].tolist()))
+        common = sorted(codes) if kind == "boolean" else self._common(codes, len(numbers))
+        return Codes(kind, tuple(common), codes.total() < len(numbers), len(common) < len(codes))
+
+    def _texts(self, column: Column) -> Texts:
         counts = collections.Counter(columns.as_texts(column).ravel())
         num_rows, has_missing = counts.total(), counts.pop("", 0) > 0
         is_declared, groups = column.name in self.declared, _spellings(counts, self.rules)
@@ -136,7 +118,8 @@ class Planner:
             for blank in [value for value in counts if not columns.folded(value)]:
                 has_missing = counts.pop(blank) > 0
         common = self._common(counts, num_rows)
-        return Texts("text", tuple(common), has_missing, len(common) < len(counts), is_declared)
+        has_rare = len(common) < len(counts)
+        return Texts("text", tuple(common), has_missing, has_rare, is_declared=is_declared)
 
     def _common(self, counts: collections.Counter[Any], num_rows: int) -> list[Any]:
         """The categories that get an output of their own, in order."""
@@ -149,6 +132,203 @@ class Planner:
         return sorted(common)
 
 
+@dataclasses.dataclass(frozen=True)
+class _Candidate:
+    """A column, with what the rules ask about it."""
+
+    column: Column
+    planner: Planner
+
+    @property
+    def name(self) -> str:
+        return self.column.name
+
+    @property
+    def is_declared(self) -> bool:
+        return self.name in self.planner.declared
+
+    @property
+    def holds_text(self) -> bool:
+        present = self.column.values[~pd.isna(self.column.values)]
+        is_scalar = self.column.kind == "mixed" and all(map(np.isscalar, present))
+        return self.column.kind == "text" or is_scalar
+
+    @functools.cached_property
+    def counts(self) -> collections.Counter[str]:
+        """How often each value occurs, as text. Missing values are not counted."""
+        counts = collections.Counter(columns.as_texts(self.column).ravel())
+        counts.pop("", None)
+        return counts
+
+    @functools.cached_property
+    def cells(self) -> collections.Counter[str]:
+        """The same without surrounding spaces, and so without blank cells."""
+        cells: collections.Counter[str] = collections.Counter()
+        for value, count in self.counts.items():
+            cells[value.strip()] += count
+        cells.pop("", None)
+        return cells
+
+    def is_distinct_in(self, share: float) -> bool:
+        """Whether it has more different values than this share of its cells."""
+        total = self.counts.total()
+        return total >= _ID_MIN_ROWS and len(self.counts) > share * total
+
+    @property
+    def has_few_levels(self) -> bool:
+        return len(self.cells) <= min(_FEW_LEVELS, self.cells.total() / _ROWS_PER_LEVEL)
+
+    @property
+    def usual_words(self) -> float:
+        return float(np.median([len(value.split()) for value in self.counts] or [0]))
+
+
+def _named_as_text(c: _Candidate) -> Encoding | None:
+    if not isinstance(c.planner.text, list | tuple) or c.name not in c.planner.text:
+        return None
+    if not (words := Words.of(c.column, c.planner.max_categories)).vocabulary:
+        raise ValueError(f"Column {c.name!r} is in `text=`, but no word occurs in two of its rows.")
+    return words
+
+
+def _date_objects(c: _Candidate) -> Encoding | None:
+    if dates.holds_times(c.column):
+        return _plan_dates(c, date_formats.DateFormat("%H:%M:%S"))
+    return _plan_dates(c, None) if c.column.kind == "date" and not c.is_declared else None
+
+
+def _other_objects(c: _Candidate) -> None:
+    if c.column.kind == "mixed" and not c.holds_text:
+        raise ValueError(
+            f"Column {c.name!r} holds lists or other objects. Turn them into numbers or text, or "
+            "name it in `drop=`."
+        )
+
+
+def _measurements(c: _Candidate) -> Encoding | None:
+    if (
+        c.column.kind not in ("number", "duration", "empty")
+        or c.is_declared
+        or c.column.categorical
+    ):
+        return None
+    number = Number("number", was_empty=c.column.kind == "empty")
+    _warn_of_row_numbers(c.name, number.to_input(c.column))
+    return number
+
+
+def _numeric_categories(c: _Candidate) -> Encoding | None:
+    if c.column.kind not in ("number", "boolean") or not _fits_float32(c.column.numbers()):
+        return None
+    return c.planner.categories(c.column, "boolean" if c.column.kind == "boolean" else "code")
+
+
+def _declared_categories(c: _Candidate) -> Encoding | None:
+    return c.planner.categories(c.column, "text") if c.is_declared else None
+
+
+def _unsplit_lines(c: _Candidate) -> None:
+    for separator in _SEPARATORS:
+        if separator in c.name and all(separator in value for value in c.counts):
+            raise ValueError(
+                f"Column {c.name!r} looks like several columns in one. Read the file with "
+                f"`sep={separator!r}`."
+            )
+
+
+def _dates_in_text(c: _Candidate) -> Encoding | None:
+    rules = c.planner.rules
+    if c.column.categorical and not (rules.reads_published_tables and c.is_distinct_in(0.5)):
+        return None
+    if not rules.reads_dates_in_text:
+        return None
+    found = date_formats.find_format(c.name, list(c.cells), rules.reads_published_tables)
+    return found and _plan_dates(c, found)
+
+
+def _amounts_in_text(c: _Candidate) -> Encoding | None:
+    """Numbers with one unit or none, perhaps with some placeholders and a few notes."""
+    if c.column.categorical:
+        return None
+    cells = {text: n for text, n in c.cells.items() if not columns.is_placeholder(text)}
+    found = amounts.parse_all(cells)
+    if len(amounts.units_of(found)) > 1:
+        found = {text: amount for text, amount in found.items() if not amount.could_be_code}
+    notes, units = [text for text in cells if text not in found], amounts.units_of(found)
+    num_notes, total = sum(map(cells.__getitem__, notes)), sum(cells.values())
+    has_words = any(unit.strip("%$€£") for unit in units)
+    if 2 * num_notes >= total and 2 * len(found) <= max(len(cells), _FEW_LEVELS):
+        return None
+    if has_words and (len(units) > _MOST_UNITS or not c.planner.rules.reads_published_tables):
+        return None
+    if c.has_few_levels and (notes or has_words):  # such as "3+" and "36 months"
+        return None
+    padded = [text for text in found if _CODE.fullmatch(text)]
+    lettered = [text for text in notes if re.search(r"\d", text) and re.search(r"[^\W\d]", text)]
+    are_whole = all(text.isdigit() for text in found)
+    if are_whole and (padded or len(lettered) > 2) and c.is_distinct_in(0.5):
+        return LEFT_OUT  # codes, such as tickets
+    if has_words and num_notes > amounts.MOST_NOTES * total:
+        _warn_of_partial_amounts(c.name, found, notes)
+        return None
+    if padded or num_notes > max(amounts.MOST_NOTES * total, total >= _FEW_LEVELS):
+        raise ValueError(
+            f"Column {c.name!r} is text, but its values mostly look like numbers. It holds "
+            f"{listing(notes or padded, 3)}. To read it as numbers, with missing values for what "
+            'is none, use `pd.to_numeric(column, errors="coerce")`.'
+        )
+    if len(units) > 1:
+        raise ValueError(
+            f"Column {c.name!r} holds amounts in different units, such as "
+            f"{listing(units.values(), 4)}. Convert them to one unit."
+        )
+    missing = tuple(text for text in c.cells if text not in found)
+    decimal = amounts.decimal_mark(c.name, found)
+    columns.warn_of_missing_cells(c.name, missing, "numbers")
+    return Number("number", unit=next(iter(units), ""), decimal=decimal, missing_cells=missing)
+
+
+def _free_text(c: _Candidate) -> Encoding | None:
+    has_many_values = c.is_distinct_in(0.5) or len(c.counts) > c.planner.max_categories
+    if c.planner.text != "auto" or not has_many_values or c.usual_words < 2:
+        return None
+    words = Words.of(c.column, c.planner.max_categories)
+    return words if words.vocabulary else None
+
+
+def _ids_and_unused_text(c: _Candidate) -> Encoding | None:
+    are_sentences = len(c.counts) > c.planner.max_categories and c.usual_words >= _FREE_TEXT_WORDS
+    return LEFT_OUT if c.is_distinct_in(_ID_SHARE) or are_sentences else None
+
+
+def _text_categories(c: _Candidate) -> Encoding:
+    if alike := next((g for g in _spellings(c.counts, c.planner.rules) if len(g) > 1), None):
+        warnings.warn(
+            f"Column {c.name!r} has categories that differ only by case, surrounding spaces or "
+            f"Unicode form, such as {listing(alike)}. Each such group is now one. To keep them "
+            f"apart, pass `categorical=[{c.name!r}]`.",
+            stacklevel=2,
+        )
+    return c.planner.categories(c.column, "text")
+
+
+# A rule gives an encoding or `LEFT_OUT`, passes by giving None, or raises if the column is unclear.
+RULES: tuple[Callable[[_Candidate], Encoding | None], ...] = (
+    _named_as_text,
+    _date_objects,
+    _other_objects,
+    _measurements,
+    _numeric_categories,
+    _declared_categories,
+    _unsplit_lines,
+    _dates_in_text,
+    _amounts_in_text,
+    _free_text,
+    _ids_and_unused_text,
+    _text_categories,
+)
+
+
 def _spellings(counts: collections.Counter[str], rules: Rules) -> list[list[str]]:
     """The values in groups that are one category, each with its commonest spelling first."""
     groups = collections.defaultdict(list)
@@ -157,28 +337,33 @@ def _spellings(counts: collections.Counter[str], rules: Rules) -> list[list[str]
     return list(groups.values())
 
 
-def _mostly_look_like_numbers(counts: collections.Counter[str]) -> bool:
-    numeric = [n for value, n in counts.items() if columns.NUMBER_LIKE.fullmatch(value)]
-    # By distinct values too, or a column that is mostly "?" would pass for categories.
-    return 2 * sum(numeric) > counts.total() or 2 * len(numeric) > max(len(counts), 10)
-
-
-def _are_sentences(counts: collections.Counter[str]) -> bool:
-    return bool(np.median([len(value.split()) for value in counts]) >= _FREE_TEXT_WORDS)
-
-
-def _plan_dates(column: Column, date_format: str | None) -> Dates:
-    zone = dates.zone_of(column)
-    seconds = dates.to_seconds(column, date_format, zone).ravel()
+def _plan_dates(c: _Candidate, found: date_formats.DateFormat | None) -> Dates:
+    pattern, first_year = found or (None, None)
+    missing = tuple(filter(columns.is_placeholder, c.cells)) if c.column.kind == "text" else ()
+    is_current = c.planner.rules.reads_published_tables
+    zone = dates.zone_of(c.column, dates.read(c.column, pattern), of_objects=is_current)
+    encoding = Dates("date", pattern, zone, 0, (), first_year=first_year, missing_cells=missing)
+    seconds = encoding.to_input(c.column).ravel()
     present = seconds[seconds != dates.MISSING]
     moments = pd.DatetimeIndex(present.astype("datetime64[s]"))
+    has_days = pattern is None or "%d" in pattern or pattern == "ISO8601"
     places = {
         "year": moments.month,
-        "week": moments.day_of_week,
+        "week": moments.day_of_week * has_days,
         "day": moments - moments.normalize(),
     }
     cycles = tuple(cycle for cycle, place in places.items() if place.nunique() > 1)
-    return Dates("date", date_format, zone, int(min(present, default=0)), cycles)
+    encoding = dataclasses.replace(encoding, start=int(min(present, default=0)), cycles=cycles)
+    has_range = is_current and not dates.is_time_of_day(pattern)
+    return encoding.with_range_of(present) if has_range else encoding
+
+
+def _warn_of_partial_amounts(name: str, found: dict[str, Any], notes: list[str]) -> None:
+    warnings.warn(
+        f"Column {name!r} holds amounts such as {listing(list(found)[:1])}, but also "
+        f"{listing(notes, 3)}, so it is not read as numbers. If it should be, correct those cells.",
+        stacklevel=2,
+    )
 
 
 def _warn_of_row_numbers(name: str, values: np.ndarray) -> None:

@@ -32,6 +32,7 @@ from keras_nntrf.data.targets import (
     RawLabels,
     Targets,
     class_factors,
+    warn_of_unlabeled_class,
 )
 
 MAX_CLASSES = 10_000
@@ -230,6 +231,7 @@ def _to_stream(
         were_columns = stats.num_columns > 1
         labels = list(survey.classes) if were_columns else sorted(survey.classes)
         classes, totals = np.array(labels), np.array([survey.classes[label] for label in labels])
+        warn_of_unlabeled_class(labels, totals)
         factors = np.ones(len(labels))
         if class_weight is not None:
             without_rows = Classes(classes[:0], classes, were_columns)

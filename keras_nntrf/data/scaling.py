@@ -15,12 +15,13 @@ from keras_nntrf.data.stream import Rows
 
 @dataclasses.dataclass(frozen=True)
 class Scaling:
-    """How raw columns become a network's inputs: `(x - center) / scale`, missing ones at `mean`."""
+    """How raw columns become a network's inputs: `(x - center) / scale`, missing ones at `fill`."""
 
     mean: np.ndarray
     spread: np.ndarray
     standardize: bool = True
     divisor: np.ndarray | None = None  # what standardising divides by, if not the spread
+    blanks: np.ndarray | None = None  # what a missing value stands for. NaN where it is the mean
 
     @classmethod
     def from_moments(cls, moments: Moments, standardize: bool = True) -> "Scaling":
@@ -32,12 +33,14 @@ class Scaling:
     @classmethod
     def of(cls, rows: Rows, standardize: bool = True) -> "Scaling":
         """Scale to variance 1, except an encoder's one-hot columns: rare ones would grow huge."""
-        moments, table = rows.summary.columns, rows.prototype
+        table = rows.prototype
+        moments, blanks = _with_blanks_of_ticked_columns(rows)
         scaling = cls.from_moments(moments, standardize)
         if table.rules.scales_by_column_kind:
             spread = np.where(_is_only_rounding(moments), 0.0, scaling.spread)
             is_category = (moments.non_binary == 0) & (table.sources is not None)
             scaling = cls(scaling.mean, spread, standardize, np.where(is_category, 1.0, spread))
+        scaling = dataclasses.replace(scaling, blanks=blanks)
         coarse = scaling.varies & (np.abs(scaling.mean) * np.finfo(np.float32).eps > scaling.spread)
         if coarse.any() and table.x.dtype == np.float64 and table.upstream is None:
             warnings.warn(
@@ -59,13 +62,26 @@ class Scaling:
             # Scaled to variance 1, a rare word would outweigh the common ones.
             typical = np.median(np.maximum(moments.high, -moments.low)[is_rare])
             divisor = np.where(is_rare, np.maximum(divisor, typical), divisor)
+        if scaling.blanks is not None:
+            divisor = np.where(
+                np.isnan(scaling.blanks), divisor, abs(moments.high - scaling.blanks)
+            )
         return dataclasses.replace(scaling, divisor=np.where(moments.non_binary == 0, 1.0, divisor))
 
     @classmethod
     def centered(cls, rows: Rows, standardize: bool) -> "Scaling":
         """A scaling that subtracts the mean even if it does not standardise."""
         scaling = cls.of(rows)
-        return scaling if standardize else cls(scaling.mean, scaling.varies.astype(float))
+        if standardize:
+            return scaling
+        return cls(scaling.mean, scaling.varies.astype(float), blanks=scaling.blanks)
+
+    @property
+    def fill(self) -> np.ndarray:
+        """What takes the place of each column's missing values."""
+        if self.blanks is None:
+            return self.mean
+        return np.where(np.isnan(self.blanks), self.mean, self.blanks)
 
     @property
     def varies(self) -> np.ndarray:
@@ -83,11 +99,11 @@ class Scaling:
     def apply(self, x: Any) -> Any:
         """Standardised rows. Columns that did not vary in training are zero."""
         if sparse.is_sparse(x):
-            filled = sparse.fill_missing(None, x, self.mean)
+            filled = sparse.fill_missing(None, x, self.fill)
             return sparse.Standardized(filled, self.center, self.varies / self.scale)
         result = x.astype(np.float64)
         if (is_missing := np.isnan(x)).any():
-            np.copyto(result, self.mean, where=is_missing)
+            np.copyto(result, self.fill, where=is_missing)
         result -= self.center
         result *= self.varies / self.scale
         return result
@@ -95,7 +111,7 @@ class Scaling:
     def weights(self, dtype: str) -> dict[str, np.ndarray]:
         """The weights that `standardized` takes."""
         rounded = self.center.astype(dtype)
-        return {"mean": rounded, "scale": self.scale, "fill": self.mean - rounded}
+        return {"mean": rounded, "scale": self.scale, "fill": self.fill - rounded}
 
     def rounding_error(self, dtype: str) -> np.ndarray:
         """What `standardized` gives above `apply`, because a large mean was rounded to `dtype`."""
@@ -107,6 +123,21 @@ class Scaling:
         """The `weights`, and dense layers whose first bias makes up for the `rounding_error`."""
         (kernel, bias), *rest = layers
         return self.weights(dtype), [(kernel, bias - self.rounding_error(dtype) @ kernel), *rest]
+
+
+def _with_blanks_of_ticked_columns(rows: Rows) -> tuple[Moments, np.ndarray | None]:
+    """The columns' moments once those blanks are filled in, and the values that fill them.
+
+    A ticked column has one value, and is blank elsewhere. Its mean would make it constant, so its
+    blanks count as 0, or as 1 if the tick itself is 0.
+    """
+    moments, total = rows.summary.columns, rows.summary.weight
+    is_ticked = (moments.low == moments.high) & (moments.weight < total * (1 - 1e-9))
+    if not (rows.prototype.rules.tells_ticks_from_blanks and is_ticked.any()):
+        return moments, None
+    blanks = np.where(is_ticked, moments.high == 0, np.nan)
+    of_blanks = Moments.of(blanks[None], np.ones(1)).times(total - moments.weight)
+    return moments.plus(of_blanks), blanks
 
 
 def _is_only_rounding(moments: Moments) -> np.ndarray:

@@ -103,7 +103,7 @@ def _join(parts: Sequence[Any]) -> Any:
     if not isinstance(first, columns.Column):
         return np.concatenate(arrays)
     joined = columns.read_column(first.name, np.concatenate(arrays))
-    return dataclasses.replace(joined, categorical=first.categorical, zone=first.zone)
+    return dataclasses.replace(first, values=joined.values, kind=joined.kind)
 
 
 _KEEPS_ENDLESS = (
@@ -206,7 +206,10 @@ class Source(NamedTuple):
 
     def holding(self, batch: Batch) -> "Source":
         """The source once its dataset has been read."""
-        return self._replace(x=batch[0], y=batch[1], sample_weight=batch[2], steps=None)
+        x, y, weights = batch
+        if isinstance(y, np.ndarray) and y.dtype == object:  # TensorFlow has made bytes of text
+            y = dataclasses.replace(columns.read_column("y", y), given_as=None)
+        return self._replace(x=x, y=y, sample_weight=weights, steps=None)
 
 
 class ChunkedInputs:

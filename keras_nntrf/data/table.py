@@ -12,7 +12,7 @@ from keras_nntrf.backend import sparse
 from keras_nntrf.backend.chunking import chunks_of
 from keras_nntrf.backend.distribute import Team
 from keras_nntrf.compat.rules import CURRENT_RULES, Rules
-from keras_nntrf.data import columns, sources
+from keras_nntrf.data import columns, sources, spreadsheets
 from keras_nntrf.data.columns import FLOAT32_MAX
 from keras_nntrf.data.moments import Summary
 from keras_nntrf.data.relations import Relations, Upstream
@@ -269,6 +269,7 @@ def _stack(read: list[columns.Column]) -> np.ndarray:
         if (names := [column.name for column in read if column.kind == kind])
     ]
     if problems:
+        spreadsheets.refuse_extra_headers(read)
         raise ValueError(" ".join(problems))
     return np.stack([column.numbers() for column in read], axis=-1)
 
@@ -336,7 +337,7 @@ def read_table(
     table, row_shape = read_x(x)
     targets = None
     if task is not None or class_weight is not None:
-        targets = read_targets(y, task or "auto", row_shape, sample_weight, rules)
+        targets = read_targets(y, task or "auto", row_shape, sample_weight, rules, x)
     weights = read_weights(sample_weight, len(table))
     table = table.replace(targets=targets, weights=weights, rules=rules)
     return table.with_class_weight(class_weight).replace(targets=targets if task else None)
@@ -350,4 +351,4 @@ def read_for_folds(
 
 
 def _needs_encoder(column: columns.Column) -> bool:
-    return column.categorical or column.kind not in ("number", "boolean", "empty")
+    return column.categorical or column.kind not in columns.NUMERIC_KINDS

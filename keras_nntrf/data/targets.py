@@ -16,7 +16,7 @@ import numpy as np
 import pandas as pd
 
 from keras_nntrf.compat.rules import CURRENT_RULES, Rules
-from keras_nntrf.data import checks, columns
+from keras_nntrf.data import checks, columns, spreadsheets
 from keras_nntrf.data.columns import FLOAT32_MAX
 
 
@@ -71,6 +71,7 @@ class Classes(Targets):
 
     classes: np.ndarray
     were_columns: bool = False  # of one-hot rows
+    given_as: str | None = None  # as in `Column`
     task = "classification"
 
     @property
@@ -83,14 +84,16 @@ class Classes(Targets):
 
     def among(self, classes: np.ndarray) -> "Classes":
         """The same labels as indices into other classes. A label that is not among them gets -1."""
-        places = {label: index for index, label in enumerate(classes.tolist())}
+        places = {columns.label_as_text(c): index for index, c in enumerate(classes.tolist())}
         moved = np.array([places.get(label, -1) for label in self.names])
         return dataclasses.replace(self, values=moved[self.values], classes=classes)
 
     def by_label(self, given: Any) -> Any:
         """A user's dict by class, in which one-hot columns may also go by their positions."""
-        if not (self.were_columns and isinstance(given, Mapping)) or given.keys() <= {*self.names}:
+        if not isinstance(given, Mapping):
             return given
+        if not self.were_columns or given.keys() <= {*self.names}:
+            return {columns.label_as_text(label): value for label, value in given.items()}
         return {dict(enumerate(self.names)).get(key, key): value for key, value in given.items()}
 
     def totals(self, row_weights: np.ndarray) -> np.ndarray:
@@ -218,6 +221,7 @@ class RawLabels(Targets):
     columns: tuple[Any, ...] | None
     is_text: bool
     is_categorical: bool
+    given_as: str | None = None
 
     @functools.cached_property
     def stats(self) -> LabelStats:
@@ -245,14 +249,27 @@ class RawLabels(Targets):
         plain = [c.decode() if isinstance(c, bytes) else c for c in distinct.tolist()]
         classes = np.array(plain, dtype=None if labels.dtype == object else labels.dtype)
         order = np.argsort(classes)
-        return Classes(np.argsort(order)[codes], classes[order])
+        return Classes(np.argsort(order)[codes], classes[order], given_as=self.given_as)
 
     def decided(self, task: str) -> Targets:
         classes = self.as_classes() if self.stats.could_be_classes(task) else None
         task = self.stats.choose_task(task, classes.names if classes else [], len(self.values))
         if task == "multilabel":
             return Labels(self.as_numbers().values, self.columns)
-        return classes or self.as_numbers()
+        if classes is None:
+            return self.as_numbers()
+        warn_of_unlabeled_class(classes.names, np.bincount(classes.values))
+        return classes
+
+
+def warn_of_unlabeled_class(classes: Sequence[Any], sizes: np.ndarray) -> None:
+    """scikit-learn and UMAP take -1 for "no label". `classes` are in order."""
+    if len(classes) > 2 and classes[0] == -1 and 2 * sizes[0] > sizes.sum():
+        warnings.warn(
+            "Most labels in `y` are -1, which is a class here like any other. If it means that a "
+            "row has no label, leave those rows out of `x` and `y`, and pass them as `unlabeled=`.",
+            stacklevel=2,
+        )
 
 
 def read_targets(
@@ -261,9 +278,10 @@ def read_targets(
     row_shape: tuple[int, ...],
     sample_weight: Any = None,
     rules: Rules = CURRENT_RULES,
+    x: Any = None,
 ) -> Targets:
-    """Read `y` for inputs whose axes before the last have `row_shape`."""
-    labels, is_labelled = read_labels(y, row_shape, sample_weight, rules)
+    """Read `y` for inputs whose axes before the last have `row_shape`. `x` is only for messages."""
+    labels, is_labelled = read_labels(y, row_shape, sample_weight, rules, x)
     if not is_labelled.any():
         raise ValueError("All weights are zero, and all labels are missing.")
     targets = labels.decided(task)
@@ -272,7 +290,7 @@ def read_targets(
 
 
 def read_labels(
-    y: Any, row_shape: tuple[int, ...], sample_weight: Any, rules: Rules
+    y: Any, row_shape: tuple[int, ...], sample_weight: Any, rules: Rules, x: Any = None
 ) -> tuple[RawLabels, np.ndarray]:
     """The labels as a checked matrix, and which rows have them. Rows of weight 0 need none."""
     if y is None:
@@ -287,13 +305,12 @@ def read_labels(
         is_missing |= columns.are_blank(values).any(axis=1)
     if is_missing.any():
         if (needed := is_missing & (read_sample_weights(sample_weight, len(values)) > 0)).any():
-            raise ValueError(
-                f"`y` has missing labels, in rows {columns.listing(np.flatnonzero(needed))}. A "
-                "blank label is missing too. Drop those rows, or give them a `sample_weight` of 0."
-            )
+            rows = np.flatnonzero(needed)
+            advice = spreadsheets.advice_on_missing_labels(rows, len(values), x)
+            raise ValueError(f"`y` has missing labels, in rows {columns.listing(rows)}. {advice}")
         values = values[~is_missing]
         column = dataclasses.replace(
-            columns.read_column("y", values), categorical=column.categorical
+            column, values=values, kind=columns.read_column("y", values).kind
         )
     if column.kind in ("date", "duration", "mixed"):
         raise ValueError(
@@ -301,7 +318,8 @@ def read_labels(
         )
     if column.kind != "text" and np.abs(column.numbers()).max(initial=0) > FLOAT32_MAX:
         raise ValueError("`y` holds infinite values or values beyond float32.")
-    return RawLabels(values, names, column.kind == "text", column.categorical), ~is_missing
+    labels = RawLabels(values, names, column.kind == "text", column.categorical, column.given_as)
+    return labels, ~is_missing
 
 
 def _check_shape(shape: tuple[int, ...], row_shape: tuple[int, ...]) -> None:

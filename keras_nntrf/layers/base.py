@@ -221,6 +221,7 @@ class AdaptableLayer(keras.Layer):
         if isinstance(rows, Table):
             self.refuse_reshaping(rows)
         self._refuse_sparse(prototype.x)
+        self._check_rows(rows)
         rows = self._protected(rows)
         learned = self._learn(rows, options)
         if prototype.is_sparse:
@@ -231,6 +232,9 @@ class AdaptableLayer(keras.Layer):
         shared = rows.team.first(lambda: [learned.num_outputs, learned.weights, learned.metadata])
         self._commit(Learned(*shared), num_features, prototype.names)
         return FitReport(rows.caps, learned.held_out)
+
+    def _check_rows(self, rows: Rows) -> None:
+        """Warn of anything in the rows that this kind of layer will get wrong."""
 
     def _protected(self, rows: Rows) -> Rows:
         """The rows to learn from, in which outliers are capped if they could ruin the fit."""

@@ -1,5 +1,6 @@
 """What all predicting layers share, and the RBF and MLP networks."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -10,11 +11,12 @@ import threadpoolctl
 from keras_nntrf.backend import Ops, Tensor
 from keras_nntrf.compat import migrations
 from keras_nntrf.data import checks, sampling
-from keras_nntrf.data.columns import to_array
+from keras_nntrf.data.columns import labels_as_given, to_array
 from keras_nntrf.data.outliers import cap_outliers, without_outlying_inputs
 from keras_nntrf.data.scaling import Scaling, standardized
 from keras_nntrf.data.stream import Rows
 from keras_nntrf.data.table import Table
+from keras_nntrf.data.targets import Classes, Numbers
 from keras_nntrf.layers.base import Learned
 from keras_nntrf.layers.frozen import FrozenLayer, Weights
 from keras_nntrf.layers.trained import TrainedLayer, dense, network_weights
@@ -30,6 +32,7 @@ _RBF_MAX_CENTERS = 200
 _RBF_NEIGHBORS = 3
 _RBF_RIDGES = tuple(np.logspace(-4, 3, 15))
 _RBF_FARTHEST = 1e4  # times the rows' usual length. Beyond that, k-means would lose its digits.
+_COARSE_STEP = 0.1  # as a share of a target's standard deviation
 _NUM_FOLDS, _JUDGED_ROWS = 3, 10_000
 
 
@@ -39,8 +42,10 @@ class Predictor(FrozenLayer):
     @property
     def classes(self) -> np.ndarray | None:
         """The classes or labels, in the order of the outputs. None for regression."""
-        labels = self._require_adapted().metadata["classes"]
-        return None if labels is None else np.array(labels)
+        known = self._require_adapted().metadata
+        if known["classes"] is None:
+            return None
+        return labels_as_given(known["classes"], known.get("labels_given_as"))
 
     @property
     def learned_task(self) -> str:
@@ -62,12 +67,32 @@ class Predictor(FrozenLayer):
             return (scores > 0.5).astype(int)
         return scores if classes is None else classes[scores.argmax(axis=-1)]
 
+    def _check_rows(self, rows: Rows) -> None:
+        if self.variable_dtype == "float32" and isinstance(rows.prototype.y, Numbers):
+            _warn_of_rounded_targets(rows)
+
     def refuse_reshaping(self, rows: Table) -> None:
         self._require_shapes(rows.y.width, {})
 
     def _predicting(self, table: Table, weights: dict[str, np.ndarray], **metadata: Any) -> Learned:
+        if isinstance(table.y, Classes) and table.y.given_as is not None:
+            metadata["labels_given_as"] = table.y.given_as
         return Learned(
             table.y.width, weights, {"classes": table.y.names, "task": table.y.task, **metadata}
+        )
+
+
+def _warn_of_rounded_targets(rows: Rows) -> None:
+    targets = rows.summary.targets
+    assert targets is not None
+    steps, spreads = np.spacing(np.abs(targets.mean).astype(np.float32)), targets.deviation
+    if (is_coarse := (steps > _COARSE_STEP * spreads) & (spreads > 0)).any():
+        place = is_coarse.argmax()
+        warnings.warn(
+            f"`y` varies by only {spreads[place]:.3g} around {targets.mean[place]:.6g}, where "
+            f"float32 has steps of {steps[place]:.3g}. Predictions will be rounded to those. "
+            "Subtract the offset from `y`, and add it to the predictions.",
+            stacklevel=2,
         )
 
 

@@ -71,7 +71,7 @@ class Selector(FrozenLayer):
         indices = np.flatnonzero(keep[groups])
         if not keep.all():
             warn_if_costly(table, scaling, indices)
-        weights = {"indices": indices, "mean": scaling.mean, "column_scores": scores[groups]}
+        weights = {"indices": indices, "mean": scaling.fill, "column_scores": scores[groups]}
         return Learned(len(indices), weights, metadata)
 
     def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:

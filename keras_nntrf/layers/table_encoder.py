@@ -1,9 +1,11 @@
 """`TableEncoder`, which turns named columns of any type into one numeric matrix."""
 
+import dataclasses
 import functools
 import keyword
 import re
 import unicodedata
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -11,11 +13,11 @@ import keras
 import numpy as np
 
 from keras_nntrf import backend
-from keras_nntrf.backend import Tensor
+from keras_nntrf.backend import Ops, Tensor, text
 from keras_nntrf.backend.distribute import scope_of
 from keras_nntrf.compat.rules import CURRENT_RULES, Rules
 from keras_nntrf.data import checks, columns, encodings
-from keras_nntrf.data.encodings import Codes, Dates, Encoding
+from keras_nntrf.data.encodings import Dates, Encoding, Words
 from keras_nntrf.data.planning import Planner
 from keras_nntrf.data.sources import Source, read_source
 from keras_nntrf.data.stream import Rows
@@ -27,16 +29,18 @@ from keras_nntrf.methods.network.fitting import FitOptions
 
 # Keras would take "class_name" for a saved object.
 _RESERVED = (*keyword.kwlist, "self", "class_name")
+_RANGE = "date_range_{}"  # the name of a weight, by its column's position
 
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
 class TableEncoder(FrozenLayer):
     """Turns a table, as `pandas.read_csv` gives it, into one matrix.
 
-    Numbers stay as they are, with NaN where they are missing or blank. Text, categorical and
-    boolean columns become one-hot, with a level for missing values if `adapt` saw any. Dates
-    become the elapsed days and their yearly, weekly and daily cycles. Text ids and free text are
-    left out, with a warning. Columns that could be read in several ways are listed in one error.
+    Numbers and amounts such as "$4,000" become numbers, with NaN where they are missing. Text,
+    categorical and boolean columns become one-hot, with a level for missing values if `adapt` saw
+    any. Dates become the elapsed days and their yearly, weekly and daily cycles. Ids are left out
+    with a warning, and so is free text unless `text` asks for it. Columns that could be read in
+    several ways are listed in one error.
 
     The layer takes a pandas or polars frame, or a dict of arrays or tensors of shape `(rows,)` or
     `(rows, 1)`. In tensors, a missing value is NaN or the empty string.
@@ -45,10 +49,13 @@ class TableEncoder(FrozenLayer):
         categorical: The names of columns to one-hot encode whatever they hold, such as integer
             codes. Text in such a column is taken exactly as it is spelled.
         max_categories: The most categories that a column may have. If it has more, the rare ones
-            share one output.
+            share one output. It also limits the words of a text.
         drop: The names of columns to leave out.
         min_frequency: Categories in fewer rows than this count, or this share of the rows, share
             one output. Unseen values then count as rare too. Otherwise they are all zeros.
+        text: The names of columns to encode by their words, or `"auto"` for all free text.
+        missing_indicators: Whether a numeric column with missing values gets a second output that
+            marks them. With this or `text`, an ordered categorical also gives its rank.
 
     Example:
 
@@ -66,6 +73,8 @@ class TableEncoder(FrozenLayer):
         max_categories: int = 1000,
         drop: Iterable[Any] | None = None,
         min_frequency: int | float | None = None,
+        text: Iterable[Any] | str | None = None,
+        missing_indicators: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -73,14 +82,26 @@ class TableEncoder(FrozenLayer):
         self.max_categories = checks.count("max_categories", max_categories)
         self.drop = checks.names("drop", drop)
         self.min_frequency = checks.count_or_share("min_frequency", min_frequency)
+        self.text = (
+            "auto" if isinstance(text, str) and text == "auto" else checks.names("text", text)
+        )
+        self.missing_indicators = checks.flag("missing_indicators", missing_indicators)
+        if both := set(self._named_in("text")) & set(self._named_in("categorical")):
+            raise ValueError(f"`text` and `categorical` both name {columns.listing(sorted(both))}.")
         self.supports_masking = False
+        self._has_warned_of_dates = False
+
+    def _named_in(self, setting: str) -> tuple[str, ...]:
+        names = getattr(self, setting)
+        return names if isinstance(names, tuple) else ()
 
     def get_settings(self) -> dict[str, Any]:
         given = super().get_settings()
         return {key: list(v) if isinstance(v, tuple) else v for key, v in given.items()}
 
     def _planner(self, rules: Rules) -> Planner:
-        return Planner(self.categorical or (), self.max_categories, self.min_frequency, rules)
+        limits = self.max_categories, self.min_frequency
+        return Planner(self.categorical or (), *limits, self.text, self.missing_indicators, rules)
 
     def encodings(self, schema: Schema | None = None) -> dict[str, Encoding]:
         schema, declared = schema or self.schema, self.categorical or ()
@@ -123,8 +144,8 @@ class TableEncoder(FrozenLayer):
     def fit_rows(self, rows: Rows, options: FitOptions) -> None:
         table = rows.prototype.without_weightless_rows()
         parts, names = _named(table), table.names or ()
-        for setting in ("categorical", "drop"):
-            if unknown := [name for name in getattr(self, setting) or () if name not in names]:
+        for setting in ("categorical", "drop", "text"):
+            if unknown := [name for name in self._named_in(setting) if name not in names]:
                 raise ValueError(
                     f"`{setting}` names columns that are not in `x`: {columns.listing(unknown)}."
                 )
@@ -135,13 +156,16 @@ class TableEncoder(FrozenLayer):
         self._commit_plan(planned, [name for name in names if name not in planned])
 
     def _commit_plan(self, planned: Mapping[str, Encoding], dropped: Sequence[str]) -> None:
+        built = self._required_schema
+        if built is not None and not built.shapes:  # of format 2, which has no place for the ranges
+            planned = {name: _without_range(encoding) for name, encoding in planned.items()}
         metadata = {
             "encodings": [encodings.to_json(encoding) for encoding in planned.values()],
             "inputs": signature_names(list(planned)),
             "dropped": list(dropped),
         }
         width = sum(len(encoding.output_names("")) for encoding in planned.values())
-        self._commit(Learned(width, {}, metadata), len(planned), list(planned))
+        self._commit(Learned(width, _weights_of(planned), metadata), len(planned), list(planned))
 
     def with_categories_of(
         self, read: Iterable[columns.Column], rules: Rules, name: str | None = None
@@ -149,8 +173,8 @@ class TableEncoder(FrozenLayer):
         """An encoder that reads columns as this one does, but knows only these columns' values."""
         planned = self.encodings()
         for column in read:
-            if isinstance(encoding := planned.get(column.name), Codes):
-                planned[column.name] = self._planner(rules).categories(column, encoding.kind)
+            if column.name in planned:
+                planned[column.name] = self._planner(rules).replan(column, planned[column.name])
         encoder = TableEncoder(**self.get_settings(), name=name or self.name)
         encoder._commit_plan(planned, self.dropped)
         return encoder
@@ -163,10 +187,18 @@ class TableEncoder(FrozenLayer):
             raise self._reshaping_error("its columns and categories", "others")
 
     def build(self, input_shape: Any) -> None:
-        self.supports_jit = not self.takes_text()
+        self.supports_jit, planned = not self.takes_text(), self.encodings()
+        if not self.weights:
+            self._add_weights({k: v.astype(self.dtype) for k, v in _weights_of(planned).items()})
+        words = (encoding for encoding in planned.values() if isinstance(encoding, Words))
+        self._vectorizers = [text.vectorizer(encoding.vocabulary) for encoding in words]
+
+    def _assign(self, values: Mapping[str, np.ndarray], schema: Schema) -> None:
+        super()._assign(values, schema)
+        self._has_warned_of_dates = False
 
     def takes_text(self) -> bool:
-        return any(encoding.kind == "text" for encoding in self.encodings().values())
+        return any(encoding.kind in ("text", "words") for encoding in self.encodings().values())
 
     def _picked(self, x: Any) -> dict[str, Any]:
         """The columns by their own names, given those or their signature names."""
@@ -185,11 +217,40 @@ class TableEncoder(FrozenLayer):
             are_seconds = is_ready and isinstance(encoding, Dates)
             values = column.values if are_seconds else encoding.to_input(column)
             arrays[column.name] = values[..., None]
+            if isinstance(encoding, Dates) and not self._has_warned_of_dates:
+                self._warn_of_far_dates(column.name, encoding.describe_far_dates(values))
         return arrays
 
+    def _warn_of_far_dates(self, name: str, description: str | None) -> None:
+        if description is not None:
+            self._has_warned_of_dates = True
+            warnings.warn(
+                f"Column {name!r} has {description}. No trend is continued beyond those, and a "
+                "season that they lack counts as an average one. Adapt on newer rows if you can.",
+                stacklevel=2,
+            )
+
+    def encode_inputs(self, ops: Ops, inputs: Mapping[str, Tensor], dtype: str) -> list[Tensor]:
+        """Each column's outputs, for inputs by column name that are as a model takes them."""
+        parts, vectorizers = [], iter(self._vectorizers)
+        for position, (name, encoding) in enumerate(self.encodings().items()):
+            if isinstance(encoding, Words):
+                parts.append(ops.cast(text.word_flags(next(vectorizers), inputs[name]), dtype))
+                continue
+            outputs = encoding.encode(ops, inputs[name], dtype)
+            if isinstance(encoding, Dates) and encoding.training_range is not None:
+                in_model = ops is keras.ops
+                known = (
+                    getattr(self, _RANGE.format(position)) if in_model else encoding.training_range
+                )
+                outputs = encoding.within_range(
+                    ops, outputs, ops.cast(ops.convert_to_tensor(known), dtype)
+                )
+            parts.append(outputs)
+        return parts
+
     def transform_table(self, x: Any) -> Table:
-        arrays = self._input_arrays(x)
-        parts = [e.encode(backend.NUMPY, arrays[n], "float64") for n, e in self.encodings().items()]
+        parts = self.encode_inputs(backend.NUMPY, self._input_arrays(x), "float64")
         matrix = np.concatenate(parts, axis=-1)
         table = x if isinstance(x, Table) else Table(matrix, None, np.ones(matrix[..., 0].size))
         return table.with_inputs(matrix, tuple(self.output_names), tuple(self.output_sources))
@@ -210,7 +271,7 @@ class TableEncoder(FrozenLayer):
             if dtype == "int32" and (values.astype(dtype) != values).any():
                 raise ValueError(f"Column {name!r} has dates outside 1902-2037, JAX's range.")
             inputs[renamed[name]] = (
-                backend.text_tensor(values) if dtype == "string" else values.astype(dtype)
+                text.to_tensor(values) if dtype == "string" else values.astype(dtype)
             )
         return inputs
 
@@ -237,11 +298,9 @@ class TableEncoder(FrozenLayer):
             return part
         if given == "string" and not isinstance(part, keras.KerasTensor):
             read = functools.partial(columns.read_column, name)
-            return backend.parse_on_host(
-                lambda values: encoding.to_input(read(values)), part, wanted
-            )
+            return text.parse_on_host(lambda values: encoding.to_input(read(values)), part, wanted)
         if wanted == "string" and "int" in given:
-            return backend.integers_as_text(part)
+            return text.from_integers(part)
         if "string" in (given, wanted) or (isinstance(encoding, Dates) and "int" not in given):
             raise ValueError(f"Column {name!r} must enter a model as {wanted}, but is {given}.")
         return ops.cast(part, wanted)
@@ -249,18 +308,34 @@ class TableEncoder(FrozenLayer):
     @backend.without_autograph
     def call(self, inputs: Mapping[str, Tensor]) -> Tensor:
         ops, renamed = backend.ops_for(next(iter(inputs.values()))), self.input_names
-        outputs = [
-            encoding.encode(
-                ops, self._input_tensor(name, encoding, inputs[renamed[name]]), self.dtype
-            )
+        ready = {
+            name: self._input_tensor(name, encoding, inputs[renamed[name]])
             for name, encoding in self.encodings().items()
-        ]
+        }
+        outputs = self.encode_inputs(ops, ready, self.dtype)
         return ops.cast(ops.concatenate(outputs, -1), self.compute_dtype)
 
     def compute_output_shape(self, input_shape: Any) -> tuple[int | None, ...]:
         shape = next(iter(input_shape.values()))
         rows = shape[:-1] if len(shape) > 1 and shape[-1] == 1 else shape
         return (*rows, self.schema.num_outputs)
+
+
+def _weights_of(planned: Mapping[str, Encoding]) -> dict[str, np.ndarray]:
+    """The ranges of the dates. They are weights, so that a traced graph follows a later `adapt`."""
+    return {
+        _RANGE.format(position): np.array(encoding.training_range)
+        for position, encoding in enumerate(planned.values())
+        if isinstance(encoding, Dates) and encoding.training_range is not None
+    }
+
+
+def _without_range(encoding: Encoding) -> Encoding:
+    return (
+        dataclasses.replace(encoding, training_range=None)
+        if isinstance(encoding, Dates)
+        else encoding
+    )
 
 
 def _named(x: Any) -> dict[str, Any]:
@@ -294,6 +369,7 @@ def encode_fold(encoder: TableEncoder | None, train: Table, test: Table) -> tupl
     if encoder is None:
         return train, test
     encoder = encoder.with_categories_of(train.x.values(), train.rules)
+    encoder._has_warned_of_dates = True  # in a fold, later dates are no surprise
     return encoder.transform_table(train), encoder.transform_table(test)
 
 

@@ -31,7 +31,10 @@ class Invertible(FrozenLayer):
 
         def in_units(ops: Ops, weights: Weights, z: Tensor) -> Tensor:
             centered = self._reconstruct(ops, weights, ops.cast(z, self.variable_dtype))
-            return centered * weights["scale"] + weights["fill"] + weights["mean"]
+            # Except in a ticked column, `fill` is what the stored mean has lost to rounding.
+            mean, fill = weights["mean"], weights["fill"]
+            lost = ops.where(ops.abs(fill) < 1e-6 * ops.abs(mean), fill, 0 * fill)
+            return centered * weights["scale"] + lost + mean
 
         require_dense(z, "`inverse`")
         z = z if backend.is_tensor(z) else backend.to_tensor(read_numeric(z).x)

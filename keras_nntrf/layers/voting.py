@@ -12,6 +12,7 @@ from keras_nntrf.backend import Ops, Tensor
 from keras_nntrf.backend.chunking import row_chunks
 from keras_nntrf.backend.parallel import one_blas_thread
 from keras_nntrf.data import checks, sampling
+from keras_nntrf.data.columns import label_as_text
 from keras_nntrf.data.outliers import cap_outliers, without_outlying_inputs
 from keras_nntrf.data.scaling import Scaling
 from keras_nntrf.data.stream import Rows
@@ -336,4 +337,7 @@ def _checked_priors(given: Any) -> tuple[tuple[Any, float], ...] | str | None:
     except (TypeError, ValueError):
         message = f'`priors` must be None, "uniform" or a dict by label. Received: {given!r}'
         raise ValueError(message) from None
-    return tuple((np.array(c).item(), checks.amount("priors", p, positive=True)) for c, p in pairs)
+    return tuple(
+        (label_as_text(np.array(c).item()), checks.amount("priors", p, positive=True))
+        for c, p in pairs
+    )

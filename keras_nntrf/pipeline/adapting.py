@@ -137,7 +137,7 @@ def _labeller(source: Source, rules: Rules) -> _Labeller:
     _, y, sample_weight, class_weight, *_ = source
     relations_for: dict[int, Relations] = {}  # by the number of rows
     targets_for = functools.cache(
-        lambda task, shape: read_targets(y, task, shape, sample_weight, rules)
+        lambda task, shape: read_targets(y, task, shape, sample_weight, rules, source.x)
     )
     weights_for = functools.cache(lambda num_rows: read_weights(sample_weight, num_rows))
 

@@ -22,7 +22,7 @@ def describe_model(model: keras.Model, steps: Sequence[keras.Layer]) -> dict[str
     if isinstance(first, FrozenLayer) and first.schema.names:
         description["columns"] = list(first.schema.names)
     if isinstance(last, Predictor) and last.classes is not None:
-        description["classes"] = last.classes.tolist()
+        description["classes"] = last.schema.metadata["classes"]
     return description
 
 
@@ -45,8 +45,8 @@ def require_no_text(model: keras.Model, format_name: str) -> None:
     if any(given.dtype == "string" for given in model.inputs):
         raise ValueError(
             f"{format_name} cannot hold this model's handling of text. Export a SavedModel, or a "
-            "model of the layers after the one that reads the text. A `TableEncoder`'s text "
-            "columns also export to ONNX."
+            "model of the layers after the one that reads the text. A `TableEncoder`'s "
+            "categories also export to ONNX, but the words of its `text=` columns do not."
         )
 
 

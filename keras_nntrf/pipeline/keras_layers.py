@@ -9,7 +9,7 @@ import numpy as np
 import scipy.sparse
 
 from keras_nntrf import backend
-from keras_nntrf.backend import Ops, Tensor, sparse
+from keras_nntrf.backend import Ops, Tensor, sparse, text
 from keras_nntrf.backend.chunking import row_chunks
 from keras_nntrf.data import columns, sources
 from keras_nntrf.data.stream import Rows
@@ -48,7 +48,7 @@ def model_inputs(layer: keras.Layer, x: Any) -> Any:
         return {name: keras.Input((1,), name=name, dtype=dtype) for name, dtype in dtypes.items()}
     if isinstance(layer, _TEXT_LAYERS) or _is_text(x):
         if not backend.on_tensorflow():
-            raise ValueError(backend.TEXT_NEEDS_TENSORFLOW)
+            raise ValueError(text.NEEDS_TENSORFLOW)
         return keras.Input((1,), name="text", dtype="string")
     require_dense(x, type(layer).__name__)
     # A backbone may take token numbers.
@@ -105,7 +105,7 @@ def _as_tensors(arrays: Any) -> Any:
             name: _as_tensors(v) if v.dtype == object else keras.ops.convert_to_tensor(v)
             for name, v in arrays.items()
         }
-    return backend.text_tensor(arrays) if arrays.dtype == object else arrays
+    return text.to_tensor(arrays) if arrays.dtype == object else arrays
 
 
 def _adapt(layer: keras.Layer, arrays: Any) -> None:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Self
 import keras
 
 from keras_nntrf import backend
-from keras_nntrf.backend import parallel, sparse
+from keras_nntrf.backend import parallel, sparse, text
 from keras_nntrf.backend.files import replacing
 from keras_nntrf.data import columns
 from keras_nntrf.data.table import read_numeric, require_dense
@@ -299,7 +299,7 @@ def steps_of(model: Any) -> list[FrozenLayer]:
 
 def require_servable(encoder: TableEncoder) -> None:
     if encoder.takes_text() and not backend.on_tensorflow():
-        raise ValueError(backend.TEXT_NEEDS_TENSORFLOW)
+        raise ValueError(text.NEEDS_TENSORFLOW)
 
 
 def assemble(layers: Sequence[keras.Layer], inputs: Any = None) -> keras.Model:

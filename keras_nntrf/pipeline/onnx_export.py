@@ -14,8 +14,8 @@ import keras
 import tensorflow as tf
 
 from keras_nntrf import backend
-from keras_nntrf.backend import SPACE
-from keras_nntrf.data.encodings import Texts
+from keras_nntrf.backend.text import SPACE
+from keras_nntrf.data.encodings import Texts, Words
 from keras_nntrf.layers.frozen import FrozenLayer
 from keras_nntrf.layers.table_encoder import TableEncoder
 from keras_nntrf.pipeline.exports import input_specs, require_no_text, through
@@ -37,7 +37,7 @@ def write(
     **options: Any,
 ) -> None:
     encoder = steps[0] if isinstance(steps[0], TableEncoder) else None
-    if encoder is None:
+    if encoder is None or any(isinstance(e, Words) for e in encoder.encodings().values()):
         require_no_text(model, "ONNX")
     if encoder is not None and encoder.takes_text():
         if input_signature or options:
@@ -73,7 +73,8 @@ def _with_text(
     specs = input_specs(model) | {name: tf.TensorSpec((None, 1), "int64", name) for name in texts}
 
     def from_places(inputs: dict[str, tf.Tensor]) -> tf.Tensor:
-        parts = [e.encode(keras.ops, inputs[name], encoder.dtype) for name, e in encodings.items()]
+        by_column = {column: inputs[name] for column, name in encoder.input_names.items()}
+        parts = encoder.encode_inputs(keras.ops, by_column, encoder.dtype)
         return through(rest, tf.concat(parts, axis=1))
 
     graph = _convert(from_places, [specs], CONVERTED_OPSET)

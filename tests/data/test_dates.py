@@ -1,5 +1,6 @@
 import datetime
 
+import dateutil.tz
 import keras
 import numpy as np
 import pandas as pd
@@ -81,9 +82,34 @@ def test_a_zone_keeps_its_own_clock():
 
 
 @given(st.datetimes(datetime.datetime(1700, 1, 1), datetime.datetime(2250, 1, 1)))
-def test_any_later_date_counts_from_the_first(moment):
-    expected = (moment - datetime.datetime(2023, 1, 31)) / datetime.timedelta(days=1)
-    close(np.asarray(encoder_of(DAYS)({"when": [moment]}))[0, 0], expected, 1e-4)
+@pytest.mark.filterwarnings("ignore:.*far beyond")
+def test_the_days_stop_at_the_ends_of_the_training_dates(moment):
+    days = (moment - datetime.datetime(2023, 1, 31)) / datetime.timedelta(days=1)
+    close(np.asarray(encoder_of(DAYS)({"when": [moment]}))[0, 0], np.clip(days, 0, 59 * 11), 1e-4)
+
+
+def test_a_season_that_was_not_covered_is_an_average_one(tmp_path, recwarn):
+    spring = pd.Series(pd.date_range("2023-02-01", "2023-06-30"))
+    encoder = encoder_of(spring)
+    waves = np.asarray(encoder({"when": spring}))[:, 1:3]
+    later = {"when": pd.to_datetime(["2023-11-20", "2024-02-11"])}
+    assert not recwarn.list
+    with pytest.warns(UserWarning, match="'when' has dates such as 2024-02-11, far") as caught:
+        found, _ = np.asarray(encoder(later)), encoder(later)
+    assert len(caught) == 1
+    close(found[0, 1:3], waves.mean(axis=0))
+    close(found[1, 1:3], waves[10], 0.01)
+    model = nntrf.adapt_pipeline([encoder], {"when": spring}, verbose=0)
+    model.save(tmp_path / "dates.keras")
+    close(keras.saving.load_model(tmp_path / "dates.keras").predict(later, verbose=0), found, 1e-4)
+
+
+def test_a_traced_model_follows_a_longer_range():
+    encoder, last = nntrf.TableEncoder(), {"when": DAYS[-1:]}
+    model = nntrf.adapt_pipeline([encoder], {"when": DAYS[:55]}, verbose=0)
+    assert model.predict(last, verbose=0)[0, 0] == 54 * 11
+    encoder.adapt({"when": DAYS})
+    assert model.predict(last, verbose=0)[0, 0] == 59 * 11
 
 
 def test_missing_values_and_misfits():
@@ -95,17 +121,132 @@ def test_missing_values_and_misfits():
             encoder({"when": [misfit]})
 
 
-def test_other_text_with_digits_is_no_date():
-    for values in (
-        ["1.2.10", "1.3.11"],
-        ["12:30", "14:45"],
-        ["2023-01", "2023-02"],
-        ["4-6", "7-9"],
-    ):
-        try:
-            assert encoder_of(values).output_names == [f"when={value}" for value in values]
-        except ValueError as error:
-            assert "look like numbers" in str(error)
+@pytest.mark.parametrize(
+    "values", [["1.2.10", "1.3.11"], ["4-6", "7-9"], ["2009-10", "2010-11"], ["Room 12", "Hall 14"]]
+)
+def test_other_text_with_digits_is_no_date(values):
+    assert encoder_of(values).output_names == [f"when={value}" for value in sorted(values)]
+
+
+MONTHS = pd.Series(pd.date_range("1996-01-01", periods=90, freq="MS"))
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("spelling", ["%Y-%m", "%b %Y", "%B %Y", "%m/%Y", "%b-%y", "%YM%m"])
+def test_months(spelling):
+    close(outputs(MONTHS.dt.strftime(spelling)), outputs(MONTHS)[:, :3])
+
+
+def test_quarters():
+    close(outputs(MONTHS[::3].dt.to_period("Q").astype(str)), outputs(MONTHS[::3])[:, :3])
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        "%m/%d/%Y %I:%M %p",
+        "%Y-%m-%d %I:%M:%S%p",
+        "%b %d, %Y at %I:%M %p",
+        "%d.%m.%y %H:%M",
+        "%Y%m%dT%H%M%SZ",
+    ],
+)
+def test_dates_with_clocks(spelling):
+    close(outputs(MOMENTS.dt.strftime(spelling)), outputs(MOMENTS))
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_times_of_day():
+    share = ((MOMENTS - MOMENTS.dt.normalize()) / pd.Timedelta(days=1)).to_numpy()
+    expected = np.column_stack([share, np.sin(2 * np.pi * share), np.cos(2 * np.pi * share)])
+    twelve = MOMENTS.dt.strftime("%I:%M %p")
+    dotted = twelve.str.lstrip("0").str.replace(" AM", "a.m.").str.replace(" PM", "p.m.")
+    for column in (MOMENTS.dt.strftime("%H:%M"), twelve, dotted, MOMENTS.dt.time):
+        close(outputs(column), expected)
+
+
+def test_years_of_two_digits():
+    born = pd.Series(pd.date_range("1948-03-13", periods=120, freq="131D"))
+    with pytest.warns(UserWarning, match="taken as 1948 to 1990"):
+        encoder = encoder_of(born.dt.strftime("%d/%m/%y"))
+    close(encoder({"when": born.dt.strftime("%d/%m/%y")}), outputs(born))
+    close(encoder({"when": ["13/03/48"]}), outputs(born)[:1])
+
+
+def test_the_place_of_a_short_year(recwarn):
+    for spelling in ("%y/%m/%d", "%y-%m-%d", "%d-%m-%y", "%y.%m.%d"):
+        close(outputs(DAYS.dt.strftime(spelling)), outputs(DAYS))
+    assert not recwarn.list
+    with pytest.warns(UserWarning, match="year is taken to come last.*'%y/%m/%d'"):
+        encoder_of(["13/01/24", "14/01/24"])
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [(["45:10", "31:07"], "to_timedelta"), (["2024-01-15 14:00 CST"], "cannot be read for sure")],
+)
+def test_what_is_not_sure_is_said(values, message):
+    with pytest.warns(UserWarning, match=message):
+        encoder_of(values)
+
+
+def test_placeholders_among_dates_are_missing():
+    texts = ["#VALUE!", "-", *DAYS.dt.strftime("%d %b %Y")]
+    with pytest.warns(UserWarning, match="'#VALUE!', '-' among its dates") as caught:
+        found = outputs(texts)
+    assert len(caught) == 1
+    assert np.isnan(found[:2]).all()
+    close(found[2:], outputs(DAYS))
+
+
+ZONES = [
+    "Europe/Oslo",
+    dateutil.tz.gettz("Europe/Oslo"),
+    datetime.timezone(datetime.timedelta(hours=-3, minutes=-30)),
+    dateutil.tz.tzoffset("own", 7200),
+]
+
+
+def containers(zoned):
+    texts = zoned.astype(str)
+    return [
+        zoned,
+        zoned.astype(object),
+        zoned.astype("category"),
+        list(zoned),
+        texts,
+        texts.astype("category"),
+    ]
+
+
+@pytest.mark.filterwarnings("ignore:.*had no zone")
+@pytest.mark.parametrize("zone", ZONES, ids=["named", "dateutil", "fixed", "dateutil fixed"])
+def test_a_moment_does_not_depend_on_its_container(zone):
+    zoned = MOMENTS.dt.tz_localize("UTC").dt.tz_convert(zone)
+    local = zoned.dt.tz_localize(None)
+    for encoder in map(encoder_of, [local, *containers(zoned)[:4]]):
+        for later in containers(zoned):
+            close(encoder({"when": later}), outputs(local))
+
+
+def test_compact_offsets():
+    encoder = encoder_of(MOMENTS.dt.tz_localize("UTC").dt.tz_convert("Asia/Tokyo"))
+    compact = ["20240315T140000Z", "20240315T160000+0200", "2024-03-15T09:00-05"]
+    close(encoder({"when": compact}), np.tile(encoder({"when": ["2024-03-15 23:00"]}), (3, 1)))
+
+
+def test_naive_dates_among_zoned_ones_get_a_message():
+    zoned = MOMENTS.dt.tz_localize("Asia/Tokyo")
+    encoder = encoder_of(zoned)
+    for mixed in ([zoned[0], *MOMENTS[1:]], [MOMENTS[0], *zoned[1:]]):
+        for column in (mixed, list(map(str, mixed))):
+            with pytest.warns(UserWarning, match="offset and dates without"):
+                close(encoder({"when": column}), outputs(MOMENTS))
+            with pytest.raises(ValueError, match="offset and dates without"):
+                encoder_of(column)
+    with pytest.warns(UserWarning, match="had no zone"):
+        encoder_of(MOMENTS)({"when": zoned})
 
 
 def test_durations_are_seconds():

@@ -133,3 +133,21 @@ def test_two_far_classes_in_one_column_are_no_outliers(as_labels, rng):
     y = np.column_stack([y == 1, y > 0]) if as_labels else y
     layer = adapted(LAYERS["kernel_ridge"](), x, y)
     assert (layer.decode(layer(x[:15] + 0.1)) == y[:15]).all()
+
+
+def test_counts_pixels_and_cycles_get_no_warning_of_outliers(rng, recwarn):
+    rates = rng.lognormal(-2, 1.5, 400) * rng.lognormal(0, 1, (300, 400))
+    pixels = np.where(rng.random((300, 30)) < np.linspace(0.03, 0.9, 30), 1.0, 0)
+    pixels *= rng.integers(1, np.linspace(5, 256, 30), (300, 30))
+    pixels[0] = 255
+    for x in (rng.poisson(rates), pixels):
+        adapted(nntrf.PCALayer(2), x)
+    days = pd.Timestamp("2021-03-01") + pd.to_timedelta(
+        7 * np.arange(300) + (np.arange(300) < 3), "D"
+    )
+    layers = [nntrf.TableEncoder(), nntrf.PCALayer(2)]
+    nntrf.adapt_pipeline(layers, {"day": days}, verbose=0)
+    assert not recwarn.list
+    pixels[1, 3] = 99_999
+    with pytest.warns(UserWarning, match="Columns 'p3' hold a few outliers"):
+        adapted(nntrf.PCALayer(2), pd.DataFrame(pixels).add_prefix("p"))

@@ -1,5 +1,7 @@
 """Several labels, missing labels, and labels that may not mean what they seem to."""
 
+import pickle
+
 import keras
 import numpy as np
 import pandas as pd
@@ -155,3 +157,41 @@ def test_dummies_keep_their_names(class_weight, budget):
 def test_feature_maps_with_one_label_each_get_advice():
     with pytest.raises(ValueError, match="pooling.*flattening"):
         adapted(quick_layer(), np.ones((120, 4, 4, 64)), Y)
+
+
+@pytest.mark.parametrize(
+    "y",
+    [
+        pd.cut(X[:, 0], 3),
+        pd.cut(pd.Series(X[:, 1]).round(), [0, 45, 200], right=False),
+        pd.cut(pd.to_datetime(X[:, 1].round(), unit="D"), 2),
+        np.array([b"up", "né".encode()])[Y % 2],
+    ],
+    ids=["floats", "integers", "dates", "bytes"],
+)
+def test_bins_and_bytes_come_back_as_given(y):
+    given = np.asarray(y)
+    layer = adapted(nntrf.KNNLayer(1), X, y, class_weight={given[0]: 2.0})
+    layer = pickle.loads(pickle.dumps(layer))
+    assert layer.decode(layer(X)).tolist() == given.tolist()
+
+
+def test_tensorflows_bytes_stay_text():
+    y = np.array(["up", "down"])[Y % 2]
+    for data in ((X, tf.constant(y)), (tf.data.Dataset.from_tensors((X, y)),)):
+        assert adapted(nntrf.KNNLayer(1), *data).classes.tolist() == ["down", "up"]
+
+
+def test_warns_of_an_offset_that_float32_would_round(recwarn):
+    adapted(nntrf.KNNLayer(), X, X[:, 0] + 1e4)
+    assert not recwarn.list
+    with pytest.warns(UserWarning, match="float32 has steps of 64.*Subtract the offset"):
+        adapted(nntrf.KNNLayer(), X, X[:, 0] + 1e9)
+
+
+def test_warns_if_most_labels_are_minus_one(recwarn):
+    for y in (Y - 1, np.where(Y == 0, 1, -1)):
+        adapted(nntrf.KNNLayer(), X, y)
+    assert not recwarn.list
+    with pytest.warns(UserWarning, match="-1, which is a class here"):
+        adapted(nntrf.KNNLayer(), X, np.where(np.arange(120) < 20, Y, -1))

@@ -272,3 +272,12 @@ def test_bad_input(make):
     for message, data in cases.items():
         with pytest.raises(ValueError, match=message):
             adapted(make(), *data)
+
+
+def test_a_column_that_is_ticked_or_blank_counts_as_ones_and_zeros(make):
+    ticked, filled = (
+        np.column_stack([np.where(Y == 1, 1, blank), X[:, 1:]]) for blank in (np.nan, 0)
+    )
+    layer = adapted(make(), ticked, Y)
+    close(layer(ticked), layer(filled))
+    assert not np.allclose(layer(ticked), layer(np.nan_to_num(ticked, nan=1)), atol=0.01)

@@ -13,6 +13,7 @@ import tensorflow as tf
 from helpers import adapted, close, make_table
 from hypothesis import given
 from hypothesis import strategies as st
+from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.preprocessing import OneHotEncoder
 
 import keras_nntrf as nntrf
@@ -161,10 +162,8 @@ def test_numbers_are_never_one_hot_unless_declared():
 
 
 REFUSED = {
-    "mostly look like numbers.*'\\?'": ["1.5", "?", "2"],
-    "like numbers.*decimal=": ["1,5", "2,25", "1.000,5"],
-    "mostly look like": [1.5, "n/a", 2],
-    "values mostly": ["?"] * 90 + [str(i) for i in range(10)],
+    "mostly look like numbers.*'low'": [1.5, "low", 2],
+    "either way.*decimal=": ["1,500", "2,250"],
     "like numbers.*'01234'": ["01234", "55555"],
     "could be swapped.*dayfirst": ["01/02/2024", "03/04/2024"],
     "dates as text, but 'soon'": ["2024-01-05", "2024-02-11", "soon"],
@@ -187,7 +186,7 @@ def test_other_errors_name_the_column(encoder):
         "`min_frequency`": lambda: nntrf.TableEncoder(min_frequency=1.5),
         "repeated: 'Age'": lambda: encoder(FRAME[["Age", *FRAME]]),
         "missing: 'Age'": lambda: encoder(FRAME.drop(columns="Age")),
-        "'Age' held numbers.*'\\?'": lambda: encoder(FRAME.assign(Age="?")),
+        "'Age' held numbers.*'old'": lambda: encoder(FRAME.assign(Age="old")),
         "'Age' hold infinite": lambda: encoder_of(FRAME.assign(Age=np.inf)),
         "not in `x`: 'age'": lambda: encoder_of(FRAME, categorical=["age"]),
         "list of names": lambda: nntrf.TableEncoder(categorical="Age"),
@@ -258,9 +257,9 @@ def in_graph(encoder, columns):
 
 def test_one_error_lists_every_unclear_column():
     table = {
-        "a": ["1,5", "2,5"],
+        "a": ["1,500", "2,500"],
         "fine": ["x", "y"],
-        "b": ["1", "?"],
+        "b": ["1 kg", "2 lb"],
         "c": ["1/2/2024", "3/4/2024"],
     }
     table = {name: values * 2 + values[:1] for name, values in table.items()}
@@ -382,3 +381,68 @@ def test_compatibility_characters_are_a_unicode_form():
 def test_semicolons_with_decimal_commas_get_a_warning():
     with pytest.warns(UserWarning, match="like a whole header.*sep=';'"):
         encoder_of(pd.read_csv(io.StringIO("town;height\nLima;1,5\nOslo;2,25")))
+
+
+def test_missing_indicators():
+    table = {"full": [1.0, 2.0], "holes": [None, 3.0], "paid": ["$1", " "]}
+    encoder = encoder_of(table, missing_indicators=True)
+    assert encoder.output_names == ["full", "holes", "holes=<missing>", "paid", "paid=<missing>"]
+    equal(both_paths(encoder, table), [[1, np.nan, 1, 1, 0], [2, 3, 0, np.nan, 1]])
+
+
+def test_an_ordered_categorical_keeps_its_order_with_the_optional_outputs():
+    sizes = ["small", "medium", "large"]
+    table = pd.DataFrame({"c": pd.Categorical(["large", "small", None, "medium"], sizes, True)})
+    assert "c:rank" not in encoder_of(table).output_names
+    for frame in (table, pl.from_pandas(table).cast({"c": pl.Enum(sizes)})):
+        encoder = encoder_of(frame, text="auto")
+        assert encoder.output_names[-1] == "c:rank"
+        equal(np.asarray(both_paths(encoder, frame))[:, -1], [2, 0, np.nan, 1])
+    unordered = table.astype(str).astype("category")
+    assert "c:rank" not in encoder_of(unordered, text="auto").output_names
+
+
+def make_reviews(num_rows=120):
+    rng = np.random.default_rng(0)
+    words = ["Good", "bad", "café", "CAFÉ", "very", "not", "too", "slow", "cheap", "old"]
+    notes = [f"{', '.join(row)}! ref{i}" for i, row in enumerate(rng.choice(words, (num_rows, 3)))]
+    return pd.DataFrame({"note": notes, "user": [f"u{i}" for i in range(num_rows)], "n": 1.0})
+
+
+@pytest.mark.filterwarnings("ignore:.*look like ids")
+@pytest.mark.parametrize("text", ["auto", ["note"]])
+def test_words_match_scikit_learn(text):
+    table = make_reviews()
+    encoder = pickle.loads(pickle.dumps(encoder_of(table, text=text)))
+    counter = CountVectorizer(binary=True, min_df=2).fit(table.note)
+    assert encoder.dropped == ["user"]
+    assert encoder.output_names == [*(f"note:{w}" for w in counter.get_feature_names_out()), "n"]
+    later = table[:3].assign(note=["good GOOD unheard", None, "Café."])
+    expected = counter.transform(later.note.fillna("")).toarray()
+    equal(np.asarray(both_paths(encoder, later))[:, :-1], expected)
+
+
+def test_text_without_spaces_and_bad_text_settings():
+    assert encoder_of({"c": ["很好", "不好"]}, text=["c"]).output_names == ["c:好"]
+    with pytest.raises(ValueError, match="no word occurs in two"):
+        encoder_of({"c": ["one", "two"]}, text=["c"])
+    with pytest.raises(ValueError, match="both name 'c'"):
+        nntrf.TableEncoder(text=["c"], categorical=["c"])
+
+
+@pytest.mark.tensorflow
+def test_words_ship_inside_the_model(tmp_path):
+    table = make_reviews().drop(columns="user")
+    y = table.note.str.contains("bad")
+    layers = [nntrf.TableEncoder(text="auto"), nntrf.MLPLayer(2, restarts=1, decay=0.1, seed=0)]
+    model = nntrf.adapt_pipeline(layers, table[:90], y[:90], verbose=0)
+    model.save(tmp_path / "words.keras")
+    model = keras.saving.load_model(tmp_path / "words.keras")
+    expected = model.predict(table, verbose=0)
+    equal(expected.argmax(axis=1), y)
+    model.export(tmp_path / "served", verbose=False)
+    served = tf.saved_model.load(tmp_path / "served")
+    close(served.serve(nntrf.to_inputs(table, model)), expected)
+    for format in ("onnx", "litert"):
+        with pytest.raises(ValueError, match="words of its `text=` columns"):
+            model.export(tmp_path / "words", format=format)

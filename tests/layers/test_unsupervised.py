@@ -69,3 +69,9 @@ def test_five_layers_beat_pca_on_a_curve(rng):
     assert error(layer, x) < 0.05 * error(adapted(nntrf.PCALayer(1), x), x)
     close(history.model(x), layer.inverse(layer(x)), 1e-4)
     close(pickle.loads(pickle.dumps(layer)).inverse([0.3]), layer.inverse([[0.3]])[0])
+
+
+def test_a_ticked_column_is_reconstructed_as_zeros_and_ones(rng):
+    x = np.column_stack([rng.random(50) < 0.3, rng.normal(size=50)])
+    layer = adapted(nntrf.PCALayer(2), np.where(x == 0, np.nan, x))
+    close(layer.inverse(layer(x)), x)

@@ -165,7 +165,7 @@ def _share_a_unit(scaling: Scaling, sample: Table) -> bool:
 def _quantiles(scaling: Scaling, sample: Table) -> np.ndarray:
     x = sample.take(slice(_ROWS_FOR_QUANTILES)).x
     x = x.toarray() if sample.is_sparse else x
-    return np.quantile(np.where(np.isnan(x), scaling.mean, x), [0.05, 0.25, 0.5, 0.75, 0.95], 0)
+    return np.quantile(np.where(np.isnan(x), scaling.fill, x), [0.05, 0.25, 0.5, 0.75, 0.95], 0)
 
 
 def initial_weights(

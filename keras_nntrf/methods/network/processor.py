@@ -50,7 +50,7 @@ def _standardized_blocks(x: np.ndarray, scaling: Scaling, block_size: int) -> np
     blocks = _aligned(-(-len(x) // block_size), num_features + 1, block_size)
     blocks[:, num_features] = 1
     center = scaling.center.astype(np.float32)
-    shift, fill = scaling.apply(np.array([center, scaling.mean]))
+    shift, fill = scaling.apply(np.array([center, scaling.fill]))
     # Float64 is centred before it is narrowed, so that a large offset costs no digits.
     is_double = x.dtype == np.float64
     terms = [center * (not is_double), scaling.varies / scaling.scale, shift, fill]
