@@ -22,7 +22,10 @@ Ops = Any  # `keras.ops`, `NUMPY` or `tensorflow_ops()`
 
 
 def _top_k(values: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
-    indices = np.argsort(-values, axis=-1, kind="stable")[..., :k]
+    if k == 1:
+        indices = values.argmax(axis=-1, keepdims=True)
+    else:
+        indices = np.argsort(-values, axis=-1, kind="stable")[..., :k]
     return np.take_along_axis(values, indices, axis=-1), indices
 
 
@@ -30,7 +33,7 @@ _SAME_IN_BOTH = (
     "abs cos equal exp expand_dims floor matmul maximum minimum pad reshape round sin sqrt square "
     "transpose where"
 )
-_SAME_IN_NUMPY = f"{_SAME_IN_BOTH} arange clip concatenate isnan log shape split sum take"
+_SAME_IN_NUMPY = f"{_SAME_IN_BOTH} arange clip concatenate isnan log min shape split sum take"
 _SAME_IN_TENSORFLOW = f"{_SAME_IN_BOTH} cast convert_to_tensor sigmoid"
 
 NUMPY = types.SimpleNamespace(
@@ -56,6 +59,7 @@ def tensorflow_ops() -> Ops:
         isnan=tf.math.is_nan,
         log=tf.math.log,
         map=functools.partial(tf.map_fn, fn_output_signature=tf.float32),
+        min=tf.reduce_min,
         shape=lambda x: tuple(tf.unstack(tf.shape(x))),
         split=lambda x, ends, axis: tf.split(x, [*np.diff([0, *ends]).tolist(), -1], axis),
         softmax=tf.nn.softmax,
@@ -158,6 +162,10 @@ def to_tensor(values: np.ndarray) -> Tensor:
     """A float array as a tensor, in float64 if it is and the backend can."""
     dtype = widest_float() if values.itemsize == 8 else values.dtype.name
     return keras.ops.convert_to_tensor(values.astype(dtype, copy=False), dtype)
+
+
+def to_numpy(value: Any) -> np.ndarray:
+    return value if isinstance(value, np.ndarray) else keras.ops.convert_to_numpy(value)
 
 
 def is_ragged(value: Any) -> bool:

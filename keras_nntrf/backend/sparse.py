@@ -91,6 +91,17 @@ def fill_missing(ops: Any, matrix: Any, fill: Any) -> Any:
     return map_entries(matrix, filled)
 
 
+def _product(matrix: Any, dense: Any) -> Any:
+    if _is_tensorflows(matrix):
+        return sys.modules["tensorflow"].sparse.sparse_dense_matmul(matrix, dense)
+    return matrix @ dense
+
+
+def row_sums(matrix: Any, per_column: Any) -> Any:
+    """As a column. `per_column` is any dense vector of the matrix's width and type."""
+    return _product(matrix, 1 + 0 * per_column[:, None])
+
+
 @dataclasses.dataclass(frozen=True)
 class Standardized:
     """Stands for `(matrix - center) * factor` in products, so that the matrix stays sparse."""
@@ -102,11 +113,14 @@ class Standardized:
 
     def __matmul__(self, kernel: Any) -> Any:
         scaled = kernel * self.factor[:, None]
-        if _is_tensorflows(self.matrix):
-            product = sys.modules["tensorflow"].sparse.sparse_dense_matmul(self.matrix, scaled)
-        else:
-            product = self.matrix @ scaled
-        return product - self.center[None] @ scaled
+        return _product(self.matrix, scaled) - self.center[None] @ scaled
+
+    def squared_lengths(self) -> Any:
+        """Those of the rows, as a column."""
+        factors = (self.factor * self.factor)[:, None]
+        squares = _product(map_entries(self.matrix, lambda values, _: values * values), factors)
+        mixed = _product(self.matrix, self.center[:, None] * factors)
+        return squares - 2 * mixed + (self.center * self.center)[None] @ factors
 
     def __rmatmul__(self, rows: np.ndarray) -> np.ndarray:
         return (rows @ self.matrix - np.outer(rows.sum(axis=1), self.center)) * self.factor

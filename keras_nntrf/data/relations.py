@@ -34,6 +34,7 @@ class Relations(_PerRow):
         num_folds: From a user's `cv`, if that is a number.
         repeats_are_evidence: True if an earlier layer has found so in its own inputs.
         positions: Each row's place in the table from which a sample was drawn.
+        origins: Each row's place in the data as the user passed it, where that is needed.
     """
 
     groups: np.ndarray | None = None
@@ -41,10 +42,23 @@ class Relations(_PerRow):
     num_folds: int | None = None
     repeats_are_evidence: bool = False
     positions: np.ndarray | None = None
+    origins: np.ndarray | None = None
 
     @property
     def restrict_folds(self) -> bool:
         return self.groups is not None or self.sides is not None
+
+
+@dataclasses.dataclass(frozen=True)
+class Projection:
+    """How principal components come from the user's columns.
+
+    `loadings` has a row per column, with each component's change per change of that column. Both
+    are in standard deviations.
+    """
+
+    loadings: np.ndarray
+    names: tuple[str, ...] | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,12 +71,14 @@ class Upstream(_PerRow):
         held_out: After a supervised step, the outputs that each row gets when that step has not
             learned from it. They are what new rows will look like.
         is_judged: The rows that were held out. The others have their usual outputs in `held_out`.
+        projection: After a `PCALayer`, the way back to its inputs.
     """
 
     is_examined: bool = False
     capped: np.ndarray | None = None
     held_out: np.ndarray | None = None
     is_judged: np.ndarray | None = None
+    projection: Projection | None = None
 
     def map(self, function: Callable[[np.ndarray], np.ndarray]) -> Self:
         """With the function applied to both kinds of outputs."""

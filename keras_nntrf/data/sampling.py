@@ -168,16 +168,21 @@ def in_tie_order(table: Table) -> Table:
     return table.take(tie_order(table)) if table.rules.orders_ties else table
 
 
-def _with_rows(prototype: Table, x: Any, *per_row: np.ndarray) -> Table:
+def _with_rows(prototype: Table, x: Any, *per_row: np.ndarray, origins: Any = None) -> Table:
     targets, weights, counts = per_row
     labels = dataclasses.replace(prototype.y, values=targets)
-    return prototype.replace(x=x, targets=labels, weights=weights, counts=counts)
+    relations = prototype.relations.replace(origins=origins)
+    return prototype.replace(
+        x=x, targets=labels, weights=weights, counts=counts, relations=relations
+    )
 
 
 def joined(tables: Sequence[Table]) -> Table:
     """Samples of one stream, end to end."""
     parts = [(t.x, t.y.values, t.weights, t.repeats) for t in tables if len(t)]
-    return _with_rows(tables[0], *sources.join(parts))
+    known = [t.relations.origins for t in tables if len(t) and t.relations.origins is not None]
+    origins = np.concatenate(known) if len(known) == len(parts) else None
+    return _with_rows(tables[0], *sources.join(parts), origins=origins)
 
 
 def _to_lists(table: Table) -> list[Any]:

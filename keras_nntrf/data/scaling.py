@@ -96,6 +96,18 @@ class Scaling:
         divisor = self.spread if self.divisor is None else self.divisor
         return np.where(self.varies & self.standardize, divisor, 1.0)
 
+    def shares_a_unit(self, moments: Moments) -> bool:
+        """Whether nearly all columns have about the same range, as pixels and embeddings do."""
+        if not self.varies.any():
+            return False
+        low, high = np.quantile((moments.high - moments.low)[self.varies], [0.1, 1])
+        return bool(high <= 2 * low and moments.non_binary.any())
+
+    @property
+    def pooled_scale(self) -> np.ndarray:
+        """For such columns. At variance 1, a mostly dark pixel would outweigh the others."""
+        return np.maximum(self.scale, np.quantile(self.scale[self.varies], 0.75))
+
     def apply(self, x: Any) -> Any:
         """Standardised rows. Columns that did not vary in training are zero."""
         if sparse.is_sparse(x):

@@ -22,6 +22,7 @@ from keras_nntrf.compat.rules import Rules
 from keras_nntrf.data import sources
 from keras_nntrf.data.hashing import fingerprint, row_hashes
 from keras_nntrf.data.moments import Moments, Summary
+from keras_nntrf.data.relations import Relations
 from keras_nntrf.data.sources import Batch, cut, finishing_pass_on_error
 from keras_nntrf.data.table import Caps, Table, read_matrix, read_numeric
 from keras_nntrf.data.targets import Classes, RawLabels, Targets, read_labels, read_sample_weights
@@ -50,7 +51,9 @@ class Reader:
                 x = Table(x, None, np.ones(math.prod(x.shape[:-1])))
             chunk, row_shape = read_matrix(read_numeric(x, self.names))
             weights = read_sample_weights(weights, len(chunk))
+            origins = start * math.prod(row_shape[1:]) + np.arange(len(chunk))
             chunk = Table(chunk.x, None, weights, chunk.names or self.names, rules=self.rules)
+            chunk = chunk.replace(relations=Relations(origins=origins))
             if not self.labelled:
                 return chunk
             labels, is_labelled = read_labels(y, row_shape, weights, self.rules)

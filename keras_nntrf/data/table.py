@@ -141,6 +141,12 @@ class Table:
         """The same rows with other columns, such as a layer's outputs."""
         return self.replace(x=x, names=names, sources=sources, upstream=None)
 
+    def with_origins(self) -> "Table":
+        """For rows as the user passed them, or whose places there are known already."""
+        if self.relations.origins is not None:
+            return self
+        return self.replace(relations=self.relations.replace(origins=np.arange(len(self))))
+
     def map_inputs(self, function: Callable[[Any], Any]) -> "Table":
         """With a function applied to `x`, and likewise to its held-out and capped forms."""
         return self.replace(

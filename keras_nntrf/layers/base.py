@@ -10,7 +10,7 @@ import dataclasses
 import inspect
 import json
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import keras
@@ -30,6 +30,10 @@ from keras_nntrf.methods.network.fitting import FitOptions
 from keras_nntrf.validation.folds import read_related
 
 FORMAT = 3
+NEEDS_REDUCER = (
+    "takes neither `unlabeled` nor `align_to`. Those need a `NonlinearLayer`, `DeepMetricLayer` or "
+    "`NNTrfLayer`, which in a pipeline must be the first layer that learns from labels."
+)
 _KERAS_ARGUMENTS = ("self", "name", "dtype", "kwargs")
 
 Shapes = dict[str, tuple[int, ...]]
@@ -87,6 +91,7 @@ class HeldOutOutputs(NamedTuple):
     positions: np.ndarray  # their `relations.positions`
     outputs: np.ndarray
     sample: Table | None = None  # for streamed rows, the sample in which those are the positions
+    last_features: Callable[[], np.ndarray] | None = None  # of a reducer, behind those outputs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,6 +102,10 @@ class Learned:
     weights: dict[str, np.ndarray]
     metadata: dict[str, Any] = dataclasses.field(default_factory=dict)
     held_out: HeldOutOutputs | None = None  # if they come with the fit, and a later layer asks
+    # For raw rows with a factor per target, the gradient of the sum of their scores times those
+    # factors, per standard deviation of each input.
+    gradients: Callable[[Table, np.ndarray], np.ndarray] | None = None
+    guessed: Table | None = None  # the rows that it learned from, if some labels were guessed
 
 
 class FitReport(NamedTuple):
@@ -104,6 +113,7 @@ class FitReport(NamedTuple):
 
     caps: Caps
     held_out: HeldOutOutputs | None
+    guessed: Table | None = None
 
 
 class _Given(keras.initializers.Initializer):
@@ -124,6 +134,7 @@ class AdaptableLayer(keras.Layer):
     """
 
     task: str | None = None  # None for a layer that needs no labels
+    holds_rows = False  # whether its weights contain training rows
     takes_sparse = False
     _trainable_names: tuple[str, ...] = ()
     takes_streams = False
@@ -222,8 +233,7 @@ class AdaptableLayer(keras.Layer):
             self.refuse_reshaping(rows)
         self._refuse_sparse(prototype.x)
         self._check_rows(rows)
-        rows = self._protected(rows)
-        learned = self._learn(rows, options)
+        rows, learned = self._fit(rows, options)
         if prototype.is_sparse:
             learned.metadata["sparse"] = True
         if prototype.sources is not None:
@@ -231,7 +241,18 @@ class AdaptableLayer(keras.Layer):
         # Workers on unlike processors can round differently, so all take the first one's result.
         shared = rows.team.first(lambda: [learned.num_outputs, learned.weights, learned.metadata])
         self._commit(Learned(*shared), num_features, prototype.names)
-        return FitReport(rows.caps, learned.held_out)
+        return FitReport(rows.caps, learned.held_out, learned.guessed)
+
+    def _fit(self, rows: Rows, options: FitOptions) -> tuple[Rows, Learned]:
+        """`_learn` with what comes before and after it. Also gives the rows that it got."""
+        rows = self._protected(rows)
+        return rows, self._learn(rows, options)
+
+    def _options_for(self, options: FitOptions, unlabeled: Any, align_to: Any) -> FitOptions:
+        """`options` with those two arguments of `adapt`, which only a reducer can follow."""
+        if unlabeled is not None or align_to is not None:
+            raise ValueError(f"{type(self).__name__} {NEEDS_REDUCER}")
+        return options
 
     def _check_rows(self, rows: Rows) -> None:
         """Warn of anything in the rows that this kind of layer will get wrong."""

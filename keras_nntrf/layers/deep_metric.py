@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 import keras
+import numpy as np
 
 from keras_nntrf import backend
 from keras_nntrf.backend import Ops, Tensor, sparse
@@ -11,15 +12,17 @@ from keras_nntrf.backend.chunking import map_chunks
 from keras_nntrf.data import checks
 from keras_nntrf.data.stream import Rows
 from keras_nntrf.layers.base import HeldOutOutputs, Learned, Schema
-from keras_nntrf.layers.frozen import TrainableCopy, Weights, WithHeldOutScore, WithImportances
+from keras_nntrf.layers.frozen import TrainableCopy, Weights, WithHeldOutScore
+from keras_nntrf.layers.reducer import Arrays, Reducer
 from keras_nntrf.layers.trained import IterativeLayer
+from keras_nntrf.methods.alignment import OutputMap
 from keras_nntrf.methods.deep import fitting, network
 from keras_nntrf.methods.deep.settings import DeepSettings, Schedule
 from keras_nntrf.methods.network.fitting import FitOptions
 
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
-class DeepMetricLayer(IterativeLayer, WithHeldOutScore, WithImportances):
+class DeepMetricLayer(IterativeLayer, WithHeldOutScore, Reducer):
     """Supervised dimensionality reduction by a network that is trained for nearest neighbours.
 
     It keeps improving with more rows, and holds none of them. `adapt` trains the network under
@@ -109,18 +112,24 @@ class DeepMetricLayer(IterativeLayer, WithHeldOutScore, WithImportances):
             self._warn_of_no_signal("the principal components of `x`")
         weights = fit.weights | {"reliance": fit.column_effects / (fit.column_effects.sum() or 1.0)}
         metadata = {"held_out_score": fit.held_out_score, "training": fit.record}
-        learned = Learned(plan.num_outputs, weights, metadata)
+        learned = Learned(plan.num_outputs, weights, metadata, gradients=fit.gradients)
         if fit.held_out is None or not options.is_judged:
             return learned
         held = fit.sample.take(fit.held_out)
         outputs = network.embed_array(fit.weights, held.x)
         if held.relations.positions is None:  # as in a stream
-            return dataclasses.replace(
-                learned, held_out=HeldOutOutputs(fit.held_out, outputs, fit.sample)
-            )
-        return dataclasses.replace(
-            learned, held_out=HeldOutOutputs(held.relations.positions, outputs)
-        )
+            found = HeldOutOutputs(fit.held_out, outputs, fit.sample)
+        else:
+            found = HeldOutOutputs(held.relations.positions, outputs)
+        found = found._replace(last_features=lambda: network.last_features(fit.weights, held.x))
+        return dataclasses.replace(learned, held_out=found)
+
+    def _last_features(self, weights: Arrays, x: Any) -> np.ndarray:
+        return network.last_features(weights, x)
+
+    def _with_mapped_outputs(self, weights: Arrays, change: OutputMap) -> Arrays:
+        turned = network.with_mapped_outputs(weights, 0 * change.bias, change.rotation)
+        return network.with_added_outputs(turned, change.kernel, change.bias)
 
     def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
         if backend.is_symbolic(x) or sparse.is_sparse(x):

@@ -53,11 +53,16 @@ class FrozenLayer(AdaptableLayer):
         """The transformation of a copy that learns from these rows. It makes no Keras variables."""
         copy = self.unadapted_copy(**changes)
         learned = copy._learn(rows.for_training(), FitOptions(judges_outcome=False))
-        shapes = {name: np.shape(value) for name, value in learned.weights.items()}
-        copy._schema = Schema(rows.x.shape[1], learned.num_outputs, shapes, None, learned.metadata)
+        copy._describe_as(learned, rows.x.shape[1])
         return functools.partial(
             copy._transform_in_chunks, learned.weights, dtype=self.variable_dtype
         )
+
+    def _describe_as(self, learned: Learned, num_features: int) -> Self:
+        """Let an unadapted copy compute with those weights, which it is given in each call."""
+        shapes = {name: np.shape(value) for name, value in learned.weights.items()}
+        self._schema = Schema(num_features, learned.num_outputs, shapes, None, learned.metadata)
+        return self
 
     def model_inputs(self) -> Any:
         shape, is_sparse = (self.schema.num_features,), self.schema.metadata.get("sparse", False)
@@ -192,39 +197,6 @@ def _join_columns(parts: Mapping[Any, Tensor], dtype: str) -> Tensor:
 
 def as_column(ops: Ops, part: Tensor) -> Tensor:
     return part if len(part.shape) > 1 and part.shape[-1] == 1 else ops.expand_dims(part, -1)
-
-
-class WithImportances(FrozenLayer):
-    """A layer that keeps each input's share in its weight `reliance`."""
-
-    @property
-    def feature_importances(self) -> pd.Series:
-        """How much the layer's prediction relies on each column, as shares that sum to 1.
-
-        A column's share is in proportion to the root mean square change in the prediction per
-        standard deviation of the column, over the training rows. The index has the columns' names
-        where they are known, and their positions otherwise.
-        """
-        schema = self._require_adapted()
-        shares = self.reliance.numpy().astype(np.float64)
-        if not shares.any() and not schema.metadata:
-            raise ValueError("Importances need training rows, which `from_model` never sees.")
-        return pd.Series(shares, index=schema.names and list(schema.names), name="importance")
-
-    @property
-    def column_importances(self) -> pd.Series:
-        """`feature_importances` for each column of the table, where a `TableEncoder` came first.
-
-        The squares of a column's shares are added up, less what each further output would get by
-        chance. So having many categories is no gain.
-        """
-        shares, sources = self.feature_importances, self.schema.metadata.get("sources")
-        if sources is None:
-            return shares
-        squares = (shares**2).groupby(np.array(sources, object), sort=False)
-        by_chance = (squares.size() - 1) * self.schema.metadata.get("chance_share", 0.0) ** 2
-        combined = (squares.sum() - by_chance).clip(lower=0) ** 0.5
-        return combined / (combined.sum() or 1.0)
 
 
 class WithHeldOutScore(FrozenLayer):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -20,10 +21,10 @@ from keras_nntrf.layers.base import HeldOutOutputs, Learned
 from keras_nntrf.layers.frozen import (
     Weights,
     WithHeldOutScore,
-    WithImportances,
     named_weights,
     stored_group,
 )
+from keras_nntrf.layers.importances import WithImportances
 from keras_nntrf.layers.predictors import Predictor
 from keras_nntrf.methods.frequent_rows import FrequentRows
 from keras_nntrf.methods.kernel.blend import KernelBlend, num_scores
@@ -40,6 +41,7 @@ from keras_nntrf.methods.network.fitting import FitOptions
 from keras_nntrf.validation.calibration import Calibration
 
 _MAX_TARGETS, _MAX_COLUMNS = 1000, 5000
+_ROWS_FOR_SPREADS = 1000
 _FARTHEST = 1e6  # in standard deviations, so that squared distances stay within float32
 # The names of the weights in saved files begin with these.
 _STORED_NAMES = {EUCLIDEAN: "plain", MAHALANOBIS: "turned", PIECEWISE: "ramps"}
@@ -48,7 +50,7 @@ _STORED_NAMES = {EUCLIDEAN: "plain", MAHALANOBIS: "turned", PIECEWISE: "ramps"}
 class KernelLayer(WithHeldOutScore, WithImportances):
     """Fits and holds a `KernelPredictor`. A subclass makes its outputs from that."""
 
-    takes_streams = True
+    holds_rows = takes_streams = True
     _kernel_settings = KernelSettings()
     _without_signal: str  # what the outputs are if there is nothing to learn
 
@@ -69,6 +71,8 @@ class KernelLayer(WithHeldOutScore, WithImportances):
         memory_budget: int | None = None,
         groups: Any = None,
         cv: Any = None,
+        unlabeled: Any = None,
+        align_to: keras.Layer | None = None,
     ) -> None:
         """Learn afresh. If this fails, the layer stays as it was.
 
@@ -76,12 +80,12 @@ class KernelLayer(WithHeldOutScore, WithImportances):
         learns on a seeded sample, and says so in a warning.
         """
         source = Source(x, y, sample_weight, class_weight, steps, memory_budget, groups, cv)
-        self._adapt(source, FitOptions(verbose))
+        self._adapt(source, self._options_for(FitOptions(verbose), unlabeled, align_to))
 
     def _fit_predictor(
         self, rows: Rows, options: FitOptions
-    ) -> tuple[PredictorFit, dict[str, np.ndarray]]:
-        """The fit, and the weights that hold it."""
+    ) -> tuple[PredictorFit, dict[str, np.ndarray], Callable[[Table, np.ndarray], np.ndarray]]:
+        """The fit, the weights that hold it, and its `Learned.gradients`."""
         _require_within_limits(rows.prototype, type(self).__name__)
         seed = rows.team.first(lambda: checks.draw_seed(self.seed))
         count = _rows_to_use(rows, type(self).__name__)
@@ -104,13 +108,21 @@ class KernelLayer(WithHeldOutScore, WithImportances):
         bar.add(1, [("held_out_score", fit.held_out_score)])
         if not fit.trust:
             self._warn_of_no_signal(self._without_signal)
-        return fit, {
+        spreads = fit.predictor.blend.feature_spreads(fit.folds.sample.x[:_ROWS_FOR_SPREADS])
+
+        def gradients(part: Table, factors: np.ndarray) -> np.ndarray:
+            x = scaling.apply(part.x).astype(np.float32)
+            signs = factors[:, -num_scores(table.y) :].astype(np.float32)
+            return fit.predictor.blend.gradients(x, signs, spreads)
+
+        weights = {
             **scaling.weights(self.variable_dtype),
             "excess": scaling.rounding_error(self.variable_dtype),
             "limits": _limits(table, scaling),
             "reliance": fit.column_effects / (fit.column_effects.sum() or 1.0),
             **predictor_weights(fit.predictor),
         }
+        return fit, weights, gradients
 
     def _is_of_format_2(self) -> bool:
         """Whether the layer is built without the weights that format 3 has added."""
@@ -121,12 +133,7 @@ class KernelLayer(WithHeldOutScore, WithImportances):
         raise NotImplementedError
 
     def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
-        low, high = (
-            (weights["limits"][0], weights["limits"][1])
-            if "limits" in weights
-            else (-_FARTHEST, _FARTHEST)
-        )
-        x = ops.minimum(ops.maximum(standardized(ops, weights, x) - weights["excess"], low), high)
+        x = capped_inputs(ops, weights, x)
         if backend.is_symbolic(x):  # in a graph, the size of a batch is the caller's choice
             return self._outputs(weights, x)
         return map_chunks(ops, lambda part: self._outputs(weights, part), x)
@@ -163,16 +170,22 @@ class KernelRidgeLayer(KernelLayer, Predictor):
         super().__init__(task, seed, **kwargs)
 
     def _learn(self, rows: Rows, options: FitOptions, /) -> Learned:
-        fit, weights = self._fit_predictor(rows, options)
+        fit, weights, gradients = self._fit_predictor(rows, options)
         weights |= named_weights({"frequent": fit.frequent_rows})
         learned = self._predicting(rows.prototype, weights, held_out_score=fit.held_out_score)
-        return dataclasses.replace(
-            learned, held_out=held_out_outputs(fit, fit.predictor.from_scores(fit.held_out))
-        )
+        held_out = held_out_outputs(fit, fit.predictor.from_scores(fit.held_out))
+        return dataclasses.replace(learned, held_out=held_out, gradients=gradients)
 
     def _outputs(self, weights: Weights, x: Tensor) -> Tensor:
         predictions = stored_predictor(weights, self.learned_task).predict(x)
         return stored_group(weights, FrequentRows, "frequent").correct(predictions, x)
+
+
+def capped_inputs(ops: Ops, weights: Weights, x: Tensor) -> Tensor:
+    """Raw rows as the predictor takes them."""
+    limits = weights.get("limits", (-_FARTHEST, _FARTHEST))
+    scaled = standardized(ops, weights, x) - weights["excess"]
+    return ops.minimum(ops.maximum(scaled, limits[0]), limits[1])
 
 
 def held_out_outputs(fit: PredictorFit, outputs: np.ndarray) -> HeldOutOutputs | None:

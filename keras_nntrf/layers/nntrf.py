@@ -5,15 +5,17 @@ from typing import Any, Self
 import keras
 import numpy as np
 
-from keras_nntrf.backend import Ops, Tensor
+from keras_nntrf.backend import NUMPY, Ops, Tensor
 from keras_nntrf.backend.parallel import one_blas_thread
 from keras_nntrf.data import checks
 from keras_nntrf.data.scaling import scaling_shapes, standardized
 from keras_nntrf.data.stream import Rows
 from keras_nntrf.data.table import Table
 from keras_nntrf.layers.base import Learned, Schema
-from keras_nntrf.layers.frozen import TrainableCopy, Weights, WithImportances
+from keras_nntrf.layers.frozen import TrainableCopy, Weights
+from keras_nntrf.layers.reducer import Arrays, Reducer
 from keras_nntrf.layers.trained import TrainedLayer, dense, network_weights
+from keras_nntrf.methods.alignment import Guide, OutputMap
 from keras_nntrf.methods.network.decay import DecayObjective
 from keras_nntrf.methods.network.fitting import FitOptions, train_network
 from keras_nntrf.methods.network.keras_model import extract
@@ -22,7 +24,7 @@ from keras_nntrf.methods.network.training import Problem
 
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
-class NNTrfLayer(TrainedLayer, WithImportances):
+class NNTrfLayer(TrainedLayer, Reducer):
     """Supervised dimensionality reduction by the hidden layer of a three-layer network.
 
     `adapt` trains the network several times and keeps the hidden layer of the run with the lowest
@@ -161,7 +163,23 @@ class NNTrfLayer(TrainedLayer, WithImportances):
             if self.rescale_output:
                 weights |= self._output_range(rows, found)
         metadata = {"training": reduction.training.record(), "chance_share": by_chance}
-        return Learned(len(found.layer.bias), weights, metadata)
+        return Learned(len(found.layer.bias), weights, metadata, gradients=reduction.gradients)
+
+    def _require_alignable(self, guide: Guide, num_features: int) -> None:
+        if self.sigmoid or self.rescale_output:
+            raise ValueError(
+                "`align_to` turns the outputs, which `sigmoid` and `rescale_output` do not allow."
+            )
+        super()._require_alignable(guide, min(num_features, self.hidden_size or num_features))
+
+    def _last_features(self, weights: Arrays, x: Any) -> Any:
+        return standardized(NUMPY, weights, x)
+
+    def _with_mapped_outputs(self, weights: Arrays, change: OutputMap) -> Arrays:
+        kernel = weights["kernel"] @ change.rotation + change.kernel * weights["kernel"].any(
+            axis=1, keepdims=True
+        )
+        return weights | {"kernel": kernel, "bias": weights["bias"] @ change.rotation + change.bias}
 
     def _output_range(self, rows: Rows, transformation: Transformation) -> dict[str, np.ndarray]:
         def extremes(chunk: Table) -> np.ndarray:

@@ -3,9 +3,11 @@
 from typing import Any
 
 import keras
+import numpy as np
 
 from keras_nntrf import backend
 from keras_nntrf.backend import Tensor
+from keras_nntrf.backend.chunking import map_chunks
 from keras_nntrf.backend.parallel import one_blas_thread
 from keras_nntrf.data import checks
 from keras_nntrf.data.stream import Rows
@@ -13,17 +15,20 @@ from keras_nntrf.layers.base import Learned
 from keras_nntrf.layers.frozen import Weights, named_weights, stored_group
 from keras_nntrf.layers.kernel_ridge import (
     KernelLayer,
+    capped_inputs,
     held_out_outputs,
     predictor_weights,
     stored_predictor,
 )
-from keras_nntrf.methods.kernel.layout import Layout, lay_out
+from keras_nntrf.layers.reducer import Arrays, Reducer
+from keras_nntrf.methods.alignment import OutputMap
+from keras_nntrf.methods.kernel.layout import Layout, coordinates, lay_out
 from keras_nntrf.methods.kernel.predictor import as_plain_softmax
 from keras_nntrf.methods.network.fitting import FitOptions
 
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
-class NonlinearLayer(KernelLayer):
+class NonlinearLayer(KernelLayer, Reducer):
     """Supervised dimensionality reduction by a continuous, nonlinear map. It needs no tuning.
 
     It is `KernelRidgeLayer`'s predictor plus a layout. A row's outputs show its prediction and, at
@@ -65,7 +70,7 @@ class NonlinearLayer(KernelLayer):
         if built is not None and built.metadata["softmax"] != has_softmax:
             raise self._reshaping_error("another kind of `y`", f"one for {task}")
         self._require_shapes(size, {})
-        fit, weights = self._fit_predictor(rows, options)
+        fit, weights, gradients = self._fit_predictor(rows, options)
         if built is not None and self._is_of_format_2():
             fit = as_plain_softmax(fit) if has_softmax else fit
             weights |= predictor_weights(fit.predictor)
@@ -76,19 +81,40 @@ class NonlinearLayer(KernelLayer):
             weights = {
                 name: value for name, value in weights.items() if not name.startswith("calibration")
             }
-        metadata = {"task": task, "softmax": has_softmax, "held_out_score": fit.held_out_score}
-        return Learned(
-            size,
-            weights | named_weights({"layout": layout}),
-            metadata,
-            held_out_outputs(fit, held_out),
-        )
+        metadata: dict[str, Any] = {
+            "task": task,
+            "softmax": has_softmax,
+            "held_out_score": fit.held_out_score,
+        }
+        metadata["classes"] = rows.prototype.y.names
+        held = held_out_outputs(fit, held_out)
+        features = coordinates(fit.predictor, fit.held_out), fit.folds.held.x
+        held = held and held._replace(last_features=lambda: np.hstack(features))
+        return Learned(size, weights | named_weights({"layout": layout}), metadata, held, gradients)
 
     def _outputs(self, weights: Weights, x: Tensor) -> Tensor:
+        return stored_group(weights, Layout, "layout").apply(self._coordinates(weights, x), x)
+
+    def _last_features(self, weights: Arrays, x: Any) -> np.ndarray:
+        x = capped_inputs(backend.NUMPY, weights, x)
+        return np.hstack(
+            [map_chunks(backend.NUMPY, lambda part: self._coordinates(weights, part), x), x]
+        )
+
+    def _with_mapped_outputs(self, weights: Arrays, change: OutputMap) -> Arrays:
+        anchors, directions, origin = (
+            part @ change.rotation for part in stored_group(weights, Layout, "layout")
+        )
+        to_anchors, to_directions = np.split(change.kernel, [len(anchors)])
+        layout = Layout(anchors + to_anchors, directions + to_directions, origin - change.bias)
+        return weights | named_weights({"layout": layout})
+
+    def _coordinates(self, weights: Weights, x: Tensor) -> Tensor:
+        """What the layout places, for standardised rows."""
         predictor = stored_predictor(weights, self.schema.metadata.get("task", "classification"))
         found = predictor.blend.predict(x)
         if self.schema.metadata["softmax"]:
             # In format 2, the calibration is part of the blend's coefficients.
             is_plain = predictor.calibration is None
             found = backend.ops_for(x).softmax(found) if is_plain else predictor.from_scores(found)
-        return stored_group(weights, Layout, "layout").apply(found, x)
+        return found

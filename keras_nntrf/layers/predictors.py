@@ -1,5 +1,6 @@
 """What all predicting layers share, and the RBF and MLP networks."""
 
+import dataclasses
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -19,6 +20,7 @@ from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Classes, Numbers
 from keras_nntrf.layers.base import Learned
 from keras_nntrf.layers.frozen import FrozenLayer, Weights
+from keras_nntrf.layers.importances import WithImportances
 from keras_nntrf.layers.trained import TrainedLayer, dense, network_weights
 from keras_nntrf.methods.network.architecture import LayerWeights, forward
 from keras_nntrf.methods.network.fitting import FitOptions
@@ -218,7 +220,7 @@ class RBFLayer(DistancePredictor):
 
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
-class MLPLayer(TrainedLayer, Predictor):
+class MLPLayer(TrainedLayer, Predictor, WithImportances):
     """Predicts probabilities, or targets, with the network that `NNTrfLayer` trains.
 
     Args:
@@ -257,7 +259,9 @@ class MLPLayer(TrainedLayer, Predictor):
     def _learn(self, rows: Rows, options: FitOptions, /) -> Learned:
         self._require_shapes(rows.prototype.y.width, {})
         problem = Problem.supervised(rows, self.size, self.standardize)
-        (hidden, (kernel, bias)), metadata = self._train(problem, options)
+        reduction, metadata = self._train(problem, options)
+        hidden, (kernel, bias) = reduction.training.layers()
+        shares, by_chance = reduction.importances(self.iterations, pooled=False)
         if (units := problem.scalings.outputs) is not None:
             kernel, bias = kernel * units.spread, bias * units.spread + units.mean
         elif problem.network.has_two_classes:
@@ -268,7 +272,14 @@ class MLPLayer(TrainedLayer, Predictor):
         weights = network_weights(
             problem.scaling, [hidden, LayerWeights(kernel, bias)], self.variable_dtype
         )
-        return self._predicting(rows.prototype, weights, **metadata)
+        learned = self._predicting(
+            rows.prototype,
+            weights,
+            **metadata,
+            reliance=shares.round(7).tolist(),
+            chance_share=by_chance,
+        )
+        return dataclasses.replace(learned, gradients=reduction.gradients)
 
     def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
         last = "sigmoid" if self.learned_task == "multilabel" else "linear"

@@ -23,6 +23,7 @@ from keras_nntrf.methods.network.architecture import LayerWeights, Network, forw
 from keras_nntrf.methods.network.decay import DecayObjective
 from keras_nntrf.methods.network.fitting import FitOptions, train_network
 from keras_nntrf.methods.network.keras_model import load_weights, task_of
+from keras_nntrf.methods.network.reduction import Reduction
 from keras_nntrf.methods.network.training import (
     Problem,
     TrainingResult,
@@ -86,6 +87,8 @@ class IterativeLayer(FrozenLayer):
         validation_data: Any = None,
         groups: Any = None,
         cv: Any = None,
+        unlabeled: Any = None,
+        align_to: keras.Layer | None = None,
     ) -> None:
         """Train the network afresh. If this fails, the layer stays as it was.
 
@@ -112,10 +115,14 @@ class IterativeLayer(FrozenLayer):
                 held-out rows, it then does on held-out groups.
             cv: The folds for that: their number, or a scikit-learn splitter such as
                 `TimeSeriesSplit`.
+            unlabeled: For a reducer, more rows like `x` that have no labels. It guesses their
+                classes and learns from those too, unless held-out labelled rows speak against it.
+            align_to: For a reducer, an earlier one whose layout it is to keep.
         """
         with scope_of(self.strategy), backing_up(backup_dir) as (backup, rules):
             source = Source(x, y, sample_weight, class_weight, steps, memory_budget, groups, cv)
-            self._adapt(source, FitOptions(verbose, callbacks, backup, validation_data), rules)
+            options = FitOptions(verbose, callbacks, backup, validation_data)
+            self._adapt(source, self._options_for(options, unlabeled, align_to), rules)
 
     @property
     def training_result(self) -> TrainingResult | None:
@@ -146,10 +153,10 @@ class TrainedLayer(IterativeLayer):
         problem: Problem,
         options: FitOptions,
         objective: DecayObjective = DecayObjective.PREDICTION,
-    ) -> tuple[list[LayerWeights], dict[str, Any]]:
-        """The best restart's weights, and the metadata to keep."""
-        training = train_network(problem, self._training_settings(), objective, options)[0].training
-        return training.layers(), {"training": training.record()}
+    ) -> tuple[Reduction, dict[str, Any]]:
+        """The finished training, and the metadata to keep."""
+        reduction = train_network(problem, self._training_settings(), objective, options)[0]
+        return reduction, {"training": reduction.training.record()}
 
 
 def fit_with_restarts(

@@ -8,6 +8,7 @@ import numpy as np
 from keras_nntrf import backend
 from keras_nntrf.backend import Ops, Tensor
 from keras_nntrf.data import checks
+from keras_nntrf.data.relations import Projection
 from keras_nntrf.data.scaling import Scaling, scaling_shapes, standardized
 from keras_nntrf.data.stream import Rows
 from keras_nntrf.data.table import Table, read_numeric, require_dense
@@ -77,6 +78,13 @@ class PCALayer(Invertible):
         """Each output's share of the total variance."""
         self._require_adapted()
         return self.shares.numpy().astype(np.float64)
+
+    def projection(self, rows: Table) -> Projection:
+        """The way back from the components to these, its training rows."""
+        weights = self.weight_values()
+        per_deviation = rows.summary.columns.deviation / weights["scale"]
+        loadings = weights["kernel"] * per_deviation[:, None] / (weights["deviations"] + 1e-30)
+        return Projection(loadings, rows.sources or rows.names)
 
     def _plan(self, num_features: int) -> Schema | None:
         if isinstance(self.size, float):
@@ -177,7 +185,8 @@ class AutoAssociativeLayer(TrainedLayer, Invertible):
             raise ValueError("Every column of `x` is constant, so there is nothing to learn.")
         network = self._network(rows.prototype.x.shape[1])
         problem = Problem.of(network, rows, Scalings(scaling, scaling))
-        layers, metadata = self._train(problem, options)
+        reduction, metadata = self._train(problem, options)
+        layers = reduction.training.layers()
         # A constant column comes back exactly, not as the network's guess at zero.
         layers[-1] = LayerWeights(*(part * scaling.varies for part in layers[-1]))
         weights = network_weights(scaling, layers, self.variable_dtype)

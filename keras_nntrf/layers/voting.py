@@ -13,12 +13,13 @@ from keras_nntrf.backend.chunking import row_chunks
 from keras_nntrf.backend.parallel import one_blas_thread
 from keras_nntrf.data import checks, sampling
 from keras_nntrf.data.columns import label_as_text
+from keras_nntrf.data.hashing import content_hashes
 from keras_nntrf.data.outliers import cap_outliers, without_outlying_inputs
 from keras_nntrf.data.scaling import Scaling
 from keras_nntrf.data.stream import Rows
-from keras_nntrf.data.table import Table
+from keras_nntrf.data.table import Table, read_numeric
 from keras_nntrf.data.targets import Classes, Numbers, Targets, per_class
-from keras_nntrf.layers.base import Learned
+from keras_nntrf.layers.base import FitReport, Learned
 from keras_nntrf.layers.frozen import Weights, named_weights, stored_group
 from keras_nntrf.layers.predictors import DistancePredictor, as_queries, over_points, stored_points
 from keras_nntrf.methods import knn
@@ -29,6 +30,7 @@ from keras_nntrf.validation.votes import LeaveOneOut, Tally
 
 _WEIGHTINGS = {None: (False, True), "uniform": (False,), "distance": (True,)}
 _NOWHERE = 1e16  # farther than any row, with squared distances that float32 can still hold
+_DIGIT = 2**20  # a position is stored as two such digits, since float32 is exact only to 2**24
 _MANY_QUERIES = 100  # fewer do not pay for setting up the search
 _PNN_JUDGED_ROWS = 1000
 _PNN_SMOOTHINGS = 2.0 ** np.arange(1, -7.1, -0.5)  # times the rows' root mean square length
@@ -37,10 +39,54 @@ _PNN_SMOOTHINGS = 2.0 ** np.arange(1, -7.1, -0.5)  # times the rows' root mean s
 class RowPredictor(DistancePredictor):
     """A predictor that keeps its training rows, and lets those near a query vote."""
 
+    holds_rows = True
+
     def __init__(self, standardize: bool, task: str, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.standardize = checks.flag("standardize", standardize)
         self.task = checks.task(task)
+
+    def fit_rows(self, rows: Rows, options: FitOptions) -> FitReport | None:
+        assert isinstance(rows, Table)
+        return super().fit_rows(rows.with_origins(), options)
+
+    def neighbors(self, rows: Any, k: int = 5) -> tuple[np.ndarray, np.ndarray]:
+        """The distances and positions of each row's `k` nearest training rows, nearest first.
+
+        The positions count in the data as it was passed to `adapt`, so they suit `iloc`. Copies of
+        a row are separate neighbours, and rows of weight 0 are none.
+        """
+        k, names = checks.count("k", k), self._require_adapted().names
+        weights = self.weight_values()
+        if "positions" not in weights:
+            raise ValueError(
+                f"Layer {self.name!r} is from an earlier release, which did not keep the positions "
+                f"of its rows. Adapt again, with a new {type(self).__name__}."
+            )
+        if k > len(weights["positions"]):
+            raise ValueError(f"`k` is {k}, but the layer holds {len(weights['positions'])} rows.")
+        self._refuse_sparse(rows)
+        x = read_numeric(rows, names).x
+        self._check_width(x.shape, self.schema.num_features)
+        queries = as_queries(backend.NUMPY, weights, x.reshape(-1, x.shape[-1]))
+        found = _nearest_members(weights, queries, k)
+        return found.squares.reshape(*x.shape[:-1], k) ** 0.5, found.positions.reshape(
+            *x.shape[:-1], k
+        )
+
+    def _with_positions(self, weights: dict[str, np.ndarray], rows: Table) -> dict[str, np.ndarray]:
+        """Add the training rows' positions, in the order of the stored rows that they equal."""
+        built, origins = self._required_schema, rows.relations.origins
+        if origins is None or (built is not None and "positions" not in built.shapes):
+            return weights
+        stored, firsts = np.unique(content_hashes(weights["rows"], 0), return_index=True)
+        places = firsts[np.searchsorted(stored, content_hashes(rows.x, 0))]
+        members = np.bincount(places, minlength=len(weights["rows"]))
+        in_order = origins[np.lexsort((origins, places))]
+        return weights | {
+            "positions": np.column_stack(np.divmod(in_order, _DIGIT)),
+            "row_members": members,
+        }
 
     def refuse_reshaping(self, rows: Table) -> None:
         super().refuse_reshaping(rows)
@@ -159,7 +205,7 @@ class KNNLayer(RowPredictor):
         is_of_format_2 = built is not None and "by_distance" not in built.shapes
         if self.k != "auto" or is_of_format_2:
             weights |= self._row_weights(sampling.in_tie_order(rows))
-            return self._predicting(table, weights, **kept)
+            return self._predicting(table, self._with_positions(weights, rows), **kept)
         with one_blas_thread:
             choice = knn.choose(rows, _WEIGHTINGS[self._weighting], kept.get("k"))
         weights |= _padded(
@@ -167,7 +213,7 @@ class KNNLayer(RowPredictor):
         )
         weights |= named_weights({"smoothing": choice.smoothing, "frequent": FrequentRows.of(rows)})
         weights["by_distance"] = np.array([choice.by_distance])
-        return self._predicting(table, weights, k=choice.k)
+        return self._predicting(table, self._with_positions(weights, rows), k=choice.k)
 
     def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
         queries = as_queries(ops, weights, x)
@@ -224,6 +270,24 @@ class KNNLayer(RowPredictor):
             kernel = votes.closeness if by_distance else None
             parts.append(np.hstack(next(votes.tallies(train, own, [k], kernel))))
         return np.concatenate(parts).astype(rows.dtype)
+
+
+def _nearest_members(weights: Weights, queries: np.ndarray, k: int) -> neighbors.Neighbors:
+    """The nearest training rows, of which each stored row can stand for several."""
+    used = np.flatnonzero(weights["row_members"])
+    sizes = weights["row_members"][used].astype(np.int64)
+    positions = weights["positions"].astype(np.int64) @ [_DIGIT, 1]
+    if not len(queries):
+        return neighbors.Neighbors(np.empty((0, k), int), np.empty((0, k)))
+    found = neighbors.find_neighbors(weights["rows"][used], queries, min(k, len(used)))
+    # How many members each of the nearest stored rows gives, until there are k.
+    ends = np.minimum(sizes[found.positions].cumsum(axis=1), k)
+    counts = np.diff(ends, prepend=0).ravel()
+    stored, squares, before = (
+        np.repeat(v.ravel(), counts) for v in (*found, ends.ravel() - counts)
+    )
+    places = (sizes.cumsum() - sizes)[stored].reshape(-1, k) + np.arange(k) - before.reshape(-1, k)
+    return neighbors.Neighbors(positions[places], squares.reshape(-1, k))
 
 
 def _padded(per_row: dict[str, np.ndarray], num_rows: int) -> dict[str, np.ndarray]:
@@ -313,9 +377,8 @@ class PNNLayer(RowPredictor):
             x, queries = (part.x.astype(np.float64) for part in (rows, rows.as_new_rows()))
             errors = LeaveOneOut(rows, _PNN_JUDGED_ROWS).errors(x, queries, candidates)
             smoothing = candidates[errors.argmin()]
-        return self._predicting(
-            table, {**weights, **self._row_weights(rows), "width": np.array([smoothing])}
-        )
+        weights |= {**self._row_weights(rows), "width": np.array([smoothing])}
+        return self._predicting(table, self._with_positions(weights, rows))
 
     def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
         votes = self._as_votes(ops, weights["row_targets"])

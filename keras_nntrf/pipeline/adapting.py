@@ -17,20 +17,24 @@ import numpy as np
 from keras_nntrf.backend import parallel
 from keras_nntrf.backend.distribute import scope_of
 from keras_nntrf.compat.rules import Rules
-from keras_nntrf.data import checks, columns
+from keras_nntrf.data import checks, columns, sources
 from keras_nntrf.data.reading import validation_parts
 from keras_nntrf.data.relations import Relations, Upstream
 from keras_nntrf.data.sources import BeyondMemory, Source, read_source
-from keras_nntrf.data.stream import Stream
+from keras_nntrf.data.stream import Rows, Stream
 from keras_nntrf.data.table import Table, read_matrix, read_numeric
 from keras_nntrf.data.targets import read_targets, read_weights
+from keras_nntrf.layers.base import NEEDS_REDUCER
 from keras_nntrf.layers.frozen import FrozenLayer
+from keras_nntrf.layers.reducer import Reducer, guide_from, sample_of_unlabeled
 from keras_nntrf.layers.table_encoder import TableEncoder
+from keras_nntrf.methods.alignment import Guide
 from keras_nntrf.methods.backup import backing_up
 from keras_nntrf.methods.network.fitting import FitOptions
 from keras_nntrf.pipeline import handover, keras_layers
 from keras_nntrf.pipeline.keras_layers import NamedColumns, StandIn
-from keras_nntrf.pipeline.model import model_of, require_servable
+from keras_nntrf.pipeline.model import PipelineModel, model_of, require_servable
+from keras_nntrf.pipeline.questions import Detector
 from keras_nntrf.validation.folds import read_related, with_relations
 
 _Labeller = Callable[[FrozenLayer, Table], Table]
@@ -51,11 +55,13 @@ def adapt_pipeline(
             `FeatureSpace` can only come first.
         x, y: As for `adapt`. A dataset that fits in `memory_budget` is read once. Larger data is
             streamed through a first layer that can take it, and the later layers get a sample.
-        **adapt_kwargs: `adapt`'s keywords, each passed to the layers that take it.
+        **adapt_kwargs: `adapt`'s keywords, each passed to the layers that take it. `unlabeled` are
+            raw rows like `x`, and `align_to` is an earlier model.
 
     Returns:
         A `keras.Model` with one input per column after a `TableEncoder` or `FeatureSpace`.
-        Otherwise it has one input, named `"text"` or `"features"`.
+        Otherwise it has one input, named `"text"` or `"features"`. Besides Keras's methods it has
+        `embed`, `neighbors` and `novelty`, and its parts as `encoder`, `reducer` and `predictor`.
 
     Example:
 
@@ -68,6 +74,9 @@ def adapt_pipeline(
     layers, backup_dir = _checked(layers), adapt_kwargs.pop("backup_dir", None)
     verbose, callbacks = adapt_kwargs.pop("verbose", "auto"), adapt_kwargs.pop("callbacks", None)
     validation_data = adapt_kwargs.pop("validation_data", None)
+    unlabeled, earlier = adapt_kwargs.pop("unlabeled", None), adapt_kwargs.pop("align_to", None)
+    if unlabeled is not None or earlier is not None:
+        _require_reducer_first(layers)
     if unknown := adapt_kwargs.keys() - Source._fields:
         raise TypeError(f"`adapt` takes no keyword {columns.listing(sorted(unknown))}.")
     parallel.must_avoid_backend()
@@ -81,7 +90,11 @@ def adapt_pipeline(
                 layers.insert(0, NamedColumns())
             else:
                 inputs = keras_layers.model_inputs(first, x)
-        copies = _adapted_copies(layers, inputs, x, _labeller(source, rules), options)
+        x, num_labeled = _with_unlabeled(x, sample_of_unlabeled(unlabeled))
+        options = dataclasses.replace(options, guide=_guide(earlier, layers, x))
+        chain = _Chain(layers, inputs, _labeller(source, rules), options, num_labeled)
+        copies = chain.adapt(x)
+        detector = chain.detector()
         with contextlib.ExitStack() as changes:
             for layer, copy in zip(layers, copies, strict=True):
                 if isinstance(copy, FrozenLayer):
@@ -91,7 +104,7 @@ def adapt_pipeline(
             for copy in copies:
                 if isinstance(copy, StandIn):
                     copy.commit()
-            return model_of(layers, inputs)
+            return model_of(layers, inputs).with_detector(detector)
 
 
 def _shared_task(layers: Sequence[keras.Layer]) -> str:
@@ -162,58 +175,174 @@ def _labeller(source: Source, rules: Rules) -> _Labeller:
     return labelled
 
 
-def _adapted_copies(
-    layers: Sequence[keras.Layer], inputs: Any, x: Any, labelled: _Labeller, options: FitOptions
-) -> list[FrozenLayer | StandIn]:
-    task = _shared_task(layers)
-    if not isinstance(layers[0], TableEncoder):
-        names = ["features"] if inputs is None else [i.name for i in keras.tree.flatten(inputs)]
-        _require_free_names(layers, names)
-    successors = {
-        index: layer.successor(**({"task": task} if layer.task == "auto" else {}))
-        for index, layer in enumerate(layers)
+def _require_reducer_first(layers: Sequence[keras.Layer]) -> None:
+    first = next((layer for layer in layers if getattr(layer, "task", None)), layers[-1])
+    if not isinstance(first, Reducer):
+        raise ValueError(f"{type(first).__name__} {NEEDS_REDUCER}")
+
+
+def _with_unlabeled(x: Any, unlabeled: Any) -> tuple[Any, int | None]:
+    """`x` followed by those rows, for the layers that need no labels, and its own length."""
+    if unlabeled is None:
+        return x, None
+    if isinstance(x, Stream):
+        raise ValueError("`unlabeled` does not go with streamed rows. Pass a sample of those.")
+    own = sources.read_part(x, "`x`")
+    if isinstance(own, dict) != isinstance(unlabeled, dict):
+        raise ValueError("`x` and `unlabeled` must both have named columns, or both have none.")
+    try:
+        return sources.join([(own,), (unlabeled,)])[0], sources.length(own)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"`unlabeled` must have the columns of `x`. {error}") from error
+
+
+def _guide(earlier: Any, layers: Sequence[keras.Layer], x: Any) -> Guide | None:
+    if earlier is None:
+        return None
+    if not isinstance(earlier, PipelineModel):
+        raise ValueError(
+            f"`align_to` must be an earlier pipeline. Received: {type(earlier).__name__}"
+        )
+    earlier.require_reducer()
+    if any(
+        step is layer
+        for step in earlier.pipeline_steps()
+        for layer in layers
         if isinstance(layer, FrozenLayer)
-    }
-    copies: list[FrozenLayer | StandIn] = []
-    held = None if options.validation_data is None else validation_parts(options.validation_data)
-    for index, (layer, following) in enumerate(zip(layers, [*layers[1:], None], strict=True)):
-        copy: FrozenLayer | StandIn
-        later = [successor for place, successor in successors.items() if place > index]
-        is_judged = any(successor.judges_held_out_rows for successor in later)
-        if isinstance(layer, FrozenLayer):
-            copy = successors[index]
-            backup = options.backup.part(str(index))
-            own_options = dataclasses.replace(
-                options, backup=backup, validation_data=held, is_judged=is_judged
+    ):
+        raise ValueError(
+            "Adapting these layers would change `align_to`, which has them. Make new ones."
+        )
+    raw = None if isinstance(x, Stream) else sources.read_part(x, "`x`")
+
+    def outputs(rows: Table) -> np.ndarray:
+        assert rows.relations.origins is not None
+        try:
+            return earlier.embed(
+                rows.x if raw is None else sources.cut(raw, rows.relations.origins)
             )
-            if isinstance(x, Stream):
-                report = copy.fit_rows(x, own_options)
-                if following is not None:
-                    x = rows = handover.sample_for_later_layers(x, report)
-                    labelled = _labeller_from(rows)
+        except ValueError as error:
+            raise ValueError(f"`align_to` cannot take these rows. {error}") from error
+
+    classes = earlier.predictor and earlier.predictor.schema.metadata["classes"]
+    return guide_from(earlier.reducer, outputs, classes)
+
+
+class _Chain:
+    """Adapts copies of the layers, each on the outputs of the one before.
+
+    `num_labeled` is given if the rows after that many are unlabelled. Those go along as far as the
+    first supervised layer. So does the guide in `options`.
+    """
+
+    def __init__(
+        self,
+        layers: Sequence[keras.Layer],
+        inputs: Any,
+        labelled: _Labeller,
+        options: FitOptions,
+        num_labeled: int | None,
+    ) -> None:
+        self._layers, self._inputs, self._labelled = layers, inputs, labelled
+        self._options, self._num_labeled, task = options, num_labeled, _shared_task(layers)
+        self._successors = {
+            index: layer.successor(**({"task": task} if layer.task == "auto" else {}))
+            for index, layer in enumerate(layers)
+            if isinstance(layer, FrozenLayer)
+        }
+        self._copies: list[FrozenLayer | StandIn] = []
+        # For novelty: the first layer that gets the measurements, and its rows.
+        self._watched: tuple[int, Rows] | None = None
+        self._has_met_labels = False
+
+    def adapt(self, x: Any) -> list[FrozenLayer | StandIn]:
+        layers, given = self._layers, self._options.validation_data
+        if not isinstance(layers[0], TableEncoder):
+            inputs = self._inputs
+            _require_free_names(
+                layers,
+                ["features"] if inputs is None else [i.name for i in keras.tree.flatten(inputs)],
+            )
+        held = None if given is None else validation_parts(given)
+        for index, (layer, following) in enumerate(zip(layers, [*layers[1:], None], strict=True)):
+            copy: FrozenLayer | StandIn
+            if isinstance(layer, FrozenLayer):
+                copy, x = self._successors[index], self._adapt_ours(index, x, held)
             else:
-                x = copy.read_columns(x) if isinstance(copy, TableEncoder) else read_numeric(x)
-                rows = labelled(copy, x)
-                # A Keras layer could still change the number of rows.
-                if not rows.needs_encoder and len(later) == len(layers) - index - 1:
-                    _refuse_reshaping(later, x, labelled)
-                report = copy.fit_rows(handover.numbered(rows) if is_judged else rows, own_options)
+                copy = StandIn(layer, x, None if index else self._inputs, following)
+                x = following and _through_keras_layer(copy, x)
+                self._watched = self._watched if self._has_met_labels else None
+            self._copies.append(copy)
+            if following is not None:
+                held = held and (copy.transform_table(held[0]), *held[1:])
+        return self._copies
+
+    def detector(self) -> Detector | None:
+        return self._watched and Detector.fit(self._copies, *self._watched)
+
+    def _adapt_ours(self, index: int, x: Any, held: Any) -> Table | None:
+        """Fit one copy, and give its outputs if a layer follows."""
+        copy, is_last = self._successors[index], index == len(self._layers) - 1
+        later = [successor for place, successor in self._successors.items() if place > index]
+        is_judged = any(successor.judges_held_out_rows for successor in later)
+        backup = self._options.backup.part(str(index))
+        options = dataclasses.replace(
+            self._options, backup=backup, validation_data=held, is_judged=is_judged
+        )
+        if self._has_met_labels:
+            options = dataclasses.replace(options, guide=None)
+        if isinstance(x, Stream):
+            report = copy.fit_rows(x, options)
+            if is_last:
+                self._watched = index, x
+                return None
+            x = rows = handover.sample_for_later_layers(x, report)
+            self._labelled = _labeller_from(rows)
         else:
-            copy = StandIn(layer, x, None if index else inputs, following)
-        copies.append(copy)
+            x = copy.read_columns(x) if isinstance(copy, TableEncoder) else read_numeric(x)
+            if self._num_labeled is not None and copy.task is not None:
+                x, unlabeled = (
+                    x.with_origins().take(part)
+                    for part in (slice(self._num_labeled), slice(self._num_labeled, None))
+                )
+                options, self._num_labeled = dataclasses.replace(options, unlabeled=unlabeled), None
+            rows = self._rows_for(copy, x)
+            # A Keras layer could still change the number of rows.
+            if (
+                not rows.needs_encoder
+                and self._num_labeled is None
+                and len(later) == len(self._layers) - index - 1
+            ):
+                _refuse_reshaping(later, x, self._labelled)
+            report = copy.fit_rows(handover.numbered(rows) if is_judged else rows, options)
         if isinstance(copy, TableEncoder):
             require_servable(copy)
-            _require_free_names(layers, copy.input_names.values())
-        if following is not None:
-            if isinstance(copy, StandIn):
-                x = _through_keras_layer(copy, x)
-            elif isinstance(copy, TableEncoder | NamedColumns):
-                x = copy.transform_table(x)
-            else:
-                outputs = handover.hand_on_layer(copy, rows, report, is_judged)
-                x = outputs.replace(x=outputs.x.reshape(*x.x.shape[:-1], -1))
-            held = held and (copy.transform_table(held[0]), *held[1:])
-    return copies
+            _require_free_names(self._layers, copy.input_names.values())
+        if isinstance(copy, TableEncoder | NamedColumns):
+            return None if is_last else copy.transform_table(x)
+        self._watch(index, (report and report.guessed) or rows, copy.task is not None)
+        if is_last:
+            return None
+        outputs = handover.hand_on_layer(copy, rows, report, is_judged)
+        return outputs.replace(x=outputs.x.reshape(*x.x.shape[:-1], -1))
+
+    def _rows_for(self, layer: FrozenLayer, x: Table) -> Table:
+        if self._num_labeled is None:
+            return self._labelled(layer, x).with_origins()
+        labeled = self._labelled(layer, x.take(slice(self._num_labeled)))
+        weights = np.pad(labeled.weights, (0, len(x) - len(labeled)), "mean")
+        return x.replace(weights=weights, rules=labeled.rules).with_origins()
+
+    def _watch(self, index: int, rows: Table, is_supervised: bool) -> None:
+        """Novelty needs the labels, but looks at the inputs before any layer has reduced them."""
+        if self._has_met_labels:
+            return
+        if self._watched is not None and is_supervised:
+            index, first = self._watched
+            assert isinstance(first, Table)
+            inputs = first.x[rows.relations.origins]
+            self._watched = index, rows.with_inputs(inputs, first.names, first.sources)
+        self._watched, self._has_met_labels = self._watched or (index, rows), is_supervised
 
 
 def _refuse_reshaping(layers: Sequence[FrozenLayer], x: Table, labelled: _Labeller) -> None:

@@ -21,6 +21,7 @@ from keras_nntrf.data.table import Caps, Table
 from keras_nntrf.layers.base import FitReport, HeldOutOutputs
 from keras_nntrf.layers.frozen import FrozenLayer
 from keras_nntrf.layers.trained import TrainedLayer
+from keras_nntrf.layers.unsupervised import PCALayer
 from keras_nntrf.methods.ridge import aligned
 from keras_nntrf.validation.inner_folds import InnerFolds
 from keras_nntrf.validation.repeats import Repeats
@@ -59,12 +60,16 @@ def hand_on_layer(
 
     `is_judged` says whether a later step judges anything on held-out rows.
     """
-    caps, held_out = report or (Caps(), None)
+    caps, held_out, _ = report or FitReport(Caps(), None)
     refit = _refitter(layer) if is_judged and layer.task is not None else None
     outputs = layer.transform_table(rows)
-    return hand_on(
+    outputs = hand_on(
         rows, outputs, _transform_of(layer), caps, refit, held_out if is_judged else None
     )
+    if isinstance(layer, PCALayer) and outputs.upstream:
+        upstream = outputs.upstream.replace(projection=layer.projection(rows))
+        return outputs.replace(upstream=upstream)
+    return outputs
 
 
 def hand_on(

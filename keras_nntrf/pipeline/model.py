@@ -9,7 +9,7 @@ import functools
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import keras
 
@@ -22,23 +22,14 @@ from keras_nntrf.layers.frozen import FrozenLayer
 from keras_nntrf.layers.table_encoder import TableEncoder
 from keras_nntrf.methods.network.keras_model import Standardize
 from keras_nntrf.pipeline import keras_layers
+from keras_nntrf.pipeline.questions import Detector, Questions
 
 _MANY_COLUMNS = 300
 _OF_FUNCTIONAL_MODELS = ("inputs", "outputs", "input_shape", "output_shape")
 
-# A mixin, since Keras rewrites the bases of every model class that a functional model comes from.
-if TYPE_CHECKING:
-    from keras import Model as _Base
-else:
-    _Base = object
 
-
-class PipelineModel(_Base):
+class PipelineModel(Questions):
     """Keras drops a frame's names, so every method that takes data puts it in order first."""
-
-    def pipeline_steps(self) -> list[keras.Layer]:
-        """The layers in the order in which they apply."""
-        return [layer for layer in self.layers if not isinstance(layer, keras.layers.InputLayer)]
 
     def as_functional(self) -> "Pipeline":
         raise NotImplementedError
@@ -203,7 +194,7 @@ class WidePipeline(PipelineModel, keras.Model):
         # Not properties, since Keras reads all of those when it saves or loads.
         if name in _OF_FUNCTIONAL_MODELS:
             return getattr(self._functional(), name)
-        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return super().__getattr__(name)
 
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
@@ -235,6 +226,9 @@ class TrialModel(PipelineModel, keras.Model):
 
     def as_functional(self) -> Pipeline:
         return self._adopted().as_functional()
+
+    def stored_detector(self) -> Detector | None:
+        return self._adopted().stored_detector()
 
     def get_build_config(self) -> dict[str, Any]:
         return {"pipeline": keras.saving.serialize_keras_object(self._adopted())}

@@ -1,12 +1,13 @@
-"""Pictures of outputs, predictions and fits. Each takes `ax=None` and returns the axes."""
+"""Pictures of outputs, predictions and fits. All but `explore` return matplotlib's axes."""
 
 try:
     import matplotlib  # noqa: F401
 except ImportError as error:
     raise ImportError("The plots need matplotlib: install keras_nntrf's `plots` extra.") from error
 
+from keras_nntrf.plots.interactive import explore
 from keras_nntrf.plots.outputs import embedding
 from keras_nntrf.plots.probabilities import calibration
 from keras_nntrf.plots.results import comparison, importances, losses, search
 
-__all__ = ["calibration", "comparison", "embedding", "importances", "losses", "search"]
+__all__ = ["calibration", "comparison", "embedding", "explore", "importances", "losses", "search"]

@@ -16,7 +16,8 @@ from keras_nntrf.validation import neighbors
 
 _JUDGED_ROWS, _JUDGED_OUTPUTS = 2000, 12
 _MAX_TOLD_BY_COLOR, _MAX_NAMED = 10, 120
-_TAG_SIZE = 0.04  # as a share of the panel
+_TAG_SIZE, _LETTER_WIDTH = 0.04, 0.014  # as shares of the panel
+_LONGEST_TAG = 20
 
 
 def embedding(
@@ -24,8 +25,8 @@ def embedding(
 ) -> Axes:
     """Scatter the two most telling outputs, coloured by class or on a scale of the target.
 
-    With over 10 classes, each also gets a tag where it lies. Rows that lie far from all the others
-    are drawn as crosses at the edge.
+    Each class is named where it lies, by a number if there are over 10. Rows that lie far from all
+    the others are drawn as crosses at the edge.
 
     Args:
         z: A layer's outputs, such as `layer(x)`, or any other matrix.
@@ -33,15 +34,17 @@ def embedding(
         task: `"classification"`, `"regression"`, or `"auto"` to tell from `y`.
         held_out: `(z, y)` for rows that the layer was not adapted on. They are drawn over the
             others, which are then pale. If they miss their own colour, the layer has overfitted.
+            Rows without labels come as `(z, None)` or as `z` alone, and are drawn in black.
     """
     features, targets = _read(z, y, checks.task(task))
     values, num_seen = features.x, len(features.x)
-    shown = _most_telling(values, targets)
+    shown, has_label = most_telling(values, targets), np.full(num_seen, targets is not None)
     if held_out is not None:
-        values, targets = _with_held_out(values, targets, held_out)
+        values, targets, has_label = _with_held_out(values, targets, held_out, task)
     generator = np.random.default_rng(0)
     points = np.column_stack([values[:, shown], generator.random(len(values))])[:, :2]
-    low, high = _limits(points, targets)
+    centers = class_centers(points[has_label], targets) if isinstance(targets, Classes) else {}
+    low, high = _limits(points, centers)
     is_outside = np.asarray(((points < low) | (points > high)).any(axis=1))
     margin = 0.03 * np.ptp(points[~is_outside], axis=0)
     low, high = points[~is_outside].min(axis=0) - margin, points[~is_outside].max(axis=0) + margin
@@ -53,31 +56,54 @@ def embedding(
     ax = style.axes(ax, 1.25 * height + max(legend_width, 1.2), height)
 
     # In random order, so that no class hides the others.
-    order = generator.permutation(len(points))
-    inside, size = order[~is_outside[order]], np.clip(20_000 / len(points), 0.6, 25)
-    pale = {} if held_out is None else {"alpha": 0.25}
-    outlined = {"s": max(size, 9), "edgecolors": "black", "linewidths": 0.3}
-    for rows, look in (
-        (inside[inside < num_seen], {"s": size, "linewidths": 0, **pale}),
-        (inside[inside >= num_seen], outlined),
-        (order[is_outside[order]], {"s": 30, "marker": "x"}),
-    ):
-        if len(rows):
-            look |= _coloring(targets, rows)
-            dots = ax.scatter(*points[rows].T, rasterized=len(rows) > 5000, **look)
+    order, colored = generator.permutation(len(points)), None
+    is_later, label_places = np.arange(len(points)) >= num_seen, has_label.cumsum() - 1
+    for is_drawn, look in _looks(is_later, is_outside, has_label):
+        if not len(rows := order[is_drawn[order]]):
+            continue
+        if has_label[rows[0]]:
+            look |= _coloring(targets, label_places[rows])
+        else:
+            look["color"] = "C0" if targets is None else "black" if is_later[rows[0]] else "gray"
+        dots = ax.scatter(*points[rows].T, rasterized=len(rows) > 5000, **look)
+        colored = dots if has_label[rows[0]] else colored
 
     names = [style.short(features.names[i]) if features.names else f"output {i}" for i in shown]
     ax.set_ylabel([*names, "random spread"][1], **style.LITERAL)
-    notes = _notes(points[~is_outside], int(is_outside.sum()), held_out is not None)
+    notes = _notes(points[~is_outside], int(is_outside.sum()))
+    if held_out is not None:
+        later = (
+            "Black: rows without labels."
+            if has_label[0] > has_label[-1]
+            else "Outlined: held-out rows."
+        )
+        notes.insert(0, f"{later} Pale: training rows.")
     ax.set_xlabel("\n".join([names[0], *notes]), **style.LITERAL)  # the title is left to the user
     if isinstance(targets, Classes):
         title = "class" if len(entries) == targets.width else f"the {len(entries)} largest classes"
         style.legend(ax, list(entries.values()), style.colors(targets.width)[list(entries)], title)
-        _draw_tags(ax, tags, _class_centers(points, targets))
-    elif targets is not None:
+        _draw_tags(ax, tags, centers)
+    elif colored is not None:
         label = style.short(getattr(y, "name", None) or "target")
-        ax.figure.colorbar(dots, ax=ax).set_label(label, **style.LITERAL)
+        ax.figure.colorbar(colored, ax=ax).set_label(label, **style.LITERAL)
     return ax
+
+
+def _looks(
+    is_later: np.ndarray, is_outside: np.ndarray, has_label: np.ndarray
+) -> list[tuple[np.ndarray, dict[str, Any]]]:
+    """Each kind of row with its markers. Many held-out rows get small ones, to hide nothing."""
+    size = np.clip(20_000 / len(is_later), 2.5, 25)
+    pale = {"alpha": 0.3 if size > 5 else 0.45} if is_later.any() else {}
+    later_size = np.clip(5000 / max(is_later.sum(), 1), 0.7, max(size, 9))
+    outlined = {"s": later_size, "edgecolors": "black", "linewidths": min(later_size / 25, 0.3)}
+    crosses = {"s": 30, "marker": "x"}
+    return [
+        (~is_later & ~is_outside, {"s": size, "linewidths": 0, **pale}),
+        (is_later & ~is_outside, outlined),
+        (is_outside & has_label, {**crosses}),
+        (is_outside & ~has_label, {**crosses}),
+    ]
 
 
 def _read(z: Any, y: Any, task: str) -> tuple[Table, Targets | None]:
@@ -92,21 +118,23 @@ def _read(z: Any, y: Any, task: str) -> tuple[Table, Targets | None]:
 
 
 def _with_held_out(
-    z: np.ndarray, targets: Targets | None, held_out: Any
-) -> tuple[np.ndarray, Targets | None]:
-    if not isinstance(held_out, tuple | list) or len(held_out) != 2:
+    z: np.ndarray, targets: Targets | None, held_out: Any, task: str
+) -> tuple[np.ndarray, Targets | None, np.ndarray]:
+    """All the rows, the targets of those that have some, and which those are."""
+    held_out = held_out if isinstance(held_out, tuple | list) else (held_out, None)
+    if len(held_out) != 2:
         raise ValueError("`held_out` must be `(z, y)`, in which `y` can be None.")
-    more, more_targets = _read(held_out[0], held_out[1], targets.task if targets else "auto")
-    if more.x.shape[1] != z.shape[1] or (targets is None) != (more_targets is None):
-        raise ValueError(f"`held_out` needs {z.shape[1]} outputs, and labels only if `y` is given.")
-    z = np.vstack([z, more.x])
-    if targets is None or more_targets is None:
-        return z, None
-    joined = np.concatenate([targets.as_given(), more_targets.as_given()])
-    return z, read_targets(joined, targets.task, (len(z),))
+    more, more_targets = _read(held_out[0], held_out[1], targets.task if targets else task)
+    if more.x.shape[1] != z.shape[1]:
+        raise ValueError(f"`held_out` needs {z.shape[1]} outputs, but has {more.x.shape[1]}.")
+    has_label = np.repeat([targets is not None, more_targets is not None], [len(z), len(more.x)])
+    if targets is not None and more_targets is not None:
+        joined = np.concatenate([targets.as_given(), more_targets.as_given()])
+        targets = read_targets(joined, targets.task, (len(joined),))
+    return np.vstack([z, more.x]), targets or more_targets, has_label
 
 
-def _most_telling(z: np.ndarray, targets: Targets | None) -> list[int]:
+def most_telling(z: np.ndarray, targets: Targets | None) -> list[int]:
     """The two outputs in which neighbours agree most on the target, or that vary most."""
     if z.shape[1] <= 2:
         return list(range(z.shape[1]))
@@ -125,31 +153,29 @@ def _most_telling(z: np.ndarray, targets: Targets | None) -> list[int]:
     return list(min(itertools.combinations(sorted(singles[:_JUDGED_OUTPUTS]), 2), key=disagreement))
 
 
-def _class_centers(points: np.ndarray, targets: Classes) -> dict[int, np.ndarray]:
+def class_centers(points: np.ndarray, targets: Classes) -> dict[int, np.ndarray]:
     return {c: np.median(points[targets.values == c], axis=0) for c in np.unique(targets.values)}
 
 
-def _limits(points: np.ndarray, targets: Targets | None) -> tuple[np.ndarray, np.ndarray]:
+def _limits(points: np.ndarray, centers: dict[int, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     """A box around all but the outermost rows and around every class, with room to spare."""
     outermost = 0 if len(points) < 20 else 1 + len(points) // 100
     core = np.sort(points, axis=0)[[outermost, -1 - outermost]]
-    if isinstance(targets, Classes):
-        core = np.vstack([core, *_class_centers(points, targets).values()])
+    core = np.vstack([core, *centers.values()])
     spare = np.where(np.ptp(core, axis=0) > 0, 0.5 * np.ptp(core, axis=0), np.inf)
     return core.min(axis=0) - spare, core.max(axis=0) + spare
 
 
 def _coloring(targets: Targets | None, rows: np.ndarray) -> dict[str, Any]:
-    if targets is None:
-        return {"color": "C0"}
+    assert targets is not None
     if isinstance(targets, Classes):
         return {"c": style.colors(targets.width)[targets.values[rows]]}
     scale = colors.Normalize(*np.quantile(targets.values, [0.01, 0.99]))
     return {"c": targets.values[rows, 0], "norm": scale}
 
 
-def _notes(points: np.ndarray, num_outside: int, has_held_out: bool) -> list[str]:
-    notes = ["Outlined: held-out rows. Pale: training rows."] if has_held_out else []
+def _notes(points: np.ndarray, num_outside: int) -> list[str]:
+    notes = []
     if num_outside:
         notes.append(f"Crosses at the edge: {num_outside} of the rows, from further out.")
     if np.ptp(points, axis=0).all() and abs(np.corrcoef(points.T)[0, 1]) > 0.99:
@@ -163,7 +189,7 @@ def _class_names(targets: Classes) -> tuple[dict[int, str], dict[int, str]]:
     largest = np.argsort(-np.bincount(targets.values), kind="stable")[:_MAX_NAMED]
     names = {code: str(targets.classes[code]) for code in sorted(largest)}
     if targets.width <= _MAX_TOLD_BY_COLOR:
-        return {}, names
+        return {code: style.short(name, _LONGEST_TAG) for code, name in names.items()}, names
     if max(map(len, names.values())) <= 3:
         return names, names
     tags = {code: str(number) for number, code in enumerate(names, start=1)}
@@ -176,10 +202,15 @@ def _draw_tags(ax: Axes, tags: dict[int, str], centers: dict[int, np.ndarray]) -
     spots = np.mgrid[0.02:0.99:0.005, 0.02:0.99:0.005].reshape(2, -1).T
     halo = [patheffects.withStroke(linewidth=2.5, foreground="white")]
     line = {"arrowstyle": "-", "linewidth": 0.5, "shrinkA": 0, "shrinkB": 0}
+    taken: list[tuple[np.ndarray, np.ndarray]] = []
     for code in [code for code in tags if code in centers]:
         # Above, so as not to hide a small cluster.
         wanted = (centers[code] - low) / (high - low) + [0, _TAG_SIZE / 2]
+        size = np.array([max(_TAG_SIZE, _LETTER_WIDTH * len(tags[code])), _TAG_SIZE])
         distances = np.linalg.norm(spots - wanted, axis=1)
+        distances[np.abs(spots[:, 0] - 0.5) > 0.5 - (size[0] - _TAG_SIZE) / 2] = np.inf
+        for other, other_size in taken:
+            distances[(np.abs(spots - other) <= (size + other_size) / 2).all(axis=1)] = np.inf
         spot = spots[distances.argmin()]
         ax.annotate(
             tags[code],
@@ -192,4 +223,4 @@ def _draw_tags(ax: Axes, tags: dict[int, str], centers: dict[int, np.ndarray]) -
             path_effects=halo,
             **style.LITERAL,
         )
-        spots = spots[np.abs(spots - spot).max(axis=1) > _TAG_SIZE]
+        taken.append((spot, size))

@@ -18,9 +18,9 @@ def axes(ax: Axes | None, width: float = 6.4, height: float = 4.8) -> Axes:
     return plt.subplots(figsize=(width, height), layout="constrained")[1] if ax is None else ax
 
 
-def short(label: Any) -> str:
-    text = str(label)
-    return text if len(text) <= _MAX_LABEL else f"{text[: _MAX_LABEL - 13]}…{text[-12:]}"
+def short(label: Any, most: int = _MAX_LABEL) -> str:
+    text, end = str(label), 3 * most // 10
+    return text if len(text) <= most else f"{text[: most - end - 1]}…{text[-end:]}"
 
 
 def colors(count: int) -> np.ndarray:

@@ -17,6 +17,7 @@ from keras_nntrf.layers.voting import KNNLayer
 from keras_nntrf.methods.network.fitting import FitOptions
 from keras_nntrf.pipeline.handover import hand_on_layer
 from keras_nntrf.pipeline.model import TrialModel, model_of
+from keras_nntrf.pipeline.questions import Detector
 from keras_nntrf.tuning.space import Space, TrialSettings, knn_objective
 from keras_nntrf.tuning.study import SearchConfig, Study
 from keras_nntrf.validation import folds, scores
@@ -182,7 +183,8 @@ class NNTrfHyperModel(keras_tuner.HyperModel):
         options = FitOptions(memory_budget=study.budget, judges_outcome=False)
         report = reducer.fit_rows(rows, options)
         knn.fit_rows(hand_on_layer(reducer, rows, report, is_judged=False), FitOptions())
-        return model_of([reducer, knn] if encoder is None else [encoder, reducer, knn])
+        steps = [reducer, knn] if encoder is None else [encoder, reducer, knn]
+        return model_of(steps).with_detector(Detector.fit(steps, len(steps) - 2, rows))
 
     def build(self, hp: keras_tuner.HyperParameters) -> keras.Model:
         """Declare the space. The model is empty until `fit`, as its shapes depend on the data."""

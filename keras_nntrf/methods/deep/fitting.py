@@ -1,7 +1,7 @@
 """The method from end to end: hold some rows out, train on the others, and judge the outcome."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +29,7 @@ class DeepFit(NamedTuple):
     held_out_score: float
     has_learned: bool  # more than chance could explain
     column_effects: np.ndarray
+    gradients: Callable[[Table, np.ndarray], np.ndarray]  # as in `Learned`
     record: dict[str, Any]  # for a `TrainingResult`
     sample: Table  # of the rows, with the held-out ones among them
     held_out: np.ndarray | None  # their places in it
@@ -75,11 +76,17 @@ def fit(
         data.train.with_inputs(outputs[data.train_positions]),
         held.with_inputs(network.embed_array(weights, held.x)),
     )
+
+    # A class's score is how far a row lies towards that class, and likewise for other targets.
+    targets = few_rows.y.matrix() - few_rows.y.matrix().mean(axis=0)
+    towards = targets.T @ network.embed_array(weights, few_rows.x)
+    towards /= np.linalg.norm(towards, axis=1, keepdims=True) + 1e-30
     return DeepFit(
         network.with_mapped_outputs(weights, *_principal_axes(outputs, data.sample.weights)),
         score,
         has_learned,
         network.column_effects(weights, few_rows, scaling.spread),
+        lambda rows, signs: network.gradients(weights, rows.x, signs @ towards, scaling.spread),
         _record(validation, prototype, run),
         data.sample,
         None if data.holdout is None else data.holdout.folds.held_positions,

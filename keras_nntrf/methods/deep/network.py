@@ -21,6 +21,7 @@ from keras_nntrf.backend.distribute import for_workers_to_average
 from keras_nntrf.data.scaling import Scaling, scaling_shapes, standardized
 from keras_nntrf.data.table import Table
 from keras_nntrf.methods.deep.settings import DeepSettings
+from keras_nntrf.methods.principal_axes import axes_by_products
 
 Weights = Mapping[str, Tensor]
 Arrays = dict[str, np.ndarray]
@@ -147,19 +148,11 @@ def input_weights(scaling: Scaling, sample: Table, is_robust: bool, dtype: str) 
         width = np.maximum(third - first, (high - low) / 5)
         is_used = scaling.varies & (third > first) & ((first != 0) | (third != 1) | (high != 1))
         center, scale = np.where(is_used, median, center), np.where(is_used, width, scale)
-    elif not sample.is_sparse and _share_a_unit(scaling, sample):
-        # Scaled to variance 1, a pixel that is nearly always dark would outweigh the others.
-        scale = np.maximum(scale, np.quantile(scale[scaling.varies], 0.75))
+    elif not sample.is_sparse and scaling.shares_a_unit(sample.summary.columns):
+        scale = scaling.pooled_scale
     weights = {**scaling.weights(dtype), "scale": scale, "varies": scaling.varies}
     weights["offset"] = (center - weights["mean"]) / scale
     return {name: np.asarray(value, dtype) for name, value in weights.items()}
-
-
-def _share_a_unit(scaling: Scaling, sample: Table) -> bool:
-    """Whether nearly all columns have about the same range, as pixels and embeddings do."""
-    moments = sample.summary.columns
-    low, high = np.quantile((moments.high - moments.low)[scaling.varies], [0.1, 1])
-    return bool(high <= 2 * low and moments.non_binary.any())
 
 
 def _quantiles(scaling: Scaling, sample: Table) -> np.ndarray:
@@ -231,16 +224,74 @@ def as_principal_components(weights: Arrays, sample: Table) -> Arrays:
     """The network whose outputs are the principal components of its scaled columns."""
     columns = _columns(backend.NUMPY, weights, sample.x)
     num_features, size = sample.x.shape[1], weights["output_kernel"].shape[1]
-    # A few rounds of subspace iteration, which needs only products and so suits sparse rows.
-    axes = np.random.default_rng(0).normal(size=(num_features, min(size + 10, num_features)))
-    for _ in range(8):
-        scores = columns @ np.linalg.qr(axes)[0]
-        axes = ((scores - scores.mean(axis=0)).T @ columns).T
-    axes = np.linalg.svd(axes, full_matrices=False)[0][:, :size]
+    axes = axes_by_products(columns, num_features, size)
     linear = {name: np.zeros_like(v) if name in TRAINED else v for name, v in weights.items()}
     linear["gain"] += 1
     linear["input_kernel"][:, -size:][:, : axes.shape[1]] = axes
     return linear
+
+
+def _hidden_sums(weights: Arrays, x: Any) -> tuple[np.ndarray, np.ndarray]:
+    """What the units of the two hidden layers get."""
+    first = _first_layer(backend.NUMPY, weights, x, backend.matmul)[
+        :, : len(weights["hidden_bias"])
+    ]
+    return first, (first * scipy.special.expit(first)) @ weights["hidden_kernel"] + weights[
+        "hidden_bias"
+    ]
+
+
+def _silu_slope(sums: np.ndarray) -> np.ndarray:
+    gate = scipy.special.expit(sums)
+    return gate * (1 + sums * (1 - gate))
+
+
+def last_features(weights: Arrays, x: Any) -> np.ndarray:
+    """The second hidden layer and, in a narrow table, the columns and their cosines.
+
+    The outputs are linear in these, and `with_added_outputs` adds to that map.
+    """
+    second = _hidden_sums(weights, x)[1]
+    features = [second * scipy.special.expit(second)]
+    if "frequency" in weights:
+        columns = _columns(backend.NUMPY, weights, x)
+        features += [columns * weights["gain"], _cosines(backend.NUMPY, weights, columns)]
+    return np.hstack(features)
+
+
+def with_added_outputs(weights: Arrays, kernel: np.ndarray, bias: np.ndarray) -> Arrays:
+    """The network whose outputs have `last_features @ kernel + bias` added."""
+    added, hidden_size = dict(weights), len(weights["hidden_bias"])
+    of_hidden, of_columns, of_cosines = np.split(
+        kernel, [hidden_size, hidden_size + len(weights["gain"])]
+    )
+    added["output_kernel"] = weights["output_kernel"] + of_hidden
+    added["input_bias"] = weights["input_bias"] + np.pad(bias, (hidden_size, 0))
+    if "frequency" in weights:
+        for name, part in (("input_kernel", of_columns), ("cosine_kernel", of_cosines)):
+            added[name] = weights[name] + np.pad(part, [(0, 0), (hidden_size, 0)])
+    return added
+
+
+def gradients(weights: Arrays, x: Any, directions: np.ndarray, spreads: np.ndarray) -> np.ndarray:
+    """How far each row moves along its direction of the outputs, per deviation of each column."""
+    ops = backend.NUMPY
+    first_slopes, second_slopes = map(_silu_slope, _hidden_sums(weights, x))
+    by_second = directions @ weights["output_kernel"].T * second_slopes
+    by_sums = np.hstack([by_second @ weights["hidden_kernel"].T * first_slopes, directions])
+    by_column = by_sums @ weights["input_kernel"].T
+    if "frequency" in weights:
+        angles = _columns(ops, weights, x)[..., None] * weights["frequency"] + weights["phase"]
+        by_cosine = (by_sums @ weights["cosine_kernel"].T).reshape(angles.shape)
+        by_column -= (by_cosine * np.sin(angles) * weights["frequency"]).sum(axis=-1)
+    return by_column * _deviations(weights, spreads)
+
+
+def _deviations(weights: Arrays, spreads: np.ndarray) -> np.ndarray:
+    """Those of the columns as the first layer gets them."""
+    return (
+        _squashed(backend.NUMPY, spreads / weights["scale"]) * weights["gain"] * weights["varies"]
+    )
 
 
 def column_effects(weights: Arrays, sample: Table, spreads: np.ndarray) -> np.ndarray:
@@ -249,15 +300,8 @@ def column_effects(weights: Arrays, sample: Table, spreads: np.ndarray) -> np.nd
     A column acts through its features. Each adds its variance times its mean squared gradient.
     `spreads` are the deviations of the raw columns.
     """
-
-    def slope(sums: np.ndarray) -> np.ndarray:
-        gate = scipy.special.expit(sums)
-        return gate * (1 + sums * (1 - gate))
-
-    ops, hidden_size = backend.NUMPY, len(weights["hidden_bias"])
-    first = _first_layer(ops, weights, sample.x, backend.matmul)[:, :hidden_size]
-    second = (first * ops.sigmoid(first)) @ weights["hidden_kernel"] + weights["hidden_bias"]
-    first_slopes, second_slopes = slope(first), slope(second)
+    ops = backend.NUMPY
+    first_slopes, second_slopes = map(_silu_slope, _hidden_sums(weights, sample.x))
     shares, moments = sample.weights / sample.weights.sum(), 0.0
     for output, kernel in zip(
         np.eye(weights["output_kernel"].shape[1]), weights["output_kernel"].T, strict=True
@@ -269,8 +313,7 @@ def column_effects(weights: Arrays, sample: Table, spreads: np.ndarray) -> np.nd
     def mean_square_gradients(kernel: np.ndarray) -> np.ndarray:
         return ((kernel @ moments) * kernel).sum(axis=1)
 
-    deviations = _squashed(ops, spreads / weights["scale"]) * weights["gain"] * weights["varies"]
-    squares = deviations**2 * mean_square_gradients(weights["input_kernel"])
+    squares = _deviations(weights, spreads) ** 2 * mean_square_gradients(weights["input_kernel"])
     if "frequency" in weights:
         variances = _cosines(ops, weights, _columns(ops, weights, sample.x)).var(axis=0)
         of_cosines = variances * mean_square_gradients(weights["cosine_kernel"])

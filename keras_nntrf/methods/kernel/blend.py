@@ -75,19 +75,31 @@ class KernelBlend:
     def predict_in_chunks(self, x: np.ndarray) -> np.ndarray:
         return np.concatenate(list(thread_map(lambda rows: self.predict(x[rows]), _chunks(x))))
 
+    def feature_spreads(self, x: np.ndarray) -> dict[str, np.ndarray]:
+        """The standard deviations of each member's features."""
+        return {
+            name: self.encoding.features(name, x).std(axis=0)
+            for name in (*self.regressions, _LINEAR)
+        }
+
+    def gradients(
+        self, x: np.ndarray, signs: np.ndarray, spreads: Mapping[str, np.ndarray]
+    ) -> np.ndarray:
+        """As `KernelRidge.gradients`, per standard deviation of each column."""
+        changes, columns = np.zeros(x.shape), scipy.sparse.eye_array(x.shape[1], format="csr")
+        for name, regression in self.regressions.items():
+            if regression.kernel.any():
+                by_feature = regression.gradients(self.encoding.features(name, x), signs)
+                to_columns = columns[self.encoding.columns] if name == PIECEWISE else columns
+                changes += (by_feature * spreads[name]) @ to_columns
+        if self.linear is not None:
+            changes += self.linear.gradients(x, signs, self.task) * spreads[_LINEAR]
+        return changes
+
     def column_effects(self, rows: Table, generator: np.random.Generator) -> np.ndarray:
         """The root mean square change of the scores per standard deviation of each column."""
         signs = random_signs((len(rows), num_scores(rows.y)), generator)
-        changes = np.zeros(rows.x.shape)
-        columns = scipy.sparse.eye_array(rows.x.shape[1], format="csr")
-        for name, regression in self.regressions.items():
-            if regression.kernel.any():
-                features = self.encoding.features(name, rows.x)
-                by_feature = regression.gradients(features, signs) * features.std(axis=0)
-                to_columns = columns[self.encoding.columns] if name == PIECEWISE else columns
-                changes += by_feature @ to_columns
-        if self.linear is not None:
-            changes += self.linear.gradients(rows.x, signs, self.task) * rows.x.std(axis=0)
+        changes = self.gradients(rows.x, signs, self.feature_spreads(rows.x))
         return np.sqrt(np.average(changes**2, axis=0, weights=rows.weights))
 
 

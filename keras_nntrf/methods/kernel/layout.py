@@ -23,8 +23,8 @@ from keras_nntrf.backend import Tensor
 from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Classes
 from keras_nntrf.methods.kernel.predictor import KernelPredictor, PredictorFit
-from keras_nntrf.methods.kernel.regression import principal_axes
 from keras_nntrf.methods.kernel.settings import KernelSettings
+from keras_nntrf.methods.principal_axes import principal_axes
 from keras_nntrf.methods.ridge import aligned
 from keras_nntrf.validation import scores
 from keras_nntrf.validation.inner_folds import InnerFolds

@@ -16,7 +16,7 @@ from keras_nntrf import backend
 from keras_nntrf.backend import Tensor
 from keras_nntrf.backend.chunking import chunks_of
 from keras_nntrf.data.table import Table
-from keras_nntrf.methods.kernel.regression import principal_axes
+from keras_nntrf.methods.principal_axes import principal_axes
 from keras_nntrf.methods.ridge import RidgePath, choose_ridge
 from keras_nntrf.validation import calibration
 from keras_nntrf.validation.inner_folds import InnerFolds

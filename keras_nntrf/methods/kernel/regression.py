@@ -19,17 +19,16 @@ from typing import NamedTuple
 
 import numpy as np
 import scipy.linalg
-from sklearn.utils.extmath import randomized_svd
 
 from keras_nntrf import backend
 from keras_nntrf.backend import Tensor
 from keras_nntrf.data.table import Table
 from keras_nntrf.methods.kernel.settings import PIECEWISE, KernelSettings
+from keras_nntrf.methods.principal_axes import principal_axes
 from keras_nntrf.validation.neighbors import squared_distances
 
 # Added to the penalty. It bounds the coefficients, whose products must cancel in float32.
 _JITTER = 1e-4
-_MAX_EXACT_COLUMNS = 300
 
 
 class KernelRidge(NamedTuple):
@@ -190,20 +189,6 @@ def _root_of_products(rows: np.ndarray, is_diagonal: bool, settings: KernelSetti
         return np.linalg.norm(rows, axis=0)
     axes, lengths = principal_axes(rows, min(settings.max_metric_rank, rows.shape[1]))
     return axes * lengths
-
-
-def principal_axes(rows: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """The top right singular vectors as columns, and their singular values, padded with zeros."""
-    if rows.shape[1] <= _MAX_EXACT_COLUMNS:
-        squares, axes = np.linalg.eigh((rows.T @ rows).astype(np.float64))
-        axes, lengths = axes[:, ::-1][:, :count], np.sqrt(np.maximum(squares[::-1][:count], 0))
-    else:
-        _, lengths, transposed = randomized_svd(rows, count, n_iter=2, random_state=0)
-        axes = transposed.T
-    missing = (0, count - len(lengths))
-    # Rounding must not give weight to a column that is all zero.
-    axes = (axes.T * rows.any(axis=0)).T
-    return np.pad(axes, [(0, 0), missing]), np.pad(lengths, missing)
 
 
 class PiecewiseEncoding(NamedTuple):

@@ -17,6 +17,7 @@ from keras_nntrf.backend.parallel import one_blas_thread
 from keras_nntrf.data import checks
 from keras_nntrf.data.reading import read_validation
 from keras_nntrf.data.targets import Classes
+from keras_nntrf.methods.alignment import Guide
 from keras_nntrf.methods.backup import Backup
 from keras_nntrf.methods.network.backup import BackupObserver, describe_problem
 from keras_nntrf.methods.network.decay import DecayObjective, choose_decay, has_only_memorized
@@ -39,6 +40,8 @@ class FitOptions:
     memory_budget: int | None = None  # above which a table that is in memory is streamed
     is_judged: bool = False  # whether a later layer needs outputs for held-out rows
     judges_outcome: bool = True  # False in a trial, and for settings that trials have judged
+    unlabeled: Any = None  # more rows for a reducer, as a `Table` without targets
+    guide: Guide | None = None  # the earlier layout that a reducer is to keep
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "verbose", checks.verbosity(self.verbose))

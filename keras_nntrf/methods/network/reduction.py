@@ -132,6 +132,16 @@ class Reduction:
         total = float(effects.sum()) or 1.0
         return effects / total, by_chance / total
 
+    def gradients(self, rows: Table, factors: np.ndarray) -> np.ndarray:
+        """Those of the best network's logits times `factors`, per deviation of each raw column."""
+        (hidden, output), scaling = (
+            self.networks(self._settings.iterations)[0],
+            self.problem.scaling,
+        )
+        units = forward([hidden], ["sigmoid"], scaling.apply(rows.x))
+        by_unit = factors[:, -output.kernel.shape[1] :] @ output.kernel.T * units * (1 - units)
+        return by_unit @ hidden.kernel.T * (scaling.spread / scaling.scale)
+
     def _pooled_root(self, iterations: int) -> np.ndarray:
         if iterations not in self._roots:
             networks = self.networks(iterations)

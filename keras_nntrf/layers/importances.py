@@ -1,0 +1,126 @@
+"""Which columns a layer's prediction relies on: over all rows, and for each class."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from keras_nntrf.data import sampling
+from keras_nntrf.data.stream import Rows
+from keras_nntrf.data.table import Table
+from keras_nntrf.data.targets import Classes
+from keras_nntrf.layers.base import Learned
+from keras_nntrf.layers.frozen import FrozenLayer
+from keras_nntrf.methods.kernel.regression import random_signs
+from keras_nntrf.methods.network.fitting import FitOptions
+
+_SAMPLED_ROWS, _ROWS_PER_CLASS = 1000, 100
+_MOST_KEPT_PER_CLASS = 200  # columns, so that a vocabulary times many classes stays small
+
+
+class WithImportances(FrozenLayer):
+    """A layer that keeps each input's share as `reliance`, and whose `_learn` gives `gradients`."""
+
+    def _fit(self, rows: Rows, options: FitOptions) -> tuple[Rows, Learned]:
+        rows, learned = super()._fit(rows, options)
+        assert learned.gradients is not None
+        # A predictor has an output for every class, and a reducer knows only those with weight.
+        known = rows if hasattr(self, "decode") else rows.without_absent_classes()
+        learned.metadata.update(_further_importances(known, learned.gradients))
+        return rows, learned
+
+    def _recorded(self, name: str) -> Any:
+        metadata = self._require_adapted().metadata
+        if name not in metadata:
+            raise ValueError(
+                f"Layer {self.name!r} has no record of these importances. They need training rows, "
+                "which `from_model` never sees, and an earlier release did not keep them. Adapt "
+                "the layer again."
+            )
+        return metadata[name]
+
+    @property
+    def feature_importances(self) -> pd.Series:
+        """How much the layer's prediction relies on each column, as shares that sum to 1.
+
+        A column's share is in proportion to the root mean square change in the prediction per
+        standard deviation of the column, over the training rows. The index has the columns' names
+        where they are known, and their positions otherwise.
+        """
+        schema = self._require_adapted()
+        has_weight = "reliance" in schema.shapes and schema.metadata
+        shares = self.weight_values()["reliance"] if has_weight else self._recorded("reliance")
+        names = schema.names and list(schema.names)
+        return pd.Series(shares, index=names, dtype=np.float64, name="importance")
+
+    @property
+    def column_importances(self) -> pd.Series:
+        """`feature_importances` for the table's columns, behind a `TableEncoder` or `PCALayer`.
+
+        The squares of a column's shares are added up, less what each further output would get by
+        chance. So having many categories is no gain.
+        """
+        metadata = self._require_adapted().metadata
+        if "before_projection" in metadata:
+            names, shares = zip(*metadata["before_projection"], strict=True)
+            return pd.Series(shares, list(names), name="importance")
+        shares, sources = self.feature_importances, metadata.get("sources")
+        if sources is None:
+            return shares
+        squares = (shares**2).groupby(np.array(sources, object), sort=False)
+        by_chance = (squares.size() - 1) * metadata.get("chance_share", 0.0) ** 2
+        combined = (squares.sum() - by_chance).clip(lower=0) ** 0.5
+        return combined / (combined.sum() or 1.0)
+
+    @property
+    def class_importances(self) -> pd.DataFrame:
+        """`column_importances` for each class: what its own rows' score for it relies on.
+
+        The frame has a column for each class. Beyond a class's 200 largest shares, the rest are 0.
+        """
+        if not (by_class := self._recorded("class_importances")):
+            raise ValueError(f"Layer {self.name!r} was not adapted on classes.")
+        index = self.column_importances.index
+        shares = np.zeros((len(index), len(by_class)))
+        for place, (_, positions, values) in enumerate(by_class):
+            shares[positions, place] = values
+        return pd.DataFrame(shares, index, [label for label, *_ in by_class])
+
+
+def _further_importances(
+    rows: Rows, gradients: Callable[[Table, np.ndarray], np.ndarray]
+) -> dict[str, Any]:
+    """The metadata for `class_importances`, and for the columns before a `PCALayer`."""
+    prototype = rows.prototype
+    projection = prototype.upstream.projection if prototype.upstream else None
+    found: dict[str, Any] = {"class_importances": []}
+    if projection is None and not isinstance(prototype.y, Classes):
+        return found
+    sample, names = sampling.sample_rows(rows, _SAMPLED_ROWS, seed=0), prototype.sources
+    if projection is not None:
+        names = projection.names
+
+    def shares(part: Table, factors: np.ndarray) -> pd.Series:
+        changes = gradients(part, factors)
+        changes = changes if projection is None else changes @ projection.loadings.T
+        squares = pd.Series(np.average(changes**2, axis=0, weights=part.weights))
+        if names is not None:
+            squares = squares.groupby(np.array(names, object), sort=False).sum()
+        return squares**0.5 / ((squares**0.5).sum() or 1.0)
+
+    if projection is not None:
+        signs = random_signs((len(sample), sample.y.width), np.random.default_rng(0))
+        found["before_projection"] = list(shares(sample, signs).to_dict().items())
+    if isinstance(sample.y, Classes):
+        present = np.unique(sample.y.values)
+        for code in present:
+            own = sample.take(np.flatnonzero(sample.y.values == code)[:_ROWS_PER_CLASS])
+            against_others = own.y.matrix() - np.isin(np.arange(own.y.width), present) / len(
+                present
+            )
+            values = shares(own, against_others).to_numpy()
+            kept = np.argsort(-values, kind="stable")[:_MOST_KEPT_PER_CLASS]
+            entry = sample.y.names[code], kept.tolist(), values[kept].round(6).tolist()
+            found["class_importances"].append(entry)
+    return found

@@ -1,0 +1,257 @@
+"""How strange a row is, as the share of ordinary held-out rows that look less so.
+
+A row is strange if it is far from the nearest centre. The centres are training rows or, for a model
+that must hold none, the means of a few. The distance is taken in three metrics:
+
+- The Euclidean one sees everything, also what lies outside the principal axes.
+- Fisher's stretches the directions in which the classes differ.
+- The local one stretches those in which neighbours agree, which noise does not.
+
+Each distance is divided by how far apart the centres lie there, and counts more if another class is
+nearly as close. A missing value is filled with an ordinary one, so a row with fewer values than
+ordinary rows have gets a penalty. Folds repeat all this to find the scores of held-out rows.
+
+None of it uses the reducer, which has learned to ignore whatever does not tell its classes apart.
+"""
+
+import warnings
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import pandas as pd
+
+from keras_nntrf import backend
+from keras_nntrf.backend import Ops, Tensor, sparse
+from keras_nntrf.data import sampling
+from keras_nntrf.data.outliers import without_outlying_inputs
+from keras_nntrf.data.scaling import Scaling, standardized
+from keras_nntrf.data.stream import Rows
+from keras_nntrf.data.table import Table
+from keras_nntrf.data.targets import Classes
+from keras_nntrf.methods.principal_axes import (
+    axes_by_products,
+    axes_of_ratio,
+    discriminant_axes,
+    principal_axes,
+)
+from keras_nntrf.validation.inner_folds import InnerFolds
+from keras_nntrf.validation.neighbors import squared_distances
+
+Arrays = dict[str, np.ndarray]
+
+METRICS = ("euclidean", "fisher", "local")
+ROWS_PER_MEAN = 5  # at least, in a centre of a model that must hold no rows
+
+_MOST_ROWS, _MOST_AXES = 2500, 64
+_NUM_FOLDS, _ENOUGH_HELD_OUT, _NUM_QUANTILES = 5, 1000, 200
+_TARGET_BINS = 5
+_SHRINKAGE = 0.3
+_CLASS_DENSITY, _LOCAL_DENSITY, _OTHER_CLASS = 0.35, 0.25, 0.2  # exponents in the distance
+_RAREST_BLANKS, _BLANK_PENALTY = 0.01, 100.0
+_FLOOR = 1e-5  # added to squared distances, whose mean is 2, since float32 resolves no less
+_TIE = 1e-3  # scores that are this close count as equal
+_FARTHEST = 1e6
+
+
+def fit(rows: Rows, may_hold_rows: bool) -> Arrays | None:
+    """The weights for `novelty`. None if there are too few distinct rows."""
+    has_classes = isinstance(rows.prototype.targets, Classes)
+    if isinstance(rows, Table):
+        rows = rows.without_weightless_rows()
+        if rows.targets is None:
+            rows = rows.replace(targets=Classes(np.zeros(len(rows), int), np.zeros(1)))
+    sample = sampling.sample_rows(rows, _MOST_ROWS, seed=0, keep_shares=True)
+    sample = sample.without_class_weights()[0].replace(upstream=None)
+    if not has_classes:
+        sample = sample.replace(targets=_in_bins(sample.y.matrix()))
+    folds = InnerFolds(sample, _NUM_FOLDS, _ENOUGH_HELD_OUT)
+    rows_per_center = 1 if may_hold_rows else ROWS_PER_MEAN
+    if not len(folds) or min(len(side.positions) for side, _ in folds.splits) <= rows_per_center:
+        return None
+    held_out = [
+        _scores(backend.NUMPY, _fit_centers(train, rows_per_center, has_classes), held.x)[:, 0]
+        for train, held in map(folds.sides, range(len(folds)))
+    ]
+    shares = np.linspace(0, 1, _NUM_QUANTILES + 1)
+    quantiles = np.quantile(
+        np.concatenate(held_out), shares, weights=folds.held.weights, method="inverted_cdf"
+    )
+    weights = _fit_centers(folds.sample, rows_per_center, has_classes)
+    return weights | {"quantiles": quantiles.astype(np.float32)}
+
+
+def novelty(ops: Ops, weights: Mapping[str, Tensor], x: Tensor) -> Tensor:
+    """For raw rows, a column of shares from 0 to 1."""
+    starts, ends = weights["quantiles"][:-1], weights["quantiles"][1:]
+    passed = (_scores(ops, weights, x) - starts - _TIE) / ops.maximum(ends - starts, _TIE)
+    return ops.sum(ops.clip(passed, 0.0, 1.0), axis=1, keepdims=True) / _NUM_QUANTILES
+
+
+def _scores(ops: Ops, weights: Mapping[str, Tensor], x: Tensor) -> Tensor:
+    points, outside = _project(ops, weights, x)
+    total = _BLANK_PENALTY * ops.square(
+        ops.maximum(1 - _num_values(ops, weights, x) * weights["per_value"], 0.0)
+    )
+    for name in METRICS:
+        metric = weights[f"{name}_metric"]
+        squares = _FLOOR + squared_distances(
+            backend.matmul(ops, points, metric), backend.matmul(ops, weights["centers"], metric)
+        )
+        if name == "euclidean":
+            squares += outside * ops.square(metric[0, 0])
+        negated, nearest = ops.top_k(-squares, 1)
+        is_same_class = ops.equal(ops.take(weights["classes"], nearest), weights["classes"])
+        other = ops.min(ops.where(is_same_class, squares + 1e30, squares), axis=1, keepdims=True)
+        total += ops.log(ops.min(squares * weights[f"{name}_densities"], axis=1, keepdims=True))
+        total += weights["other_class"] * (ops.log(-negated) - ops.log(other))
+    return total
+
+
+def _project(ops: Ops, weights: Mapping[str, Tensor], x: Tensor) -> tuple[Tensor, Tensor]:
+    """The rows along the principal axes, and the squared length of what those leave out."""
+    scaled = standardized(ops, weights, x)
+    if isinstance(scaled, sparse.Standardized):
+        lengths = scaled.squared_lengths()
+    else:
+        scaled = ops.clip(scaled, -_FARTHEST, _FARTHEST)
+        lengths = ops.sum(ops.square(scaled), axis=1, keepdims=True)
+    points = backend.matmul(ops, scaled, weights["axes"])
+    outside = ops.maximum(lengths - ops.sum(ops.square(points), axis=1, keepdims=True), 0.0)
+    return points, outside
+
+
+def _num_values(ops: Ops, weights: Mapping[str, Tensor], x: Tensor) -> Tensor:
+    """How many numbers each row has, and how many of its categories and words are known."""
+    if not sparse.is_sparse(x):
+        values = ops.cast(x, "float32")
+        counts = weights["is_number"] + weights["is_flag"] * ops.minimum(ops.abs(values), 1.0)
+        return ops.sum(
+            ops.where(ops.isnan(values), 0 * weights["is_number"], counts), axis=1, keepdims=True
+        )
+
+    def beyond_a_zero(values: Tensor, columns: Tensor) -> Tensor:
+        values, is_number = ops.cast(values, "float32"), ops.take(weights["is_number"], columns)
+        as_flag = ops.take(weights["is_flag"], columns) * ops.minimum(ops.abs(values), 1.0)
+        return ops.where(ops.isnan(values), -is_number, as_flag)
+
+    return sparse.row_sums(sparse.map_entries(x, beyond_a_zero), weights["is_flag"]) + ops.sum(
+        weights["is_number"]
+    )
+
+
+def _in_bins(targets: np.ndarray) -> Classes:
+    """Numbers or several labels as classes, along the direction in which they vary most."""
+    scaled = (targets - targets.mean(axis=0)) / (targets.std(axis=0) + 1e-30)
+    places = scaled @ principal_axes(scaled, 1)[0][:, 0]
+    edges = np.quantile(places, np.linspace(0, 1, _TARGET_BINS + 1)[1:-1])
+    return Classes(np.searchsorted(edges, places), np.arange(_TARGET_BINS))
+
+
+def _fit_centers(rows: Table, rows_per_center: int, has_classes: bool) -> Arrays:
+    """All the weights but the quantiles."""
+    with warnings.catch_warnings(action="ignore"):  # the model's own layers have given these
+        scaling = Scaling.for_network(
+            without_outlying_inputs(rows.replace(weights=np.ones(len(rows))))
+        )
+    weights = scaling.weights("float32") | _kinds_of_columns(rows)
+    num_columns = rows.x.shape[1]
+    if num_columns <= _MOST_AXES:
+        weights["axes"] = np.eye(num_columns)
+    else:
+        count = min(_MOST_AXES, max(len(rows) // 2, 1))
+        weights["axes"] = axes_by_products(scaling.apply(rows.x), num_columns, count, rounds=2)
+    weights = {name: np.asarray(value, np.float32) for name, value in weights.items()}
+    fewest = np.quantile(
+        _num_values(backend.NUMPY, weights, rows.x),
+        _RAREST_BLANKS,
+        weights=rows.weights[:, None],
+        method="inverted_cdf",
+    )
+    weights["per_value"] = np.array([1 / fewest if fewest else 0.0])
+    if not fewest:  # blank rows are ordinary here, so all rows get the same penalty
+        weights["is_flag"] = weights["is_number"] = 0 * weights["is_flag"]
+
+    points, labels = _project(backend.NUMPY, weights, rows.x)[0].astype(np.float64), rows.y.values
+    metrics = _metrics(points, labels)
+    if rows_per_center > 1:
+        points, labels = _means_of_near_rows(points, labels, metrics["fisher"], rows_per_center)
+    for name, metric in metrics.items():
+        weights[f"{name}_metric"] = metric
+        weights[f"{name}_densities"] = _densities(points @ metric, labels)
+    compares_classes = has_classes and len(np.unique(labels)) > 1
+    weights |= {
+        "centers": points,
+        "classes": labels,
+        "other_class": np.array([_OTHER_CLASS * compares_classes]),
+    }
+    return {name: np.asarray(value, np.float32) for name, value in weights.items()}
+
+
+def _kinds_of_columns(rows: Table) -> Arrays:
+    """Which columns hold a value even at 0, and which only otherwise, as a category's does."""
+    is_flag = np.full(rows.x.shape[1], rows.is_sparse)
+    marks_missing = np.zeros(len(is_flag), bool)
+    if rows.names and rows.sources:
+        is_derived = np.array(rows.names) != np.array(rows.sources)
+        is_flag = is_derived & (rows.summary.columns.non_binary == 0)
+        marks_missing = is_derived & np.char.endswith(np.array(rows.names), "=<missing>")
+    return {"is_number": ~is_flag, "is_flag": is_flag & ~marks_missing}
+
+
+def _metrics(points: np.ndarray, labels: np.ndarray) -> Arrays:
+    """Each as a matrix, scaled so that the points have a total variance of 1."""
+    axes, ratios = discriminant_axes(points, labels, _SHRINKAGE)
+    fisher = axes * np.sqrt(ratios / (1 + ratios) + 0.02)
+    steps = np.zeros_like(points)  # to the nearest row of the same class
+    for members in _by_class(labels):
+        squares = _among((points[members] @ fisher).astype(np.float32))
+        steps[members] = points[members] - points[members[squares.argmin(axis=1)]]
+    centered = points - points.mean(axis=0)
+    axes, ratios = axes_of_ratio(centered.T @ centered, steps.T @ steps, _SHRINKAGE)
+    local = axes * np.sqrt((1 - 1 / np.maximum(ratios, 1)) ** 2 + 0.001)
+    found = zip(METRICS, (np.eye(points.shape[1]), fisher, local), strict=True)
+    return {
+        name: m / (np.sqrt((points @ m).var(axis=0).sum()) or np.abs(m).max()) for name, m in found
+    }
+
+
+def _by_class(labels: np.ndarray) -> Iterator[np.ndarray]:
+    return iter(pd.Series(labels).groupby(labels).indices.values())
+
+
+def _among(points: np.ndarray) -> np.ndarray:
+    """The squared distances, with infinity from each point to itself."""
+    squares = squared_distances(points, points)
+    np.fill_diagonal(squares, np.inf)
+    return squares
+
+
+def _densities(centers: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """A factor on each centre's squared distance, which is larger where centres lie close."""
+    count = min(3, len(centers) - 1)
+    if not count:
+        return np.ones(1)
+    nearest = np.partition(_among(centers.astype(np.float32)), count - 1, axis=1)[:, :count]
+    spacing = np.log(nearest.mean(axis=1) + _FLOOR)
+    of_class = pd.Series(spacing).groupby(labels).transform("mean").to_numpy()
+    return np.exp(-_CLASS_DENSITY * of_class - _LOCAL_DENSITY * spacing)
+
+
+def _means_of_near_rows(
+    points: np.ndarray, labels: np.ndarray, metric: np.ndarray, size: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Centres of at least `size` rows each, and their classes. Smaller classes are pooled."""
+    labels = np.where(np.bincount(labels)[labels] >= size, labels, -1)
+    placed, pending, groups = points @ metric, list(_by_class(labels)), []
+    while pending:
+        members = pending.pop()
+        if len(members) < 2 * size:
+            groups += [members] * (len(members) >= size)
+            continue
+        offsets = placed[members] - placed[members].mean(axis=0)
+        farthest = offsets[(offsets**2).sum(axis=1).argmax()]
+        along = offsets @ (offsets.T @ (offsets @ farthest))  # about the first principal axis
+        middle = np.clip((along < 0).sum(), size, len(members) - size)
+        pending += np.split(members[np.argsort(along)], [middle])
+    means = np.array([points[members].mean(axis=0) for members in groups])
+    return means, labels[[members[0] for members in groups]]

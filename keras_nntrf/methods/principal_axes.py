@@ -1,0 +1,61 @@
+"""Principal and discriminant axes, for the methods that need them along the way."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import scipy.linalg
+from sklearn.utils.extmath import randomized_svd
+
+_MAX_EXACT_COLUMNS = 300
+_SPARE_AXES = 10
+
+
+def principal_axes(rows: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The top right singular vectors as columns, and their singular values, padded with zeros."""
+    if rows.shape[1] <= _MAX_EXACT_COLUMNS:
+        squares, axes = np.linalg.eigh((rows.T @ rows).astype(np.float64))
+        axes, lengths = axes[:, ::-1][:, :count], np.sqrt(np.maximum(squares[::-1][:count], 0))
+    else:
+        _, lengths, transposed = randomized_svd(rows, count, n_iter=2, random_state=0)
+        axes = transposed.T
+    missing = (0, count - len(lengths))
+    # Rounding must not give weight to a column that is all zero.
+    axes = (axes.T * rows.any(axis=0)).T
+    return np.pad(axes, [(0, 0), missing]), np.pad(lengths, missing)
+
+
+def axes_by_products(rows: Any, num_columns: int, count: int, rounds: int = 8) -> np.ndarray:
+    """Up to `count` axes of the centred rows, by subspace iteration.
+
+    It needs only products with the rows, so they can be a `sparse.Standardized`.
+    """
+    width = min(count + _SPARE_AXES, num_columns)
+    axes = np.random.default_rng(0).normal(size=(num_columns, width))
+    for _ in range(rounds):
+        scores = rows @ np.linalg.qr(axes)[0]
+        axes = ((scores - scores.mean(axis=0)).T @ rows).T
+    return np.linalg.svd(axes, full_matrices=False)[0][:, :count]
+
+
+def axes_of_ratio(
+    signal: np.ndarray, noise: np.ndarray, shrinkage: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """The axes along which one covariance most exceeds another, and those ratios, largest first.
+
+    The noise gets that share of its mean variance added, and then has variance 1 along each axis.
+    """
+    floor = shrinkage * noise.diagonal().mean() + 1e-6 * signal.diagonal().mean() + 1e-30
+    ratios, axes = scipy.linalg.eigh(signal, noise + floor * np.eye(len(noise)))
+    return axes[:, ::-1], np.maximum(ratios[::-1], 0)
+
+
+def discriminant_axes(
+    points: np.ndarray, labels: np.ndarray, shrinkage: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Fisher's axes, with the ratios of the variance between classes to that within them."""
+    means = pd.DataFrame(points).groupby(labels).transform("mean").to_numpy()
+    between, within = means - points.mean(axis=0), points - means
+    return axes_of_ratio(
+        between.T @ between / len(points), within.T @ within / len(points), shrinkage
+    )
