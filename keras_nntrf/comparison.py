@@ -12,6 +12,7 @@ import pandas as pd
 import scipy.sparse
 import sklearn.base
 
+from keras_nntrf import backend
 from keras_nntrf.backend import compiling
 from keras_nntrf.data import checks, columns, sources
 from keras_nntrf.data.outliers import cap_outliers
@@ -269,7 +270,7 @@ def _reduced(
 def _transformed(transformer: Any, x: Any) -> Any:
     outputs = transformer.transform(x.copy())
     if not scipy.sparse.issparse(outputs):
-        outputs = np.asarray(outputs)
+        outputs = backend.to_numpy(outputs)
     elif not scipy.sparse.issparse(x):
         outputs = outputs.toarray()
     return read_matrix(outputs)[0].x

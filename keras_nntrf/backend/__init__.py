@@ -1,8 +1,8 @@
-"""Tensors on TensorFlow and JAX: what a value is, and which operations can compute on it.
+"""Tensors on TensorFlow, JAX and PyTorch: what a value is, and which operations can compute on it.
 
 The layers write their arithmetic once, against an `ops` argument. That is `keras.ops` in a model,
 and a stand-in with the same names on NumPy arrays or inside `tf.data`. TensorFlow is imported only
-where it is already in use, so the JAX backend runs without it.
+where it is already in use, so the other backends run without it.
 """
 
 import contextlib
@@ -19,6 +19,9 @@ from keras_nntrf.backend.sparse import Standardized
 
 Tensor = Any
 Ops = Any  # `keras.ops`, `NUMPY` or `tensorflow_ops()`
+
+# For each type of half precision, its relative step and its largest value.
+HALF_FLOATS = {"float16": (2.0**-11, 65_504.0), "bfloat16": (2.0**-8, 3e38)}
 
 
 def _top_k(values: np.ndarray, k: int) -> tuple[np.ndarray, np.ndarray]:
@@ -70,15 +73,29 @@ def tensorflow_ops() -> Ops:
 
 
 def require_supported() -> None:
-    if keras.backend.backend() not in ("tensorflow", "jax"):
+    if keras.backend.backend() not in ("tensorflow", "jax", "torch"):
         raise RuntimeError(
-            "keras_nntrf runs on the TensorFlow and JAX backends, but Keras is using "
+            "keras_nntrf runs on the TensorFlow, JAX and PyTorch backends, but Keras is using "
             f"{keras.backend.backend()!r}. Set KERAS_BACKEND before importing Keras."
         )
 
 
 def on_tensorflow() -> bool:
     return bool(keras.backend.backend() == "tensorflow")
+
+
+def on_jax() -> bool:
+    return bool(keras.backend.backend() == "jax")
+
+
+def on_torch() -> bool:
+    return bool(keras.backend.backend() == "torch")
+
+
+def is_torch_tensor(value: Any) -> bool:
+    """On any backend."""
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
 
 
 def _is_tf(value: Any, *type_names: str) -> bool:
@@ -98,6 +115,8 @@ def has_accelerator() -> bool:
         import tensorflow as tf
 
         return bool(tf.config.get_visible_devices("GPU"))
+    if on_torch():
+        return False  # the package's own engines and products need nothing special there
     import jax
 
     return bool(jax.default_backend() != "cpu")
@@ -136,6 +155,15 @@ def is_symbolic(value: Any) -> bool:
     return isinstance(value, keras.KerasTensor) or bool(jax and isinstance(value, jax.core.Tracer))
 
 
+def needs_graph(value: Any) -> bool:
+    """Whether NumPy must not compute on `value`, since it is traced or PyTorch records its use."""
+    return is_symbolic(value) or (is_torch_tensor(value) and (value.requires_grad or value.is_meta))
+
+
+def dtype_of(value: Tensor) -> str:
+    return str(keras.backend.standardize_dtype(value.dtype))
+
+
 def plain_variable_names() -> contextlib.AbstractContextManager[Any]:
     """A scope in which TensorFlow names variables without their layer's unique name.
 
@@ -151,7 +179,7 @@ def plain_variable_names() -> contextlib.AbstractContextManager[Any]:
 
 
 def widest_integer() -> str:
-    return "int64" if on_tensorflow() else "int32"
+    return "int32" if on_jax() else "int64"
 
 
 def widest_float() -> str:
@@ -165,7 +193,11 @@ def to_tensor(values: np.ndarray) -> Tensor:
 
 
 def to_numpy(value: Any) -> np.ndarray:
-    return value if isinstance(value, np.ndarray) else keras.ops.convert_to_numpy(value)
+    """For a tensor of any backend, on any device."""
+    if not is_torch_tensor(value):
+        return np.asarray(value)
+    value = value.detach().cpu()
+    return (value.float() if "bfloat16" in str(value.dtype) else value).numpy()
 
 
 def is_ragged(value: Any) -> bool:
@@ -184,19 +216,24 @@ def ops_for(value: Any) -> Ops:
     return tensorflow_ops() if is_foreign_graph_tensor(value) else keras.ops
 
 
-def holds_nan(variable: keras.Variable) -> bool | None:
-    """Whether a weight is NaN now; None while a trace hides its value."""
+def value_now(variable: keras.Variable) -> np.ndarray | None:
+    """A weight's numbers. None while a trace hides them."""
     value = variable.value
     if not on_tensorflow():
-        import jax
-
-        return None if isinstance(value, jax.core.Tracer) else bool(np.isnan(value).any())
+        is_hidden = is_symbolic(value) or (on_torch() and value.is_meta)
+        return None if is_hidden else to_numpy(value)
     import tensorflow as tf
 
     if not isinstance(value, tf.Variable):
         return None
     with tf.init_scope():
-        return bool(np.isnan(value.numpy()).any())
+        return value.numpy()
+
+
+def holds_nan(variable: keras.Variable) -> bool | None:
+    """Whether a weight is NaN now; None while a trace hides its value."""
+    value = value_now(variable)
+    return None if value is None else bool(np.isnan(value).any())
 
 
 def refuse_nan(variable: keras.Variable, x: Tensor, message: str) -> None:
@@ -213,6 +250,11 @@ def refuse_nan(variable: keras.Variable, x: Tensor, message: str) -> None:
                 variable.assign(variable.value.numpy())
             if isinstance(variable.value, tf.Variable):
                 raise ValueError(message)
+        return
+    if on_torch():
+        # Shape inference runs on PyTorch's meta device.
+        if holds_nan(variable) and not x.is_meta:
+            raise ValueError(message)
         return
     import jax
 

@@ -5,9 +5,12 @@ Numba is imported only once something trains, so that loading and calling a laye
 
 import contextlib
 import functools
+import hashlib
 import importlib
+import inspect
 import sys
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 from keras_nntrf import backend
@@ -22,12 +25,28 @@ def compiled(signature: Any, **options: Any) -> Callable[[Any], Any]:
     """Compile a function now, for these types alone, or load it from Numba's cache."""
     import numba
 
+    if getattr(numba.config, "DISABLE_JIT", False):
+        raise RuntimeError(
+            "NUMBA_DISABLE_JIT is set, but training a network needs Numba: as plain Python its "
+            "loops would take hours. Unset it. Loading and calling layers works without it."
+        )
+
     def decorate(function: Any) -> Any:
-        jit = functools.partial(numba.njit, signature, **_OPTIONS, **options)
-        try:
-            return jit(cache=True)(function)
-        except (RuntimeError, OSError):  # no folder takes the cache, so each process compiles
-            return jit()(function)
+        # Numba writes its index before the code, and reuses the code's file name. After a failed
+        # write it would load older code, unless each version has names of its own.
+        source = Path(inspect.getfile(function)).read_bytes() + numba.__version__.encode()
+        name = f"{function.__name__}_{hashlib.sha256(source).hexdigest()[:12]}"
+        function.__qualname__ = name
+        jit = functools.partial(numba.njit, **_OPTIONS, **options)
+        for _ in range(2):
+            try:
+                return jit(signature, cache=True)(function)
+            except Exception:  # a damaged file can raise anything
+                with contextlib.suppress(RuntimeError, OSError):  # no folder may take the cache
+                    folder = Path(str(jit(cache=True)(function).stats.cache_path))
+                    for file in folder.glob(f"*.{name}-*"):
+                        file.unlink()
+        return jit(signature)(function)
 
     return decorate
 

@@ -3,6 +3,8 @@
 import contextlib
 import os
 import re
+import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -26,8 +28,54 @@ def replacing(path: Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
+@contextlib.contextmanager
+def staged(given: Any, is_folder: bool = False) -> Iterator[Path]:
+    """A path of the same name to write to. If the block ends well, its files take their places.
+
+    Unlike `replacing` it suits writers that mind the name or write several files. In a folder,
+    files that the block has not written stay.
+    """
+    path = Path(given).resolve()
+    home, is_new = (path if is_folder else path.parent), is_folder and not path.exists()
+    home.mkdir(parents=True, exist_ok=True)
+    try:
+        with tempfile.TemporaryDirectory(prefix=".partial_", dir=home) as scratch:
+            new, old = Path(scratch, "new"), Path(scratch, "old")
+            new.mkdir()
+            old.mkdir()
+            yield new if is_folder else new / Path(given).name
+            for file in filter(Path.is_file, new.rglob("*")):
+                with file.open("rb+") as opened:
+                    os.fsync(opened.fileno())
+            entries = sorted(new.iterdir())
+            if len(entries) == 1 and entries[0].is_file() and not is_folder:
+                entries[0].replace(path)
+            else:
+                _swap(entries, home, old)
+    except BaseException:
+        if is_new:
+            shutil.rmtree(home, ignore_errors=True)
+        raise
+
+
+def _swap(entries: list[Path], home: Path, old: Path) -> None:
+    """Move the entries home, and what they displace to `old`. If that fails, all moves back."""
+    with contextlib.ExitStack() as undo:
+        for entry in entries:
+            target = home / entry.name
+            for source, place in ((target, old / entry.name), (entry, target)):
+                if source.exists():
+                    undo.callback(lambda a, b: a.exists() and a.rename(b), place, source)
+                    source.rename(place)
+        undo.pop_all()
+
+
+def is_local(given: Any) -> bool:
+    return isinstance(given, str | os.PathLike) and not _URL.match(str(given))
+
+
 def local_folder(name: str, given: Any) -> Path | None:
-    if not isinstance(given, str | os.PathLike | None) or _URL.match(str(given)):
+    if given is not None and not is_local(given):
         raise ValueError(
             f"`{name}` must be a local folder's path. To use a bucket, mount it or copy the folder "
             f"there afterwards. Received: {given!r}"

@@ -119,9 +119,9 @@ def is_forked() -> bool:
 
 
 def must_avoid_backend() -> bool:
-    """Whether NumPy must compute. TensorFlow still holds and copies values, but JAX does not."""
+    """Whether NumPy must compute. TensorFlow still holds and copies values, the others do not."""
     if not backend.on_tensorflow():
-        refuse_if_forked("On JAX, every layer")
+        refuse_if_forked("On JAX and PyTorch, every layer")
     return is_forked()
 
 

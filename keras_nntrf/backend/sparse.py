@@ -20,10 +20,20 @@ def _is_jaxs(value: Any) -> bool:
     return module is not None and isinstance(value, module.BCOO)
 
 
+def is_torchs(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor) and value.layout != torch.strided
+
+
 def is_sparse(value: Any) -> bool:
     if isinstance(value, keras.KerasTensor):
         return bool(value.sparse)
-    return bool(scipy.sparse.issparse(value)) or _is_tensorflows(value) or _is_jaxs(value)
+    return (
+        scipy.sparse.issparse(value)
+        or _is_tensorflows(value)
+        or _is_jaxs(value)
+        or is_torchs(value)
+    )
 
 
 def to_csr(value: Any) -> scipy.sparse.csr_array:
@@ -33,6 +43,13 @@ def to_csr(value: Any) -> scipy.sparse.csr_array:
         value = scipy.sparse.coo_array(
             (data, tuple(np.asarray(value.indices).T)), tuple(value.shape)
         )
+    if is_torchs(value):
+        entries = value.detach().cpu().to_sparse_coo().coalesce()
+        value = scipy.sparse.coo_array(
+            (entries.values().numpy(), tuple(entries.indices().numpy())), tuple(value.shape)
+        )
+    if value.ndim == 1:  # a single row
+        value = value.reshape(1, -1)
     if value.ndim != 2 or value.dtype.kind not in "biuf":
         raise ValueError(
             "A sparse `x` must be a matrix of real numbers. "
@@ -114,6 +131,15 @@ class Standardized:
     def __matmul__(self, kernel: Any) -> Any:
         scaled = kernel * self.factor[:, None]
         return _product(self.matrix, scaled) - self.center[None] @ scaled
+
+    def recentered(self) -> "Standardized":
+        """For SciPy's matrices: with columns that have no zeros centred, which spares digits."""
+        matrix = self.matrix
+        is_full = np.bincount(matrix.indices, minlength=matrix.shape[1]) == matrix.shape[0]
+        if not is_full.any():
+            return self
+        centered = with_data(matrix, matrix.data - (self.center * is_full)[matrix.indices])
+        return Standardized(centered, self.center * ~is_full, self.factor)
 
     def squared_lengths(self) -> Any:
         """Those of the rows, as a column."""

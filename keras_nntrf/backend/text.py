@@ -11,8 +11,9 @@ from keras_nntrf.backend import Tensor, parallel
 
 SPACE = r"[\s\p{Z}\x00]"  # in the syntax of RE2, which TensorFlow and onnxruntime share
 NEEDS_TENSORFLOW = (
-    "Text can enter a model on the TensorFlow backend only. On this one, apply the layer that "
-    "reads it first, directly or with `dataset.map`, and go on from its outputs."
+    "Text can enter a model's graph on the TensorFlow backend only. On this one, a pipeline with a "
+    "`TableEncoder` can `predict` and be called. For the rest, apply the layer that reads the text "
+    "first, directly or with `dataset.map`, and go on from its outputs."
 )
 
 

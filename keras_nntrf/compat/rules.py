@@ -29,6 +29,7 @@ class Rules:
     orders_ties: bool = True  # otherwise the earlier of two equally near rows is the neighbour
     tells_ticks_from_blanks: bool = True  # otherwise a column of one value and blanks is constant
     reads_published_tables: bool = True  # with units, months, times of day and a range of dates
+    hands_on_sparse: bool = True  # otherwise an encoder's outputs are always dense
 
 
 CURRENT_RULES = Rules(edition=3)
@@ -41,6 +42,7 @@ _SECOND_RULES = Rules(
     orders_ties=False,
     tells_ticks_from_blanks=False,
     reads_published_tables=False,
+    hands_on_sparse=False,
 )
 _BY_EDITION = {rules.edition: rules for rules in (_FIRST_RULES, _SECOND_RULES, CURRENT_RULES)}
 

@@ -76,6 +76,8 @@ def to_array(value: Any, what: str) -> np.ndarray:
             f"{what} is sparse or ragged, which is not supported. Make it dense first, for "
             "example with `.toarray()` or `tf.sparse.to_dense`."
         )
+    if backend.is_torch_tensor(value):
+        value = backend.to_numpy(value)
     if np.ma.isMaskedArray(value):
         return np.where(np.ma.getmaskarray(value), np.nan, value.data.astype(object))
     try:

@@ -137,7 +137,9 @@ class Codes(Encoding):
         if self.has_rare:
             outputs.append(1 - missing - ops.sum(hits, axis=-1, keepdims=True))
         if self.ranks:
-            rank = ops.sum(hits * np.array(self.ranks, dtype), axis=-1, keepdims=True)
+            rank = ops.sum(
+                hits * ops.convert_to_tensor(np.array(self.ranks, dtype)), axis=-1, keepdims=True
+            )
             is_known = ops.sum(hits, axis=-1, keepdims=True) > 0
             outputs.append(ops.where(is_known, rank, ops.cast(math.nan, dtype)))
         return ops.concatenate(outputs, -1)

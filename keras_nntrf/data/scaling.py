@@ -58,7 +58,7 @@ class Scaling:
         if not rows.prototype.rules.scales_by_column_kind:
             return scaling
         divisor, is_rare = scaling.spread, scaling.varies & (2 * moments.zeros > moments.weight)
-        if rows.prototype.is_sparse and is_rare.any():
+        if rows.prototype.is_sparse_by_nature and is_rare.any():
             # Scaled to variance 1, a rare word would outweigh the common ones.
             typical = np.median(np.maximum(moments.high, -moments.low)[is_rare])
             divisor = np.where(is_rare, np.maximum(divisor, typical), divisor)
@@ -112,7 +112,7 @@ class Scaling:
         """Standardised rows. Columns that did not vary in training are zero."""
         if sparse.is_sparse(x):
             filled = sparse.fill_missing(None, x, self.fill)
-            return sparse.Standardized(filled, self.center, self.varies / self.scale)
+            return sparse.Standardized(filled, self.center, self.varies / self.scale).recentered()
         result = x.astype(np.float64)
         if (is_missing := np.isnan(x)).any():
             np.copyto(result, self.fill, where=is_missing)

@@ -1,4 +1,4 @@
-"""Reading a `tf.data.Dataset` or a `PyDataset` as batches, and cutting and joining those.
+"""Reading a `tf.data.Dataset`, `PyDataset` or `DataLoader` as batches, and joining those.
 
 A batch is `(x, y, weights)` as the user gave it, not yet checked. Each part is None, an array, a
 sparse matrix, a column or a dict of columns. The three are always read together, because a
@@ -116,6 +116,16 @@ _MAY_BE_ENDLESS = "(Generator|Repeat|ShuffleAndRepeat|Random|DataService)Dataset
 def is_dataset(value: Any) -> bool:
     tf = sys.modules.get("tensorflow")
     return tf is not None and isinstance(value, tf.data.Dataset | tf.distribute.DistributedDataset)
+
+
+def is_loader(value: Any) -> bool:
+    """Whether it is PyTorch's `DataLoader`."""
+    module = sys.modules.get("torch.utils.data")
+    return module is not None and isinstance(value, module.DataLoader)
+
+
+def has_batches(value: Any) -> bool:
+    return is_dataset(value) or is_loader(value) or isinstance(value, keras.utils.PyDataset)
 
 
 def is_distributed(dataset: Any) -> bool:
@@ -257,24 +267,29 @@ class DatasetBatches:
 
     def __init__(self, source: Any, steps: int | None) -> None:
         self._source, self._steps = source, steps
-        self._is_tf = is_dataset(source)
+        self._is_tf, self._is_keras = is_dataset(source), isinstance(source, keras.utils.PyDataset)
         self.is_distributed = self._is_tf and is_distributed(source)
         self.unread: Iterator[Any] = iter(())  # the rest of the latest pass
         self._single = self._is_tf and yields_single_rows(source)
-        self._ends = steps is not None or (
-            ends(source) if self._is_tf else source.num_batches is not None
-        )
+        self._ends = steps is not None or self._has_an_end()
         self._tuples_are_columns: bool | None = self._is_tf or None  # None until a batch shows
         # A generator or a PyDataset may hand out the same buffer again.
         self._copies = not (self._is_tf and self._ends and steps is None)
         if self._ends is False:
             raise ValueError("The dataset is endless. Pass `steps`, the number of batches to read.")
-        if not self._is_tf:
+        if self._is_keras:
             source.on_epoch_begin()
+
+    def _has_an_end(self) -> bool | None:
+        if self._is_tf:
+            return ends(self._source)
+        if self._is_keras:
+            return self._source.num_batches is not None
+        return hasattr(self._source.dataset, "__len__") or None
 
     def end_epoch(self, is_streamed: bool) -> None:
         """Tell a `PyDataset` that it has been read, unless its rows must stay as they are."""
-        if self._is_tf:
+        if not self._is_keras:
             return
         if not is_streamed:
             self._source.on_epoch_end()
@@ -291,6 +306,8 @@ class DatasetBatches:
             regroup = _ROWS_PER_READ if self._single else None
             self.unread = elements(source, self._steps, regroup)
             return map(self._to_batch, self.unread)
+        if not self._is_keras:
+            return map(self._to_batch, itertools.islice(source, self._steps))
 
         def read(index: int) -> Batch:
             return self._to_batch(source[index])
@@ -337,8 +354,8 @@ class DatasetBatches:
             y = _stacked(y)
         batch = tuple(read_part(part, "The dataset") for part in (x, y, weights))
         batch = copy.deepcopy(batch) if self._copies else batch
-        if self._is_tf and isinstance(batch[0], np.ndarray) and batch[0].ndim == 1:
-            # A single row, from a generator that declares no shapes.
+        if not self._is_keras and isinstance(batch[0], np.ndarray) and batch[0].ndim == 1:
+            # A single row, from a generator that declares no shapes or a loader without batches.
             return tuple(None if part is None else part[None] for part in batch)
         return batch
 
@@ -378,7 +395,7 @@ def open_dataset(source: Source) -> DatasetBatches | None:
     x, y, sample_weight, *_ = source
     columns.warn_of_other_order(x, y=y, sample_weight=sample_weight, groups=source.groups)
     steps = checks.optional_count("steps", source.steps)
-    if not (is_dataset(x) or isinstance(x, keras.utils.PyDataset)):
+    if not has_batches(x):
         if steps is not None:
             raise ValueError("`steps` applies to datasets only. Slice `x` and `y` instead.")
         return None

@@ -105,6 +105,11 @@ class Table:
         return sparse.is_sparse(self.x)
 
     @property
+    def is_sparse_by_nature(self) -> bool:
+        """An encoder's outputs can be sparse too, but only to save memory."""
+        return self.is_sparse and self.sources is None
+
+    @property
     def needs_encoder(self) -> bool:
         return isinstance(self.x, dict)
 

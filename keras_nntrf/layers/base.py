@@ -234,7 +234,7 @@ class AdaptableLayer(keras.Layer):
         self._refuse_sparse(prototype.x)
         self._check_rows(rows)
         rows, learned = self._fit(rows, options)
-        if prototype.is_sparse:
+        if prototype.is_sparse_by_nature:
             learned.metadata["sparse"] = True
         if prototype.sources is not None:
             learned.metadata["sources"] = list(prototype.sources)

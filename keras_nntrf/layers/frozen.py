@@ -20,7 +20,8 @@ from keras_nntrf.methods.network.fitting import FitOptions
 
 Weights = Mapping[str, Tensor]
 
-_ROWS_PER_CALL = 8192
+_ROWS_PER_CALL, _CELLS_PER_CALL = 8192, 2**21
+_HARMLESS_ROUNDING = 0.02  # as a share of a column's scale
 
 
 class FrozenLayer(AdaptableLayer):
@@ -35,9 +36,12 @@ class FrozenLayer(AdaptableLayer):
         table = read_numeric(x, self._require_adapted().names)
         parts = (table.x[rows] for rows in chunks_of(table.x, cells=2**22))
         if table.is_sparse:
-            self._refuse_sparse(table.x)
-            return table.with_inputs(np.concatenate(list(map(self._call_in_numpy, parts))))
-        return table.with_inputs(np.concatenate([self(backend.to_tensor(x)) for x in parts]))
+            if table.is_sparse_by_nature:
+                self._refuse_sparse(table.x)
+            outputs = map(self._call_in_numpy, parts)
+        else:
+            outputs = map(self, map(backend.to_tensor, parts))
+        return table.with_inputs(np.concatenate(list(map(backend.to_numpy, outputs))))
 
     def transform_array(self, x: Any, dtype: str) -> np.ndarray:
         """The outputs for a float matrix, computed by NumPy with weights of that type."""
@@ -46,12 +50,17 @@ class FrozenLayer(AdaptableLayer):
 
     def _transform_in_chunks(self, values: Weights, x: Any, dtype: str) -> np.ndarray:
         weights = {name: np.asarray(value, dtype) for name, value in values.items()}
-        parts = [x[rows] for rows in row_chunks(x.shape[0], 1, _ROWS_PER_CALL)] or [x]
+        if sparse.is_sparse(x) and not self.takes_sparse:  # an encoder's outputs
+            parts: Any = (x[rows].toarray() for rows in chunks_of(x, x.shape[1], _CELLS_PER_CALL))
+        else:
+            parts = [x[rows] for rows in row_chunks(x.shape[0], 1, _ROWS_PER_CALL)] or [x]
         return np.concatenate([self._transform(backend.NUMPY, weights, part) for part in parts])
 
     def trial_fit(self, rows: Table, **changes: Any) -> Callable[[Any], np.ndarray]:
         """The transformation of a copy that learns from these rows. It makes no Keras variables."""
         copy = self.unadapted_copy(**changes)
+        if rows.is_sparse and not self.takes_sparse:
+            rows = rows.map_inputs(lambda x: x.toarray())
         learned = copy._learn(rows.for_training(), FitOptions(judges_outcome=False))
         copy._describe_as(learned, rows.x.shape[1])
         return functools.partial(
@@ -66,10 +75,13 @@ class FrozenLayer(AdaptableLayer):
 
     def model_inputs(self) -> Any:
         shape, is_sparse = (self.schema.num_features,), self.schema.metadata.get("sparse", False)
+        is_sparse = is_sparse and not backend.on_torch()  # where Keras has no sparse tensors
         return keras.Input(shape, name="features", dtype=self.dtype, sparse=is_sparse)
 
     def as_model_input(self, x: Any) -> Any:
         matrix = self._to_tensors(x)
+        if sparse.is_sparse(matrix) and not backend.is_symbolic(matrix):
+            matrix = sparse.to_csr(matrix)  # Keras cuts batches from entries that are in order
         self._check_width(matrix.shape, self.schema.num_features)
         if scipy.sparse.issparse(matrix):
             matrix = matrix.astype(self.dtype)
@@ -77,7 +89,7 @@ class FrozenLayer(AdaptableLayer):
             return convert(matrix)
         matrix = backend.ops_for(matrix).cast(matrix, self.dtype)
         stays_a_tensor = backend.is_symbolic(matrix) or sparse.is_sparse(matrix)
-        return matrix if stays_a_tensor else np.asarray(matrix)
+        return matrix if stays_a_tensor else backend.to_numpy(matrix)
 
     def compute_output_shape(self, input_shape: Any) -> tuple[int | None, ...]:
         if self._schema is None:
@@ -95,10 +107,12 @@ class FrozenLayer(AdaptableLayer):
     @backend.without_autograph
     def __call__(self, inputs: Any, *labels: Any, **kwargs: Any) -> Any:
         """Transform `inputs`. Labels and weights, as `dataset.map` passes them, are handed on."""
+        is_one_row = sparse.is_sparse(inputs) and len(inputs.shape) == 1
         in_numpy, inputs = parallel.must_avoid_backend(), self._to_tensors(inputs)
         first = next(iter(inputs.values())) if isinstance(inputs, dict) else inputs
         if scipy.sparse.issparse(inputs):
             outputs = self._call_in_numpy(inputs)
+            outputs = outputs[0] if is_one_row else outputs
         elif in_numpy and not backend.is_symbolic(first):
             outputs = self._call_in_numpy(read_numeric(inputs).x)
         elif backend.is_foreign_graph_tensor(first):
@@ -116,7 +130,7 @@ class FrozenLayer(AdaptableLayer):
 
     def _to_tensors(self, inputs: Any) -> Any:
         self._refuse_sparse(inputs)
-        if backend.is_tensor(inputs):
+        if backend.is_tensor(inputs) and not sparse.is_torchs(inputs):
             return inputs
         if isinstance(inputs, tuple) and inputs and all(map(backend.is_symbolic, inputs)):
             return _join_columns(dict(enumerate(inputs)), self.variable_dtype)  # of a dataset
@@ -154,6 +168,8 @@ class FrozenLayer(AdaptableLayer):
         dtype = keras.backend.standardize_dtype(x.dtype)
         if dtype == "string" or backend.is_ragged(x):
             raise ValueError(f"Layer {self.name!r} takes numbers, not text or ragged tensors.")
+        if dtype in backend.HALF_FLOATS and not self._can_bear(dtype):
+            warn_of_half_precision(f"Layer {self.name!r}", dtype)
         ops = backend.ops_for(x)
         if ops is not keras.ops:
             self._require_adapted()
@@ -178,6 +194,26 @@ class FrozenLayer(AdaptableLayer):
         outputs = function(ops, weights, ops.reshape(x, (-1, width)))
         return ops.reshape(outputs, (*ops.shape(x)[:-1], outputs.shape[-1]))
 
+    def _can_bear(self, dtype: str) -> bool:
+        """Whether rounding to that half precision is known to be harmless, as for embeddings."""
+        if "scale" not in self.schema.shapes:
+            return False
+        means, scales = backend.value_now(self.mean), backend.value_now(self.scale)
+        if means is None or scales is None:
+            return False
+        step, largest = backend.HALF_FLOATS[dtype]
+        is_fine = step * np.abs(means) <= _HARMLESS_ROUNDING * scales
+        return bool((is_fine & (np.abs(means) + 10 * scales < largest)).all())
+
+
+def warn_of_half_precision(subject: str, dtype: str) -> None:
+    warnings.warn(
+        f"{subject} gets its inputs in {dtype}, which rounds them to about three digits or makes "
+        "them infinite. A subclassed parent under a mixed policy casts its inputs so: give it "
+        '`autocast=False` or `dtype="float32"`.',
+        stacklevel=2,
+    )
+
 
 def _is_indexed_by_names(row: pd.Series, names: Sequence[str]) -> bool:
     """Whether a row's index names its columns. Other integers are only positions."""
@@ -189,6 +225,8 @@ def _join_columns(parts: Mapping[Any, Tensor], dtype: str) -> Tensor:
     dtypes = {name: keras.backend.standardize_dtype(part.dtype) for name, part in parts.items()}
     if text := [name for name, given in dtypes.items() if given == "string"]:
         raise ValueError(f"Columns {columns.listing(text)} hold text. Put a `TableEncoder` first.")
+    for given in backend.HALF_FLOATS.keys() & dtypes.values():
+        warn_of_half_precision("A layer", given)
     if any(given.endswith("64") for given in dtypes.values()):
         dtype = backend.widest_float()
     ops = backend.ops_for(next(iter(parts.values())))

@@ -59,9 +59,10 @@ class Reducer(WithImportances):
         guesses = _guesses(rows, options.unlabeled)
         if guesses is not None:
             options = dataclasses.replace(options, is_judged=False)
-        rows, learned = super()._fit(rows if guesses is None else guesses.rows, options)
+        uncapped = rows if guesses is None else guesses.rows
+        rows, learned = super()._fit(uncapped, options)
         if options.guide is not None:
-            learned = self._aligned(learned, rows, options.guide)
+            learned = self._aligned(learned, uncapped, options.guide)
         return rows, learned if guesses is None else self._judged_on_labels(learned, guesses)
 
     def _aligned(self, learned: Learned, rows: Rows, guide: Guide) -> Learned:
@@ -103,7 +104,7 @@ class Reducer(WithImportances):
 
 def sample_of_unlabeled(unlabeled: Any) -> Any:
     """As many of the rows as are used, still unchecked. None if there are none."""
-    if sources.is_dataset(unlabeled):
+    if sources.has_batches(unlabeled):
         unlabeled = sources.read_source(sources.Source(unlabeled)).x
     rows = (
         unlabeled

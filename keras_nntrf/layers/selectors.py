@@ -86,7 +86,7 @@ class Selector(FrozenLayer):
             None if labels is None else tuple(labels[i] for i in kept)
             for labels in (known.names, known.metadata.get("sources"))
         )
-        values = table.x[..., kept]
+        values = table.x[:, kept].toarray() if table.is_sparse else table.x[..., kept]
         filled = np.where(np.isnan(values), self.mean.numpy()[kept], values)
         return table.with_inputs(filled, names, sources)
 

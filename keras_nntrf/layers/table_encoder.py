@@ -6,17 +6,19 @@ import keyword
 import re
 import unicodedata
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
 import numpy as np
+import scipy.sparse
 
 from keras_nntrf import backend
 from keras_nntrf.backend import Ops, Tensor, text
+from keras_nntrf.backend.chunking import row_chunks
 from keras_nntrf.backend.distribute import scope_of
 from keras_nntrf.compat.rules import CURRENT_RULES, Rules
-from keras_nntrf.data import checks, columns, encodings
+from keras_nntrf.data import checks, columns, encodings, sources
 from keras_nntrf.data.encodings import Dates, Encoding, Words
 from keras_nntrf.data.planning import Planner
 from keras_nntrf.data.sources import Source, read_source
@@ -24,11 +26,13 @@ from keras_nntrf.data.stream import Rows
 from keras_nntrf.data.table import Table, read_raw_columns
 from keras_nntrf.data.targets import read_weights
 from keras_nntrf.layers.base import Learned, Schema
-from keras_nntrf.layers.frozen import FrozenLayer, as_column
+from keras_nntrf.layers.frozen import FrozenLayer, as_column, warn_of_half_precision
 from keras_nntrf.methods.network.fitting import FitOptions
 
 # Keras would take "class_name" for a saved object.
 _RESERVED = (*keyword.kwlist, "self", "class_name")
+_CELLS_PER_BLOCK, _MOST_DENSE_CELLS = 2**20, 2**22
+_WIDE = 8  # outputs per column, from which a sparse matrix pays
 _RANGE = "date_range_{}"  # the name of a weight, by its column's position
 
 
@@ -230,10 +234,16 @@ class TableEncoder(FrozenLayer):
                 stacklevel=2,
             )
 
-    def encode_inputs(self, ops: Ops, inputs: Mapping[str, Tensor], dtype: str) -> list[Tensor]:
+    def encode_inputs(
+        self,
+        ops: Ops,
+        inputs: Mapping[str, Tensor],
+        dtype: str,
+        planned: Mapping[str, Encoding] | None = None,
+    ) -> list[Tensor]:
         """Each column's outputs, for inputs by column name that are as a model takes them."""
         parts, vectorizers = [], iter(self._vectorizers)
-        for position, (name, encoding) in enumerate(self.encodings().items()):
+        for position, (name, encoding) in enumerate((planned or self.encodings()).items()):
             if isinstance(encoding, Words):
                 parts.append(ops.cast(text.word_flags(next(vectorizers), inputs[name]), dtype))
                 continue
@@ -249,9 +259,23 @@ class TableEncoder(FrozenLayer):
             parts.append(outputs)
         return parts
 
-    def transform_table(self, x: Any) -> Table:
-        parts = self.encode_inputs(backend.NUMPY, self._input_arrays(x), "float64")
-        matrix = np.concatenate(parts, axis=-1)
+    def blocks(self, x: Any) -> Iterator[np.ndarray]:
+        """The outputs for a few rows at a time, so that many categories take little memory."""
+        arrays = self._input_arrays(x)
+        shape, planned = next(iter(arrays.values())).shape, self.encodings()
+        parts = row_chunks(shape[0], self.schema.num_outputs, _CELLS_PER_BLOCK)
+        for rows in parts if len(shape) == 2 and shape[0] else [slice(None)]:
+            inputs = sources.cut(arrays, rows)
+            yield np.concatenate(self.encode_inputs(backend.NUMPY, inputs, "float64", planned), -1)
+
+    def transform_table(self, x: Any, may_be_sparse: bool = False) -> Table:
+        """With `may_be_sparse`, a large matrix of mostly categories or words is a sparse one."""
+        num_outputs, num_rows = self.schema.num_outputs, len(x) if isinstance(x, Table) else 0
+        is_wide = num_outputs >= _WIDE * self.schema.num_features
+        if may_be_sparse and is_wide and num_rows * num_outputs > _MOST_DENSE_CELLS:
+            matrix = scipy.sparse.vstack(list(map(scipy.sparse.csr_array, self.blocks(x))), "csr")
+        else:
+            matrix = np.concatenate(list(self.blocks(x)))
         table = x if isinstance(x, Table) else Table(matrix, None, np.ones(matrix[..., 0].size))
         return table.with_inputs(matrix, tuple(self.output_names), tuple(self.output_sources))
 
@@ -279,8 +303,11 @@ class TableEncoder(FrozenLayer):
     def __call__(self, inputs: Any, *labels: Any, **kwargs: Any) -> Any:
         """Encode `inputs`. Labels and weights, as `dataset.map` passes them, are handed on."""
         parts = self._picked(inputs)
-        if all(map(backend.is_symbolic, parts.values())):
+        if any(map(backend.needs_graph, parts.values())):
             return super().__call__(parts, *labels, **kwargs)
+        for name, part in parts.items():
+            if backend.is_tensor(part) and (given := backend.dtype_of(part)) in backend.HALF_FLOATS:
+                warn_of_half_precision(f"Column {name!r}", given)
         outputs = backend.to_tensor(self.transform_table(parts).x.astype(self.compute_dtype))
         return (outputs, *labels) if labels else outputs
 
@@ -296,6 +323,8 @@ class TableEncoder(FrozenLayer):
         given = keras.backend.standardize_dtype(part.dtype)
         if given == wanted:
             return part
+        if given in backend.HALF_FLOATS:
+            warn_of_half_precision(f"Column {name!r}", given)
         if given == "string" and not isinstance(part, keras.KerasTensor):
             read = functools.partial(columns.read_column, name)
             return text.parse_on_host(lambda values: encoding.to_input(read(values)), part, wanted)

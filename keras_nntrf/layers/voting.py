@@ -112,7 +112,9 @@ class RowPredictor(DistancePredictor):
         if self.learned_task != "classification":
             return targets
         classes = np.arange(self.schema.num_outputs, dtype=self.variable_dtype)
-        return ops.cast(ops.equal(targets[..., None], classes), self.variable_dtype)
+        return ops.cast(
+            ops.equal(targets[..., None], ops.convert_to_tensor(classes)), self.variable_dtype
+        )
 
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
@@ -173,11 +175,11 @@ class KNNLayer(RowPredictor):
     def chosen_weights(self) -> str:
         """How the votes are weighted: `"uniform"` or `"distance"`."""
         self._require_adapted()
-        return "distance" if self._weighs_by_distance(self._variables_by_name()) else "uniform"
+        return "distance" if self._weighs_by_distance(self.weight_values()) else "uniform"
 
     def _weighs_by_distance(self, weights: Weights) -> bool:
         if "by_distance" in weights:
-            return bool(np.asarray(weights["by_distance"])[0])
+            return bool(weights["by_distance"][0])
         return self._weighting == "distance"
 
     def _protected(self, rows: Rows) -> Rows:
@@ -217,9 +219,14 @@ class KNNLayer(RowPredictor):
 
     def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
         queries = as_queries(ops, weights, x)
-        is_traced = backend.is_symbolic(queries) or backend.is_symbolic(weights["rows"])
-        if not is_traced and len(queries) >= _MANY_QUERIES and np.isfinite(queries).all():
-            found = ops.convert_to_tensor(self._tally_in_numpy(weights, np.asarray(queries)))
+        is_traced = backend.needs_graph(queries) or backend.is_symbolic(weights["rows"])
+        if (
+            not is_traced
+            and len(queries) >= _MANY_QUERIES
+            and np.isfinite(values := backend.to_numpy(queries)).all()
+        ):
+            arrays = {name: backend.to_numpy(weight) for name, weight in weights.items()}
+            found = ops.convert_to_tensor(self._tally_in_numpy(arrays, values))
         else:
             tally_of = functools.partial(self._tally, ops, weights)
             found = neighbors.over_distances(ops, queries, weights["rows"], tally_of)
@@ -252,13 +259,11 @@ class KNNLayer(RowPredictor):
 
     def _tally_in_numpy(self, weights: Weights, queries: np.ndarray) -> np.ndarray:
         """The same by a search that need not measure every distance."""
-        rows, values, masses = (
-            np.asarray(weights[name]) for name in ("rows", "row_targets", "row_weights")
-        )
+        rows, values, masses = (weights[name] for name in ("rows", "row_targets", "row_weights"))
         targets: Targets = Numbers(values)
         if self.learned_task == "classification":
             targets = Classes(values.astype(int), np.arange(self.schema.num_outputs))
-        counts = np.asarray(weights.get("row_counts", np.ones(len(rows))))
+        counts = weights.get("row_counts", np.ones(len(rows)))
         train = Table(
             rows, targets, masses.astype(np.float64), counts=counts
         ).without_weightless_rows()

@@ -104,8 +104,9 @@ def _points(table: Table) -> np.ndarray:
         x = 3 * np.tanh(x / 3)  # so that no outlier takes an axis
     if sparse.is_sparse(table.x) or num_columns > _MOST_AXES:
         x = x @ axes_by_products(x, num_columns, _MOST_AXES, rounds=3)
-    # The lengths of texts must not decide which are neighbours.
-    return x / (np.linalg.norm(x, axis=1, keepdims=True) + 1e-12) * 5 if table.is_sparse else x
+    if table.is_sparse_by_nature:  # the lengths of texts must not decide which are neighbours
+        x *= 5 / (np.linalg.norm(x, axis=1, keepdims=True) + 1e-12)
+    return x
 
 
 def _unit_spread(points: np.ndarray) -> np.ndarray:

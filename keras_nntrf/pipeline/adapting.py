@@ -33,7 +33,7 @@ from keras_nntrf.methods.backup import backing_up
 from keras_nntrf.methods.network.fitting import FitOptions
 from keras_nntrf.pipeline import handover, keras_layers
 from keras_nntrf.pipeline.keras_layers import NamedColumns, StandIn
-from keras_nntrf.pipeline.model import PipelineModel, model_of, require_servable
+from keras_nntrf.pipeline.model import PipelineModel, model_of
 from keras_nntrf.pipeline.questions import Detector
 from keras_nntrf.validation.folds import read_related, with_relations
 
@@ -92,7 +92,9 @@ def adapt_pipeline(
                 inputs = keras_layers.model_inputs(first, x)
         x, num_labeled = _with_unlabeled(x, sample_of_unlabeled(unlabeled))
         options = dataclasses.replace(options, guide=_guide(earlier, layers, x))
-        chain = _Chain(layers, inputs, _labeller(source, rules), options, num_labeled)
+        chain = _Chain(
+            layers, inputs, _labeller(source, rules), options, num_labeled, source.memory_budget
+        )
         copies = chain.adapt(x)
         detector = chain.detector()
         with contextlib.ExitStack() as changes:
@@ -233,6 +235,7 @@ class _Chain:
 
     `num_labeled` is given if the rows after that many are unlabelled. Those go along as far as the
     first supervised layer. So does the guide in `options`.
+    `own_budget` is the `memory_budget`, if the user has given one.
     """
 
     def __init__(
@@ -242,7 +245,9 @@ class _Chain:
         labelled: _Labeller,
         options: FitOptions,
         num_labeled: int | None,
+        own_budget: int | None,
     ) -> None:
+        self._own_budget = own_budget
         self._layers, self._inputs, self._labelled = layers, inputs, labelled
         self._options, self._num_labeled, task = options, num_labeled, _shared_task(layers)
         self._successors = {
@@ -269,6 +274,8 @@ class _Chain:
             if isinstance(layer, FrozenLayer):
                 copy, x = self._successors[index], self._adapt_ours(index, x, held)
             else:
+                if isinstance(x, Table) and x.is_sparse and x.sources:
+                    x = handover.as_dense(x, layer, self._own_budget)
                 copy = StandIn(layer, x, None if index else self._inputs, following)
                 x = following and _through_keras_layer(copy, x)
                 self._watched = self._watched if self._has_met_labels else None
@@ -314,11 +321,20 @@ class _Chain:
                 and len(later) == len(self._layers) - index - 1
             ):
                 _refuse_reshaping(later, x, self._labelled)
-            report = copy.fit_rows(handover.numbered(rows) if is_judged else rows, options)
+            given = handover.numbered(rows) if is_judged else rows
+            if rows.is_sparse and rows.sources and not copy.takes_sparse:
+                given = handover.as_dense(given, copy, self._own_budget)
+                options = dataclasses.replace(
+                    options,
+                    memory_budget=None,
+                    unlabeled=options.unlabeled
+                    and handover.as_dense(options.unlabeled, copy, None),
+                )
+            report = copy.fit_rows(given, options)
         if isinstance(copy, TableEncoder):
-            require_servable(copy)
             _require_free_names(self._layers, copy.input_names.values())
-        if isinstance(copy, TableEncoder | NamedColumns):
+            return None if is_last else copy.transform_table(x, rows.rules.hands_on_sparse)
+        if isinstance(copy, NamedColumns):
             return None if is_last else copy.transform_table(x)
         self._watch(index, (report and report.guessed) or rows, copy.task is not None)
         if is_last:

@@ -1,5 +1,9 @@
-"""Exporting a pipeline as a SavedModel or to LiteRT, with what a service needs to know of it."""
+"""Exporting a pipeline, with what a service needs to know of it. A wrong file is not kept."""
 
+import contextlib
+import io
+import tempfile
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,15 +12,70 @@ import keras
 import tensorflow as tf
 
 from keras_nntrf import backend
+from keras_nntrf.backend.files import is_local, staged
+from keras_nntrf.data import checks
+from keras_nntrf.data.encodings import Words
 from keras_nntrf.layers.frozen import FrozenLayer
 from keras_nntrf.layers.predictors import Predictor
 from keras_nntrf.layers.table_encoder import TableEncoder
+from keras_nntrf.pipeline import export_checks
+from keras_nntrf.pipeline.questions import Questions
+from keras_nntrf.pipeline.served import OUTPUTS, Served
 
 
-def describe_model(model: keras.Model, steps: Sequence[keras.Layer]) -> dict[str, list[Any]]:
+def export(
+    model: Questions,
+    filepath: Any,
+    format: str,
+    input_signature: Any,
+    outputs: Sequence[str],
+    options: dict[str, Any],
+) -> None:
+    names = (outputs,) if isinstance(outputs, str) else checks.names("outputs", outputs)
+    if not names:
+        raise ValueError(f"`outputs` must name at least one of {OUTPUTS}.")
+    served = Served(
+        model, tuple(dict.fromkeys(checks.choice("outputs", n, OUTPUTS) for n in names))
+    )
+    _require_support_for_text(served, format)
+    if format not in export_checks.RUNNERS:
+        keras.Model.export(
+            served.as_keras_model(), filepath, format, False, input_signature, **options
+        )
+        warnings.warn(f"A file of format {format!r} cannot be checked. Test it.", stacklevel=3)
+        return
+    is_folder = format == "tf_saved_model"
+    with (
+        staged(filepath, is_folder)
+        if is_local(filepath)
+        else _uploading(filepath, is_folder) as path
+    ):
+        if format == "onnx":
+            from keras_nntrf.pipeline import onnx_export
+
+            onnx_export.write(served, describe(served), path, input_signature, **options)
+        else:
+            write = _write_saved_model if is_folder else _write_litert
+            write(served, path, input_signature, **options)
+        export_checks.require_match(served, path, format, list(options))
+
+
+@contextlib.contextmanager
+def _uploading(url: Any, is_folder: bool) -> Any:
+    """A local path to write to and check, which is then copied to a bucket."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) if is_folder else Path(folder, Path(url).name)
+        yield path
+        for file in filter(Path.is_file, Path(folder).rglob("*")):
+            target = f"{url}/{file.relative_to(folder).as_posix()}" if is_folder else str(url)
+            tf.io.gfile.makedirs(target.rpartition("/")[0])
+            tf.io.gfile.copy(str(file), target, overwrite=True)
+
+
+def describe(served: Served) -> dict[str, list[Any]]:
     """The `inputs`' names and, where they are known, the users' `columns` and the `classes`."""
-    first, last = steps[0], steps[-1]
-    description: dict[str, list[Any]] = {"inputs": [given.name for given in model.inputs]}
+    first, last = served.steps[0], served.steps[-1]
+    description: dict[str, list[Any]] = {"inputs": [given.name for given in served.inputs]}
     if isinstance(first, TableEncoder):  # in the order of the columns
         description["inputs"] = list(first.input_names.values())
     if isinstance(first, FrozenLayer) and first.schema.names:
@@ -26,80 +85,85 @@ def describe_model(model: keras.Model, steps: Sequence[keras.Layer]) -> dict[str
     return description
 
 
-def input_specs(model: keras.Model) -> Any:
-    """A spec for the model's input, or a dict of them."""
-
-    def spec(given: keras.KerasTensor) -> tf.TensorSpec:
-        return tf.TensorSpec(given.shape, given.dtype, given.name)
-
-    return keras.tree.map_structure(spec, model.input)
-
-
-def through(steps: Sequence[keras.Layer], x: Any) -> Any:
-    for step in steps:
-        x = step(x)
-    return x
-
-
-def require_no_text(model: keras.Model, format_name: str) -> None:
-    if any(given.dtype == "string" for given in model.inputs):
+def _require_support_for_text(served: Served, format: str) -> None:
+    if not served.takes_text:
+        return
+    encoder = served.model.encoder
+    has_words = encoder is None or any(isinstance(e, Words) for e in encoder.encodings().values())
+    if format != "tf_saved_model" and (has_words or format != "onnx"):
+        name = {"onnx": "ONNX", "litert": "LiteRT"}.get(format, f"Format {format!r}")
         raise ValueError(
-            f"{format_name} cannot hold this model's handling of text. Export a SavedModel, or a "
-            "model of the layers after the one that reads the text. A `TableEncoder`'s "
-            "categories also export to ONNX, but the words of its `text=` columns do not."
+            f"{name} cannot hold this model's handling of text. Export a SavedModel, or a model of "
+            "the layers after the one that reads the text. A `TableEncoder`'s categories also "
+            "export to ONNX, but the words of its `text=` columns do not."
         )
+    if not backend.on_tensorflow() and (has_words or not served.is_all_ours):
+        raise _needs_tensorflow("This model's handling of text exports")
 
 
-def write_saved_model(
-    model: keras.Model,
-    description: dict[str, list[Any]],
-    path: Path,
-    input_signature: Any,
-    verbose: bool,
-    **options: Any,
-) -> None:
-    archive = keras.export.ExportArchive()
-    if input_signature is None and model.inputs[0].sparse and backend.on_tensorflow():
-        archive.track(model)
-        archive.add_endpoint("serve", _for_sparse_or_dense_rows(model))
-    else:
-        signature = input_signature or [input_specs(model)]
-        archive.track_and_add_endpoint("serve", model, signature, **options)
+def _needs_tensorflow(subject: str) -> ValueError:
+    return ValueError(
+        f"{subject} on the TensorFlow backend only. Save the model as `.keras`, and load and "
+        "export it with KERAS_BACKEND=tensorflow."
+    )
+
+
+def _write_saved_model(served: Served, path: Path, input_signature: Any, **options: Any) -> None:
+    description, signature = describe(served), input_signature or [served.input_specs]
     metadata = tf.function(
         lambda: {k: tf.constant(v) for k, v in description.items()}, autograph=False
     )
     metadata.get_concrete_function()
+    if backend.on_torch() or (backend.on_jax() and served.takes_text):
+        if not served.is_all_ours or options:
+            raise _needs_tensorflow("With Keras's own layers or with options, this model exports")
+        # Our layers can compute with TensorFlow's operations on any backend.
+        module = tf.Module()
+        module.serve, module.metadata = (
+            tf.function(lambda x: served.answers(x), signature, autograph=False),
+            metadata,
+        )
+        signatures = {
+            "serve": module.serve,
+            "serving_default": module.serve,
+            "metadata": metadata.get_concrete_function(),
+        }
+        tf.saved_model.save(module, str(path), signatures)
+        return
+    archive, model = keras.export.ExportArchive(), served.as_keras_model()
+    if input_signature is None and served.inputs[0].sparse and backend.on_tensorflow():
+        archive.track(model)
+        archive.add_endpoint("serve", _for_sparse_or_dense_rows(model, served.input_specs))
+    else:
+        archive.track_and_add_endpoint("serve", model, signature, **options)
     archive.add_endpoint("metadata", metadata)
-    archive.write_out(str(path), verbose=verbose)
+    archive.write_out(str(path), verbose=False)
 
 
-def _for_sparse_or_dense_rows(model: keras.Model) -> Any:
-    dense = input_specs(model)
+def _for_sparse_or_dense_rows(model: keras.Model, dense: tf.TensorSpec) -> Any:
     serve = tf.function(lambda features: model(features), autograph=False)
     serve.get_concrete_function(tf.SparseTensorSpec(dense.shape, dense.dtype))
     serve.get_concrete_function(dense)
     return serve
 
 
-def write_litert(model: keras.Model, path: Path, input_signature: Any, **options: Any) -> None:
-    require_no_text(model, "LiteRT")
+def _write_litert(served: Served, path: Path, input_signature: Any, **options: Any) -> None:
     if not backend.on_tensorflow():
-        raise ValueError(
-            "Keras exports to LiteRT on the TensorFlow backend only. Save the model as `.keras`, "
-            "and load and export it with KERAS_BACKEND=tensorflow."
-        )
+        raise _needs_tensorflow("Keras exports to LiteRT")
     target = options.pop("target_spec", {})
     target = dict(target if isinstance(target, dict) else vars(target))
-    if tf.float16 in (target.get("supported_types") or ()):
-        raise ValueError(
-            "Float16 keeps three digits and ends at 65,504, which would ruin the columns' means "
-            "and scales. Export without `supported_types`."
-        )
     target.setdefault("supported_ops", [tf.lite.OpsSet.TFLITE_BUILTINS])
     try:
-        keras.Model.export(
-            model, str(path), "litert", False, input_signature, target_spec=target, **options
-        )
+        with contextlib.redirect_stdout(io.StringIO()):  # the converter prints a scratch folder
+            keras.Model.export(
+                served.as_keras_model(),
+                str(path),
+                "litert",
+                False,
+                input_signature,
+                target_spec=target,
+                **options,
+            )
     except Exception as error:
         if type(error).__name__ != "ConverterError":  # which TensorFlow does not export
             raise

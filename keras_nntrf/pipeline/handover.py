@@ -10,12 +10,14 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+import keras
 import numpy as np
 import pandas as pd
 
 from keras_nntrf.data import sampling
 from keras_nntrf.data.hashing import input_keys, label_keys, sums_of_words
 from keras_nntrf.data.relations import Upstream
+from keras_nntrf.data.sources import DEFAULT_MEMORY_BUDGET
 from keras_nntrf.data.stream import Stream
 from keras_nntrf.data.table import Caps, Table
 from keras_nntrf.layers.base import FitReport, HeldOutOutputs
@@ -27,6 +29,7 @@ from keras_nntrf.validation.inner_folds import InnerFolds
 from keras_nntrf.validation.repeats import Repeats
 
 _NUM_FOLDS, _MOST_ROWS = 3, 30_000
+_FEWEST_SAMPLED, _NOTABLE_BYTES = 1000, 2e8
 _COMMON = 5  # equal rows, of which one more or less hardly changes a fit
 
 Transform = Callable[[Any], np.ndarray]
@@ -51,6 +54,34 @@ def sample_for_later_layers(rows: Stream, report: FitReport | None) -> Table:
             stacklevel=4,
         )
     return sample
+
+
+def as_dense(rows: Table, layer: keras.Layer, budget: int | None) -> Table:
+    """An encoder's sparse outputs for a layer that needs them dense. It says what that costs.
+
+    `budget` is the user's own. A layer that can learn from a sample then gets one that fits.
+    """
+    num_rows, width = rows.x.shape
+    size, who = num_rows * width * rows.x.dtype.itemsize, type(layer).__name__
+    cost = (
+        f"{who} needs the encoder's {width:,} outputs dense, which takes {size / 1e6:,.0f} MB for "
+        f"{num_rows:,} rows, and a few times that while it learns."
+    )
+    advice = (
+        "Lower the encoder's `max_categories`, or put an `NNTrfLayer` or a `DeepMetricLayer` "
+        "first, which take them sparse."
+    )
+    allowed = budget or DEFAULT_MEMORY_BUDGET
+    if size > allowed and getattr(layer, "takes_streams", False) and rows.targets is not None:
+        count = max(num_rows * allowed // size, _FEWEST_SAMPLED)
+        rows = sampling.sample_rows(rows.without_weightless_rows(), count, 0, keep_shares=True)
+        message = f"{cost} To keep to `memory_budget`, it learns from {len(rows):,} of them."
+        warnings.warn(f"{message} {advice}", stacklevel=2)
+    elif budget is not None and size > budget:
+        raise ValueError(f"{cost} That is above `memory_budget`. {advice}")
+    elif size > _NOTABLE_BYTES:
+        warnings.warn(f"{cost} {advice}", stacklevel=2)
+    return rows.replace(x=rows.x.toarray())
 
 
 def hand_on_layer(

@@ -63,7 +63,7 @@ def _is_text(x: Any) -> bool:
 def as_model_input(x: Any, inputs: Any) -> Any:
     """For a model that starts with one of Keras's layers. Tensors and datasets stay as they are."""
     first = next(iter(x.values())) if isinstance(x, dict) and x else x
-    if backend.is_tensor(first) or sources.is_dataset(x):
+    if backend.is_tensor(first) or sources.is_dataset(x) or sources.is_loader(x):
         return x
     return _as_tensors(_as_arrays(x, inputs))
 

@@ -5,6 +5,8 @@ so it has three thin subclasses. `Pipeline` is functional, and is the usual one.
 `TrialModel` are for when the inputs are too many to make in advance, or are not yet known.
 """
 
+import contextlib
+import copy
 import functools
 import warnings
 from collections.abc import Sequence
@@ -12,19 +14,24 @@ from pathlib import Path
 from typing import Any, Self
 
 import keras
+import numpy as np
 
 from keras_nntrf import backend
 from keras_nntrf.backend import parallel, sparse, text
-from keras_nntrf.backend.files import replacing
-from keras_nntrf.data import columns
+from keras_nntrf.backend.files import is_local, staged
+from keras_nntrf.data import checks, columns, sources
 from keras_nntrf.data.table import read_numeric, require_dense
 from keras_nntrf.layers.frozen import FrozenLayer
 from keras_nntrf.layers.table_encoder import TableEncoder
 from keras_nntrf.methods.network.keras_model import Standardize
 from keras_nntrf.pipeline import keras_layers
-from keras_nntrf.pipeline.questions import Detector, Questions
+from keras_nntrf.pipeline.questions import Detector, Questions, through
 
 _MANY_COLUMNS = 300
+_SPARSE_NEEDS_HOST = (
+    "On PyTorch, Keras takes no sparse rows. A pipeline can `predict` them and be called on them. "
+    "For the rest, apply the first layer to them, and go on from its outputs."
+)
 _OF_FUNCTIONAL_MODELS = ("inputs", "outputs", "input_shape", "output_shape")
 
 
@@ -36,6 +43,8 @@ class PipelineModel(Questions):
 
     def in_order(self, x: Any) -> Any:
         """`x` as the model's inputs."""
+        if self._needs_host(x):
+            raise ValueError(_SPARSE_NEEDS_HOST if sparse.is_sparse(x) else text.NEEDS_TENSORFLOW)
         if isinstance(x, keras.utils.PyDataset):
             return InOrder(x, self)
         first = self.pipeline_steps()[0]
@@ -44,11 +53,27 @@ class PipelineModel(Questions):
         named = columns.named_parts(x) is not None and not _is_wrapped(x, self)
         return to_inputs(x, self) if named or sparse.is_sparse(x) else x
 
+    def _needs_host(self, x: Any) -> bool:
+        """Whether the first layer must run before the graph, since this backend cannot take `x`."""
+        first = self.pipeline_steps()[0]
+        if isinstance(first, TableEncoder):
+            return not backend.on_tensorflow() and first.takes_text()
+        return backend.on_torch() and sparse.is_sparse(x)
+
+    def _predict_on_host(self, x: Any) -> np.ndarray:
+        batches = sources.DatasetBatches(x, None) if sources.has_batches(x) else [(x,)]
+        end = len(self.pipeline_steps())
+        return np.concatenate([self.through_steps(batch[0], end) for batch in batches])
+
     def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
         parallel.refuse_if_forked("`predict`")
+        if self._needs_host(x):
+            return self._predict_on_host(x)
         return super().predict(self.in_order(x), *args, **kwargs)
 
     def predict_on_batch(self, x: Any) -> Any:
+        if self._needs_host(x):
+            return self._predict_on_host(x)
         return super().predict_on_batch(self.in_order(x))
 
     def evaluate(self, x: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -67,10 +92,20 @@ class PipelineModel(Questions):
             kwargs["validation_data"] = validation_data
         return super().fit(self.in_order(x), *args, **kwargs)
 
-    def save(self, filepath: Any, *args: Any, **kwargs: Any) -> Any:
+    def save(
+        self, filepath: Any, overwrite: bool = True, zipped: bool | None = None, **kwargs: Any
+    ) -> None:
+        """As Keras's `save`. If it fails or is interrupted, an earlier file stays whole."""
         if str(filepath).endswith((".h5", ".hdf5")):
             raise ValueError("Keras cannot load a pipeline from `.h5`. Save it as `.keras`.")
-        return super().save(filepath, *args, **kwargs)
+        with _safely(filepath, overwrite, is_folder=zipped is False) as path:
+            super().save(path, overwrite, zipped, **kwargs)
+
+    def save_weights(
+        self, filepath: Any, overwrite: bool = True, *args: Any, **kwargs: Any
+    ) -> None:
+        with _safely(filepath, overwrite) as path:
+            super().save_weights(path, overwrite, *args, **kwargs)
 
     def export(
         self,
@@ -78,31 +113,24 @@ class PipelineModel(Questions):
         format: str = "tf_saved_model",
         verbose: bool | None = None,
         input_signature: Any = None,
+        *,
+        outputs: Sequence[str] = ("scores",),
         **kwargs: Any,
     ) -> None:
-        """As Keras's `export`, with the labels and names. What would not run is refused."""
-        # Imported here, since a model on JAX needs TensorFlow for nothing else.
+        """As Keras's `export`, with the labels and names.
+
+        The written file is run on made-up rows, and is kept only if it matches this model.
+        Otherwise, or if the export fails, an earlier file stays whole.
+
+        Args:
+            outputs: Any of `"scores"`, `"embedding"` and `"novelty"`. Unless that is only the
+                first, the export gives them by those names.
+        """
+        # Imported here, since a model on another backend needs TensorFlow for nothing else.
         from keras_nntrf.pipeline import exports
 
-        model, steps, verbose = self.as_functional(), self.pipeline_steps(), verbose is not False
-        description = exports.describe_model(model, steps)
-        if format == "tf_saved_model":
-            exports.write_saved_model(
-                model, description, filepath, input_signature, verbose, **kwargs
-            )
-            return
-        if format not in ("onnx", "litert"):
-            exports.require_no_text(model, f"Format {format!r}")
-            keras.Model.export(model, filepath, format, verbose, input_signature, **kwargs)
-            return
-        with replacing(Path(filepath)) as partial:
-            if format == "litert":
-                exports.write_litert(model, partial, input_signature, **kwargs)
-            else:
-                from keras_nntrf.pipeline import onnx_export
-
-                onnx_export.write(model, steps, description, partial, input_signature, **kwargs)
-        if verbose:
+        exports.export(self, filepath, format, input_signature, outputs, kwargs)
+        if verbose is not False:
             print(f"Saved artifact at {str(filepath)!r}.")
 
 
@@ -116,6 +144,15 @@ class Pipeline(PipelineModel, keras.Model):
             kwargs["inputs"] = inputs[0]  # Keras 3.10 loads the only input as a list
         super().__init__(*args, **kwargs)
 
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
+        if backend.on_torch():  # where Keras refuses a sparse input
+            config = copy.deepcopy(config)
+            for layer in config["layers"]:
+                if layer["class_name"] == "InputLayer":
+                    layer["config"]["sparse"] = False
+        return super().from_config(config, custom_objects)
+
     def as_functional(self) -> "Pipeline":
         return self
 
@@ -126,10 +163,10 @@ class Pipeline(PipelineModel, keras.Model):
             outputs = super().__call__(self.in_order(inputs), **kwargs)
         elif _suits_keras(inputs):
             outputs = super().__call__(inputs, **kwargs)
+        elif isinstance(steps[0], TableEncoder) and steps[1:] and _is_in_memory(inputs):
+            outputs = keras.ops.convert_to_tensor(self.through_steps(inputs, len(steps)))
         else:
-            outputs = inputs["features"] if _is_wrapped(inputs, self) else inputs
-            for layer in steps:
-                outputs = layer(outputs)
+            outputs = through(steps, inputs["features"] if _is_wrapped(inputs, self) else inputs)
         return (outputs, *labels) if labels else outputs
 
 
@@ -265,15 +302,30 @@ class InOrder(keras.utils.PyDataset):
         return self._model.in_order(x), *labels
 
 
+def _safely(
+    filepath: Any, overwrite: bool, is_folder: bool = False
+) -> contextlib.AbstractContextManager[Any]:
+    """A path to save to. Keras keeps remote paths, and those for which it must ask the user."""
+    if not is_local(filepath) or (not overwrite and Path(filepath).exists()):
+        return contextlib.nullcontext(filepath)
+    return staged(filepath, is_folder)
+
+
 def _suits_keras(inputs: Any) -> bool:
     """Whether Keras's own call takes these inputs. The layers also take frames and single rows."""
     if backend.is_tensor(inputs) and not backend.is_foreign_graph_tensor(inputs):
-        return len(inputs.shape) == 2
+        # Keras would widen half precision without a word, where the layers warn of it.
+        is_half = backend.dtype_of(inputs) in backend.HALF_FLOATS
+        return len(inputs.shape) == 2 and not is_half and not sparse.is_torchs(inputs)
     if isinstance(inputs, dict) and not sparse.is_sparse(inputs):
         inputs = list(inputs.values())
     return isinstance(inputs, list | tuple) and any(
         isinstance(x, keras.KerasTensor) for x in inputs
     )
+
+
+def _is_in_memory(inputs: Any) -> bool:
+    return not any(map(backend.is_tensor, (columns.named_parts(inputs) or {}).values()))
 
 
 def _is_wrapped(x: Any, model: keras.Model) -> bool:
@@ -291,11 +343,6 @@ def steps_of(model: Any) -> list[FrozenLayer]:
     return [step for layer in getattr(model, "layers", ()) for step in steps_of(layer)]
 
 
-def require_servable(encoder: TableEncoder) -> None:
-    if encoder.takes_text() and not backend.on_tensorflow():
-        raise ValueError(text.NEEDS_TENSORFLOW)
-
-
 def assemble(layers: Sequence[keras.Layer], inputs: Any = None) -> keras.Model:
     """Adapted layers as one model. `inputs` are needed if the first is not of this package."""
     if isinstance(layers[0], keras.utils.FeatureSpace):
@@ -306,12 +353,10 @@ def assemble(layers: Sequence[keras.Layer], inputs: Any = None) -> keras.Model:
     for layer in layers[1:]:
         outputs = layer(outputs)
     model = Pipeline(inputs=inputs, outputs=outputs, dtype=layers[0].dtype)
-    # Keras's ONNX export refuses a model that was never called.
-    keras.Model.__call__(model, inputs)
     return model
 
 
-def to_inputs(frame: Any, model: keras.Model) -> Any:
+def to_inputs(frame: Any, model: keras.Model, *, format: str | None = None) -> Any:
     """Pick a frame's columns by name, in the form that `model` and its SavedModel take.
 
     Keras's own `predict` drops a frame's names, so it would misread reordered columns.
@@ -320,11 +365,16 @@ def to_inputs(frame: Any, model: keras.Model) -> Any:
         frame: A pandas or polars frame, or a dict of columns. Other columns are ignored.
         model: A model from `adapt_pipeline` or `build_mlp`, or one that starts with a layer of this
             package.
+        format: `"onnx"` or `"litert"` for what that runtime takes: always a dict of dense NumPy
+            arrays by input name, for `session.run(None, inputs)` or `runner(**inputs)`.
 
     Returns:
         After a `TableEncoder`, a dict from signature name to a `(rows, 1)` column of strings,
         floats, or integer seconds for dates. Otherwise one float matrix, sparse if `frame` is.
     """
+    if format not in (None, "tf_saved_model"):
+        checks.choice("format", format, ("onnx", "litert"))
+        return _for_runtime(frame, model)
     if isinstance(model, Pipeline) and not isinstance(model.pipeline_steps()[0], FrozenLayer):
         return model.in_order(frame)
     steps = steps_of(model)
@@ -339,6 +389,21 @@ def to_inputs(frame: Any, model: keras.Model) -> Any:
         require_dense(frame, "a `build_mlp` model")
         return read_numeric(frame, names).x.astype("float32")
     return steps[0].as_model_input(frame)
+
+
+def _for_runtime(frame: Any, model: keras.Model) -> dict[str, np.ndarray]:
+    inputs = to_inputs(frame, model)
+    if not isinstance(inputs, dict):
+        model = model.as_functional() if isinstance(model, PipelineModel) else model
+        inputs = {model.inputs[0].name: inputs}
+    return {name: _as_plain_array(value) for name, value in inputs.items()}
+
+
+def _as_plain_array(value: Any) -> np.ndarray:
+    array = sparse.to_csr(value).toarray() if sparse.is_sparse(value) else backend.to_numpy(value)
+    if array.dtype == object:
+        return columns.per_value(columns.as_text, array, "")
+    return np.atleast_2d(array)
 
 
 def model_of(layers: Sequence[keras.Layer], inputs: Any = None) -> keras.Model:

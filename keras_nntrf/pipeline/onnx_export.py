@@ -6,7 +6,7 @@ and ONNX's own lookups from text to that number are put in front of it.
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,47 +15,37 @@ import tensorflow as tf
 
 from keras_nntrf import backend
 from keras_nntrf.backend.text import SPACE
-from keras_nntrf.data.encodings import Texts, Words
-from keras_nntrf.layers.frozen import FrozenLayer
-from keras_nntrf.layers.table_encoder import TableEncoder
-from keras_nntrf.pipeline.exports import input_specs, require_no_text, through
+from keras_nntrf.data.encodings import Texts
+from keras_nntrf.pipeline.served import Served
 
 try:
     import onnx
-    import onnxruntime
+    import onnxruntime  # noqa: F401 (the export is checked with it)
     import tf2onnx
 except ImportError as error:
     raise ImportError("ONNX export needs keras_nntrf's `onnx` extra. Install it.") from error
 
 
 def write(
-    model: keras.Model,
-    steps: Sequence[keras.Layer],
+    served: Served,
     description: dict[str, list[Any]],
     path: Path,
     input_signature: Any,
     **options: Any,
 ) -> None:
-    encoder = steps[0] if isinstance(steps[0], TableEncoder) else None
-    if encoder is None or any(isinstance(e, Words) for e in encoder.encodings().values()):
-        require_no_text(model, "ONNX")
-    if encoder is not None and encoder.takes_text():
+    if served.takes_text:
         if input_signature or options:
             raise ValueError("With text columns, ONNX takes no `input_signature` or other option.")
-        graph = _with_text(model, encoder, steps[1:])
-    elif not backend.on_tensorflow() and all(isinstance(step, FrozenLayer) for step in steps):
-        signature = input_signature or [input_specs(model)]
-        graph = _convert(lambda x: through(steps, x), signature, options.get("opset_version"))
+        graph = _with_text(served)
+    elif served.is_all_ours and (served.has_named_outputs or not backend.on_tensorflow()):
+        signature = input_signature or [served.input_specs]
+        graph = _convert(lambda x: served.answers(x), signature, options.get("opset_version"))
     else:
-        keras.Model.export(model, str(path), "onnx", False, input_signature, **options)
+        keras.Model.export(
+            served.as_keras_model(), str(path), "onnx", False, input_signature, **options
+        )
         graph = onnx.load(path)
     onnx.helper.set_model_props(graph, {key: json.dumps(v) for key, v in description.items()})
-    try:
-        onnxruntime.InferenceSession(graph.SerializeToString(), providers=["CPUExecutionProvider"])
-    except Exception as error:
-        raise ValueError(
-            "onnxruntime cannot load this model, so no file was written. Export a SavedModel."
-        ) from error
     onnx.save(graph, path)
 
 
@@ -64,18 +54,19 @@ def _convert(function: Any, signature: Any, opset: int | None) -> onnx.ModelProt
     return tf2onnx.convert.from_function(traced, signature, opset=opset)[0]
 
 
-def _with_text(
-    model: keras.Model, encoder: TableEncoder, rest: Sequence[keras.Layer]
-) -> onnx.ModelProto:
+def _with_text(served: Served) -> onnx.ModelProto:
     """The graph of a pipeline whose encoder takes text."""
+    encoder = served.model.encoder
     encodings = dict(zip(encoder.input_names.values(), encoder.encodings().values(), strict=True))
     texts = {name: encoding for name, encoding in encodings.items() if isinstance(encoding, Texts)}
-    specs = input_specs(model) | {name: tf.TensorSpec((None, 1), "int64", name) for name in texts}
+    specs = served.input_specs | {name: tf.TensorSpec((None, 1), "int64", name) for name in texts}
 
-    def from_places(inputs: dict[str, tf.Tensor]) -> tf.Tensor:
+    def from_places(inputs: dict[str, tf.Tensor]) -> Any:
         by_column = {column: inputs[name] for column, name in encoder.input_names.items()}
-        parts = encoder.encode_inputs(keras.ops, by_column, encoder.dtype)
-        return through(rest, tf.concat(parts, axis=1))
+        parts = encoder.encode_inputs(
+            backend.ops_for(inputs[min(inputs)]), by_column, encoder.dtype
+        )
+        return served.answers(tf.concat(parts, axis=1), start=1)
 
     graph = _convert(from_places, [specs], CONVERTED_OPSET)
     add_lookups(graph, texts)

@@ -1,7 +1,8 @@
 """What a pipeline can be asked besides its prediction: a row's place, neighbours and novelty."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +10,7 @@ import keras
 import numpy as np
 
 from keras_nntrf import backend
-from keras_nntrf.backend import Ops, Tensor, sparse
+from keras_nntrf.backend import Ops, Tensor
 from keras_nntrf.backend.chunking import row_chunks
 from keras_nntrf.backend.parallel import one_blas_thread
 from keras_nntrf.data import hashing
@@ -61,7 +62,7 @@ class Detector:
 
 
 def _checksum(layer: FrozenLayer) -> int:
-    return hashing.checksum(backend.to_numpy(layer.mean).astype(np.float32))
+    return hashing.checksum(layer.mean.numpy().astype(np.float32))
 
 
 class Questions(_Base):
@@ -86,21 +87,23 @@ class Questions(_Base):
         steps = enumerate(self.pipeline_steps())
         return max((position for position, step in steps if _part_of(step) == part), default=None)
 
-    def inputs_of_step(self, position: int, rows: Any) -> Any:
-        """What the layer at that position gets for raw rows."""
-        steps = self.pipeline_steps()
-        x = rows if isinstance(steps[0], FrozenLayer) else self.in_order(rows)
-        for step in steps[:position]:
-            x = (
-                step.transform_table(x, may_be_sparse=True).x
-                if isinstance(step, TableEncoder)
-                else step(x)
-            )
-        return backend.to_numpy(x) if backend.is_tensor(x) and not sparse.is_sparse(x) else x
+    def through_steps(
+        self, rows: Any, end: int, finish: Callable[[Any], Any] = backend.to_numpy
+    ) -> Any:
+        """`finish` of what the steps before `end` make of raw rows.
+
+        After an encoder they go a block at a time, so `finish` must give arrays that can be joined.
+        """
+        steps = self.pipeline_steps()[:end]
+        if not steps or not isinstance(steps[0], TableEncoder):
+            is_ours = isinstance(self.pipeline_steps()[0], FrozenLayer)
+            return finish(through(steps, rows if is_ours else self.in_order(rows)))
+        parts = [finish(through(steps[1:], block)) for block in steps[0].blocks(rows)]
+        return keras.tree.map_structure(lambda *arrays: np.concatenate(arrays), *parts)
 
     def embed(self, rows: Any) -> np.ndarray:
         """The reducer's outputs for raw rows."""
-        return self.inputs_of_step(self.require_reducer() + 1, rows)
+        return self.through_steps(rows, self.require_reducer() + 1)
 
     def require_reducer(self) -> int:
         if (position := self.position_of("reducer")) is None:
@@ -115,7 +118,7 @@ class Questions(_Base):
         """
         for position, step in reversed(list(enumerate(self.pipeline_steps()))):
             if isinstance(step, RowPredictor):
-                return step.neighbors(self.inputs_of_step(position, rows), k)
+                return self.through_steps(rows, position, functools.partial(step.neighbors, k=k))
         raise ValueError(
             "This model holds no rows that it could name as neighbours. End the pipeline with a "
             "`KNNLayer`, or search the outputs of `embed` yourself."
@@ -128,14 +131,16 @@ class Questions(_Base):
         """
         detector = self.require_detector()
         layer = self.pipeline_steps()[detector.position]
-        x = read_numeric(self.inputs_of_step(detector.position, rows), layer.schema.names).x
-        layer.compute_output_shape(x.shape)  # which refuses another number of columns
-        matrix = x if x.ndim == 2 else x.reshape(-1, x.shape[-1])
-        parts = [
-            detector.apply(backend.NUMPY, matrix[part])
-            for part in row_chunks(matrix.shape[0], 1, _ROWS_PER_CALL)
-        ]
-        return np.concatenate([np.empty(0, np.float32), *parts]).reshape(x.shape[:-1])
+
+        def judge(inputs: Any) -> np.ndarray:
+            x = read_numeric(inputs, layer.schema.names).x
+            layer.compute_output_shape(x.shape)  # which refuses another number of columns
+            matrix = x if x.ndim == 2 else x.reshape(-1, x.shape[-1])
+            chunks = row_chunks(matrix.shape[0], 1, _ROWS_PER_CALL)
+            parts = [detector.apply(backend.NUMPY, matrix[chunk]) for chunk in chunks]
+            return np.concatenate([np.empty(0, np.float32), *parts]).reshape(x.shape[:-1])
+
+        return self.through_steps(rows, detector.position, judge)
 
     def stored_detector(self) -> Detector | None:
         return self._detector
@@ -170,6 +175,12 @@ class Questions(_Base):
             with np.load(path) as file:
                 weights = dict(file)
             self._detector = Detector(weights, *weights.pop("about").tolist())
+
+
+def through(steps: Sequence[keras.Layer], x: Any) -> Any:
+    for step in steps:
+        x = step(x)
+    return x
 
 
 def _part_of(step: keras.Layer) -> str | None:

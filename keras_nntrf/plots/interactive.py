@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 from matplotlib.colors import to_hex
 
-from keras_nntrf import backend
 from keras_nntrf.data import columns
 from keras_nntrf.data.targets import Classes, Numbers, Targets, read_targets
 from keras_nntrf.pipeline.model import PipelineModel
@@ -118,11 +117,12 @@ def _literal(text: Any, most: int = _LONGEST_CELL) -> str:
 
 
 def _ask(model: PipelineModel, x: Any, hover: Sequence[Any] | None, is_query: bool) -> _Rows:
-    points, predictions, confidence = model.embed(x), None, None
+    predictions: Targets | None = None
+    points, confidence = model.embed(x), None
     if points.ndim != 2 or not len(points):
         raise ValueError(f"`explore` needs some rows, but their outputs have shape {points.shape}.")
     if (predictor := model.predictor) is not None:
-        found = backend.to_numpy(model.inputs_of_step(model.position_of("predictor") + 1, x))
+        found = model.through_steps(x, model.pipeline_steps().index(predictor) + 1)
         if predictor.learned_task == "classification":
             classes = np.array(predictor.schema.metadata["classes"])
             predictions, confidence = Classes(found.argmax(axis=1), classes), found.max(axis=1)
@@ -164,7 +164,7 @@ def _names(targets: Targets) -> np.ndarray:
 
 
 def _hover_texts(rows: _Rows, labels: Targets | None, title: str) -> list[str]:
-    lines = {
+    lines: dict[str, Any] = {
         "label": labels and _names(labels),
         "prediction": rows.predictions and _names(rows.predictions),
         "confidence": None if rows.confidence is None else np.char.mod("%.2f", rows.confidence),

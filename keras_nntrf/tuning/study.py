@@ -30,7 +30,6 @@ from keras_nntrf.layers.table_encoder import TableEncoder, encode_fold, encoder_
 from keras_nntrf.methods.network.decay import DecayObjective, choose_decay
 from keras_nntrf.methods.network.reduction import Reduction, Transformation
 from keras_nntrf.methods.network.training import Problem, TrainingSettings
-from keras_nntrf.pipeline.model import require_servable
 from keras_nntrf.tuning.space import Space, TrialSettings
 from keras_nntrf.validation import folds, votes
 from keras_nntrf.validation.scores import Scoring
@@ -121,8 +120,6 @@ class Study:
         weights = samples.with_class_weight(self.class_weight).weights
         samples.y.take(weights > 0).require_variation()
         self.encoder = encoder_for_folds(config.encoder, samples)
-        if self.encoder is not None:
-            require_servable(self.encoder)
 
         digest = hashlib.sha256(ordered_digest(samples).encode() + weights.tobytes())
         if trial_score := self.scoring.try_out(samples.y, samples.weights):

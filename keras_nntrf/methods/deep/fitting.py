@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from keras_nntrf import backend
 from keras_nntrf.backend import parallel
 from keras_nntrf.data import sampling
 from keras_nntrf.data.scaling import Scaling
@@ -52,7 +53,8 @@ def fit(
         raise ValueError("Every column of `x` is constant, so there is nothing to learn.")
     data, task = TrainingRows(rows, settings, options, seed), prototype.y.task
     schedule = settings.schedule(given, data.num_rows, rows.summary.columns.non_binary == 0, task)
-    size, keeps_sparse = shapes["output_kernel"][1], prototype.is_sparse and not has_cosines
+    size = shapes["output_kernel"][1]
+    keeps_sparse = prototype.is_sparse and not has_cosines and not backend.on_torch()
     run = Run(schedule, settings, task, size, keeps_sparse, team, seed)
 
     team.require_same({"backup_dir": options.backup.is_kept})

@@ -145,8 +145,8 @@ def _variables(model: Network) -> list[keras.Variable]:
 
 def _execution(run: Run) -> dict[str, Any]:
     """How Keras should run the steps. A few steps run eagerly, since tracing takes a second."""
-    if not backend.on_tensorflow():
-        return {"jit_compile": True}
+    if not backend.on_tensorflow():  # PyTorch's compiler would take longer than the training
+        return {"jit_compile": backend.on_jax()}
     is_alone = run.team.is_one_replica
     if is_alone and run.num_steps < _FEWEST_STEPS_FOR_GRAPH:
         return {"run_eagerly": True, "jit_compile": False}

@@ -68,7 +68,7 @@ class KernelBlend:
         # A graph cannot skip a share of zero: its weights may change after it has been traced, and
         # LiteRT's converter crashes on a branch here.
         is_traced = backend.is_symbolic(x) or backend.is_symbolic(regression.kernel)
-        if is_traced or np.any(regression.kernel):
+        if is_traced or backend.to_numpy(regression.kernel).any():
             return regression.predict(self.encoding.features(name, x))
         return 0 * x[:, :1] + regression.bias
 

@@ -1,0 +1,154 @@
+"""Running a written export on probe rows, and comparing it with the model."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from keras_nntrf import backend
+from keras_nntrf.backend import text
+from keras_nntrf.layers.voting import KNNLayer
+from keras_nntrf.pipeline.probes import NUM_PROBES, probe_inputs
+from keras_nntrf.pipeline.served import Served
+
+Arrays = dict[str, np.ndarray]
+
+_TOLERANCE = 0.005  # as a share of an output's range over the probes
+_TOLERATED_ROWS = 0.04  # which rounding can still tip
+_JITTER = 1e-4
+
+
+class Runner(NamedTuple):
+    """A loaded export. `run` takes arrays by the names of `inputs`, and gives them by name."""
+
+    inputs: dict[str, tuple[Sequence[Any], Any]]  # the shape and type of each
+    run: Callable[[Arrays], Arrays]
+
+
+def _saved_model(path: Path) -> Runner:
+    loaded = tf.saved_model.load(str(path))
+    specs = loaded.signatures["serving_default"].structured_input_signature[1]
+    if not all(isinstance(spec, tf.TensorSpec) for spec in specs.values()) or _is_sparse(specs):
+        return Runner({}, lambda inputs: _by_name(loaded.serve(*inputs.values())))
+
+    def run(inputs: Arrays) -> Arrays:
+        tensors = {name: tf.constant(values, specs[name].dtype) for name, values in inputs.items()}
+        return _by_name(loaded.signatures["serving_default"](**tensors))
+
+    return Runner(
+        {name: (spec.shape, spec.dtype.as_numpy_dtype) for name, spec in specs.items()}, run
+    )
+
+
+def _is_sparse(specs: dict[str, tf.TensorSpec]) -> bool:
+    """A signature takes a sparse tensor as its indices, values and shape."""
+    return len(specs) == 3 and [spec.shape.rank for spec in specs.values()].count(1) == 2
+
+
+def _onnx(path: Path) -> Runner:
+    import onnxruntime
+
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    types = {"float": "float32", "double": "float64", "string": "object"}
+    inputs = {
+        given.name: (given.shape, types.get(kind := given.type[len("tensor(") : -1], kind))
+        for given in session.get_inputs()
+    }
+    names = [output.name for output in session.get_outputs()]
+    return Runner(inputs, lambda given: dict(zip(names, session.run(None, given), strict=True)))
+
+
+def _litert(path: Path) -> Runner:
+    with warnings.catch_warnings(action="ignore"):  # of its successor, which is another package
+        runner = tf.lite.Interpreter(model_content=path.read_bytes()).get_signature_runner()
+    details = runner.get_input_details().items()
+    return Runner(
+        {name: (d["shape_signature"], d["dtype"]) for name, d in details},
+        lambda given: runner(**given),
+    )
+
+
+RUNNERS = {"tf_saved_model": _saved_model, "onnx": _onnx, "litert": _litert}
+
+
+def _by_name(outputs: Any) -> Arrays:
+    named = outputs if isinstance(outputs, dict) else {"scores": outputs}
+    return {name: backend.to_numpy(values) for name, values in named.items()}
+
+
+def require_match(served: Served, path: Path, format: str, options: list[str]) -> None:
+    """Raise unless the file at `path` gives what the model does. `options` are for the message."""
+    probes = probe_inputs(served.model)
+    advice = (
+        f"Export without {', '.join(f'`{name}`' for name in options)}."
+        if options
+        else "Export another format."
+    )
+    try:
+        found = _run(RUNNERS[format](path), probes)
+    except Exception as error:
+        raise ValueError(f"The exported file does not run, so it was not kept. {advice}") from error
+    expected, is_steady = _expected(served, probes)
+    for name, wanted in expected.items():
+        own = next(iter(found.values())) if len(found) == 1 else found[name]
+        wanted, own = (values.reshape(NUM_PROBES, -1)[is_steady] for values in (wanted, own))
+        known = wanted[np.isfinite(wanted)]
+        tolerance = _TOLERANCE * np.ptp(known) if known.size else 0.0
+        # An encoder's outputs have scales of their own.
+        tolerance = 1e-3 if served.steps == [served.model.encoder] else tolerance
+        differs = ~np.isclose(own, wanted, rtol=1e-5, atol=tolerance + 1e-6, equal_nan=True).all(
+            axis=1
+        )
+        if differs.sum() > _TOLERATED_ROWS * NUM_PROBES:
+            raise ValueError(
+                f"The exported file does not match the model, so it was not kept: its output "
+                f"{name!r} differs in {differs.sum()} of {len(differs)} probe rows. Quantising, "
+                f"such as to float16, ruins stored rows and means. {advice}"
+            )
+
+
+def _run(runner: Runner, probes: Arrays) -> Arrays:
+    """A user's `input_signature` may have other names and types, and a fixed number of rows."""
+    if not runner.inputs:
+        return runner.run(probes)
+    names = sorted(runner.inputs)
+    own_names = names if set(names) <= probes.keys() else sorted(probes)
+    size = next(iter(runner.inputs.values()))[0][0]
+    size = int(size) if isinstance(size, int | np.integer) and size > 0 else NUM_PROBES
+    parts = []
+    for start in range(0, NUM_PROBES, size):
+        rows = np.arange(start, start + size) % NUM_PROBES
+        pairs = zip(names, own_names, strict=False)
+        parts.append(
+            runner.run(
+                {name: probes[own][rows].astype(runner.inputs[name][1]) for name, own in pairs}
+            )
+        )
+    return {name: np.concatenate([part[name] for part in parts])[:NUM_PROBES] for name in parts[0]}
+
+
+def _expected(served: Served, probes: Arrays) -> tuple[Arrays, np.ndarray]:
+    """The model's outputs, and the rows whose neighbours are not decided by rounding."""
+    model, steps = served.model, served.steps
+    tensors = {name: text.to_tensor(v) if v.dtype == object else v for name, v in probes.items()}
+    x = tensors if isinstance(served.input_specs, dict) else next(iter(tensors.values()))
+    with warnings.catch_warnings(action="ignore"):  # probes have unseen values on purpose
+        answers = {"embedding": model.embed, "novelty": model.novelty}
+        answers["scores"] = lambda rows: model.through_steps(rows, len(steps))
+        expected = {name: answers[name](x) for name in served.outputs}
+        is_steady = np.ones(NUM_PROBES, bool)
+        if isinstance(steps[-1], KNNLayer) and "scores" in expected:
+            points = np.array(model.through_steps(x, len(steps) - 1), np.float64)
+            spread = np.nan_to_num(np.nanstd(points, axis=0))
+            noise = _JITTER * spread * np.random.default_rng(0).normal(size=points.shape)
+            for moved in (points + noise, points - noise):
+                change = np.abs(backend.to_numpy(steps[-1](moved)) - expected["scores"])
+                is_steady &= (
+                    (change <= _TOLERANCE * np.ptp(expected["scores"]))
+                    .reshape(NUM_PROBES, -1)
+                    .all(axis=1)
+                )
+    return expected, is_steady

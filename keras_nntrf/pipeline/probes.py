@@ -1,0 +1,98 @@
+"""Made-up rows for trying an export. They follow from the weights, and are never stored."""
+
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_nntrf.data import dates
+from keras_nntrf.data.encodings import Codes, Dates, Encoding, Texts, Words
+from keras_nntrf.layers.frozen import FrozenLayer
+from keras_nntrf.layers.table_encoder import TableEncoder
+from keras_nntrf.pipeline.keras_layers import NamedColumns
+from keras_nntrf.pipeline.questions import Questions
+
+NUM_PROBES = 64
+_MISSING_SHARE = 0.03
+
+
+def probe_inputs(model: Questions) -> dict[str, np.ndarray]:
+    """An array for each of the model's inputs, by name."""
+    generator, (first, *rest) = np.random.default_rng(0), model.pipeline_steps()
+    inputs = {given.name: given for given in model.as_functional().inputs}
+    if isinstance(first, TableEncoder):
+        matrix, found = _typical_rows(model, 1, first.schema.num_outputs, generator), {}
+        for name, encoding in first.encodings().items():
+            outputs, matrix = np.split(matrix, [len(encoding.output_names(name))], axis=1)
+            found[first.input_names[name]] = _column(encoding, outputs, generator)[:, None]
+    elif isinstance(first, FrozenLayer):
+        rows = _typical_rows(
+            model, isinstance(first, NamedColumns), first.schema.num_features, generator
+        )
+        found = dict.fromkeys(inputs, rows)
+    else:
+        found = {name: _for_keras_layer(first, given, generator) for name, given in inputs.items()}
+    if isinstance(first, FrozenLayer) and all(isinstance(step, FrozenLayer) for step in rest):
+        for values in found.values():
+            blank = {"f": np.nan, "i": dates.MISSING, "O": ""}[values.dtype.kind]
+            # About as many rows have a missing value, however wide they are.
+            share = _MISSING_SHARE * min(1, 10 / first.schema.num_features)
+            values[generator.random(values.shape) < share] = blank
+    return {
+        name: values if values.dtype == object else values.astype(inputs[name].dtype)
+        for name, values in found.items()
+    }
+
+
+def _typical_rows(
+    model: Questions, position: int, width: int, generator: np.random.Generator
+) -> np.ndarray:
+    """Inputs for the step at that position, with the spread of those that it has learned from."""
+    noise, steps = generator.normal(size=(NUM_PROBES, width)), model.pipeline_steps()
+    detector = model.stored_detector()
+    if detector is not None and detector.position == position:
+        # Between two of its centres. Rows far from all would get the same prediction.
+        known = detector.weights
+        first, second = generator.choice(known["centers"], (2, NUM_PROBES))
+        share = generator.random((NUM_PROBES, 1)) ** 2
+        scaled = (first + share * (second - first)) @ known["axes"].T + 0.1 * noise
+        return scaled * known["scale"] + known["mean"]
+    layer = steps[position] if position < len(steps) else None
+    if isinstance(layer, keras.layers.Normalization):
+        mean, variance = (
+            np.ravel(keras.ops.convert_to_numpy(v)) for v in (layer.mean, layer.variance)
+        )
+        return noise * np.sqrt(variance) + mean
+    known = layer.weight_values() if isinstance(layer, FrozenLayer) else {}
+    return noise * known.get("scale", 1.0) + known.get("mean", 0.0)
+
+
+def _column(encoding: Encoding, outputs: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+    """A model's input for which the encoding gives about these outputs."""
+    if isinstance(encoding, Words):
+        words = np.array(encoding.vocabulary)
+        return np.array([" ".join(words[np.argsort(-row)[:5]]) for row in outputs], object)
+    if isinstance(encoding, Codes):
+        is_text = isinstance(encoding, Texts)
+        levels = np.array(
+            [*encoding.categories, "?" if is_text else -1], object if is_text else float
+        )
+        odds = np.column_stack([outputs[:, : len(levels) - 1], np.zeros(len(outputs))])
+        return levels[(odds + 0.2 * generator.gumbel(size=odds.shape)).argmax(axis=1)]
+    if isinstance(encoding, Dates):
+        seconds = encoding.start + 86_400 * outputs[:, 0]
+        return np.clip(seconds, -(2**31) + 1, 2**31 - 1).astype(np.int64)
+    return outputs[:, 0].copy()
+
+
+def _for_keras_layer(layer: keras.Layer, given: Any, generator: np.random.Generator) -> np.ndarray:
+    shape = (NUM_PROBES, *(size or 8 for size in given.shape[1:]))
+    layer = getattr(layer, "preprocessors", {}).get(given.name, layer)
+    words = layer.get_vocabulary() if hasattr(layer, "get_vocabulary") else None
+    if given.dtype == "string":
+        count = 4 if isinstance(layer, keras.layers.TextVectorization) else 1
+        chosen = generator.choice(words or ["a", "b"], (NUM_PROBES, count))
+        return np.array([[" ".join(row)] for row in chosen], object)
+    if "int" in given.dtype:
+        return generator.choice(words or [0, 1], shape)
+    return generator.normal(size=shape)
