@@ -1,60 +1,137 @@
 """Users' jobs with default settings, on data as it comes."""
 
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import scipy.sparse
 from common import find, in_new_process, load, megabytes, parser, show, timed
 from sklearn import metrics
-from sklearn.cross_decomposition import PLSRegression
+from sklearn.datasets import make_classification
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.model_selection import KFold
-from sklearn.neighbors import KNeighborsClassifier
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.multioutput import MultiOutputClassifier
 from sklearn.svm import LinearSVC
 from study_data import MAX_ROWS, set_names
 
 import keras_nntrf as nntrf
 
 FOLDS = KFold(3, shuffle=True, random_state=0)
+# Each file's target, and a pattern for the columns that would give it away.
+TARGETS = {
+    "telco": ("Churn", "^$"),
+    "house-prices": ("SalePrice", "^$"),
+    "taxis": ("fare", "^(tip|total|dropoff)$"),
+    "bechdel": ("intgross_2013$", "gross"),
+    "ncaa-women": ("Tourney W", "^(Tourney|Full)"),
+    "flying-etiquette": ("Gender", "^$"),
+    "birdstrikes": ("Speed IAS in knots", "^$"),
+    "banking77": ("category", "^test$"),
+}
+OTHER_TABLES = [
+    "emotions",
+    "adult",
+    "airfoil",
+    "communities",
+    "credit-a",
+    "khan-srbct",
+    "oil",
+    "sick",
+    "yeast",
+]
+AMOUNTS = {
+    "house-prices",
+    "taxis",
+    "bechdel",
+    "ncaa-women",
+    "birdstrikes",
+    "airfoil",
+    "communities",
+}
 
 
-def cross_validate(
-    frame: pd.DataFrame, y: np.ndarray, scoring: str, size: int | None = None
-) -> dict:
-    """The default table pipeline. Prices are whole numbers, so they need their task named."""
-    scores, task = [], "regression" if scoring == "r2" else "auto"
-    for train, test in FOLDS.split(frame):
-        layers = [nntrf.TableEncoder(), nntrf.NNTrfLayer(size, task=task, seed=0), nntrf.KNNLayer()]
-        model = nntrf.adapt_pipeline(layers, frame.iloc[train], y[train], verbose=0)
-        predicted = np.asarray(model(frame.iloc[test]))[:, -1]
-        scores.append(
-            (metrics.r2_score if scoring == "r2" else metrics.roc_auc_score)(y[test], predicted)
-        )
-    noise = layers[1].column_importances.get("noise")
-    return {scoring: np.mean(scores), "dropped": layers[0].dropped, "noise's importance": noise}
+def job(data: Path, name: str) -> tuple[pd.DataFrame, Any]:
+    """A file as `read_csv` gives it, without the rows whose target is unknown."""
+    frame = pd.read_csv(find(data, name))
+    if name == "emotions":
+        return frame.iloc[:, :-6], frame.iloc[:, -6:]
+    target, unused = TARGETS.get(name, (frame.columns[-1], "^$"))
+    frame = frame[frame[target].notna()].reset_index(drop=True)
+    return frame.drop(columns={target, *frame.filter(regex=unused)}), frame[target]
 
 
-def tables(data: Path) -> None:
+def score(y: Any, predictions: np.ndarray, classes: np.ndarray | None) -> tuple[str, float]:
+    if y.ndim == 2:
+        return "macro F1", metrics.f1_score(y, predictions > 0.5, average="macro")
+    if classes is None:
+        return "R²", metrics.r2_score(y, predictions)
+    if len(classes) == 2:
+        return "AUC", metrics.roc_auc_score(y == classes[1], predictions[:, 1])
+    return "accuracy", np.mean(classes[predictions.argmax(axis=1)] == y)
+
+
+def peer(train: pd.DataFrame, y: Any, test: pd.DataFrame, is_regression: bool) -> tuple:
+    """skrub's encoding and LightGBM, both with their defaults. It is told the task."""
+    import lightgbm
+    import skrub
+
+    vectorizer = skrub.TableVectorizer(high_cardinality=skrub.StringEncoder(random_state=0))
+    x, x_test = vectorizer.fit_transform(train).to_numpy(), vectorizer.transform(test).to_numpy()
+    if is_regression:
+        return lightgbm.LGBMRegressor(verbose=-1).fit(x, y).predict(x_test), None
+    trees = lightgbm.LGBMClassifier(verbose=-1)
+    if y.ndim == 2:
+        return MultiOutputClassifier(trees).fit(x, y).predict(x_test), None
+    return trees.fit(x, y).predict_proba(x_test), trees.classes_
+
+
+def tables(data: Path, names: Sequence[str] = (*TARGETS, *OTHER_TABLES)) -> None:
+    """`auto_pipeline` with nothing but `x`, `y` and a seed, beside skrub with LightGBM."""
     rows = []
-    for name, target, unused, scoring, size in [
-        ("telco", "Churn", [], "auc", None),
-        ("house-prices", "SalePrice", [], "r2", 3),
-        ("taxis", "fare", ["tip", "total", "dropoff"], "r2", None),
-    ]:
-        frame = pd.read_csv(find(data, name)).drop(columns=unused)
-        y = frame.pop(target).to_numpy()
-        rows.append({"job": name, **cross_validate(frame, y, scoring, size)})
-    frame, y = load(data, "adult")
-    rows.append({"job": "adult", **cross_validate(frame, y, "auc")})
-    for levels in (300, 2500):
-        noise = [f"level {i}" for i in np.random.default_rng(0).integers(levels, size=len(frame))]
-        found = cross_validate(frame.assign(noise=noise), y, "auc")
-        rows.append({"job": f"adult with {levels} noise levels", **found})
-    show(rows)
+    for name in names:
+        x, y = job(data, name)
+        for train, test in FOLDS.split(x):
+            row, known, truth = {"job": name}, (x.iloc[train], y.iloc[train]), y.iloc[test]
+            for way, keep_rows in {"ours": True, "no rows": False}.items():
+                model = nntrf.auto_pipeline(*known, keep_rows=keep_rows, seed=0, verbose=0)
+                found = np.asarray(model(x.iloc[test]))
+                row["score"], row[way] = score(truth, found, model.predictor.classes)
+            row["peer"] = score(truth, *peer(*known, x.iloc[test], name in AMOUNTS))[1]
+            rows.append(row)
+    means = 100 * pd.DataFrame(rows).groupby(["job", "score"], sort=False).mean()
+    show(means.assign(lead=means.ours - means.peer).reset_index())
+    show([means.mean()])
+
+
+def raw_table(num_rows: int) -> tuple[pd.DataFrame, np.ndarray]:
+    """30 columns: 18 of numbers with missing values, 10 of categories and 2 of dates as text."""
+    generator = np.random.default_rng(0)
+    x, y = make_classification(num_rows, 30, n_informative=12, random_state=0)
+    frame = (
+        pd.DataFrame(x[:, :18]).add_prefix("number ").mask(generator.random((num_rows, 18)) < 0.03)
+    )
+    for place, levels in enumerate([2, 3, 3, 4, 5, 6, 8, 12, 20, 50]):
+        frame[f"kind {place}"] = [f"k{i}" for i in pd.qcut(x[:, 18 + place], levels, labels=False)]
+    for place in (28, 29):
+        days = pd.to_timedelta((100 * x[:, place]).round(), "D")
+        frame[f"day {place}"] = (pd.Timestamp("2020-01-01") + days).strftime("%Y-%m-%d")
+    return frame, y
+
+
+def speed(data: Path) -> None:
+    """The median of five fits on 10,000 rows, each with the predictions for 1,000 more."""
+    frame, y = raw_table(11_000)
+    train, y_train, test = frame[:10_000], y[:10_000], frame[10_000:]
+    calls = {
+        "ours": lambda: nntrf.auto_pipeline(train, y_train, verbose=0)(test),
+        "peer": lambda: peer(train, y_train, test, is_regression=False),
+    }
+    seconds = pd.DataFrame([{way: timed(call) for way, call in calls.items()} for _ in range(6)])
+    found = pd.DataFrame({"first": seconds.iloc[0], "median": seconds[1:].median()}).T
+    show(found.assign(ratio=found.ours / found.peer).reset_index(names="call"))
 
 
 def text(data: Path) -> None:
@@ -84,23 +161,6 @@ def sparse(data: Path) -> None:
     show([in_new_process(sparse_fit, num_rows) for num_rows in (20_000, 200_000)])
 
 
-def labels(data: Path) -> None:
-    frame = pd.read_csv(find(data, "emotions"))
-    x, y, rows = frame.iloc[:, :-6].to_numpy(), frame.iloc[:, -6:].to_numpy(), []
-    for train, test in FOLDS.split(x):
-        reducers = {
-            "ours": nntrf.NNTrfTransformer(6, random_state=0),
-            "PLS": make_pipeline(StandardScaler(), PLSRegression(6)),
-        }
-        for name, reducer in reducers.items():
-            z = reducer.fit(x[train], y[train]).transform(x)
-            predicted = KNeighborsClassifier(9).fit(z[train], y[train]).predict(z[test])
-            rows.append(
-                {"reducer": name, "F1": metrics.f1_score(y[test], predicted, average="macro")}
-            )
-    show(pd.DataFrame(rows).groupby("reducer").mean().reset_index())
-
-
 def flags(data: Path) -> None:
     """Whether an array's columns of 0 and 1 are better left as they are, or standardised."""
     rows, folder = [], find(data, "dna").parent
@@ -119,7 +179,7 @@ def flags(data: Path) -> None:
     show([*rows, {"set": "mean", **pd.DataFrame(rows).mean(numeric_only=True)}])
 
 
-PARTS = {part.__name__: part for part in (tables, text, sparse, labels, flags)}
+PARTS = {part.__name__: part for part in (tables, speed, text, sparse, flags)}
 
 if __name__ == "__main__":
     arguments = parser(__doc__)

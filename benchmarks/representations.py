@@ -13,7 +13,6 @@ from sklearn.metrics import r2_score
 from sklearn.model_selection import train_test_split
 from sklearn.neighbors import NearestNeighbors
 from sklearn.preprocessing import FunctionTransformer
-from sklearn.semi_supervised import LabelSpreading
 from study_data import splits
 
 import keras_nntrf as nntrf
@@ -75,30 +74,6 @@ def parity(data: Path) -> None:
     show(pd.DataFrame(rows).groupby("reducer").mean().reset_index())
 
 
-def few_labels(data: Path) -> None:
-    """Digits with a tenth of the training rows labelled."""
-    x, y = load_digits(return_X_y=True)
-    rows = []
-    for seed in range(5):
-        train, test, y_train, y_test = train_test_split(x, y, stratify=y, random_state=seed)
-        known, _ = train_test_split(
-            np.arange(len(train)), train_size=0.1, stratify=y_train, random_state=seed
-        )
-        partial = np.full(len(train), -1)
-        partial[known] = y_train[known]
-        spreading = LabelSpreading(kernel="knn", max_iter=100).fit(train, partial)
-        row = {"LabelSpreading": spreading.score(test, y_test)}
-        given = {"few": (train[known], y_train[known]), "spread": (train, spreading.transduction_)}
-        for way, (rows_given, labels) in given.items():
-            for name in ("NNTrfLayer", "NonlinearLayer"):
-                reducer = reducers(10)[name]
-                z = reducer.fit_transform(rows_given, labels)
-                accuracy = knn_accuracy(5, z, labels, reducer.transform(test), y_test)
-                row[f"{name}, {way}"] = accuracy
-        rows.append(row)
-    show([pd.DataFrame(rows).mean().to_dict()])
-
-
 def decays(data: Path) -> None:
     """Three inputs on which a decay of 1 fails, with the best of a ladder chosen by hindsight."""
     x, y, is_test = banking(data)
@@ -133,7 +108,7 @@ def decays(data: Path) -> None:
     show(rows)
 
 
-PARTS = {part.__name__: part for part in (embeddings, parity, few_labels, decays)}
+PARTS = {part.__name__: part for part in (embeddings, parity, decays)}
 
 if __name__ == "__main__":
     arguments = parser(__doc__)

@@ -73,15 +73,8 @@ def loaded(path: Path, format: str) -> Callable[[dict], object]:
     return lambda inputs: runner(**inputs)
 
 
-def as_array(values: object) -> np.ndarray:
-    values = np.asarray(values)
-    return np.frompyfunc(bytes.decode, 1, 1)(values) if values.dtype == object else values
-
-
 def one_row(model: keras.Model, row: pd.DataFrame, format: str) -> dict:
-    inputs = nntrf.to_inputs(row, model)
-    if format in ("onnx", "litert"):
-        inputs = {name: as_array(values) for name, values in inputs.items()}
+    inputs = nntrf.to_inputs(row, model, format=None if format == "keras" else format)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, FILES[format])
         model.save(path) if format == "keras" else model.export(path, format, verbose=False)
@@ -96,16 +89,34 @@ def exports(args) -> None:
     frame, _, y, _ = train_test_split(frame, y, stratify=y, random_state=0)
     words = list(frame.select_dtypes(exclude="number"))
     coded = frame.assign(**{name: pd.factorize(frame[name])[0] for name in words})
-    for reducer in (nntrf.NNTrfLayer, nntrf.NonlinearLayer):
+    for reducer, predictor in (
+        (nntrf.NNTrfLayer, nntrf.KNNLayer),
+        (nntrf.NonlinearLayer, nntrf.KNNLayer),
+        (nntrf.NNTrfLayer, nntrf.MLPLayer),
+        (nntrf.DeepMetricLayer, nntrf.MLPLayer),
+    ):
         rows = []
         for table, declared, formats in (
             (frame, None, list(FILES)[:3]),
             (coded, words, ["litert"]),
         ):
-            layers = [nntrf.TableEncoder(categorical=declared), reducer(seed=0), nntrf.KNNLayer()]
+            layers = [nntrf.TableEncoder(categorical=declared), reducer(seed=0), predictor()]
             model = nntrf.adapt_pipeline(layers, table, y, verbose=0)
             rows += [one_row(model, table[:1], format) for format in formats]
-        show(pd.DataFrame(rows).assign(reducer=reducer.__name__))
+        show(pd.DataFrame(rows).assign(layers=f"{reducer.__name__}, {predictor.__name__}"))
+    boosting(coded.to_numpy(), y, [coded.columns.get_loc(name) for name in words])
+
+
+def boosting(x: np.ndarray, y: np.ndarray, categorical: list[int]) -> None:
+    """LightGBM with its defaults, in its quickest form: a booster on one row of codes."""
+    import lightgbm
+
+    booster = (
+        lightgbm.LGBMClassifier(verbose=-1).fit(x, y, categorical_feature=categorical).booster_
+    )
+    times = timeit.repeat(lambda: booster.predict(x[:1], num_threads=1), number=1, repeat=300)
+    size = len(booster.model_to_string())
+    show([{"format": "LightGBM", "kB": size // 1000, "ms": 1000 * np.median(times)}])
 
 
 def wide_table() -> dict:

@@ -4,6 +4,7 @@ import importlib as _importlib
 import typing as _typing
 
 from keras_nntrf import datasets
+from keras_nntrf.auto import auto_pipeline
 from keras_nntrf.compat import migrations as _migrations
 from keras_nntrf.layers.deep_metric import DeepMetricLayer
 from keras_nntrf.layers.kernel_ridge import KernelRidgeLayer
@@ -30,7 +31,7 @@ if _typing.TYPE_CHECKING:
 
 _migrations.register_old_modules()
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "AutoAssociativeLayer",
@@ -54,6 +55,7 @@ __all__ = [
     "TableEncoder",
     "TrainingResult",
     "adapt_pipeline",
+    "auto_pipeline",
     "build_mlp",
     "compare",
     "datasets",

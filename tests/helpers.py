@@ -12,6 +12,7 @@ import pandas as pd
 import pytest
 
 import keras_nntrf as nntrf
+from keras_nntrf.backend import to_numpy
 
 ROOT = Path(__file__).parent.parent
 
@@ -36,8 +37,12 @@ def adapted(layer, x, y=None, **kwargs):
     return layer
 
 
+def pipeline_of(steps, x, y=None, **kwargs):
+    return nntrf.adapt_pipeline(steps, x, y, verbose=0, **kwargs)
+
+
 def close(actual, expected, tolerance=1e-5):
-    actual, expected = np.asarray(actual), np.asarray(expected)
+    actual, expected = to_numpy(actual), to_numpy(expected)
     assert actual.shape == expected.shape
     np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance, equal_nan=False)
 
@@ -110,6 +115,7 @@ LAYERS = {
     "rbf": lambda **kw: nntrf.RBFLayer(size=8, seed=0, **kw),
     "pnn": lambda **kw: nntrf.PNNLayer(smoothing=0.7, **kw),
 }
+REDUCERS = ["nntrf", "nonlinear", "deep_metric"]
 
 
 def wrap(*layers):

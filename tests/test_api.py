@@ -17,7 +17,7 @@ HOOKS |= {"is_adapted", "learned_task", "model_inputs", "schema", "transform_arr
 HOOKS |= {"transform_table", "unadapted_copy", "weight_values", "takes_text"}
 HOOKS |= {"describe", "from_description", "refit", "study", "keep_first_defaults"}
 HOOKS |= {"with_categories_of", "fit_rows", "read_columns", "successor", "trial_fit"}
-HOOKS |= {"judges_held_out_rows", "refuse_reshaping"}
+HOOKS |= {"judges_held_out_rows", "refuse_reshaping", "blocks", "encode_inputs", "projection"}
 
 
 def signature(function):

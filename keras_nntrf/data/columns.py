@@ -186,6 +186,13 @@ def named_parts(x: Any) -> dict[str, Any] | None:
     return dict(zip(map(str, names), parts, strict=True))
 
 
+def is_one_column_of_text(x: Any) -> bool:
+    """Whether `x` is a plain list, array or series of texts."""
+    is_vector = isinstance(x, np.ndarray) and x.ndim == 1
+    is_column = is_vector or is_series(x) or isinstance(x, list | tuple)
+    return is_column and any(isinstance(value, str | bytes) for value in x)
+
+
 def _refuse_repeats(names: Iterable[Any]) -> None:
     repeated = [name for name, n in collections.Counter(map(str, names)).items() if n > 1]
     if repeated:

@@ -66,9 +66,9 @@ class Planner:
             )
         if left_out := [column.name for column in read if column.name not in encodings]:
             warnings.warn(
-                f"Columns {listing(left_out)} look like ids or free text, and are left out. Name "
-                "them in `drop=` to confirm that, in `text=` to use their words, or in "
-                "`categorical=` to keep their values.",
+                f"Columns {listing(left_out)} look like ids or free text, and are left out. To "
+                "confirm that, remove them or name them in a `TableEncoder`'s `drop=`. Its `text=` "
+                "uses their words, and its `categorical=` keeps their values.",
                 stacklevel=2,
             )
         return encodings
@@ -372,8 +372,8 @@ def _warn_of_row_numbers(name: str, values: np.ndarray) -> None:
     # Row numbers can have holes, in a part of a table. Measurements this dense would repeat.
     if np.ptp(values) < 2 * len(values) and len(np.unique(values)) == len(values):
         warnings.warn(
-            f"Column {name!r} looks like an id: it numbers the rows. Name it in `drop=`, unless it "
-            "really is a measurement.",
+            f"Column {name!r} looks like an id: it numbers the rows. Remove it, or name it in a "
+            "`TableEncoder`'s `drop=`, unless it really is a measurement.",
             stacklevel=2,
         )
 

@@ -40,7 +40,7 @@ from keras_nntrf.methods.kernel.settings import EUCLIDEAN, MAHALANOBIS, PIECEWIS
 from keras_nntrf.methods.network.fitting import FitOptions
 from keras_nntrf.validation.calibration import Calibration
 
-_MAX_TARGETS, _MAX_COLUMNS = 1000, 5000
+MAX_TARGETS, MAX_COLUMNS = 1000, 5000
 _ROWS_FOR_SPREADS = 1000
 _FARTHEST = 1e6  # in standard deviations, so that squared distances stay within float32
 # The names of the weights in saved files begin with these.
@@ -231,9 +231,9 @@ def stored_predictor(weights: Weights, task: str) -> KernelPredictor:
 
 
 def _require_within_limits(prototype: Table, who: str) -> None:
-    if prototype.y.width > _MAX_TARGETS or prototype.x.shape[1] > _MAX_COLUMNS:
+    if prototype.y.width > MAX_TARGETS or prototype.x.shape[1] > MAX_COLUMNS:
         raise ValueError(
-            f"{who} takes up to {_MAX_COLUMNS:,} columns and {_MAX_TARGETS:,} classes or "
+            f"{who} takes up to {MAX_COLUMNS:,} columns and {MAX_TARGETS:,} classes or "
             f"targets, but the data has {prototype.x.shape[1]:,} and {prototype.y.width:,}. Use "
             "`DeepMetricLayer` or `NNTrfLayer`, which can also reduce the columns for this layer."
         )

@@ -206,7 +206,10 @@ class TableEncoder(FrozenLayer):
 
     def _picked(self, x: Any) -> dict[str, Any]:
         """The columns by their own names, given those or their signature names."""
-        parts, renamed = _named(x), self.input_names
+        renamed = self.input_names
+        if len(renamed) == 1 and columns.is_one_column_of_text(x):
+            return dict.fromkeys(renamed, x)
+        parts = _named(x)
         if all(name in parts for name in renamed.values()) and not renamed.keys() <= parts.keys():
             return {name: parts[signature] for name, signature in renamed.items()}
         return columns.pick(parts, list(renamed))

@@ -215,7 +215,12 @@ class KNNLayer(RowPredictor):
         )
         weights |= named_weights({"smoothing": choice.smoothing, "frequent": FrequentRows.of(rows)})
         weights["by_distance"] = np.array([choice.by_distance])
-        return self._predicting(table, self._with_positions(weights, rows), k=choice.k)
+        return self._predicting(
+            table,
+            self._with_positions(weights, rows),
+            k=choice.k,
+            held_out_score=choice.held_out_score,
+        )
 
     def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
         queries = as_queries(ops, weights, x)

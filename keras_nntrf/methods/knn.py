@@ -27,6 +27,7 @@ from keras_nntrf.validation.calibration import Calibration
 from keras_nntrf.validation.inner_folds import InnerFolds
 from keras_nntrf.validation.neighbors import find_neighbors, squared_distances
 from keras_nntrf.validation.repeats import Repeats
+from keras_nntrf.validation.scores import Scoring
 from keras_nntrf.validation.votes import Tally, closeness, tallies
 
 _KS = (1, 2, 3, 5, 7, 10, 15, 20, 30, 50, 70, 100, 150, 200, 300, 500)
@@ -78,6 +79,7 @@ class Choice(NamedTuple):
     k: int
     by_distance: bool
     smoothing: Smoothing
+    held_out_score: float | None  # None if there are too few rows for folds
 
 
 def choose(table: Table, weightings: Sequence[bool], kept_k: int | None = None) -> Choice:
@@ -88,6 +90,7 @@ def choose(table: Table, weightings: Sequence[bool], kept_k: int | None = None) 
     folds = InnerFolds(sample, num_folds, most_judged=_JUDGED_ROWS)
     rows = _as_neighbors(sample, folds.divides_repeats)
     k, by_distance, smoothing = kept_k or 1, weightings[0], _plain_smoothing(rows)
+    score = None
     if len(folds):
         # In a table of counts a row's own set of equal rows is enough, however few sets there are.
         most = len(rows) if folds.divides_repeats else max(len(rows) // 3, 1)
@@ -96,8 +99,13 @@ def choose(table: Table, weightings: Sequence[bool], kept_k: int | None = None) 
         )
         k, by_distance = _best_setting(candidates, folds, kept_k)
         smoothing = _fit_smoothing(smoothing, candidates[k, by_distance], rows, folds)
+        held = folds.held
+        predictions = smoothing.predict(candidates[k, by_distance], held.x, held.y.task)
+        score = Scoring.for_task(None, held.y.task).of_predictions(
+            held.y, predictions, held.weights
+        )
     shifts = smoothing.shifts + np.log(class_weights)
-    return Choice(rows, k, by_distance, smoothing._replace(shifts=shifts))
+    return Choice(rows, k, by_distance, smoothing._replace(shifts=shifts), score)
 
 
 def _in_steady_order(rows: Table) -> Table:

@@ -51,6 +51,7 @@ class PipelineModel(Questions):
         if not isinstance(first, FrozenLayer):
             return keras_layers.as_model_input(x, self.input)
         named = columns.named_parts(x) is not None and not _is_wrapped(x, self)
+        named |= isinstance(first, TableEncoder) and columns.is_one_column_of_text(x)
         return to_inputs(x, self) if named or sparse.is_sparse(x) else x
 
     def _needs_host(self, x: Any) -> bool:

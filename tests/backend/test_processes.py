@@ -110,7 +110,7 @@ def test_compare_announces_the_compiling_only_if_a_network_trains(reducer, loads
 
 
 def test_another_backend_is_named(monkeypatch):
-    monkeypatch.setattr(keras.backend, "backend", lambda: "torch")
+    monkeypatch.setattr(keras.backend, "backend", lambda: "openvino")
     for use in (nntrf.NNTrfLayer, nntrf.TableEncoder, lambda: nntrf.build_mlp(4, 2)):
-        with pytest.raises(RuntimeError, match="TensorFlow and JAX backends.*'torch'"):
+        with pytest.raises(RuntimeError, match="JAX and PyTorch backends.*'openvino'"):
             use()

@@ -38,8 +38,6 @@ def release(request, tmp_path):
 def test_models(path):
     expected = saved(path.parent)
     is_table = path.stem.endswith("table_pipeline")
-    if is_table and keras.backend.backend() != "tensorflow":
-        pytest.skip("text needs the TensorFlow backend")
     skip_if_keras_is_older(path.stem)
     model = keras.saving.load_model(path)
     table = path.with_name(path.stem.replace("_pipeline", ".json"))
@@ -210,3 +208,12 @@ def test_a_layer_of_format_2_can_be_adapted_again(name):
         assert KNeighborsClassifier(3).fit(found, y).score(found, y) > 0.85
     else:
         assert (steps[-1].decode(found) == y).mean() > 0.75
+
+
+def test_a_model_of_format_3_answers_its_questions():
+    folder = ROOT / "tests/released/0.3.0"
+    expected, table = saved(folder), pd.read_json(folder / "published_table.json")
+    model = keras.saving.load_model(folder / "published_table_pipeline.keras")
+    close(model.novelty(table), expected["novelty"], 0.02)
+    close(model.neighbors(table)[0], expected["neighbors"], 1e-3)
+    close(model.reducer.class_importances, expected["class_importances"])

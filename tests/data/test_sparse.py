@@ -163,3 +163,14 @@ def test_memory_follows_the_non_zeros():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 4 * x.shape[0] * x.shape[1] / 8
+
+
+@pytest.mark.tensorflow
+def test_unsorted_entries_and_single_rows(rng):
+    x = scipy.sparse.random_array((90, 12), density=0.4, format="coo", rng=rng, dtype="float32")
+    model = nntrf.adapt_pipeline([quick_layer()], x.tocsr(), np.arange(90) % 2, verbose=0)
+    order, expected = rng.permutation(x.nnz), np.asarray(model(x.toarray()))
+    unsorted = tf.SparseTensor(np.column_stack(x.coords)[order], x.data[order], x.shape)
+    close(model.predict(unsorted, verbose=0), expected)
+    close(model.reducer(x.tocsr()[3]), expected[3])
+    close(model.reducer(tf.sparse.from_dense(x.toarray()[3])), expected[3])

@@ -281,3 +281,8 @@ def test_a_column_that_is_ticked_or_blank_counts_as_ones_and_zeros(make):
     layer = adapted(make(), ticked, Y)
     close(layer(ticked), layer(filled))
     assert not np.allclose(layer(ticked), layer(np.nan_to_num(ticked, nan=1)), atol=0.01)
+
+
+def test_half_precision_from_a_subclassed_parent_is_named(make):
+    with pytest.warns(UserWarning, match="float16"):
+        Parent(adapted(make(), X, Y), dtype="mixed_float16")(np.float32(X))

@@ -1,6 +1,10 @@
 """Every layer in every format: the file runs and matches Keras, or the export is refused."""
 
+import functools
 import json
+import pickle
+import resource
+import signal
 
 import keras
 import numpy as np
@@ -9,11 +13,22 @@ import pandas as pd
 import pytest
 import tensorflow as tf
 from ai_edge_litert.interpreter import Interpreter
-from helpers import FRAME, LAYERS, Y, adapted, close, make_rows, make_table, skip_on_older_keras
+from helpers import (
+    FRAME,
+    LAYERS,
+    Y,
+    adapted,
+    close,
+    make_rows,
+    make_table,
+    pipeline_of,
+    skip_on_older_keras,
+)
 
 import keras_nntrf as nntrf
+from keras_nntrf.pipeline import onnx_export
 
-ON_JAX = keras.backend.backend() == "jax"
+ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
 FILES = {"keras": "m.keras", "tf_saved_model": "m", "onnx": "m.onnx", "litert": "m.tflite"}
 
 
@@ -48,7 +63,7 @@ def load(path, format):
         return lambda inputs: loaded.signatures["serving_default"](**inputs)["output_0"]
     if format == "onnx":
         session = onnxruntime.InferenceSession(path)
-        return lambda inputs: session.run(None, {k: decoded(v) for k, v in inputs.items()})[0]
+        return lambda inputs: session.run(None, inputs)[0]
     runner = Interpreter(model_path=str(path)).get_signature_runner("serving_default")
     return lambda inputs: runner(**inputs)["output_0"]
 
@@ -69,20 +84,23 @@ def written(model, format, folder):
     return path
 
 
-def named_inputs(frame, model):
-    inputs = nntrf.to_inputs(frame, model)
+def named_inputs(frame, model, format):
+    inputs = nntrf.to_inputs(frame, model, format=None if format == "keras" else format)
     return inputs if isinstance(inputs, dict) else {"features": inputs}
+
+
+@functools.cache
+def loaded_pipeline(name):
+    """As `pipeline`, but through a `.keras` file, which is what unpickling reads too."""
+    model, frame = pipeline(name)
+    return pickle.loads(pickle.dumps(model)), frame, model
 
 
 @pytest.mark.parametrize("format", FILES)
 @pytest.mark.parametrize("name", [*LAYERS, "table", "text table"])
-def test_runs_or_is_refused(name, format, tmp_path):
-    if ON_JAX and name == "text table":
-        with pytest.raises(ValueError, match="TensorFlow backend only"):
-            pipeline(name)
-        return
-    model, frame = pipeline(name)
-    if format == "litert" and (ON_JAX or name == "text table"):
+def test_a_loaded_model_runs_or_is_refused(name, format, tmp_path):
+    model, frame, fresh = loaded_pipeline(name)
+    if format == "litert" and (not ON_TENSORFLOW or name == "text table"):
         with pytest.raises(ValueError, match="KERAS_BACKEND=tensorflow|Export a SavedModel"):
             written(model, format, tmp_path)
         assert not list(tmp_path.iterdir())
@@ -90,7 +108,77 @@ def test_runs_or_is_refused(name, format, tmp_path):
     skip_if_keras_lacks(format)
     run = load(written(model, format, tmp_path), format)
     for rows in (frame[:1], frame):
-        close(run(named_inputs(rows, model)), model(rows), 2e-3 if name == "nonlinear" else 1e-4)
+        found = run(named_inputs(rows, model, format))
+        close(found, fresh(rows), 2e-3 if name == "nonlinear" else 1e-4)
+
+
+@pytest.mark.tensorflow
+def test_a_searched_model_exports_in_every_format(tmp_path):
+    space = nntrf.NNTrfHyperModel(size=2, iterations=10, sigmoid=False, decay=1, hidden_size=None)
+    nntrf.NNTrfTuner(space, directory=tmp_path).search(FRAME, Y, verbose=0)
+    (model,) = nntrf.NNTrfTuner(directory=tmp_path).get_best_models()
+    for format in FILES:
+        skip_if_keras_lacks(format)
+        run = load(written(model, format, tmp_path), format)
+        close(run(named_inputs(FRAME + 0.1, model, format)), model(FRAME + 0.1), 1e-4)
+
+
+@pytest.mark.parametrize("format", ["tf_saved_model", "onnx", *["litert"] * ON_TENSORFLOW])
+def test_the_embedding_and_novelty_are_served(format, tmp_path):
+    skip_if_keras_lacks(format)
+    model, frame = pipeline("table" if format == "litert" else "text table")
+    path, names = tmp_path / FILES[format], ["scores", "embedding", "novelty"]
+    model.export(path, format, verbose=False, outputs=names)
+    inputs = nntrf.to_inputs(frame, model, format=format)
+    if format == "onnx":
+        found = dict(zip(names, onnxruntime.InferenceSession(path).run(names, inputs), strict=True))
+    elif format == "litert":
+        found = Interpreter(model_path=str(path)).get_signature_runner()(**inputs)
+    else:
+        found = tf.saved_model.load(path).serve(inputs)
+    for name, expected in zip(names, (model, model.embed, model.novelty), strict=True):
+        close(found[name], expected(frame), 5e-3)
+    with pytest.raises(ValueError, match="`outputs`"):
+        model.export(path, format, outputs=["labels"])
+
+
+def test_a_file_that_differs_from_the_model_is_not_kept(tmp_path, monkeypatch):
+    model, _ = pipeline("nntrf")
+    write = onnx_export.write
+
+    def of_other_weights(served, *arguments):
+        kernel = model.reducer.kernel.numpy()
+        model.reducer.kernel.assign(1.1 * kernel)
+        write(served, *arguments)
+        model.reducer.kernel.assign(kernel)
+
+    monkeypatch.setattr(onnx_export, "write", of_other_weights)
+    with pytest.raises(ValueError, match="does not match"):
+        written(model, "onnx", tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def contents(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+@pytest.mark.tensorflow
+@pytest.mark.parametrize("format", ["keras", "tf_saved_model", "onnx"])
+def test_a_full_disk_or_ctrl_c_keeps_the_earlier_file(format, tmp_path, monkeypatch):
+    written(pipeline("pca")[0], format, tmp_path)
+    before, (model, _) = contents(tmp_path), pipeline("nntrf")
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("os.fsync", lambda file: signal.default_int_handler(signal.SIGINT, None))
+        written(model, format, tmp_path)
+    assert contents(tmp_path) == before
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (500, limits[1]))
+    try:
+        with pytest.raises((OSError, tf.errors.OpError)):
+            written(model, format, tmp_path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert contents(tmp_path) == before
 
 
 @pytest.mark.tensorflow
@@ -113,7 +201,7 @@ def test_onnx_reads_text_as_keras_does(declared, tmp_path):
     encoder = nntrf.TableEncoder(categorical=declared, min_frequency=2)
     model = nntrf.adapt_pipeline([encoder], frame)
     words = [*known[:-1], "", " ", " RED\u00a0", "blu\u0308e", "aXb (c)", "x", "new", "red red"]
-    inputs = {"word": tf.constant(words)[:, None], "n": np.ones((len(words), 1), "float32")}
+    inputs = {"word": np.array(words, object)[:, None], "n": np.ones((len(words), 1), "float32")}
     found = load(written(model, "onnx", tmp_path), "onnx")(inputs)
     close(found, model(pd.DataFrame({"word": words, "n": 1.0})))
 
@@ -140,10 +228,12 @@ def test_what_would_be_wrong_or_unreadable_is_refused(tmp_path):
     with pytest.raises(ValueError, match="Save it as `.keras`"):
         model.save(tmp_path / "m.h5")
     (path := tmp_path / "m.tflite").write_text("earlier")
-    with pytest.raises(ValueError, match="Float16"):
-        model.export(path, "litert", target_spec={"supported_types": [tf.float16]})
-    assert path.read_text() == "earlier"
     skip_if_keras_lacks("litert")
+    # Half precision cannot hold these columns' means.
+    far_out = pipeline_of([LAYERS["nntrf"](), LAYERS["pnn"]()], FRAME + 20_000, Y)
+    half = {"supported_types": [tf.float16]}
+    with pytest.raises(ValueError, match="does not match.*without `target_spec`, `optimizations`"):
+        far_out.export(path, "litert", target_spec=half, optimizations=[tf.lite.Optimize.DEFAULT])
     double = nntrf.adapt_pipeline([nntrf.PCALayer(dtype="float64")], FRAME)
     with pytest.raises(ValueError, match="LiteRT lacks"):
         double.export(path, "litert")

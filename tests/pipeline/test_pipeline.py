@@ -180,10 +180,13 @@ def test_columns_named_like_keras_arguments(tmp_path):
     close(next(iter(serve(**nntrf.to_inputs(frame, model)).values())), model(frame))
 
 
-@pytest.mark.skipif(keras.backend.backend() == "tensorflow", reason="text works here")
-def test_text_in_a_model_needs_tensorflow():
+@pytest.mark.skipif(keras.backend.backend() == "tensorflow", reason="text enters the graph here")
+def test_text_is_looked_up_before_the_graph():
+    encoder, reducer, knn = steps = [nntrf.TableEncoder(), *pair()]
+    model = pipeline(steps, FRAME, LABELS)
+    close(model.predict(FRAME.iloc[:, ::-1], verbose=0), knn(reducer(encoder(FRAME))))
     with pytest.raises(ValueError, match="TensorFlow backend only"):
-        pipeline([nntrf.TableEncoder(), *pair()], FRAME, LABELS)
+        model.evaluate(FRAME, LABELS)
 
 
 def test_a_task_that_one_layer_names_holds_for_all():
@@ -234,14 +237,6 @@ def test_a_search_takes_columns_named_like_its_layers(rows):
     tuner = nntrf.NNTrfTuner(nntrf.NNTrfHyperModel(**small, encoder=nntrf.TableEncoder()))
     tuner.search(table, y, verbose=0)
     assert np.mean(np.argmax(tuner.get_best_models()[0](table), axis=1) == y) > 0.8
-
-
-@pytest.mark.skipif(keras.backend.backend() == "tensorflow", reason="TensorFlow takes text")
-def test_text_is_refused_before_training():
-    layers, history = [nntrf.TableEncoder(), nntrf.NNTrfLayer()], keras.callbacks.History()
-    with pytest.raises(ValueError, match="TensorFlow backend only"):
-        nntrf.adapt_pipeline(layers, *make_table(), callbacks=[history])
-    assert not history.history
 
 
 def test_every_method_takes_columns_by_name():

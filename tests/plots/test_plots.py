@@ -151,3 +151,13 @@ def test_calibration_of_many_classes_and_of_several_labels():
         nntrf.plots.calibration(found, ["c", "c", "c", "a"])
     with pytest.raises(ValueError, match="between 0 and 1"):
         nntrf.plots.calibration(5 * found, list("abcc"))
+
+
+@pytest.mark.parametrize("wrap", [lambda z: z, lambda z: (z, None)])
+def test_rows_without_labels_are_drawn_over_the_others(wrap, rng):
+    y = np.arange(90) % 3
+    z = rng.normal(size=(90, 2)) + 4 * np.eye(3, 2)[y]
+    ax = plots.embedding(z, np.array(["a", "b", "c"])[y], held_out=wrap(z[:7] + 0.1))
+    assert [len(dots.get_offsets()) for dots in ax.collections] == [90, 7]
+    close(ax.collections[1].get_facecolor()[0], [0, 0, 0, 1])
+    assert sorted(texts(ax.texts)) == ["a", "b", "c"]

@@ -69,6 +69,19 @@ dated.to_json(folder / "dated_table.json")
 steps = [nntrf.TableEncoder(drop=["Age"], min_frequency=8), LAYERS["nonlinear"]()]
 keep("dated_table_pipeline", nntrf.adapt_pipeline(steps, dated, answers, verbose=0), dated)
 
+published = table.assign(
+    price=[f"${1000 + 37 * i:,}" for i in range(30)],
+    ticked=np.where(answers == "yes", 1, np.nan),
+    month=pd.date_range("2023-01-01", periods=30, freq="MS").strftime("%b %Y"),
+    note=[f"{answer} said customer {i}" for i, answer in enumerate(answers)],
+)
+published.to_json(folder / "published_table.json")
+keep(
+    "published_table_pipeline", model := nntrf.auto_pipeline(published, answers, seed=0), published
+)
+expected["novelty"], expected["neighbors"] = model.novelty(published), model.neighbors(published)[0]
+expected["class_importances"] = model.reducer.class_importances.to_numpy()
+
 wide = pd.DataFrame(np.tile(x[:5], 76)).add_prefix("c")
 wide.to_json(folder / "wide_table.json", double_precision=15)
 keep(

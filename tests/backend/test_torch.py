@@ -1,0 +1,55 @@
+"""PyTorch's tensors, loaders and modules. Run with KERAS_BACKEND=torch."""
+
+import keras
+import numpy as np
+import pytest
+from helpers import LAYERS, REDUCERS, X, Y, adapted, close, make_table, pipeline_of
+
+import keras_nntrf as nntrf
+
+if keras.backend.backend() != "torch":
+    pytest.skip("needs the PyTorch backend", allow_module_level=True)
+
+import torch
+
+
+@pytest.mark.parametrize("name", ["nntrf", "nonlinear", "knn"])
+def test_tensors_and_loaders_give_what_arrays_do(name):
+    expected = adapted(LAYERS[name](), X, Y)(X)
+    x, y = torch.tensor(X, requires_grad=True), torch.tensor(Y)
+    close(adapted(LAYERS[name](), x, y)(x), expected, 1e-4)
+    rows = torch.utils.data.TensorDataset(x.detach(), y)
+    for batch_size in (50, None):
+        close(
+            adapted(LAYERS[name](), torch.utils.data.DataLoader(rows, batch_size))(X),
+            expected,
+            1e-4,
+        )
+
+
+@pytest.mark.parametrize("name", REDUCERS)
+def test_gradients_pass_through_a_frozen_layer_in_a_module(name):
+    layer = adapted(LAYERS[name](), X, Y)
+    module = torch.nn.Sequential(torch.nn.Identity(), layer)
+    x = torch.tensor(X[:20], dtype=torch.float32, requires_grad=True)
+    module(x)[:, 0].sum().backward()
+    step = np.array([0.01, 0, 0, 0])
+    by_differences = (layer(X[:20] + step) - layer(X[:20] - step))[:, 0] / 0.02
+    assert np.median(np.abs(x.grad[:, 0] - by_differences)) < 0.02 * by_differences.abs().max()
+    assert not any(parameter.requires_grad for parameter in module.parameters())
+
+
+def test_a_search_and_compare_take_a_table_with_text():
+    frame, y = make_table()
+    space = nntrf.NNTrfHyperModel(size=2, iterations=30, sigmoid=False, decay=0.1, hidden_size=None)
+    (tuner := nntrf.NNTrfTuner(space)).search(frame, y, verbose=0)
+    (model,) = tuner.get_best_models()
+    assert np.mean(model.predictor.decode(model.predict(frame)) == y) > 0.9
+    methods = {"reducers": {"r": LAYERS["nonlinear"]()}, "predictors": {"p": nntrf.KNNLayer()}}
+    assert nntrf.compare(frame, y, verbose=0, **methods).score.mean() > 0.85
+
+
+def test_a_loader_is_predicted():
+    model = pipeline_of([LAYERS["nntrf"](), LAYERS["mlp"]()], X, Y)
+    rows = torch.utils.data.TensorDataset(torch.tensor(X, dtype=torch.float32), torch.tensor(Y))
+    close(model.predict(torch.utils.data.DataLoader(rows, 50), verbose=0), model(X), 1e-4)

@@ -1,0 +1,122 @@
+import keras
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+import tensorflow as tf
+from helpers import X, Y, close, make_rows, make_table
+
+import keras_nntrf as nntrf
+from keras_nntrf import auto
+
+
+def fitted(*data, **keywords):
+    return nntrf.auto_pipeline(*data, **{"seed": 0, "verbose": 0, **keywords})
+
+
+@pytest.fixture
+def chosen(monkeypatch):
+    """Gives the names of the layers that `auto_pipeline` chooses, without adapting them."""
+    monkeypatch.setattr(auto, "adapt_pipeline", lambda layers, **keywords: layers)
+    return lambda *data, **keywords: " ".join(type(s).__name__ for s in fitted(*data, **keywords))
+
+
+def test_the_rule(chosen, tmp_path):
+    many, frame = make_rows(15_001), make_table()
+    np.save(tmp_path / "x", X)
+    assert chosen(X, Y) == chosen(pd.DataFrame(X), Y) == "NonlinearLayer KNNLayer"
+    assert chosen(*frame) == "TableEncoder NonlinearLayer KNNLayer"
+    assert chosen(*many) == "DeepMetricLayer KNNLayer"
+    assert chosen(*many, sample_weight=np.arange(15_001) % 2) == "NonlinearLayer KNNLayer"
+    assert chosen(np.load(tmp_path / "x.npy", "r"), Y, memory_budget=100) == chosen(*many)
+    assert chosen(scipy.sparse.csr_array(X), Y) == "NNTrfLayer KNNLayer"
+    assert chosen(np.tile(X, 1251), Y) == "NNTrfLayer KNNLayer"
+    assert chosen(*frame, keep_rows=False) == "TableEncoder DeepMetricLayer MLPLayer"
+
+
+def test_it_is_the_pipeline_that_one_would_write_by_hand(capsys):
+    frame, y = make_table()
+    encoder = nntrf.TableEncoder(text="auto", missing_indicators=True)
+    steps = [encoder, nntrf.NonlinearLayer(3, seed=0), nntrf.KNNLayer("auto")]
+    weights = np.arange(120) % 3
+    by_hand = nntrf.adapt_pipeline(steps, frame, y, sample_weight=weights, verbose=0)
+    close(fitted(frame, y, size=3, sample_weight=weights)(frame), by_hand(frame))
+    assert capsys.readouterr().out == ""
+
+
+def test_the_report(capsys):
+    frame, y = make_table()
+    frame = frame.assign(id=[f"c{i}" for i in range(120)], day="2024-03-15")
+    with pytest.warns(UserWarning, match="look like ids") as caught:
+        model = nntrf.auto_pipeline(frame, y, seed=0)
+    assert len(caught) == 1
+    assert capsys.readouterr().out.splitlines() == [
+        "Numbers: 'Age', 'net income', '区'",
+        "Categories: 'año/colour'",
+        "Yes or no: 'class'",
+        "Dates: 'day'",
+        "Left out, as ids: 'id'",
+        "Target: 2 classes",
+        "Layers for 120 rows: TableEncoder, NonlinearLayer, KNNLayer",
+        f"Held-out accuracy: {model.reducer.held_out_score:.3f}, where a constant gets "
+        f"{np.mean(y == 'no'):.3f}",
+    ]
+
+
+def test_whole_numbers_are_told_apart_unless_the_user_has_said(capsys, rng):
+    x = rng.normal(size=(400, 3))
+    counts = rng.poisson(np.exp(1 + 0.7 * x[:, 0]))
+    assert fitted(x, counts, verbose=1).predictor.classes is None
+    assert (
+        'taken as amounts (if that is wrong, pass task="classification")' in capsys.readouterr().out
+    )
+    counts = counts.clip(0, 6)
+    assert len(fitted(x, counts, task="classification").predictor.classes) == 7
+    assert len(fitted(x, pd.Series(counts, dtype="category")).predictor.classes) == 7
+    assert len(fitted(x, counts, class_weight="balanced").predictor.classes) == 7
+
+
+def test_the_score_of_a_linear_reducer_is_an_honest_one(capsys, rng):
+    sparse = scipy.sparse.random_array((300, 200), density=0.1, format="csr", rng=rng)
+    with pytest.warns(UserWarning, match="next to nothing|by heart|chance"):
+        fitted(sparse, rng.integers(2, size=300), size=2, verbose=1)
+    assert float(capsys.readouterr().out.split("accuracy: ")[1][:5]) < 0.62
+
+
+@pytest.mark.tensorflow
+def test_plain_texts_and_datasets(tmp_path):
+    texts = [f"{topic} number {i}" for i in range(30) for topic in ("lost card", "high fee")]
+    fitted(texts, ["card", "fee"] * 30).save(tmp_path / "m.keras")
+    model = keras.saving.load_model(tmp_path / "m.keras")
+    assert model.predictor.decode(model.predict(["Card lost!"], verbose=0)) == ["card"]
+    assert model.neighbors(["a fee"], 1)[1] % 2 == 1
+    dataset = tf.data.Dataset.from_tensor_slices((X, Y)).batch(50)
+    close(fitted(dataset)(X), fitted(X, Y)(X), 1e-4)
+
+
+def test_a_stream_of_amounts_gives_a_model_without_rows(rng):
+    x = rng.normal(size=(1500, 3)).astype("float32")
+    prices = (1000 + 300 * x[:, 0]).round().astype(int)
+    dataset = tf.data.Dataset.from_tensor_slices((x, prices)).batch(500)
+    model = fitted(dataset, keep_rows=False, memory_budget=20_000)
+    assert not any(layer.holds_rows for layer in model.pipeline_steps())
+    assert np.abs(model.predict(x, verbose=0)[:, 0] - prices).mean() < 30
+
+
+def test_an_update_takes_the_size_and_task_of_the_earlier_model():
+    earlier = fitted(X[:100], Y[:100], size=2, task="regression")
+    updated = fitted(X, Y, align_to=earlier)
+    assert (updated.embed(X).shape, updated.predictor.classes) == ((120, 2), None)
+
+
+def test_bad_input_is_named_and_the_advice_works():
+    frame = pd.DataFrame({"a": X[:, 0], "code": [f"0{i % 12}" for i in range(120)]})
+    with pytest.raises(ValueError, match='astype\\("category"\\)'):
+        fitted(frame, Y)
+    assert "code=011" in fitted(frame.astype({"code": "category"}), Y).encoder.output_names
+    cases = {"no labels": (X,), "differ in length": (X, Y[1:]), "one class": (X, 0 * Y)}
+    for message, data in cases.items():
+        with pytest.raises(ValueError, match=message):
+            fitted(*data)
+    with pytest.raises(TypeError, match="no keyword 'epochs'"):
+        fitted(X, Y, epochs=3)
