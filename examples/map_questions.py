@@ -40,7 +40,7 @@ print("Question:", questions.text[is_query].iloc[0])
 print("Most like:", *questions.text[is_labeled].iloc[positions[0]], sep="\n  ")
 
 page = nntrf.plots.explore(
-    model, shown[in_reference], topics[in_reference], query=shown[is_query], hover=["text"]
+    model, shown[is_labeled], topics[is_labeled], query=shown[is_query], hover=["text"]
 )
 page.write_html("questions.html")
 

@@ -114,7 +114,7 @@ def test_bad_input_is_named_and_the_advice_works():
     with pytest.raises(ValueError, match='astype\\("category"\\)'):
         fitted(frame, Y)
     assert "code=011" in fitted(frame.astype({"code": "category"}), Y).encoder.output_names
-    cases = {"no labels": (X,), "differ in length": (X, Y[1:]), "one class": (X, 0 * Y)}
+    cases = {"no labels": (X,), "differ in length": (X, Y[1:]), "is constant": (X, 0 * Y)}
     for message, data in cases.items():
         with pytest.raises(ValueError, match=message):
             fitted(*data)

@@ -158,7 +158,10 @@ class FrozenLayer(AdaptableLayer):
 
     @backend.without_autograph
     def call(self, inputs: Tensor) -> Tensor:
-        outputs = self._on_rows(self._transform, inputs, self.schema.num_features)
+        if backend.is_torch_tensor(inputs) and inputs.is_meta:  # Keras is asking for the shape
+            outputs = inputs.new_zeros(self.compute_output_shape(inputs.shape))
+        else:
+            outputs = self._on_rows(self._transform, inputs, self.schema.num_features)
         return backend.ops_for(inputs).cast(outputs, self.compute_dtype)
 
     def _on_rows(self, function: Any, x: Tensor, width: int) -> Tensor:

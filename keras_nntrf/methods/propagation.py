@@ -5,11 +5,15 @@ Slepčev, 2020), which stays sharp where label spreading goes flat with few labe
 regression on the labelled rows is blended in, for classes that are no clusters. A second round runs
 on a graph that also knows the discriminant axes of the first round's guesses.
 
+Classes that wind around each other, such as rings, need the graph alone, and many more steps on it.
+On a graph that is small enough, that is tried too, and taken if it is clearly better.
+
 The guesses are judged on labelled rows whose labels they were not given, beside a fit that has only
 the labelled rows. Guessed labels are never the truth in that.
 """
 
 import warnings
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +36,8 @@ MOST_UNLABELED = 20_000  # more add little, and the graph's cost grows faster th
 _MOST_LABELED = 5000  # in the graph
 _MOST_AXES, _NEIGHBORS, _POISSON_STEPS = 50, 10, 30
 _LOGISTIC_SHARE = 0.5
+_LONG_POISSON_STEPS, _MOST_WORK_PER_LONG_STEP = 400, 10**6
+_CLEAR_GAIN = 1.5  # standard errors
 _MOST_COLUMNS_ALONE = 1000  # with more, the fit without guesses gets their principal components
 _FEWEST_TO_JUDGE = 3  # labelled rows in a usual class
 _LEAST_SIGNIFICANCE = 2.0
@@ -67,12 +73,12 @@ def _guesses_or_objection(labeled: Table, unlabeled: Table) -> Guesses | str:
     graph = _graph(points)
     folds = InnerFolds(sample, KernelSettings.num_folds)
     folds.require_some()
-    held_out = np.concatenate(
-        [
-            _scores(graph, points, side.positions, sample.y)[held.positions]
-            for side, held in folds.splits
-        ]
-    )
+    held_out = _held_out_scores(folds, lambda known: _scores(graph, points, known, sample.y))
+    follows_graph = False
+    if graph.nnz * sample.y.width <= _MOST_WORK_PER_LONG_STEP:
+        far = _held_out_scores(folds, lambda known: _far_scores(graph, known, sample.y))
+        follows_graph = _gain(folds, far, over=held_out).exceeds(_CLEAR_GAIN)
+        held_out = far if follows_graph else held_out
     can_judge = np.median(sample.class_sizes) >= _FEWEST_TO_JUDGE
     # The scores take the classes to be equally common. This puts in the shares of the labels.
     fitted = calibration.calibrate([held_out], folds.held, start=[1.0])
@@ -83,13 +89,31 @@ def _guesses_or_objection(labeled: Table, unlabeled: Table) -> Guesses | str:
         return "the labelled rows alone do better on held-out labelled rows"
 
     known = np.arange(len(sample))
-    first = _scores(graph, points, known, sample.y).argmax(axis=1)
-    axes = discriminant_axes(points, first, shrinkage=0.3)[0][:, : sample.y.width - 1]
-    graph = _graph(np.hstack([_unit_spread(points @ axes), _unit_spread(points)]))
-    found = _scores(graph, points, known, sample.y)[len(sample) :]
+    if follows_graph:
+        found = _far_scores(graph, known, sample.y)[len(sample) :]
+    else:
+        first = _scores(graph, points, known, sample.y).argmax(axis=1)
+        axes = discriminant_axes(points, first, shrinkage=0.3)[0][:, : sample.y.width - 1]
+        graph = _graph(np.hstack([_unit_spread(points @ axes), _unit_spread(points)]))
+        found = _scores(graph, points, known, sample.y)[len(sample) :]
     log_shares = np.log(sample.y.mean(sample.without_class_weights()[0].weights))
     guessed = (max(fitted.slopes.mean(), 1.0) * found + log_shares).argmax(axis=1)
     return Guesses(_joined(labeled, unlabeled, guessed), folds.held, probabilities)
+
+
+def _held_out_scores(
+    folds: InnerFolds, scores_given: Callable[[np.ndarray], np.ndarray]
+) -> np.ndarray:
+    return np.concatenate(
+        [scores_given(side.positions)[held.positions] for side, held in folds.splits]
+    )
+
+
+def _gain(folds: InnerFolds, found: np.ndarray, over: np.ndarray) -> scores.Gain:
+    """In accuracy, between two sets of scores for the held-out rows."""
+    return folds.gain(
+        *(1.0 * (part.argmax(axis=1) != folds.held.y.values) for part in (found, over))
+    )
 
 
 def _points(table: Table) -> np.ndarray:
@@ -123,31 +147,44 @@ def _graph(points: np.ndarray) -> scipy.sparse.csr_array:
     return (graph + graph.T) / 2
 
 
+def _potentials(
+    graph: scipy.sparse.csr_array, known: np.ndarray, labels: Targets, steps: int
+) -> np.ndarray:
+    """Poisson learning: each label is a source for its class and a sink for the others."""
+    given, degrees = labels.take(known), graph.sum(axis=1)[:, None]
+    sizes = np.bincount(given.values, minlength=labels.width)
+    centered = given.matrix() - (sizes > 0) / (sizes > 0).sum()
+    sources_and_sinks = np.zeros((graph.shape[0], labels.width))
+    sources_and_sinks[known] = centered / sizes[given.values, None]
+    potentials = np.zeros_like(sources_and_sinks)
+    for _ in range(steps):
+        potentials = (sources_and_sinks + graph @ potentials) / degrees
+    return _in_deviations(potentials)
+
+
+def _in_deviations(values: np.ndarray) -> np.ndarray:
+    return values / (values.std() or 1.0)
+
+
+def _far_scores(graph: scipy.sparse.csr_array, known: np.ndarray, labels: Targets) -> np.ndarray:
+    return _potentials(graph, known, labels, _LONG_POISSON_STEPS)
+
+
 def _scores(
     graph: scipy.sparse.csr_array, points: np.ndarray, known: np.ndarray, labels: Targets
 ) -> np.ndarray:
     """A score per row and class, given the labels at the `known` positions."""
     from sklearn.linear_model import LogisticRegression
 
-    given, degrees = labels.take(known), graph.sum(axis=1)[:, None]
-    sizes = np.bincount(given.values, minlength=labels.width)
-    sources_and_sinks = np.zeros((len(points), labels.width))
-    sources_and_sinks[known] = (given.matrix() - (sizes > 0) / (sizes > 0).sum()) / sizes[
-        given.values, None
-    ]
-    potentials = np.zeros_like(sources_and_sinks)
-    for _ in range(_POISSON_STEPS):
-        potentials = (sources_and_sinks + graph @ potentials) / degrees
+    given, potentials = labels.values[known], _potentials(graph, known, labels, _POISSON_STEPS)
     linear = np.zeros_like(potentials)
-    if (sizes > 0).sum() > 1:
+    if len(np.unique(given)) > 1:
         with warnings.catch_warnings(action="ignore"):  # a rough fit is enough
-            model = LogisticRegression(class_weight="balanced").fit(points[known], given.values)
+            model = LogisticRegression(class_weight="balanced").fit(points[known], given)
         found = np.log(model.predict_proba(points) + 1e-30)
         linear[:, model.classes_] = found - found.mean(axis=1, keepdims=True)
-    blend = potentials / (potentials.std() or 1.0) + _LOGISTIC_SHARE * linear / (
-        linear.std() or 1.0
-    )
-    smoothed = graph @ blend / degrees
+    blend = potentials + _LOGISTIC_SHARE * _in_deviations(linear)
+    smoothed = graph @ blend / graph.sum(axis=1)[:, None]
     return smoothed - smoothed.mean(axis=0)
 
 
@@ -161,9 +198,7 @@ def _labels_alone_do_better(folds: InnerFolds, points: np.ndarray, guessed: np.n
         fit = fit_predictor(prepared, 0, settings, lambda: None)
     alone = np.zeros((len(sample), sample.y.width))
     alone[fit.folds.held_positions] = fit.predictor.from_scores(fit.held_out)
-    truth = folds.held.y.values
-    errors = (1.0 * (p.argmax(axis=1) != truth) for p in (alone[folds.held_positions], guessed))
-    return folds.gain(*errors).exceeds(1)
+    return _gain(folds, alone[folds.held_positions], over=guessed).exceeds(1)
 
 
 def _joined(labeled: Table, unlabeled: Table, guessed: np.ndarray) -> Table:

@@ -69,7 +69,7 @@ class Served:
     def answers(self, x: Any, start: int = 0) -> Any:
         """The outputs, for the inputs of the step at `start`."""
         found, reducer = {}, self.model.position_of("reducer")
-        detector = self.model.require_detector() if "novelty" in self.outputs else None
+        detector = self.model.stored_detector() if "novelty" in self.outputs else None
         for position, step in list(enumerate(self.steps))[start:]:
             if detector is not None and position == detector.position:
                 layer = _Novelty(detector)

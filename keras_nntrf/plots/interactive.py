@@ -242,7 +242,12 @@ def _restyling(coloring: _Coloring, num_traces: int) -> dict[str, list[Any]]:
 def _marker(count: int, is_query: bool) -> dict[str, Any]:
     size = float(np.clip(300 / np.sqrt(count), 3, 8))
     if is_query:
-        return {"size": size + 2, "symbol": "diamond", "line": {"color": "black", "width": 1}}
+        return {
+            "size": size + 2,
+            "symbol": "diamond",
+            "line": {"color": "black", "width": 1},
+            "showscale": False,
+        }
     return {
         "size": size,
         "opacity": 0.75,

@@ -72,12 +72,8 @@ def embedding(
     ax.set_ylabel([*names, "random spread"][1], **style.LITERAL)
     notes = _notes(points[~is_outside], int(is_outside.sum()))
     if held_out is not None:
-        later = (
-            "Black: rows without labels."
-            if has_label[0] > has_label[-1]
-            else "Outlined: held-out rows."
-        )
-        notes.insert(0, f"{later} Pale: training rows.")
+        outlined = "Outlined: held-out rows. Pale: training rows."
+        notes.insert(0, outlined if has_label[-1] else "Black: further rows, without labels.")
     ax.set_xlabel("\n".join([names[0], *notes]), **style.LITERAL)  # the title is left to the user
     if isinstance(targets, Classes):
         title = "class" if len(entries) == targets.width else f"the {len(entries)} largest classes"
@@ -97,6 +93,8 @@ def _looks(
     pale = {"alpha": 0.3 if size > 5 else 0.45} if is_later.any() else {}
     later_size = np.clip(5000 / max(is_later.sum(), 1), 0.7, max(size, 9))
     outlined = {"s": later_size, "edgecolors": "black", "linewidths": min(later_size / 25, 0.3)}
+    if not has_label[is_later].any():  # black dots would hide the colours
+        outlined, pale = {"s": max(later_size / 3, 0.7), "linewidths": 0}, {}
     crosses = {"s": 30, "marker": "x"}
     return [
         (~is_later & ~is_outside, {"s": size, "linewidths": 0, **pale}),

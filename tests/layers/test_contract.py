@@ -285,4 +285,4 @@ def test_a_column_that_is_ticked_or_blank_counts_as_ones_and_zeros(make):
 
 def test_half_precision_from_a_subclassed_parent_is_named(make):
     with pytest.warns(UserWarning, match="float16"):
-        Parent(adapted(make(), X, Y), dtype="mixed_float16")(np.float32(X))
+        Parent(adapted(make(), X + 20_000, Y), dtype="mixed_float16")(np.float32(X + 20_000))

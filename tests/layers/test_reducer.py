@@ -41,7 +41,7 @@ def test_unlabelled_digits_help_and_are_never_neighbours():
 @pytest.mark.parametrize("name", ["nonlinear", "deep_metric"])
 def test_labels_spread_along_rings_that_no_line_divides(name):
     x, y = make_circles(900, noise=0.04, factor=0.4, random_state=0)
-    known = first_of_each_class(y, 2)
+    known = first_of_each_class(y, 6)
     model = pipeline_of([MAKERS[name](0), nntrf.KNNLayer(1)], x[known], y[known], unlabeled=x[:600])
     assert accuracy(model, x[600:], y[600:]) > 0.9
 

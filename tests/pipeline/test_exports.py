@@ -135,7 +135,8 @@ def test_the_embedding_and_novelty_are_served(format, tmp_path):
     elif format == "litert":
         found = Interpreter(model_path=str(path)).get_signature_runner()(**inputs)
     else:
-        found = tf.saved_model.load(path).serve(inputs)
+        served = tf.saved_model.load(path)
+        found = served.serve(inputs)
     for name, expected in zip(names, (model, model.embed, model.novelty), strict=True):
         close(found[name], expected(frame), 5e-3)
     with pytest.raises(ValueError, match="`outputs`"):

@@ -236,7 +236,7 @@ def test_a_search_takes_columns_named_like_its_layers(rows):
     small = {"size": 2, "iterations": 9, "decay": 1, "hidden_size": None}
     tuner = nntrf.NNTrfTuner(nntrf.NNTrfHyperModel(**small, encoder=nntrf.TableEncoder()))
     tuner.search(table, y, verbose=0)
-    assert np.mean(np.argmax(tuner.get_best_models()[0](table), axis=1) == y) > 0.8
+    assert np.mean(np.asarray(tuner.get_best_models()[0](table)).argmax(axis=1) == y) > 0.8
 
 
 def test_every_method_takes_columns_by_name():

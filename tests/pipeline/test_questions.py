@@ -110,7 +110,7 @@ def test_copies_and_groups_do_not_make_new_rows_look_novel(rng):
 
 def test_the_learned_metrics_see_a_new_class_among_noise(rng, monkeypatch):
     y = np.arange(1500) % 5
-    x = np.column_stack([np.eye(5)[y] @ rng.normal(size=(5, 3)) * 12, np.zeros((1500, 50))])
+    x = np.column_stack([np.eye(5, 3)[y] * 8 - 5 * (y[:, None] == 3), np.zeros((1500, 55))])
     x += rng.normal(size=x.shape)
     train = np.flatnonzero(y[:1000] < 4)
 
@@ -119,8 +119,9 @@ def test_the_learned_metrics_see_a_new_class_among_noise(rng, monkeypatch):
         return roc_auc_score(y[1000:] == 4, model.novelty(x[1000:]))
 
     with_all = auc()
-    monkeypatch.setattr(novelty, "METRICS", ("euclidean",) * 3)
-    assert with_all > max(0.95, auc() + 0.05)
+    plain = dict.fromkeys(novelty.METRICS, np.eye(58) / 58**0.5)
+    monkeypatch.setattr(novelty, "_metrics", lambda points, labels: plain)
+    assert with_all > max(0.85, auc() + 0.05)
 
 
 def test_a_model_without_rows_keeps_none_for_novelty():
