@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import time
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 
@@ -24,6 +25,16 @@ def parser(description: str | None) -> argparse.ArgumentParser:
         "--data", type=Path, required=True, help="a folder that holds NAME.csv[.gz] at any depth"
     )
     return result
+
+
+def run_parts(description: str | None, parts: list[Callable[[Path], None]]) -> None:
+    """A script's `main`: run the parts that `--parts` names, or all, on the folder of data."""
+    arguments, by_name = parser(description), {part.__name__: part for part in parts}
+    arguments.add_argument("--parts", nargs="+", choices=by_name, default=list(by_name))
+    args = arguments.parse_args()
+    warnings.simplefilter("ignore")
+    for name in args.parts:
+        by_name[name](args.data)
 
 
 def find(data: Path, name: str) -> Path:

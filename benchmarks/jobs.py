@@ -1,6 +1,5 @@
 """Users' jobs with default settings, on data as it comes."""
 
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import scipy.sparse
-from common import find, in_new_process, load, megabytes, parser, show, timed
+from common import find, in_new_process, load, megabytes, run_parts, show, timed
 from sklearn import metrics
 from sklearn.datasets import make_classification
 from sklearn.feature_extraction.text import TfidfVectorizer
@@ -179,12 +178,5 @@ def flags(data: Path) -> None:
     show([*rows, {"set": "mean", **pd.DataFrame(rows).mean(numeric_only=True)}])
 
 
-PARTS = {part.__name__: part for part in (tables, speed, text, sparse, flags)}
-
 if __name__ == "__main__":
-    arguments = parser(__doc__)
-    arguments.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    args = arguments.parse_args()
-    warnings.simplefilter("ignore")
-    for part in args.parts:
-        PARTS[part](args.data)
+    run_parts(__doc__, [tables, speed, text, sparse, flags])

@@ -1,12 +1,11 @@
 """Questions to a map: spotting new classes, learning from few labels, and keeping a layout."""
 
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from common import find, load, parser, show, timed
+from common import find, load, run_parts, show, timed
 from sklearn.datasets import make_blobs
 from sklearn.ensemble import IsolationForest
 from sklearn.linear_model import LogisticRegression
@@ -183,12 +182,5 @@ def updates(data: Path) -> None:
     show(pd.DataFrame(rows).groupby("reducer").mean(numeric_only=True).reset_index())
 
 
-PARTS = {part.__name__: part for part in (novelty, few_labels, unlabeled_cost, updates)}
-
 if __name__ == "__main__":
-    arguments = parser(__doc__)
-    arguments.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    args = arguments.parse_args()
-    warnings.simplefilter("ignore")
-    for part in args.parts:
-        PARTS[part](args.data)
+    run_parts(__doc__, [novelty, few_labels, unlabeled_cost, updates])

@@ -1,11 +1,10 @@
 """What the outputs keep besides the labels, and how the defaults fare where a constant fails."""
 
-import warnings
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from common import find, knn_accuracy, knn_scores, load, parser, show
+from common import find, knn_accuracy, knn_scores, load, run_parts, show
 from sklearn.datasets import load_digits
 from sklearn.decomposition import PCA
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
@@ -108,12 +107,5 @@ def decays(data: Path) -> None:
     show(rows)
 
 
-PARTS = {part.__name__: part for part in (embeddings, parity, decays)}
-
 if __name__ == "__main__":
-    arguments = parser(__doc__)
-    arguments.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
-    args = arguments.parse_args()
-    warnings.simplefilter("ignore")
-    for part in args.parts:
-        PARTS[part](args.data)
+    run_parts(__doc__, [embeddings, parity, decays])

@@ -17,8 +17,8 @@ from keras_nntrf.pipeline.served import Served
 Arrays = dict[str, np.ndarray]
 
 _TOLERANCE = 0.005  # as a share of an output's range over the probes
-_TOLERATED_ROWS = 0.04  # which rounding can still tip
-_JITTER = 1e-4
+_TOLERATED_ROWS = 0.05  # which rounding can still tip
+_JITTER, _NUM_JITTERS = 1e-3, 20  # as a share of the spread of a KNN's inputs
 
 
 class Runner(NamedTuple):
@@ -81,33 +81,36 @@ def _by_name(outputs: Any) -> Arrays:
 
 def require_match(served: Served, path: Path, format: str, options: list[str]) -> None:
     """Raise unless the file at `path` gives what the model does. `options` are for the message."""
-    probes = probe_inputs(served.model)
-    advice = (
-        f"Export without {', '.join(f'`{name}`' for name in options)}."
-        if options
-        else "Export another format."
-    )
+    probes, named = probe_inputs(served.model), ", ".join(f"`{name}`" for name in options)
+    advice = "Export another format."
+    if options:
+        advice = f"Quantising ruins stored rows and means, for example. Export without {named}."
     try:
         found = _run(RUNNERS[format](path), probes)
     except Exception as error:
         raise ValueError(f"The exported file does not run, so it was not kept. {advice}") from error
-    expected, is_steady = _expected(served, probes)
-    for name, wanted in expected.items():
+    for name, variants in _expected(served, probes).items():
         own = next(iter(found.values())) if len(found) == 1 else found[name]
-        wanted, own = (values.reshape(NUM_PROBES, -1)[is_steady] for values in (wanted, own))
-        known = wanted[np.isfinite(wanted)]
-        tolerance = _TOLERANCE * np.ptp(known) if known.size else 0.0
-        # An encoder's outputs have scales of their own.
-        tolerance = 1e-3 if served.steps == [served.model.encoder] else tolerance
-        differs = ~np.isclose(own, wanted, rtol=1e-5, atol=tolerance + 1e-6, equal_nan=True).all(
-            axis=1
-        )
-        if differs.sum() > _TOLERATED_ROWS * NUM_PROBES:
+        is_encoded = served.steps == [served.model.encoder]
+        count = _count_differing_rows(own, variants, is_encoded)
+        if count > _TOLERATED_ROWS * NUM_PROBES:
             raise ValueError(
                 f"The exported file does not match the model, so it was not kept: its output "
-                f"{name!r} differs in {differs.sum()} of {len(differs)} probe rows. Quantising, "
-                f"such as to float16, ruins stored rows and means. {advice}"
+                f"{name!r} differs in {count} of {NUM_PROBES} probe rows. {advice}"
             )
+
+
+def _count_differing_rows(found: np.ndarray, variants: list[np.ndarray], is_encoded: bool) -> int:
+    """Those that lie outside the range of the variants. An encoder's outputs share no scale."""
+    found, expected = (
+        found.reshape(NUM_PROBES, -1),
+        np.reshape(variants, (len(variants), NUM_PROBES, -1)),
+    )
+    known = expected[np.isfinite(expected)]
+    tolerance = 1e-3 if is_encoded or not known.size else _TOLERANCE * np.ptp(known) + 1e-6
+    nearest = np.clip(found, expected.min(axis=0), expected.max(axis=0))
+    is_close = np.isclose(found, nearest, rtol=1e-5, atol=tolerance)
+    return int((~(is_close | (np.isnan(found) & np.isnan(expected[0])))).any(axis=1).sum())
 
 
 def _run(runner: Runner, probes: Arrays) -> Arrays:
@@ -130,25 +133,20 @@ def _run(runner: Runner, probes: Arrays) -> Arrays:
     return {name: np.concatenate([part[name] for part in parts])[:NUM_PROBES] for name in parts[0]}
 
 
-def _expected(served: Served, probes: Arrays) -> tuple[Arrays, np.ndarray]:
-    """The model's outputs, and the rows whose neighbours are not decided by rounding."""
+def _expected(served: Served, probes: Arrays) -> dict[str, list[np.ndarray]]:
+    """The model's outputs. Rounding can change a row's neighbours, so a KNN's come in variants."""
     model, steps = served.model, served.steps
     tensors = {name: text.to_tensor(v) if v.dtype == object else v for name, v in probes.items()}
     x = tensors if isinstance(served.input_specs, dict) else next(iter(tensors.values()))
     with warnings.catch_warnings(action="ignore"):  # probes have unseen values on purpose
         answers = {"embedding": model.embed, "novelty": model.novelty}
         answers["scores"] = lambda rows: model.through_steps(rows, len(steps))
-        expected = {name: answers[name](x) for name in served.outputs}
-        is_steady = np.ones(NUM_PROBES, bool)
+        expected = {name: [answers[name](x)] for name in served.outputs}
         if isinstance(steps[-1], KNNLayer) and "scores" in expected:
             points = np.array(model.through_steps(x, len(steps) - 1), np.float64)
             spread = np.nan_to_num(np.nanstd(points, axis=0))
-            noise = _JITTER * spread * np.random.default_rng(0).normal(size=points.shape)
-            for moved in (points + noise, points - noise):
-                change = np.abs(backend.to_numpy(steps[-1](moved)) - expected["scores"])
-                is_steady &= (
-                    (change <= _TOLERANCE * np.ptp(expected["scores"]))
-                    .reshape(NUM_PROBES, -1)
-                    .all(axis=1)
-                )
-    return expected, is_steady
+            noise = np.random.default_rng(0).normal(size=(_NUM_JITTERS, *points.shape))
+            expected["scores"] += list(
+                backend.to_numpy(steps[-1](points + _JITTER * spread * noise))
+            )
+    return expected

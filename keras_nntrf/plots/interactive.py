@@ -80,7 +80,8 @@ def explore(
 
     colorings = _colorings(traces, labels)
     first = next(iter(colorings.values()), _Coloring((None, None), "Viridis", (0, 1)))
-    kind = go.Scatter if sum(map(len, places)) <= _MOST_DRAWN_AS_SVG else go.Scattergl
+    num_points = sum(map(len, places))
+    kind = go.Scatter if num_points <= _MOST_DRAWN_AS_SVG else go.Scattergl
     figure = go.Figure(layout=_layout(shown))
     for index, (rows, points) in enumerate(zip(traces, places, strict=True)):
         texts = _hover_texts(rows, None if index else labels, "query row" if index else "row")
@@ -88,7 +89,7 @@ def explore(
             x=points[:, 0], y=points[:, 1], hovertext=texts, hoverinfo="text", mode="markers"
         )
         figure.add_trace(
-            trace.update(name=("rows", "query")[index], marker=_marker(len(points), bool(index)))
+            trace.update(name=("rows", "query")[index], marker=_marker(num_points, bool(index)))
         )
     figure.plotly_restyle(_restyling(first, len(traces)))
     buttons = [
@@ -243,9 +244,9 @@ def _marker(count: int, is_query: bool) -> dict[str, Any]:
     size = float(np.clip(300 / np.sqrt(count), 3, 8))
     if is_query:
         return {
-            "size": size + 2,
+            "size": size + 1.5,
             "symbol": "diamond",
-            "line": {"color": "black", "width": 1},
+            "line": {"color": "black", "width": size / 8},
             "showscale": False,
         }
     return {
