@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import scipy.sparse
-from common import find, in_new_process, load, megabytes, run_parts, show, timed
+from common import doughnut, find, in_new_process, load, megabytes, run_parts, show, timed
 from sklearn import metrics
 from sklearn.datasets import make_classification
 from sklearn.feature_extraction.text import TfidfVectorizer
@@ -133,6 +133,14 @@ def speed(data: Path) -> None:
     show(found.assign(ratio=found.ours / found.peer).reset_index(names="call"))
 
 
+def growth(data: Path) -> None:
+    def seconds(num_rows: int) -> float:
+        x, y = doughnut(num_rows)
+        return timed(lambda: nntrf.NonlinearLayer(seed=0).adapt(x, y, verbose=0))
+
+    show([{"rows": count, "seconds": seconds(count)} for count in (1000, 10_000, 100_000)])
+
+
 def text(data: Path) -> None:
     frame = pd.read_csv(find(data, "banking77"))
     train, test = frame[~frame.test], frame[frame.test]
@@ -179,4 +187,4 @@ def flags(data: Path) -> None:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, [tables, speed, text, sparse, flags])
+    run_parts(__doc__, [tables, speed, growth, text, sparse, flags])
