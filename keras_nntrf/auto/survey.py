@@ -98,7 +98,8 @@ def _with_task(
     stats = labels.stats
     is_known = stats.is_text or stats.is_categorical or stats.has_fractions or stats.num_columns > 1
     if task != "auto" or is_known:
-        return survey_as(task)
+        are_several_amounts = task == "auto" and stats.num_columns > 1 and not stats.is_binary
+        return survey_as("regression" if are_several_amounts else task)
     if class_weight is not None or labels.values.dtype == bool:
         return survey_as("classification")
     survey = survey_as("regression")

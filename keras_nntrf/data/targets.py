@@ -16,7 +16,7 @@ import numpy as np
 import pandas as pd
 
 from keras_nntrf.compat.rules import CURRENT_RULES, Rules
-from keras_nntrf.data import checks, columns, spreadsheets
+from keras_nntrf.data import amounts, checks, columns, spreadsheets
 from keras_nntrf.data.columns import FLOAT32_MAX
 
 
@@ -177,6 +177,7 @@ class LabelStats(NamedTuple):
         if self.could_be_classes(task):
             if self.is_text:
                 _warn_of_similar_labels(classes)
+                _warn_of_amounts_as_labels(classes)
             elif task == "auto" and self.num_columns == 1 and not self.is_categorical:
                 _question_many_classes(len(classes), num_rows)
             return "classification"
@@ -202,6 +203,20 @@ def _question_many_classes(num_classes: int, num_rows: int) -> None:
         raise ValueError(doubt)
     if num_classes > _MAX_UNQUESTIONED_CLASSES:
         warnings.warn(f"{doubt} They are now taken as classes.", stacklevel=2)
+
+
+def _warn_of_amounts_as_labels(classes: Sequence[str]) -> None:
+    """Plain digits are left alone, since codes look like that."""
+    if len(classes) <= _MAX_UNQUESTIONED_CLASSES:
+        return
+    found = amounts.parse_all(label for label in classes if not label.strip().isdigit())
+    found = {label: amount for label, amount in found.items() if not amount.could_be_code}
+    if 2 * len(found) > len(classes):
+        warnings.warn(
+            f"`y` is text such as {columns.listing(list(found)[:2])}, and is taken as "
+            f"{len(classes):,} classes. If these are amounts, convert them to numbers first.",
+            stacklevel=2,
+        )
 
 
 def _warn_of_similar_labels(classes: Sequence[str]) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 
 import keras
 import numpy as np
+import pandas as pd
 import scipy.sparse
 
 from keras_nntrf import backend
@@ -207,6 +208,8 @@ class TableEncoder(FrozenLayer):
     def _picked(self, x: Any) -> dict[str, Any]:
         """The columns by their own names, given those or their signature names."""
         renamed = self.input_names
+        if isinstance(x, pd.Series) and renamed.keys() <= set(map(str, x.index)):
+            x = x.to_dict()  # one row of a frame
         if len(renamed) == 1 and columns.is_one_column_of_text(x):
             return dict.fromkeys(renamed, x)
         parts = _named(x)

@@ -99,6 +99,8 @@ class Questions(_Base):
             is_ours = isinstance(self.pipeline_steps()[0], FrozenLayer)
             return finish(through(steps, rows if is_ours else self.in_order(rows)))
         parts = [finish(through(steps[1:], block)) for block in steps[0].blocks(rows)]
+        if len(parts) == 1:  # which may be a single row, without an axis to join on
+            return parts[0]
         return keras.tree.map_structure(lambda *arrays: np.concatenate(arrays), *parts)
 
     def embed(self, rows: Any) -> np.ndarray:

@@ -120,3 +120,10 @@ def test_bad_input_is_named_and_the_advice_works():
             fitted(*data)
     with pytest.raises(TypeError, match="no keyword 'epochs'"):
         fitted(X, Y, epochs=3)
+
+
+def test_several_whole_numbers_are_amounts_and_amounts_as_text_are_questioned(chosen):
+    assert fitted(X, X[:, :2].round())[-1].task == "regression"
+    prices = [f"${1000 + 7 * (i % 40):,}" for i in range(120)]
+    with pytest.warns(UserWarning, match="If these are amounts"):
+        nntrf.KNNLayer().adapt(X, prices)

@@ -151,3 +151,14 @@ def test_a_released_or_outdated_model_says_to_adapt_again():
     model.reducer.adapt(X + 5, Y, verbose=0)
     with pytest.raises(ValueError, match="out of date"):
         model.novelty(X)
+
+
+def test_a_single_row_can_be_a_series_or_a_dict():
+    frame, y = make_table()
+    model = pipeline_of([nntrf.TableEncoder(), LAYERS["nntrf"](), nntrf.KNNLayer()], frame, y)
+    new = make_table(seed=1)[0][1:2]
+    for row in (new.iloc[0], new.iloc[0].to_dict()):
+        close(model(row), model(new)[0])
+        close(model.embed(row), model.embed(new)[0])
+        close(model.novelty(row), model.novelty(new)[0])
+        close(model.neighbors(row)[1], model.neighbors(new)[1][0])

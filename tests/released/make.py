@@ -77,7 +77,9 @@ published = table.assign(
 )
 published.to_json(folder / "published_table.json")
 keep(
-    "published_table_pipeline", model := nntrf.auto_pipeline(published, answers, seed=0), published
+    "published_table_pipeline",
+    model := nntrf.auto_pipeline(published, answers, seed=0, verbose=0),
+    published,
 )
 expected["novelty"], expected["neighbors"] = model.novelty(published), model.neighbors(published)[0]
 expected["class_importances"] = model.reducer.class_importances.to_numpy()
