@@ -31,7 +31,7 @@ _AMOUNT = re.compile(
 )
 _SPELLINGS = str.maketrans(
     {"\u2212": "-", "\u2019": "'", "\xa0": " ", "\u202f": " ", "\u2009": " "}
-)
+) | {code + 0xFEE0: code for code in range(ord("!"), ord("~"))}  # full-width forms
 # Directly after a number, other letters can be part of a code, as in seat "12C" or "3rd".
 _COMMON_UNITS = re.compile(
     r"[kMmcµ]?(?:g|m|l|L|W|V|s|Wh|Hz)|[kKMGT]i?[Bb]|[kKMB]|bn|t|lbs?|oz|in|ft|mi|h|hrs?|min|mph"

@@ -221,3 +221,9 @@ def test_a_header_among_shuffled_rows_is_found():
 def test_labels_that_are_missing_for_a_spreadsheets_reasons(end, message):
     with warnings.catch_warnings(action="ignore"), pytest.raises(ValueError, match=message):
         adapt_on(HEADER + ROWS + end)
+
+
+def test_full_width_digits_are_numbers():
+    encoder, cells = nntrf.TableEncoder(), {"km": ["0.5", "\uff11\uff0e\uff16", "2.25"]}
+    encoder.adapt(cells)
+    np.testing.assert_allclose(encoder(cells), [[0.5], [1.6], [2.25]], rtol=1e-6)
