@@ -96,10 +96,12 @@ def _with_task(
 ) -> Survey:
     """Only for one column of plain whole numbers does the task need a test."""
     stats = labels.stats
-    is_known = stats.is_text or stats.is_categorical or stats.has_fractions or stats.num_columns > 1
-    if task != "auto" or is_known:
-        are_several_amounts = task == "auto" and stats.num_columns > 1 and not stats.is_binary
-        return survey_as("regression" if are_several_amounts else task)
+    if task != "auto":
+        return survey_as(task)
+    if stats.num_columns > 1:
+        return survey_as("auto" if stats.is_binary else "regression")
+    if stats.is_text or stats.is_categorical or stats.has_fractions:
+        return survey_as("auto")
     if class_weight is not None or labels.values.dtype == bool:
         return survey_as("classification")
     survey = survey_as("regression")

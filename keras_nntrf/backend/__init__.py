@@ -93,7 +93,7 @@ def on_torch() -> bool:
 
 
 def is_torch_tensor(value: Any) -> bool:
-    """On any backend."""
+    """Whether `value` is a PyTorch tensor, whichever backend Keras is using."""
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
 

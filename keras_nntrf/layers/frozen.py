@@ -168,7 +168,7 @@ class FrozenLayer(AdaptableLayer):
         """Apply `function(ops, weights, matrix)` along the last axis of `x`."""
         parallel.refuse_if_forked(f"Running layer {self.name!r} inside a model")
         self._check_width(x.shape, width)
-        dtype = keras.backend.standardize_dtype(x.dtype)
+        dtype = backend.dtype_of(x)
         if dtype == "string" or backend.is_ragged(x):
             raise ValueError(f"Layer {self.name!r} takes numbers, not text or ragged tensors.")
         if dtype in backend.HALF_FLOATS and not self._can_bear(dtype):
@@ -225,7 +225,7 @@ def _is_indexed_by_names(row: pd.Series, names: Sequence[str]) -> bool:
 
 def _join_columns(parts: Mapping[Any, Tensor], dtype: str) -> Tensor:
     """Tensors of shape `(...)` or `(..., 1)` as the columns of one."""
-    dtypes = {name: keras.backend.standardize_dtype(part.dtype) for name, part in parts.items()}
+    dtypes = {name: backend.dtype_of(part) for name, part in parts.items()}
     if text := [name for name, given in dtypes.items() if given == "string"]:
         raise ValueError(f"Columns {columns.listing(text)} hold text. Put a `TableEncoder` first.")
     for given in backend.HALF_FLOATS.keys() & dtypes.values():

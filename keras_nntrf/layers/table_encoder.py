@@ -326,7 +326,7 @@ class TableEncoder(FrozenLayer):
         """As `_input_arrays`, for one column of a graph."""
         ops = backend.ops_for(part)
         part, wanted = as_column(ops, part), encoding.input_dtype(self.dtype)
-        given = keras.backend.standardize_dtype(part.dtype)
+        given = backend.dtype_of(part)
         if given == wanted:
             return part
         if given in backend.HALF_FLOATS:

@@ -110,10 +110,8 @@ def _held_out_scores(
 
 
 def _gain(folds: InnerFolds, found: np.ndarray, over: np.ndarray) -> scores.Gain:
-    """In accuracy, between two sets of scores for the held-out rows."""
-    return folds.gain(
-        *(1.0 * (part.argmax(axis=1) != folds.held.y.values) for part in (found, over))
-    )
+    """The gain in accuracy of one set of scores for the held-out rows over another."""
+    return folds.gain(scores.mistakes(folds.held.y, found), scores.mistakes(folds.held.y, over))
 
 
 def _points(table: Table) -> np.ndarray:

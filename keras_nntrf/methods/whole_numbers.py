@@ -37,7 +37,7 @@ def are_amounts(sample: Table) -> bool:
     if _order_is_significant(confusions):
         least = _LEAST_LIKENESS_OF_CODES if looks_like_codes else _LEAST_LIKENESS
         return _likeness(confusions) > least
-    # Where `x` tells nothing of the values, only their look is left to go by.
+    # If `x` cannot predict the values, many that are not numbered like codes count as amounts.
     can_tell_apart = np.trace(confusions) > 2 * np.trace(_by_chance(confusions))
     return len(values) > _MANY_VALUES and not looks_like_codes and not can_tell_apart
 

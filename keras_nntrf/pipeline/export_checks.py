@@ -17,7 +17,7 @@ from keras_nntrf.pipeline.served import Served
 Arrays = dict[str, np.ndarray]
 
 _TOLERANCE = 0.005  # as a share of an output's range over the probes
-_TOLERATED_ROWS = 0.05  # which rounding can still tip
+_TOLERATED_ROWS = 0.05  # the share of the probes that may differ, since rounding can tip a vote
 _JITTER, _NUM_JITTERS = 1e-3, 20  # as a share of the spread of a KNN's inputs
 
 
@@ -62,7 +62,7 @@ def _onnx(path: Path) -> Runner:
 
 
 def _litert(path: Path) -> Runner:
-    with warnings.catch_warnings(action="ignore"):  # of its successor, which is another package
+    with warnings.catch_warnings(action="ignore"):  # TensorFlow calls this interpreter deprecated
         runner = tf.lite.Interpreter(model_content=path.read_bytes()).get_signature_runner()
     details = runner.get_input_details().items()
     return Runner(
@@ -101,11 +101,12 @@ def require_match(served: Served, path: Path, format: str, options: list[str]) -
 
 
 def _count_differing_rows(found: np.ndarray, variants: list[np.ndarray], is_encoded: bool) -> int:
-    """Those that lie outside the range of the variants. An encoder's outputs share no scale."""
-    found, expected = (
-        found.reshape(NUM_PROBES, -1),
-        np.reshape(variants, (len(variants), NUM_PROBES, -1)),
-    )
+    """The number of rows with an output outside the range that the variants span.
+
+    An encoder's outputs have no common scale, so they get an absolute tolerance.
+    """
+    found = found.reshape(NUM_PROBES, -1)
+    expected = np.reshape(variants, (len(variants), NUM_PROBES, -1))
     known = expected[np.isfinite(expected)]
     tolerance = 1e-3 if is_encoded or not known.size else _TOLERANCE * np.ptp(known) + 1e-6
     nearest = np.clip(found, expected.min(axis=0), expected.max(axis=0))

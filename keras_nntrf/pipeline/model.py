@@ -353,8 +353,7 @@ def assemble(layers: Sequence[keras.Layer], inputs: Any = None) -> keras.Model:
         outputs = layers[0](inputs)
     for layer in layers[1:]:
         outputs = layer(outputs)
-    model = Pipeline(inputs=inputs, outputs=outputs, dtype=layers[0].dtype)
-    return model
+    return Pipeline(inputs=inputs, outputs=outputs, dtype=layers[0].dtype)
 
 
 def to_inputs(frame: Any, model: keras.Model, *, format: str | None = None) -> Any:
