@@ -15,7 +15,7 @@ HOOKS |= {"load_own_variables", "run_trial"}
 HOOKS |= {"as_model_input", "check_replaceable", "encodings", "get_settings", "installing"}
 HOOKS |= {"is_adapted", "learned_task", "model_inputs", "schema", "transform_array"}
 HOOKS |= {"transform_table", "unadapted_copy", "weight_values", "takes_text"}
-HOOKS |= {"describe", "from_description", "refit", "study", "keep_first_defaults"}
+HOOKS |= {"describe", "from_description", "refit", "study", "differences_from"}
 HOOKS |= {"with_categories_of", "fit_rows", "read_columns", "successor", "trial_fit"}
 HOOKS |= {"judges_held_out_rows", "refuse_reshaping", "blocks", "encode_inputs", "projection"}
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from keras_nntrf.compat.rules import CURRENT_RULES
 from keras_nntrf.data import columns, sampling, sources
 from keras_nntrf.data.sources import BeyondMemory, Source, read_source
 from keras_nntrf.data.table import Table, read_inputs
@@ -65,11 +64,11 @@ def _survey_stream(source: Source, part: sources.Batch, task: str) -> Survey:
     x, y, weights = part
 
     def survey_as(task: str) -> Survey:
-        rows = read_related(source._replace(class_weight=None), task, CURRENT_RULES, True)
+        rows = read_related(source._replace(class_weight=None), task, True)
         sample = sampling.sample_rows(rows, whole_numbers.SAMPLED_ROWS, seed=0, keep_shares=True)
         return Survey(sample, rows.summary.num_rows, is_streamed=True)
 
-    labels = read_labels(y, (sources.length(x),), weights, CURRENT_RULES)[0]
+    labels = read_labels(y, (sources.length(x),), weights)[0]
     return _with_task(survey_as, labels, task, source.class_weight)
 
 
@@ -87,7 +86,7 @@ def _survey_table(source: Source, text: Any, task: str) -> Survey:
             sample = encoder.transform_table(sample, may_be_sparse=True)
         return Survey(sample, len(rows), encoder)
 
-    labels = read_labels(source.y, row_shape, source.sample_weight, CURRENT_RULES, source.x)[0]
+    labels = read_labels(source.y, row_shape, source.sample_weight, source.x)[0]
     return _with_task(survey_as, labels, task, source.class_weight)
 
 

@@ -1,4 +1,4 @@
-"""Reading what earlier releases stored: old module paths in pickles, and format 1."""
+"""Reading what earlier releases stored: old module paths in pickles, and older formats."""
 
 import functools
 import importlib
@@ -9,10 +9,9 @@ from typing import Any
 
 import numpy as np
 
-# A pickle names each class and function by the module that defined it when it was written.
-# These are the modules of earlier releases, each with the module that now has its contents.
+# A pickle names each class by the module that defined it when it was written.
+# These are the modules of earlier releases, each with the module that now has its classes.
 OLD_MODULES = {
-    "adapting": "pipeline.adapting",
     "layers.auto_associative": "layers.unsupervised",
     "layers.genetic_selection": "layers.selectors",
     "layers.knn": "layers.voting",
@@ -23,14 +22,8 @@ OLD_MODULES = {
     "layers.projection": "layers.nntrf",
     "layers.rbf": "layers.predictors",
     "layers.sensitivity_selection": "layers.selectors",
-    "mlp.fitting": "layers.trained",
-    "mlp.model": "methods.network.keras_model",
     "mlp.model_layers": "methods.network.keras_model",
     "pipeline": "pipeline.model",
-    "plots.scores": "plots.results",
-    "plots.training": "plots.results",
-    "training.fitting": "layers.trained",
-    "training.mlp": "methods.network.keras_model",
     "training.model_layers": "methods.network.keras_model",
     "training.result": "methods.network.training",
     "tuning.trial_model": "pipeline.model",
@@ -46,11 +39,11 @@ def register_old_modules() -> None:
         vars(module)["__getattr__"] = functools.partial(_look_up, f"keras_nntrf.{new}")
 
 
-def _look_up(module: str, name: str) -> Any:
-    if name.startswith("_"):  # tools ask every loaded module for names such as `__file__`
+def _look_up(module: str, name: str) -> type:
+    # Tools ask every loaded module for names such as `__file__`, which must import nothing.
+    if not name[:1].isupper():
         raise AttributeError(name)
-    package = sys.modules["keras_nntrf"]
-    return getattr(package if name in package.__all__ else importlib.import_module(module), name)
+    return getattr(importlib.import_module(module), name)
 
 
 def predictor_task(metadata: Mapping[str, Any]) -> str:
@@ -70,18 +63,15 @@ def encoding_fields(saved: Any, is_declared: bool) -> dict[str, Any]:
     return fields | {"is_declared": is_declared} if kind == "text" else fields
 
 
-def solver_state(saved: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """A backup of format 1 has other names for the solver's arrays, and lacks the trial point."""
-    step = saved["numbers"][:, [6]]
-    return saved | {
-        "trial": saved["point"] + step * saved["direction"],
-        "trial_gradient": saved["gradient"],
-        "step_history": saved["steps"],
-        "grad_diff_history": saved["changes"],
-        "curvature_history": saved["curvatures"],
-        "alphas": saved["curvatures"],
-        "scalars": saved["numbers"],
-    }
+def snapshot(saved: dict[str, np.ndarray], backup_format: int) -> dict[str, np.ndarray]:
+    """What a training can use of a backup.
+
+    Before format 3 the loss could differ from today's, which makes the history of L-BFGS useless.
+    Such a backup gives only the weights that each restart had reached.
+    """
+    if backup_format < 3 and "point" in saved:
+        return {"starting_weights": saved["point"]}
+    return saved
 
 
 def hypermodel_attributes(state: dict[str, Any]) -> dict[str, Any]:

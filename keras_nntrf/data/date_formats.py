@@ -22,7 +22,6 @@ _CLOCK = re.compile(
     re.IGNORECASE,
 )
 # What pandas does not guess, by the shape that a value must have.
-_FIRST_SHORT_YEARS = ("%d/%m/%y", "%m/%d/%y", "%d-%b-%y", "%d %b %y")  # all that edition 2 reads
 _FORMATS_BY_SHAPE = {
     r"\d\d?/\d\d?/\d\d": ("%d/%m/%y", "%m/%d/%y", "%y/%m/%d"),
     r"\d\d?-\d\d?-\d\d": ("%d-%m-%y", "%m-%d-%y", "%y-%m-%d"),
@@ -45,18 +44,14 @@ class DateFormat(NamedTuple):
     first_year: int | None = None  # of the hundred that a year of two digits is among
 
 
-def find_format(name: str, distinct: Sequence[str], reads_all: bool = True) -> DateFormat | None:
-    """None if the texts are not dates, and an error if their format is unclear.
-
-    Without `reads_all`, it knows only the formats of edition 2.
-    """
+def find_format(name: str, distinct: Sequence[str]) -> DateFormat | None:
+    """None if the texts are not dates, and an error if their format is unclear."""
     values = [text for text in distinct if not columns.is_placeholder(text)]
     likely = [value for value in values if len(value) < 60 and _COULD_BE_DATE.search(value)]
     if not likely or 2 * len(likely) < len(values) or _are_seasons(values):
         return None
     examples = [split_offset(value)[0] for value in likely[:: -(-len(likely) // _EXAMPLES)]]
-    formats = _candidates(examples) if reads_all else _candidates_of_edition_2(examples)
-    formats = [f for f in formats if parse(examples, f).clock.notna().any()]
+    formats = [f for f in _candidates(examples) if parse(examples, f).clock.notna().any()]
     parsed = {date_format: parse(values, date_format).clock for date_format in formats}
     fitting = {f: dates for f, dates in parsed.items() if dates.notna().all()}
     if not fitting:
@@ -69,7 +64,7 @@ def find_format(name: str, distinct: Sequence[str], reads_all: bool = True) -> D
             f"Column {name!r} holds dates such as {values[0]!r}, in which day and month could be "
             "swapped. Convert it with `pd.to_datetime(column, dayfirst=...)`."
         )
-    if "%y" not in pattern or not reads_all:
+    if "%y" not in pattern:
         return DateFormat(pattern)
     if not re.search("%d|'", pattern) and (dates.year % 100).isin(range(1, 32)).all():
         _warn(
@@ -96,11 +91,6 @@ def _guessed(examples: Sequence[str]) -> list[str]:
     whole = [f for f in found if f and "%d" in f and "%Y" in f and not re.match("%Y.?%d", f)]
     # One name covers ISO dates with and without their time, and its fractions.
     return ["ISO8601"] * any(f.startswith("%Y-%m-%d") for f in whole) + whole
-
-
-def _candidates_of_edition_2(examples: Sequence[str]) -> list[str]:
-    short = [day + time for day in _FIRST_SHORT_YEARS for time in ("", " %H:%M", " %H:%M:%S")]
-    return list(dict.fromkeys(_guessed(examples) + short))
 
 
 def _candidates(examples: Sequence[str]) -> list[str]:

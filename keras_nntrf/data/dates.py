@@ -128,11 +128,11 @@ def _read_texts(column: Column, date_format: str, known: Collection[str]) -> Loc
     return LocalTimes(clock[codes], offsets[codes])
 
 
-def zone_of(column: Column, times: LocalTimes, of_objects: bool = True) -> str | None:
+def zone_of(column: Column, times: LocalTimes) -> str | None:
     """The name of the dates' zone. It is UTC if they have several, or only offsets in text."""
     if not times.is_zoned.any():
         return None
-    if times.is_mixed and of_objects:
+    if times.is_mixed:
         examples = [
             column.values.ravel()[(mask & times.clock.notna()).argmax()]
             for mask in (times.is_zoned, ~times.is_zoned)
@@ -143,7 +143,7 @@ def zone_of(column: Column, times: LocalTimes, of_objects: bool = True) -> str |
             "`pd.to_datetime(column, format='mixed', utc=True)`. Otherwise give them their zone."
         )
     zones = [column.zone]
-    if column.zone is None and column.kind == "date" and of_objects:
+    if column.zone is None and column.kind == "date":
         zones = list(
             {id(d.tzinfo): d.tzinfo for d in column.values.ravel()[times.is_zoned]}.values()
         )

@@ -71,7 +71,7 @@ def _as_capped_upstream(table: Table) -> Table:
 
 
 def _can_have_outliers(rows: Rows) -> bool:
-    return rows.prototype.rules.caps_outliers and rows.summary.num_rows >= _MIN_ROWS
+    return rows.summary.num_rows >= _MIN_ROWS
 
 
 def _target_caps(rows: Rows) -> np.ndarray | None:
@@ -87,13 +87,13 @@ def _input_caps(rows: Rows) -> np.ndarray | None:
     if (prototype.upstream and prototype.upstream.is_examined) or not _can_have_outliers(rows):
         return None
     caps = _find_caps(rows, rows.summary.columns, _columns_of)
-    if caps is not None and prototype.sources and prototype.rules.reads_published_tables:
+    if caps is not None and prototype.sources:
         pairs = zip(prototype.names or (), prototype.sources, strict=True)
         is_derived = [name not in (source, f"{source}:days") for name, source in pairs]
         caps[:, is_derived] = [[-np.inf], [np.inf]]  # a cycle or a rank is bounded already
         caps = caps if np.isfinite(caps).any() else None
     has_classes = isinstance(prototype.targets, Classes | Labels)
-    if caps is None or not (has_classes and prototype.rules.protects_rare_classes):
+    if caps is None or not has_classes:
         return caps
     capped = np.flatnonzero(np.isfinite(caps).any(axis=0))
     marks_a_class = _marks_a_class(rows, capped, caps[:, capped])

@@ -15,7 +15,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from keras_nntrf.compat.rules import Rules
 from keras_nntrf.data import amounts, columns, date_formats, dates, spreadsheets
 from keras_nntrf.data.columns import Column, listing
 from keras_nntrf.data.encodings import Codes, Dates, Encoding, Number, Texts, Words
@@ -42,12 +41,10 @@ class Planner:
     min_frequency: int | float | None
     text: Sequence[str] | str | None
     missing_indicators: bool
-    rules: Rules
 
     def plan_all(self, read: Sequence[Column]) -> dict[str, Encoding]:
         """The encodings of the columns that are kept. One error lists all that are unclear."""
-        if self.rules.reads_published_tables:
-            spreadsheets.refuse_extra_headers([c for c in read if c.name not in self.declared])
+        spreadsheets.refuse_extra_headers([c for c in read if c.name not in self.declared])
         encodings, problems = {}, []
         for column in read:
             try:
@@ -112,7 +109,7 @@ class Planner:
     def _texts(self, column: Column) -> Texts:
         counts = collections.Counter(columns.as_texts(column).ravel())
         num_rows, has_missing = counts.total(), counts.pop("", 0) > 0
-        is_declared, groups = column.name in self.declared, _spellings(counts, self.rules)
+        is_declared, groups = column.name in self.declared, _spellings(counts)
         if len(groups) < len(counts) and not is_declared:
             counts = collections.Counter({g[0]: sum(map(counts.__getitem__, g)) for g in groups})
             for blank in [value for value in counts if not columns.folded(value)]:
@@ -237,12 +234,9 @@ def _unsplit_lines(c: _Candidate) -> None:
 
 
 def _dates_in_text(c: _Candidate) -> Encoding | None:
-    rules = c.planner.rules
-    if c.column.categorical and not (rules.reads_published_tables and c.is_distinct_in(0.5)):
+    if c.column.categorical and not c.is_distinct_in(0.5):
         return None
-    if not rules.reads_dates_in_text:
-        return None
-    found = date_formats.find_format(c.name, list(c.cells), rules.reads_published_tables)
+    found = date_formats.find_format(c.name, list(c.cells))
     return found and _plan_dates(c, found)
 
 
@@ -259,7 +253,7 @@ def _amounts_in_text(c: _Candidate) -> Encoding | None:
     has_words = any(unit.strip("%$€£") for unit in units)
     if 2 * num_notes >= total and 2 * len(found) <= max(len(cells), _FEW_LEVELS):
         return None
-    if has_words and (len(units) > _MOST_UNITS or not c.planner.rules.reads_published_tables):
+    if has_words and len(units) > _MOST_UNITS:
         return None
     if c.has_few_levels and (notes or has_words):  # such as "3+" and "36 months"
         return None
@@ -302,7 +296,7 @@ def _ids_and_unused_text(c: _Candidate) -> Encoding | None:
 
 
 def _text_categories(c: _Candidate) -> Encoding:
-    if alike := next((g for g in _spellings(c.counts, c.planner.rules) if len(g) > 1), None):
+    if alike := next((g for g in _spellings(c.counts) if len(g) > 1), None):
         warnings.warn(
             f"Column {c.name!r} has categories that differ only by case, surrounding spaces or "
             f"Unicode form, such as {listing(alike)}. Each such group is now one. To keep them "
@@ -329,19 +323,18 @@ RULES: tuple[Callable[[_Candidate], Encoding | None], ...] = (
 )
 
 
-def _spellings(counts: collections.Counter[str], rules: Rules) -> list[list[str]]:
+def _spellings(counts: collections.Counter[str]) -> list[list[str]]:
     """The values in groups that are one category, each with its commonest spelling first."""
     groups = collections.defaultdict(list)
     for value in sorted(counts, key=lambda value: (-counts[value], value)):
-        groups[columns.folded(value) if rules.merges_spellings else value].append(value)
+        groups[columns.folded(value)].append(value)
     return list(groups.values())
 
 
 def _plan_dates(c: _Candidate, found: date_formats.DateFormat | None) -> Dates:
     pattern, first_year = found or (None, None)
     missing = tuple(filter(columns.is_placeholder, c.cells)) if c.column.kind == "text" else ()
-    is_current = c.planner.rules.reads_published_tables
-    zone = dates.zone_of(c.column, dates.read(c.column, pattern), of_objects=is_current)
+    zone = dates.zone_of(c.column, dates.read(c.column, pattern))
     encoding = Dates("date", pattern, zone, 0, (), first_year=first_year, missing_cells=missing)
     seconds = encoding.to_input(c.column).ravel()
     present = seconds[seconds != dates.MISSING]
@@ -354,8 +347,7 @@ def _plan_dates(c: _Candidate, found: date_formats.DateFormat | None) -> Dates:
     }
     cycles = tuple(cycle for cycle, place in places.items() if place.nunique() > 1)
     encoding = dataclasses.replace(encoding, start=int(min(present, default=0)), cycles=cycles)
-    has_range = is_current and not dates.is_time_of_day(pattern)
-    return encoding.with_range_of(present) if has_range else encoding
+    return encoding if dates.is_time_of_day(pattern) else encoding.with_range_of(present)
 
 
 def _warn_of_partial_amounts(name: str, found: dict[str, Any], notes: list[str]) -> None:

@@ -15,7 +15,6 @@ import numpy as np
 import scipy.sparse
 
 from keras_nntrf.backend.distribute import Team, current_strategy
-from keras_nntrf.compat.rules import CURRENT_RULES, Rules
 from keras_nntrf.data import columns, sources
 from keras_nntrf.data.hashing import fingerprint
 from keras_nntrf.data.moments import Summary
@@ -183,16 +182,16 @@ class _WorkerData:
         return self._first_pass if all_fit or self._dataset is None else self._dataset
 
 
-def read_rows(source: Source, task: str | None, rules: Rules = CURRENT_RULES) -> Rows:
+def read_rows(source: Source, task: str | None) -> Rows:
     """Like `read_table`, for code that can work a chunk at a time and on several replicas."""
     team, budget, class_weight = Team(current_strategy()), source.budget, source.class_weight
     pairs = class_weight.items() if isinstance(class_weight, Mapping) else [(class_weight, 0)]
     team.require_same({"task": task, "class_weight": sorted(f"{c}: {w}" for c, w in pairs)})
-    reader = Reader(labelled=task is not None or class_weight is not None, rules=rules)
+    reader = Reader(labelled=task is not None or class_weight is not None)
     # Opened on first use, so that one worker's bad input is reported to all.
     data = functools.cache(lambda: _WorkerData(source, reader))
     if team.is_one_replica and data().fits:
-        return read_table(data().whole(), task, rules)
+        return read_table(data().whole(), task)
 
     def look() -> tuple[bool, Any]:
         survey = data().survey(task or "auto")
@@ -262,7 +261,7 @@ def _to_stream(
         targets = targets.take(slice(0))
     x = np.empty((0, survey.shape.num_features), np.float64 if survey.is_double else np.float32)
     matrix = scipy.sparse.csr_array(x) if survey.shape.is_sparse else x
-    prototype = Table(matrix, targets, np.empty(0), survey.shape.names, rules=shard.reader.rules)
+    prototype = Table(matrix, targets, np.empty(0), survey.shape.names)
     with_weight = None if classes is None else classes[present]
     return Stream(shard, team, prototype, summary, classes, factors, with_weight)
 
@@ -272,7 +271,7 @@ def stream_if_needed(table: Table, budget: int) -> Rows:
     if Team(current_strategy()).is_one_replica and sources.num_bytes(table.x) <= budget:
         return table
     y, task = (None, None) if table.targets is None else (table.y.as_given(), table.y.task)
-    stream = read_rows(Source(table.x, y, table.weights, memory_budget=budget), task, table.rules)
+    stream = read_rows(Source(table.x, y, table.weights, memory_budget=budget), task)
     assert isinstance(stream, Stream)
     has_more = table.relations.restrict_folds or table.relations.positions is not None
     has_more |= table.counts is not None or table.upstream is not None
@@ -291,17 +290,17 @@ def validation_parts(data: Any) -> Batch:
 def read_validation(data: Any, train: Table, if_unseen: str, dropped: Sequence[str] = ()) -> Table:
     """`validation_data` in the columns and classes of `train`. Unseen classes come last."""
     x, y, weights = validation_parts(data)
-    is_matrix, names, rules = not train.needs_encoder, train.names, train.rules
+    is_matrix, names = not train.needs_encoder, train.names
     if names and (parts := columns.named_parts(x)) is not None:
         x = columns.pick(parts, [name for name in names if name in parts or name not in dropped])
     if isinstance(train.targets, Labels) and train.targets.is_named and columns.named_parts(y):
         y = columns.pick(columns.named_parts(y) or {}, list(map(str, train.targets.names)))
     try:
         if train.targets is None:
-            held_out = read_table(Source(x, None, weights), None, rules)
+            held_out = read_table(Source(x, None, weights), None)
         else:
             x = read_numeric(x) if is_matrix else x
-            held_out = read_for_folds(Source(x, y, weights), train.y.task, True, rules)
+            held_out = read_for_folds(Source(x, y, weights), train.y.task, True)
     except ValueError as error:
         raise ValueError(f"In `validation_data`: {error}") from error
     if is_matrix:

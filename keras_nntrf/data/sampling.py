@@ -165,7 +165,7 @@ def tie_order(table: Table) -> np.ndarray:
 
 def in_tie_order(table: Table) -> Table:
     """The rows as a neighbour search should have them, so that their given order has no effect."""
-    return table.take(tie_order(table)) if table.rules.orders_ties else table
+    return table.take(tie_order(table))
 
 
 def _with_rows(prototype: Table, x: Any, *per_row: np.ndarray, origins: Any = None) -> Table:

@@ -36,11 +36,9 @@ class Scaling:
         table = rows.prototype
         moments, blanks = _with_blanks_of_ticked_columns(rows)
         scaling = cls.from_moments(moments, standardize)
-        if table.rules.scales_by_column_kind:
-            spread = np.where(_is_only_rounding(moments), 0.0, scaling.spread)
-            is_category = (moments.non_binary == 0) & (table.sources is not None)
-            scaling = cls(scaling.mean, spread, standardize, np.where(is_category, 1.0, spread))
-        scaling = dataclasses.replace(scaling, blanks=blanks)
+        spread = np.where(_is_only_rounding(moments), 0.0, scaling.spread)
+        is_category = (moments.non_binary == 0) & (table.sources is not None)
+        scaling = cls(scaling.mean, spread, standardize, np.where(is_category, 1.0, spread), blanks)
         coarse = scaling.varies & (np.abs(scaling.mean) * np.finfo(np.float32).eps > scaling.spread)
         if coarse.any() and table.x.dtype == np.float64 and table.upstream is None:
             warnings.warn(
@@ -55,8 +53,6 @@ class Scaling:
     def for_network(cls, rows: Rows, standardize: bool = True) -> "Scaling":
         """As `of`, but no column of 0 and 1 is scaled, and sparse, rare ones share a scale."""
         scaling, moments = cls.of(rows, standardize), rows.summary.columns
-        if not rows.prototype.rules.scales_by_column_kind:
-            return scaling
         divisor, is_rare = scaling.spread, scaling.varies & (2 * moments.zeros > moments.weight)
         if rows.prototype.is_sparse_by_nature and is_rare.any():
             # Scaled to variance 1, a rare word would outweigh the common ones.
@@ -145,7 +141,7 @@ def _with_blanks_of_ticked_columns(rows: Rows) -> tuple[Moments, np.ndarray | No
     """
     moments, total = rows.summary.columns, rows.summary.weight
     is_ticked = (moments.low == moments.high) & (moments.weight < total * (1 - 1e-9))
-    if not (rows.prototype.rules.tells_ticks_from_blanks and is_ticked.any()):
+    if not is_ticked.any():
         return moments, None
     blanks = np.where(is_ticked, moments.high == 0, np.nan)
     of_blanks = Moments.of(blanks[None], np.ones(1)).times(total - moments.weight)

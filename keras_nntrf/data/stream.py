@@ -18,7 +18,6 @@ import numpy as np
 from keras_nntrf.backend import sparse
 from keras_nntrf.backend.distribute import Team
 from keras_nntrf.backend.parallel import Result, thread_map
-from keras_nntrf.compat.rules import Rules
 from keras_nntrf.data import sources
 from keras_nntrf.data.hashing import fingerprint, row_hashes
 from keras_nntrf.data.moments import Moments, Summary
@@ -40,7 +39,6 @@ class Reader:
     """How a source's batches become chunks: tables whose targets are still `RawLabels`."""
 
     labelled: bool
-    rules: Rules
     names: tuple[str, ...] | None = None
     checked: bool = False  # by an earlier pass, whose fingerprint this one must match
 
@@ -52,11 +50,11 @@ class Reader:
             chunk, row_shape = read_matrix(read_numeric(x, self.names))
             weights = read_sample_weights(weights, len(chunk))
             origins = start * math.prod(row_shape[1:]) + np.arange(len(chunk))
-            chunk = Table(chunk.x, None, weights, chunk.names or self.names, rules=self.rules)
+            chunk = Table(chunk.x, None, weights, chunk.names or self.names)
             chunk = chunk.replace(relations=Relations(origins=origins))
             if not self.labelled:
                 return chunk
-            labels, is_labelled = read_labels(y, row_shape, weights, self.rules)
+            labels, is_labelled = read_labels(y, row_shape, weights)
         return (chunk if is_labelled.all() else chunk.take(is_labelled)).replace(targets=labels)
 
     def map(

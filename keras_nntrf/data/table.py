@@ -11,7 +11,6 @@ import numpy as np
 from keras_nntrf.backend import sparse
 from keras_nntrf.backend.chunking import chunks_of
 from keras_nntrf.backend.distribute import Team
-from keras_nntrf.compat.rules import CURRENT_RULES, Rules
 from keras_nntrf.data import columns, sources, spreadsheets
 from keras_nntrf.data.columns import FLOAT32_MAX
 from keras_nntrf.data.moments import Summary
@@ -52,7 +51,6 @@ class Table:
     weights: np.ndarray
     names: tuple[str, ...] | None = None
     sources: tuple[str, ...] | None = None  # after an encoder, the raw column behind each column
-    rules: Rules = CURRENT_RULES
     counts: np.ndarray | None = None  # see `repeats`
     relations: Relations = dataclasses.field(default_factory=Relations)
     upstream: Upstream | None = None
@@ -115,7 +113,7 @@ class Table:
 
     @property
     def prototype(self) -> "Table":
-        """A table that shows the columns, the classes and the rules, but need not have rows."""
+        """A table that shows the columns and the classes, but need not have rows."""
         return self
 
     @functools.cached_property
@@ -337,7 +335,6 @@ def read_inputs(x: Any, keep_columns: bool) -> tuple[Table, tuple[int, ...]]:
 def read_table(
     source: Source,
     task: str | None,
-    rules: Rules = CURRENT_RULES,
     read_x: Callable[..., Any] = read_matrix,
 ) -> Table:
     """The checked rows, with the class weights applied. Without a task they have no targets.
@@ -348,17 +345,15 @@ def read_table(
     table, row_shape = read_x(x)
     targets = None
     if task is not None or class_weight is not None:
-        targets = read_targets(y, task or "auto", row_shape, sample_weight, rules, x)
+        targets = read_targets(y, task or "auto", row_shape, sample_weight, x)
     weights = read_weights(sample_weight, len(table))
-    table = table.replace(targets=targets, weights=weights, rules=rules)
+    table = table.replace(targets=targets, weights=weights)
     return table.with_class_weight(class_weight).replace(targets=targets if task else None)
 
 
-def read_for_folds(
-    source: Source, task: str, keep_columns: bool, rules: Rules = CURRENT_RULES
-) -> Table:
+def read_for_folds(source: Source, task: str, keep_columns: bool) -> Table:
     """Labelled rows whose columns stay apart if asked to, or if any of them needs an encoder."""
-    return read_table(source, task, rules, lambda x: read_inputs(x, keep_columns))
+    return read_table(source, task, lambda x: read_inputs(x, keep_columns))
 
 
 def _needs_encoder(column: columns.Column) -> bool:

@@ -15,7 +15,6 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 import pandas as pd
 
-from keras_nntrf.compat.rules import CURRENT_RULES, Rules
 from keras_nntrf.data import amounts, checks, columns, spreadsheets
 from keras_nntrf.data.columns import FLOAT32_MAX
 
@@ -292,11 +291,10 @@ def read_targets(
     task: str,
     row_shape: tuple[int, ...],
     sample_weight: Any = None,
-    rules: Rules = CURRENT_RULES,
     x: Any = None,
 ) -> Targets:
     """Read `y` for inputs whose axes before the last have `row_shape`. `x` is only for messages."""
-    labels, is_labelled = read_labels(y, row_shape, sample_weight, rules, x)
+    labels, is_labelled = read_labels(y, row_shape, sample_weight, x)
     if not is_labelled.any():
         raise ValueError("All weights are zero, and all labels are missing.")
     targets = labels.decided(task)
@@ -305,18 +303,18 @@ def read_targets(
 
 
 def read_labels(
-    y: Any, row_shape: tuple[int, ...], sample_weight: Any, rules: Rules, x: Any = None
+    y: Any, row_shape: tuple[int, ...], sample_weight: Any, x: Any = None
 ) -> tuple[RawLabels, np.ndarray]:
     """The labels as a checked matrix, and which rows have them. Rows of weight 0 need none."""
     if y is None:
         raise ValueError(
             "There are no labels. Pass `y`, or a dataset of `(x, y)` or `(x, y, weight)`."
         )
-    column, names = _label_column(y, rules)
+    column, names = _label_column(y)
     _check_shape(column.values.shape, row_shape)
     values = column.values.reshape(math.prod(row_shape), -1)
     is_missing = pd.isna(values).any(axis=1)
-    if column.kind in ("text", "mixed") and rules.merges_spellings:
+    if column.kind in ("text", "mixed"):
         is_missing |= columns.are_blank(values).any(axis=1)
     if is_missing.any():
         if (needed := is_missing & (read_sample_weights(sample_weight, len(values)) > 0)).any():
@@ -352,7 +350,7 @@ def _check_shape(shape: tuple[int, ...], row_shape: tuple[int, ...]) -> None:
     )
 
 
-def _label_column(y: Any, rules: Rules) -> tuple[columns.Column, tuple[Any, ...] | None]:
+def _label_column(y: Any) -> tuple[columns.Column, tuple[Any, ...] | None]:
     """All of `y` as one column, and the names of its parts if it has several."""
     parts = columns.named_parts(y)
     if parts is None:
@@ -361,7 +359,7 @@ def _label_column(y: Any, rules: Rules) -> tuple[columns.Column, tuple[Any, ...]
     if len(read) == 1:
         return read[0], None
     joined = columns.read_column("y", np.stack([column.values for column in read], axis=-1))
-    if not rules.names_label_columns or list(parts) == list(map(str, range(len(parts)))):
+    if list(parts) == list(map(str, range(len(parts)))):
         return joined, None
     keys = y if isinstance(y, dict) else parts
     given = y.columns.tolist() if isinstance(y, pd.DataFrame) else list(keys)

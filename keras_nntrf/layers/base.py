@@ -19,7 +19,6 @@ import numpy as np
 from keras_nntrf import backend
 from keras_nntrf.backend import parallel
 from keras_nntrf.backend.distribute import current_strategy, scope_of
-from keras_nntrf.compat.rules import CURRENT_RULES, Rules
 from keras_nntrf.data import columns
 from keras_nntrf.data.outliers import cap_outliers
 from keras_nntrf.data.reading import stream_if_needed
@@ -212,10 +211,10 @@ class AdaptableLayer(keras.Layer):
         source = Source(x, y, sample_weight, class_weight, steps, groups=groups, cv=cv)
         self._adapt(source, FitOptions(verbose))
 
-    def _adapt(self, source: Source, options: FitOptions, rules: Rules = CURRENT_RULES) -> None:
+    def _adapt(self, source: Source, options: FitOptions) -> None:
         parallel.must_avoid_backend()
         with scope_of(self.strategy):
-            self.fit_rows(read_related(source, self.task, rules, self.takes_streams), options)
+            self.fit_rows(read_related(source, self.task, self.takes_streams), options)
 
     def fit_rows(self, rows: Rows, options: FitOptions) -> FitReport | None:
         """`adapt` for rows that have been read and checked."""

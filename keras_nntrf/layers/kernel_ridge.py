@@ -94,8 +94,6 @@ class KernelLayer(WithHeldOutScore, WithImportances):
         settings = self._kernel_settings
         if not scaling.varies.any():
             raise ValueError("Every column of `x` is constant, so there is nothing to learn.")
-        if self._is_of_format_2():
-            settings = dataclasses.replace(settings, linear_ridges=None)
         prepared = prepare(table, scaling, settings)
         num_centers, num_bins = min(len(table), settings.num_centers), len(prepared.encoding.starts)
         self._require_shapes(
@@ -123,10 +121,6 @@ class KernelLayer(WithHeldOutScore, WithImportances):
             **predictor_weights(fit.predictor),
         }
         return fit, weights, gradients
-
-    def _is_of_format_2(self) -> bool:
-        """Whether the layer is built without the weights that format 3 has added."""
-        return self._required_schema is not None and "limits" not in self._required_schema.shapes
 
     def _outputs(self, weights: Weights, x: Tensor) -> Tensor:
         """For standardised rows."""

@@ -17,13 +17,11 @@ from keras_nntrf.layers.kernel_ridge import (
     KernelLayer,
     capped_inputs,
     held_out_outputs,
-    predictor_weights,
     stored_predictor,
 )
 from keras_nntrf.layers.reducer import Arrays, Reducer
 from keras_nntrf.methods.alignment import OutputMap
 from keras_nntrf.methods.kernel.layout import Layout, coordinates, lay_out
-from keras_nntrf.methods.kernel.predictor import as_plain_softmax
 from keras_nntrf.methods.network.fitting import FitOptions
 
 
@@ -71,10 +69,6 @@ class NonlinearLayer(KernelLayer, Reducer):
             raise self._reshaping_error("another kind of `y`", f"one for {task}")
         self._require_shapes(size, {})
         fit, weights, gradients = self._fit_predictor(rows, options)
-        if built is not None and self._is_of_format_2():
-            fit = as_plain_softmax(fit) if has_softmax else fit
-            weights |= predictor_weights(fit.predictor)
-            weights = {name: value for name, value in weights.items() if name in built.shapes}
         with one_blas_thread:
             layout, held_out = lay_out(fit, size, self._kernel_settings)
         if not has_softmax:  # the layout takes the scores as they are

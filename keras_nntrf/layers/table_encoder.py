@@ -1,6 +1,5 @@
 """`TableEncoder`, which turns named columns of any type into one numeric matrix."""
 
-import dataclasses
 import functools
 import keyword
 import re
@@ -18,7 +17,6 @@ from keras_nntrf import backend
 from keras_nntrf.backend import Ops, Tensor, text
 from keras_nntrf.backend.chunking import row_chunks
 from keras_nntrf.backend.distribute import scope_of
-from keras_nntrf.compat.rules import CURRENT_RULES, Rules
 from keras_nntrf.data import checks, columns, encodings, sources
 from keras_nntrf.data.encodings import Dates, Encoding, Words
 from keras_nntrf.data.planning import Planner
@@ -104,9 +102,9 @@ class TableEncoder(FrozenLayer):
         given = super().get_settings()
         return {key: list(v) if isinstance(v, tuple) else v for key, v in given.items()}
 
-    def _planner(self, rules: Rules) -> Planner:
+    def _planner(self) -> Planner:
         limits = self.max_categories, self.min_frequency
-        return Planner(self.categorical or (), *limits, self.text, self.missing_indicators, rules)
+        return Planner(self.categorical or (), *limits, self.text, self.missing_indicators)
 
     def encodings(self, schema: Schema | None = None) -> dict[str, Encoding]:
         schema, declared = schema or self.schema, self.categorical or ()
@@ -133,7 +131,7 @@ class TableEncoder(FrozenLayer):
         """The column that each output comes from."""
         return [name for name, e in self.encodings().items() for _ in e.output_names(name)]
 
-    def _adapt(self, source: Source, options: FitOptions, rules: Rules = CURRENT_RULES) -> None:
+    def _adapt(self, source: Source, options: FitOptions) -> None:
         with scope_of(self.strategy):
             source = read_source(source)
         table = self.read_columns(source.x)
@@ -155,15 +153,12 @@ class TableEncoder(FrozenLayer):
                     f"`{setting}` names columns that are not in `x`: {columns.listing(unknown)}."
                 )
         kept = [column for name, column in parts.items() if name not in (self.drop or ())]
-        planned = self._planner(table.rules).plan_all(kept)
+        planned = self._planner().plan_all(kept)
         if not planned:
             raise ValueError("No column of `x` is left: all look like ids or free text.")
         self._commit_plan(planned, [name for name in names if name not in planned])
 
     def _commit_plan(self, planned: Mapping[str, Encoding], dropped: Sequence[str]) -> None:
-        built = self._required_schema
-        if built is not None and not built.shapes:  # of format 2, which has no place for the ranges
-            planned = {name: _without_range(encoding) for name, encoding in planned.items()}
         metadata = {
             "encodings": [encodings.to_json(encoding) for encoding in planned.values()],
             "inputs": signature_names(list(planned)),
@@ -173,13 +168,13 @@ class TableEncoder(FrozenLayer):
         self._commit(Learned(width, _weights_of(planned), metadata), len(planned), list(planned))
 
     def with_categories_of(
-        self, read: Iterable[columns.Column], rules: Rules, name: str | None = None
+        self, read: Iterable[columns.Column], name: str | None = None
     ) -> "TableEncoder":
         """An encoder that reads columns as this one does, but knows only these columns' values."""
         planned = self.encodings()
         for column in read:
             if column.name in planned:
-                planned[column.name] = self._planner(rules).replan(column, planned[column.name])
+                planned[column.name] = self._planner().replan(column, planned[column.name])
         encoder = TableEncoder(**self.get_settings(), name=name or self.name)
         encoder._commit_plan(planned, self.dropped)
         return encoder
@@ -190,6 +185,7 @@ class TableEncoder(FrozenLayer):
             return
         if list(self.encodings(schema).items()) != list(self.encodings().items()):
             raise self._reshaping_error("its columns and categories", "others")
+        super().check_replaceable(schema)
 
     def build(self, input_shape: Any) -> None:
         self.supports_jit, planned = not self.takes_text(), self.encodings()
@@ -365,14 +361,6 @@ def _weights_of(planned: Mapping[str, Encoding]) -> dict[str, np.ndarray]:
     }
 
 
-def _without_range(encoding: Encoding) -> Encoding:
-    return (
-        dataclasses.replace(encoding, training_range=None)
-        if isinstance(encoding, Dates)
-        else encoding
-    )
-
-
 def _named(x: Any) -> dict[str, Any]:
     x = x.x if isinstance(x, Table) else x
     parts = columns.named_parts(x)
@@ -403,7 +391,7 @@ def encode_fold(encoder: TableEncoder | None, train: Table, test: Table) -> tupl
     """Both sides as matrices, with the categories learned from the training side alone."""
     if encoder is None:
         return train, test
-    encoder = encoder.with_categories_of(train.x.values(), train.rules)
+    encoder = encoder.with_categories_of(train.x.values())
     encoder._has_warned_of_dates = True  # in a fold, later dates are no surprise
     return encoder.transform_table(train), encoder.transform_table(test)
 

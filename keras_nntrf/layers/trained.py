@@ -119,10 +119,10 @@ class IterativeLayer(FrozenLayer):
                 classes and learns from those too, unless held-out labelled rows speak against it.
             align_to: For a reducer, an earlier one whose layout it is to keep.
         """
-        with scope_of(self.strategy), backing_up(backup_dir) as (backup, rules):
+        with scope_of(self.strategy), backing_up(backup_dir) as backup:
             source = Source(x, y, sample_weight, class_weight, steps, memory_budget, groups, cv)
             options = FitOptions(verbose, callbacks, backup, validation_data)
-            self._adapt(source, self._options_for(options, unlabeled, align_to), rules)
+            self._adapt(source, self._options_for(options, unlabeled, align_to))
 
     @property
     def training_result(self) -> TrainingResult | None:
@@ -195,10 +195,10 @@ def fit_with_restarts(
     """
     given = _checked(iterations, restarts, decay, seed)
     task, strategy = task_of(model), getattr(model, "distribute_strategy", None)
-    with scope_of(strategy), backing_up(backup_dir) as (backup, rules):
+    with scope_of(strategy), backing_up(backup_dir) as backup:
         options = FitOptions(verbose, callbacks, backup, validation_data)
         source = Source(x, y, sample_weight, class_weight, steps, memory_budget, groups, cv)
-        rows = read_related(source, task, rules, may_stream=True)
+        rows = read_related(source, task, may_stream=True)
         rows = rows.for_training() if isinstance(rows, Table) else rows
         front = model.get_layer("standardize")
         size = model.get_layer("hidden").units

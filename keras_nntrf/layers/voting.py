@@ -76,8 +76,8 @@ class RowPredictor(DistancePredictor):
 
     def _with_positions(self, weights: dict[str, np.ndarray], rows: Table) -> dict[str, np.ndarray]:
         """Add the training rows' positions, in the order of the stored rows that they equal."""
-        built, origins = self._required_schema, rows.relations.origins
-        if origins is None or (built is not None and "positions" not in built.shapes):
+        origins = rows.relations.origins
+        if origins is None:
             return weights
         stored, firsts = np.unique(content_hashes(weights["rows"], 0), return_index=True)
         places = firsts[np.searchsorted(stored, content_hashes(rows.x, 0))]
@@ -204,10 +204,9 @@ class KNNLayer(RowPredictor):
             raise ValueError(f"`k` is {self.k}, but there are only {len(table)} rows. Lower it.")
         # Graphs that were traced with the earlier k would go on using it.
         kept = {"k": built.metadata["k"]} if built is not None and self.k == "auto" else {}
-        is_of_format_2 = built is not None and "by_distance" not in built.shapes
-        if self.k != "auto" or is_of_format_2:
+        if self.k != "auto":
             weights |= self._row_weights(sampling.in_tie_order(rows))
-            return self._predicting(table, self._with_positions(weights, rows), **kept)
+            return self._predicting(table, self._with_positions(weights, rows))
         with one_blas_thread:
             choice = knn.choose(rows, _WEIGHTINGS[self._weighting], kept.get("k"))
         weights |= _padded(

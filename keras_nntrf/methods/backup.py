@@ -16,14 +16,13 @@ import numpy as np
 from keras_nntrf.backend.distribute import Team, current_strategy
 from keras_nntrf.backend.files import local_folder, locked, replacing
 from keras_nntrf.compat import migrations
-from keras_nntrf.compat.rules import Rules, stored_rules
 from keras_nntrf.data import checks
 from keras_nntrf.data.hashing import training_fingerprint
 from keras_nntrf.data.stream import Rows
 
 Snapshot = dict[str, np.ndarray]
 
-FORMAT = 2
+FORMAT = 3
 
 
 class Backup:
@@ -76,7 +75,7 @@ class Backup:
         path = self._path
         data = rows.total(training_fingerprint).tolist()
         described = {**self._header["settings"], **settings}
-        header = {"settings": described, "data": data, "edition": rows.prototype.rules.edition}
+        header = {"settings": described, "data": data}
         self._header |= json.loads(json.dumps(header))
 
         def load() -> Snapshot | None:
@@ -88,7 +87,7 @@ class Backup:
                 raise self._refusal("is from a fit on other data or weights")
             if differing := [name for name in mine if mine[name] != header["settings"].get(name)]:
                 raise self._refusal(f"is from a fit with other settings ({', '.join(differing)})")
-            return migrations.solver_state(saved[1]) if header["format"] == 1 else saved[1]
+            return migrations.snapshot(saved[1], header["format"])
 
         snapshot, self._team = rows.team.first(load), rows.team
         return snapshot and {name: np.asarray(values) for name, values in snapshot.items()}
@@ -114,19 +113,12 @@ class Backup:
         return self._path is not None
 
 
-def _unfinished_header(folder: Path | None) -> dict[str, Any] | None:
-    for path in sorted(folder.glob("nntrf_backup*.npz")) if folder else ():
-        if ".partial" not in path.suffixes and (saved := Backup(folder, path.stem).read()):
-            return saved[0]
-    return None
-
-
 @contextlib.contextmanager
-def backing_up(backup_dir: Any) -> Iterator[tuple[Backup, Rules]]:
-    """A job's backup, and the rules that it runs under. The files go if the block ends well."""
+def backing_up(backup_dir: Any) -> Iterator[Backup]:
+    """A job's backup. The files go if the block ends well."""
     folder, team = local_folder("backup_dir", backup_dir), Team(current_strategy())
     with contextlib.ExitStack() as held:
         team.first(lambda: held.enter_context(locked(folder, "training")))
         backup = Backup(folder)
-        yield backup, stored_rules(team.first(lambda: _unfinished_header(folder)))
+        yield backup
         backup.discard()

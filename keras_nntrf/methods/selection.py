@@ -108,7 +108,7 @@ def verification_split(
     """The rows to train on, and about that share of them held out."""
     relations, is_plain = table.relations, not table.follows_supervised_layer
     is_plain &= not (relations.restrict_folds or relations.num_folds or Repeats(table).exist)
-    if not is_plain and table.rules.relates_rows:
+    if not is_plain:
         shuffled = table.take(generator.permutation(len(table)))
         if len(folds := InnerFolds(shuffled, max(2, round(1 / share)))):
             # The last fold of a time series trains on the most rows.

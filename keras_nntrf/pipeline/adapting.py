@@ -16,7 +16,6 @@ import numpy as np
 
 from keras_nntrf.backend import parallel
 from keras_nntrf.backend.distribute import scope_of
-from keras_nntrf.compat.rules import Rules
 from keras_nntrf.data import checks, columns, sources
 from keras_nntrf.data.reading import validation_parts
 from keras_nntrf.data.relations import Relations, Upstream
@@ -81,8 +80,8 @@ def adapt_pipeline(
         raise TypeError(f"`adapt` takes no keyword {columns.listing(sorted(unknown))}.")
     parallel.must_avoid_backend()
     strategy = next(filter(None, (getattr(layer, "strategy", None) for layer in layers)), None)
-    with scope_of(strategy), backing_up(backup_dir) as (backup, rules):
-        source = _read(Source(x, y, **adapt_kwargs), layers, rules)
+    with scope_of(strategy), backing_up(backup_dir) as backup:
+        source = _read(Source(x, y, **adapt_kwargs), layers)
         options = FitOptions(verbose, callbacks, backup, validation_data, source.budget)
         x, first, inputs = source.x, layers[0], None
         if not isinstance(first, FrozenLayer):
@@ -93,7 +92,7 @@ def adapt_pipeline(
         x, num_labeled = _with_unlabeled(x, sample_of_unlabeled(unlabeled))
         options = dataclasses.replace(options, guide=_guide(earlier, layers, x))
         chain = _Chain(
-            layers, inputs, _labeller(source, rules), options, num_labeled, source.memory_budget
+            layers, inputs, _labeller(source), options, num_labeled, source.memory_budget
         )
         copies = chain.adapt(x)
         detector = chain.detector()
@@ -113,7 +112,7 @@ def _shared_task(layers: Sequence[keras.Layer]) -> str:
     return checks.shared_task(layer.task for layer in layers if isinstance(layer, FrozenLayer))
 
 
-def _read(source: Source, layers: Sequence[keras.Layer], rules: Rules) -> Source:
+def _read(source: Source, layers: Sequence[keras.Layer]) -> Source:
     """The data in memory or, if it is too large and the first layer can take that, a stream."""
     try:
         return read_source(source)
@@ -122,7 +121,7 @@ def _read(source: Source, layers: Sequence[keras.Layer], rules: Rules) -> Source
         if not (isinstance(first, FrozenLayer) and first.takes_streams and first.task):
             raise
     task = _shared_task(layers) if first.task == "auto" else first.task
-    return source._replace(x=read_related(source, task, rules, may_stream=True))
+    return source._replace(x=read_related(source, task, may_stream=True))
 
 
 def _labeller_from(sample: Table) -> _Labeller:
@@ -136,14 +135,13 @@ def _labeller_from(sample: Table) -> _Labeller:
             targets=layer.task and sample.targets,
             weights=sample.weights,
             counts=sample.counts,
-            rules=sample.rules,
             relations=relations,
         )
 
     return labelled
 
 
-def _labeller(source: Source, rules: Rules) -> _Labeller:
+def _labeller(source: Source) -> _Labeller:
     """A function that gives a layer's inputs their targets and weights.
 
     Layers can name different tasks, and a Keras layer can pool rows. Unless they do, `y` and the
@@ -152,17 +150,17 @@ def _labeller(source: Source, rules: Rules) -> _Labeller:
     _, y, sample_weight, class_weight, *_ = source
     relations_for: dict[int, Relations] = {}  # by the number of rows
     targets_for = functools.cache(
-        lambda task, shape: read_targets(y, task, shape, sample_weight, rules, source.x)
+        lambda task, shape: read_targets(y, task, shape, sample_weight, source.x)
     )
     weights_for = functools.cache(lambda num_rows: read_weights(sample_weight, num_rows))
 
     def labelled(layer: FrozenLayer, inputs: Table) -> Table:
         if inputs.needs_encoder:
-            return inputs.replace(weights=weights_for(len(inputs)), rules=rules)
+            return inputs.replace(weights=weights_for(len(inputs)))
         table, row_shape = read_matrix(inputs)
         needs_labels = layer.task is not None or class_weight is not None
         targets = targets_for(layer.task or "auto", row_shape) if needs_labels else None
-        table = table.replace(targets=targets, weights=weights_for(len(table)), rules=rules)
+        table = table.replace(targets=targets, weights=weights_for(len(table)))
         if targets is not None:
             if len(table) not in relations_for:
                 relations_for[len(table)] = with_relations(
@@ -333,7 +331,7 @@ class _Chain:
             report = copy.fit_rows(given, options)
         if isinstance(copy, TableEncoder):
             _require_free_names(self._layers, copy.input_names.values())
-            return None if is_last else copy.transform_table(x, rows.rules.hands_on_sparse)
+            return None if is_last else copy.transform_table(x, may_be_sparse=True)
         if isinstance(copy, NamedColumns):
             return None if is_last else copy.transform_table(x)
         self._watch(index, (report and report.guessed) or rows, copy.task is not None)
@@ -347,7 +345,7 @@ class _Chain:
             return self._labelled(layer, x).with_origins()
         labeled = self._labelled(layer, x.take(slice(self._num_labeled)))
         weights = np.pad(labeled.weights, (0, len(x) - len(labeled)), "mean")
-        return x.replace(weights=weights, rules=labeled.rules).with_origins()
+        return x.replace(weights=weights).with_origins()
 
     def _watch(self, index: int, rows: Table, is_supervised: bool) -> None:
         """Novelty needs the labels, but looks at the inputs before any layer has reduced them."""

@@ -8,7 +8,6 @@ import keras
 import keras_tuner
 
 from keras_nntrf.compat import migrations
-from keras_nntrf.compat.rules import CURRENT_RULES, Rules
 from keras_nntrf.data import checks, columns
 from keras_nntrf.data.sources import Source
 from keras_nntrf.layers.nntrf import NNTrfLayer
@@ -132,14 +131,18 @@ class NNTrfHyperModel(keras_tuner.HyperModel):
         hypermodel._has_default_k = hypermodel.space.k in (_USUAL_KS, _USUAL_KS + _RANKING_KS)
         return hypermodel
 
-    def keep_first_defaults(self) -> None:
-        """For a search that version 0.1.0 began, whose default `k` ended at 20 for every score."""
-        if self._has_default_k:
-            self.space = dataclasses.replace(self.space, k=_USUAL_KS)
+    def differences_from(self, saved: dict[str, Any]) -> list[str]:
+        """The settings that rule out going on with a search that `describe` has recorded."""
+        mine, theirs = self.describe(), self.from_description(saved).describe()
+        differing = {name for name in mine if mine[name] != theirs[name]}
+        if saved["cv"] is None:  # a splitter, whose folds the data's digest covers
+            differing.discard("cv")
+        if self._has_default_k and tuple(saved["k"]) == _USUAL_KS:  # the default of format 1
+            differing.discard("k")
+        return sorted(differing)
 
     def study(
         self,
-        rules: Rules,
         x: Any,
         y: Any = None,
         *,
@@ -157,7 +160,7 @@ class NNTrfHyperModel(keras_tuner.HyperModel):
             )
         columns.warn_of_other_order(x, groups=groups)
         settings = {name: getattr(self, name) for name in _SEARCH_SETTINGS}
-        config = SearchConfig(self.drawn_seed, self._has_default_k, rules, **settings)
+        config = SearchConfig(self.drawn_seed, self._has_default_k, **settings)
         return Study(Source(x, y, **data), config, groups, validation_data)
 
     def refit(self, study: Study, trial: TrialSettings, k: int) -> keras.Model:
@@ -207,7 +210,7 @@ class NNTrfHyperModel(keras_tuner.HyperModel):
         `data` takes `NNTrfTuner.search`'s keywords. The best `k` is reported as a metric.
         """
         try:
-            study = self.study(CURRENT_RULES, x, y, **data)
+            study = self.study(x, y, **data)
         except ValueError as error:
             # No other trial would fare better, and a stock tuner would try them all the same.
             raise keras_tuner.errors.FatalValueError(str(error)) from error

@@ -17,7 +17,6 @@ import numpy as np
 import pandas as pd
 
 from keras_nntrf.backend.parallel import one_blas_thread, thread_map
-from keras_nntrf.compat.rules import Rules
 from keras_nntrf.data import columns, sampling, sources
 from keras_nntrf.data.encodings import Codes
 from keras_nntrf.data.hashing import checksum, ordered_digest
@@ -39,11 +38,10 @@ _FEWEST_SAMPLED, _MOST_SAMPLED = 300, 100_000
 
 
 class SearchConfig(NamedTuple):
-    """A hypermodel's settings, with the rules that the search runs under."""
+    """A hypermodel's settings, with the seed that it has drawn."""
 
     seed: int
     has_default_k: bool
-    rules: Rules
     space: Space
     restarts: int
     standardize: bool
@@ -61,8 +59,7 @@ class Fold:
         train = train.with_class_weight(class_weight).for_training()
         self.train = cap_outliers(train)
         # As in `KNNLayer`, the neighbours are the rows as they came, in an order of their own.
-        neighbors = self.train.replace(x=train.x) if train.rules.orders_ties else self.train
-        self._neighbors = sampling.in_tie_order(neighbors)
+        self._neighbors = sampling.in_tie_order(self.train.replace(x=train.x))
         self._problem = Problem.supervised(
             self.train.without_absent_classes(), 1, config.standardize
         )
@@ -115,7 +112,7 @@ class Study:
         self._groups, self._cv = groups, config.cv if validation_data is None else 3
         samples, whole, groups = _read_samples(source._replace(class_weight=None), config, groups)
         self.samples, self.whole, self.class_weight = samples, whole, source.class_weight
-        self.rules, self.scoring = config.rules, Scoring.for_task(config.scoring, samples.y.task)
+        self.scoring = Scoring.for_task(config.scoring, samples.y.task)
         self.budget = sources.DEFAULT_MEMORY_BUDGET if whole is None else source.budget
         weights = samples.with_class_weight(self.class_weight).weights
         samples.y.take(weights > 0).require_variation()
@@ -181,10 +178,10 @@ class Study:
         encoder, whole = self.encoder, self.whole
         if encoder is not None and whole is not None:
             read: Iterable[columns.Column] = _categorical_columns(whole, encoder)
-            encoder = encoder.with_categories_of(read, self.rules, encoder_name)
+            encoder = encoder.with_categories_of(read, encoder_name)
         elif encoder is not None:
             read = self.samples.without_weightless_rows().x.values()
-            encoder = encoder.with_categories_of(read, self.rules, encoder_name)
+            encoder = encoder.with_categories_of(read, encoder_name)
         if whole is not None:
             rows = _as_matrix_on_disk(whole, encoder)
         else:
@@ -198,16 +195,16 @@ def _read_samples(
     source: Source, config: SearchConfig, groups: Any
 ) -> tuple[Table, Table | None, Any]:
     """The rows to search on, all the rows if those are only a sample, and the samples' groups."""
-    rules, keep_columns = config.rules, config.encoder is not None
+    keep_columns = config.encoder is not None
     # Folds that are given as indices refer to all rows, so those cannot be sampled.
-    if rules.samples_large_searches and not isinstance(config.cv, list):
+    if not isinstance(config.cv, list):
         source = _chunked_if_too_large(source)
     if not isinstance(source.x, ChunkedInputs):
-        return read_for_folds(source, config.task, keep_columns, rules), None, groups
+        return read_for_folds(source, config.task, keep_columns), None, groups
     sizes = [(sources.length(x), sources.num_bytes(x)) for x in source.x.chunks()]
     num_rows, num_bytes = map(sum, zip(*sizes, strict=True))
-    targets = read_targets(source.y, config.task, (num_rows,), source.sample_weight, rules)
-    whole = Table(source.x, targets, read_weights(source.sample_weight, num_rows), rules=rules)
+    targets = read_targets(source.y, config.task, (num_rows,), source.sample_weight)
+    whole = Table(source.x, targets, read_weights(source.sample_weight, num_rows))
     count = np.clip(source.budget * num_rows // num_bytes, _FEWEST_SAMPLED, _MOST_SAMPLED)
     positions = sampling.sample_positions(whole.weights, count, config.seed, targets.strata())
     warnings.warn(

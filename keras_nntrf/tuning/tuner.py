@@ -15,7 +15,6 @@ from keras_tuner.engine.trial import Trial, TrialStatus
 
 from keras_nntrf.backend import compiling, files
 from keras_nntrf.backend.parallel import one_blas_thread
-from keras_nntrf.compat.rules import stored_rules
 from keras_nntrf.data import checks
 from keras_nntrf.data.reading import read_rows
 from keras_nntrf.data.sources import Source, read_source
@@ -99,13 +98,7 @@ class NNTrfTuner(keras_tuner.Tuner):
         header = self._journal.header
         if header is None:
             return
-        if not stored_rules(header).ranks_with_large_k:
-            hypermodel.keep_first_defaults()
-        mine, saved = hypermodel.describe(), dict(header["settings"])
-        if saved["encoder"] is not None:  # with the defaults of settings that came later
-            saved["encoder"] = TableEncoder(**saved["encoder"]).get_settings()
-        differing = [name for name in mine if mine[name] != saved[name]]
-        if differing := [name for name in differing if name != "cv" or saved["cv"] is not None]:
+        if differing := hypermodel.differences_from(header["settings"]):
             raise self._conflict(f"other settings ({', '.join(differing)})")
         hypermodel.drawn_seed = header["seed"]
 
@@ -165,7 +158,7 @@ class NNTrfTuner(keras_tuner.Tuner):
         data["memory_budget"] = memory_budget
 
         def read() -> Study:
-            return self.hypermodel.study(stored_rules(self._journal.header), x, y, **data)
+            return self.hypermodel.study(x, y, **data)
 
         if distributed.role() == "worker":
             self._work_for_chief(read)
@@ -241,7 +234,7 @@ class NNTrfTuner(keras_tuner.Tuner):
         if isinstance(weights, Mapping):  # as pairs, since JSON would turn the labels into text
             weights = [[np.array(label).item(), float(value)] for label, value in weights.items()]
         described |= {"class_weight": weights, "score": study.scoring.name}
-        described |= {"data": study.digest, "edition": study.rules.edition}
+        described |= {"data": study.digest}
         self._journal.begin(described, keep=same)
         self._study = study
         self._oracle.restart()
@@ -346,7 +339,7 @@ class NNTrfTuner(keras_tuner.Tuner):
             source = read_source(source)
             source = source._replace(x=steps[0].transform_table(source.x))
         layer = layer.unadapted_copy()
-        rows = read_rows(source, layer.task, stored_rules(self._journal.header))
+        rows = read_rows(source, layer.task)
         layer.fit_rows(rows, FitOptions())
         return layer
 

@@ -10,11 +10,8 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import sklearn
 import sklearn.model_selection as selection
-from sklearn.utils import check_random_state
 
-from keras_nntrf.compat.rules import Rules
 from keras_nntrf.data import checks, columns, sources
 from keras_nntrf.data.reading import read_rows, stream_if_needed
 from keras_nntrf.data.relations import HELD_OUT, TRAINING, Relations
@@ -26,7 +23,6 @@ from keras_nntrf.validation.repeats import Repeats
 Split = tuple[np.ndarray, np.ndarray]
 
 _MOST_FOLDS, _MOST_NESTED_FOLDS = 100, 10
-_SHUFFLING_IS_FAULTY = sklearn.__version__.startswith(("1.6.", "1.7."))
 
 
 def checked_cv(cv: Any) -> Any:
@@ -62,16 +58,14 @@ def split(cv: Any, samples: Table, groups: Any, seed: int) -> list[Split]:
         if isinstance(cv, list):
             raise ValueError("`groups` does not apply to a list of folds, which is used as it is.")
         groups = read_groups(groups, len(samples))
-    joins_copies = isinstance(cv, int) and groups is None and samples.rules.relates_rows
+    joins_copies = isinstance(cv, int) and groups is None
     if isinstance(cv, int):
         cv = _default_splitter(cv, targets, groups is not None, seed)
     if not isinstance(cv, list):
-        is_mended = samples.rules.stratifies_shuffled_groups
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The least populated class")
             warnings.filterwarnings("ignore", "The groups parameter is ignored")  # an error below
-            splitter, numbered = _stratifying(cv, groups) if is_mended else (cv, groups)
-            cv = list(splitter.split(np.empty((len(samples), 0)), targets.values, numbered))
+            cv = list(cv.split(np.empty((len(samples), 0)), targets.values, groups))
     splits = [(_indices(train, samples), _indices(test, samples)) for train, test in cv]
     if joins_copies:
         splits = _with_copies_together(splits, samples)
@@ -105,20 +99,6 @@ def _with_copies_together(splits: list[Split], samples: Table) -> list[Split]:
 
 def _share_a_group(groups: np.ndarray, train: np.ndarray, test: np.ndarray) -> bool:
     return bool(pd.Index(groups[test]).isin(groups[train]).any())
-
-
-def _stratifying(splitter: Any, groups: Any) -> tuple[Any, Any]:
-    """A splitter and groups that work around a fault of scikit-learn before 1.8.
-
-    There, a shuffling `StratifiedGroupKFold` does not stratify. One that does not shuffle, on
-    groups that are numbered at random, does what was meant.
-    """
-    is_affected = type(splitter) is selection.StratifiedGroupKFold and splitter.shuffle
-    if not (is_affected and _SHUFFLING_IS_FAULTY) or groups is None:
-        return splitter, groups
-    codes, distinct = pd.factorize(groups)
-    numbers = check_random_state(splitter.random_state).permutation(len(distinct))
-    return selection.StratifiedGroupKFold(splitter.n_splits), numbers[codes]
 
 
 def _default_splitter(folds: int, targets: Targets, grouped: bool, seed: int) -> Any:
@@ -185,8 +165,6 @@ def nested(train: Table, groups: Any, cv: Any) -> Table:
     A number of folds says nothing about the rows, and is not passed on. Nor is a splitter that
     makes many folds, or that cannot split this side, as a list of indices cannot.
     """
-    if not train.rules.relates_rows:
-        return train
     is_splitter = not isinstance(cv, int | list | selection.PredefinedSplit)
     with contextlib.suppress(ValueError, IndexError):
         if is_splitter and _count_folds(cv, train, groups) <= _MOST_NESTED_FOLDS:
@@ -196,18 +174,18 @@ def nested(train: Table, groups: Any, cv: Any) -> Table:
     return train
 
 
-def read_related(source: sources.Source, task: str | None, rules: Rules, may_stream: bool) -> Rows:
+def read_related(source: sources.Source, task: str | None, may_stream: bool) -> Rows:
     """The rows of an `adapt`, with its `groups` and `cv`."""
     cv = None if source.cv is None else checked_cv(source.cv)
     if not may_stream:
-        return with_relations(read_table(source, task, rules), source.groups, cv)
+        return with_relations(read_table(source, task), source.groups, cv)
     if source.groups is None and (cv is None or isinstance(cv, int)):
-        rows = read_rows(source, task, rules)
+        rows = read_rows(source, task)
         prototype = with_relations(rows.prototype, None, cv)
         return (
             prototype if isinstance(rows, Table) else dataclasses.replace(rows, prototype=prototype)
         )
     # Groups and splitters go by position, so a memmap is read as a table before it is streamed.
     unlimited = {"memory_budget": sys.maxsize} if isinstance(source.x, np.memmap) else {}
-    table = read_table(source._replace(**unlimited), task, rules)
+    table = read_table(source._replace(**unlimited), task)
     return stream_if_needed(with_relations(table, source.groups, cv), source.budget)

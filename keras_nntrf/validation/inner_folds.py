@@ -67,7 +67,7 @@ class InnerFolds:
     ) -> None:
         relations, leaders = sample.relations, np.arange(len(sample))
         self.sample, self.repeats, self.divides_repeats = sample, Repeats(sample), False
-        if sample.rules.relates_rows and self.repeats.sizes.max() > 1:
+        if self.repeats.sizes.max() > 1:
             factors = self.repeats.tempering()
             self.sample = Side(leaders, factors).rows(sample)
             self.divides_repeats = self.repeats.are_evidence and not strict
@@ -175,9 +175,7 @@ class InnerFolds:
 
     def losses(self, predictions: np.ndarray) -> np.ndarray:
         """The squared error of each held-out row. Rare classes count as much as common ones."""
-        sample, errors = self.sample, predictions - self.held.y.matrix()
-        if sample.rules.protects_rare_classes:
-            errors *= self._target_scales
+        errors = (predictions - self.held.y.matrix()) * self._target_scales
         return (errors**2).sum(axis=1)
 
     @functools.cached_property

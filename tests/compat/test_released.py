@@ -7,11 +7,10 @@ import keras
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import ROOT, adapted, close, skip_on_older_keras
-from sklearn.neighbors import KNeighborsClassifier
+from helpers import ROOT, adapted, close, pipeline_of, skip_on_older_keras
 
 import keras_nntrf as nntrf
-from keras_nntrf.compat.rules import CURRENT_RULES, stored_rules
+from keras_nntrf.methods.network.training import Training
 from keras_nntrf.pipeline.model import steps_of
 
 RELEASES = sorted(path.parent for path in ROOT.glob("tests/released/*/expected.npz"))
@@ -94,13 +93,37 @@ def test_the_search_opens_and_goes_on(release):
     assert (len(begun), len(results)) == (6, 6)
 
 
-def test_the_backup_resumes(release):
-    expected, history = saved(release), keras.callbacks.History()
+def starts_of(monkeypatch):
+    """The weights at which each later training's runs are set to begin."""
+    seen, start_from = [], Training.start_from
+    monkeypatch.setattr(
+        Training, "start_from", lambda self, starts: seen.append(starts) or start_from(self, starts)
+    )
+    return seen
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_the_backup_gives_the_starting_weights(release):
+    expected, path = saved(release), release / "backup/nntrf_backup.npz"
+    reached = np.load(path)["curves"].min()
     layer = nntrf.NNTrfLayer(2, iterations=8, restarts=2, seed=0)
-    keywords = {"backup_dir": release / "backup", "callbacks": [history]}
-    adapted(layer, expected["x"], expected["labels"], **keywords)
-    assert history.epoch == [4, 5, 6, 7]
-    close(layer(expected["x"]), expected["backup"], 5e-3)
+    adapted(layer, expected["x"], expected["labels"], backup_dir=path.parent)
+    assert min(curve[0] for curve in layer.training_result.loss_curves) <= reached
+    assert not path.exists()
+
+
+def test_what_cannot_go_on_is_left_untouched(release):
+    expected, before = saved(release), contents(release)
+    x, y = expected["x"] + 1, expected["labels"]
+    with pytest.raises(ValueError, match="other data"):
+        layer = nntrf.NNTrfLayer(2, iterations=8, restarts=2, seed=0)
+        adapted(layer, x, y, backup_dir=release / "backup")
+    with pytest.raises(ValueError, match="other data"):
+        nntrf.NNTrfTuner(directory=release, project_name="search").search(x, y, verbose=0)
+    assert contents(release) == before
 
 
 @pytest.fixture
@@ -143,8 +166,9 @@ def test_the_pickled_hypermodel_searches_with_the_seed_it_drew(unfinished):
 
 
 @pytest.mark.parametrize("name", ["search", "table_search"])
-def test_a_half_finished_default_search_resumes(name, unfinished):
+def test_a_half_finished_default_search_goes_on(name, unfinished):
     tuner, begun = nntrf.NNTrfTuner(directory=unfinished, project_name=name), []
+    earlier = tuner.results().set_index("trial_id").knn_score
     tuner.on_trial_begin = begun.append
     tuner.search(*unfinished_data(unfinished, name), verbose=0)
     whole = pd.read_csv(unfinished / f"{name}_results.csv", dtype={"trial_id": str})
@@ -152,35 +176,30 @@ def test_a_half_finished_default_search_resumes(name, unfinished):
     assert (len(begun), len(found)) == (36, 72)
     for setting in ("size", "iterations", "sigmoid", "decay"):
         assert found[setting].tolist() == whole[setting].tolist()
-    # Long trainings drift apart by rounding, and a few rows then change sides.
-    assert np.median(np.abs(found.knn_score - whole.knn_score)[36:]) < 1e-9
-    close(found.knn_score.mean(), whole.knn_score.mean(), 0.005)
+    close(found.knn_score[earlier.index], earlier, 0)
+    assert found.knn_score.mean() > whole.knn_score.mean() - 0.03
 
 
 @pytest.mark.parametrize("name", ["backup", "wide_backup", "table_backup"])
-def test_a_backup_with_automatic_decay_resumes(name, unfinished):
+def test_a_pipelines_backup_gives_the_starting_weights(name, unfinished, monkeypatch):
     quick = {"iterations": 8, "restarts": 2, "decay": "auto", "seed": 0}
     wide = {"size": 1, "hidden_size": 5} if name == "wide_backup" else {"size": 2}
-    layer, history = nntrf.NNTrfLayer(**wide, **quick), keras.callbacks.History()
-    x, y = unfinished_data(unfinished, name)
-    layers = [nntrf.TableEncoder(), layer] if name == "table_backup" else [layer]
-    keywords = {"backup_dir": unfinished / name, "callbacks": [history], "verbose": 0}
-    close(nntrf.adapt_pipeline(layers, x, y, **keywords)(x), saved(unfinished)[name], 5e-3)
-    assert history.epoch[:4] == [4, 5, 6, 7]
-    assert layer.training_result.decay == (0.3 if name == "wide_backup" else 1.0)
+    layers = [nntrf.TableEncoder()] * (name == "table_backup") + [nntrf.NNTrfLayer(**wide, **quick)]
+    (path,), starts = (unfinished / name).iterdir(), starts_of(monkeypatch)
+    stored = np.load(path)["point"]
+    pipeline_of(layers, *unfinished_data(unfinished, name), backup_dir=path.parent)
+    assert any(np.array_equal(given, stored) for given in starts)
 
 
 OLD_PATHS = """
-    adapting.adapt_pipeline layers.auto_associative.AutoAssociativeLayer layers.knn.KNNLayer
+    layers.auto_associative.AutoAssociativeLayer layers.knn.KNNLayer
     layers.genetic_selection.GeneticSelectionLayer layers.mlp.MLPLayer layers.pca.PCALayer
     layers.named_columns.NamedColumns layers.nntrf.NNTrfLayer layers.nonlinear.NonlinearLayer
     layers.pnn.PNNLayer layers.projection.TrainableProjection layers.rbf.RBFLayer
     layers.sensitivity_selection.SensitivitySelectionLayer layers.table_encoder.TableEncoder
-    mlp.fitting.fit_with_restarts mlp.model.build_mlp mlp.model_layers.Standardize
-    pipeline.Pipeline pipeline.to_inputs plots.outputs.embedding plots.scores.search
-    plots.training.losses training.fitting.fit_with_restarts training.mlp.build_mlp
-    training.model_layers.TwoClasses training.result.TrainingResult tuning.space.Space
-    pipeline.adapt_pipeline tuning.trial_model.TrialModel wide_pipeline.WidePipeline
+    mlp.model_layers.Standardize pipeline.Pipeline training.model_layers.TwoClasses
+    training.result.TrainingResult tuning.space.Space tuning.trial_model.TrialModel
+    wide_pipeline.WidePipeline
 """
 
 
@@ -190,24 +209,13 @@ def test_a_pickle_finds_what_a_release_had_at_a_path(path):
     assert pickle.loads(f"c{module}\n{name}\n.".encode()).__name__ == name
 
 
-def test_a_job_of_a_later_edition_asks_for_an_upgrade():
-    with pytest.raises(ValueError, match="Upgrade"):
-        stored_rules({"edition": CURRENT_RULES.edition + 1})
-
-
-@pytest.mark.parametrize("name", ["nonlinear", "knn", "pnn", "rbf", "several_labels"])
-def test_a_layer_of_format_2_can_be_adapted_again(name):
+@pytest.mark.parametrize("name", ["nonlinear", "knn", "pnn"])
+def test_a_layer_that_lacks_todays_weights_is_not_adapted_again(name):
     folder = ROOT / "tests/released/0.2.0"
-    expected, model = saved(folder), keras.saving.load_model(folder / f"{name}.keras")
-    x, y = expected["x"], expected["labels"]
-    if name == "several_labels":
-        y = np.column_stack([y == "ñ", y != "b"])
-    steps = steps_of(model)
-    found = np.asarray(nntrf.adapt_pipeline(list(steps), x + 5, y, verbose=0)(x + 5))
-    if name == "nonlinear":
-        assert KNeighborsClassifier(3).fit(found, y).score(found, y) > 0.85
-    else:
-        assert (steps[-1].decode(found) == y).mean() > 0.75
+    expected, (layer,) = saved(folder), keras.saving.load_model(folder / f"{name}.keras").layers
+    with pytest.raises(ValueError, match=f"adapt a new {type(layer).__name__}"):
+        adapted(layer, expected["x"] + 5, expected["labels"])
+    close(layer(expected["x"]), expected[name], 1e-4)
 
 
 def test_a_model_of_format_3_answers_its_questions():

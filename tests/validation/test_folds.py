@@ -15,10 +15,7 @@ def test_a_splitter_that_ignores_groups_is_an_error():
         search_with(one_trial(cv=KFold(3)), groups=np.arange(120) % 10)
 
 
-@pytest.mark.parametrize("as_on_an_old_version", [False, True])
-def test_grouped_folds_are_stratified(as_on_an_old_version, monkeypatch):
-    if as_on_an_old_version:
-        monkeypatch.setattr(folds, "_SHUFFLING_IS_FAULTY", True)
+def test_grouped_folds_are_stratified():
     groups = np.arange(120) // 10
     samples = read_for_folds(Source(X, groups < 3), "auto", False)
     for seed in range(20):

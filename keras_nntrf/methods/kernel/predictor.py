@@ -189,14 +189,3 @@ def _default_score(predictor: KernelPredictor, found: np.ndarray, held: Table) -
     predictions = found if predictor.task == "regression" else predictor.from_scores(found)
     scoring = scores.Scoring.for_task(None, predictor.task)
     return scoring.of_predictions(held.y, predictions, held.weights)
-
-
-def as_plain_softmax(fit: PredictorFit) -> PredictorFit:
-    """A fit whose scores are logits themselves, for a layer that cannot store a calibration."""
-    (slopes,), shifts = calibration.calibrate([fit.held_out], fit.folds.held, start=[5])
-    blend = fit.predictor.blend
-    part = shifts / len(blend.regressions)
-    fits = {name: one.rescaled(slopes, part) for name, one in blend.regressions.items()}
-    plain = calibration.shared_slopes([1.0, 0.0], len(shifts))
-    predictor = KernelPredictor(dataclasses.replace(blend, regressions=fits), plain)
-    return fit._replace(predictor=predictor, held_out=fit.held_out * slopes + shifts)

@@ -43,12 +43,8 @@ class KernelRidge(NamedTuple):
         values = kernel_values(apply_metric(self.metric, features), self.centers)
         return backend.matmul(backend.ops_for(features), values, self.kernel) + self.bias
 
-    def rescaled(
-        self, factors: np.ndarray | float, shift: np.ndarray | float = 0.0
-    ) -> "KernelRidge":
-        return self._replace(
-            kernel=self.kernel * np.float32(factors), bias=self.bias * factors + shift
-        )
+    def rescaled(self, factors: np.ndarray) -> "KernelRidge":
+        return self._replace(kernel=self.kernel * np.float32(factors), bias=self.bias * factors)
 
     def gradients(self, features: np.ndarray, signs: np.ndarray) -> np.ndarray:
         """For each row, the gradient of the sum of its outputs times its `signs`."""

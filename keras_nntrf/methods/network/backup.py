@@ -22,7 +22,10 @@ class BackupObserver(Observer):
         if not self._is_first:
             self._backup = self._backup.part("refining")
         problem, given = training.problem, self._given._asdict() if self._is_first else {}
-        if saved := self._backup.resume(problem.rows, describe_problem(problem) | given):
+        saved = self._backup.resume(problem.rows, describe_problem(problem) | given)
+        if saved and "starting_weights" in saved:
+            training.start_from(saved["starting_weights"])
+        elif saved:
             _restore(training, saved)
         self._is_first = False
 
@@ -62,5 +65,5 @@ def _restore(training: Training, saved: Snapshot) -> None:
         for name, array in run.state._asdict().items():
             array[:] = tuple(saved[name][index]) if name == "scalars" else saved[name][index]
         run.curve = curves[index].tolist()
-    training.validation_curve = np.array(saved.get("validation_curve", [])).tolist()
+    training.validation_curve = saved["validation_curve"].tolist()
     training.iteration, training.is_stopped = int(saved["iteration"]), bool(saved["interrupted"])

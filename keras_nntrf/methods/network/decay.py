@@ -52,9 +52,7 @@ def choose_decay(problem: Problem, decay: float | str, objective: DecayObjective
     if not isinstance(decay, str):
         return decay
     usual = 0.3 if objective is DecayObjective.DIRECTIONS else 1.0
-    targets, rules = problem.rows.prototype.targets, problem.rows.prototype.rules
-    is_fixed = objective is DecayObjective.SENSITIVITY or not rules.chooses_decay
-    if is_fixed or targets is None:
+    if objective is DecayObjective.SENSITIVITY or problem.rows.prototype.targets is None:
         return usual
     sample = _sample(problem)
     if len(sample) < _FEWEST_ROWS:
@@ -110,11 +108,9 @@ def _search(trials: "_Trials", usual: float) -> float:
         best = trials.best(losses)
     if not trials.folds.gain(losses[best], losses[start]).exceeds(_CLEAR):
         return usual
-    if trials.is_steadied:
-        # Rounding can swap values that score alike, so of those the nearest to the usual is taken.
-        alike = [p for p in losses if not trials.folds.gain(losses[best], losses[p]).exceeds(1)]
-        best = min(alike, key=lambda place: (abs(place - start), -place))
-    return _LADDER[best]
+    # Rounding can swap values that score alike, so of those the nearest to the usual is taken.
+    alike = [p for p in losses if not trials.folds.gain(losses[best], losses[p]).exceeds(1)]
+    return _LADDER[min(alike, key=lambda place: (abs(place - start), -place))]
 
 
 class _Trials:
@@ -131,9 +127,9 @@ class _Trials:
             sample = sample.with_inputs(sample.x[:, np.union1d(sample.x.indices, [0])])
         sample = sample.replace(targets=scores.standardized_targets(sample.y, sample.weights))
         whole = Problem.supervised(sample, problem.network.widths[1], problem.scaling.standardize)
-        self.is_steadied, scalings = sample.rules.steadies_decay, whole.scalings
+        scalings = whole.scalings
         can_be_dense = not sample.is_sparse or math.prod(sample.x.shape) <= _MAX_DENSE_CELLS
-        if self.is_steadied and can_be_dense:
+        if can_be_dense:
             # The same rows must train to the same bits, whether they came dense or sparse.
             sample = sample.replace(x=sample.x.toarray()) if sample.is_sparse else sample
             sample = sample.map_inputs(lambda x: whole.scaling.apply(x).astype(np.float32))
@@ -173,7 +169,7 @@ class _Trials:
         # KNN ignores scale, so it would judge a collapsed network by what rounding has left of it.
         hidden = reduction.networks(given.iterations)[0][0]
         is_idle = float(given.decay) > 1 and reduction.training.explained_share() < LEAST_EXPLAINED
-        if self.is_steadied and (is_idle or np.abs(hidden.kernel).max() < _COLLAPSED):
+        if is_idle or np.abs(hidden.kernel).max() < _COLLAPSED:
             # It counts as predicting the mean, which a smaller decay must then beat. A decay above
             # the usual ones must never win that way, since it would leave the layer nothing.
             mean = train.y.mean(train.weights)

@@ -7,7 +7,7 @@ each of which the training reports to its observers.
 
 import dataclasses
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -129,19 +129,22 @@ class Training:
     def __init__(
         self, problem: Problem, starts: Sequence[np.ndarray], decay: float, iterations: int
     ) -> None:
-        from keras_nntrf.methods.network.lbfgs import Run  # imports Numba
-
         self.problem, self.decay, self.iterations = problem, decay, iterations
         self.iteration = 0  # which all runs have reached, unless they ended before
         self.is_stopped = False  # by a callback
         self.replacement: list[LayerWeights] | None = None  # weights that a callback restored
         self.validation_curve: list[float] = []  # the best run's, if anything measures it
-        negligible_loss = _NEGLIGIBLE_LOSS * min(1.0, float(problem.rows.summary.heaviest))
         # Workers share the first one's starting points, which may be unseeded or rounded apart.
-        starts = problem.rows.team.first(lambda: starts)
-        self.runs = [Run(np.asarray(start), decay, negligible_loss) for start in starts]
+        self.start_from(problem.rows.team.first(lambda: starts))
         self._engine = problem.engines.choose(problem.network, len(starts) * iterations)
         self._jobs = [self._engine.compiled_job(problem.network) for _ in starts]
+
+    def start_from(self, starts: Iterable[np.ndarray]) -> None:
+        """Begin a run at each of these weights."""
+        from keras_nntrf.methods.network.lbfgs import Run  # imports Numba
+
+        negligible_loss = _NEGLIGIBLE_LOSS * min(1.0, float(self.problem.rows.summary.heaviest))
+        self.runs = [Run(np.asarray(start), self.decay, negligible_loss) for start in starts]
 
     @classmethod
     def with_restarts(cls, problem: Problem, given: TrainingSettings) -> "Training":

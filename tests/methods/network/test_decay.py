@@ -6,7 +6,6 @@ from hypothesis import strategies as st
 from sklearn.neighbors import KNeighborsClassifier
 
 import keras_nntrf as nntrf
-from keras_nntrf.compat.rules import CURRENT_RULES, stored_rules
 from keras_nntrf.data.sources import Source
 from keras_nntrf.data.table import read_table
 from keras_nntrf.methods.network import decay
@@ -45,8 +44,8 @@ def test_a_pattern_that_short_trainings_miss_still_moves_the_decay():
     assert np.median([accuracy(seed) for seed in range(3)]) > 0.85
 
 
-def chosen(x, y, weights=None, rules=CURRENT_RULES):
-    table = read_table(Source(x, y, weights), "auto", rules).for_training()
+def chosen(x, y, weights=None):
+    table = read_table(Source(x, y, weights), "auto").for_training()
     return choose_decay(Problem.supervised(table, 2, True), "auto", DecayObjective.HIDDEN_LAYER)
 
 
@@ -67,7 +66,7 @@ def test_a_decay_that_leaves_nothing_of_the_network_is_not_chosen():
     assert chosen(x, y % 2, np.arange(120) % 3 + y % 2) < 10
 
 
-def test_a_released_job_keeps_the_rule_that_it_began_with(monkeypatch):
+def test_of_values_that_score_alike_the_nearest_to_the_usual_is_taken(monkeypatch):
     """Here 0.1 is best, but 0.3 is as good within a standard error and nearer to the usual 1."""
 
     def losses(self, places, *effort, **more):
@@ -78,7 +77,6 @@ def test_a_released_job_keeps_the_rule_that_it_began_with(monkeypatch):
 
     monkeypatch.setattr(decay._Trials, "losses", losses)
     assert chosen(X, Y) == 0.3
-    assert chosen(X, Y, rules=stored_rules({"edition": 2})) == 0.1
 
 
 def test_on_noise_that_the_usual_decay_ignores_no_smaller_one_is_chosen():
