@@ -13,8 +13,8 @@ import scipy.sparse
 import sklearn.base
 
 from keras_nntrf import backend
-from keras_nntrf.backend import compiling
 from keras_nntrf.data import checks, columns, sources
+from keras_nntrf.data.options import FitOptions
 from keras_nntrf.data.outliers import cap_outliers
 from keras_nntrf.data.relations import Upstream
 from keras_nntrf.data.scaling import Scaling
@@ -36,7 +36,7 @@ from keras_nntrf.layers.table_encoder import (
 from keras_nntrf.layers.trained import TrainedLayer
 from keras_nntrf.layers.unsupervised import AutoAssociativeLayer, PCALayer
 from keras_nntrf.layers.voting import KNNLayer, PNNLayer
-from keras_nntrf.methods.network.fitting import FitOptions
+from keras_nntrf.methods.network.fitting import load_training_code
 from keras_nntrf.pipeline import handover
 from keras_nntrf.validation import folds, scores
 
@@ -132,7 +132,7 @@ def compare(
 
     if any(isinstance(method, TrainedLayer) for method in methods):
         # Done now, so that compiling is announced and counts in no fit's seconds.
-        compiling.load_training_code(verbose)
+        load_training_code(verbose)
     total = len(splits) * len(reducers) * len(predictors)
     bar = keras.utils.Progbar(total, verbose=verbose, unit_name="fit")
     rows = []
@@ -233,7 +233,7 @@ def _fit(
         layer = method.unadapted_copy(
             **({"seed": seed} if getattr(method, "seed", 0) is None else {})
         )
-        options = FitOptions(memory_budget=sources.DEFAULT_MEMORY_BUDGET, is_judged=is_judged)
+        options = FitOptions(memory_budget=sources.DEFAULT_MEMORY_BUDGET, hold_out=is_judged)
         return layer, layer.fit_rows(train, options)
     estimator = sklearn.base.clone(method)
     for name, value in estimator.get_params().items():

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from keras_nntrf.data import columns, sampling, sources
+from keras_nntrf.data.options import FitOptions
 from keras_nntrf.data.sources import BeyondMemory, Source, read_source
 from keras_nntrf.data.table import Table, read_inputs
 from keras_nntrf.data.targets import RawLabels, read_labels, read_targets, read_weights
 from keras_nntrf.layers.table_encoder import TableEncoder
 from keras_nntrf.methods import whole_numbers
-from keras_nntrf.methods.network.fitting import FitOptions
 from keras_nntrf.validation.folds import read_related, with_relations
 
 _TEXT = "text"  # the name that a plain list of texts gets as a column

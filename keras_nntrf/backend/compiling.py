@@ -6,7 +6,6 @@ Numba is imported only once something trains, so that loading and calling a laye
 import contextlib
 import functools
 import hashlib
-import importlib
 import inspect
 import sys
 from collections.abc import Callable, Iterator
@@ -58,8 +57,8 @@ def inner(**options: Any) -> Callable[[Any], Any]:
     return numba.njit(**_OPTIONS, **_NO_WRAPPERS, **options)
 
 
-def load_training_code(verbose: int) -> None:
-    """Get the training code ready. If that takes compiling, say so unless `verbose` is 0."""
+def announced(verbose: int) -> contextlib.AbstractContextManager[Any]:
+    """A block that says so once if Numba compiles in it, unless `verbose` is 0."""
     from numba.core import event
 
     class Announcer(event.Listener):
@@ -73,8 +72,7 @@ def load_training_code(verbose: int) -> None:
         def on_end(self, ended: event.Event) -> None:
             pass
 
-    with event.install_listener("numba:compile", Announcer()):
-        importlib.import_module("keras_nntrf.methods.network.lbfgs")
+    return event.install_listener("numba:compile", Announcer())
 
 
 Device = Any  # TensorFlow's name for one, or JAX's object

@@ -4,7 +4,6 @@ import contextlib
 import os
 import re
 import shutil
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -15,33 +14,22 @@ _URL = re.compile(r"[a-z][a-z0-9+]+:/")  # a `Path` has dropped the second slash
 
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A path to write to, which takes the place of `path` if the block ends well."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_suffix(f".partial{path.suffix}")
-    try:
-        yield partial
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-@contextlib.contextmanager
-def staged(given: Any, is_folder: bool = False) -> Iterator[Path]:
+def replacing(given: Any, is_folder: bool = False) -> Iterator[Path]:
     """A path of the same name to write to. If the block ends well, its files take their places.
 
-    Unlike `replacing` it suits writers that mind the name or write several files. In a folder,
-    files that the block has not written stay.
+    In a folder, files that the block has not written stay. Writers of one path take turns, and
+    each clears what a killed one has left.
     """
     path = Path(given).resolve()
     home, is_new = (path if is_folder else path.parent), is_folder and not path.exists()
+    scratch = home / f".{path.name}.partial"
+    new, old = scratch / "new", scratch / "old"
     home.mkdir(parents=True, exist_ok=True)
     try:
-        with tempfile.TemporaryDirectory(prefix=".partial_", dir=home) as scratch:
-            new, old = Path(scratch, "new"), Path(scratch, "old")
-            new.mkdir()
+        with _holding(home / f".{path.name}.lock", wait=True), contextlib.ExitStack() as cleanup:
+            shutil.rmtree(scratch, ignore_errors=True)
+            cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
+            new.mkdir(parents=True)
             old.mkdir()
             yield new if is_folder else new / Path(given).name
             for file in filter(Path.is_file, new.rglob("*")):
@@ -93,16 +81,22 @@ def locked(folder: Path | None, job: str) -> Iterator[None]:
         yield
         return
     folder.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(folder / f".nntrf_{job}.lock")
-    try:
-        lock.acquire(blocking=False)
-    except filelock.Timeout:
-        raise ValueError(
-            f"Another {job} is running in {folder}. Wait for it to end, or use another folder."
-        ) from None
-    try:
+    with contextlib.ExitStack() as held:
+        try:
+            held.enter_context(_holding(folder / f".nntrf_{job}.lock", wait=False))
+        except filelock.Timeout:
+            raise ValueError(
+                f"Another {job} is running in {folder}. Wait for it to end, or use another folder."
+            ) from None
         yield
-    finally:
-        with contextlib.suppress(OSError):  # on Windows, releasing it deletes it
-            os.unlink(lock.lock_file)
-        lock.release()
+
+
+@contextlib.contextmanager
+def _holding(lock_file: Path, wait: bool) -> Iterator[None]:
+    """A lock that leaves no file behind."""
+    with filelock.FileLock(lock_file).acquire(blocking=wait):
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):  # on Windows, releasing it deletes it
+                lock_file.unlink()

@@ -13,6 +13,7 @@ from typing import TypeVar, cast
 
 import numpy as np
 
+from keras_nntrf.data.columns import OutputKind
 from keras_nntrf.data.moments import Moments
 from keras_nntrf.data.stream import Rows, Stream
 from keras_nntrf.data.table import Caps, Table
@@ -87,10 +88,9 @@ def _input_caps(rows: Rows) -> np.ndarray | None:
     if (prototype.upstream and prototype.upstream.is_examined) or not _can_have_outliers(rows):
         return None
     caps = _find_caps(rows, rows.summary.columns, _columns_of)
-    if caps is not None and prototype.sources:
-        pairs = zip(prototype.names or (), prototype.sources, strict=True)
-        is_derived = [name not in (source, f"{source}:days") for name, source in pairs]
-        caps[:, is_derived] = [[-np.inf], [np.inf]]  # a cycle or a rank is bounded already
+    if caps is not None:
+        is_bounded = prototype.are_of_kind(OutputKind.CYCLE, OutputKind.RANK)
+        caps[:, is_bounded] = [[-np.inf], [np.inf]]
         caps = caps if np.isfinite(caps).any() else None
     has_classes = isinstance(prototype.targets, Classes | Labels)
     if caps is None or not has_classes:

@@ -37,7 +37,7 @@ class Scaling:
         moments, blanks = _with_blanks_of_ticked_columns(rows)
         scaling = cls.from_moments(moments, standardize)
         spread = np.where(_is_only_rounding(moments), 0.0, scaling.spread)
-        is_category = (moments.non_binary == 0) & (table.sources is not None)
+        is_category = (moments.non_binary == 0) & (table.encoded is not None)
         scaling = cls(scaling.mean, spread, standardize, np.where(is_category, 1.0, spread), blanks)
         coarse = scaling.varies & (np.abs(scaling.mean) * np.finfo(np.float32).eps > scaling.spread)
         if coarse.any() and table.x.dtype == np.float64 and table.upstream is None:

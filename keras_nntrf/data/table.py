@@ -11,8 +11,8 @@ import numpy as np
 from keras_nntrf.backend import sparse
 from keras_nntrf.backend.chunking import chunks_of
 from keras_nntrf.backend.distribute import Team
-from keras_nntrf.data import columns, sources, spreadsheets
-from keras_nntrf.data.columns import FLOAT32_MAX
+from keras_nntrf.data import columns, sources
+from keras_nntrf.data.columns import EncodedColumn, OutputKind, spreadsheets
 from keras_nntrf.data.moments import Summary
 from keras_nntrf.data.relations import Relations, Upstream
 from keras_nntrf.data.sources import Source, read_source
@@ -50,7 +50,7 @@ class Table:
     targets: Targets | None
     weights: np.ndarray
     names: tuple[str, ...] | None = None
-    sources: tuple[str, ...] | None = None  # after an encoder, the raw column behind each column
+    encoded: tuple[EncodedColumn, ...] | None = None  # after an encoder, what each column is
     counts: np.ndarray | None = None  # see `repeats`
     relations: Relations = dataclasses.field(default_factory=Relations)
     upstream: Upstream | None = None
@@ -99,13 +99,24 @@ class Table:
         return self.targets
 
     @property
+    def sources(self) -> tuple[str, ...] | None:
+        """After an encoder, the user's column behind each column."""
+        return None if self.encoded is None else tuple(column.source for column in self.encoded)
+
+    def are_of_kind(self, *kinds: OutputKind) -> np.ndarray:
+        """Which columns are such outputs of an encoder."""
+        if self.encoded is None:
+            return np.zeros(self.x.shape[1], bool)
+        return np.array([column.kind in kinds for column in self.encoded])
+
+    @property
     def is_sparse(self) -> bool:
         return sparse.is_sparse(self.x)
 
     @property
     def is_sparse_by_nature(self) -> bool:
         """An encoder's outputs can be sparse too, but only to save memory."""
-        return self.is_sparse and self.sources is None
+        return self.is_sparse and self.encoded is None
 
     @property
     def needs_encoder(self) -> bool:
@@ -140,9 +151,15 @@ class Table:
             dict.fromkeys(names[i] if names else i for i in np.flatnonzero(mask))
         )
 
-    def with_inputs(self, x: Any, names: Any = None, sources: Any = None) -> "Table":
+    def with_inputs(
+        self,
+        x: Any,
+        names: tuple[str, ...] | None = None,
+        encoded: tuple[EncodedColumn, ...] | None = None,
+    ) -> "Table":
         """The same rows with other columns, such as a layer's outputs."""
-        return self.replace(x=x, names=names, sources=sources, upstream=None)
+        names = names if encoded is None else tuple(column.name for column in encoded)
+        return self.replace(x=x, names=names, encoded=encoded, upstream=None)
 
     def with_origins(self) -> "Table":
         """For rows as the user passed them, or whose places there are known already."""
@@ -233,7 +250,7 @@ def read_numeric(x: Any, names: Sequence[str] | None = None) -> Table:
     else:
         parts = columns.pick(parts, names) if names else parts
         values, found_names = _stack(columns.read_columns(parts)), tuple(parts)
-    refuse_huge(values, found_names)
+    columns.refuse_huge(values, found_names)
     return Table(values, None, np.ones(math.prod(values.shape[:-1])), found_names)
 
 
@@ -281,20 +298,6 @@ def _stack(read: list[columns.Column]) -> np.ndarray:
         spreadsheets.refuse_extra_headers(read)
         raise ValueError(" ".join(problems))
     return np.stack([column.numbers() for column in read], axis=-1)
-
-
-def refuse_huge(x: Any, names: Sequence[str] | None) -> None:
-    values = x.data if sparse.is_sparse(x) else x
-    if values.size == 0:
-        return
-    # These two reductions skip NaN and allocate nothing.
-    if max(np.fmax.reduce(values, axis=None), -np.fmin.reduce(values, axis=None)) > FLOAT32_MAX:
-        huge = np.flatnonzero((abs(x) > FLOAT32_MAX).reshape(-1, x.shape[-1]).sum(axis=0)).tolist()
-        raise ValueError(
-            f"Columns {columns.listing(names[i] if names else i for i in huge)} hold infinite "
-            f"values or values beyond float32 (±{FLOAT32_MAX:.1e}). Rescale them, or replace "
-            "those values with NaN."
-        )
 
 
 def read_matrix(x: Any) -> tuple[Table, tuple[int, ...]]:

@@ -15,8 +15,8 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 import pandas as pd
 
-from keras_nntrf.data import amounts, checks, columns, spreadsheets
-from keras_nntrf.data.columns import FLOAT32_MAX
+from keras_nntrf.data import checks, columns
+from keras_nntrf.data.columns import FLOAT32_MAX, amounts, spreadsheets
 
 
 @dataclasses.dataclass(frozen=True)

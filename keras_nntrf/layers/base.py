@@ -20,12 +20,12 @@ from keras_nntrf import backend
 from keras_nntrf.backend import parallel
 from keras_nntrf.backend.distribute import current_strategy, scope_of
 from keras_nntrf.data import columns
+from keras_nntrf.data.options import FitOptions
 from keras_nntrf.data.outliers import cap_outliers
 from keras_nntrf.data.reading import stream_if_needed
 from keras_nntrf.data.sources import Source
 from keras_nntrf.data.stream import Rows
 from keras_nntrf.data.table import Caps, Table, require_dense
-from keras_nntrf.methods.network.fitting import FitOptions
 from keras_nntrf.validation.folds import read_related
 
 FORMAT = 3

@@ -10,6 +10,7 @@ from keras_nntrf import backend
 from keras_nntrf.backend import Ops, Tensor, sparse
 from keras_nntrf.backend.chunking import map_chunks
 from keras_nntrf.data import checks
+from keras_nntrf.data.options import FitOptions
 from keras_nntrf.data.stream import Rows
 from keras_nntrf.layers.base import HeldOutOutputs, Learned, Schema
 from keras_nntrf.layers.frozen import TrainableCopy, Weights, WithHeldOutScore
@@ -18,7 +19,6 @@ from keras_nntrf.layers.trained import IterativeLayer
 from keras_nntrf.methods.alignment import OutputMap
 from keras_nntrf.methods.deep import fitting, network
 from keras_nntrf.methods.deep.settings import DeepSettings, Schedule
-from keras_nntrf.methods.network.fitting import FitOptions
 
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
@@ -113,7 +113,7 @@ class DeepMetricLayer(IterativeLayer, WithHeldOutScore, Reducer):
         weights = fit.weights | {"reliance": fit.column_effects / (fit.column_effects.sum() or 1.0)}
         metadata = {"held_out_score": fit.held_out_score, "training": fit.record}
         learned = Learned(plan.num_outputs, weights, metadata, gradients=fit.gradients)
-        if fit.held_out is None or not options.is_judged:
+        if fit.held_out is None or not options.hold_out:
             return learned
         held = fit.sample.take(fit.held_out)
         outputs = network.embed_array(fit.weights, held.x)

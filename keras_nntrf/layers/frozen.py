@@ -14,9 +14,9 @@ from keras_nntrf import backend
 from keras_nntrf.backend import Ops, Tensor, parallel, sparse
 from keras_nntrf.backend.chunking import chunks_of, row_chunks
 from keras_nntrf.data import columns
+from keras_nntrf.data.options import FitOptions
 from keras_nntrf.data.table import Table, read_numeric
 from keras_nntrf.layers.base import AdaptableLayer, Learned, Schema
-from keras_nntrf.methods.network.fitting import FitOptions
 
 Weights = Mapping[str, Tensor]
 

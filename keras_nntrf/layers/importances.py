@@ -7,13 +7,13 @@ import numpy as np
 import pandas as pd
 
 from keras_nntrf.data import sampling
+from keras_nntrf.data.options import FitOptions
 from keras_nntrf.data.stream import Rows
 from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Classes
 from keras_nntrf.layers.base import Learned
 from keras_nntrf.layers.frozen import FrozenLayer
 from keras_nntrf.methods.kernel.regression import random_signs
-from keras_nntrf.methods.network.fitting import FitOptions
 
 _SAMPLED_ROWS, _ROWS_PER_CLASS = 1000, 100
 _MOST_KEPT_PER_CLASS = 200  # columns, so that a vocabulary times many classes stays small

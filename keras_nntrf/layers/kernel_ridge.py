@@ -13,6 +13,7 @@ from keras_nntrf.backend import Ops, Tensor
 from keras_nntrf.backend.chunking import map_chunks
 from keras_nntrf.backend.parallel import one_blas_thread
 from keras_nntrf.data import checks, sampling
+from keras_nntrf.data.options import FitOptions
 from keras_nntrf.data.scaling import Scaling, standardized
 from keras_nntrf.data.sources import Source
 from keras_nntrf.data.stream import Rows
@@ -37,7 +38,6 @@ from keras_nntrf.methods.kernel.predictor import (
 )
 from keras_nntrf.methods.kernel.regression import KernelRidge, PiecewiseEncoding
 from keras_nntrf.methods.kernel.settings import EUCLIDEAN, MAHALANOBIS, PIECEWISE, KernelSettings
-from keras_nntrf.methods.network.fitting import FitOptions
 from keras_nntrf.validation.calibration import Calibration
 
 MAX_TARGETS, MAX_COLUMNS = 1000, 5000

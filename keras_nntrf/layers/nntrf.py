@@ -8,6 +8,7 @@ import numpy as np
 from keras_nntrf.backend import NUMPY, Ops, Tensor
 from keras_nntrf.backend.parallel import one_blas_thread
 from keras_nntrf.data import checks
+from keras_nntrf.data.options import FitOptions, Guide
 from keras_nntrf.data.scaling import scaling_shapes, standardized
 from keras_nntrf.data.stream import Rows
 from keras_nntrf.data.table import Table
@@ -15,9 +16,9 @@ from keras_nntrf.layers.base import Learned, Schema
 from keras_nntrf.layers.frozen import TrainableCopy, Weights
 from keras_nntrf.layers.reducer import Arrays, Reducer
 from keras_nntrf.layers.trained import TrainedLayer, dense, network_weights
-from keras_nntrf.methods.alignment import Guide, OutputMap
+from keras_nntrf.methods.alignment import OutputMap
 from keras_nntrf.methods.network.decay import DecayObjective
-from keras_nntrf.methods.network.fitting import FitOptions, train_network
+from keras_nntrf.methods.network.fitting import train_network
 from keras_nntrf.methods.network.keras_model import extract
 from keras_nntrf.methods.network.reduction import Transformation
 from keras_nntrf.methods.network.training import Problem

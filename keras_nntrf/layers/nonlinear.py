@@ -10,6 +10,7 @@ from keras_nntrf.backend import Tensor
 from keras_nntrf.backend.chunking import map_chunks
 from keras_nntrf.backend.parallel import one_blas_thread
 from keras_nntrf.data import checks
+from keras_nntrf.data.options import FitOptions
 from keras_nntrf.data.stream import Rows
 from keras_nntrf.layers.base import Learned
 from keras_nntrf.layers.frozen import Weights, named_weights, stored_group
@@ -22,7 +23,6 @@ from keras_nntrf.layers.kernel_ridge import (
 from keras_nntrf.layers.reducer import Arrays, Reducer
 from keras_nntrf.methods.alignment import OutputMap
 from keras_nntrf.methods.kernel.layout import Layout, coordinates, lay_out
-from keras_nntrf.methods.network.fitting import FitOptions
 
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")

@@ -13,6 +13,7 @@ from keras_nntrf.backend import Ops, Tensor
 from keras_nntrf.compat import migrations
 from keras_nntrf.data import checks, sampling
 from keras_nntrf.data.columns import labels_as_given, to_array
+from keras_nntrf.data.options import FitOptions
 from keras_nntrf.data.outliers import cap_outliers, without_outlying_inputs
 from keras_nntrf.data.scaling import Scaling, standardized
 from keras_nntrf.data.stream import Rows
@@ -23,7 +24,6 @@ from keras_nntrf.layers.frozen import FrozenLayer, Weights
 from keras_nntrf.layers.importances import WithImportances
 from keras_nntrf.layers.trained import TrainedLayer, dense, network_weights
 from keras_nntrf.methods.network.architecture import LayerWeights, forward
-from keras_nntrf.methods.network.fitting import FitOptions
 from keras_nntrf.methods.network.training import Problem
 from keras_nntrf.methods.ridge import RidgePath, choose_ridge
 from keras_nntrf.validation import calibration, neighbors

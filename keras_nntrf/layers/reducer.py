@@ -8,14 +8,14 @@ import numpy as np
 
 from keras_nntrf.backend.parallel import one_blas_thread
 from keras_nntrf.data import checks, sampling, sources
+from keras_nntrf.data.options import FitOptions, Guide
 from keras_nntrf.data.stream import Rows
 from keras_nntrf.data.table import Table, read_matrix, read_numeric
 from keras_nntrf.layers.base import HeldOutOutputs, Learned
 from keras_nntrf.layers.frozen import FrozenLayer
 from keras_nntrf.layers.importances import WithImportances
 from keras_nntrf.methods import alignment, propagation
-from keras_nntrf.methods.alignment import Guide, OutputMap
-from keras_nntrf.methods.network.fitting import FitOptions
+from keras_nntrf.methods.alignment import OutputMap
 
 Arrays = dict[str, np.ndarray]
 
@@ -40,7 +40,9 @@ class Reducer(WithImportances):
                 f"`adapt_pipeline` takes the whole model. Received: {type(align_to).__name__}"
             )
         guide = align_to and guide_from(align_to, lambda rows: _outputs_by_name(align_to, rows))
-        return dataclasses.replace(options, unlabeled=sample_of_unlabeled(unlabeled), guide=guide)
+        return dataclasses.replace(
+            options, unlabeled=sample_of_unlabeled(unlabeled), align_to=guide
+        )
 
     def _require_alignable(self, guide: Guide, num_features: int) -> None:
         size = (
@@ -54,15 +56,15 @@ class Reducer(WithImportances):
             )
 
     def _fit(self, rows: Rows, options: FitOptions) -> tuple[Rows, Learned]:
-        if options.guide is not None:
-            self._require_alignable(options.guide, rows.prototype.x.shape[1])
+        if options.align_to is not None:
+            self._require_alignable(options.align_to, rows.prototype.x.shape[1])
         guesses = _guesses(rows, options.unlabeled)
         if guesses is not None:
-            options = dataclasses.replace(options, is_judged=False)
+            options = options.replace(hold_out=False)
         uncapped = rows if guesses is None else guesses.rows
         rows, learned = super()._fit(uncapped, options)
-        if options.guide is not None:
-            learned = self._aligned(learned, uncapped, options.guide)
+        if options.align_to is not None:
+            learned = self._aligned(learned, uncapped, options.align_to)
         return rows, learned if guesses is None else self._judged_on_labels(learned, guesses)
 
     def _aligned(self, learned: Learned, rows: Rows, guide: Guide) -> Learned:

@@ -9,13 +9,13 @@ import pandas as pd
 
 from keras_nntrf.backend import Ops, Tensor
 from keras_nntrf.data import checks, sampling
+from keras_nntrf.data.options import FitOptions
 from keras_nntrf.data.scaling import Scaling
 from keras_nntrf.data.table import Table, read_numeric
 from keras_nntrf.layers.base import Learned, Schema, Shapes
 from keras_nntrf.layers.frozen import FrozenLayer, Weights
 from keras_nntrf.layers.trained import TrainedLayer
 from keras_nntrf.methods.network.decay import DecayObjective
-from keras_nntrf.methods.network.fitting import FitOptions
 from keras_nntrf.methods.network.training import Problem
 from keras_nntrf.methods.selection import (
     Breeding,
@@ -82,13 +82,11 @@ class Selector(FrozenLayer):
     def transform_table(self, x: Any) -> Table:
         known, kept = self._require_adapted(), self.selected
         table = read_numeric(x, known.names)
-        names, sources = (
-            None if labels is None else tuple(labels[i] for i in kept)
-            for labels in (known.names, known.metadata.get("sources"))
-        )
+        names = known.names and tuple(known.names[i] for i in kept)
+        encoded = table.encoded and tuple(table.encoded[i] for i in kept)
         values = table.x[:, kept].toarray() if table.is_sparse else table.x[..., kept]
         filled = np.where(np.isnan(values), self.mean.numpy()[kept], values)
-        return table.with_inputs(filled, names, sources)
+        return table.with_inputs(filled, names, encoded)
 
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")

@@ -17,16 +17,17 @@ from keras_nntrf import backend
 from keras_nntrf.backend import Ops, Tensor, text
 from keras_nntrf.backend.chunking import row_chunks
 from keras_nntrf.backend.distribute import scope_of
-from keras_nntrf.data import checks, columns, encodings, sources
-from keras_nntrf.data.encodings import Dates, Encoding, Words
-from keras_nntrf.data.planning import Planner
+from keras_nntrf.data import checks, columns, sources
+from keras_nntrf.data.columns import EncodedColumn, encodings
+from keras_nntrf.data.columns.encodings import Dates, Encoding, Words
+from keras_nntrf.data.columns.planning import Planner
+from keras_nntrf.data.options import FitOptions
 from keras_nntrf.data.sources import Source, read_source
 from keras_nntrf.data.stream import Rows
 from keras_nntrf.data.table import Table, read_raw_columns
 from keras_nntrf.data.targets import read_weights
 from keras_nntrf.layers.base import Learned, Schema
 from keras_nntrf.layers.frozen import FrozenLayer, as_column, warn_of_half_precision
-from keras_nntrf.methods.network.fitting import FitOptions
 
 # Keras would take "class_name" for a saved object.
 _RESERVED = (*keyword.kwlist, "self", "class_name")
@@ -121,15 +122,19 @@ class TableEncoder(FrozenLayer):
         """Each column's name in a model's inputs and in its SavedModel signature."""
         return dict(zip(self.schema.names or (), self.schema.metadata["inputs"], strict=True))
 
+    def encoded_columns(self) -> tuple[EncodedColumn, ...]:
+        planned = self.encodings().items()
+        return tuple(output for name, encoding in planned for output in encoding.outputs(name))
+
     @property
     def output_names(self) -> list[str]:
         """The name of each output, such as `"age"` or `"city=Oslo"`."""
-        return [out for name, e in self.encodings().items() for out in e.output_names(name)]
+        return [output.name for output in self.encoded_columns()]
 
     @property
     def output_sources(self) -> list[str]:
         """The column that each output comes from."""
-        return [name for name, e in self.encodings().items() for _ in e.output_names(name)]
+        return [output.source for output in self.encoded_columns()]
 
     def _adapt(self, source: Source, options: FitOptions) -> None:
         with scope_of(self.strategy):
@@ -164,7 +169,7 @@ class TableEncoder(FrozenLayer):
             "inputs": signature_names(list(planned)),
             "dropped": list(dropped),
         }
-        width = sum(len(encoding.output_names("")) for encoding in planned.values())
+        width = sum(len(encoding.outputs("")) for encoding in planned.values())
         self._commit(Learned(width, _weights_of(planned), metadata), len(planned), list(planned))
 
     def with_categories_of(
@@ -279,7 +284,7 @@ class TableEncoder(FrozenLayer):
         else:
             matrix = np.concatenate(list(self.blocks(x)))
         table = x if isinstance(x, Table) else Table(matrix, None, np.ones(matrix[..., 0].size))
-        return table.with_inputs(matrix, tuple(self.output_names), tuple(self.output_sources))
+        return table.with_inputs(matrix, encoded=self.encoded_columns())
 
     def model_inputs(self) -> dict[str, keras.KerasTensor]:
         pairs = zip(self.input_names.values(), self.encodings().values(), strict=True)

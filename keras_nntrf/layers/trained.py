@@ -10,6 +10,8 @@ import numpy as np
 from keras_nntrf.backend import Tensor
 from keras_nntrf.backend.distribute import scope_of
 from keras_nntrf.data import checks, columns
+from keras_nntrf.data.backup import backing_up
+from keras_nntrf.data.options import FitOptions
 from keras_nntrf.data.outliers import cap_outliers
 from keras_nntrf.data.scaling import Scaling, scaling_shapes
 from keras_nntrf.data.sources import Source
@@ -18,10 +20,9 @@ from keras_nntrf.data.table import Table, require_dense
 from keras_nntrf.data.targets import Classes
 from keras_nntrf.layers.base import Shapes
 from keras_nntrf.layers.frozen import FrozenLayer, Weights
-from keras_nntrf.methods.backup import backing_up
 from keras_nntrf.methods.network.architecture import LayerWeights, Network, forward
 from keras_nntrf.methods.network.decay import DecayObjective
-from keras_nntrf.methods.network.fitting import FitOptions, train_network
+from keras_nntrf.methods.network.fitting import train_network
 from keras_nntrf.methods.network.keras_model import load_weights, task_of
 from keras_nntrf.methods.network.reduction import Reduction
 from keras_nntrf.methods.network.training import (

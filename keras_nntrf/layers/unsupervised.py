@@ -8,6 +8,7 @@ import numpy as np
 from keras_nntrf import backend
 from keras_nntrf.backend import Ops, Tensor
 from keras_nntrf.data import checks
+from keras_nntrf.data.options import FitOptions
 from keras_nntrf.data.relations import Projection
 from keras_nntrf.data.scaling import Scaling, scaling_shapes, standardized
 from keras_nntrf.data.stream import Rows
@@ -16,7 +17,6 @@ from keras_nntrf.layers.base import Learned, Schema, Shapes
 from keras_nntrf.layers.frozen import FrozenLayer, Weights
 from keras_nntrf.layers.trained import TrainedLayer, dense, network_shapes, network_weights
 from keras_nntrf.methods.network.architecture import LayerWeights, Network, Scalings
-from keras_nntrf.methods.network.fitting import FitOptions
 from keras_nntrf.methods.network.training import Problem
 
 

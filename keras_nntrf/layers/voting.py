@@ -14,6 +14,7 @@ from keras_nntrf.backend.parallel import one_blas_thread
 from keras_nntrf.data import checks, sampling
 from keras_nntrf.data.columns import label_as_text
 from keras_nntrf.data.hashing import content_hashes
+from keras_nntrf.data.options import FitOptions
 from keras_nntrf.data.outliers import cap_outliers, without_outlying_inputs
 from keras_nntrf.data.scaling import Scaling
 from keras_nntrf.data.stream import Rows
@@ -24,7 +25,6 @@ from keras_nntrf.layers.frozen import Weights, named_weights, stored_group
 from keras_nntrf.layers.predictors import DistancePredictor, as_queries, over_points, stored_points
 from keras_nntrf.methods import knn
 from keras_nntrf.methods.frequent_rows import FrequentRows
-from keras_nntrf.methods.network.fitting import FitOptions
 from keras_nntrf.validation import neighbors, votes
 from keras_nntrf.validation.votes import LeaveOneOut, Tally
 

@@ -11,13 +11,13 @@ hidden layer. So a new fit can be moved onto the earlier layout without training
 
 import itertools
 import warnings
-from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.linalg
 import scipy.sparse.linalg
 
+from keras_nntrf.data.options import Guide
 from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Classes, Numbers
 from keras_nntrf.methods.ridge import RidgePath
@@ -30,14 +30,6 @@ _SLIGHT_LOSS, _CLEAR_LOSS = 0.002, 0.03  # of accuracy or R²
 _NEIGHBORS = 5
 _RIDGES = 10.0 ** np.arange(-7, 1)  # times the features' mean sum of squares
 _MOST_DENSE_FEATURES = 2500
-
-
-class Guide(NamedTuple):
-    """What is known of the earlier reducer."""
-
-    outputs: Callable[[Table], np.ndarray]
-    classes: Sequence[Any] | None  # that it has learned
-    size: int
 
 
 class OutputMap(NamedTuple):

@@ -23,6 +23,7 @@ import pandas as pd
 from keras_nntrf import backend
 from keras_nntrf.backend import Ops, Tensor, sparse
 from keras_nntrf.data import sampling
+from keras_nntrf.data.columns import OutputKind
 from keras_nntrf.data.outliers import without_outlying_inputs
 from keras_nntrf.data.scaling import Scaling, standardized
 from keras_nntrf.data.stream import Rows
@@ -189,13 +190,8 @@ def _fit_centers(rows: Table, rows_per_center: int, has_classes: bool) -> Arrays
 
 def _kinds_of_columns(rows: Table) -> Arrays:
     """Which columns hold a value even at 0, and which only otherwise, as a category's does."""
-    is_flag = np.full(rows.x.shape[1], rows.is_sparse)
-    marks_missing = np.zeros(len(is_flag), bool)
-    if rows.names and rows.sources:
-        is_derived = np.array(rows.names) != np.array(rows.sources)
-        is_flag = is_derived & (rows.summary.columns.non_binary == 0)
-        marks_missing = is_derived & np.char.endswith(np.array(rows.names), "=<missing>")
-    return {"is_number": ~is_flag, "is_flag": is_flag & ~marks_missing}
+    is_flag = rows.are_of_kind(OutputKind.CATEGORY, OutputKind.WORD) | rows.is_sparse_by_nature
+    return {"is_number": ~is_flag & ~rows.are_of_kind(OutputKind.MISSING), "is_flag": is_flag}
 
 
 def _metrics(points: np.ndarray, labels: np.ndarray) -> Arrays:

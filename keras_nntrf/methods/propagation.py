@@ -116,7 +116,7 @@ def _gain(folds: InnerFolds, found: np.ndarray, over: np.ndarray) -> scores.Gain
 
 def _points(table: Table) -> np.ndarray:
     """The rows in the space in which the graph finds neighbours."""
-    table = Table(table.x, None, np.ones(table.x.shape[0]), sources=table.sources)
+    table = Table(table.x, None, np.ones(table.x.shape[0]), encoded=table.encoded)
     with warnings.catch_warnings(action="ignore"):  # the fit itself will give these
         scaling = Scaling.for_network(table)
     x, num_columns = scaling.apply(table.x), table.x.shape[1]

@@ -17,6 +17,8 @@ import numpy as np
 from keras_nntrf.backend import parallel
 from keras_nntrf.backend.distribute import scope_of
 from keras_nntrf.data import checks, columns, sources
+from keras_nntrf.data.backup import backing_up
+from keras_nntrf.data.options import FitOptions, Guide
 from keras_nntrf.data.reading import validation_parts
 from keras_nntrf.data.relations import Relations, Upstream
 from keras_nntrf.data.sources import BeyondMemory, Source, read_source
@@ -27,9 +29,6 @@ from keras_nntrf.layers.base import NEEDS_REDUCER
 from keras_nntrf.layers.frozen import FrozenLayer
 from keras_nntrf.layers.reducer import Reducer, guide_from, sample_of_unlabeled
 from keras_nntrf.layers.table_encoder import TableEncoder
-from keras_nntrf.methods.alignment import Guide
-from keras_nntrf.methods.backup import backing_up
-from keras_nntrf.methods.network.fitting import FitOptions
 from keras_nntrf.pipeline import handover, keras_layers
 from keras_nntrf.pipeline.keras_layers import NamedColumns, StandIn
 from keras_nntrf.pipeline.model import PipelineModel, model_of
@@ -90,7 +89,7 @@ def adapt_pipeline(
             else:
                 inputs = keras_layers.model_inputs(first, x)
         x, num_labeled = _with_unlabeled(x, sample_of_unlabeled(unlabeled))
-        options = dataclasses.replace(options, guide=_guide(earlier, layers, x))
+        options = dataclasses.replace(options, align_to=_guide(earlier, layers, x))
         chain = _Chain(
             layers, inputs, _labeller(source), options, num_labeled, source.memory_budget
         )
@@ -292,10 +291,10 @@ class _Chain:
         is_judged = any(successor.judges_held_out_rows for successor in later)
         backup = self._options.backup.part(str(index))
         options = dataclasses.replace(
-            self._options, backup=backup, validation_data=held, is_judged=is_judged
+            self._options, backup=backup, validation_data=held, hold_out=is_judged
         )
         if self._has_met_labels:
-            options = dataclasses.replace(options, guide=None)
+            options = dataclasses.replace(options, align_to=None)
         if isinstance(x, Stream):
             report = copy.fit_rows(x, options)
             if is_last:
@@ -355,7 +354,7 @@ class _Chain:
             index, first = self._watched
             assert isinstance(first, Table)
             inputs = first.x[rows.relations.origins]
-            self._watched = index, rows.with_inputs(inputs, first.names, first.sources)
+            self._watched = index, rows.with_inputs(inputs, first.names, first.encoded)
         self._watched, self._has_met_labels = self._watched or (index, rows), is_supervised
 
 

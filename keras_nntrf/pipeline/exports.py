@@ -12,9 +12,9 @@ import keras
 import tensorflow as tf
 
 from keras_nntrf import backend
-from keras_nntrf.backend.files import is_local, staged
+from keras_nntrf.backend.files import is_local, replacing
 from keras_nntrf.data import checks
-from keras_nntrf.data.encodings import Words
+from keras_nntrf.data.columns.encodings import Words
 from keras_nntrf.layers.frozen import FrozenLayer
 from keras_nntrf.layers.predictors import Predictor
 from keras_nntrf.layers.table_encoder import TableEncoder
@@ -46,7 +46,7 @@ def export(
         return
     is_folder = format == "tf_saved_model"
     with (
-        staged(filepath, is_folder)
+        replacing(filepath, is_folder)
         if is_local(filepath)
         else _uploading(filepath, is_folder) as path
     ):

@@ -12,11 +12,11 @@ from keras_nntrf import backend
 from keras_nntrf.backend import Ops, Tensor, sparse, text
 from keras_nntrf.backend.chunking import row_chunks
 from keras_nntrf.data import columns, sources
+from keras_nntrf.data.options import FitOptions
 from keras_nntrf.data.stream import Rows
 from keras_nntrf.data.table import Table, read_numeric, require_dense
 from keras_nntrf.layers.base import Learned
 from keras_nntrf.layers.frozen import FrozenLayer, Weights
-from keras_nntrf.methods.network.fitting import FitOptions
 
 _ROWS_PER_CALL, _CELLS_PER_CALL = 1024, 2**22
 _TEXT_LAYERS = keras.layers.TextVectorization, keras.layers.StringLookup

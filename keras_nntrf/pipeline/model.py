@@ -18,7 +18,7 @@ import numpy as np
 
 from keras_nntrf import backend
 from keras_nntrf.backend import parallel, sparse, text
-from keras_nntrf.backend.files import is_local, staged
+from keras_nntrf.backend.files import is_local, replacing
 from keras_nntrf.data import checks, columns, sources
 from keras_nntrf.data.table import read_numeric, require_dense
 from keras_nntrf.layers.frozen import FrozenLayer
@@ -309,7 +309,7 @@ def _safely(
     """A path to save to. Keras keeps remote paths, and those for which it must ask the user."""
     if not is_local(filepath) or (not overwrite and Path(filepath).exists()):
         return contextlib.nullcontext(filepath)
-    return staged(filepath, is_folder)
+    return replacing(filepath, is_folder)
 
 
 def _suits_keras(inputs: Any) -> bool:

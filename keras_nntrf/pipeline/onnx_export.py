@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from keras_nntrf import backend
 from keras_nntrf.backend.text import SPACE
-from keras_nntrf.data.encodings import Texts
+from keras_nntrf.data.columns.encodings import Texts
 from keras_nntrf.pipeline.served import Served
 
 try:

@@ -5,8 +5,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_nntrf.data import dates
-from keras_nntrf.data.encodings import Codes, Dates, Encoding, Texts, Words
+from keras_nntrf.data.columns import dates
+from keras_nntrf.data.columns.encodings import Codes, Dates, Encoding, Texts, Words
 from keras_nntrf.layers.frozen import FrozenLayer
 from keras_nntrf.layers.table_encoder import TableEncoder
 from keras_nntrf.pipeline.keras_layers import NamedColumns
@@ -23,7 +23,7 @@ def probe_inputs(model: Questions) -> dict[str, np.ndarray]:
     if isinstance(first, TableEncoder):
         matrix, found = _typical_rows(model, 1, first.schema.num_outputs, generator), {}
         for name, encoding in first.encodings().items():
-            outputs, matrix = np.split(matrix, [len(encoding.output_names(name))], axis=1)
+            outputs, matrix = np.split(matrix, [len(encoding.outputs(name))], axis=1)
             found[first.input_names[name]] = _column(encoding, outputs, generator)[:, None]
     elif isinstance(first, FrozenLayer):
         rows = _typical_rows(

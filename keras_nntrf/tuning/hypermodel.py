@@ -9,11 +9,11 @@ import keras_tuner
 
 from keras_nntrf.compat import migrations
 from keras_nntrf.data import checks, columns
+from keras_nntrf.data.options import FitOptions
 from keras_nntrf.data.sources import Source
 from keras_nntrf.layers.nntrf import NNTrfLayer
 from keras_nntrf.layers.table_encoder import TableEncoder, checked_encoder
 from keras_nntrf.layers.voting import KNNLayer
-from keras_nntrf.methods.network.fitting import FitOptions
 from keras_nntrf.pipeline.handover import hand_on_layer
 from keras_nntrf.pipeline.model import TrialModel, model_of
 from keras_nntrf.pipeline.questions import Detector

@@ -18,7 +18,7 @@ import pandas as pd
 
 from keras_nntrf.backend.parallel import one_blas_thread, thread_map
 from keras_nntrf.data import columns, sampling, sources
-from keras_nntrf.data.encodings import Codes
+from keras_nntrf.data.columns.encodings import Codes
 from keras_nntrf.data.hashing import checksum, ordered_digest
 from keras_nntrf.data.outliers import cap_outliers
 from keras_nntrf.data.reading import read_validation
@@ -260,4 +260,4 @@ def _as_matrix_on_disk(whole: Table, encoder: TableEncoder | None) -> Table:
             for values in matrices:
                 values.astype(first.x.dtype).tofile(file)
             matrix = np.memmap(file, first.x.dtype, "r", shape=(len(whole), first.x.shape[1]))
-    return whole.with_inputs(matrix, first.names, first.sources)
+    return whole.with_inputs(matrix, first.names, first.encoded)

@@ -13,14 +13,15 @@ import numpy as np
 import pandas as pd
 from keras_tuner.engine.trial import Trial, TrialStatus
 
-from keras_nntrf.backend import compiling, files
+from keras_nntrf.backend import files
 from keras_nntrf.backend.parallel import one_blas_thread
 from keras_nntrf.data import checks
+from keras_nntrf.data.options import FitOptions
 from keras_nntrf.data.reading import read_rows
 from keras_nntrf.data.sources import Source, read_source
 from keras_nntrf.layers.nntrf import NNTrfLayer
 from keras_nntrf.layers.table_encoder import TableEncoder
-from keras_nntrf.methods.network.fitting import FitOptions
+from keras_nntrf.methods.network.fitting import load_training_code
 from keras_nntrf.pipeline.model import steps_of
 from keras_nntrf.tuning import distributed
 from keras_nntrf.tuning.distributed import Chief, Worker
@@ -175,7 +176,7 @@ class NNTrfTuner(keras_tuner.Tuner):
         if not self._overwrite or self._journal.header is not None:
             self.reload()
         study, earlier = read(), (dict(vars(self._journal)), self._study)
-        compiling.load_training_code(verbose)
+        load_training_code(verbose)
         resumed = self._begin(study)
         try:
             self._show_progress(verbose)

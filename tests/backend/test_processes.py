@@ -11,7 +11,7 @@ import threadpoolctl
 from helpers import LAYERS, adapted, close, make_rows, run_python
 
 import keras_nntrf as nntrf
-from keras_nntrf.backend import compiling, parallel
+from keras_nntrf.backend import parallel
 
 X, Y = make_rows()
 MANY = np.tile(X, (200, 1))  # enough for TensorFlow to hand the work to its threads
@@ -104,7 +104,7 @@ def test_trains_where_no_cache_can_be_written_and_announces_the_compiling_once()
 @pytest.mark.parametrize(("reducer", "loads"), [(nntrf.NNTrfLayer, [2]), (nntrf.PCALayer, [])])
 def test_compare_announces_the_compiling_only_if_a_network_trains(reducer, loads, monkeypatch):
     verbosities = []
-    monkeypatch.setattr(compiling, "load_training_code", verbosities.append)
+    monkeypatch.setattr("keras_nntrf.comparison.load_training_code", verbosities.append)
     nntrf.compare(X, Y, reducers={"r": reducer(2)}, predictors={"k": nntrf.KNNLayer()}, verbose=2)
     assert verbosities[:1] == loads
 

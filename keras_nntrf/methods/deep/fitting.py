@@ -9,6 +9,7 @@ import numpy as np
 from keras_nntrf import backend
 from keras_nntrf.backend import parallel
 from keras_nntrf.data import sampling
+from keras_nntrf.data.options import FitOptions
 from keras_nntrf.data.scaling import Scaling
 from keras_nntrf.data.stream import Rows
 from keras_nntrf.data.table import Table
@@ -17,7 +18,6 @@ from keras_nntrf.methods.deep.batches import Batches
 from keras_nntrf.methods.deep.network import Arrays
 from keras_nntrf.methods.deep.rows import TrainingRows
 from keras_nntrf.methods.deep.settings import DeepSettings, Run, Schedule
-from keras_nntrf.methods.network.fitting import FitOptions
 from keras_nntrf.validation import scores, votes
 from keras_nntrf.validation.neighbors import find_neighbors
 

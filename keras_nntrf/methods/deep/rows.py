@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from keras_nntrf.data import sampling
+from keras_nntrf.data.options import FitOptions
 from keras_nntrf.data.reading import read_validation
 from keras_nntrf.data.scaling import Scaling
 from keras_nntrf.data.stream import Rows, Stream
@@ -18,7 +19,6 @@ from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Classes, Numbers
 from keras_nntrf.methods.deep.batches import Pool
 from keras_nntrf.methods.deep.settings import DeepSettings, Run
-from keras_nntrf.methods.network.fitting import FitOptions
 from keras_nntrf.validation.holdout import Holdout
 from keras_nntrf.validation.inner_folds import InnerFolds
 from keras_nntrf.validation.repeats import Repeats
@@ -50,7 +50,7 @@ class TrainingRows:
 
         self.holdout, self.train_positions = None, np.arange(len(sample))
         # A later layer needs held-out rows of its own, even if the user has given some.
-        if options.validation_data is None or options.is_judged:
+        if options.validation_data is None or options.hold_out:
             self.holdout = Holdout(sample)
             self.train, self.folds = self.holdout.train, self.holdout.folds
             self.train_positions = self.folds.splits[0][0].positions

@@ -8,14 +8,14 @@ import numpy as np
 from keras_nntrf import backend
 from keras_nntrf.backend.distribute import Team, outside_strategy
 from keras_nntrf.data import sampling
+from keras_nntrf.data.backup import Backup, Snapshot
+from keras_nntrf.data.options import FitOptions
 from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Classes, Numbers
-from keras_nntrf.methods.backup import Backup, Snapshot
 from keras_nntrf.methods.deep.batches import Batches
 from keras_nntrf.methods.deep.loss import LEAST_PROBABILITY, DrawnBatchLoss
 from keras_nntrf.methods.deep.network import TRAINED, Arrays, Network, embed_array
 from keras_nntrf.methods.deep.settings import Run
-from keras_nntrf.methods.network.fitting import FitOptions
 from keras_nntrf.validation import calibration, votes
 from keras_nntrf.validation.inner_folds import InnerFolds
 from keras_nntrf.validation.neighbors import find_neighbors

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.recfunctions import structured_to_unstructured
 
-from keras_nntrf.methods.backup import Backup, Snapshot
+from keras_nntrf.data.backup import Backup, Snapshot
 from keras_nntrf.methods.network.training import Observer, Problem, Training, TrainingSettings
 
 

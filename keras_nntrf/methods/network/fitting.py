@@ -4,7 +4,6 @@ The training reports to observers. Those for the progress bar, the validation lo
 callbacks are here, and the one that saves it is in `backup.py`.
 """
 
-import dataclasses
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -14,11 +13,9 @@ import numpy as np
 
 from keras_nntrf.backend import compiling
 from keras_nntrf.backend.parallel import one_blas_thread
-from keras_nntrf.data import checks
+from keras_nntrf.data.options import FitOptions
 from keras_nntrf.data.reading import read_validation
 from keras_nntrf.data.targets import Classes
-from keras_nntrf.methods.alignment import Guide
-from keras_nntrf.methods.backup import Backup
 from keras_nntrf.methods.network.backup import BackupObserver, describe_problem
 from keras_nntrf.methods.network.decay import DecayObjective, choose_decay, has_only_memorized
 from keras_nntrf.methods.network.engines import Engines
@@ -29,30 +26,10 @@ from keras_nntrf.methods.network.training import Observer, Problem, Training, Tr
 _LOOKS_LEARNED = 0.2  # as a share of the loss of a constant prediction
 
 
-@dataclasses.dataclass(frozen=True)
-class FitOptions:
-    """What a user asks of a fit besides its data. A layer ignores what does not apply to it."""
-
-    verbose: Any = 0
-    callbacks: Sequence[keras.callbacks.Callback] | None = None
-    backup: Backup = dataclasses.field(default_factory=Backup)
-    validation_data: Any = None
-    memory_budget: int | None = None  # above which a table that is in memory is streamed
-    is_judged: bool = False  # whether a later layer needs outputs for held-out rows
-    judges_outcome: bool = True  # False in a trial, and for settings that trials have judged
-    unlabeled: Any = None  # more rows for a reducer, as a `Table` without targets
-    guide: Guide | None = None  # the earlier layout that a reducer is to keep
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "verbose", checks.verbosity(self.verbose))
-        if any(
-            isinstance(c, keras.callbacks.BackupAndRestore)
-            for c in keras.tree.flatten(self.callbacks)
-        ):
-            raise ValueError(
-                "`BackupAndRestore` cannot resume this training: it saves neither the solver's "
-                "history nor the other restarts. Pass `backup_dir` instead."
-            )
+def load_training_code(verbose: int) -> None:
+    """Get the solver ready. If that takes compiling, say so unless `verbose` is 0."""
+    with compiling.announced(verbose):
+        from keras_nntrf.methods.network import lbfgs  # noqa: F401
 
 
 def train_network(
@@ -70,7 +47,7 @@ def train_network(
     team, backup = problem.rows.team, options.backup
     described = {**describe_problem(problem), **settings._asdict()}
     team.require_same({**described, "backup_dir": backup.is_kept})
-    compiling.load_training_code(options.verbose)
+    load_training_code(options.verbose)
     observers: list[Observer] = []
     if options.validation_data is not None:
         observers.append(ValidationLoss(options.validation_data, problem))

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from keras_nntrf.data import amounts, columns
-from keras_nntrf.data.columns import Column, listing
+from keras_nntrf.data import columns
+from keras_nntrf.data.columns import Column, amounts, listing
 
 _NAMELESS = re.compile(r"Unnamed: \d+|_duplicated_\d+|")  # as pandas and polars call such columns
 _MOST_TITLE_ROWS = 10

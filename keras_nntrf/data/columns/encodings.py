@@ -15,9 +15,16 @@ import pandas as pd
 from keras_nntrf import backend
 from keras_nntrf.backend import Ops, Tensor, text
 from keras_nntrf.compat import migrations
-from keras_nntrf.data import amounts, columns, dates
-from keras_nntrf.data.columns import Column, listing
-from keras_nntrf.data.table import refuse_huge
+from keras_nntrf.data import columns
+from keras_nntrf.data.columns import (
+    Column,
+    EncodedColumn,
+    OutputKind,
+    amounts,
+    dates,
+    listing,
+    refuse_huge,
+)
 
 _DAY = 86_400
 CYCLES = {"year": 31_556_952, "week": 7 * _DAY, "day": _DAY}  # in seconds
@@ -25,6 +32,7 @@ _FORMS: Final = ("NFC", "NFD", "NFKC")
 _CYCLE_MARGIN = 0.02  # the share of a cycle by which a date may lie outside the covered part
 _FAR_SHARE = 0.2  # of the training dates' span, by which a date must miss them to be far
 _FEWEST_ROWS_OF_WORD, _SHARE_OF_WORD = (2, 5), 0.005
+_MISSING_OUTPUT = ("=<missing>", OutputKind.MISSING)
 _MOSTLY_UNSEEN, _MIN_JUDGED_ROWS = 0.9, 10
 
 
@@ -34,7 +42,12 @@ class Encoding:
 
     kind: str
 
-    def output_names(self, name: str) -> list[str]:
+    def outputs(self, source: str) -> list[EncodedColumn]:
+        """What `encode` gives, for a column of that name."""
+        return [EncodedColumn(source + suffix, source, kind) for suffix, kind in self._suffixes()]
+
+    def _suffixes(self) -> list[tuple[str, OutputKind]]:
+        """For each output, what its name adds to the column's, and its kind."""
         raise NotImplementedError
 
     def input_dtype(self, floats: str) -> str:
@@ -78,8 +91,8 @@ class Number(Encoding):
     decimal: str | None = _describing(None)
     missing_cells: tuple[str, ...] = _describing(())
 
-    def output_names(self, name: str) -> list[str]:
-        return [name, f"{name}=<missing>"] if self.has_indicator else [name]
+    def _suffixes(self) -> list[tuple[str, OutputKind]]:
+        return [("", OutputKind.NUMBER)] + [_MISSING_OUTPUT] * self.has_indicator
 
     def to_input(self, column: Column) -> np.ndarray:
         if self.was_empty and column.kind not in ("number", "boolean"):
@@ -104,9 +117,11 @@ class Codes(Encoding):
     has_rare: bool = False  # which unseen values then count as
     ranks: tuple[int, ...] | None = None  # of ordered categories, for a last output
 
-    def output_names(self, name: str) -> list[str]:
-        levels = *self.categories, *["<missing>"] * self.has_missing, *["<rare>"] * self.has_rare
-        return [f"{name}={level}" for level in levels] + [f"{name}:rank"] * bool(self.ranks)
+    def _suffixes(self) -> list[tuple[str, OutputKind]]:
+        found = [(f"={category}", OutputKind.CATEGORY) for category in self.categories]
+        found += [_MISSING_OUTPUT] * self.has_missing
+        found += [("=<rare>", OutputKind.CATEGORY)] * self.has_rare
+        return found + [(":rank", OutputKind.RANK)] * bool(self.ranks)
 
     def to_input(self, column: Column) -> np.ndarray:
         numbers = _numbers(column)
@@ -219,8 +234,8 @@ class Words(Encoding):
         common = [word for word in sorted(counts) if counts[word] >= fewest]
         return cls("words", tuple(sorted(sorted(common, key=lambda word: -counts[word])[:most])))
 
-    def output_names(self, name: str) -> list[str]:
-        return [f"{name}:{word}" for word in self.vocabulary]
+    def _suffixes(self) -> list[tuple[str, OutputKind]]:
+        return [(f":{word}", OutputKind.WORD) for word in self.vocabulary]
 
     def input_dtype(self, floats: str) -> str:
         return "string"
@@ -242,9 +257,9 @@ class Dates(Encoding):
     # The first and last training date in days since `start`, and then each wave's mean.
     training_range: tuple[float, ...] | None = _describing(None)
 
-    def output_names(self, name: str) -> list[str]:
-        waves = [f"{name}:{cycle}_{wave}" for cycle in self.cycles for wave in ("sin", "cos")]
-        return [f"{name}:days", *waves]
+    def _suffixes(self) -> list[tuple[str, OutputKind]]:
+        waves = (f":{cycle}_{wave}" for cycle in self.cycles for wave in ("sin", "cos"))
+        return [(":days", OutputKind.DAYS), *((wave, OutputKind.CYCLE) for wave in waves)]
 
     def input_dtype(self, floats: str) -> str:
         return backend.widest_integer()

@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from keras_nntrf.data import amounts, columns, date_formats, dates, spreadsheets
-from keras_nntrf.data.columns import Column, listing
-from keras_nntrf.data.encodings import Codes, Dates, Encoding, Number, Texts, Words
+from keras_nntrf.data import columns
+from keras_nntrf.data.columns import Column, amounts, date_formats, dates, listing, spreadsheets
+from keras_nntrf.data.columns.encodings import Codes, Dates, Encoding, Number, Texts, Words
 
 LEFT_OUT = Encoding("left out")
 

@@ -12,7 +12,7 @@ from pandas.tseries.api import guess_datetime_format
 
 from keras_nntrf.data import columns
 from keras_nntrf.data.columns import listing
-from keras_nntrf.data.dates import QUARTERS, parse, split_offset
+from keras_nntrf.data.columns.dates import QUARTERS, parse, split_offset
 
 _EXAMPLES = 8  # values from which formats are guessed
 _COULD_BE_DATE = re.compile(r"\d\D+\d|[^\W\d]{3}\W+\d\d|\d{4}\W[^\W\d]{3}|\d ?[ap]\.?m", re.I)

@@ -1,13 +1,18 @@
-"""Frames and dicts as named columns of a known kind, and their values as text."""
+"""Frames and dicts as named columns of a known kind, and their values as text.
+
+In this folder, `planning` decides what each column is, and `encodings` turns it into numbers. The
+other modules read amounts, dates and the debris of spreadsheets for them.
+"""
 
 import collections
 import dataclasses
+import enum
 import re
 import sys
 import unicodedata
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import narwhals as nw
 import numpy as np
@@ -60,6 +65,26 @@ class Column:
         if self.values.dtype == object:
             return np.where(pd.isna(self.values), np.nan, self.values).astype(np.float64)
         return self.values.astype(np.float64, copy=False)
+
+
+class OutputKind(enum.Enum):
+    """What one of an encoder's outputs says about its column."""
+
+    NUMBER = enum.auto()
+    DAYS = enum.auto()  # since the first date
+    CYCLE = enum.auto()  # the sine or cosine of a date's place in the year, week or day
+    RANK = enum.auto()  # of an ordered category
+    CATEGORY = enum.auto()  # 1 for one category, or for the rare ones together
+    WORD = enum.auto()  # 1 if the text has the word
+    MISSING = enum.auto()  # 1 if the value is missing
+
+
+class EncodedColumn(NamedTuple):
+    """One of an encoder's outputs. Its name is only for people to read."""
+
+    name: str
+    source: str  # the column of the user's table
+    kind: OutputKind
 
 
 def listing(items: Iterable[Any], limit: int = 8) -> str:
@@ -227,6 +252,20 @@ def read_columns(parts: Mapping[str, Any]) -> list[Column]:
                 f"{columns[0].values.shape} and {column.name!r} has {column.values.shape}."
             )
     return columns
+
+
+def refuse_huge(x: Any, names: Sequence[str] | None) -> None:
+    values = x.data if sparse.is_sparse(x) else x
+    if values.size == 0:
+        return
+    # These two reductions skip NaN and allocate nothing.
+    if max(np.fmax.reduce(values, axis=None), -np.fmin.reduce(values, axis=None)) > FLOAT32_MAX:
+        huge = np.flatnonzero((abs(x) > FLOAT32_MAX).reshape(-1, x.shape[-1]).sum(axis=0)).tolist()
+        raise ValueError(
+            f"Columns {listing(names[i] if names else i for i in huge)} hold infinite "
+            f"values or values beyond float32 (±{FLOAT32_MAX:.1e}). Rescale them, or replace "
+            "those values with NaN."
+        )
 
 
 def warn_of_other_order(x: Any, **others: Any) -> None:

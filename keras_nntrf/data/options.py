@@ -1,0 +1,54 @@
+"""What the caller of a fit asks for, besides the rows to learn from."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+
+from keras_nntrf.data import checks
+from keras_nntrf.data.backup import Backup
+from keras_nntrf.data.table import Table
+
+
+class Guide(NamedTuple):
+    """What is known of the earlier reducer that `align_to` names."""
+
+    outputs: Callable[[Table], np.ndarray]
+    classes: Sequence[Any] | None  # that it has learned
+    size: int
+
+
+@dataclasses.dataclass(frozen=True)
+class FitOptions:
+    """The keywords of `adapt` that are not the rows. A layer ignores those it has no use for.
+
+    Attributes:
+        memory_budget: The size above which a table that is in memory is streamed.
+        unlabeled: More rows for a reducer, which have no targets.
+        align_to: The earlier layout that a reducer is to keep.
+        hold_out: Whether to hold rows out even if there is `validation_data`, as a pipeline needs.
+    """
+
+    verbose: Any = 0
+    callbacks: Sequence[keras.callbacks.Callback] | None = None
+    backup: Backup = dataclasses.field(default_factory=Backup)
+    validation_data: Any = None
+    memory_budget: int | None = None
+    unlabeled: Any = None
+    align_to: Guide | None = None
+    hold_out: bool = False
+    judges_outcome: bool = True
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "verbose", checks.verbosity(self.verbose))
+        callbacks = keras.tree.flatten(self.callbacks)
+        if any(isinstance(callback, keras.callbacks.BackupAndRestore) for callback in callbacks):
+            raise ValueError(
+                "`BackupAndRestore` cannot resume this training: it saves neither the solver's "
+                "history nor the other restarts. Pass `backup_dir` instead."
+            )
+
+    def replace(self, **changes: Any) -> "FitOptions":
+        return dataclasses.replace(self, **changes)
