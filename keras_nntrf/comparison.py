@@ -1,6 +1,5 @@
 """Cross-validating reducers under predictors."""
 
-import functools
 import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,19 +8,16 @@ from typing import Any
 import keras
 import numpy as np
 import pandas as pd
-import scipy.sparse
 import sklearn.base
 
-from keras_nntrf import backend
 from keras_nntrf.data import checks, columns, sources
 from keras_nntrf.data.options import FitOptions
 from keras_nntrf.data.outliers import cap_outliers
 from keras_nntrf.data.relations import Upstream
 from keras_nntrf.data.scaling import Scaling
 from keras_nntrf.data.sources import Source
-from keras_nntrf.data.table import Caps, Table, read_for_folds, read_matrix
+from keras_nntrf.data.table import Table, read_for_folds
 from keras_nntrf.data.targets import Classes, Labels
-from keras_nntrf.layers.base import FitReport
 from keras_nntrf.layers.frozen import FrozenLayer
 from keras_nntrf.layers.nntrf import NNTrfLayer
 from keras_nntrf.layers.nonlinear import NonlinearLayer
@@ -37,7 +33,9 @@ from keras_nntrf.layers.trained import TrainedLayer
 from keras_nntrf.layers.unsupervised import AutoAssociativeLayer, PCALayer
 from keras_nntrf.layers.voting import KNNLayer, PNNLayer
 from keras_nntrf.methods.network.fitting import load_training_code
-from keras_nntrf.pipeline import handover
+from keras_nntrf.pipeline.chain import Step, fit_steps
+from keras_nntrf.pipeline.estimator_step import EstimatorStep
+from keras_nntrf.pipeline.layer_step import LayerStep
 from keras_nntrf.validation import folds, scores
 
 _COLUMNS = [
@@ -125,7 +123,7 @@ def compare(
     samples.y.require_variation()
     scoring = scores.Scoring.for_task(scores.checked(scoring), samples.y.task)
     scoring.try_out(samples.y, samples.weights)
-    encoder = encoder_for_folds(encoder, samples)
+    encoder = encoder_for_folds(encoder, x, samples)
     columns.warn_of_other_order(x, groups=groups)
     groups = None if groups is None else folds.read_groups(groups, len(samples))
     splits = folds.split(cv, samples, groups, seed)
@@ -205,75 +203,38 @@ def _under_predictors(
     scoring: scores.Scoring,
     seed: int,
 ) -> Iterator[dict[str, Any]]:
+    steps = {name: _step(predictor, seed) for name, predictor in predictors.items()}
+    options = FitOptions(memory_budget=sources.DEFAULT_MEMORY_BUDGET)
     start, failure = time.perf_counter(), None
     try:
         if reducer is not None:
-            is_judged = any(getattr(p, "judges_held_out_rows", False) for p in predictors.values())
-            train, test = _reduced(reducer, train, test, seed, is_judged)
+            is_judged = any(step.judges_held_out_rows for step in steps.values())
+            (reduced,) = fit_steps(
+                [_step(reducer, seed)], train, options.replace(hold_out=is_judged)
+            )
+            train, test = reduced.outputs(), reduced.transform(test)
     except Exception as error:
         failure = f"{type(error).__name__}: {error}"
     reducing = time.perf_counter() - start
-    for name, predictor in predictors.items():
+    for name, step in steps.items():
         start = time.perf_counter()
         row: dict[str, Any] = {"predictor": name, "reducer_seconds": reducing, "error": failure}
         if failure is None:
             row["num_outputs"] = train.x.shape[1]
             try:
-                row["score"] = _score(_fit(predictor, train, seed)[0], test, scoring)
+                (predictor,) = fit_steps([step], train, options)
+                row["score"] = _score(predictor.fitted, test, scoring)
             except Exception as error:
                 row["error"] = f"{type(error).__name__}: {error}"
         yield {**row, "seconds": reducing + time.perf_counter() - start}
 
 
-def _fit(
-    method: Any, train: Table, seed: int, is_judged: bool = False
-) -> tuple[Any, FitReport | None]:
-    """A fitted copy, and what a layer reports."""
-    if isinstance(method, FrozenLayer):
-        layer = method.unadapted_copy(
-            **({"seed": seed} if getattr(method, "seed", 0) is None else {})
-        )
-        options = FitOptions(memory_budget=sources.DEFAULT_MEMORY_BUDGET, hold_out=is_judged)
-        return layer, layer.fit_rows(train, options)
-    estimator = sklearn.base.clone(method)
-    for name, value in estimator.get_params().items():
-        if name.endswith("random_state") and value is None:
-            estimator.set_params(**{name: seed % 2**32})
-    # Copies, since an estimator may work in place on what the next one needs.
-    train = cap_outliers(train)
-    return estimator.fit(train.x.copy(), train.y.as_given().copy()), None
-
-
-def _reduced(
-    reducer: Any, train: Table, test: Table, seed: int, is_judged: bool
-) -> tuple[Table, Table]:
-    """Both sides after the reducer. `is_judged` asks for out-of-fold outputs too."""
-    fitted, report = _fit(reducer, handover.numbered(train), seed, is_judged)
-    if isinstance(fitted, FrozenLayer):
-        return handover.hand_on_layer(fitted, train, report, is_judged), fitted.transform_table(
-            test
-        )
-
-    def refit(rows: Table) -> handover.Transform:
-        return functools.partial(
-            _transformed, _fit(reducer, rows.replace(upstream=Upstream(True)), seed)[0]
-        )
-
-    transform = functools.partial(_transformed, fitted)
-    outputs = train.with_inputs(transform(train.x))
-    # Tags do not tell for sure whether a transformer learns from `y`, so every one is refitted.
-    is_refitted = is_judged and not outputs.is_sparse
-    outputs = handover.hand_on(train, outputs, transform, Caps(), refit if is_refitted else None)
-    return outputs, test.with_inputs(transform(test.x))
-
-
-def _transformed(transformer: Any, x: Any) -> Any:
-    outputs = transformer.transform(x.copy())
-    if not scipy.sparse.issparse(outputs):
-        outputs = backend.to_numpy(outputs)
-    elif not scipy.sparse.issparse(x):
-        outputs = outputs.toarray()
-    return read_matrix(outputs)[0].x
+def _step(method: Any, seed: int) -> Step:
+    """For a copy of the method, which gets the seed if it has none of its own."""
+    if not isinstance(method, FrozenLayer):
+        return EstimatorStep(method, seed)
+    has_no_seed = getattr(method, "seed", 0) is None
+    return LayerStep(method.unadapted_copy(**{"seed": seed} if has_no_seed else {}))
 
 
 def _score(fitted: Any, test: Table, scoring: scores.Scoring) -> float:

@@ -9,11 +9,11 @@ from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from keras_nntrf.data import columns
-from keras_nntrf.data.table import read_numeric
+from keras_nntrf.data.table import read_inputs, read_numeric
 from keras_nntrf.layers.deep_metric import DeepMetricLayer
 from keras_nntrf.layers.nntrf import NNTrfLayer
 from keras_nntrf.layers.nonlinear import NonlinearLayer
-from keras_nntrf.layers.table_encoder import TableEncoder
+from keras_nntrf.layers.table_encoder import TableEncoder, default_encoder, without_encoder_settings
 
 _ARRAY_RULES: dict[str, Any] = {
     "accept_sparse": "csr",
@@ -23,12 +23,13 @@ _ARRAY_RULES: dict[str, Any] = {
 
 
 def _encoder_for(x: Any, sample_weight: Any) -> TableEncoder | None:
-    """An adapted encoder, if `x` is a frame with text, dates or durations."""
-    parts = columns.named_parts(x)
-    if parts is None or all(c.kind in columns.NUMERIC_KINDS for c in columns.read_columns(parts)):
+    """An adapted encoder, if `x` is a table that needs one."""
+    if columns.named_parts(columns.named_if_text(x)) is None:
         return None
-    encoder = TableEncoder()
-    encoder.adapt(x, sample_weight=sample_weight, verbose=0)
+    table = read_inputs(x, keep_columns=False)[0]
+    if (encoder := default_encoder(x, table)) is not None:
+        with without_encoder_settings():
+            encoder.adapt(table.x, sample_weight=sample_weight, verbose=0)
     return encoder
 
 
@@ -56,7 +57,7 @@ class _LayerTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
     ) -> Self:
         """Adapt a new layer. If this fails, the transformer stays as it was.
 
-        A frame with text or dates first goes through a `TableEncoder`, which becomes `encoder_`.
+        A frame with text, categories or dates is read as `auto_pipeline` reads it, by `encoder_`.
         The keywords are those of the layer's `adapt`. With scikit-learn's metadata routing, ask for
         them by `set_fit_request(groups=True)`.
         """

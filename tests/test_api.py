@@ -12,20 +12,13 @@ PINNED = (ROOT / "tests/released/api.txt").read_text().splitlines()
 HOOKS = {"build", "call", "compute_output_shape", "fit", "from_config", "get_config"}
 HOOKS |= {"load_own_variables", "run_trial"}
 # The package's own modules call these on each other. They are not part of the contract.
-HOOKS |= {
-    "as_model_input",
-    "check_replaceable",
-    "encoded_columns",
-    "encodings",
-    "get_settings",
-    "installing",
-}
-HOOKS |= {"is_adapted", "learned_task", "model_inputs", "schema", "transform_array"}
-HOOKS |= {"transform_table", "unadapted_copy", "weight_values", "takes_text"}
-HOOKS |= {"describe", "from_description", "refit", "study", "differences_from"}
-HOOKS |= {"with_categories_of", "fit_rows", "read_columns", "successor", "trial_fit"}
-HOOKS |= {"judges_held_out_rows", "refuse_reshaping", "blocks", "encode_inputs", "projection"}
-HOOKS |= {"encoded_columns"}
+HOOKS |= {"as_fit", "as_model_input", "blocks", "describe", "differences_from", "encode_inputs"}
+HOOKS |= {"encoded_columns", "encodings", "fit_on_fold", "fit_rows", "from_description"}
+HOOKS |= {"get_settings", "install", "installing", "is_adapted", "judges_held_out_rows", "learn"}
+HOOKS |= {"learned_target", "learned_task", "model_inputs", "prefers_sparse", "projection"}
+HOOKS |= {"read_columns", "refit", "require_free", "schema", "study", "takes_text"}
+HOOKS |= {"transform_array", "transform_table", "unadapted_copy", "weight_values"}
+HOOKS |= {"with_categories_of"}
 
 
 def signature(function):

@@ -1,21 +1,27 @@
 """`auto_pipeline`: the layers that suit the data, chosen by a fixed rule and then adapted."""
 
+import functools
 from typing import Any
 
 import keras
+import numpy as np
 
 from keras_nntrf.auto import report
-from keras_nntrf.auto.survey import Survey, named_if_text, read_and_survey
-from keras_nntrf.data import checks
-from keras_nntrf.data.sources import Source
+from keras_nntrf.auto.task import Labelled, with_task
+from keras_nntrf.data import checks, columns, sources
+from keras_nntrf.data.sources import BeyondMemory
+from keras_nntrf.data.stream import Rows, Stream
+from keras_nntrf.data.table import read_inputs
+from keras_nntrf.data.targets import read_labels
 from keras_nntrf.layers.deep_metric import DeepMetricLayer
 from keras_nntrf.layers.frozen import FrozenLayer
 from keras_nntrf.layers.kernel_ridge import MAX_COLUMNS, MAX_TARGETS
 from keras_nntrf.layers.nntrf import NNTrfLayer
 from keras_nntrf.layers.nonlinear import NonlinearLayer
 from keras_nntrf.layers.predictors import MLPLayer
+from keras_nntrf.layers.table_encoder import default_encoder, without_encoder_settings
 from keras_nntrf.layers.voting import KNNLayer
-from keras_nntrf.pipeline.adapting import adapt_pipeline
+from keras_nntrf.pipeline.building import PipelineBuilder, building
 from keras_nntrf.pipeline.model import PipelineModel
 
 _MANY_ROWS = 15_000
@@ -69,30 +75,64 @@ def auto_pipeline(
         if task == "auto" and earlier.predictor is not None:
             task = earlier.predictor.learned_task
 
-    given = {name: adapt_kwargs.pop(name) for name in Source._fields if name in adapt_kwargs}
-    source, survey = read_and_survey(Source(x, y, **given), task)
-    layers = _choose(survey, size, keep_rows, seed)
+    adapt_kwargs["unlabeled"] = columns.named_if_text(adapt_kwargs.get("unlabeled"))
+    with building(x, y, {**adapt_kwargs, "verbose": 0}) as builder:
+        try:
+            builder.read_into_memory()
+        except BeyondMemory as refusal:
+            labelled = _streamed_rows(builder, task, refusal)
+        else:
+            labelled = _encoded_rows(builder, task)
+        layers = _choose(labelled.rows, size, keep_rows, seed)
+        if verbose:
+            encoder = builder.fitted[0].fitted if builder.fitted else None
+            print(*report.describe_choice(labelled, encoder, layers), sep="\n", flush=True)
+        builder.add(layers, labelled.rows)
+        model = builder.model()
     if verbose:
-        print(*report.describe_choice(survey, layers), sep="\n", flush=True)
-    adapt_kwargs["unlabeled"] = named_if_text(adapt_kwargs.get("unlabeled"))
-    model = adapt_pipeline(layers, **source._asdict(), verbose=0, **adapt_kwargs)
-    if verbose:
-        print(report.describe_score(survey, model))
+        rows, is_weighted = builder.fitted[-1].rows, builder.source.class_weight is not None
+        print(*report.describe_score(model, rows, is_weighted), sep="\n")
     return model
 
 
-def _choose(
-    survey: Survey, size: int | None, keep_rows: bool, seed: int | None
-) -> list[FrozenLayer]:
+def _encoded_rows(builder: PipelineBuilder, task: str) -> Labelled:
+    """Fit an encoder if the columns need one, and label its outputs."""
+    source = builder.source
+    table, row_shape = read_inputs(source.x, keep_columns=False)
+    labels = read_labels(source.y, row_shape, source.sample_weight, source.x)
+    builder.source = source._replace(y=labels)
+    if (encoder := default_encoder(source.x, table)) is None:
+        builder.begin([], 0)
+    else:
+        with without_encoder_settings():
+            builder.begin([encoder], 1, table.x)
+    rows_for = functools.partial(builder.labelled, builder.outputs())
+    return with_task(rows_for, labels.labels, task, source.class_weight)
+
+
+def _streamed_rows(builder: PipelineBuilder, task: str, refusal: BeyondMemory) -> Labelled:
+    """The first batch shows what kind of columns and labels the stream has."""
+    source = builder.source
+    x, y, weights = source.x, source.y, source.sample_weight
+    if sources.has_batches(x):
+        x, y, weights = next(iter(sources.DatasetBatches(x, source.steps)))
+        if read_inputs(x, keep_columns=False)[0].needs_encoder:
+            raise refusal
+    labels = read_labels(y, (sources.length(x),), weights).labels
+    return with_task(builder.stream, labels, task, source.class_weight)
+
+
+def _choose(rows: Rows, size: int | None, keep_rows: bool, seed: int | None) -> list[FrozenLayer]:
     """The whole rule. `docs/choosing.md` has it as a table, with the measurements behind it."""
-    sample, task = survey.sample, survey.sample.y.task
-    is_wide = sample.is_sparse_by_nature or sample.x.shape[1] > MAX_COLUMNS
-    is_large = survey.is_streamed or survey.num_rows > _MANY_ROWS or sample.y.width > MAX_TARGETS
-    layers: list[FrozenLayer] = [] if survey.encoder is None else [survey.encoder.unadapted_copy()]
+    table = rows.prototype
+    task, num_columns = table.y.task, table.x.shape[1]
+    is_wide = table.is_sparse_by_nature or num_columns > MAX_COLUMNS
+    has_many_rows = isinstance(rows, Stream) or np.count_nonzero(table.weights) > _MANY_ROWS
+    is_large = has_many_rows or table.y.width > MAX_TARGETS
     if not keep_rows:
         network = MLPLayer(_HIDDEN_UNITS, task=task, seed=seed)
-        return [*layers, DeepMetricLayer(size, task=task, seed=seed), network]
+        return [DeepMetricLayer(size, task=task, seed=seed), network]
     if is_wide:
-        size = size or min(_OUTPUTS_FOR_WIDE_ROWS, sample.x.shape[1])
+        size = size or min(_OUTPUTS_FOR_WIDE_ROWS, num_columns)
     reducer = NNTrfLayer if is_wide else DeepMetricLayer if is_large else NonlinearLayer
-    return [*layers, reducer(size, task=task, seed=seed), KNNLayer("auto", task=task)]
+    return [reducer(size, task=task, seed=seed), KNNLayer("auto", task=task)]

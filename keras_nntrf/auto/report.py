@@ -5,13 +5,17 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from keras_nntrf.auto.survey import Survey
+from keras_nntrf.auto.task import Labelled
 from keras_nntrf.data import columns
+from keras_nntrf.data.table import Table
 from keras_nntrf.layers.frozen import FrozenLayer
+from keras_nntrf.layers.table_encoder import TableEncoder
 from keras_nntrf.pipeline.model import PipelineModel
+from keras_nntrf.validation.repeats import Repeats
 from keras_nntrf.validation.scores import Scoring
 
 _NAMES_SHOWN = 5
+_NOTABLE_REPEATS = 0.2  # as a share of the rows
 _COLUMN_KINDS = {
     "number": "Numbers",
     "boolean": "Yes or no",
@@ -23,44 +27,56 @@ _COLUMN_KINDS = {
 _SCORE_NAMES = {"classification": "accuracy", "multilabel": "macro F1", "regression": "R²"}
 
 
-def describe_choice(survey: Survey, layers: Sequence[FrozenLayer]) -> Iterator[str]:
-    yield from _describe_columns(survey)
-    yield f"Target: {_describe_target(survey)}"
-    kinds = (type(layer).__name__ for layer in layers)
-    yield f"Layers for {survey.num_rows:,} rows: {', '.join(kinds)}"
+def describe_choice(
+    labelled: Labelled, encoder: TableEncoder | None, layers: Sequence[FrozenLayer]
+) -> Iterator[str]:
+    rows = labelled.rows
+    if encoder is None:
+        yield f"Numbers: all {rows.prototype.x.shape[1]:,} columns"
+    else:
+        yield from _describe_columns(encoder)
+    yield f"Target: {_describe_target(labelled)}"
+    kinds = (type(layer).__name__ for layer in filter(None, [encoder, *layers]))
+    count = np.count_nonzero(rows.weights) if isinstance(rows, Table) else rows.summary.num_rows
+    yield f"Layers for {count:,} rows: {', '.join(kinds)}"
 
 
-def _describe_columns(survey: Survey) -> list[str]:
-    if survey.encoder is None:
-        return [f"Numbers: all {survey.sample.x.shape[1]:,} columns"]
+def _describe_columns(encoder: TableEncoder) -> list[str]:
     by_kind = collections.defaultdict(list)
-    for name, encoding in survey.encoder.encodings().items():
+    for name, encoding in encoder.encodings().items():
         by_kind[_COLUMN_KINDS[encoding.kind]].append(name)
-    if survey.encoder.dropped:
-        by_kind["Left out, as ids"] = survey.encoder.dropped
+    if encoder.dropped:
+        by_kind["Left out, as ids"] = encoder.dropped
     return [f"{kind}: {columns.listing(names, _NAMES_SHOWN)}" for kind, names in by_kind.items()]
 
 
-def _describe_target(survey: Survey) -> str:
-    targets = survey.sample.y
+def _describe_target(labelled: Labelled) -> str:
+    targets = labelled.rows.prototype.y
     if targets.task == "multilabel":
         return f"{targets.width:,} labels"
     kind, other = f"{targets.width:,} classes", "regression"
     if targets.task == "regression":
         kind, other = "amounts", "classification"
-    if not survey.has_whole_numbers or targets.width == 2:
+    if not labelled.has_whole_numbers or targets.width == 2:
         return kind
     return f'whole numbers, taken as {kind} (if that is wrong, pass task="{other}")'
 
 
-def describe_score(survey: Survey, model: PipelineModel) -> str:
-    # `NNTrfLayer` has no score of its own, but the KNN has judged its out-of-fold outputs.
-    records = (layer.schema.metadata for layer in (model.reducer, model.predictor))
-    score = next(record["held_out_score"] for record in records if "held_out_score" in record)
-    if score is None:
-        return "There are too few distinct rows for a held-out score."
-    targets, weights = survey.sample.y, survey.sample.weights
-    constant = np.tile(targets.mean(weights), (len(weights), 1))
+def describe_score(model: PipelineModel, rows: Table, has_class_weights: bool) -> Iterator[str]:
+    """`rows` are those that the model's predictor has got."""
+    if model.held_out_score is None:
+        yield "There are too few distinct rows, in all or in each class, for a held-out score."
+        return
+    rows = rows.without_weightless_rows()
+    targets = rows.y
+    weights = (rows.without_class_weights()[0] if has_class_weights else rows).weights
+    constant = np.broadcast_to(targets.mean(weights), (len(weights), targets.width))
     baseline = Scoring.for_task(None, targets.task).of_predictions(targets, constant, weights)
     name = _SCORE_NAMES[targets.task]
-    return f"Held-out {name}: {score:.3f}, where a constant gets {baseline:z.3f}"
+    yield f"Held-out {name}: {model.held_out_score:.3f}, where a constant gets {baseline:z.3f}"
+    repeats = Repeats(rows.replace(counts=np.ones(len(rows))))
+    if (share := np.mean(repeats.sizes[repeats.sets] > 1)) > _NOTABLE_REPEATS:
+        yield (
+            f"{share:.0%} of the rows are equal to another. The score is for rows unlike all of "
+            "these, and is too low if new rows will repeat them."
+        )

@@ -4,6 +4,7 @@ import functools
 import importlib
 import sys
 from collections.abc import Mapping
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -46,21 +47,67 @@ def _look_up(module: str, name: str) -> type:
     return getattr(importlib.import_module(module), name)
 
 
-def predictor_task(metadata: Mapping[str, Any]) -> str:
-    """Format 1 stored no task, since having classes or not told its two tasks apart."""
-    in_format_1 = "regression" if metadata["classes"] is None else "classification"
-    return str(metadata.get("task", in_format_1))
+def facts(schema: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A stored schema's facts. Up to format 3 they were one flat dict, and not yet records."""
+    old = schema["facts"]
+    if schema["format"] >= 4:
+        return old
+    new = {
+        name: old[name] for name in ("sources", "held_out_score", "k", "training") if name in old
+    }
+    new["is_sparse"] = old.get("sparse", False)
+    if "classes" in old or "softmax" in old:
+        # Format 1 told its two tasks apart by the classes, and format 2's layout by its softmax.
+        has_classes = old.get("classes") is not None or old.get("softmax")
+        new["target"] = {
+            "task": old.get("task", "classification" if has_classes else "regression"),
+            "classes": old.get("classes"),
+            "given_as": old.get("labels_given_as"),
+        }
+    if "training" in old or "held_out_score" in old:
+        new["importances"] = {
+            "shares": old.get("reliance"),
+            "chance_share": old.get("chance_share", 0.0),
+            "by_class": old.get("class_importances"),
+            "before_projection": old.get("before_projection"),
+        }
+    if selection := {name: old[name] for name in ("evaluations", "ratios") if name in old}:
+        new["selection"] = selection
+    if "encodings" in old:
+        declared = settings.get("categorical") or ()
+        pairs = zip(schema["names"], old["encodings"], strict=True)
+        new["plan"] = {
+            "encodings": [_encoding(saved, name in declared) for name, saved in pairs],
+            "input_names": old["inputs"],
+            "dropped": old.get("dropped", []),
+        }
+    return new
 
 
-def encoding_fields(saved: Any, is_declared: bool) -> dict[str, Any]:
+def _encoding(saved: Any, is_declared: bool) -> dict[str, Any]:
     """A column's encoding by field name. Format 1 stored a list of three fields."""
     if isinstance(saved, dict):
-        return saved
+        return {"has_missing" if name == "has_gaps" else name: v for name, v in saved.items()}
     kind, categories, has_missing = saved
     if kind == "number":
         return {"kind": kind}
-    fields = {"kind": kind, "categories": categories, "has_gaps": has_missing}
+    fields = {"kind": kind, "categories": categories, "has_missing": has_missing}
     return fields | {"is_declared": is_declared} if kind == "text" else fields
+
+
+def frequent_rows(weights: Mapping[str, Any]) -> tuple[Any, ...] | None:
+    """The fields of `RepeatedRows` from format 3, which stored up to three whole rows."""
+    names = [f"frequent_{field}" for field in ("points", "targets", "trust", "reach")]
+    return (None, *(weights[name] for name in names)) if names[0] in weights else None
+
+
+def novelty_record(folder: str | None) -> tuple[int, dict[str, np.ndarray]] | None:
+    """The position and weights of a `NoveltyLayer`, which format 3 kept among a model's assets."""
+    if folder is None or not (path := Path(folder, "novelty.npz")).exists():
+        return None
+    with np.load(path) as file:
+        weights = dict(file)
+    return int(weights.pop("about")[0]), weights
 
 
 def snapshot(saved: dict[str, np.ndarray], backup_format: int) -> dict[str, np.ndarray]:

@@ -7,6 +7,7 @@ import hashlib
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import scipy.sparse
 from pandas.util import hash_array
 
@@ -97,13 +98,18 @@ def checksum(values: Any) -> int:
 
 
 def input_keys(table: Table, seed: int = 0) -> np.ndarray:
-    """`content_hashes` of a table's rows."""
-    return np.concatenate([content_hashes(table.x[part], seed) for part in chunks_of(table.x)])
+    """`content_hashes` of a table's rows. Raw columns count by their distinct values."""
+    x = table.x
+    if table.needs_encoder:
+        x = np.column_stack([pd.factorize(column.values.ravel())[0] for column in x.values()])
+    return np.concatenate([content_hashes(x[part], seed) for part in chunks_of(x)])
 
 
 def label_keys(table: Table) -> np.ndarray:
     """A hash of each row's targets, and of what decides its fold."""
     relations = table.relations
-    known = [part for part in (relations.groups, relations.sides) if part is not None]
+    known = [
+        part for part in (relations.groups, relations.sides, relations.copies) if part is not None
+    ]
     labels = np.column_stack([table.y.values, *known])
     return row_hashes(np.zeros((len(table), 1)), labels, np.ones(len(table)))

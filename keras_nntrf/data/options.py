@@ -39,7 +39,6 @@ class FitOptions:
     unlabeled: Any = None
     align_to: Guide | None = None
     hold_out: bool = False
-    judges_outcome: bool = True
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "verbose", checks.verbosity(self.verbose))

@@ -34,7 +34,7 @@ def cap_outliers(rows: AnyRows, *, inputs: bool = True, targets: bool = True) ->
     """The rows with each outlier, of a column or a numeric target, at the edge of the others."""
     prototype = rows.prototype
     if isinstance(rows, Table) and inputs:
-        rows = cast(AnyRows, _as_capped_upstream(rows))
+        rows = cast(AnyRows, as_capped_upstream(rows))
     caps = Caps(_input_caps(rows) if inputs else None, _target_caps(rows) if targets else None)
     if caps.inputs is not None and prototype.upstream is None:
         is_odd = np.isfinite(caps.inputs).any(axis=0) & ~_is_long_tail(rows, caps.inputs)
@@ -63,10 +63,10 @@ def _is_long_tail(rows: Rows, caps: np.ndarray) -> np.ndarray:
 def without_outlying_inputs(table: Table) -> Table:
     """The same for the columns alone and without a warning, for measuring their mean and scale."""
     caps = _input_caps(table)
-    return _as_capped_upstream(table) if caps is None else table.with_caps(Caps(caps))
+    return as_capped_upstream(table) if caps is None else table.with_caps(Caps(caps))
 
 
-def _as_capped_upstream(table: Table) -> Table:
+def as_capped_upstream(table: Table) -> Table:
     capped = table.upstream and table.upstream.capped
     return table if capped is None else table.replace(x=capped)
 

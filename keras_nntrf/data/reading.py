@@ -273,11 +273,7 @@ def stream_if_needed(table: Table, budget: int) -> Rows:
     y, task = (None, None) if table.targets is None else (table.y.as_given(), table.y.task)
     stream = read_rows(Source(table.x, y, table.weights, memory_budget=budget), task)
     assert isinstance(stream, Stream)
-    has_more = table.relations.restrict_folds or table.relations.positions is not None
-    has_more |= table.counts is not None or table.upstream is not None
-    return dataclasses.replace(
-        stream, prototype=table.take(slice(0)), table=table if has_more else None
-    )
+    return dataclasses.replace(stream, prototype=table.take(slice(0)), table=table)
 
 
 def validation_parts(data: Any) -> Batch:

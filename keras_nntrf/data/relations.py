@@ -1,4 +1,4 @@
-"""What is known of rows besides their values: how they are related, and where they come from.
+"""What is known of rows besides their values: how they are related, and what made them.
 
 Both travel with a `Table`, so that they reach the folds which a method makes deep inside a fit.
 """
@@ -32,17 +32,13 @@ class Relations(_PerRow):
         groups: A number per row. No group may be on both sides of a fold.
         sides: From a user's splitter, a column per fold with `TRAINING`, `HELD_OUT` or 0.
         num_folds: From a user's `cv`, if that is a number.
-        repeats_are_evidence: True if an earlier layer has found so in its own inputs.
-        positions: Each row's place in the table from which a sample was drawn.
-        origins: Each row's place in the data as the user passed it, where that is needed.
+        copies: After a supervised step, a key that rows share if they were equal before it.
     """
 
     groups: np.ndarray | None = None
     sides: np.ndarray | None = None
     num_folds: int | None = None
-    repeats_are_evidence: bool = False
-    positions: np.ndarray | None = None
-    origins: np.ndarray | None = None
+    copies: np.ndarray | None = None
 
     @property
     def restrict_folds(self) -> bool:

@@ -56,6 +56,13 @@ def sample_factors(strata: np.ndarray, count: int) -> np.ndarray:
     return (ranks_in_groups(strata) < taken[strata]) * _corrections(sizes, taken, count)[strata]
 
 
+def restoring_shares(table: Table, is_taken: np.ndarray) -> np.ndarray:
+    """A factor on each row's weight, with which the taken rows have the classes' true shares."""
+    strata = table.y.strata()
+    totals, taken = (np.bincount(strata, table.weights * mask) for mask in (1, is_taken))
+    return (totals / totals.sum() * taken.sum() / np.where(taken > 0, taken, 1))[strata]
+
+
 def sample_positions(
     weights: np.ndarray, count: int, seed: int = 0, strata: np.ndarray | None = None
 ) -> np.ndarray:
@@ -168,32 +175,31 @@ def in_tie_order(table: Table) -> Table:
     return table.take(tie_order(table))
 
 
-def _with_rows(prototype: Table, x: Any, *per_row: np.ndarray, origins: Any = None) -> Table:
-    targets, weights, counts = per_row
+def _per_row(table: Table) -> tuple[np.ndarray, ...]:
+    return table.y.values, table.weights, table.repeats, table.row_numbers
+
+
+def _with_rows(prototype: Table, x: Any, *per_row: np.ndarray) -> Table:
+    targets, weights, counts, row_numbers = per_row
     labels = dataclasses.replace(prototype.y, values=targets)
-    relations = prototype.relations.replace(origins=origins)
     return prototype.replace(
-        x=x, targets=labels, weights=weights, counts=counts, relations=relations
+        x=x, targets=labels, weights=weights, counts=counts, row_numbers=row_numbers
     )
 
 
 def joined(tables: Sequence[Table]) -> Table:
     """Samples of one stream, end to end."""
-    parts = [(t.x, t.y.values, t.weights, t.repeats) for t in tables if len(t)]
-    known = [t.relations.origins for t in tables if len(t) and t.relations.origins is not None]
-    origins = np.concatenate(known) if len(known) == len(parts) else None
-    return _with_rows(tables[0], *sources.join(parts), origins=origins)
+    parts = [(table.x, *_per_row(table)) for table in tables if len(table)]
+    return _with_rows(tables[0], *sources.join(parts))
 
 
 def _to_lists(table: Table) -> list[Any]:
     """A table in the form in which it is sent to other workers."""
     x = scipy.sparse.csr_array(table.x)
-    return [x.data, x.indices, x.indptr, table.y.values, table.weights, table.repeats]
+    return [x.data, x.indices, x.indptr, *_per_row(table)]
 
 
 def _from_lists(saved: list[Any], prototype: Table) -> Table:
-    *entries, targets, weights, counts = map(np.array, saved)
-    x = scipy.sparse.csr_array(tuple(entries), (len(weights), prototype.x.shape[1]))
-    return _with_rows(
-        prototype, x if prototype.is_sparse else x.toarray(), targets, weights, counts
-    )
+    data, indices, starts, *per_row = map(np.array, saved)
+    x = scipy.sparse.csr_array((data, indices, starts), (len(starts) - 1, prototype.x.shape[1]))
+    return _with_rows(prototype, x if prototype.is_sparse else x.toarray(), *per_row)

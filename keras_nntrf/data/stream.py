@@ -21,7 +21,6 @@ from keras_nntrf.backend.parallel import Result, thread_map
 from keras_nntrf.data import sources
 from keras_nntrf.data.hashing import fingerprint, row_hashes
 from keras_nntrf.data.moments import Moments, Summary
-from keras_nntrf.data.relations import Relations
 from keras_nntrf.data.sources import Batch, cut, finishing_pass_on_error
 from keras_nntrf.data.table import Caps, Table, read_matrix, read_numeric
 from keras_nntrf.data.targets import Classes, RawLabels, Targets, read_labels, read_sample_weights
@@ -49,9 +48,8 @@ class Reader:
                 x = Table(x, None, np.ones(math.prod(x.shape[:-1])))
             chunk, row_shape = read_matrix(read_numeric(x, self.names))
             weights = read_sample_weights(weights, len(chunk))
-            origins = start * math.prod(row_shape[1:]) + np.arange(len(chunk))
-            chunk = Table(chunk.x, None, weights, chunk.names or self.names)
-            chunk = chunk.replace(relations=Relations(origins=origins))
+            numbers = start * math.prod(row_shape[1:]) + np.arange(len(chunk))
+            chunk = Table(chunk.x, None, weights, chunk.names or self.names, row_numbers=numbers)
             if not self.labelled:
                 return chunk
             labels, is_labelled = read_labels(y, row_shape, weights)
@@ -166,7 +164,7 @@ class Stream:
     class_factors: np.ndarray | None
     present: np.ndarray | None  # the classes that have weight
     caps: Caps = dataclasses.field(default_factory=Caps)
-    table: Table | None = None  # the same rows, if more is known of them than chunks can hold
+    table: Table | None = None  # the same rows, if they are in memory or mapped into it
 
     @property
     def chunk_rows(self) -> int:

@@ -44,6 +44,9 @@ class Table:
 
     Code that must also work on a `Stream` uses only what both have: `prototype`, `summary`, `team`,
     `total` and the methods for classes and caps.
+
+    `row_numbers` are the rows' places in the data as the user passed it. They stay with the rows
+    through every sample, fold and step.
     """
 
     x: Any
@@ -55,7 +58,12 @@ class Table:
     relations: Relations = dataclasses.field(default_factory=Relations)
     upstream: Upstream | None = None
     caps: Caps = dataclasses.field(default_factory=Caps)  # that have been applied
+    row_numbers: np.ndarray = dataclasses.field(default_factory=lambda: np.empty(0, int))
     team: ClassVar[Team] = Team()
+
+    def __post_init__(self) -> None:
+        if not len(self.row_numbers):
+            object.__setattr__(self, "row_numbers", np.arange(len(self)))
 
     def __len__(self) -> int:
         return len(self.weights)
@@ -69,6 +77,7 @@ class Table:
             targets=None if self.targets is None else self.targets.take(rows),
             weights=self.weights[rows],
             counts=sources.cut(self.counts, rows),
+            row_numbers=self.row_numbers[rows],
             relations=self.relations.take(rows),
             upstream=self.upstream and self.upstream.take(rows),
         )
@@ -161,12 +170,6 @@ class Table:
         names = names if encoded is None else tuple(column.name for column in encoded)
         return self.replace(x=x, names=names, encoded=encoded, upstream=None)
 
-    def with_origins(self) -> "Table":
-        """For rows as the user passed them, or whose places there are known already."""
-        if self.relations.origins is not None:
-            return self
-        return self.replace(relations=self.relations.replace(origins=np.arange(len(self))))
-
     def map_inputs(self, function: Callable[[Any], Any]) -> "Table":
         """With a function applied to `x`, and likewise to its held-out and capped forms."""
         return self.replace(
@@ -233,6 +236,15 @@ class Table:
         if table.targets is not None:
             table.targets.require_variation()
         return table
+
+
+def with_more_rows(rows: Table, unlabeled: Table | None) -> Table:
+    """For a step that needs no labels, its rows followed by those that have none."""
+    if unlabeled is None:
+        return rows
+    (x,) = sources.join([(rows.x,), (unlabeled.x,)])
+    weights = np.pad(rows.weights, (0, len(unlabeled)), "mean")
+    return Table(x, None, weights, rows.names, rows.encoded, upstream=rows.upstream and Upstream())
 
 
 def read_numeric(x: Any, names: Sequence[str] | None = None) -> Table:
@@ -325,7 +337,7 @@ def read_raw_columns(parts: Mapping[str, Any]) -> Table:
 
 def read_inputs(x: Any, keep_columns: bool) -> tuple[Table, tuple[int, ...]]:
     """As `read_matrix`, but named columns stay apart if asked to or if any needs an encoder."""
-    parts = columns.named_parts(x)
+    parts = columns.named_parts(columns.named_if_text(x))
     if parts is None:
         return read_matrix(x)
     read = {column.name: column for column in columns.read_columns(parts)}
@@ -344,14 +356,20 @@ def read_table(
 
     Rows of weight 0 stay, so that users' row indices stay right.
     """
-    x, y, sample_weight, class_weight, *_ = read_source(source)
-    table, row_shape = read_x(x)
+    source = read_source(source)
+    inputs, row_shape = read_x(source.x)
+    return with_labels(inputs, row_shape, source, task)
+
+
+def with_labels(
+    inputs: Table, row_shape: tuple[int, ...], source: Source, task: str | None
+) -> Table:
+    """As `read_table`, for the source's `x` once it has been read and perhaps transformed."""
     targets = None
-    if task is not None or class_weight is not None:
-        targets = read_targets(y, task or "auto", row_shape, sample_weight, x)
-    weights = read_weights(sample_weight, len(table))
-    table = table.replace(targets=targets, weights=weights)
-    return table.with_class_weight(class_weight).replace(targets=targets if task else None)
+    if task is not None or source.class_weight is not None:
+        targets = read_targets(source.y, task or "auto", row_shape, source.sample_weight, source.x)
+    table = inputs.replace(targets=targets, weights=read_weights(source.sample_weight, len(inputs)))
+    return table.with_class_weight(source.class_weight).replace(targets=targets if task else None)
 
 
 def read_for_folds(source: Source, task: str, keep_columns: bool) -> Table:

@@ -276,6 +276,13 @@ class RawLabels(Targets):
         return classes
 
 
+class ReadLabels(NamedTuple):
+    """`y` once it has been read. It can stand in for `y`, so that no caller need read it again."""
+
+    labels: RawLabels
+    is_labelled: np.ndarray  # the rows that have them
+
+
 def warn_of_unlabeled_class(classes: Sequence[Any], sizes: np.ndarray) -> None:
     """scikit-learn and UMAP take -1 for "no label". `classes` are in order."""
     if len(classes) > 2 and classes[0] == -1 and 2 * sizes[0] > sizes.sum():
@@ -294,7 +301,10 @@ def read_targets(
     x: Any = None,
 ) -> Targets:
     """Read `y` for inputs whose axes before the last have `row_shape`. `x` is only for messages."""
-    labels, is_labelled = read_labels(y, row_shape, sample_weight, x)
+    if isinstance(y, ReadLabels):
+        labels, is_labelled = y
+    else:
+        labels, is_labelled = read_labels(y, row_shape, sample_weight, x)
     if not is_labelled.any():
         raise ValueError("All weights are zero, and all labels are missing.")
     targets = labels.decided(task)
@@ -304,8 +314,8 @@ def read_targets(
 
 def read_labels(
     y: Any, row_shape: tuple[int, ...], sample_weight: Any, x: Any = None
-) -> tuple[RawLabels, np.ndarray]:
-    """The labels as a checked matrix, and which rows have them. Rows of weight 0 need none."""
+) -> ReadLabels:
+    """The labels as a checked matrix. Rows of weight 0 need none."""
     if y is None:
         raise ValueError(
             "There are no labels. Pass `y`, or a dataset of `(x, y)` or `(x, y, weight)`."
@@ -332,7 +342,7 @@ def read_labels(
     if column.kind != "text" and np.abs(column.numbers()).max(initial=0) > FLOAT32_MAX:
         raise ValueError("`y` holds infinite values or values beyond float32.")
     labels = RawLabels(values, names, column.kind == "text", column.categorical, column.given_as)
-    return labels, ~is_missing
+    return ReadLabels(labels, ~is_missing)
 
 
 def _check_shape(shape: tuple[int, ...], row_shape: tuple[int, ...]) -> None:

@@ -1,15 +1,16 @@
 """A layer's life: unadapted, adapted, saved and loaded.
 
-`adapt` reads and checks the data, and passes the rows to `fit_rows`. Pipelines, searches and
-`compare` have checked rows already, and call that directly. It gets plain arrays from the layer's
-`_learn` before it touches any weight, so a failure loses nothing.
+`adapt` reads and checks the data, and then takes two steps. `learn` gets plain arrays from the
+layer's `_learn` without touching the layer, so a failure loses nothing. `installing` makes weights
+of them. A pipeline has checked rows already, and takes the same two steps itself.
 """
 
 import contextlib
 import dataclasses
+import gc
 import inspect
-import json
 import warnings
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -26,93 +27,55 @@ from keras_nntrf.data.reading import stream_if_needed
 from keras_nntrf.data.sources import Source
 from keras_nntrf.data.stream import Rows
 from keras_nntrf.data.table import Caps, Table, require_dense
+from keras_nntrf.layers.schema import Facts, Schema, Target
+from keras_nntrf.validation.cross_fitting import HeldOut
 from keras_nntrf.validation.folds import read_related
 
-FORMAT = 3
 NEEDS_REDUCER = (
     "takes neither `unlabeled` nor `align_to`. Those need a `NonlinearLayer`, `DeepMetricLayer` or "
     "`NNTrfLayer`, which in a pipeline must be the first layer that learns from labels."
 )
-_KERAS_ARGUMENTS = ("self", "name", "dtype", "kwargs")
-
-Shapes = dict[str, tuple[int, ...]]
-
-
-@dataclasses.dataclass(frozen=True)
-class Schema:
-    """What a layer has learned besides weights: widths, shapes, names and JSON `metadata`."""
-
-    num_features: int
-    num_outputs: int
-    shapes: Shapes
-    names: tuple[str, ...] | None = None
-    metadata: dict[str, Any] = dataclasses.field(default_factory=dict)
-
-    def first_difference(self, num_outputs: int | None, shapes: Shapes) -> tuple[str, str] | None:
-        """In words, what this has and what is needed instead. `shapes` can be only some."""
-        if num_outputs not in (None, self.num_outputs):
-            return f"{self.num_outputs} outputs", str(num_outputs)
-        for name, needed in shapes.items():
-            if (own := self.shapes.get(name)) is None:
-                return "other settings", f"a weight {name!r}"
-            if own != needed and name.endswith(("rows", "centers")) and own[0] != needed[0]:
-                return f"{own[0]:,} stored rows", f"{needed[0]:,}"
-            if own != needed:
-                return f"a weight {name!r} of shape {own}", str(needed)
-        return None
-
-    def to_json(self) -> str:
-        # One string, since Keras gives meaning to some keys and values of a nested config.
-        saved = {"format": FORMAT, **vars(self)}
-        saved["facts"] = saved.pop("metadata")
-        return json.dumps(saved)
-
-    @classmethod
-    def from_json(cls, text: str) -> "Schema":
-        saved = json.loads(text)
-        if saved["format"] > FORMAT:
-            raise ValueError(
-                f"This layer was saved in format {saved['format']}, but this version of "
-                f"keras_nntrf reads up to format {FORMAT}. Upgrade the package."
-            )
-        return cls(
-            saved["num_features"],
-            saved["num_outputs"],
-            {name: tuple(shape) for name, shape in saved["shapes"].items()},
-            None if saved["names"] is None else tuple(saved["names"]),
-            saved["facts"],
-        )
-
-
-class HeldOutOutputs(NamedTuple):
-    """For some rows, the outputs of a fit that did not see them."""
-
-    positions: np.ndarray  # their `relations.positions`
-    outputs: np.ndarray
-    sample: Table | None = None  # for streamed rows, the sample in which those are the positions
-    last_features: Callable[[], np.ndarray] | None = None  # of a reducer, behind those outputs
+_KERAS_ARGUMENTS = ("self", "name", "dtype", "args", "kwargs")
 
 
 @dataclasses.dataclass(frozen=True)
 class Learned:
-    """The outcome of `adapt`, complete before the layer is touched."""
+    """What a layer's `_learn` gives. Only the first two are needed.
+
+    Attributes:
+        held_out: Out-of-fold outputs, if they come with the fit.
+        refit: Otherwise a pipeline fits a copy of the layer on each fold. This takes the place of
+            that copy's `_learn`, for a layer that has made choices which the folds should keep.
+        sample: For streamed rows, a sample of them that has the held-out ones.
+        held_out_features: For a reducer, its last features behind `held_out`.
+        gradients: For raw rows with a factor per target, the gradient of the sum of their scores
+            times those factors, per standard deviation of each input.
+        guessed: The rows that it has learned from, if some of their labels were guessed.
+        review: Warns if the fit is of no use. It is too slow to run on folds.
+    """
 
     num_outputs: int
     weights: dict[str, np.ndarray]
-    metadata: dict[str, Any] = dataclasses.field(default_factory=dict)
-    held_out: HeldOutOutputs | None = None  # if they come with the fit, and a later layer asks
-    # For raw rows with a factor per target, the gradient of the sum of their scores times those
-    # factors, per standard deviation of each input.
+    facts: Facts = dataclasses.field(default_factory=Facts)
+    held_out: HeldOut | None = None
+    refit: Callable[[Table], "Learned"] | None = None
+    sample: Table | None = None
+    held_out_features: Callable[[], np.ndarray] | None = None
     gradients: Callable[[Table, np.ndarray], np.ndarray] | None = None
-    guessed: Table | None = None  # the rows that it learned from, if some labels were guessed
-
-
-class FitReport(NamedTuple):
-    """What the next layer of a pipeline needs to know of a fit."""
-
-    caps: Caps
-    held_out: HeldOutOutputs | None
     guessed: Table | None = None
+    review: Callable[[], None] = lambda: None
+
+    def replace(self, **changes: Any) -> "Learned":
+        return dataclasses.replace(self, **changes)
+
+
+class Fit(NamedTuple):
+    """The outcome of `learn`, complete before the layer is touched."""
+
+    schema: Schema
+    values: dict[str, np.ndarray]  # of the weights
+    learned: Learned
+    caps: Caps | None  # that were put on outliers. None if the layer does not look for any
 
 
 class _Given(keras.initializers.Initializer):
@@ -125,11 +88,16 @@ class _Given(keras.initializers.Initializer):
         return self._value.copy()
 
 
+def _arguments_of(kind: Any) -> list[str]:
+    names = inspect.signature(kind.__init__).parameters
+    return [name for name in names if name not in _KERAS_ARGUMENTS]
+
+
 class AdaptableLayer(keras.Layer):
     """A layer that learns in `adapt` and never in `fit`.
 
     Its weights are NaN until then, which stays true through cloning and `set_weights`.
-    A subclass gives `_learn`, and `_plan` if its shapes follow from the number of columns.
+    A subclass gives `_learn`, and can give `_plan` if its shapes follow from the columns' number.
     """
 
     task: str | None = None  # None for a layer that needs no labels
@@ -137,6 +105,7 @@ class AdaptableLayer(keras.Layer):
     takes_sparse = False
     _trainable_names: tuple[str, ...] = ()
     takes_streams = False
+    keeps_absent_classes = False  # whether it knows the classes whose rows all have weight 0
 
     def __init__(self, *, name: str | None = None, dtype: Any = None, **kwargs: Any) -> None:
         backend.require_supported()
@@ -155,14 +124,14 @@ class AdaptableLayer(keras.Layer):
         self.supports_masking = True
         self._schema: Schema | None = None
         self._seen_adapted = False
-        self._replaced_schema: Schema | None = None
+        self.pipelines: weakref.WeakSet[keras.Model] = weakref.WeakSet()  # that hold this layer
         self.strategy = current_strategy()
 
     def get_settings(self) -> dict[str, Any]:
         """The arguments of the constructor, without Keras's. Each is kept under its own name."""
         ours: Any = next(c for c in type(self).__mro__ if c.__module__.startswith("keras_nntrf."))
-        names = inspect.signature(ours.__init__).parameters
-        return {name: getattr(self, name) for name in names if name not in _KERAS_ARGUMENTS}
+        names = _arguments_of(ours) or _arguments_of(type(self))
+        return {name: getattr(self, name) for name in names}
 
     def __repr__(self) -> str:
         defaults = inspect.signature(type(self).__init__).parameters
@@ -216,8 +185,13 @@ class AdaptableLayer(keras.Layer):
         with scope_of(self.strategy):
             self.fit_rows(read_related(source, self.task, self.takes_streams), options)
 
-    def fit_rows(self, rows: Rows, options: FitOptions) -> FitReport | None:
+    def fit_rows(self, rows: Rows, options: FitOptions) -> None:
         """`adapt` for rows that have been read and checked."""
+        self.install(self.learn(rows, options))
+
+    def learn(self, rows: Rows, options: FitOptions) -> Fit:
+        """A fit that this layer can take on. The layer itself does not change."""
+        self.require_free()
         if isinstance(rows, Table):
             rows = rows.replace(targets=None) if self.task is None else rows
             if self.takes_streams and options.memory_budget is not None:
@@ -225,22 +199,56 @@ class AdaptableLayer(keras.Layer):
         if isinstance(rows, Table):
             rows = rows.for_training()
         rows.team.require_same(self.get_settings())
-        prototype = rows.prototype
-        num_features = prototype.x.shape[1]
-        self._require_columns(num_features)
-        if isinstance(rows, Table):
-            self.refuse_reshaping(rows)
-        self._refuse_sparse(prototype.x)
+        self._refuse_sparse(rows.prototype.x)
         self._check_rows(rows)
         rows, learned = self._fit(rows, options)
-        if prototype.is_sparse_by_nature:
-            learned.metadata["sparse"] = True
-        if prototype.sources is not None:
-            learned.metadata["sources"] = list(prototype.sources)
+        learned.review()
+        fit = self._fit_on(rows, learned)
+        self._require_same_shapes(fit.schema)
+        return fit
+
+    def _fit_on(self, rows: Rows, learned: Learned) -> Fit:
+        """What has been learned from these rows, together with what the rows themselves show."""
+        if self.task is not None and not self.keeps_absent_classes:
+            rows = rows.without_absent_classes()
+        table = rows.prototype
+        facts = learned.facts.replace(
+            is_sparse=table.is_sparse_by_nature,
+            sources=table.sources and list(table.sources),
+            target=table.targets and Target.of(table.y),
+        )
         # Workers on unlike processors can round differently, so all take the first one's result.
-        shared = rows.team.first(lambda: [learned.num_outputs, learned.weights, learned.metadata])
-        self._commit(Learned(*shared), num_features, prototype.names)
-        return FitReport(rows.caps, learned.held_out, learned.guessed)
+        num_outputs, weights, plain = rows.team.first(
+            lambda: [learned.num_outputs, learned.weights, facts.to_plain()]
+        )
+        learned = learned.replace(
+            num_outputs=num_outputs, weights=weights, facts=Facts.from_plain(plain)
+        )
+        return self.as_fit(learned, table.x.shape[1], table.names)._replace(caps=rows.caps)
+
+    def as_fit(self, learned: Learned, num_features: int, names: Sequence[str] | None) -> Fit:
+        with np.errstate(over="ignore"):
+            values = {k: np.asarray(v, self.variable_dtype) for k, v in learned.weights.items()}
+        if beyond := [name for name, value in values.items() if not np.isfinite(value).all()]:
+            raise ValueError(
+                f"The learned {columns.listing(beyond)} would be beyond {self.variable_dtype}. "
+                "Rescale the data."
+            )
+        shapes = {name: value.shape for name, value in values.items()}
+        names = None if names is None else tuple(names)
+        schema = Schema(num_features, learned.num_outputs, shapes, names, learned.facts)
+        return Fit(schema, values, learned, None)
+
+    def require_free(self) -> None:
+        """Refuse to be adapted again while a pipeline's later layers rely on this one's outputs."""
+        if self.pipelines:
+            gc.collect()  # a model that has been dropped lingers in reference cycles
+        if self.pipelines and self.is_adapted():
+            raise ValueError(
+                f"Layer {self.name!r} is part of a model, whose answers would change if it were "
+                "adapted again. Make new layers. To keep that model's layout in the new one, pass "
+                "it as `align_to=` to `auto_pipeline` or `adapt_pipeline`."
+            )
 
     def _fit(self, rows: Rows, options: FitOptions) -> tuple[Rows, Learned]:
         """`_learn` with what comes before and after it. Also gives the rows that it got."""
@@ -265,52 +273,22 @@ class AdaptableLayer(keras.Layer):
         """Whether `adapt` chooses or calibrates anything on held-out rows."""
         return False
 
-    @property
-    def _required_schema(self) -> Schema | None:
-        """The shapes to keep: the layer's own, or those of the layer whose place it is to take."""
-        return self._schema or self._replaced_schema
-
-    def refuse_reshaping(self, rows: Table) -> None:
-        """Raise if the number of rows or their targets alone show that a shape would change."""
-
-    def _require_columns(self, num_features: int) -> None:
-        built = self._required_schema
-        if built is not None and num_features != built.num_features:
-            raise self._reshaping_error(f"{built.num_features} columns", str(num_features))
-
-    def _require_shapes(self, num_outputs: int | None, shapes: Shapes) -> None:
-        built = self._required_schema
-        if built is not None and (difference := built.first_difference(num_outputs, shapes)):
-            raise self._reshaping_error(*difference)
-
     def _refuse_sparse(self, x: Any) -> None:
         if not self.takes_sparse:
             require_dense(x, type(self).__name__)
 
-    def _commit(self, learned: Learned, num_features: int, names: Sequence[str] | None) -> None:
-        with np.errstate(over="ignore"):
-            values = {k: np.asarray(v, self.variable_dtype) for k, v in learned.weights.items()}
-        if beyond := [name for name, value in values.items() if not np.isfinite(value).all()]:
-            raise ValueError(
-                f"The learned {columns.listing(beyond)} would be beyond {self.variable_dtype}. "
-                "Rescale the data."
-            )
-        shapes = {name: value.shape for name, value in values.items()}
-        names = None if names is None else tuple(names)
-        schema = Schema(num_features, learned.num_outputs, shapes, names, learned.metadata)
-        self.check_replaceable(schema)
-        with self.installing(schema, values):
-            pass
+    def _require_same_shapes(self, schema: Schema) -> None:
+        if self._schema is not None and (difference := self._schema.first_difference(schema)):
+            raise self._reshaping_error(*difference)
 
-    def check_replaceable(self, schema: Schema) -> None:
-        self._require_columns(schema.num_features)
-        self._require_shapes(schema.num_outputs, schema.shapes)
-        if self._schema is not None and (unused := self._schema.shapes.keys() - schema.shapes):
-            raise self._reshaping_error(f"a weight {min(unused)!r}", "none")
+    def install(self, fit: Fit) -> Self:
+        with self.installing(fit):
+            return self
 
     @contextlib.contextmanager
-    def installing(self, schema: Schema, values: Mapping[str, np.ndarray]) -> Iterator[None]:
-        """Take on a schema and weights, and give them up again if the block fails."""
+    def installing(self, fit: Fit) -> Iterator[None]:
+        """Take on a fit, and give it up again if the block fails."""
+        schema, values = fit.schema, fit.values
         if self._schema is None:
             earlier = {name: np.full_like(value, np.nan) for name, value in values.items()}
         else:
@@ -356,6 +334,11 @@ class AdaptableLayer(keras.Layer):
             raise ValueError(self._unadapted_message())
         return self._schema
 
+    def learned_target(self) -> Target:
+        target = self.schema.facts.target
+        assert target is not None
+        return target
+
     def _unadapted_message(self) -> str:
         return (
             f"{type(self).__name__} {self.name!r} has not been adapted. Call its `adapt` before "
@@ -381,12 +364,6 @@ class AdaptableLayer(keras.Layer):
         return type(self)(
             **{**self.get_settings(), **changes}, name=self.name, dtype=self.dtype_policy
         )
-
-    def successor(self, **changes: Any) -> Self:
-        """An unadapted copy whose weights this layer can take over, so it keeps the same shapes."""
-        copy = self.unadapted_copy(**changes)
-        copy._replaced_schema = self._schema
-        return copy
 
     def build(self, input_shape: Any) -> None:
         if self._schema is None:
@@ -418,7 +395,7 @@ class AdaptableLayer(keras.Layer):
         schema, trainable = config.pop("schema", None), config.pop("trainable", True)
         layer = cls(**config)
         if schema is not None:
-            layer._schema = Schema.from_json(schema)
+            layer._schema = Schema.from_json(schema, config)
             layer.build((None, layer._schema.num_features))
         layer.trainable = trainable
         return layer

@@ -1,6 +1,5 @@
 """`DeepMetricLayer`, the reducer for many rows, and its trainable copy."""
 
-import dataclasses
 from typing import Any
 
 import keras
@@ -12,13 +11,15 @@ from keras_nntrf.backend.chunking import map_chunks
 from keras_nntrf.data import checks
 from keras_nntrf.data.options import FitOptions
 from keras_nntrf.data.stream import Rows
-from keras_nntrf.layers.base import HeldOutOutputs, Learned, Schema
+from keras_nntrf.layers.base import Learned
 from keras_nntrf.layers.frozen import TrainableCopy, Weights, WithHeldOutScore
 from keras_nntrf.layers.reducer import Arrays, Reducer
+from keras_nntrf.layers.schema import Facts, Schema
 from keras_nntrf.layers.trained import IterativeLayer
 from keras_nntrf.methods.alignment import OutputMap
 from keras_nntrf.methods.deep import fitting, network
 from keras_nntrf.methods.deep.settings import DeepSettings, Schedule
+from keras_nntrf.validation.cross_fitting import HeldOut
 
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
@@ -97,7 +98,6 @@ class DeepMetricLayer(IterativeLayer, WithHeldOutScore, Reducer):
     def _learn(self, rows: Rows, options: FitOptions, /) -> Learned:
         rows = rows.without_absent_classes()
         plan = self._plan(rows.prototype.x.shape[1])
-        self._require_shapes(plan.num_outputs, plan.shapes)
         schedule = Schedule(self.iterations, self.batch_size, self.learning_rate, self.dropout)
         fit = fitting.fit(
             rows,
@@ -111,18 +111,16 @@ class DeepMetricLayer(IterativeLayer, WithHeldOutScore, Reducer):
         if not fit.has_learned:
             self._warn_of_no_signal("the principal components of `x`")
         weights = fit.weights | {"reliance": fit.column_effects / (fit.column_effects.sum() or 1.0)}
-        metadata = {"held_out_score": fit.held_out_score, "training": fit.record}
-        learned = Learned(plan.num_outputs, weights, metadata, gradients=fit.gradients)
+        facts = Facts(held_out_score=fit.held_out_score, training=fit.record)
+        learned = Learned(plan.num_outputs, weights, facts, gradients=fit.gradients)
         if fit.held_out is None or not options.hold_out:
             return learned
         held = fit.sample.take(fit.held_out)
-        outputs = network.embed_array(fit.weights, held.x)
-        if held.relations.positions is None:  # as in a stream
-            found = HeldOutOutputs(fit.held_out, outputs, fit.sample)
-        else:
-            found = HeldOutOutputs(held.relations.positions, outputs)
-        found = found._replace(last_features=lambda: network.last_features(fit.weights, held.x))
-        return dataclasses.replace(learned, held_out=found)
+        return learned.replace(
+            held_out=HeldOut(held.row_numbers, network.embed_array(fit.weights, held.x)),
+            held_out_features=lambda: network.last_features(fit.weights, held.x),
+            sample=fit.sample,
+        )
 
     def _last_features(self, weights: Arrays, x: Any) -> np.ndarray:
         return network.last_features(weights, x)

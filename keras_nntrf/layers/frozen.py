@@ -13,19 +13,23 @@ import scipy.sparse
 from keras_nntrf import backend
 from keras_nntrf.backend import Ops, Tensor, parallel, sparse
 from keras_nntrf.backend.chunking import chunks_of, row_chunks
+from keras_nntrf.compat import migrations
 from keras_nntrf.data import columns
 from keras_nntrf.data.options import FitOptions
 from keras_nntrf.data.table import Table, read_numeric
-from keras_nntrf.layers.base import AdaptableLayer, Learned, Schema
+from keras_nntrf.layers.base import AdaptableLayer, Fit, Learned
+from keras_nntrf.layers.schema import Facts
+from keras_nntrf.methods.repeated_rows import RepeatedRows
 
 Weights = Mapping[str, Tensor]
 
 _ROWS_PER_CALL, _CELLS_PER_CALL = 8192, 2**21
+_DIGIT = 2**20
 _HARMLESS_ROUNDING = 0.02  # as a share of a column's scale
 
 
 class FrozenLayer(AdaptableLayer):
-    """The base of all the package's layers. A subclass gives `_transform`."""
+    """The base of all the package's layers. A subclass gives `_learn` and `_transform`."""
 
     def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
         """The outputs for a float matrix, using only `ops`."""
@@ -56,25 +60,31 @@ class FrozenLayer(AdaptableLayer):
             parts = [x[rows] for rows in row_chunks(x.shape[0], 1, _ROWS_PER_CALL)] or [x]
         return np.concatenate([self._transform(backend.NUMPY, weights, part) for part in parts])
 
-    def trial_fit(self, rows: Table, **changes: Any) -> Callable[[Any], np.ndarray]:
-        """The transformation of a copy that learns from these rows. It makes no Keras variables."""
-        copy = self.unadapted_copy(**changes)
+    def fit_on_fold(self, whole: Fit, rows: Table) -> Callable[[Any], np.ndarray]:
+        """The transformation of a copy that learns from some of the rows of the `whole` fit."""
         if rows.is_sparse and not self.takes_sparse:
             rows = rows.map_inputs(lambda x: x.toarray())
-        learned = copy._learn(rows.for_training(), FitOptions(judges_outcome=False))
-        copy._describe_as(learned, rows.x.shape[1])
-        return functools.partial(
-            copy._transform_in_chunks, learned.weights, dtype=self.variable_dtype
-        )
+        if whole.learned.refit is not None:
+            return self._transform_with(self._fit_on(rows, whole.learned.refit(rows)))
+        return self._transform_with(self._fit_on(rows, self._learn_with(rows)))
 
-    def _describe_as(self, learned: Learned, num_features: int) -> Self:
-        """Let an unadapted copy compute with those weights, which it is given in each call."""
-        shapes = {name: np.shape(value) for name, value in learned.weights.items()}
-        self._schema = Schema(num_features, learned.num_outputs, shapes, None, learned.metadata)
-        return self
+    def _learn_with(self, rows: Table, **changes: Any) -> Learned:
+        """A quiet `_learn` with other settings, which draws no seed from Python's generator."""
+        seed = {"seed": 0} if getattr(self, "seed", 0) is None else {}
+        return self.unadapted_copy(**seed, **changes)._learn(rows, FitOptions())
+
+    def _stand_in(self, fit: Fit) -> Self:
+        """A copy without Keras's variables, which computes with the weights that it is given."""
+        copy = self.unadapted_copy()
+        copy._schema = fit.schema
+        return copy
+
+    def _transform_with(self, fit: Fit) -> Callable[[Any], np.ndarray]:
+        transform = self._stand_in(fit)._transform_in_chunks
+        return functools.partial(transform, fit.values, dtype=self.variable_dtype)
 
     def model_inputs(self) -> Any:
-        shape, is_sparse = (self.schema.num_features,), self.schema.metadata.get("sparse", False)
+        shape, is_sparse = (self.schema.num_features,), self.schema.facts.is_sparse
         is_sparse = is_sparse and not backend.on_torch()  # where Keras has no sparse tensors
         return keras.Input(shape, name="features", dtype=self.dtype, sparse=is_sparse)
 
@@ -137,7 +147,7 @@ class FrozenLayer(AdaptableLayer):
         if sparse.is_sparse(inputs):
             return read_numeric(inputs).x
         names = self.schema.names
-        given = columns.named_parts(inputs) if self.schema.metadata.get("sources") else None
+        given = columns.named_parts(inputs) if self.schema.facts.sources else None
         if given is not None and not given.keys() >= set(names or ()):
             raise ValueError(
                 f"Layer {self.name!r} was adapted on a `TableEncoder`'s outputs. Apply that "
@@ -246,7 +256,9 @@ class WithHeldOutScore(FrozenLayer):
     @property
     def held_out_score(self) -> float:
         """The accuracy, R², or for several labels macro F1, on held-out rows."""
-        return float(self._require_adapted().metadata["held_out_score"])
+        score = self._require_adapted().facts.held_out_score
+        assert score is not None
+        return score
 
     @property
     def judges_held_out_rows(self) -> bool:
@@ -272,16 +284,31 @@ class TrainableCopy(FrozenLayer):
         weights = source.weight_values()
         for unused in ("reliance", "relevance"):
             weights.pop(unused, None)
-        metadata = {k: v for k, v in schema.metadata.items() if k in ("sparse", "sources")}
-        layer._commit(
-            Learned(schema.num_outputs, weights, metadata), schema.num_features, schema.names
-        )
-        return layer
+        facts = Facts(is_sparse=schema.facts.is_sparse, sources=schema.facts.sources)
+        learned = Learned(schema.num_outputs, weights, facts)
+        return layer.install(layer.as_fit(learned, schema.num_features, schema.names))
 
     def adapt(self, *args: Any, **kwargs: Any) -> None:
         raise ValueError(
             "This layer learns in `fit`. To start afresh, adapt the layer that it is a copy of."
         )
+
+
+class RecordLayer(FrozenLayer):
+    """What a pipeline knows of its training rows. As a layer, it travels with the weights."""
+
+    def load_own_variables(self, store: Any) -> None:
+        if len(store.keys()):  # weights from an earlier release have no such record
+            super().load_own_variables(store)
+
+
+def as_digits(row_numbers: np.ndarray) -> np.ndarray:
+    """Each as two digits, to be stored as weights, since float32 is exact only up to 2**24."""
+    return np.column_stack(np.divmod(row_numbers, _DIGIT))
+
+
+def from_digits(digits: np.ndarray) -> np.ndarray:
+    return digits.astype(np.int64) @ [_DIGIT, 1]
 
 
 def named_weights(groups: Mapping[str, Any]) -> dict[str, np.ndarray]:
@@ -298,3 +325,11 @@ def stored_group(weights: Weights, kind: Any, group: str) -> Any:
     """Undoes `named_weights` for one group. None if it is not there."""
     names = [f"{group}_{field}" for field in kind._fields]
     return kind(*(weights[name] for name in names)) if names[0] in weights else None
+
+
+def with_repeated_rows(weights: Weights, predictions: Tensor, queries: Tensor) -> Tensor:
+    """The predictions as corrected by the `RepeatedRows` among the weights, if there are any."""
+    repeated = stored_group(weights, RepeatedRows, "repeated")
+    if (fields := migrations.frequent_rows(weights)) is not None:
+        repeated = RepeatedRows(*fields)
+    return predictions if repeated is None else repeated.correct(predictions, queries)

@@ -1,7 +1,8 @@
 """Which columns a layer's prediction relies on: over all rows, and for each class."""
 
+import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 import pandas as pd
@@ -13,7 +14,12 @@ from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Classes
 from keras_nntrf.layers.base import Learned
 from keras_nntrf.layers.frozen import FrozenLayer
+from keras_nntrf.layers.schema import (
+    Importances,
+)
 from keras_nntrf.methods.kernel.regression import random_signs
+
+Recorded = TypeVar("Recorded")
 
 _SAMPLED_ROWS, _ROWS_PER_CLASS = 1000, 100
 _MOST_KEPT_PER_CLASS = 200  # columns, so that a vocabulary times many classes stays small
@@ -25,20 +31,22 @@ class WithImportances(FrozenLayer):
     def _fit(self, rows: Rows, options: FitOptions) -> tuple[Rows, Learned]:
         rows, learned = super()._fit(rows, options)
         assert learned.gradients is not None
-        # A predictor has an output for every class, and a reducer knows only those with weight.
-        known = rows if hasattr(self, "decode") else rows.without_absent_classes()
-        learned.metadata.update(_further_importances(known, learned.gradients))
-        return rows, learned
+        known = rows if self.keeps_absent_classes else rows.without_absent_classes()
+        own = learned.facts.importances or Importances()
+        facts = learned.facts.replace(importances=_completed(own, known, learned.gradients))
+        return rows, learned.replace(facts=facts)
 
-    def _recorded(self, name: str) -> Any:
-        metadata = self._require_adapted().metadata
-        if name not in metadata:
+    def _importances(self) -> Importances:
+        return self._recorded(self._require_adapted().facts.importances)
+
+    def _recorded(self, value: Recorded | None) -> Recorded:
+        if value is None:
             raise ValueError(
                 f"Layer {self.name!r} has no record of these importances. They need training rows, "
                 "which `from_model` never sees, and an earlier release did not keep them. Adapt "
-                "the layer again."
+                "a new layer."
             )
-        return metadata[name]
+        return value
 
     @property
     def feature_importances(self) -> pd.Series:
@@ -48,10 +56,9 @@ class WithImportances(FrozenLayer):
         standard deviation of the column, over the training rows. The index has the columns' names
         where they are known, and their positions otherwise.
         """
-        schema = self._require_adapted()
-        has_weight = "reliance" in schema.shapes and schema.metadata
-        shares = self.weight_values()["reliance"] if has_weight else self._recorded("reliance")
-        names = schema.names and list(schema.names)
+        recorded = self._importances().shares
+        shares = self._recorded(self.weight_values().get("reliance", recorded))
+        names = self.schema.names and list(self.schema.names)
         return pd.Series(shares, index=names, dtype=np.float64, name="importance")
 
     @property
@@ -61,15 +68,15 @@ class WithImportances(FrozenLayer):
         The squares of a column's shares are added up, less what each further output would get by
         chance. So having many categories is no gain.
         """
-        metadata = self._require_adapted().metadata
-        if "before_projection" in metadata:
-            names, shares = zip(*metadata["before_projection"], strict=True)
+        recorded = self._importances()
+        if recorded.before_projection is not None:
+            names, shares = zip(*recorded.before_projection, strict=True)
             return pd.Series(shares, list(names), name="importance")
-        shares, sources = self.feature_importances, metadata.get("sources")
+        shares, sources = self.feature_importances, self.schema.facts.sources
         if sources is None:
             return shares
         squares = (shares**2).groupby(np.array(sources, object), sort=False)
-        by_chance = (squares.size() - 1) * metadata.get("chance_share", 0.0) ** 2
+        by_chance = (squares.size() - 1) * recorded.chance_share**2
         combined = (squares.sum() - by_chance).clip(lower=0) ** 0.5
         return combined / (combined.sum() or 1.0)
 
@@ -79,7 +86,7 @@ class WithImportances(FrozenLayer):
 
         The frame has a column for each class. Beyond a class's 200 largest shares, the rest are 0.
         """
-        if not (by_class := self._recorded("class_importances")):
+        if not (by_class := self._recorded(self._importances().by_class)):
             raise ValueError(f"Layer {self.name!r} was not adapted on classes.")
         index = self.column_importances.index
         shares = np.zeros((len(index), len(by_class)))
@@ -88,15 +95,14 @@ class WithImportances(FrozenLayer):
         return pd.DataFrame(shares, index, [label for label, *_ in by_class])
 
 
-def _further_importances(
-    rows: Rows, gradients: Callable[[Table, np.ndarray], np.ndarray]
-) -> dict[str, Any]:
-    """The metadata for `class_importances`, and for the columns before a `PCALayer`."""
+def _completed(
+    own: Importances, rows: Rows, gradients: Callable[[Table, np.ndarray], np.ndarray]
+) -> Importances:
+    """With the importances for each class, and those of the columns before a `PCALayer`."""
     prototype = rows.prototype
     projection = prototype.upstream.projection if prototype.upstream else None
-    found: dict[str, Any] = {"class_importances": []}
     if projection is None and not isinstance(prototype.y, Classes):
-        return found
+        return dataclasses.replace(own, by_class=[])
     sample, names = sampling.sample_rows(rows, _SAMPLED_ROWS, seed=0), prototype.sources
     if projection is not None:
         names = projection.names
@@ -109,18 +115,19 @@ def _further_importances(
             squares = squares.groupby(np.array(names, object), sort=False).sum()
         return squares**0.5 / ((squares**0.5).sum() or 1.0)
 
+    by_class, before_projection = [], None
     if projection is not None:
         signs = random_signs((len(sample), sample.y.width), np.random.default_rng(0))
-        found["before_projection"] = list(shares(sample, signs).to_dict().items())
+        before_projection = list(shares(sample, signs).to_dict().items())
     if isinstance(sample.y, Classes):
         present = np.unique(sample.y.values)
         for code in present:
-            own = sample.take(np.flatnonzero(sample.y.values == code)[:_ROWS_PER_CLASS])
-            against_others = own.y.matrix() - np.isin(np.arange(own.y.width), present) / len(
-                present
-            )
-            values = shares(own, against_others).to_numpy()
+            members = sample.take(np.flatnonzero(sample.y.values == code)[:_ROWS_PER_CLASS])
+            against_others = members.y.matrix() - np.isin(
+                np.arange(members.y.width), present
+            ) / len(present)
+            values = shares(members, against_others).to_numpy()
             kept = np.argsort(-values, kind="stable")[:_MOST_KEPT_PER_CLASS]
             entry = sample.y.names[code], kept.tolist(), values[kept].round(6).tolist()
-            found["class_importances"].append(entry)
-    return found
+            by_class.append(entry)
+    return dataclasses.replace(own, by_class=by_class, before_projection=before_projection)

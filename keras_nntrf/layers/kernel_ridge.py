@@ -1,8 +1,6 @@
 """`KernelRidgeLayer`, and what `NonlinearLayer` shares with it."""
 
-import dataclasses
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -18,16 +16,17 @@ from keras_nntrf.data.scaling import Scaling, standardized
 from keras_nntrf.data.sources import Source
 from keras_nntrf.data.stream import Rows
 from keras_nntrf.data.table import Table
-from keras_nntrf.layers.base import HeldOutOutputs, Learned
+from keras_nntrf.layers.base import Learned
 from keras_nntrf.layers.frozen import (
     Weights,
     WithHeldOutScore,
     named_weights,
     stored_group,
+    with_repeated_rows,
 )
 from keras_nntrf.layers.importances import WithImportances
 from keras_nntrf.layers.predictors import Predictor
-from keras_nntrf.methods.frequent_rows import FrequentRows
+from keras_nntrf.layers.schema import Facts
 from keras_nntrf.methods.kernel.blend import KernelBlend, num_scores
 from keras_nntrf.methods.kernel.linear import Linear
 from keras_nntrf.methods.kernel.predictor import (
@@ -82,10 +81,8 @@ class KernelLayer(WithHeldOutScore, WithImportances):
         source = Source(x, y, sample_weight, class_weight, steps, memory_budget, groups, cv)
         self._adapt(source, self._options_for(FitOptions(verbose), unlabeled, align_to))
 
-    def _fit_predictor(
-        self, rows: Rows, options: FitOptions
-    ) -> tuple[PredictorFit, dict[str, np.ndarray], Callable[[Table, np.ndarray], np.ndarray]]:
-        """The fit, the weights that hold it, and its `Learned.gradients`."""
+    def _fit_predictor(self, rows: Rows, options: FitOptions) -> tuple[PredictorFit, Learned]:
+        """The fit, and what a layer learns of it that gives its predictions."""
         _require_within_limits(rows.prototype, type(self).__name__)
         seed = rows.team.first(lambda: checks.draw_seed(self.seed))
         count = _rows_to_use(rows, type(self).__name__)
@@ -95,16 +92,11 @@ class KernelLayer(WithHeldOutScore, WithImportances):
         if not scaling.varies.any():
             raise ValueError("Every column of `x` is constant, so there is nothing to learn.")
         prepared = prepare(table, scaling, settings)
-        num_centers, num_bins = min(len(table), settings.num_centers), len(prepared.encoding.starts)
-        self._require_shapes(
-            None, {"plain_centers": (num_centers, table.x.shape[1]), "knots_starts": (num_bins,)}
-        )
-        self._require_shapes(None, {"plain_bias": (num_scores(table.y),)})
         bar = keras.utils.Progbar(len(settings.feature_maps) + 1, verbose=options.verbose)
         with one_blas_thread:
             fit = fit_predictor(prepared, seed, settings, lambda: bar.add(1))
         bar.add(1, [("held_out_score", fit.held_out_score)])
-        if not fit.trust:
+        if not fit.trust_with_copies:
             self._warn_of_no_signal(self._without_signal)
         spreads = fit.predictor.blend.feature_spreads(fit.folds.sample.x[:_ROWS_FOR_SPREADS])
 
@@ -120,7 +112,8 @@ class KernelLayer(WithHeldOutScore, WithImportances):
             "reliance": fit.column_effects / (fit.column_effects.sum() or 1.0),
             **predictor_weights(fit.predictor),
         }
-        return fit, weights, gradients
+        facts = Facts(held_out_score=fit.held_out_score)
+        return fit, Learned(table.y.width, weights, facts, sample=table, gradients=gradients)
 
     def _outputs(self, weights: Weights, x: Tensor) -> Tensor:
         """For standardised rows."""
@@ -164,15 +157,15 @@ class KernelRidgeLayer(KernelLayer, Predictor):
         super().__init__(task, seed, **kwargs)
 
     def _learn(self, rows: Rows, options: FitOptions, /) -> Learned:
-        fit, weights, gradients = self._fit_predictor(rows, options)
-        weights |= named_weights({"frequent": fit.frequent_rows})
-        learned = self._predicting(rows.prototype, weights, held_out_score=fit.held_out_score)
-        held_out = held_out_outputs(fit, fit.predictor.from_scores(fit.held_out))
-        return dataclasses.replace(learned, held_out=held_out, gradients=gradients)
+        fit, learned = self._fit_predictor(rows, options)
+        return learned.replace(
+            weights=learned.weights | named_weights({"repeated": fit.repeated_predictions()}),
+            held_out=fit.held_out_as(fit.predictor.from_scores(fit.held_out)),
+        )
 
     def _outputs(self, weights: Weights, x: Tensor) -> Tensor:
         predictions = stored_predictor(weights, self.learned_task).predict(x)
-        return stored_group(weights, FrequentRows, "frequent").correct(predictions, x)
+        return with_repeated_rows(weights, predictions, x)
 
 
 def capped_inputs(ops: Ops, weights: Weights, x: Tensor) -> Tensor:
@@ -180,11 +173,6 @@ def capped_inputs(ops: Ops, weights: Weights, x: Tensor) -> Tensor:
     limits = weights.get("limits", (-_FARTHEST, _FARTHEST))
     scaled = standardized(ops, weights, x) - weights["excess"]
     return ops.minimum(ops.maximum(scaled, limits[0]), limits[1])
-
-
-def held_out_outputs(fit: PredictorFit, outputs: np.ndarray) -> HeldOutOutputs | None:
-    positions = fit.folds.held.relations.positions
-    return None if positions is None else HeldOutOutputs(positions, outputs)
 
 
 def _limits(table: Table, scaling: Scaling) -> np.ndarray:

@@ -12,9 +12,13 @@ from keras_nntrf.data.options import FitOptions, Guide
 from keras_nntrf.data.scaling import scaling_shapes, standardized
 from keras_nntrf.data.stream import Rows
 from keras_nntrf.data.table import Table
-from keras_nntrf.layers.base import Learned, Schema
+from keras_nntrf.layers.base import Learned
 from keras_nntrf.layers.frozen import TrainableCopy, Weights
 from keras_nntrf.layers.reducer import Arrays, Reducer
+from keras_nntrf.layers.schema import (
+    Importances,
+    Schema,
+)
 from keras_nntrf.layers.trained import TrainedLayer, dense, network_weights
 from keras_nntrf.methods.alignment import OutputMap
 from keras_nntrf.methods.network.decay import DecayObjective
@@ -115,8 +119,7 @@ class NNTrfLayer(TrainedLayer, Reducer):
                 "Use `sigmoid=False` for its pre-activation."
             )
         weights = {**found.weights, "reliance": np.zeros(num_features)}
-        layer._commit(Learned(size, weights), num_features, found.names)
-        return layer
+        return layer.install(layer.as_fit(Learned(size, weights), num_features, found.names))
 
     def to_trainable(self) -> keras.Layer:
         """An independent layer with the same outputs, whose `kernel` and `bias` train in `fit`.
@@ -163,8 +166,8 @@ class NNTrfLayer(TrainedLayer, Reducer):
                 weights["relevance"] = found.relevance
             if self.rescale_output:
                 weights |= self._output_range(rows, found)
-        metadata = {"training": reduction.training.record(), "chance_share": by_chance}
-        return Learned(len(found.layer.bias), weights, metadata, gradients=reduction.gradients)
+        importances = Importances(chance_share=by_chance)
+        return self._trained(reduction, len(found.layer.bias), weights, importances=importances)
 
     def _require_alignable(self, guide: Guide, num_features: int) -> None:
         if self.sigmoid or self.rescale_output:

@@ -13,16 +13,21 @@ from keras_nntrf.data import checks
 from keras_nntrf.data.options import FitOptions
 from keras_nntrf.data.stream import Rows
 from keras_nntrf.layers.base import Learned
-from keras_nntrf.layers.frozen import Weights, named_weights, stored_group
+from keras_nntrf.layers.frozen import Weights, named_weights, stored_group, with_repeated_rows
 from keras_nntrf.layers.kernel_ridge import (
     KernelLayer,
     capped_inputs,
-    held_out_outputs,
     stored_predictor,
 )
 from keras_nntrf.layers.reducer import Arrays, Reducer
 from keras_nntrf.methods.alignment import OutputMap
-from keras_nntrf.methods.kernel.layout import Layout, coordinates, lay_out
+from keras_nntrf.methods.kernel.layout import (
+    Layout,
+    coordinates,
+    lay_out,
+    places_probabilities,
+    repeated_coordinates,
+)
 
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
@@ -62,29 +67,20 @@ class NonlinearLayer(KernelLayer, Reducer):
     def _learn(self, rows: Rows, options: FitOptions, /) -> Learned:
         rows = rows.without_absent_classes()
         size = checks.resolve_size(self.size, rows.prototype.x.shape[1])
-        task = rows.prototype.y.task
-        has_softmax = task == "classification" and rows.prototype.y.width > 2
-        built = self._required_schema
-        if built is not None and built.metadata["softmax"] != has_softmax:
-            raise self._reshaping_error("another kind of `y`", f"one for {task}")
-        self._require_shapes(size, {})
-        fit, weights, gradients = self._fit_predictor(rows, options)
+        fit, learned = self._fit_predictor(rows, options)
         with one_blas_thread:
-            layout, held_out = lay_out(fit, size, self._kernel_settings)
-        if not has_softmax:  # the layout takes the scores as they are
-            weights = {
-                name: value for name, value in weights.items() if not name.startswith("calibration")
-            }
-        metadata: dict[str, Any] = {
-            "task": task,
-            "softmax": has_softmax,
-            "held_out_score": fit.held_out_score,
-        }
-        metadata["classes"] = rows.prototype.y.names
-        held = held_out_outputs(fit, held_out)
+            repeated = repeated_coordinates(fit)
+            layout, held_out = lay_out(fit, repeated, size, self._kernel_settings)
+        weights = learned.weights | named_weights({"layout": layout, "repeated": repeated})
+        if not places_probabilities(fit.predictor, fit.held_out):
+            weights = {k: value for k, value in weights.items() if not k.startswith("calibration")}
         features = coordinates(fit.predictor, fit.held_out), fit.folds.held.x
-        held = held and held._replace(last_features=lambda: np.hstack(features))
-        return Learned(size, weights | named_weights({"layout": layout}), metadata, held, gradients)
+        return learned.replace(
+            num_outputs=size,
+            weights=weights,
+            held_out=fit.held_out_as(held_out),
+            held_out_features=lambda: np.hstack(features),
+        )
 
     def _outputs(self, weights: Weights, x: Tensor) -> Tensor:
         return stored_group(weights, Layout, "layout").apply(self._coordinates(weights, x), x)
@@ -105,10 +101,10 @@ class NonlinearLayer(KernelLayer, Reducer):
 
     def _coordinates(self, weights: Weights, x: Tensor) -> Tensor:
         """What the layout places, for standardised rows."""
-        predictor = stored_predictor(weights, self.schema.metadata.get("task", "classification"))
+        predictor = stored_predictor(weights, self.learned_target().task)
         found = predictor.blend.predict(x)
-        if self.schema.metadata["softmax"]:
-            # In format 2, the calibration is part of the blend's coefficients.
-            is_plain = predictor.calibration is None
-            found = backend.ops_for(x).softmax(found) if is_plain else predictor.from_scores(found)
-        return found
+        if predictor.calibration is None and places_probabilities(predictor, found):
+            return backend.ops_for(x).softmax(
+                found
+            )  # format 2 has calibrated the scores themselves
+        return with_repeated_rows(weights, coordinates(predictor, found), x)

@@ -1,8 +1,7 @@
 """What all predicting layers share, and the RBF and MLP networks."""
 
-import dataclasses
+import functools
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -10,7 +9,6 @@ import numpy as np
 import threadpoolctl
 
 from keras_nntrf.backend import Ops, Tensor
-from keras_nntrf.compat import migrations
 from keras_nntrf.data import checks, sampling
 from keras_nntrf.data.columns import labels_as_given, to_array
 from keras_nntrf.data.options import FitOptions
@@ -18,17 +16,20 @@ from keras_nntrf.data.outliers import cap_outliers, without_outlying_inputs
 from keras_nntrf.data.scaling import Scaling, standardized
 from keras_nntrf.data.stream import Rows
 from keras_nntrf.data.table import Table
-from keras_nntrf.data.targets import Classes, Numbers
+from keras_nntrf.data.targets import Numbers
 from keras_nntrf.layers.base import Learned
 from keras_nntrf.layers.frozen import FrozenLayer, Weights
 from keras_nntrf.layers.importances import WithImportances
+from keras_nntrf.layers.schema import Importances
 from keras_nntrf.layers.trained import TrainedLayer, dense, network_weights
 from keras_nntrf.methods.network.architecture import LayerWeights, forward
 from keras_nntrf.methods.network.training import Problem
 from keras_nntrf.methods.ridge import RidgePath, choose_ridge
 from keras_nntrf.validation import calibration, neighbors
+from keras_nntrf.validation.calibration import Calibration
 from keras_nntrf.validation.inner_folds import InnerFolds
 from keras_nntrf.validation.neighbors import over_distances
+from keras_nntrf.validation.repeats import Repeats
 
 _RBF_MAX_CENTERS = 200
 _RBF_NEIGHBORS = 3
@@ -36,23 +37,25 @@ _RBF_RIDGES = tuple(np.logspace(-4, 3, 15))
 _RBF_FARTHEST = 1e4  # times the rows' usual length. Beyond that, k-means would lose its digits.
 _COARSE_STEP = 0.1  # as a share of a target's standard deviation
 _NUM_FOLDS, _JUDGED_ROWS = 3, 10_000
+_BEYOND_CHANCE = 2.5  # standard errors
 
 
 class Predictor(FrozenLayer):
     """A layer that gives one score per class, in the order of `classes`, or the targets."""
 
+    keeps_absent_classes = True
+
     @property
     def classes(self) -> np.ndarray | None:
         """The classes or labels, in the order of the outputs. None for regression."""
-        known = self._require_adapted().metadata
-        if known["classes"] is None:
-            return None
-        return labels_as_given(known["classes"], known.get("labels_given_as"))
+        self._require_adapted()
+        target = self.learned_target()
+        return None if target.classes is None else labels_as_given(target.classes, target.given_as)
 
     @property
     def learned_task(self) -> str:
         """What `task` turned out to be."""
-        return migrations.predictor_task(self.schema.metadata)
+        return self.learned_target().task
 
     def decode(self, scores: Any) -> np.ndarray:
         """Each row's best class or, for several labels, 1 for each that scores above one half.
@@ -72,16 +75,6 @@ class Predictor(FrozenLayer):
     def _check_rows(self, rows: Rows) -> None:
         if self.variable_dtype == "float32" and isinstance(rows.prototype.y, Numbers):
             _warn_of_rounded_targets(rows)
-
-    def refuse_reshaping(self, rows: Table) -> None:
-        self._require_shapes(rows.y.width, {})
-
-    def _predicting(self, table: Table, weights: dict[str, np.ndarray], **metadata: Any) -> Learned:
-        if isinstance(table.y, Classes) and table.y.given_as is not None:
-            metadata["labels_given_as"] = table.y.given_as
-        return Learned(
-            table.y.width, weights, {"classes": table.y.names, "task": table.y.task, **metadata}
-        )
 
 
 def _warn_of_rounded_targets(rows: Rows) -> None:
@@ -117,7 +110,7 @@ class DistancePredictor(Predictor):
 def stored_points(
     name: str, points: np.ndarray, scaling: Scaling, dtype: str
 ) -> dict[str, np.ndarray]:
-    """The weights that `over_points` needs, for points in the units of `scaling.apply`."""
+    """The weights for `as_queries`, and points that come in the units of `scaling.apply`."""
     shifted = (points + scaling.rounding_error(dtype)) * scaling.varies
     return {**scaling.weights(dtype), "in_use": scaling.varies, name: shifted}
 
@@ -125,13 +118,6 @@ def stored_points(
 def as_queries(ops: Ops, weights: Weights, x: Tensor) -> Tensor:
     """Raw rows in the units of the stored points."""
     return standardized(ops, weights, x) * weights["in_use"]
-
-
-def over_points(
-    name: str, ops: Ops, weights: Weights, x: Tensor, reduce: Callable[[Tensor], Tensor]
-) -> Tensor:
-    """`reduce` of the squared distances from raw rows to the stored points."""
-    return over_distances(ops, as_queries(ops, weights, x), weights[name], reduce)
 
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
@@ -189,7 +175,6 @@ class RBFLayer(DistancePredictor):
         size = self.size or min(round(4 * len(table) ** 0.5), _RBF_MAX_CENTERS, max(distinct, 2))
         if size > distinct:
             raise ValueError(f"{size} centres need as many different rows, but `x` has {distinct}.")
-        self._require_shapes(None, {"centers": (size, table.x.shape[1])})
         clustering = KMeans(size, random_state=checks.draw_seed(self.seed) % 2**32)
         # OpenMP's threads would hang in a forked process, and their number changes the rounding.
         with threadpoolctl.threadpool_limits(1, user_api="openmp"):
@@ -208,15 +193,16 @@ class RBFLayer(DistancePredictor):
             ridge = choose_ridge(folds.mapped(with_bumps), _RBF_RIDGES)
         kernel, bias = RidgePath(with_bumps(scaled.replace(upstream=None))).solve(ridge)
         weights = stored_points("centers", centers, scaling, self.variable_dtype)
-        return self._predicting(
-            table, {**weights, "widths": widths, "kernel": kernel, "bias": bias}
+        weights |= {"widths": widths, "kernel": kernel, "bias": bias}
+        return Learned(
+            table.y.width, weights, refit=functools.partial(self._learn_with, ridge=ridge)
         )
 
     def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
         def combine(distances: Tensor) -> Tensor:
             return dense(weights, ops.exp(-distances / (2 * weights["widths"] ** 2)), "linear")
 
-        return over_points("centers", ops, weights, x, combine)
+        return over_distances(ops, as_queries(ops, weights, x), weights["centers"], combine)
 
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
@@ -257,9 +243,8 @@ class MLPLayer(TrainedLayer, Predictor, WithImportances):
         self.task = checks.task(task)
 
     def _learn(self, rows: Rows, options: FitOptions, /) -> Learned:
-        self._require_shapes(rows.prototype.y.width, {})
         problem = Problem.supervised(rows, self.size, self.standardize)
-        reduction, metadata = self._train(problem, options)
+        reduction = self._train(problem, options)
         hidden, (kernel, bias) = reduction.training.layers()
         shares, by_chance = reduction.importances(self.iterations, pooled=False)
         if (units := problem.scalings.outputs) is not None:
@@ -267,19 +252,13 @@ class MLPLayer(TrainedLayer, Predictor, WithImportances):
         elif problem.network.has_two_classes:
             # A softmax of 0 and z is the logistic function of z.
             kernel, bias = kernel * [0, 1], bias * [0, 1]
-        if self.judges_held_out_rows and rows.prototype.follows_supervised_layer:
-            kernel, bias = _calibrated(problem, hidden, LayerWeights(kernel, bias))
-        weights = network_weights(
-            problem.scaling, [hidden, LayerWeights(kernel, bias)], self.variable_dtype
-        )
-        learned = self._predicting(
-            rows.prototype,
-            weights,
-            **metadata,
-            reliance=shares.round(7).tolist(),
-            chance_share=by_chance,
-        )
-        return dataclasses.replace(learned, gradients=reduction.gradients)
+        layers = [hidden, LayerWeights(kernel, bias)]
+        weights = network_weights(problem.scaling, layers, self.variable_dtype)
+        importances = Importances(shares.round(7).tolist(), by_chance)
+        learned = self._trained(reduction, len(bias), weights, importances=importances)
+        if self.judges_held_out_rows and rows.prototype.follows_supervised_layer and units is None:
+            return _calibrated(learned, _calibration(problem, layers))
+        return learned
 
     def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
         last = "sigmoid" if self.learned_task == "multilabel" else "linear"
@@ -287,12 +266,22 @@ class MLPLayer(TrainedLayer, Predictor, WithImportances):
         return ops.softmax(outputs) if self.learned_task == "classification" else outputs
 
 
-def _calibrated(problem: Problem, hidden: LayerWeights, output: LayerWeights) -> LayerWeights:
-    """The output layer at the temperature that suits an earlier layer's out-of-fold outputs."""
-    if problem.scalings.outputs is not None:
-        return output
+def _calibration(problem: Problem, layers: list[LayerWeights]) -> Calibration:
+    """The temperature that suits an earlier layer's out-of-fold outputs."""
     sample = sampling.sample_rows(problem.rows, _JUDGED_ROWS, seed=0, keep_shares=True)
     held = sample.take(sample.can_be_judged).as_new_rows()
-    logits = forward([hidden, output], ["sigmoid", "linear"], problem.scaling.apply(held.x))
-    (slopes,), shifts = calibration.calibrate([logits], held, start=[0.5])
-    return LayerWeights(output.kernel * slopes, output.bias * slopes + shifts)
+    logits = forward(layers, ["sigmoid", "linear"], problem.scaling.apply(held.x))
+    folds = InnerFolds.all_held_out(held)
+    if Repeats(sample).familiarity and folds.significance(logits) < _BEYOND_CHANCE:
+        # Nothing carries over to other rows, so it would only erase what is known of these.
+        return calibration.shared_slopes([1.0], held.y.width)
+    return calibration.calibrate([logits], held, start=[0.5], among=sample)
+
+
+def _calibrated(learned: Learned, found: Calibration) -> Learned:
+    """With the calibration in its output layer, and in that of each fit on a fold."""
+    weights, refit = dict(learned.weights), learned.refit
+    assert refit is not None
+    weights["kernel_2"] = weights["kernel_2"] * found.slopes
+    weights["bias_2"] = found.logits([weights["bias_2"]])
+    return learned.replace(weights=weights, refit=lambda rows: _calibrated(refit(rows), found))

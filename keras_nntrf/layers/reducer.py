@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -11,11 +11,12 @@ from keras_nntrf.data import checks, sampling, sources
 from keras_nntrf.data.options import FitOptions, Guide
 from keras_nntrf.data.stream import Rows
 from keras_nntrf.data.table import Table, read_matrix, read_numeric
-from keras_nntrf.layers.base import HeldOutOutputs, Learned
+from keras_nntrf.layers.base import Learned
 from keras_nntrf.layers.frozen import FrozenLayer
 from keras_nntrf.layers.importances import WithImportances
 from keras_nntrf.methods import alignment, propagation
 from keras_nntrf.methods.alignment import OutputMap
+from keras_nntrf.validation.cross_fitting import HeldOut
 
 Arrays = dict[str, np.ndarray]
 
@@ -59,29 +60,31 @@ class Reducer(WithImportances):
         if options.align_to is not None:
             self._require_alignable(options.align_to, rows.prototype.x.shape[1])
         guesses = _guesses(rows, options.unlabeled)
+        uncapped = rows
         if guesses is not None:
-            options = options.replace(hold_out=False)
-        uncapped = rows if guesses is None else guesses.rows
+            uncapped, options = guesses.rows, options.replace(hold_out=False)
         rows, learned = super()._fit(uncapped, options)
         if options.align_to is not None:
             learned = self._aligned(learned, uncapped, options.align_to)
         return rows, learned if guesses is None else self._judged_on_labels(learned, guesses)
 
+    def _before_adapting(self, learned: Learned, rows: Table) -> tuple[Self, np.ndarray]:
+        """A stand-in for the layer that has learned this, and its outputs for those rows."""
+        copy = self._stand_in(self._fit_on(rows, learned))
+        return copy, copy._transform_in_chunks(learned.weights, rows.x, "float64")
+
     def _aligned(self, learned: Learned, rows: Rows, guide: Guide) -> Learned:
         sample = sampling.sample_rows(rows, _ALIGNED_ROWS, seed=0)
-        copy = self.unadapted_copy()._describe_as(learned, sample.x.shape[1])
-        outputs = copy._transform_in_chunks(learned.weights, sample.x, "float64")
+        copy, outputs = self._before_adapting(learned, sample)
         with one_blas_thread:
-            change = alignment.align(
-                sample, outputs, copy._last_features(learned.weights, sample.x), guide
-            )
+            features = copy._last_features(learned.weights, sample.x)
+            change = alignment.align(sample, outputs, features, guide)
         if (held_out := learned.held_out) is not None:
-            assert held_out.last_features is not None
-            held_out = held_out._replace(
-                outputs=change.apply(held_out.outputs, held_out.last_features())
-            )
+            assert learned.held_out_features is not None
+            moved = change.apply(held_out.outputs, learned.held_out_features())
+            held_out = held_out._replace(outputs=moved)
         weights = self._with_mapped_outputs(learned.weights, change)
-        return dataclasses.replace(learned, weights=weights, held_out=held_out)
+        return learned.replace(weights=weights, held_out=held_out)
 
     def _judged_on_labels(self, learned: Learned, guesses: propagation.Guesses) -> Learned:
         """The fit has held out guessed labels, which are no truth. So its verdicts are replaced.
@@ -89,19 +92,14 @@ class Reducer(WithImportances):
         As its out-of-fold output, a labelled row moves from its own class to where the guesses
         without its label would have put it.
         """
-        held, held_out = guesses.held, None
-        if "held_out_score" in learned.metadata:
-            learned.metadata["held_out_score"] = guesses.held_out_score
-        if held.relations.positions is not None:
-            copy = self.unadapted_copy()._describe_as(learned, held.x.shape[1])
-            outputs, truth = (
-                copy._transform_in_chunks(learned.weights, held.x, "float64"),
-                held.y.matrix(),
-            )
-            means = truth.T @ outputs / np.maximum(truth.sum(axis=0), 1)[:, None]
-            moves = means[guesses.probabilities.argmax(axis=1)] - means[held.y.values]
-            held_out = HeldOutOutputs(held.relations.positions, outputs + moves)
-        return dataclasses.replace(learned, held_out=held_out, guessed=guesses.rows)
+        held, facts = guesses.held, learned.facts
+        if facts.held_out_score is not None:
+            facts = facts.replace(held_out_score=guesses.held_out_score)
+        outputs, truth = self._before_adapting(learned, held)[1], held.y.matrix()
+        means = truth.T @ outputs / np.maximum(truth.sum(axis=0), 1)[:, None]
+        moves = means[guesses.probabilities.argmax(axis=1)] - means[held.y.values]
+        held_out = HeldOut(held.row_numbers, outputs + moves)
+        return learned.replace(facts=facts, held_out=held_out, guessed=guesses.rows)
 
 
 def sample_of_unlabeled(unlabeled: Any) -> Any:
@@ -141,9 +139,9 @@ def _guesses(rows: Rows, unlabeled: Any) -> propagation.Guesses | None:
 
 def guide_from(earlier: FrozenLayer, outputs: Any, classes: Any = None) -> Guide:
     """`classes` are for a layer that has no record of its own."""
-    metadata = earlier._require_adapted().metadata
-    own = metadata.get("classes") or metadata.get("training", {}).get("classes")
-    return Guide(outputs, own or classes, earlier.schema.num_outputs)
+    facts = earlier._require_adapted().facts
+    record = facts.target or facts.training
+    return Guide(outputs, (record and record.classes) or classes, earlier.schema.num_outputs)
 
 
 def _outputs_by_name(layer: FrozenLayer, rows: Table) -> np.ndarray:

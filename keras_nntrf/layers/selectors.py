@@ -12,8 +12,14 @@ from keras_nntrf.data import checks, sampling
 from keras_nntrf.data.options import FitOptions
 from keras_nntrf.data.scaling import Scaling
 from keras_nntrf.data.table import Table, read_numeric
-from keras_nntrf.layers.base import Learned, Schema, Shapes
+from keras_nntrf.layers.base import Learned
 from keras_nntrf.layers.frozen import FrozenLayer, Weights
+from keras_nntrf.layers.schema import (
+    Facts,
+    Schema,
+    Selection,
+    Shapes,
+)
 from keras_nntrf.layers.trained import TrainedLayer
 from keras_nntrf.methods.network.decay import DecayObjective
 from keras_nntrf.methods.network.training import Problem
@@ -50,7 +56,7 @@ class Selector(FrozenLayer):
     def selected_names(self) -> list[str] | None:
         """The kept columns' names, if known. After a `TableEncoder`, those of the table."""
         known = self._require_adapted()
-        names = known.metadata.get("sources") or known.names
+        names = known.facts.sources or known.names
         return None if names is None else list(dict.fromkeys(names[i] for i in self.selected))
 
     @property
@@ -63,16 +69,21 @@ class Selector(FrozenLayer):
     def judges_held_out_rows(self) -> bool:
         return True
 
+    def _selection(self) -> Selection:
+        selection = self._require_adapted().facts.selection
+        assert selection is not None
+        return selection
+
     def _selecting(
-        self, table: Table, scaling: Scaling, keep: np.ndarray, scores: np.ndarray, **metadata: Any
-    ) -> Learned:
-        """The outcome for a mask and scores that have an entry per group of columns."""
+        self, table: Table, scaling: Scaling, keep: np.ndarray, scores: np.ndarray
+    ) -> tuple[int, dict[str, np.ndarray]]:
+        """The number of outputs and the weights, for an entry per group of columns."""
         groups = column_groups(table)
         indices = np.flatnonzero(keep[groups])
         if not keep.all():
             warn_if_costly(table, scaling, indices)
         weights = {"indices": indices, "mean": scaling.fill, "column_scores": scores[groups]}
-        return Learned(len(indices), weights, metadata)
+        return len(indices), weights
 
     def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
         x = ops.cast(x, self.variable_dtype)
@@ -157,7 +168,7 @@ class GeneticSelectionLayer(Selector):
     @property
     def evaluations(self) -> int:
         """How many different masks the search evaluated."""
-        return int(self._require_adapted().metadata["evaluations"])
+        return self._selection().evaluations
 
     def _learn(self, table: Table, options: FitOptions, /) -> Learned:
         generator = np.random.default_rng(checks.draw_seed(self.seed))
@@ -178,9 +189,8 @@ class GeneticSelectionLayer(Selector):
             self.population, self.generations, self.crossover, self.mutation, self.elite
         )
         found = evolve(fitness, groups.max() + 1, breeding, generator, options.verbose)
-        return self._selecting(
-            table, scaling, found.best, found.frequencies, evaluations=found.evaluations
-        )
+        facts = Facts(selection=Selection(evaluations=found.evaluations))
+        return Learned(*self._selecting(table, scaling, found.best, found.frequencies), facts)
 
     def _fitness_on(self, table: Table, groups: np.ndarray) -> Callable[[np.ndarray], float]:
         if (custom := self.fitness) is not None:
@@ -252,7 +262,7 @@ class SensitivitySelectionLayer(Selector, TrainedLayer):
     @property
     def ratios(self) -> np.ndarray:
         """For each input column, the error ratio on the training and on the verification rows."""
-        return np.array(self._require_adapted().metadata["ratios"])
+        return np.array(self._selection().ratios)
 
     def _plan(self, num_features: int) -> Schema | None:
         if not isinstance(self.size, int):
@@ -272,11 +282,13 @@ class SensitivitySelectionLayer(Selector, TrainedLayer):
         generator = np.random.default_rng(options.backup.draw_seed(self.seed))
         parts = verification_split(table, self.verification, generator)
         problem = Problem.supervised(parts[0], self.hidden_size, standardize=True)
-        reduction, metadata = self._train(problem, options, DecayObjective.SENSITIVITY)
+        reduction = self._train(problem, options, DecayObjective.SENSITIVITY)
         layers = reduction.training.layers()
         ratios = np.column_stack([error_ratios(problem, layers, part, groups) for part in parts])
         scores = ratios.max(axis=1)
         size = size or max(1, int((scores >= self.threshold).sum()))
         keep = np.isin(np.arange(count), np.argsort(-scores, kind="stable")[:size])
-        metadata["ratios"] = ratios[groups].tolist()
-        return self._selecting(table, Scaling.of(table), keep, scores, **metadata)
+        outcome = self._selecting(table, Scaling.of(table), keep, scores)
+        return self._trained(
+            reduction, *outcome, selection=Selection(ratios=ratios[groups].tolist())
+        )

@@ -1,5 +1,6 @@
 """`TableEncoder`, which turns named columns of any type into one numeric matrix."""
 
+import contextlib
 import functools
 import keyword
 import re
@@ -18,7 +19,7 @@ from keras_nntrf.backend import Ops, Tensor, text
 from keras_nntrf.backend.chunking import row_chunks
 from keras_nntrf.backend.distribute import scope_of
 from keras_nntrf.data import checks, columns, sources
-from keras_nntrf.data.columns import EncodedColumn, encodings
+from keras_nntrf.data.columns import EncodedColumn
 from keras_nntrf.data.columns.encodings import Dates, Encoding, Words
 from keras_nntrf.data.columns.planning import Planner
 from keras_nntrf.data.options import FitOptions
@@ -26,8 +27,13 @@ from keras_nntrf.data.sources import Source, read_source
 from keras_nntrf.data.stream import Rows
 from keras_nntrf.data.table import Table, read_raw_columns
 from keras_nntrf.data.targets import read_weights
-from keras_nntrf.layers.base import Learned, Schema
+from keras_nntrf.layers.base import Fit, Learned
 from keras_nntrf.layers.frozen import FrozenLayer, as_column, warn_of_half_precision
+from keras_nntrf.layers.schema import (
+    Facts,
+    Schema,
+    TablePlan,
+)
 
 # Keras would take "class_name" for a saved object.
 _RESERVED = (*keyword.kwlist, "self", "class_name")
@@ -107,20 +113,23 @@ class TableEncoder(FrozenLayer):
         limits = self.max_categories, self.min_frequency
         return Planner(self.categorical or (), *limits, self.text, self.missing_indicators)
 
-    def encodings(self, schema: Schema | None = None) -> dict[str, Encoding]:
-        schema, declared = schema or self.schema, self.categorical or ()
-        pairs = zip(schema.names or (), schema.metadata["encodings"], strict=True)
-        return {name: encodings.from_json(saved, name in declared) for name, saved in pairs}
+    def _table_plan(self) -> TablePlan:
+        plan = self.schema.facts.plan
+        assert plan is not None
+        return plan
+
+    def encodings(self) -> dict[str, Encoding]:
+        return dict(zip(self.schema.names or (), self._table_plan().encodings, strict=True))
 
     @property
     def dropped(self) -> list[str]:
         """The columns that are left out: those named in `drop`, ids and free text."""
-        return list(self.schema.metadata.get("dropped", ()))
+        return list(self._table_plan().dropped)
 
     @property
     def input_names(self) -> dict[str, str]:
         """Each column's name in a model's inputs and in its SavedModel signature."""
-        return dict(zip(self.schema.names or (), self.schema.metadata["inputs"], strict=True))
+        return dict(zip(self.schema.names or (), self._table_plan().input_names, strict=True))
 
     def encoded_columns(self) -> tuple[EncodedColumn, ...]:
         planned = self.encodings().items()
@@ -149,7 +158,8 @@ class TableEncoder(FrozenLayer):
         kept = {name: part for name, part in parts.items() if name not in (self.drop or ())}
         return read_raw_columns(kept).replace(names=tuple(parts))
 
-    def fit_rows(self, rows: Rows, options: FitOptions) -> None:
+    def learn(self, rows: Rows, options: FitOptions) -> Fit:
+        self.require_free()
         table = rows.prototype.without_weightless_rows()
         parts, names = _named(table), table.names or ()
         for setting in ("categorical", "drop", "text"):
@@ -161,16 +171,18 @@ class TableEncoder(FrozenLayer):
         planned = self._planner().plan_all(kept)
         if not planned:
             raise ValueError("No column of `x` is left: all look like ids or free text.")
-        self._commit_plan(planned, [name for name in names if name not in planned])
+        fit = self._following(planned, [name for name in names if name not in planned])
+        # A model's inputs, and the categories in its traced graphs, are fixed once it is built.
+        if self._schema is not None and list(planned.items()) != list(self.encodings().items()):
+            raise self._reshaping_error("its columns and categories", "others")
+        self._require_same_shapes(fit.schema)
+        return fit
 
-    def _commit_plan(self, planned: Mapping[str, Encoding], dropped: Sequence[str]) -> None:
-        metadata = {
-            "encodings": [encodings.to_json(encoding) for encoding in planned.values()],
-            "inputs": signature_names(list(planned)),
-            "dropped": list(dropped),
-        }
-        width = sum(len(encoding.outputs("")) for encoding in planned.values())
-        self._commit(Learned(width, _weights_of(planned), metadata), len(planned), list(planned))
+    def _following(self, planned: Mapping[str, Encoding], dropped: Sequence[str]) -> Fit:
+        plan = TablePlan(list(planned.values()), signature_names(list(planned)), list(dropped))
+        width = sum(len(encoding.outputs(name)) for name, encoding in planned.items())
+        learned = Learned(width, _weights_of(planned), Facts(plan=plan))
+        return self.as_fit(learned, len(planned), list(planned))
 
     def with_categories_of(
         self, read: Iterable[columns.Column], name: str | None = None
@@ -181,16 +193,7 @@ class TableEncoder(FrozenLayer):
             if column.name in planned:
                 planned[column.name] = self._planner().replan(column, planned[column.name])
         encoder = TableEncoder(**self.get_settings(), name=name or self.name)
-        encoder._commit_plan(planned, self.dropped)
-        return encoder
-
-    def check_replaceable(self, schema: Schema) -> None:
-        # A model's inputs, and the categories in its traced graphs, are fixed once it is built.
-        if self._schema is None:
-            return
-        if list(self.encodings(schema).items()) != list(self.encodings().items()):
-            raise self._reshaping_error("its columns and categories", "others")
-        super().check_replaceable(schema)
+        return encoder.install(encoder._following(planned, self.dropped))
 
     def build(self, input_shape: Any) -> None:
         self.supports_jit, planned = not self.takes_text(), self.encodings()
@@ -275,11 +278,14 @@ class TableEncoder(FrozenLayer):
             inputs = sources.cut(arrays, rows)
             yield np.concatenate(self.encode_inputs(backend.NUMPY, inputs, "float64", planned), -1)
 
-    def transform_table(self, x: Any, may_be_sparse: bool = False) -> Table:
-        """With `may_be_sparse`, a large matrix of mostly categories or words is a sparse one."""
-        num_outputs, num_rows = self.schema.num_outputs, len(x) if isinstance(x, Table) else 0
+    def prefers_sparse(self, num_rows: int) -> bool:
+        """Whether that many rows make a large matrix of mostly categories or words."""
+        num_outputs = self.schema.num_outputs
         is_wide = num_outputs >= _WIDE * self.schema.num_features
-        if may_be_sparse and is_wide and num_rows * num_outputs > _MOST_DENSE_CELLS:
+        return is_wide and num_rows * num_outputs > _MOST_DENSE_CELLS
+
+    def transform_table(self, x: Any, as_sparse: bool = False) -> Table:
+        if as_sparse:
             matrix = scipy.sparse.vstack(list(map(scipy.sparse.csr_array, self.blocks(x))), "csr")
         else:
             matrix = np.concatenate(list(self.blocks(x)))
@@ -383,13 +389,34 @@ def checked_encoder(encoder: Any) -> TableEncoder | None:
     return encoder
 
 
-def encoder_for_folds(encoder: TableEncoder | None, samples: Table) -> TableEncoder | None:
-    """An encoder adapted on all rows, which refuses bad columns before anything is trained."""
-    if encoder is None and not samples.needs_encoder:
+def default_encoder(x: Any, table: Table) -> TableEncoder | None:
+    """The encoder for a caller that has given none. `table` is `x` as `read_inputs` gives it."""
+    if not table.needs_encoder:
         return None
-    adapted = TableEncoder() if encoder is None else encoder.unadapted_copy()
-    adapted.fit_rows(samples, FitOptions())
-    return adapted
+    text = [columns.TEXT_COLUMN] if columns.is_one_column_of_text(x) else "auto"
+    return TableEncoder(text=text, missing_indicators=True)
+
+
+@contextlib.contextmanager
+def without_encoder_settings() -> Iterator[None]:
+    """For a call that takes no encoder, where advice on its settings could not be followed."""
+    try:
+        yield
+    except ValueError as error:
+        if "`categorical=" in str(error) or "`drop=" in str(error):
+            error.add_note(
+                "`categorical=` and `drop=` are settings of a `TableEncoder`. With this call, use "
+                'the frame\'s own `astype("category")` or `drop`.'
+            )
+        raise
+
+
+def encoder_for_folds(given: TableEncoder | None, x: Any, samples: Table) -> TableEncoder | None:
+    """An encoder adapted on all rows, which refuses bad columns before anything is trained."""
+    encoder = default_encoder(x, samples) if given is None else given.unadapted_copy()
+    if encoder is not None:
+        encoder.fit_rows(samples, FitOptions())
+    return encoder
 
 
 def encode_fold(encoder: TableEncoder | None, train: Table, test: Table) -> tuple[Table, Table]:

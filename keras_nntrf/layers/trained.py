@@ -1,5 +1,6 @@
 """Training a network for a user: in a layer's `adapt`, or in a `build_mlp` model."""
 
+import functools
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -18,18 +19,21 @@ from keras_nntrf.data.sources import Source
 from keras_nntrf.data.stream import Rows
 from keras_nntrf.data.table import Table, require_dense
 from keras_nntrf.data.targets import Classes
-from keras_nntrf.layers.base import Shapes
+from keras_nntrf.layers.base import Learned
 from keras_nntrf.layers.frozen import FrozenLayer, Weights
+from keras_nntrf.layers.schema import (
+    Facts,
+    Shapes,
+)
 from keras_nntrf.methods.network.architecture import LayerWeights, Network, forward
 from keras_nntrf.methods.network.decay import DecayObjective
-from keras_nntrf.methods.network.fitting import train_network
+from keras_nntrf.methods.network.fitting import train_network, warn_of_memorizing
 from keras_nntrf.methods.network.keras_model import load_weights, task_of
 from keras_nntrf.methods.network.reduction import Reduction
 from keras_nntrf.methods.network.training import (
     Problem,
     TrainingResult,
     TrainingSettings,
-    result_from_json,
 )
 from keras_nntrf.validation.folds import read_related
 
@@ -128,8 +132,8 @@ class IterativeLayer(FrozenLayer):
     @property
     def training_result(self) -> TrainingResult | None:
         """The record of the latest `adapt`. None if the weights did not come from one."""
-        saved = self.schema.metadata.get("training") if self.is_adapted() else None
-        return None if saved is None else result_from_json(saved)
+        record = self.schema.facts.training if self.is_adapted() else None
+        return None if record is None else record.result()
 
 
 class TrainedLayer(IterativeLayer):
@@ -154,10 +158,28 @@ class TrainedLayer(IterativeLayer):
         problem: Problem,
         options: FitOptions,
         objective: DecayObjective = DecayObjective.PREDICTION,
-    ) -> tuple[Reduction, dict[str, Any]]:
-        """The finished training, and the metadata to keep."""
-        reduction = train_network(problem, self._training_settings(), objective, options)[0]
-        return reduction, {"training": reduction.training.record()}
+    ) -> Reduction:
+        return train_network(problem, self._training_settings(), objective, options)[0]
+
+    def _trained(
+        self, reduction: Reduction, num_outputs: int, weights: dict[str, np.ndarray], **facts: Any
+    ) -> Learned:
+        """The outcome of a finished training. On a fold it keeps its decay, with one restart."""
+        record, total_weight = reduction.training.record(), reduction.problem.rows.summary.weight
+
+        def refit(rows: Table) -> Learned:
+            # The loss is a sum over the rows, of which a fold has only a part.
+            share = min(rows.weights.sum() / total_weight, 1)
+            return self._learn_with(rows, decay=record.decay * share, restarts=1)
+
+        return Learned(
+            num_outputs,
+            weights,
+            Facts(training=record, **facts),
+            refit=refit,
+            gradients=reduction.gradients,
+            review=functools.partial(warn_of_memorizing, reduction),
+        )
 
 
 def fit_with_restarts(
@@ -208,7 +230,8 @@ def fit_with_restarts(
         try:
             objective = DecayObjective.HIDDEN_LAYER
             reduction, _ = train_network(problem, given, objective, options, model=model)
-            result = result_from_json(reduction.training.record())
+            warn_of_memorizing(reduction)
+            result = reduction.training.record().result()
             load_weights(model, problem, reduction.training.layers())
         except BaseException:
             model.set_weights(weights)

@@ -13,8 +13,12 @@ from keras_nntrf.data.relations import Projection
 from keras_nntrf.data.scaling import Scaling, scaling_shapes, standardized
 from keras_nntrf.data.stream import Rows
 from keras_nntrf.data.table import Table, read_numeric, require_dense
-from keras_nntrf.layers.base import Learned, Schema, Shapes
+from keras_nntrf.layers.base import Learned
 from keras_nntrf.layers.frozen import FrozenLayer, Weights
+from keras_nntrf.layers.schema import (
+    Schema,
+    Shapes,
+)
 from keras_nntrf.layers.trained import TrainedLayer, dense, network_shapes, network_weights
 from keras_nntrf.methods.network.architecture import LayerWeights, Network, Scalings
 from keras_nntrf.methods.network.training import Problem
@@ -185,12 +189,12 @@ class AutoAssociativeLayer(TrainedLayer, Invertible):
             raise ValueError("Every column of `x` is constant, so there is nothing to learn.")
         network = self._network(rows.prototype.x.shape[1])
         problem = Problem.of(network, rows, Scalings(scaling, scaling))
-        reduction, metadata = self._train(problem, options)
+        reduction = self._train(problem, options)
         layers = reduction.training.layers()
         # A constant column comes back exactly, not as the network's guess at zero.
         layers[-1] = LayerWeights(*(part * scaling.varies for part in layers[-1]))
         weights = network_weights(scaling, layers, self.variable_dtype)
-        return Learned(network.widths[len(layers) // 2], weights, metadata)
+        return self._trained(reduction, network.widths[len(layers) // 2], weights)
 
     def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
         encoder = ["sigmoid"] if self.hidden_size is None else ["sigmoid", "linear"]

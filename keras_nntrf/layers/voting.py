@@ -1,7 +1,7 @@
 """The predictors that keep their training rows and let them vote: KNN and the PNN."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
@@ -20,17 +20,26 @@ from keras_nntrf.data.scaling import Scaling
 from keras_nntrf.data.stream import Rows
 from keras_nntrf.data.table import Table, read_numeric
 from keras_nntrf.data.targets import Classes, Numbers, Targets, per_class
-from keras_nntrf.layers.base import FitReport, Learned
-from keras_nntrf.layers.frozen import Weights, named_weights, stored_group
-from keras_nntrf.layers.predictors import DistancePredictor, as_queries, over_points, stored_points
+from keras_nntrf.layers.base import Learned
+from keras_nntrf.layers.frozen import (
+    Weights,
+    as_digits,
+    from_digits,
+    named_weights,
+    stored_group,
+    with_repeated_rows,
+)
+from keras_nntrf.layers.predictors import DistancePredictor, as_queries, stored_points
+from keras_nntrf.layers.schema import (
+    Facts,
+)
 from keras_nntrf.methods import knn
-from keras_nntrf.methods.frequent_rows import FrequentRows
+from keras_nntrf.methods.repeated_rows import RepeatedRows
 from keras_nntrf.validation import neighbors, votes
 from keras_nntrf.validation.votes import LeaveOneOut, Tally
 
 _WEIGHTINGS = {None: (False, True), "uniform": (False,), "distance": (True,)}
 _NOWHERE = 1e16  # farther than any row, with squared distances that float32 can still hold
-_DIGIT = 2**20  # a position is stored as two such digits, since float32 is exact only to 2**24
 _MANY_QUERIES = 100  # fewer do not pay for setting up the search
 _PNN_JUDGED_ROWS = 1000
 _PNN_SMOOTHINGS = 2.0 ** np.arange(1, -7.1, -0.5)  # times the rows' root mean square length
@@ -45,10 +54,6 @@ class RowPredictor(DistancePredictor):
         super().__init__(**kwargs)
         self.standardize = checks.flag("standardize", standardize)
         self.task = checks.task(task)
-
-    def fit_rows(self, rows: Rows, options: FitOptions) -> FitReport | None:
-        assert isinstance(rows, Table)
-        return super().fit_rows(rows.with_origins(), options)
 
     def neighbors(self, rows: Any, k: int = 5) -> tuple[np.ndarray, np.ndarray]:
         """The distances and positions of each row's `k` nearest training rows, nearest first.
@@ -76,32 +81,26 @@ class RowPredictor(DistancePredictor):
 
     def _with_positions(self, weights: dict[str, np.ndarray], rows: Table) -> dict[str, np.ndarray]:
         """Add the training rows' positions, in the order of the stored rows that they equal."""
-        origins = rows.relations.origins
-        if origins is None:
-            return weights
         stored, firsts = np.unique(content_hashes(weights["rows"], 0), return_index=True)
         places = firsts[np.searchsorted(stored, content_hashes(rows.x, 0))]
         members = np.bincount(places, minlength=len(weights["rows"]))
-        in_order = origins[np.lexsort((origins, places))]
+        in_order = rows.row_numbers[np.lexsort((rows.row_numbers, places))]
         return weights | {
-            "positions": np.column_stack(np.divmod(in_order, _DIGIT)),
+            "positions": as_digits(in_order),
             "row_members": members,
         }
 
-    def refuse_reshaping(self, rows: Table) -> None:
-        super().refuse_reshaping(rows)
-        built = self._required_schema
-        if built is not None and (num_rows := built.shapes["rows"][0]) != len(rows):
-            raise self._reshaping_error(f"{num_rows:,} rows", f"{len(rows):,}")
-
-    def _as_stored(self, table: Table) -> tuple[Table, dict[str, np.ndarray]]:
-        """The rows in their stored units, and the weights that bring queries to those."""
+    def _storing(self, table: Table) -> tuple[Callable[[Table], Table], dict[str, np.ndarray]]:
+        """What brings rows to the stored units, and the weights that do so for queries."""
         scaling, dtype = self._scaling(table), self.variable_dtype
 
         def stored(x: np.ndarray) -> dict[str, np.ndarray]:
             return stored_points("rows", scaling.apply(x), scaling, dtype)
 
-        return table.map_inputs(lambda x: stored(x)["rows"].astype(dtype)), stored(table.x[:0])
+        def as_stored(rows: Table) -> Table:
+            return rows.map_inputs(lambda x: stored(x)["rows"].astype(dtype))
+
+        return as_stored, stored(table.x[:0])
 
     def _row_weights(self, rows: Table) -> dict[str, np.ndarray]:
         masses = np.maximum(rows.weights / rows.weights.max(), np.finfo(np.float32).tiny)
@@ -193,32 +192,34 @@ class KNNLayer(RowPredictor):
         return self._num_neighbors()
 
     def _num_neighbors(self) -> int:
-        return int(self.schema.metadata["k"] if self.k == "auto" else self.k)
+        return int(self.schema.facts.k or self.k)
 
     def _scaling(self, table: Table) -> Scaling:
         return super()._scaling(table.without_class_weights()[0] if self.k == "auto" else table)
 
     def _learn(self, table: Table, options: FitOptions, /) -> Learned:
-        (rows, weights), built = self._as_stored(table), self._required_schema
-        if not isinstance(self.k, str) and self.k > len(table):
-            raise ValueError(f"`k` is {self.k}, but there are only {len(table)} rows. Lower it.")
-        # Graphs that were traced with the earlier k would go on using it.
-        kept = {"k": built.metadata["k"]} if built is not None and self.k == "auto" else {}
-        if self.k != "auto":
-            weights |= self._row_weights(sampling.in_tie_order(rows))
-            return self._predicting(table, self._with_positions(weights, rows))
+        as_stored, for_queries = self._storing(table)
+        rows = as_stored(table)
+        if not isinstance(self.k, str):
+            if self.k > len(rows):
+                raise ValueError(f"`k` is {self.k}, but there are only {len(rows)} rows. Lower it.")
+            weights = for_queries | self._row_weights(sampling.in_tie_order(rows))
+            return Learned(rows.y.width, self._with_positions(weights, rows))
+
+        def holding(choice: knn.Choice) -> Learned:
+            weights = for_queries | _padded(self._row_weights(choice.rows), len(rows))
+            weights |= named_weights({"smoothing": choice.smoothing, "repeated": choice.repeated})
+            weights["by_distance"] = np.array([choice.by_distance])
+            return Learned(rows.y.width, weights, Facts(k=choice.k))
+
+        # Graphs that were traced with an earlier k would go on using it.
+        kept_k = None if self._schema is None else self._schema.facts.k
         with one_blas_thread:
-            choice = knn.choose(rows, _WEIGHTINGS[self._weighting], kept.get("k"))
-        weights |= _padded(
-            self._row_weights(choice.rows) | {"row_counts": choice.rows.repeats}, len(table)
-        )
-        weights |= named_weights({"smoothing": choice.smoothing, "frequent": FrequentRows.of(rows)})
-        weights["by_distance"] = np.array([choice.by_distance])
-        return self._predicting(
-            table,
-            self._with_positions(weights, rows),
-            k=choice.k,
-            held_out_score=choice.held_out_score,
+            choice = knn.choose(rows, _WEIGHTINGS[self._weighting], kept_k)
+        learned = holding(choice)
+        return learned.replace(
+            weights=self._with_positions(learned.weights, rows),
+            refit=lambda train: holding(choice.with_rows(as_stored(train))),
         )
 
     def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
@@ -240,21 +241,20 @@ class KNNLayer(RowPredictor):
         predictions = smoothing.predict(
             Tally(found[:, :-1], found[:, -1:]), queries, self.learned_task
         )
-        return stored_group(weights, FrequentRows, "frequent").correct(predictions, queries)
+        return with_repeated_rows(weights, predictions, queries)
 
     def _tally(self, ops: Ops, weights: Weights, distances: Tensor) -> Tensor:
         """The two parts of a `Tally` side by side, from the squared distances to all rows."""
         found, squares = neighbors.nearest_by_distances(ops, distances, self._num_neighbors())
         masses, counts = ops.take(weights["row_weights"], found, axis=0), 1.0
         if "by_distance" in weights:  # a weight, so that a traced graph follows a second `adapt`
-            by_distance, counts = (
-                weights["by_distance"],
-                ops.take(weights["row_counts"], found, axis=0),
-            )
+            by_distance = weights["by_distance"]
             masses = masses * (by_distance * votes.closeness(squares) + (1 - by_distance))
             masses += 1e-30  # a query can be so far out that all its neighbours are padding
         elif self._weighting == "distance":
             masses = masses * votes.closeness(squares)
+        if "row_counts" in weights:  # format 3 counted each observation in a table of counts
+            counts = ops.take(weights["row_counts"], found, axis=0)
         targets = self._as_votes(ops, ops.take(weights["row_targets"], found, axis=0))
         total = ops.sum(masses, axis=1, keepdims=True)
         shares = ops.sum(targets * ops.expand_dims(masses, -1), axis=1) / total
@@ -285,7 +285,7 @@ def _nearest_members(weights: Weights, queries: np.ndarray, k: int) -> neighbors
     """The nearest training rows, of which each stored row can stand for several."""
     used = np.flatnonzero(weights["row_members"])
     sizes = weights["row_members"][used].astype(np.int64)
-    positions = weights["positions"].astype(np.int64) @ [_DIGIT, 1]
+    positions = from_digits(weights["positions"])
     if not len(queries):
         return neighbors.Neighbors(np.empty((0, k), int), np.empty((0, k)))
     found = neighbors.find_neighbors(weights["rows"][used], queries, min(k, len(used)))
@@ -301,7 +301,7 @@ def _nearest_members(weights: Weights, queries: np.ndarray, k: int) -> neighbors
 
 def _padded(per_row: dict[str, np.ndarray], num_rows: int) -> dict[str, np.ndarray]:
     """Filled up with far rows of no weight, so that shapes do not depend on the rows' repeats."""
-    fillers = {"rows": _NOWHERE, "row_targets": 0, "row_weights": 0, "row_counts": 1}
+    fillers = {"rows": _NOWHERE, "row_targets": 0, "row_weights": 0}
     return {
         name: np.concatenate([v, np.full((num_rows - len(v), *v.shape[1:]), fillers[name])])
         for name, v in per_row.items()
@@ -377,17 +377,23 @@ class PNNLayer(RowPredictor):
         return self.smoothing == "auto"
 
     def _learn(self, table: Table, options: FitOptions, /) -> Learned:
-        rows, weights = self._as_stored(table)
-        rows = self._with_priors(rows)
-        smoothing = self.smoothing
-        if smoothing == "auto":
-            usual = without_outlying_inputs(rows).x.astype(np.float64)
-            candidates = _PNN_SMOOTHINGS * (np.sqrt(usual.var(axis=0).sum()) or 1.0)
-            x, queries = (part.x.astype(np.float64) for part in (rows, rows.as_new_rows()))
-            errors = LeaveOneOut(rows, _PNN_JUDGED_ROWS).errors(x, queries, candidates)
-            smoothing = candidates[errors.argmin()]
+        if self.smoothing != "auto":
+            return self._with_smoothing(table, float(self.smoothing))
+        rows = self._with_priors(self._storing(table)[0](table))
+        usual = without_outlying_inputs(rows).x.astype(np.float64)
+        candidates = _PNN_SMOOTHINGS * (np.sqrt(usual.var(axis=0).sum()) or 1.0)
+        x, queries = (part.x.astype(np.float64) for part in (rows, rows.as_new_rows()))
+        errors = LeaveOneOut(rows, _PNN_JUDGED_ROWS).errors(x, queries, candidates)
+        return self._with_smoothing(table, candidates[errors.argmin()])
+
+    def _with_smoothing(self, table: Table, smoothing: float) -> Learned:
+        as_stored, weights = self._storing(table)
+        rows = self._with_priors(as_stored(table))
         weights |= {**self._row_weights(rows), "width": np.array([smoothing])}
-        return self._predicting(table, self._with_positions(weights, rows))
+        if self.smoothing == "auto":  # which was chosen for rows never seen
+            weights |= named_weights({"repeated": RepeatedRows.of(rows)})
+        refit = functools.partial(self._with_smoothing, smoothing=smoothing)
+        return Learned(rows.y.width, self._with_positions(weights, rows), refit=refit)
 
     def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
         votes = self._as_votes(ops, weights["row_targets"])
@@ -398,7 +404,9 @@ class PNNLayer(RowPredictor):
             logits = log_mass - distances / (2 * weights["width"] ** 2)
             return backend.matmul(ops, ops.softmax(logits), votes)
 
-        return over_points("rows", ops, weights, x, average)
+        queries = as_queries(ops, weights, x)
+        predictions = neighbors.over_distances(ops, queries, weights["rows"], average)
+        return with_repeated_rows(weights, predictions, queries)
 
 
 def _checked_priors(given: Any) -> tuple[tuple[Any, float], ...] | str | None:

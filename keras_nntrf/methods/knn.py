@@ -22,12 +22,13 @@ from keras_nntrf.data import sampling
 from keras_nntrf.data.relations import Relations
 from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Classes, Numbers
+from keras_nntrf.methods.repeated_rows import RepeatedRows
 from keras_nntrf.validation import calibration
 from keras_nntrf.validation.calibration import Calibration
+from keras_nntrf.validation.cross_fitting import HeldOut
 from keras_nntrf.validation.inner_folds import InnerFolds
 from keras_nntrf.validation.neighbors import find_neighbors, squared_distances
 from keras_nntrf.validation.repeats import Repeats
-from keras_nntrf.validation.scores import Scoring
 from keras_nntrf.validation.votes import Tally, closeness, tallies
 
 _KS = (1, 2, 3, 5, 7, 10, 15, 20, 30, 50, 70, 100, 150, 200, 300, 500)
@@ -79,7 +80,15 @@ class Choice(NamedTuple):
     k: int
     by_distance: bool
     smoothing: Smoothing
-    held_out_score: float | None  # None if there are too few rows for folds
+    repeated: RepeatedRows
+
+    def with_rows(self, table: Table) -> "Choice":
+        """The same settings and calibration with only these rows as neighbours, for a fold."""
+        rows, smoothing = _as_neighbors(table.without_class_weights()[0]), self.smoothing
+        if smoothing.means.any():
+            smoothing = smoothing._replace(means=_class_means(rows) / smoothing.spread)
+        k = min(self.k, len(rows))
+        return Choice(rows, k, self.by_distance, smoothing, RepeatedRows.of(table))
 
 
 def choose(table: Table, weightings: Sequence[bool], kept_k: int | None = None) -> Choice:
@@ -88,24 +97,19 @@ def choose(table: Table, weightings: Sequence[bool], kept_k: int | None = None) 
     sample = _in_steady_order(sampling.sample_rows(plain, len(plain), seed=0))
     num_folds = _NUM_FOLDS if len(sample) < _MANY_ROWS else _NUM_FOLDS_OF_MANY
     folds = InnerFolds(sample, num_folds, most_judged=_JUDGED_ROWS)
-    rows = _as_neighbors(sample, folds.divides_repeats)
+    rows = _as_neighbors(sample)
     k, by_distance, smoothing = kept_k or 1, weightings[0], _plain_smoothing(rows)
-    score = None
     if len(folds):
-        # In a table of counts a row's own set of equal rows is enough, however few sets there are.
-        most = len(rows) if folds.divides_repeats else max(len(rows) // 3, 1)
-        candidates = _tallies_by_setting(
-            folds, sorted({k, *(min(k, most) for k in _KS)}), weightings
-        )
+        most = max(len(rows) // 3, 1)
+        ks = sorted({k, *(min(k, most) for k in _KS)})
+        candidates = _tallies_by_setting(folds, ks, weightings)
         k, by_distance = _best_setting(candidates, folds, kept_k)
         smoothing = _fit_smoothing(smoothing, candidates[k, by_distance], rows, folds)
-        held = folds.held
-        predictions = smoothing.predict(candidates[k, by_distance], held.x, held.y.task)
-        score = Scoring.for_task(None, held.y.task).of_predictions(
-            held.y, predictions, held.weights
-        )
-    shifts = smoothing.shifts + np.log(class_weights)
-    return Choice(rows, k, by_distance, smoothing._replace(shifts=shifts), score)
+    smoothing, held_out = smoothing._replace(shifts=smoothing.shifts + np.log(class_weights)), None
+    if len(folds):
+        predictions = smoothing.predict(candidates[k, by_distance], folds.held.x, table.y.task)
+        held_out = HeldOut(folds.held.row_numbers, predictions)
+    return Choice(rows, k, by_distance, smoothing, RepeatedRows.of(table, held_out))
 
 
 def _in_steady_order(rows: Table) -> Table:
@@ -115,7 +119,7 @@ def _in_steady_order(rows: Table) -> Table:
     return rows.take(np.argsort(places, kind="stable")[generator.permutation(len(rows))])
 
 
-def _as_neighbors(table: Table, are_evidence: bool) -> Table:
+def _as_neighbors(table: Table) -> Table:
     """One row for each set of equal rows or, with classes, for each class in such a set.
 
     No set may outweigh many others. Blank rows, which get the mean, are near to every row.
@@ -126,8 +130,7 @@ def _as_neighbors(table: Table, are_evidence: bool) -> Table:
         return table
     keys = repeats.sets * table.y.width + table.y.strata()
     _, firsts, kinds = np.unique(keys, return_index=True, return_inverse=True)
-    weights, counts = np.bincount(kinds, table.weights), np.bincount(kinds, table.repeats)
-    merged = table.take(firsts)
+    weights, merged = np.bincount(kinds, table.weights), table.take(firsts)
     if not isinstance(table.y, Classes):
         sums = (
             scipy.sparse.csr_array((table.weights, (kinds, np.arange(len(table))))) @ table.y.values
@@ -136,7 +139,7 @@ def _as_neighbors(table: Table, are_evidence: bool) -> Table:
             targets=dataclasses.replace(table.y, values=sums / weights[:, None])
         )
     weights = weights * repeats.tempering(heaviest_share=0)[firsts]
-    return merged.replace(weights=weights, counts=counts if are_evidence else np.ones(len(counts)))
+    return merged.replace(weights=weights, counts=np.ones(len(weights)))
 
 
 def _tallies_by_setting(
@@ -146,8 +149,7 @@ def _tallies_by_setting(
     parts: dict[tuple[int, bool], list[Tally]] = {(k, w): [] for w in weightings for k in ks}
     for fold in range(len(folds)):
         train, held = folds.sides(fold)
-        if folds.repeats.sizes.max() > 1:
-            train = _as_neighbors(train, folds.divides_repeats)
+        train = _as_neighbors(train)
         found = find_neighbors(train.x, held.x, min(ks[-1], len(train)))
         for by_distance in weightings:
             kernel = closeness if by_distance else None
@@ -209,14 +211,18 @@ def _fit_smoothing(plain: Smoothing, tally: Tally, rows: Table, folds: InnerFold
     smoothing = min(options, key=lambda option: calibration.log_loss(option.smoothed(tally), held))
     if not is_calibrated:
         return smoothing
-    members, held_members = _memberships(rows), _memberships(held)
-    means = members.T @ rows.x / (members.sum(axis=0)[:, None] + 1e-30)
+    means, held_members = _class_means(rows), _memberships(held)
     squares = squared_distances(held.x.astype(np.float64), means)
     spread = np.sqrt((held_members * squares).sum() / held_members.sum()) or 1.0
     smoothing = smoothing._replace(means=means / spread, spread=np.array([spread]))
     features = smoothing.features(tally, held.x, held.y.task)
-    slopes, shifts = calibration.calibrate(features, held, start=[0.5, 0, 0])
+    slopes, shifts = calibration.calibrate(features, held, start=[0.5, 0, 0], among=folds.sample)
     return smoothing._replace(slopes=slopes, shifts=shifts)
+
+
+def _class_means(rows: Table) -> np.ndarray:
+    members = _memberships(rows)
+    return members.T @ rows.x / (members.sum(axis=0)[:, None] + 1e-30)
 
 
 def _memberships(rows: Table) -> scipy.sparse.csr_array:

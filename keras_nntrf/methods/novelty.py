@@ -67,7 +67,7 @@ def fit(rows: Rows, may_hold_rows: bool) -> Arrays | None:
         sample = sample.replace(targets=_in_bins(sample.y.matrix()))
     folds = InnerFolds(sample, _NUM_FOLDS, _ENOUGH_HELD_OUT)
     rows_per_center = 1 if may_hold_rows else ROWS_PER_MEAN
-    if not len(folds) or min(len(side.positions) for side, _ in folds.splits) <= rows_per_center:
+    if not len(folds) or min(len(side) for side, _ in folds.splits) <= rows_per_center:
         return None
     held_out = [
         _scores(backend.NUMPY, _fit_centers(train, rows_per_center, has_classes), held.x)[:, 0]

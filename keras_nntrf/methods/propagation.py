@@ -104,9 +104,7 @@ def _guesses_or_objection(labeled: Table, unlabeled: Table) -> Guesses | str:
 def _held_out_scores(
     folds: InnerFolds, scores_given: Callable[[np.ndarray], np.ndarray]
 ) -> np.ndarray:
-    return np.concatenate(
-        [scores_given(side.positions)[held.positions] for side, held in folds.splits]
-    )
+    return np.concatenate([scores_given(train)[held] for train, held in folds.splits])
 
 
 def _gain(folds: InnerFolds, found: np.ndarray, over: np.ndarray) -> scores.Gain:
@@ -214,7 +212,6 @@ def _joined(labeled: Table, unlabeled: Table, guessed: np.ndarray) -> Table:
         None if groups is None else np.append(groups, groups.max() + 1 + np.arange(count)),
         None if sides is None else np.pad(sides, [(0, count), (0, 0)], constant_values=TRAINING),
         labeled.relations.num_folds,
-        origins=both.relations.origins,
     )
     upstream = labeled.upstream and labeled.upstream.replace(capped=None)
     return both.replace(relations=relations, upstream=upstream)

@@ -6,6 +6,7 @@ network, and measures how much its error grows when a column is replaced by its 
 """
 
 import dataclasses
+import fractions
 import warnings
 from collections.abc import Callable
 
@@ -16,16 +17,15 @@ import scipy.special
 from keras_nntrf.data import sampling
 from keras_nntrf.data.scaling import Scaling
 from keras_nntrf.data.table import Table
-from keras_nntrf.data.targets import Targets
 from keras_nntrf.methods.network.architecture import LayerWeights, forward, to_predictions
 from keras_nntrf.methods.network.training import Problem
 from keras_nntrf.validation import scores, votes
 from keras_nntrf.validation.inner_folds import InnerFolds
-from keras_nntrf.validation.repeats import Repeats
 
 _STARTING_COLUMNS = 30  # the most in a first mask, on average; half of thousands would be too many
 # Added to both errors, so that a full error of zero gives finite ratios.
 _ERROR_FLOOR = 1e-3
+_MOST_FOLDS = 20
 _JUDGED_ROWS, _KS = 2000, (1, 5, 15)
 _NOTABLE_COST, _CLEAR = 0.02, 1.5  # in accuracy or R², and in standard errors
 
@@ -106,29 +106,15 @@ def verification_split(
     table: Table, share: float, generator: np.random.Generator
 ) -> tuple[Table, Table]:
     """The rows to train on, and about that share of them held out."""
-    relations, is_plain = table.relations, not table.follows_supervised_layer
-    is_plain &= not (relations.restrict_folds or relations.num_folds or Repeats(table).exist)
-    if not is_plain:
-        shuffled = table.take(generator.permutation(len(table)))
-        if len(folds := InnerFolds(shuffled, max(2, round(1 / share)))):
-            # The last fold of a time series trains on the most rows.
-            return folds.sides(0 if relations.sides is None else len(folds) - 1)
-    is_held = verification_rows(table.y, share, generator)
-    return table.take(~is_held), table.take(is_held)
-
-
-def verification_rows(targets: Targets, share: float, generator: np.random.Generator) -> np.ndarray:
-    """A random mask of that share of each class, which leaves each class a row to train on."""
-    strata = targets.strata()
-    sizes = np.bincount(strata)
-    members = (np.flatnonzero(strata == label) for label in np.unique(strata))
-    order = np.concatenate([generator.permutation(rows) for rows in members])
-    held = sampling.take_quotas(order, strata, np.minimum(np.round(share * sizes), sizes - 1))
-    if not len(held):
-        raise ValueError(
-            f"{len(strata)} rows are too few to hold {share:.0%} out for verification."
-        )
-    return np.isin(np.arange(len(strata)), held)
+    num_folds = fractions.Fraction(share).limit_denominator(_MOST_FOLDS).denominator
+    shuffled = table.take(generator.permutation(len(table)))
+    folds = InnerFolds(shuffled, num_folds if num_folds > 1 else _MOST_FOLDS)
+    if not len(folds):
+        raise ValueError(f"{len(table)} rows are too few to hold {share:.0%} out for verification.")
+    # The last folds, since those of a time series train on the most rows.
+    count = np.clip(round(share * len(folds)), 1, max(len(folds) - 1, 1))
+    folds = folds.merged([slice(-count, None)])
+    return folds.sides(len(folds) - 1)
 
 
 def error_ratios(

@@ -51,11 +51,11 @@ def _confusions(sample: Table, ranks: np.ndarray) -> np.ndarray:
     if sample.is_sparse:
         x = scipy.sparse.csr_matrix((np.nan_to_num(x.data), x.indices, x.indptr), x.shape)
     confusions = np.zeros((ranks.max() + 1,) * 2)
-    for train, held in InnerFolds(sample, _NUM_FOLDS, strict=True).splits:
+    for train, held in InnerFolds(sample, _NUM_FOLDS).splits:
         forest = ExtraTreesClassifier(_NUM_TREES, min_samples_leaf=_ROWS_PER_LEAF, random_state=0)
-        forest.fit(x[train.positions], ranks[train.positions])
-        places = np.ix_(ranks[held.positions], forest.classes_)
-        np.add.at(confusions, places, forest.predict_proba(x[held.positions]))
+        forest.fit(x[train], ranks[train])
+        places = np.ix_(ranks[held], forest.classes_)
+        np.add.at(confusions, places, forest.predict_proba(x[held]))
     return confusions
 
 

@@ -81,7 +81,7 @@ def describe(served: Served) -> dict[str, list[Any]]:
     if isinstance(first, FrozenLayer) and first.schema.names:
         description["columns"] = list(first.schema.names)
     if isinstance(last, Predictor) and last.classes is not None:
-        description["classes"] = last.schema.metadata["classes"]
+        description["classes"] = last.learned_target().classes or []
     return description
 
 

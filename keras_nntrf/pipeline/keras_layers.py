@@ -14,9 +14,11 @@ from keras_nntrf.backend.chunking import row_chunks
 from keras_nntrf.data import columns, sources
 from keras_nntrf.data.options import FitOptions
 from keras_nntrf.data.stream import Rows
-from keras_nntrf.data.table import Table, read_numeric, require_dense
-from keras_nntrf.layers.base import Learned
+from keras_nntrf.data.table import Table, read_numeric, require_dense, with_more_rows
+from keras_nntrf.layers.base import Fit, Learned
 from keras_nntrf.layers.frozen import FrozenLayer, Weights
+from keras_nntrf.pipeline.chain import FittedStep
+from keras_nntrf.pipeline.layer_step import as_dense
 
 _ROWS_PER_CALL, _CELLS_PER_CALL = 1024, 2**22
 _TEXT_LAYERS = keras.layers.TextVectorization, keras.layers.StringLookup
@@ -125,17 +127,28 @@ def _unadapted_copy(layer: keras.Layer) -> keras.Layer:
     return keras.saving.deserialize_keras_object(saved)
 
 
-class StandIn:
-    """Stands in for one of Keras's layers, which stays as it is until `commit`.
+class KerasStep:
+    """One of Keras's layers as a step of a chain. The layer stays as it is until `commit`.
 
-    `inputs` are the model's, if the layer comes first.
+    Args:
+        inputs: The model's, if the layer comes first.
+        following: The next layer.
+        row_shape: The axes before the columns', if the chain has made one axis of several.
+        own_budget: A `memory_budget` that the user gave.
     """
 
+    judges_held_out_rows = False
+
     def __init__(
-        self, layer: keras.Layer, x: Any, inputs: Any, following: keras.Layer | None
+        self,
+        layer: keras.Layer,
+        inputs: Any,
+        following: keras.Layer | None,
+        row_shape: tuple[int, ...],
+        own_budget: int | None,
     ) -> None:
         self._original = self._layer = layer
-        self._inputs = inputs
+        self._inputs, self._inner_axes, self._own_budget = inputs, row_shape[1:], own_budget
         is_vectorizer = isinstance(layer, keras.layers.TextVectorization)
         feeds_ours = is_vectorizer and isinstance(following, FrozenLayer)
         if feeds_ours and layer.get_config()["output_mode"] == "int":
@@ -145,22 +158,44 @@ class StandIn:
             )
         # As sparse rows, word counts take little memory, and rare words are not scaled up.
         self._as_sparse = feeds_ours and getattr(following, "takes_sparse", False)
-        if _needs_adapting(layer):
-            self._layer, self._arrays = _unadapted_copy(layer), self._read(x)
+
+    def fit(self, rows: Rows, options: FitOptions) -> FittedStep:
+        assert isinstance(rows, Table)
+        if _needs_adapting(self._original):
+            self._arrays = self._read(with_more_rows(rows, options.unlabeled))
+            self._layer = _unadapted_copy(self._original)
             _adapt(self._layer, self._arrays)
+        return FittedStep(self._layer, rows, options, self._transform)
 
     def commit(self) -> None:
         if self._layer is not self._original:
             _adapt(self._original, self._arrays)
 
-    def _read(self, x: Any) -> Any:
-        if self._inputs is not None:
-            return _as_arrays(x, self._inputs)
-        values = x.x if isinstance(x, Table) else x
-        require_dense(values, type(self._layer).__name__)
-        return values
+    def _transform(self, x: Any) -> Table:
+        values = self._outputs(x)
+        if self._inner_axes:
+            values = values.reshape(-1, values.shape[-1])
+        if isinstance(x, Table) and len(x) == values.shape[0]:
+            return x.with_inputs(values)
+        if isinstance(x, Table) and x.targets is not None:
+            raise ValueError(
+                f"Layer {self._original.name!r} pools rows that have labels of their own. Put it "
+                "before the layers that learn from labels, and give one label per pooled row."
+            )
+        return Table(values, None, np.ones(values.shape[0]))
 
-    def transform_table(self, x: Any) -> Any:
+    def _read(self, x: Any) -> Any:
+        if isinstance(x, Table) and x.is_sparse and x.encoded:
+            x = as_dense(x, self._layer, self._own_budget)
+        values = x.x if isinstance(x, Table) else x
+        if self._inputs is not None:
+            return _as_arrays(values, self._inputs)
+        require_dense(values, type(self._layer).__name__)
+        return (
+            values.reshape(-1, *self._inner_axes, values.shape[-1]) if self._inner_axes else values
+        )
+
+    def _outputs(self, x: Any) -> Any:
         arrays, name, parts = self._read(x), self._original.name, []
         row_cells = sources.num_bytes(sources.cut(arrays, slice(1))) // 4
         width = max(row_cells, _CELLS_PER_CALL // _ROWS_PER_CALL)
@@ -191,9 +226,9 @@ class StandIn:
 class NamedColumns(FrozenLayer):
     """Goes before a Keras layer, to pass on a frame's columns in the order they had in `adapt`."""
 
-    def fit_rows(self, rows: Rows, options: FitOptions) -> None:
+    def learn(self, rows: Rows, options: FitOptions) -> Fit:
         width = rows.prototype.x.shape[-1]
-        self._commit(Learned(width, {"adapted": np.ones(1)}), width, rows.prototype.names)
+        return self.as_fit(Learned(width, {"adapted": np.ones(1)}), width, rows.prototype.names)
 
     def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
         return x

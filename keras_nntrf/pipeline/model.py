@@ -25,7 +25,8 @@ from keras_nntrf.layers.frozen import FrozenLayer
 from keras_nntrf.layers.table_encoder import TableEncoder
 from keras_nntrf.methods.network.keras_model import Standardize
 from keras_nntrf.pipeline import keras_layers
-from keras_nntrf.pipeline.questions import Detector, Questions, through
+from keras_nntrf.pipeline.questions import Questions, through
+from keras_nntrf.pipeline.records import Records
 
 _MANY_COLUMNS = 300
 _SPARSE_NEEDS_HOST = (
@@ -40,6 +41,11 @@ class PipelineModel(Questions):
 
     def as_functional(self) -> "Pipeline":
         raise NotImplementedError
+
+    def _hold_steps(self) -> None:
+        """Keep its layers from being adapted again while this model lives."""
+        for layer in steps_of(self):
+            layer.pipelines.add(self)
 
     def in_order(self, x: Any) -> Any:
         """`x` as the model's inputs."""
@@ -68,7 +74,7 @@ class PipelineModel(Questions):
 
     def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
         parallel.refuse_if_forked("`predict`")
-        if self._needs_host(x):
+        if self._needs_host(x) or _is_empty(x):
             return self._predict_on_host(x)
         return super().predict(self.in_order(x), *args, **kwargs)
 
@@ -144,6 +150,20 @@ class Pipeline(PipelineModel, keras.Model):
         if isinstance(inputs := kwargs.get("inputs"), list) and len(inputs) == 1:
             kwargs["inputs"] = inputs[0]  # Keras 3.10 loads the only input as a list
         super().__init__(*args, **kwargs)
+        self._attached_records = next(
+            (step for step in self.operations if isinstance(step, Records)), Records()
+        )
+        self._hold_steps()
+
+    @property
+    def layers(self) -> list[keras.Layer]:
+        """The inputs and the steps, so that the last one gives the model's outputs."""
+        layers = (step for step in self.operations if isinstance(step, keras.Layer))
+        return [layer for layer in layers if not isinstance(layer, Records)]
+
+    @property
+    def weights(self) -> list[keras.Variable]:
+        return [*super().weights, *self.records().weights]
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
@@ -152,7 +172,12 @@ class Pipeline(PipelineModel, keras.Model):
             for layer in config["layers"]:
                 if layer["class_name"] == "InputLayer":
                     layer["config"]["sparse"] = False
-        return super().from_config(config, custom_objects)
+        model = super().from_config(config, custom_objects)
+        if model.records() in model.operations:
+            return model
+        # Before format 4 a model had no such layer. `load_assets` fills it.
+        outputs = Records()(model.output)
+        return cls(inputs=model.input, outputs=outputs, name=model.name, dtype=model.dtype)
 
     def as_functional(self) -> "Pipeline":
         return self
@@ -179,7 +204,7 @@ class WidePipeline(PipelineModel, keras.Model):
     model. So this model makes its inputs only when something asks for them.
     """
 
-    def __init__(self, steps: Sequence[keras.Layer], **kwargs: Any) -> None:
+    def __init__(self, steps: Sequence[keras.Layer], records: Records, **kwargs: Any) -> None:
         encoder, *rest = steps
         super().__init__(**{"dtype": encoder.dtype, **kwargs})
         self.steps, self.supports_jit = list(steps), not encoder.takes_text()
@@ -187,19 +212,29 @@ class WidePipeline(PipelineModel, keras.Model):
         # Held through functions, so that Keras does not save these models too.
         self._predict_encoded = assemble(rest, matrix).predict
         self._functional = functools.cache(functools.partial(assemble, tuple(steps)))
-        self.built = True
+        self._attached_records, self.built = records, True
+        self._hold_steps()
+
+    @property
+    def layers(self) -> list[keras.Layer]:
+        return list(self.steps)
 
     def as_functional(self) -> Pipeline:
         return self._functional()
 
     def get_config(self) -> dict[str, Any]:
         steps = [keras.saving.serialize_keras_object(step) for step in self.steps]
-        return {"steps": steps, "name": self.name}
+        return {
+            "steps": steps,
+            "records": keras.saving.serialize_keras_object(self.records()),
+            "name": self.name,
+        }
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
         steps = [keras.saving.deserialize_keras_object(step) for step in config["steps"]]
-        return cls(steps, name=config["name"])
+        records = keras.saving.deserialize_keras_object(config.get("records"))
+        return cls(steps, records or Records(), name=config["name"])
 
     @backend.without_autograph
     def __call__(self, inputs: Any, *labels: Any, **kwargs: Any) -> Any:
@@ -215,7 +250,7 @@ class WidePipeline(PipelineModel, keras.Model):
         return inputs
 
     def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
-        if columns.named_parts(x) is None:
+        if columns.named_parts(x) is None or _is_empty(x):
             return super().predict(x, *args, **kwargs)
         encoded = self.steps[0].transform_table(x).x.astype(self.dtype)
         return self._predict_encoded(encoded, *args, **kwargs)
@@ -265,8 +300,8 @@ class TrialModel(PipelineModel, keras.Model):
     def as_functional(self) -> Pipeline:
         return self._adopted().as_functional()
 
-    def stored_detector(self) -> Detector | None:
-        return self._adopted().stored_detector()
+    def records(self) -> Records:
+        return self._adopted().records()
 
     def get_build_config(self) -> dict[str, Any]:
         return {"pipeline": keras.saving.serialize_keras_object(self._adopted())}
@@ -325,6 +360,12 @@ def _suits_keras(inputs: Any) -> bool:
     )
 
 
+def _is_empty(x: Any) -> bool:
+    """Whether `x` is a frame, dict or array without rows, on which Keras's `predict` fails."""
+    part = next(iter((columns.named_parts(x) or {"x": x}).values()))
+    return getattr(part, "shape", ())[:1] == (0,) or (isinstance(part, list) and not part)
+
+
 def _is_in_memory(inputs: Any) -> bool:
     return not any(map(backend.is_tensor, (columns.named_parts(inputs) or {}).values()))
 
@@ -344,7 +385,9 @@ def steps_of(model: Any) -> list[FrozenLayer]:
     return [step for layer in getattr(model, "layers", ()) for step in steps_of(layer)]
 
 
-def assemble(layers: Sequence[keras.Layer], inputs: Any = None) -> keras.Model:
+def assemble(
+    layers: Sequence[keras.Layer], inputs: Any = None, records: Records | None = None
+) -> keras.Model:
     """Adapted layers as one model. `inputs` are needed if the first is not of this package."""
     if isinstance(layers[0], keras.utils.FeatureSpace):
         inputs, outputs = layers[0].get_inputs(), layers[0].get_encoded_features()
@@ -353,7 +396,7 @@ def assemble(layers: Sequence[keras.Layer], inputs: Any = None) -> keras.Model:
         outputs = layers[0](inputs)
     for layer in layers[1:]:
         outputs = layer(outputs)
-    return Pipeline(inputs=inputs, outputs=outputs, dtype=layers[0].dtype)
+    return Pipeline(inputs=inputs, outputs=(records or Records())(outputs), dtype=layers[0].dtype)
 
 
 def to_inputs(frame: Any, model: keras.Model, *, format: str | None = None) -> Any:
@@ -406,8 +449,8 @@ def _as_plain_array(value: Any) -> np.ndarray:
     return np.atleast_2d(array)
 
 
-def model_of(layers: Sequence[keras.Layer], inputs: Any = None) -> keras.Model:
+def model_of(layers: Sequence[keras.Layer], inputs: Any, records: Records) -> keras.Model:
     """As `assemble`, but quick for any number of columns."""
     first, *rest = layers
     is_wide = isinstance(first, TableEncoder) and first.schema.num_features > _MANY_COLUMNS
-    return WidePipeline(layers) if is_wide and rest else assemble(layers, inputs)
+    return WidePipeline(layers, records) if is_wide and rest else assemble(layers, inputs, records)

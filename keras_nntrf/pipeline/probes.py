@@ -49,10 +49,9 @@ def _typical_rows(
 ) -> np.ndarray:
     """Inputs for the step at that position, with the spread of those that it has learned from."""
     noise, steps = generator.normal(size=(NUM_PROBES, width)), model.pipeline_steps()
-    detector = model.stored_detector()
-    if detector is not None and detector.position == position:
+    if model.has_novelty() and (novelty := model.require_novelty()).position == position:
         # Between two of its centres. Rows far from all would get the same prediction.
-        known = detector.weights
+        known = novelty.weight_values()
         first, second = generator.choice(known["centers"], (2, NUM_PROBES))
         share = generator.random((NUM_PROBES, 1)) ** 2
         scaled = (first + share * (second - first)) @ known["axes"].T + 0.1 * noise

@@ -1,32 +1,25 @@
 """What a pipeline can be asked besides its prediction: a row's place, neighbours and novelty."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import keras
 import numpy as np
 
 from keras_nntrf import backend
-from keras_nntrf.backend import Ops, Tensor
-from keras_nntrf.backend.chunking import row_chunks
-from keras_nntrf.backend.parallel import one_blas_thread
-from keras_nntrf.data import hashing
-from keras_nntrf.data.stream import Rows
+from keras_nntrf.compat import migrations
 from keras_nntrf.data.table import read_numeric
 from keras_nntrf.layers.frozen import FrozenLayer
+from keras_nntrf.layers.novelty import NoveltyLayer
 from keras_nntrf.layers.predictors import Predictor
 from keras_nntrf.layers.table_encoder import TableEncoder
 from keras_nntrf.layers.voting import RowPredictor
-from keras_nntrf.methods import novelty
 from keras_nntrf.pipeline.keras_layers import NamedColumns
+from keras_nntrf.pipeline.records import Records
 
 PARTS = ("encoder", "reducer", "predictor")
 
-_NOVELTY_FILE = "novelty.npz"
-_ROWS_PER_CALL = 1024
 
 # A mixin, since Keras rewrites the bases of every model class that a functional model comes from.
 if TYPE_CHECKING:
@@ -35,47 +28,28 @@ else:
     _Base = object
 
 
-@dataclasses.dataclass(frozen=True)
-class Detector:
-    """A pipeline's novelty detector. It is no layer, so it is not among the model's weights.
+class Questions(_Base):
+    """The members that a pipeline has besides Keras's.
 
     Attributes:
-        position: That of the layer whose inputs it looks at.
-        checksum: Of that layer's means, which tells if the layer has since been adapted again.
+        encoder, reducer, predictor: Its parts, or None.
+        held_out_predictions: A row for each training row, as it was passed, with what the whole
+            model predicts without having learned from that row. It is NaN where no fold held the
+            row out. None without a predictor, and once a model without rows has been loaded.
+        held_out_score: The accuracy, R², or for several labels macro F1, of those predictions.
+            None without a predictor, or if the rows were too few for an honest score.
     """
 
-    weights: dict[str, np.ndarray]
-    position: int
-    checksum: int
-
-    @classmethod
-    def fit(cls, steps: Sequence[keras.Layer], position: int, rows: Rows) -> "Detector | None":
-        """For adapted steps, and the rows that the one at `position` has got."""
-        holds_rows = any(getattr(step, "holds_rows", False) for step in steps)
-        with one_blas_thread:
-            weights = novelty.fit(rows, holds_rows)
-        return None if weights is None else cls(weights, position, _checksum(steps[position]))
-
-    def apply(self, ops: Ops, x: Tensor) -> Tensor:
-        weights = {name: ops.convert_to_tensor(value) for name, value in self.weights.items()}
-        return novelty.novelty(ops, weights, x)[:, 0]
-
-
-def _checksum(layer: FrozenLayer) -> int:
-    return hashing.checksum(layer.mean.numpy().astype(np.float32))
-
-
-class Questions(_Base):
-    """`encoder`, `reducer` and `predictor` are the pipeline's parts, or None."""
-
-    _detector: Detector | None = None
+    _attached_records: Records  # a file stores its weights under this name
 
     def pipeline_steps(self) -> list[keras.Layer]:
         """The layers in the order in which they apply."""
         return [layer for layer in self.layers if not isinstance(layer, keras.layers.InputLayer)]
 
     def __getattr__(self, name: str) -> Any:
-        # Not properties, since Keras would then store those layers' weights under these names.
+        # Not properties, since Keras reads all of those when it saves, and stores what it finds.
+        if name in ("held_out_predictions", "held_out_score"):
+            return self._held_out(name)
         if name not in PARTS:
             fallback: Any = getattr(super(), "__getattr__", super().__getattribute__)
             return fallback(name)
@@ -131,52 +105,44 @@ class Questions(_Base):
 
         So a value above 0.95 flags one ordinary row in twenty. Do not trust such rows' predictions.
         """
-        detector = self.require_detector()
-        layer = self.pipeline_steps()[detector.position]
+        layer = self.require_novelty()
 
         def judge(inputs: Any) -> np.ndarray:
             x = read_numeric(inputs, layer.schema.names).x
             layer.compute_output_shape(x.shape)  # which refuses another number of columns
             matrix = x if x.ndim == 2 else x.reshape(-1, x.shape[-1])
-            chunks = row_chunks(matrix.shape[0], 1, _ROWS_PER_CALL)
-            parts = [detector.apply(backend.NUMPY, matrix[chunk]) for chunk in chunks]
-            return np.concatenate([np.empty(0, np.float32), *parts]).reshape(x.shape[:-1])
+            return layer.transform_array(matrix, "float32").reshape(x.shape[:-1])
 
-        return self.through_steps(rows, detector.position, judge)
+        return self.through_steps(rows, layer.position, judge)
 
-    def stored_detector(self) -> Detector | None:
-        return self._detector
-
-    def require_detector(self) -> Detector:
-        detector = self.stored_detector()
-        if detector is None:
+    def require_novelty(self) -> NoveltyLayer:
+        layer = self.records().novelty
+        if layer is None or not layer.is_adapted():
             raise ValueError(
                 "This model has no record of what ordinary rows look like. It is from an earlier "
-                "release or from weights alone, or it had too few distinct rows. Adapt again with "
-                "`adapt_pipeline`."
+                "release, or it had too few distinct rows. Adapt again, with new layers."
             )
-        if detector.checksum != _checksum(self.pipeline_steps()[detector.position]):
-            raise ValueError(
-                "This model's layers have since been adapted on other rows, so its record of "
-                "ordinary rows is out of date. Use the model that `adapt_pipeline` gave for those."
-            )
-        return detector
+        return layer
 
-    def with_detector(self, detector: Detector | None) -> Any:
-        self._detector = detector
-        return self
+    def has_novelty(self) -> bool:
+        layer = self.records().novelty
+        return layer is not None and layer.is_adapted()
 
-    def save_assets(self, dir_path: str) -> None:
-        if (detector := self._detector) is not None:
-            arrays: dict[str, Any] = {"about": [detector.position, detector.checksum]}
-            arrays |= detector.weights
-            np.savez_compressed(Path(dir_path, _NOVELTY_FILE), **arrays)
+    def _held_out(self, name: str) -> Any:
+        record = self.records().held_out
+        if record is None or not record.is_adapted():
+            return None
+        is_score = name == "held_out_score"
+        return record.schema.facts.held_out_score if is_score else record.predictions()
+
+    def records(self) -> Records:
+        return self._attached_records
 
     def load_assets(self, dir_path: str | None) -> None:
-        if dir_path is not None and (path := Path(dir_path, _NOVELTY_FILE)).exists():
-            with np.load(path) as file:
-                weights = dict(file)
-            self._detector = Detector(weights, *weights.pop("about").tolist())
+        if (stored := migrations.novelty_record(dir_path)) is not None:
+            position, weights = stored
+            names = self.pipeline_steps()[position].schema.names
+            self.records().novelty = NoveltyLayer.of(position, weights, names)
 
 
 def through(steps: Sequence[keras.Layer], x: Any) -> Any:

@@ -6,25 +6,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_nntrf import backend
-from keras_nntrf.backend import Tensor
 from keras_nntrf.layers.frozen import FrozenLayer
-from keras_nntrf.pipeline.questions import Detector, Questions
+from keras_nntrf.pipeline.questions import Questions
 
 OUTPUTS = ("scores", "embedding", "novelty")
-
-
-class _Novelty(keras.Layer):
-    def __init__(self, detector: Detector) -> None:
-        super().__init__(dtype="float32", autocast=False)
-        self._detector = detector
-
-    def compute_output_shape(self, input_shape: Any) -> Any:
-        return input_shape[:-1]
-
-    @backend.without_autograph
-    def call(self, x: Tensor) -> Tensor:
-        return self._detector.apply(backend.ops_for(x), x)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +23,7 @@ class Served:
         if "embedding" in self.outputs:
             self.model.require_reducer()
         if "novelty" in self.outputs:
-            self.model.require_detector()
+            self.model.require_novelty()
 
     @property
     def steps(self) -> list[keras.Layer]:
@@ -69,11 +54,10 @@ class Served:
     def answers(self, x: Any, start: int = 0) -> Any:
         """The outputs, for the inputs of the step at `start`."""
         found, reducer = {}, self.model.position_of("reducer")
-        detector = self.model.stored_detector() if "novelty" in self.outputs else None
+        novelty = self.model.require_novelty() if "novelty" in self.outputs else None
         for position, step in list(enumerate(self.steps))[start:]:
-            if detector is not None and position == detector.position:
-                layer = _Novelty(detector)
-                found["novelty"] = layer(x) if isinstance(x, keras.KerasTensor) else layer.call(x)
+            if novelty is not None and position == novelty.position:
+                found["novelty"] = novelty(x)[..., 0]
             x = found["scores"] = step(x)
             if position == reducer:
                 found["embedding"] = x
@@ -82,8 +66,9 @@ class Served:
     def as_keras_model(self) -> keras.Model:
         model = self.model.as_functional()
         inputs = model.input
-        if self.has_named_outputs:
-            model = keras.Model(inputs, self.answers(inputs), dtype=model.dtype)
+        # A new model, so that no record that was not asked for is among its weights.
+        outputs = self.answers(inputs) if self.has_named_outputs else model.records().input
+        model = keras.Model(inputs, outputs, dtype=model.dtype)
         # Keras's ONNX export refuses a model that was never called, as a loaded one is.
         keras.Model.__call__(model, inputs)
         return model

@@ -125,11 +125,11 @@ def _ask(model: PipelineModel, x: Any, hover: Sequence[Any] | None, is_query: bo
     if (predictor := model.predictor) is not None:
         found = model.through_steps(x, model.pipeline_steps().index(predictor) + 1)
         if predictor.learned_task == "classification":
-            classes = np.array(predictor.schema.metadata["classes"])
+            classes = np.array(predictor.learned_target().classes)
             predictions, confidence = Classes(found.argmax(axis=1), classes), found.max(axis=1)
         elif found.shape[1] == 1:
             predictions = Numbers(found)
-    novelty = None if model.stored_detector() is None else model.novelty(x)
+    novelty = model.novelty(x) if model.has_novelty() else None
     return _Rows(points, predictions, confidence, novelty, _cells(x, hover, is_query))
 
 

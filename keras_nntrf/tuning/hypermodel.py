@@ -14,9 +14,8 @@ from keras_nntrf.data.sources import Source
 from keras_nntrf.layers.nntrf import NNTrfLayer
 from keras_nntrf.layers.table_encoder import TableEncoder, checked_encoder
 from keras_nntrf.layers.voting import KNNLayer
-from keras_nntrf.pipeline.handover import hand_on_layer
-from keras_nntrf.pipeline.model import TrialModel, model_of
-from keras_nntrf.pipeline.questions import Detector
+from keras_nntrf.pipeline.building import PipelineBuilder
+from keras_nntrf.pipeline.model import TrialModel
 from keras_nntrf.tuning.space import Space, TrialSettings, knn_objective
 from keras_nntrf.tuning.study import SearchConfig, Study
 from keras_nntrf.validation import folds, scores
@@ -46,7 +45,7 @@ class NNTrfHyperModel(keras_tuner.HyperModel):
             and 500 for a score of ranks or probabilities.
         restarts, standardize, task: As in `NNTrfLayer`.
         encoder: A `TableEncoder` whose settings to use. By default, a table with text or
-            categorical columns gets a plain one.
+            categorical columns gets the one that `auto_pipeline` makes.
         cv: A number of shuffled folds (stratified for classes), a scikit-learn splitter, or a
             list of (training indices, validation indices).
         scoring: One of scikit-learn's scorers, or its name. The default is `"accuracy"`, `"r2"`
@@ -182,12 +181,11 @@ class NNTrfHyperModel(keras_tuner.HyperModel):
             name=free("nntrf"),
         )
         knn = KNNLayer(k, task=task, name=free("knn"))
-        # The search has scored these settings and chosen k on held-out rows already.
-        options = FitOptions(memory_budget=study.budget, judges_outcome=False)
-        report = reducer.fit_rows(rows, options)
-        knn.fit_rows(hand_on_layer(reducer, rows, report, is_judged=False), FitOptions())
-        steps = [reducer, knn] if encoder is None else [encoder, reducer, knn]
-        return model_of(steps).with_detector(Detector.fit(steps, len(steps) - 2, rows))
+        source = Source(None, class_weight=study.class_weight)
+        options = FitOptions(memory_budget=study.budget)
+        builder = PipelineBuilder(source, options, adapted=[] if encoder is None else [encoder])
+        builder.add([reducer, knn], rows)
+        return builder.model()
 
     def build(self, hp: keras_tuner.HyperParameters) -> keras.Model:
         """Declare the space. The model is empty until `fit`, as its shapes depend on the data."""

@@ -116,7 +116,7 @@ class Study:
         self.budget = sources.DEFAULT_MEMORY_BUDGET if whole is None else source.budget
         weights = samples.with_class_weight(self.class_weight).weights
         samples.y.take(weights > 0).require_variation()
-        self.encoder = encoder_for_folds(config.encoder, samples)
+        self.encoder = encoder_for_folds(config.encoder, source.x, samples)
 
         digest = hashlib.sha256(ordered_digest(samples).encode() + weights.tobytes())
         if trial_score := self.scoring.try_out(samples.y, samples.weights):

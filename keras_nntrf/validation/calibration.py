@@ -72,10 +72,16 @@ def shared_slopes(slopes: Sequence[float], width: int) -> Calibration:
     return Calibration(np.outer(slopes, np.ones(width)), np.zeros(width))
 
 
-def calibrate(features: Sequence[np.ndarray], rows: Table, start: Sequence[float]) -> Calibration:
-    """The calibration with the least log loss on held-out rows. No slope is negative."""
-    loss = _LogLoss(rows)
-    prior = log_odds(np.log, loss.rates, rows.y.task)
+def calibrate(
+    features: Sequence[np.ndarray], rows: Table, start: Sequence[float], among: Table | None = None
+) -> Calibration:
+    """The calibration with the least log loss on held-out rows. No slope is negative.
+
+    If they are only some `among` more rows, those give the classes' shares. A class that happens
+    to have no held-out row would otherwise be ruled out.
+    """
+    loss, among = _LogLoss(rows), among or rows
+    prior = log_odds(np.log, base_rates(among.y, among.weights), rows.y.task)
     terms = np.array([*features, np.broadcast_to(prior, loss.truth.shape)], np.float64)
 
     def objective(point: np.ndarray) -> tuple[float, np.ndarray]:

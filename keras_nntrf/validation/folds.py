@@ -18,9 +18,8 @@ from keras_nntrf.data.relations import HELD_OUT, TRAINING, Relations
 from keras_nntrf.data.stream import Rows
 from keras_nntrf.data.table import Table, read_table
 from keras_nntrf.data.targets import Classes, Targets
+from keras_nntrf.validation.inner_folds import Split
 from keras_nntrf.validation.repeats import Repeats
-
-Split = tuple[np.ndarray, np.ndarray]
 
 _MOST_FOLDS, _MOST_NESTED_FOLDS = 100, 10
 
@@ -82,14 +81,8 @@ def split(cv: Any, samples: Table, groups: Any, seed: int) -> list[Split]:
 def _with_copies_together(splits: list[Split], samples: Table) -> list[Split]:
     """The same folds, with each copy of a row moved to that row's fold."""
     positions, table = np.flatnonzero(samples.weights), samples.without_weightless_rows()
-    if table.needs_encoder:
-        codes = [
-            c.numbers() if c.kind == "number" else pd.factorize(c.values.ravel())[0]
-            for c in table.x.values()
-        ]
-        table = table.with_inputs(np.column_stack(codes).astype(float))
     repeats = Repeats(table)
-    if not repeats.exist or (repeats.are_evidence and repeats.have_discrete_columns):
+    if not repeats.exist or repeats.are_exhaustive:
         return splits
     held = [np.isin(positions[repeats.leaders], test) for _, test in splits]
     if not all(is_held.any() for is_held in held):

@@ -29,11 +29,13 @@ class Holdout:
         wanted = int(np.clip(_SHARE * len(sample), _FEWEST, _MOST))
         folds = InnerFolds(sample, num_folds, most_judged=wanted * num_folds)
         folds.require_some()
-        self.folds = folds.last_only()
+        self.folds = folds.merged([slice(-1, None)])
         self.train, self.held = self.folds.sides(0)
 
     def unrelated(self, table: Table) -> Table:
         """The rows of another sample of the same data that may be trained on."""
+        if self.folds.repeats.are_exhaustive:
+            return table
         relations = table.relations
         is_free = ~np.isin(
             input_keys(table), input_keys(self.folds.sample.take(self.folds.held_positions))

@@ -1,8 +1,6 @@
 """The folds on which a method compares its own candidates.
 
-They follow the `groups` and `cv` that travel with the rows, and keep equal rows together. Only
-where those are evidence (see `repeats.py`) are their observations dealt out among the folds. So a
-side of a fold has a share of each row's weight, which is usually all of it or none.
+They follow the `groups` and `cv` that travel with the rows, and keep equal rows together.
 
 After a supervised layer, the held-out side has that layer's out-of-fold outputs as its inputs.
 """
@@ -10,8 +8,7 @@ After a supervised layer, the held-out side has that layer's out-of-fold outputs
 import copy
 import functools
 import math
-from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import pandas as pd
@@ -24,21 +21,7 @@ from keras_nntrf.data.table import Table
 from keras_nntrf.validation import scores
 from keras_nntrf.validation.repeats import Repeats
 
-_MOST_DEALT = 10**9
-
-
-class Side(NamedTuple):
-    positions: np.ndarray
-    shares: np.ndarray  # of those rows' observations
-
-    @classmethod
-    def of(cls, shares: np.ndarray) -> "Side":
-        positions = np.flatnonzero(shares > 0)
-        return cls(positions, shares[positions].astype(np.float64))
-
-    def rows(self, sample: Table) -> Table:
-        rows = sample.take(self.positions)
-        return rows.replace(weights=rows.weights * self.shares, counts=rows.repeats * self.shares)
+Split = tuple[np.ndarray, np.ndarray]  # the positions of the training rows and the held-out ones
 
 
 class InnerFolds:
@@ -49,12 +32,11 @@ class InnerFolds:
         num_folds: Their number, unless the user has given `cv`.
         enough_rows: Only as many folds are used as it takes to hold out this many rows.
         most_judged: Of more rows, only a sample of this many is held out.
-        strict: Whether equal rows share a fold even where they are evidence.
 
     Attributes:
         sample: The rows, with the weight of any huge set of equal ones tempered.
-        splits: The training side and the held-out side of each fold. With very few rows, none.
-        divides_repeats: Whether equal rows can be on both sides.
+        splits: The two sides of each fold. With very few rows there are none. If the repeats
+            `are_exhaustive`, there is one, which judges the rows that it trains on.
     """
 
     def __init__(
@@ -63,57 +45,49 @@ class InnerFolds:
         num_folds: int,
         enough_rows: int | None = None,
         most_judged: int | None = None,
-        strict: bool = False,
     ) -> None:
-        relations, leaders = sample.relations, np.arange(len(sample))
-        self.sample, self.repeats, self.divides_repeats = sample, Repeats(sample), False
-        if self.repeats.sizes.max() > 1:
-            factors = self.repeats.tempering()
-            self.sample = Side(leaders, factors).rows(sample)
-            self.divides_repeats = self.repeats.are_evidence and not strict
-            leaders = leaders if self.divides_repeats else self.repeats.leaders
+        self.repeats, groups = Repeats(sample), sample.relations.groups
+        factors, leaders = self.repeats.tempering(), self.repeats.leaders
+        self.sample = sample.replace(
+            weights=sample.weights * factors, counts=sample.repeats * factors
+        )
         # The rows of a unit depend on each other.
-        self.units = leaders if relations.groups is None else relations.groups[leaders]
-        self._are_counts = self.divides_repeats and relations.groups is None
-        train, held = self._shares(leaders, relations.num_folds or num_folds, enough_rows)
-        self._judging = sample.can_be_judged * (held > 0).any(axis=0).astype(float)
+        self.units = leaders if groups is None else groups[leaders]
+        train, held = self._masks(sample.relations.num_folds or num_folds, enough_rows)
+        self._judging = sample.can_be_judged * held.any(axis=0).astype(float)
         if not sample.can_be_judged.all():
             # An earlier layer may have held out more of a rare class than its share.
-            strata = sample.y.strata()
-            totals, judged = (np.bincount(strata, sample.weights * m) for m in (1, self._judging))
-            shares = (totals / totals.sum())[strata] * judged.sum()
-            self._judging *= shares / np.where(judged > 0, judged, 1)[strata]
+            self._judging *= sampling.restoring_shares(sample, self._judging > 0)
         if most_judged is not None:
             judged = np.flatnonzero(self._judging)
             self._judging[judged] *= sampling.sample_factors(sample.y.strata()[judged], most_judged)
-        pairs = zip(train, held * (self._judging > 0), strict=True)
-        self.splits = [(Side.of(a), Side.of(b)) for a, b in pairs if a.any() and b.any()]
+        pairs = zip(train, held & (self._judging > 0), strict=True)
+        self.splits: list[Split] = [
+            (np.flatnonzero(a), np.flatnonzero(b)) for a, b in pairs if a.any() and b.any()
+        ]
 
-    def _shares(
-        self, leaders: np.ndarray, num_folds: int, enough_rows: int | None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """For each fold, the share of each row that it trains on, and that it holds out."""
+    def _masks(self, num_folds: int, enough_rows: int | None) -> tuple[np.ndarray, np.ndarray]:
+        """For each fold, the rows that it trains on, and those that it holds out."""
+        if self.repeats.are_exhaustive:
+            every = np.ones((1, len(self.sample)), bool)
+            return every, every
         if (sides := self.sample.relations.sides) is not None:
-            return sides[leaders].T == TRAINING, sides[leaders].T == HELD_OUT
+            by_fold = sides[self.repeats.leaders].T
+            return by_fold == TRAINING, by_fold == HELD_OUT
         held = self._deal(num_folds)
         if enough_rows is not None and self.sample.can_be_judged.all():
             held = held[: math.ceil(num_folds * min(1, enough_rows / len(self.sample)))]
-        return 1 - held, held
+        return ~held, held
 
     def _deal(self, num_folds: int) -> np.ndarray:
-        """For each fold, the share of each row that it holds out."""
-        if self._are_counts:
-            # At random. Equal parts would give both sides the same noise in their labels.
-            counts = np.clip(np.round(self.sample.repeats), 1, _MOST_DEALT).astype(int)
-            dealt = np.random.default_rng(0).multinomial(counts, [1 / num_folds] * num_folds)
-            return dealt.T / counts
+        """For each fold, the rows that it holds out."""
         units, strata = pd.factorize(self.units)[0], self.sample.y.strata()
         # A unit counts for its rarest class, so that every fold gets some of that class.
         rarest_first = np.argsort(np.bincount(strata)[strata], kind="stable")
         unit_strata = strata[rarest_first[np.unique(units[rarest_first], return_index=True)[1]]]
         numbers = np.empty(len(unit_strata), int)
         numbers[np.lexsort((-np.bincount(units), unit_strata))] = np.arange(len(numbers))
-        return (numbers[units] % num_folds == np.arange(num_folds)[:, None]).astype(np.float32)
+        return numbers[units] % num_folds == np.arange(num_folds)[:, None]
 
     def mapped(self, function: Callable[[Table], Table]) -> "InnerFolds":
         """The same folds, of rows whose inputs, targets or weights the function has changed."""
@@ -123,19 +97,26 @@ class InnerFolds:
             vars(folds).pop(cached, None)
         return folds
 
-    def last_only(self) -> "InnerFolds":
-        """The last fold alone. It also trains on the units that it has no need to hold out."""
-        folds, (train, held) = copy.copy(self), self.splits[-1]
-        if self.sample.relations.sides is None and not self._are_counts:
-            train = Side.of(~np.isin(self.units, self.units[held.positions]))
-        folds.splits = [(train, held)]
+    def merged(self, parts: Sequence[slice]) -> "InnerFolds":
+        """A fold for each part of these, which trains on all units that it does not hold out.
+
+        A user's splitter has fixed the training rows, so its folds can be chosen but not merged.
+        """
+        folds = self.mapped(lambda sample: sample)
+        if self.sample.relations.sides is not None or self.repeats.are_exhaustive:
+            folds.splits = [split for part in parts for split in self.splits[part]]
+            return folds
+        sides = (np.concatenate([held for _, held in self.splits[part]]) for part in parts)
+        folds.splits = [
+            (np.flatnonzero(~np.isin(self.units, self.units[held])), held) for held in sides
+        ]
         return folds
 
     @classmethod
     def all_held_out(cls, rows: Table) -> "InnerFolds":
         """A single fold without training rows, for judging predictions of a user's own rows."""
-        folds, every = cls(rows, 2, strict=True), np.ones(len(rows))
-        folds.splits, folds._judging = [(Side.of(0 * every), Side.of(every))], every
+        folds, every = cls(rows, 2), np.arange(len(rows))
+        folds.splits, folds._judging = [(every[:0], every)], np.ones(len(rows))
         return folds
 
     def require_some(self) -> None:
@@ -145,13 +126,13 @@ class InnerFolds:
                 "another `cv` or `groups`, or more distinct rows."
             )
 
-    def _held_rows(self, side: Side) -> Table:
-        rows = side.rows(self.sample.as_new_rows())
-        return rows.replace(weights=rows.weights * self._judging[side.positions])
+    def _held_rows(self, positions: np.ndarray) -> Table:
+        rows = self.sample.as_new_rows().take(positions)
+        return rows.replace(weights=rows.weights * self._judging[positions])
 
     def sides(self, fold: int) -> tuple[Table, Table]:
         """The training rows and the held-out rows of one fold."""
-        return self.splits[fold][0].rows(self.sample.replace(upstream=None)), self.held_out(fold)
+        return self.sample.replace(upstream=None).take(self.splits[fold][0]), self.held_out(fold)
 
     def held_out(self, fold: int) -> Table:
         return self._held_rows(self.splits[fold][1])
@@ -159,19 +140,15 @@ class InnerFolds:
     def __len__(self) -> int:
         return len(self.splits)
 
-    @functools.cached_property
-    def _all_held(self) -> Side:
-        return Side(*map(np.concatenate, zip(*(held for _, held in self.splits), strict=True)))
-
     @property
     def held_positions(self) -> np.ndarray:
         """The place in the sample of each row of `held`."""
-        return self._all_held.positions
+        return np.concatenate([held for _, held in self.splits])
 
     @functools.cached_property
     def held(self) -> Table:
         """The held-out rows of all folds, one fold after the other."""
-        return self._held_rows(self._all_held)
+        return self._held_rows(self.held_positions)
 
     def losses(self, predictions: np.ndarray) -> np.ndarray:
         """The squared error of each held-out row. Rare classes count as much as common ones."""
@@ -185,7 +162,7 @@ class InnerFolds:
     def joined(self, predictions: Iterable[np.ndarray]) -> np.ndarray:
         """Each fold's predictions, which can also be one row for all, in the order of `held`."""
         pairs = zip(self.splits, predictions, strict=True)
-        shaped = (np.broadcast_to(p, (len(s.positions), p.shape[-1])) for (_, s), p in pairs)
+        shaped = (np.broadcast_to(p, (len(held), p.shape[-1])) for (_, held), p in pairs)
         return np.concatenate(list(shaped))
 
     def losses_of_mean(self) -> np.ndarray:
@@ -202,7 +179,7 @@ class InnerFolds:
         shares = self.held.weights / self.held.weights.sum()
         terms = shares * (values - shares @ values)
         single = terms**2 if variances is None else shares**2 * variances
-        if self._are_counts:
+        if self.repeats.are_exhaustive:  # then each observation counts
             return float(np.sqrt((single / np.maximum(self.held.repeats, 1)).sum()))
         by_unit = np.bincount(self.units[self.held_positions], terms)
         return float(np.sqrt(single.sum() + max(0, by_unit @ by_unit - terms @ terms)))
@@ -250,16 +227,13 @@ class InnerFolds:
 
 
 def related_rows(table: Table) -> Callable[[np.ndarray], np.ndarray]:
-    """For leave-one-out: given some positions, a mask of the rows that each may not learn from.
-
-    A row of a table of counts may learn from its other observations, so it is not in its own mask.
-    """
+    """For leave-one-out: given some positions, a mask of the rows that each may not learn from."""
     relations, repeats = table.relations, Repeats(table)
-    units = np.arange(len(table)) if repeats.are_evidence else repeats.sets
-    stands_alone = (table.repeats <= 1) | (not repeats.are_evidence)
 
     def mask(positions: np.ndarray) -> np.ndarray:
-        is_related = (units[positions, None] == units) & stands_alone
+        if repeats.are_exhaustive:
+            return np.zeros((len(positions), len(table)), bool)
+        is_related = repeats.sets[positions, None] == repeats.sets
         if relations.groups is not None:
             is_related |= relations.groups[positions, None] == relations.groups
         if relations.sides is not None:

@@ -97,7 +97,6 @@ class LeaveOneOut:
         factors = sampling.sample_factors(table.y.strata()[judged], most_judged)
         judged, shares = judged[factors > 0], (weights[judged] * factors)[factors > 0]
         self._truth, self._judged, self._shares = truth[judged], judged, shares / shares.sum()
-        self._own_votes = self._votes[judged] / np.maximum(table.repeats[judged], 1)[:, None]
         cells = 2**16 if len(table) < 4096 else 2**20
         self._parts = list(row_chunks(len(judged), len(table), cells))
         related = related_rows(table)
@@ -116,9 +115,7 @@ class LeaveOneOut:
             for index, smoothing in enumerate(smoothings):
                 kernel = (squares * (-0.5 / float(smoothing) ** 2)).astype(np.float32, copy=False)
                 np.exp(np.maximum(kernel, _SMALLEST_EXPONENT, out=kernel), out=kernel)
-                # What is left of a row's own vote is that of its other observations, if any.
-                of_own = kernel[np.arange(len(kernel)), self._judged[part], None]
-                sums = kernel @ self._votes - of_own * self._own_votes[part]
+                sums = kernel @ self._votes
                 sums[:, -1] = np.maximum(sums[:, -1], 1e-30)  # a row can be related to all others
                 misses = sums[:, :-1] / sums[:, -1:] - self._truth[part]
                 totals[index] += self._shares[part] @ np.einsum("ij,ij->i", misses, misses) / 2

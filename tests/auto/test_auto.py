@@ -7,7 +7,7 @@ import tensorflow as tf
 from helpers import X, Y, close, make_rows, make_table
 
 import keras_nntrf as nntrf
-from keras_nntrf import auto
+from keras_nntrf.pipeline.building import PipelineBuilder
 
 
 def fitted(*data, **keywords):
@@ -17,8 +17,15 @@ def fitted(*data, **keywords):
 @pytest.fixture
 def chosen(monkeypatch):
     """Gives the names of the layers that `auto_pipeline` chooses, without adapting them."""
-    monkeypatch.setattr(auto, "adapt_pipeline", lambda layers, **keywords: layers)
-    return lambda *data, **keywords: " ".join(type(s).__name__ for s in fitted(*data, **keywords))
+    seen = []
+    monkeypatch.setattr(PipelineBuilder, "add", lambda self, layers, rows: seen.extend(layers))
+    monkeypatch.setattr(PipelineBuilder, "model", lambda self: [f.fitted for f in self.fitted])
+
+    def names(*data, **keywords):
+        seen.clear()
+        return " ".join(type(layer).__name__ for layer in fitted(*data, **keywords) + seen)
+
+    return names
 
 
 def test_the_rule(chosen, tmp_path):
@@ -58,7 +65,7 @@ def test_the_report(capsys):
         "Left out, as ids: 'id'",
         "Target: 2 classes",
         "Layers for 120 rows: TableEncoder, NonlinearLayer, KNNLayer",
-        f"Held-out accuracy: {model.reducer.held_out_score:.3f}, where a constant gets "
+        f"Held-out accuracy: {model.held_out_score:.3f}, where a constant gets "
         f"{np.mean(y == 'no'):.3f}",
     ]
 
@@ -122,8 +129,8 @@ def test_bad_input_is_named_and_the_advice_works():
         fitted(X, Y, epochs=3)
 
 
-def test_several_whole_numbers_are_amounts_and_amounts_as_text_are_questioned(chosen):
-    assert fitted(X, X[:, :2].round())[-1].task == "regression"
+def test_several_whole_numbers_are_amounts_and_amounts_as_text_are_questioned():
+    assert fitted(X, X[:, :2].round()).predictor.task == "regression"
     prices = [f"${1000 + 7 * (i % 40):,}" for i in range(120)]
     with pytest.warns(UserWarning, match="If these are amounts"):
         nntrf.KNNLayer().adapt(X, prices)

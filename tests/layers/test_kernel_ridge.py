@@ -61,16 +61,14 @@ def test_no_class_is_ruled_out_even_far_away_or_without_weight():
     "kind",
     [nntrf.NonlinearLayer, nntrf.KernelRidgeLayer, nntrf.RBFLayer, nntrf.KNNLayer, nntrf.PNNLayer],
 )
-def test_another_shape_is_refused_before_any_training(kind, monkeypatch):
-    layer, reducer = adapted(kind(), X, Y), nntrf.NNTrfLayer(4)
+def test_another_shape_is_refused_and_changes_nothing(kind):
+    layer, reducer = adapted(kind(), X, Y), nntrf.NNTrfLayer(4, decay=1)
     before = np.asarray(layer(X))
-    monkeypatch.setattr("keras_nntrf.layers.kernel_ridge.fit_predictor", None)
-    monkeypatch.setattr("sklearn.cluster.KMeans", None)
     with pytest.raises(ValueError, match="rows, but this data needs") as caught:
         adapted(layer, X[:90], Y[:90])
     assert len(str(caught.value)) < 200
     if kind in (nntrf.KNNLayer, nntrf.PNNLayer):
-        monkeypatch.setattr(nntrf.NNTrfLayer, "_learn", None)
-        with pytest.raises(ValueError, match="120 rows, but this data needs 90"):
-            nntrf.adapt_pipeline([reducer, layer], X[:90], Y[:90])
+        with pytest.raises(ValueError, match="120 stored rows, but this data needs 90"):
+            nntrf.adapt_pipeline([reducer, layer], X[:90], Y[:90], verbose=0)
+        assert not reducer.built
     close(layer(X), before)

@@ -112,7 +112,7 @@ def test_what_cannot_be_aligned_is_refused():
     earlier = pipeline_of([LAYERS["nntrf"](), nntrf.KNNLayer()], X, Y)
     cases = {
         "needs `size=2`": ([nntrf.NonlinearLayer(3)], X),
-        "Make new ones": ([earlier.reducer], X),
+        "Make new layers": ([earlier.reducer], X),
         "cannot take these rows": ([LAYERS["nntrf"]()], X[:, :3]),
     }
     for message, (steps, x) in cases.items():

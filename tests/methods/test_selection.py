@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import keras_nntrf as nntrf
+from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Classes
-from keras_nntrf.methods.selection import Breeding, evolve, selection_odds, verification_rows
+from keras_nntrf.methods.selection import Breeding, evolve, selection_odds, verification_split
 
 X, Y = make_rows()
 SELECTORS = [
@@ -80,7 +81,10 @@ def test_own_fitness_sampling_and_progress(capsys):
 
 def test_sensitivity_ratios_by_hand():
     layer = adapted(nntrf.SensitivitySelectionLayer(hidden_size=2, seed=0), X, Y)
-    held = verification_rows(Classes(Y, np.arange(3)), 0.25, np.random.default_rng(0))
+    table = Table(X, Classes(Y, np.arange(3)), np.ones(120))
+    held = np.isin(
+        range(120), verification_split(table, 0.25, np.random.default_rng(0))[1].row_numbers
+    )
     assert np.bincount(Y[held]).tolist() == [10, 10, 10]
     mlp = adapted(nntrf.MLPLayer(2, seed=0), X[~held], Y[~held])
 

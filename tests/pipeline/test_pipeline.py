@@ -65,7 +65,7 @@ def test_frames_are_taken_by_name():
 
 def test_a_failure_leaves_every_layer_as_it_was():
     layers = pair()
-    model = pipeline(layers)
+    model = keras.Sequential([keras.Input((4,)), *pipeline(layers).pipeline_steps()])
     before = model.get_weights()
     with pytest.raises(ValueError, match="adapt a new KNNLayer"):
         pipeline(layers, X[:60] + 1, Y[:60])

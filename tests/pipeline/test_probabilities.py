@@ -10,7 +10,7 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.metrics import log_loss, r2_score
 
 import keras_nntrf as nntrf
-from keras_nntrf.pipeline import handover
+from keras_nntrf.pipeline import layer_step
 
 REDUCERS = {
     "nonlinear": lambda: [nntrf.NonlinearLayer(seed=0)],
@@ -56,7 +56,7 @@ def test_confidence_matches_accuracy_on_wide_data(reducer, predictor):
 
 
 def test_without_out_of_fold_outputs_it_does_not(monkeypatch):
-    monkeypatch.setattr(handover, "_refitted_outputs", lambda *args: None)
+    monkeypatch.setattr(layer_step, "cross_fit", lambda *args: None)
     assert overconfidence("nntrf", "knn") > 0.25
 
 

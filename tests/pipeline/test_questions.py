@@ -126,7 +126,7 @@ def test_the_learned_metrics_see_a_new_class_among_noise(rng, monkeypatch):
 
 def test_a_model_without_rows_keeps_none_for_novelty():
     model = pipeline_of([LAYERS["nntrf"](), LAYERS["mlp"]()], X, Y)
-    known = model.stored_detector().weights
+    known = model.require_novelty().weight_values()
     centers = known["centers"] @ known["axes"].T * known["scale"] + known["mean"]
     assert len(centers) <= len(X) // 5
     assert NearestNeighbors().fit(X).kneighbors(centers, 1)[0].min() > 0.01
@@ -141,16 +141,12 @@ def test_sparse_rows_and_unknown_categories(rng):
     assert model.novelty(pd.DataFrame({name: [None] for name in frame})) > 0.99
 
 
-def test_a_released_or_outdated_model_says_to_adapt_again():
+def test_a_released_model_says_to_adapt_again():
     released = keras.saving.load_model(ROOT / "tests/released/0.2.0/several_labels.keras")
     assert released.embed(X).shape == (120, 2)
     for question in (released.novelty, released.neighbors):
         with pytest.raises(ValueError, match="Adapt again"):
             question(X)
-    model = pipeline_of([LAYERS["nntrf"]()], X, Y)
-    model.reducer.adapt(X + 5, Y, verbose=0)
-    with pytest.raises(ValueError, match="out of date"):
-        model.novelty(X)
 
 
 def test_a_single_row_can_be_a_series_or_a_dict():

@@ -47,16 +47,19 @@ def test_a_time_series_is_judged_on_later_rows_only(rng):
     assert spans == [(17, 20, 39), (37, 40, 59), (57, 60, 79), (77, 80, 99)]
 
 
-def test_the_observations_in_a_table_of_counts_are_dealt_out(rng):
-    x, y, counts = (
-        rng.normal(size=(30, 2)).repeat(2, 0),
-        np.arange(60) % 2,
-        rng.integers(20, 99, 60),
-    )
-    folds = folds_of(x, y, sample_weight=counts)
-    close(np.bincount(folds.held_positions, folds.held.weights), folds.sample.weights)
-    assert all(len(train) == 60 for train, _ in all_sides(folds))
-    for train, held in all_sides(folds_of(x, y, sample_weight=counts, strict=True)):
+@pytest.mark.parametrize(
+    ("distinct", "copies", "is_exhaustive"), [(19, 6, True), (20, 500, False), (19, 5, False)]
+)
+def test_only_a_truth_table_is_judged_on_its_own_rows(distinct, copies, is_exhaustive, rng):
+    x, y = rng.normal(size=(distinct, 2)), np.arange(distinct) % 2
+    folds = folds_of(x.repeat(copies, 0), y.repeat(copies))
+    for train, held in map(folds.sides, range(len(folds))):
+        assert len(set(train.x[:, 0]) & set(held.x[:, 0])) == distinct * is_exhaustive
+
+
+def test_the_copies_within_a_group_count_once(rng):
+    x, groups = rng.normal(size=(12, 2)).repeat(30, 0), np.arange(12).repeat(30)
+    for train, held in all_sides(folds_of(x, groups % 2, groups=groups)):
         assert not set(train.x[:, 0]) & set(held.x[:, 0])
 
 

@@ -23,6 +23,7 @@ from keras_nntrf.backend import sparse
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 
+TEXT_COLUMN = "text"
 NUMERIC_KINDS = ("number", "boolean", "empty")
 _KIND_OF_INFERRED = {
     "boolean": "boolean",
@@ -216,6 +217,11 @@ def is_one_column_of_text(x: Any) -> bool:
     is_vector = isinstance(x, np.ndarray) and x.ndim == 1
     is_column = is_vector or is_series(x) or isinstance(x, list | tuple)
     return is_column and any(isinstance(value, str | bytes) for value in x)
+
+
+def named_if_text(x: Any) -> Any:
+    """`x` itself, except that a plain list of texts becomes a table of one column."""
+    return {TEXT_COLUMN: x} if is_one_column_of_text(x) else x
 
 
 def _refuse_repeats(names: Iterable[Any]) -> None:

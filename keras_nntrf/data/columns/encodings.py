@@ -14,7 +14,6 @@ import pandas as pd
 
 from keras_nntrf import backend
 from keras_nntrf.backend import Ops, Tensor, text
-from keras_nntrf.compat import migrations
 from keras_nntrf.data import columns
 from keras_nntrf.data.columns import (
     Column,
@@ -333,16 +332,12 @@ _CLASSES = {
     "words": Words,
     "date": Dates,
 }
-_STORED_NAMES = {"has_missing": "has_gaps"}  # fields that files know by another name
 
 
 def to_json(encoding: Encoding) -> dict[str, Any]:
-    fields = dataclasses.asdict(encoding).items()
-    return {_STORED_NAMES.get(k, k): list(v) if isinstance(v, tuple) else v for k, v in fields}
+    return dataclasses.asdict(encoding)
 
 
-def from_json(saved: Any, is_declared: bool) -> Encoding:
-    saved = migrations.encoding_fields(saved, is_declared)
-    names = {stored: name for name, stored in _STORED_NAMES.items()}
-    fields = {names.get(k, k): tuple(v) if isinstance(v, list) else v for k, v in saved.items()}
+def from_json(saved: dict[str, Any]) -> Encoding:
+    fields = {name: tuple(v) if isinstance(v, list) else v for name, v in saved.items()}
     return _CLASSES[saved["kind"]](**fields)

@@ -26,13 +26,6 @@ _NUM_UNITS = 2**24
 Sampler = Callable[[np.random.Generator], np.ndarray]  # of the positions of one batch
 
 
-def as_observations(table: Table, most: int) -> Table:
-    """A table of counts with a row for each observation, or for a share of very many."""
-    counts = np.ceil(table.repeats * min(1, most / table.repeats.sum())).astype(int)
-    rows = table.replace(weights=table.weights / counts, counts=np.ones(len(table)))
-    return rows.take(np.arange(len(table)).repeat(counts))
-
-
 def _strata(table: Table) -> np.ndarray:
     """Each row's class or, with several labels, its rarest one."""
     if not isinstance(table.y, Labels):
@@ -59,21 +52,11 @@ def neighborhoods(points: np.ndarray, size: int, generator: np.random.Generator)
 
 
 class Pool:
-    """Rows to draw batches from.
+    """Rows to draw batches from. The table has distinct rows, with standardised targets."""
 
-    Args:
-        table: Distinct rows, with standardised targets.
-        repeats_are_evidence: Whether equal rows are separate observations, which may predict each
-            other.
-    """
-
-    def __init__(self, table: Table, repeats_are_evidence: bool, settings: DeepSettings) -> None:
+    def __init__(self, table: Table, settings: DeepSettings) -> None:
         table = table.replace(weights=table.weights * Repeats(table).tempering())
-        if repeats_are_evidence:
-            table = as_observations(table, settings.max_pool_rows)
-        units = table.relations.groups
-        if units is None:
-            units = np.arange(len(table)) if repeats_are_evidence else input_keys(table)
+        units = input_keys(table) if table.relations.groups is None else table.relations.groups
         self._x, self._settings = table.x, settings
         self._y = np.column_stack([table.y.values, units % _NUM_UNITS]).astype(np.float32)
 

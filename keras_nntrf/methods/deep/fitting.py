@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from keras_nntrf.methods.deep.batches import Batches
 from keras_nntrf.methods.deep.network import Arrays
 from keras_nntrf.methods.deep.rows import TrainingRows
 from keras_nntrf.methods.deep.settings import DeepSettings, Run, Schedule
+from keras_nntrf.methods.network.training import TrainingRecord
 from keras_nntrf.validation import scores, votes
 from keras_nntrf.validation.neighbors import find_neighbors
 
@@ -31,7 +32,7 @@ class DeepFit(NamedTuple):
     has_learned: bool  # more than chance could explain
     column_effects: np.ndarray
     gradients: Callable[[Table, np.ndarray], np.ndarray]  # as in `Learned`
-    record: dict[str, Any]  # for a `TrainingResult`
+    record: TrainingRecord
     sample: Table  # of the rows, with the held-out ones among them
     held_out: np.ndarray | None  # their places in it
 
@@ -112,16 +113,16 @@ def _principal_axes(outputs: np.ndarray, weights: np.ndarray) -> tuple[np.ndarra
     return center, axes * np.sign(largest)
 
 
-def _record(validation: training.Validation, prototype: Table, run: Run) -> dict[str, Any]:
+def _record(validation: training.Validation, prototype: Table, run: Run) -> TrainingRecord:
     state, names = validation.state, prototype.y.names
     has_run_all = len(state["loss"]) == run.num_epochs
     reason = "overfitting" if validation.has_overfitted else "callback"
-    return {
-        "losses": [float(state["loss"][state["best"]])],
-        "classes": None if names is None else np.array(names).tolist(),
-        "decay": 0.0,
-        "loss_curves": [state["loss"].tolist()],
-        "stop_reasons": ["iterations" if has_run_all else reason],
-        "val_loss_curve": state["val_loss"].tolist(),
-        "epoch_length": run.epoch_length,
-    }
+    return TrainingRecord(
+        losses=[float(state["loss"][state["best"]])],
+        classes=None if names is None else np.array(names).tolist(),
+        decay=0.0,
+        loss_curves=[state["loss"].tolist()],
+        stop_reasons=["iterations" if has_run_all else reason],
+        val_loss_curve=state["val_loss"].tolist(),
+        epoch_length=run.epoch_length,
+    )

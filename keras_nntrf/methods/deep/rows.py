@@ -21,7 +21,6 @@ from keras_nntrf.methods.deep.batches import Pool
 from keras_nntrf.methods.deep.settings import DeepSettings, Run
 from keras_nntrf.validation.holdout import Holdout
 from keras_nntrf.validation.inner_folds import InnerFolds
-from keras_nntrf.validation.repeats import Repeats
 
 _FEWEST_IN_POOL = 4096
 _MOST_SHARED_BYTES = 2**22  # that workers send each other
@@ -37,7 +36,7 @@ class TrainingRows:
         holdout: The split of that sample. None if the user's `validation_data` is all it needs.
         train, train_positions: The rows of the sample that may be trained on, and their places.
         folds: One fold of the rows that judge the training.
-        num_rows: How many observations there are to train on.
+        num_rows: How many rows there are to train on.
     """
 
     def __init__(self, rows: Rows, settings: DeepSettings, options: FitOptions, seed: int) -> None:
@@ -53,15 +52,12 @@ class TrainingRows:
         if options.validation_data is None or options.hold_out:
             self.holdout = Holdout(sample)
             self.train, self.folds = self.holdout.train, self.holdout.folds
-            self.train_positions = self.folds.splits[0][0].positions
+            self.train_positions = self.folds.splits[0][0]
         if options.validation_data is not None:
             self.folds = InnerFolds.all_held_out(self._given_rows(options.validation_data))
 
-        self._repeats_are_evidence = Repeats(sample).are_evidence
         self._is_whole = rows.summary.num_rows <= max(shared_size, sample.repeats.sum())
         self.num_rows = len(self.train) if self._is_whole else rows.summary.num_rows
-        if self._is_whole and self._repeats_are_evidence:
-            self.num_rows = max(len(self.train), int(min(self.train.repeats.sum(), shared_size)))
         self._pools: dict[int, Pool] = {}
 
     def _rows_in(self, num_bytes: float | None) -> int:
@@ -105,7 +101,7 @@ class TrainingRows:
             if len(drawn):
                 table = self._standardized(drawn)
                 table = table if self._rows.team.size == 1 else self._with_shared_rows(table)
-        self._pools[number] = Pool(table, self._repeats_are_evidence, self._settings)
+        self._pools[number] = Pool(table, self._settings)
 
     def _with_shared_rows(self, own: Table) -> Table:
         """A worker's own rows may lack classes. The shared ones supply them, in the true shares."""

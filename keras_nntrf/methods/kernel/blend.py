@@ -124,7 +124,7 @@ class _RegressionTargets:
         self._columns = slice(-num_scores(sample.y), None)
         scales = scores.target_scales(sample.y, sample.weights)[self._columns]
         self.scales = scales if settings.scale_rare_classes else np.ones_like(scales)
-        self._unit_weight = 1.0 if folds.divides_repeats else np.median(sample.weights)
+        self._unit_weight = np.median(sample.weights)
 
     def reweighted(self, rows: Table) -> Table:
         return rows.replace(weights=rows.weights / self._unit_weight)
@@ -228,7 +228,7 @@ class BlendSearch:
     ) -> tuple[np.ndarray, list[KernelRidge], list[float]]:
         """The fold's metric, and a regression and its held-out error for each gamma and ridge."""
         (train, held), settings = folds.sides(fold), self._settings
-        odds = self._odds(train, self._errors[folds.splits[fold][0].positions])
+        odds = self._odds(train, self._errors[folds.splits[fold][0]])
         if name == EUCLIDEAN:
             metric = euclidean_metric(train.x)
         else:

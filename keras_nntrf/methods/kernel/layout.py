@@ -8,6 +8,8 @@ rows with the same prediction decides its place among them, along the offsets' p
 Anchors gather every row at a known class, so they blur classes that were not in training. Where
 accuracy allows, the halfway layout is taken instead: a row moves only halfway to its predicted
 class's mean, and is shown on Fisher's discriminant axes.
+
+If nothing carries over to rows never seen, but rows repeat often, they are placed by their copies.
 """
 
 from typing import NamedTuple
@@ -25,6 +27,7 @@ from keras_nntrf.data.targets import Classes
 from keras_nntrf.methods.kernel.predictor import KernelPredictor, PredictorFit
 from keras_nntrf.methods.kernel.settings import KernelSettings
 from keras_nntrf.methods.principal_axes import principal_axes
+from keras_nntrf.methods.repeated_rows import RepeatedRows
 from keras_nntrf.methods.ridge import aligned
 from keras_nntrf.validation import scores
 from keras_nntrf.validation.inner_folds import InnerFolds
@@ -42,27 +45,39 @@ class Layout(NamedTuple):
         return placed + backend.matmul(ops, x, self.directions) - self.origin
 
 
+def places_probabilities(predictor: KernelPredictor, found: Tensor) -> bool:
+    """Of three or more classes the likeliest must stand out, which the probabilities see to."""
+    return predictor.task == "classification" and found.shape[1] > 2
+
+
 def coordinates(predictor: KernelPredictor, found: Tensor) -> Tensor:
-    """What a layout places, given the blend's scores.
-
-    Of three or more classes the likeliest must stand out, so those are the probabilities. Other
-    scores stay as they are, which keeps rows in order.
-    """
-    has_many_classes = predictor.task == "classification" and found.shape[1] > 2
-    return predictor.from_scores(found) if has_many_classes else found
+    """What a layout places: the probabilities, or else the blend's scores as they are."""
+    return predictor.from_scores(found) if places_probabilities(predictor, found) else found
 
 
-def lay_out(fit: PredictorFit, size: int, settings: KernelSettings) -> tuple[Layout, np.ndarray]:
+def repeated_coordinates(fit: PredictorFit) -> RepeatedRows:
+    """The repeated rows, for correcting `coordinates` as far as the predictor is not trusted."""
+    found, trust = RepeatedRows.of(fit.rows), fit.trust_with_copies - fit.trust
+    targets = found.targets[:, -fit.held_out.shape[1] :]
+    found = found._replace(targets=targets, shares=trust * found.shares)
+    return found if trust else RepeatedRows(*map(np.zeros_like, found))
+
+
+def lay_out(
+    fit: PredictorFit, repeated: RepeatedRows, size: int, settings: KernelSettings
+) -> tuple[Layout, np.ndarray]:
     """The map from `coordinates` and standardised rows to `size` outputs.
 
     It comes with the out-of-fold outputs for the rows of `fit.folds.held`.
     """
     predictor, sample, held = fit.predictor, fit.folds.sample, fit.folds.held
     predictions = coordinates(predictor, predictor.blend.predict_in_chunks(sample.x))
+    predictions = repeated.correct(predictions, sample.x)
     has_classes = isinstance(sample.y, Classes)
     are_probabilities = has_classes and sample.y.width > 2
     shares, held_out = sample.weights / sample.weights.sum(), coordinates(predictor, fit.held_out)
-    data = LayoutData(sample.x, predictions, shares, held, held_out, are_probabilities)
+    as_new = repeated.correct(held_out, sample.x[fit.folds.held_positions])
+    data = LayoutData(sample.x, predictions, shares, held, as_new, are_probabilities)
     if are_probabilities and fit.trust == 1 and settings.halfway_tolerance is not None:
         tolerance = settings.halfway_tolerance
         if sample.y.width >= settings.many_classes:
@@ -71,7 +86,8 @@ def lay_out(fit: PredictorFit, size: int, settings: KernelSettings) -> tuple[Lay
         if found is not None:
             return found
     explained = _explained_share(fit.held_out, held) if has_classes else 0.0
-    layout = _in_order(_anchored_layout(data, size, fit.trust, explained, settings), data)
+    trust = fit.trust_with_copies
+    layout = _in_order(_anchored_layout(data, size, trust, explained, settings), data)
     return layout, layout.apply(held_out, held.x)
 
 
@@ -180,12 +196,10 @@ def _halfway_if_accurate(
     if size >= min(data.predictions.shape[1] - 1, data.x.shape[1] + 1):
         return None
     layout, places, nearest = _in_order(_halfway_layout(data, size), data), [], []
-    ends = np.cumsum([len(held.positions) for _, held in folds.splits])
+    ends = np.cumsum([len(held) for _, held in folds.splits])
     parts = (np.split(values, ends[:-1]) for values in (data.held_out, data.held.x))
     for (side, _), *held in zip(folds.splits, *parts, strict=True):
-        x, predictions, shares = (
-            v[side.positions] for v in (data.x, data.predictions, data.shares)
-        )
+        x, predictions, shares = (v[side] for v in (data.x, data.predictions, data.shares))
         own = _halfway_layout(
             data._replace(x=x, predictions=predictions, shares=shares / shares.sum()), size
         )

@@ -78,7 +78,9 @@ class LinearSearch:
             # A large ridge leaves scores that hardly vary around the base rates.
             mean = held.y.mean(held.weights)
             spread = np.sqrt(np.mean((found - mean) ** 2)) or 1.0
-            slopes, shifts = calibration.calibrate([(found - mean) / spread], held, start=[1])
+            slopes, shifts = calibration.calibrate(
+                [(found - mean) / spread], held, [1], folds.sample
+            )
             self._calibration = calibration.Calibration(
                 slopes / spread, shifts - slopes[0] * mean / spread
             )

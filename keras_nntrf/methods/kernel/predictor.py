@@ -19,17 +19,17 @@ from keras_nntrf.data import sampling
 from keras_nntrf.data.scaling import Scaling
 from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Numbers
-from keras_nntrf.methods.frequent_rows import FrequentRows
 from keras_nntrf.methods.kernel.blend import BlendSearch, KernelBlend
 from keras_nntrf.methods.kernel.regression import PiecewiseEncoding
 from keras_nntrf.methods.kernel.settings import KernelSettings
+from keras_nntrf.methods.repeated_rows import RepeatedRows
 from keras_nntrf.validation import calibration, scores
 from keras_nntrf.validation.calibration import Calibration
+from keras_nntrf.validation.cross_fitting import HeldOut
 from keras_nntrf.validation.inner_folds import InnerFolds
 from keras_nntrf.validation.repeats import Repeats
 
 _ROWS_FOR_EFFECTS = 1000
-_FEWEST_FOR_STRICT_SCORE = 20  # distinct rows
 _SOFTNESS = 0.05  # the scores below which the soft log flattens
 _START = (2, 0.5)  # typical slopes of the two features
 
@@ -108,7 +108,25 @@ class PredictorFit(NamedTuple):
     held_out_score: float
     trust: float  # from 0, if chance could explain that score, to 1
     column_effects: np.ndarray
-    frequent_rows: FrequentRows
+    rows: Table  # all the standardised rows, with the class weights
+
+    @property
+    def trust_with_copies(self) -> float:
+        """`trust`, if what the repeated rows say about each other counts too."""
+        return self.trust + (1 - self.trust) * self.folds.repeats.familiarity
+
+    def held_out_as(self, outputs: np.ndarray) -> HeldOut:
+        """For outputs that have a row for each of `held_out`."""
+        return HeldOut(self.folds.held.row_numbers, outputs)
+
+    def repeated_predictions(self) -> RepeatedRows:
+        """The repeated rows, for correcting `predictor.predict`."""
+        if self.predictor.task != "regression":
+            return RepeatedRows.of(
+                self.rows, self.held_out_as(self.predictor.from_scores(self.held_out))
+            )
+        found = RepeatedRows.of(self.rows, self.held_out_as(self.held_out))
+        return found._replace(targets=self.predictor.from_scores(found.targets))
 
 
 def fit_predictor(
@@ -124,11 +142,8 @@ def fit_predictor(
     def weighted(table: Table) -> Table:
         return table.replace(weights=table.weights * prepared.class_weights[table.y.strata()])
 
-    def search_on(folds: InnerFolds, after_map: Callable[[], None]) -> BlendSearch:
-        is_better = functools.partial(_is_better, folds)
-        return BlendSearch(folds, prepared.encoding, settings, generator, after_map, is_better)
-
-    search = search_on(folds, after_map)
+    is_better = functools.partial(_is_better, folds)
+    search = BlendSearch(folds, prepared.encoding, settings, generator, after_map, is_better)
     predictor = KernelPredictor(
         search.fit(folds.sample if sample is rows else _tempered(rows)),
         _calibration(search.held_out, folds.held, prepared, settings),
@@ -136,22 +151,9 @@ def fit_predictor(
     significance = folds.significance(_by_class(search.held_out, predictor.task))
     trust = float(np.interp(significance, settings.trust_range, [0, 1]))
     effects = predictor.blend.column_effects(folds.sample.take(slice(_ROWS_FOR_EFFECTS)), generator)
-
-    held, found = folds.held, search.held_out
-    # Repeats can be evidence for the model, but the score is that on rows never seen.
-    has_few_rows = len(folds.repeats.sizes) < _FEWEST_FOR_STRICT_SCORE
-    is_flattered = folds.divides_repeats and not (
-        has_few_rows and folds.repeats.have_discrete_columns
-    )
-    if is_flattered and len(strict := InnerFolds(sample, settings.num_folds, strict=True)):
-        held = strict.held
-        found = search_on(strict, lambda: None).held_out
-    score = _default_score(predictor, found, weighted(held))
-    frequent = FrequentRows.of(weighted(rows))
-    if prepared.units is not None:
-        frequent = frequent._replace(targets=predictor.from_scores(frequent.targets))
+    score = _default_score(predictor, search.held_out, weighted(folds.held))
     return PredictorFit(
-        predictor, folds.mapped(weighted), search.held_out, score, trust, effects, frequent
+        predictor, folds.mapped(weighted), search.held_out, score, trust, effects, weighted(rows)
     )
 
 
@@ -181,7 +183,7 @@ def _calibration(
         return Calibration(prepared.units.spread, prepared.units.mean)
     found = calibration.shared_slopes([1.0, 0.0], held.y.width)
     if settings.calibrate:
-        found = calibration.calibrate(_features(held_out, held.y.task), held, _START)
+        found = calibration.calibrate(_features(held_out, held.y.task), held, _START, prepared.rows)
     return found.with_class_weights(prepared.class_weights)
 
 

@@ -108,6 +108,9 @@ def _search(trials: "_Trials", usual: float) -> float:
         best = trials.best(losses)
     if not trials.folds.gain(losses[best], losses[start]).exceeds(_CLEAR):
         return usual
+    carries_over = trials.folds.gain(losses[best], trials.folds.losses_of_mean()).exceeds(_CLEAR)
+    if not carries_over and trials.folds.repeats.familiarity:
+        return usual  # a larger one would only erase what is known of the repeated rows
     # Rounding can swap values that score alike, so of those the nearest to the usual is taken.
     alike = [p for p in losses if not trials.folds.gain(losses[best], losses[p]).exceeds(1)]
     return _LADDER[min(alike, key=lambda place: (abs(place - start), -place))]

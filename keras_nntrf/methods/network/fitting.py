@@ -61,14 +61,17 @@ def train_network(
         _warn_of_small_weights(problem, decay)
         reduction = Reduction(problem, settings._replace(decay=decay), (), observers)
         transformation = reduction.fit(size)
-        if options.judges_outcome and problem.rows.prototype.targets is not None:
-            _warn_of_memorizing(reduction, settings._replace(decay=decay))
     return reduction, transformation
 
 
-def _warn_of_memorizing(reduction: Reduction, settings: TrainingSettings) -> None:
+def warn_of_memorizing(reduction: Reduction) -> None:
     problem, training = reduction.problem, reduction.training
-    if training.explained_share() > _LOOKS_LEARNED and has_only_memorized(problem, settings):
+    if problem.rows.prototype.targets is None:
+        return
+    with one_blas_thread:
+        looks_learned = training.explained_share() > _LOOKS_LEARNED
+        has_memorized = looks_learned and has_only_memorized(problem, reduction.settings)
+    if has_memorized:
         warnings.warn(
             "The network has learned next to nothing but its training rows: on held-out rows it "
             "predicts `y` no better than chance could. Clusters in its outputs are not real. "

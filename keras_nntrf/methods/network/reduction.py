@@ -58,7 +58,7 @@ class Reduction:
         earlier: Sequence[int] = (),
         observers: Sequence[Observer] = (),
     ) -> None:
-        self.problem, self._settings, self._observers = problem, settings, observers
+        self.problem, self.settings, self._observers = problem, settings, observers
         self._epochs_done, self._will_refine = 0, False
         self.training = Training.with_restarts(problem, settings)
         self._stops = sorted({*earlier, settings.iterations})
@@ -67,11 +67,11 @@ class Reduction:
 
     def fit(self, size: int | float | None = None) -> Transformation:
         """Train to the end in sight of the observers, and give the `transformation` there."""
-        iterations = self._settings.iterations
+        iterations = self.settings.iterations
         further = 0 if size is None else refining_iterations(self.problem, size, iterations)
         self._will_refine = further > 0
         for observer in self._observers:
-            observer.begin(self._settings, iterations + further)
+            observer.begin(self.settings, iterations + further)
         transformation = self.transformation(iterations, size)
         for observer in reversed(self._observers):
             observer.end()
@@ -135,7 +135,7 @@ class Reduction:
     def gradients(self, rows: Table, factors: np.ndarray) -> np.ndarray:
         """Those of the best network's logits times `factors`, per deviation of each raw column."""
         (hidden, output), scaling = (
-            self.networks(self._settings.iterations)[0],
+            self.networks(self.settings.iterations)[0],
             self.problem.scaling,
         )
         units = forward([hidden], ["sigmoid"], scaling.apply(rows.x))

@@ -99,21 +99,31 @@ class TrainingResult:
     epoch_length: int | None = dataclasses.field(default=None, repr=False)
 
 
-def result_from_json(saved: dict[str, Any]) -> TrainingResult:
-    losses = np.array([np.inf if loss is None else loss for loss in saved["losses"]])
-    return TrainingResult(
-        losses=losses,
-        best_restart=int(losses.argmin()),
-        classes=None if saved["classes"] is None else np.array(saved["classes"]),
-        decay=saved["decay"],
-        loss_curves=tuple(map(np.array, saved["loss_curves"])),
-        iterations=tuple(
-            len(curve) * saved.get("epoch_length", 1) for curve in saved["loss_curves"]
-        ),
-        stop_reasons=tuple(saved["stop_reasons"]),
-        val_loss_curve=np.array(saved["val_loss_curve"]) if saved.get("val_loss_curve") else None,
-        epoch_length=saved.get("epoch_length"),
-    )
+@dataclasses.dataclass(frozen=True)
+class TrainingRecord:
+    """What a layer stores of a `TrainingResult`, in the types of JSON."""
+
+    losses: list[float | None]  # None for a restart that diverged
+    classes: list[Any] | None
+    decay: float
+    loss_curves: list[list[float]]
+    stop_reasons: list[str]
+    val_loss_curve: list[float] | None = None
+    epoch_length: int | None = None
+
+    def result(self) -> TrainingResult:
+        losses = np.array([np.inf if loss is None else loss for loss in self.losses])
+        return TrainingResult(
+            losses=losses,
+            best_restart=int(losses.argmin()),
+            classes=None if self.classes is None else np.array(self.classes),
+            decay=self.decay,
+            loss_curves=tuple(map(np.array, self.loss_curves)),
+            iterations=tuple(len(curve) * (self.epoch_length or 1) for curve in self.loss_curves),
+            stop_reasons=tuple(self.stop_reasons),
+            val_loss_curve=np.array(self.val_loss_curve) if self.val_loss_curve else None,
+            epoch_length=self.epoch_length,
+        )
 
 
 class TrainingSettings(NamedTuple):
@@ -225,8 +235,8 @@ class Training:
     def layers(self) -> list[LayerWeights]:
         return self.networks()[0]
 
-    def record(self) -> dict[str, Any]:
-        """What `result_from_json` takes, once the training has ended. Warns if it went wrong."""
+    def record(self) -> TrainingRecord:
+        """For a training that has ended. Warns if it went wrong."""
         self._warn_if_nothing_is_learned()
         reasons = [run.stop_reason for run in self.runs]
         if self.is_stopped and self.iteration < self.iterations:
@@ -236,14 +246,14 @@ class Training:
             warnings.warn(message, RuntimeWarning, stacklevel=2)
         targets = self.problem.rows.prototype.targets
         names = None if targets is None else targets.names
-        return {
-            "losses": [run.loss if run.loss < np.inf else None for run in self.runs],
-            "classes": None if names is None else np.array(names).tolist(),
-            "decay": self.decay,
-            "loss_curves": [run.curve[1:] for run in self.runs],
-            "stop_reasons": reasons,
-            "val_loss_curve": self.validation_curve or None,
-        }
+        return TrainingRecord(
+            losses=[run.loss if run.loss < np.inf else None for run in self.runs],
+            classes=None if names is None else np.array(names).tolist(),
+            decay=self.decay,
+            loss_curves=[run.curve[1:] for run in self.runs],
+            stop_reasons=reasons,
+            val_loss_curve=self.validation_curve or None,
+        )
 
     def explained_share(self) -> float:
         """The share of a constant prediction's loss that the best run saves on its rows."""

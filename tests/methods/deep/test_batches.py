@@ -9,8 +9,8 @@ from keras_nntrf.methods.deep.batches import Pool, neighborhoods
 from keras_nntrf.methods.deep.settings import DeepSettings
 
 
-def batches(x, y, are_evidence=False, task="auto", **keywords):
-    pool = Pool(read_table(Source(x, y, **keywords), task), are_evidence, DeepSettings())
+def batches(x, y, task="auto", **keywords):
+    pool = Pool(read_table(Source(x, y, **keywords), task), DeepSettings())
     draw = pool.by_class(1024)
     return [pool.rows(draw(np.random.default_rng(seed))) for seed in range(20)]
 
@@ -48,12 +48,10 @@ def test_classes_and_rows_count_by_their_weights(rng):
     )
 
 
-def test_copies_share_a_unit_unless_they_are_evidence(rng):
+def test_copies_share_a_unit():
     x, y = np.arange(30.0).repeat(2)[:, None], np.arange(60) % 2
-    for are_evidence in (False, True):
-        drawn, targets, _ = batches(x, y, are_evidence, sample_weight=np.full(60, 50))[0]
-        units_per_row = len(np.unique(targets[:, 1])) / len(np.unique(drawn))
-        assert units_per_row > 20 if are_evidence else units_per_row == 1
+    drawn, targets, _ = batches(x, y, sample_weight=np.full(60, 50))[0]
+    assert len(np.unique(targets[:, 1])) == len(np.unique(drawn))
 
 
 @given(num_points=st.integers(2, 600), size=st.integers(2, 64), seed=st.integers(0, 100))

@@ -1,0 +1,41 @@
+"""`NoveltyLayer`, which a pipeline keeps beside its steps to say how strange a row is."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+import keras
+import numpy as np
+
+from keras_nntrf import backend
+from keras_nntrf.backend import Ops, Tensor
+from keras_nntrf.backend.chunking import row_chunks
+from keras_nntrf.layers.base import Learned
+from keras_nntrf.layers.frozen import RecordLayer, Weights
+from keras_nntrf.methods import novelty
+
+_ROWS_PER_CALL = 1024
+
+
+@keras.saving.register_keras_serializable(package="keras_nntrf")
+class NoveltyLayer(RecordLayer):
+    """Gives one output from 0 to 1, for the inputs of the pipeline's step at `position`."""
+
+    takes_sparse = True
+
+    def __init__(self, position: int, **kwargs: Any) -> None:
+        super().__init__(**{"name": "novelty", **kwargs})
+        self.position = position
+
+    @classmethod
+    def of(
+        cls, position: int, weights: Mapping[str, np.ndarray], names: tuple[str, ...] | None
+    ) -> Self:
+        """With the weights that `novelty.fit` gives."""
+        layer = cls(position)
+        return layer.install(layer.as_fit(Learned(1, dict(weights)), len(weights["mean"]), names))
+
+    def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
+        if ops is not backend.NUMPY or x.shape[0] <= _ROWS_PER_CALL:
+            return novelty.novelty(ops, weights, x)
+        parts = (x[rows] for rows in row_chunks(x.shape[0], 1, _ROWS_PER_CALL))
+        return np.concatenate([novelty.novelty(ops, weights, part) for part in parts])

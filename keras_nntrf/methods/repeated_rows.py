@@ -1,0 +1,129 @@
+"""Predicting a row that was seen several times from its own copies too.
+
+A row that was seen n times gets `(n · its own mean + a · the model's prediction) / (n + a)`. The
+prior strength a is the one that best predicts each copy from the other copies. So where copies say
+no more than the model does, a is large, and they change nothing.
+
+A query is recognised as such a row by its place along a few random directions.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+
+from keras_nntrf import backend
+from keras_nntrf.backend import Tensor
+from keras_nntrf.data.table import Table
+from keras_nntrf.validation import scores
+from keras_nntrf.validation.cross_fitting import HeldOut
+from keras_nntrf.validation.neighbors import find_neighbors, over_distances
+from keras_nntrf.validation.repeats import Repeats
+
+
+@dataclasses.dataclass(frozen=True)
+class RepeatedRowSettings:
+    """The method's constants.
+
+    Attributes:
+        strengths: The values of a to choose from. The least keeps a probability away from 0.
+        most_rows: How many of the most frequent rows are kept.
+        most_values: With very many classes, only as many rows as have this many means together.
+        num_directions: The number of directions by which a row is recognised.
+        tolerance: The distance within which a query is a kept row, as a share of the rows' usual
+            length. It allows for rounding in an earlier layer.
+        share_of_gap: The same as a share of the distance to the next distinct row, if that is less.
+    """
+
+    strengths: tuple[float, ...] = (*(2.0**power for power in range(-1, 12)), np.inf)
+    most_rows: int = 1000
+    most_values: int = 2**18
+    num_directions: int = 3
+    tolerance: float = 1e-3
+    share_of_gap: float = 0.02
+
+
+SETTINGS = RepeatedRowSettings()
+
+
+class RepeatedRows(NamedTuple):
+    """On arrays or tensors. Unused places are 0, so that shapes do not depend on the repeats."""
+
+    directions: Tensor  # None if the points are whole rows
+    points: Tensor
+    targets: Tensor  # the mean of each one's copies
+    shares: Tensor  # n / (n + a)
+    reach: Tensor  # the squared distance within which a query is that row
+
+    @classmethod
+    def of(cls, rows: Table, held_out: HeldOut | None = None) -> "RepeatedRows":
+        """`held_out` has the model's predictions. For other rows, the mean target stands in."""
+        rows = rows.replace(relations=rows.relations.replace(copies=None))
+        repeats, (num_rows, num_columns), width = Repeats(rows), rows.x.shape, rows.y.width
+        capacity = min(num_rows, SETTINGS.most_rows, max(1, SETTINGS.most_values // width))
+        directions = np.random.default_rng(0).normal(size=(num_columns, SETTINGS.num_directions))
+        points, targets = np.zeros((capacity, directions.shape[1])), np.zeros((capacity, width))
+        shares, reach = np.zeros((2, capacity))
+
+        sizes = np.bincount(repeats.sets, repeats.independent_counts)
+        kept = np.argsort(-sizes, kind="stable")[: min(capacity, (sizes > 1.5).sum())]
+        if count := len(kept):
+            means = repeats.totals(rows.weights)[kept].toarray()
+            targets[:count] = means / np.bincount(repeats.sets, rows.weights)[kept, None]
+            strength = _best_strength(rows, repeats, kept, held_out)
+            shares[:count] = sizes[kept] / (sizes[kept] + strength)
+            places = rows.x[np.unique(repeats.leaders)] @ directions
+            points[:count], reach[:count] = places[kept], _reach(places, places[kept]) ** 2
+        return cls(directions, points, targets, shares, reach)
+
+    def correct(self, predictions: Tensor, queries: Tensor) -> Tensor:
+        ops = backend.ops_for(queries)
+        is_traced = backend.is_symbolic(queries) or backend.is_symbolic(self.shares)
+        if not is_traced and not backend.to_numpy(self.shares).any():
+            return predictions
+        if self.directions is not None:
+            queries = backend.matmul(ops, queries, self.directions)
+
+        def own_part(squares: Tensor) -> Tensor:
+            """What the copies add to the prediction, and in a last column their share of it."""
+            shares = ops.where(squares < self.reach, self.shares, 0 * self.shares)
+            total = ops.sum(shares, axis=1, keepdims=True)
+            return ops.concatenate([backend.matmul(ops, shares, self.targets), total], 1)
+
+        own = over_distances(ops, queries, self.points, own_part)
+        return own[:, :-1] + (1 - own[:, -1:]) * predictions
+
+
+def _best_strength(
+    rows: Table, repeats: Repeats, kept: np.ndarray, held_out: HeldOut | None
+) -> float:
+    """The a with the least squared error when each copy of the kept sets is left out in turn."""
+    judged = np.isin(repeats.sets, kept)
+    model = np.broadcast_to(rows.y.mean(rows.weights), (len(rows), rows.y.width))
+    if held_out is not None:
+        found = held_out.for_rows(rows, repeats.sets)
+        is_known = ~np.isnan(found[:, 0])
+        if (judged & is_known).any():
+            judged, model = judged & is_known, found
+    copies, sets, counts = rows.take(judged), repeats.sets[judged], repeats.independent_counts
+    left_out = np.minimum(counts[judged], 1)
+    num_others = (np.bincount(repeats.sets, counts)[sets] - left_out)[:, None]
+    weight, truth = (copies.weights * left_out / counts[judged])[:, None], copies.y.matrix()
+    of_others = (repeats.totals(rows.weights)[sets].toarray() - weight * truth) / (
+        np.bincount(repeats.sets, rows.weights)[sets, None] - weight
+    )
+    scales = scores.target_scales(rows.y, rows.weights)
+
+    def error(strength: float) -> float:
+        share = num_others / (num_others + strength)
+        misses = (share * of_others + (1 - share) * model[judged] - truth) * scales
+        return float(copies.weights @ (misses**2).sum(axis=1))
+
+    return min(SETTINGS.strengths, key=error)
+
+
+def _reach(distinct: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """How near to each point a query must be. `distinct` are the places of all distinct rows."""
+    gaps = np.sqrt(find_neighbors(distinct, points, min(2, len(distinct))).squares[:, -1])
+    usual_length = np.median(np.linalg.norm(distinct, axis=1))
+    return np.minimum(SETTINGS.tolerance * usual_length, SETTINGS.share_of_gap * gaps)

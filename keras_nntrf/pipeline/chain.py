@@ -1,0 +1,123 @@
+"""Fitting steps in turn, each on the outputs of the one before.
+
+Pipelines, `auto_pipeline`, searches and `compare` all go through `fit_steps`.
+
+A supervised step makes its training rows look cleaner than new rows will. The next step may learn
+from those outputs, but would fool itself if it also chose and calibrated on them. So each step
+gives two sets of outputs: its own, and the out-of-fold ones, from fits that did not see the row.
+The last step's out-of-fold outputs are the whole model's held-out predictions.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import pandas as pd
+
+from keras_nntrf.data.hashing import input_keys, label_keys, sums_of_words
+from keras_nntrf.data.options import FitOptions
+from keras_nntrf.data.relations import Projection, Upstream
+from keras_nntrf.data.stream import Rows
+from keras_nntrf.data.table import Caps, Table
+from keras_nntrf.validation.cross_fitting import HeldOut
+
+
+class Step(Protocol):
+    """A layer of this package or of Keras, or an estimator of scikit-learn, in one shape."""
+
+    @property
+    def judges_held_out_rows(self) -> bool:
+        """Whether it needs the out-of-fold outputs of the steps before it."""
+
+    def fit(self, rows: Rows, options: FitOptions) -> "FittedStep":
+        """Learn without changing the user's object. With `options.hold_out`, cross-fit too."""
+
+
+@dataclasses.dataclass(frozen=True)
+class FittedStep:
+    """What a step has learned.
+
+    Attributes:
+        fitted: A fitted copy of the user's object.
+        rows: Its training rows, or a sample of them if they were streamed.
+        options: Those that it was fitted under.
+        transform: Gives the outputs for rows in any form, as a table.
+        learns_from_labels: Whether its own outputs flatter the training rows.
+        held_out: If so, its out-of-fold outputs. None if none were asked for, or no fold gave any.
+        caps: Those that it has put on outliers. None if it has not looked for any.
+        projection: For principal components, the way back to their inputs.
+    """
+
+    fitted: Any
+    rows: Table
+    options: FitOptions
+    transform: Callable[[Any], Table]
+    learns_from_labels: bool = False
+    held_out: HeldOut | None = None
+    caps: Caps | None = None
+    projection: Projection | None = None
+
+    def outputs(self) -> Table:
+        """Its own outputs for its training rows, with the out-of-fold ones as their `upstream`."""
+        rows, outputs = self.rows, self.transform(self.rows)
+        if self.caps is not None and rows.x.ndim == 2:
+            # Equal rows must stay equal, though their outputs can differ by rounding.
+            outputs = outputs.replace(x=outputs.x[_first_equal(sums_of_words(rows.x))])
+        if self.learns_from_labels and rows.relations.copies is None:
+            # Rows that only this step has made equal are no copies of each other.
+            outputs = outputs.replace(relations=rows.relations.replace(copies=input_keys(rows)))
+        return outputs.replace(upstream=self._upstream(outputs), caps=Caps())
+
+    def _upstream(self, outputs: Table) -> Upstream | None:
+        if outputs.encoded and self.caps is None and self.held_out is None:
+            return None  # an encoder's outputs are still the user's own columns
+        earlier = self.rows.upstream or Upstream()
+        if self.caps is not None and self.caps.inputs is not None:
+            earlier = earlier.replace(capped=self.rows.with_caps(self.caps).x)
+        if self.held_out is not None:
+            earlier = earlier.replace(held_out=None)
+        upstream = earlier.map(lambda x: self.transform(x).x).replace(
+            is_examined=earlier.is_examined or self.caps is not None, projection=self.projection
+        )
+        if self.held_out is None:
+            return upstream
+        found = self.held_out_by_row()
+        is_judged = ~np.isnan(found[:, 0])
+        held_out = np.where(is_judged[:, None], found, outputs.x).astype(outputs.x.dtype)
+        return upstream.replace(held_out=held_out, is_judged=is_judged)
+
+    def held_out_by_row(self) -> np.ndarray:
+        """`held_out` for each of `rows`, with NaN where it has none."""
+        assert self.held_out is not None
+        alike = pd.factorize(input_keys(self.rows) + label_keys(self.rows))[0]
+        return self.held_out.for_rows(self.rows, alike)
+
+    def next_options(self) -> FitOptions:
+        """Those for the next step, with the rows in them transformed."""
+        options = self.options
+        if self.learns_from_labels:  # the first such step has used these
+            options = options.replace(unlabeled=None, align_to=None)
+        if options.unlabeled is not None:
+            options = options.replace(unlabeled=self.transform(options.unlabeled))
+        if options.validation_data is not None:
+            x, *labels = options.validation_data
+            options = options.replace(validation_data=(self.transform(x), *labels))
+        return options
+
+
+def fit_steps(steps: Sequence[Step], rows: Rows, options: FitOptions) -> list[FittedStep]:
+    """With `options.hold_out`, the last step gives out-of-fold outputs too, and so must all."""
+    fitted: list[FittedStep] = []
+    last_holds_out = options.hold_out
+    for position, step in enumerate(steps):
+        if fitted:
+            rows, options = fitted[-1].outputs(), fitted[-1].next_options()
+        is_judged = any(later.judges_held_out_rows for later in steps[position + 1 :])
+        fitted.append(step.fit(rows, options.replace(hold_out=is_judged or last_holds_out)))
+    return fitted
+
+
+def _first_equal(keys: np.ndarray) -> np.ndarray:
+    codes = pd.factorize(keys)[0]
+    return np.unique(codes, return_index=True)[1][codes]
