@@ -203,7 +203,7 @@ def _metrics(points: np.ndarray, labels: np.ndarray) -> Arrays:
         squares = _among((points[members] @ fisher).astype(np.float32))
         steps[members] = points[members] - points[members[squares.argmin(axis=1)]]
     centered = points - points.mean(axis=0)
-    axes, ratios = axes_of_ratio(centered.T @ centered, steps.T @ steps, _SHRINKAGE)
+    axes, ratios = axes_of_ratio(centered, steps, _SHRINKAGE)
     local = axes * np.sqrt((1 - 1 / np.maximum(ratios, 1)) ** 2 + 0.001)
     found = zip(METRICS, (np.eye(points.shape[1]), fisher, local), strict=True)
     return {

@@ -39,15 +39,18 @@ def axes_by_products(rows: Any, num_columns: int, count: int, rounds: int = 8) -
 
 
 def axes_of_ratio(
-    signal: np.ndarray, noise: np.ndarray, shrinkage: float
+    signal: np.ndarray, noise: np.ndarray, shrinkage: float, count: int | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The axes along which one covariance most exceeds another, and those ratios, largest first.
+    """The axes along which the signal's rows vary most against the noise's, and those ratios.
 
     The noise gets that share of its mean variance added, and then has variance 1 along each axis.
     """
-    floor = shrinkage * noise.diagonal().mean() + 1e-6 * signal.diagonal().mean() + 1e-30
-    ratios, axes = scipy.linalg.eigh(signal, noise + floor * np.eye(len(noise)))
-    return axes[:, ::-1], np.maximum(ratios[::-1], 0)
+    width, covariance = noise.shape[1], (noise.T @ noise).astype(np.float64)
+    floor = shrinkage * covariance.diagonal().mean() + 1e-6 * (signal**2).sum() / width + 1e-30
+    root = scipy.linalg.cholesky(covariance + floor * np.eye(width), lower=True)
+    whitened = scipy.linalg.solve_triangular(root, signal.T, lower=True).T
+    axes, lengths = principal_axes(whitened, count or width)
+    return scipy.linalg.solve_triangular(root.T, axes), lengths**2
 
 
 def discriminant_axes(
@@ -56,6 +59,4 @@ def discriminant_axes(
     """Fisher's axes, with the ratios of the variance between classes to that within them."""
     means = pd.DataFrame(points).groupby(labels).transform("mean").to_numpy()
     between, within = means - points.mean(axis=0), points - means
-    return axes_of_ratio(
-        between.T @ between / len(points), within.T @ within / len(points), shrinkage
-    )
+    return axes_of_ratio(between / len(points) ** 0.5, within / len(points) ** 0.5, shrinkage)

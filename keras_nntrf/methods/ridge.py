@@ -1,4 +1,8 @@
-"""Linear ridge regression for many penalties at the cost of one."""
+"""Linear ridge regression for many penalties at the cost of one.
+
+scikit-learn's `RidgeCV` takes several times as long on hundreds of columns, and on folds it fits
+anew for each penalty.
+"""
 
 from collections.abc import Sequence
 

@@ -19,6 +19,7 @@ from keras_nntrf.methods.deep.network import Arrays
 from keras_nntrf.methods.deep.rows import TrainingRows
 from keras_nntrf.methods.deep.settings import DeepSettings, Run, Schedule
 from keras_nntrf.methods.network.training import TrainingRecord
+from keras_nntrf.methods.principal_axes import principal_axes
 from keras_nntrf.validation import scores, votes
 from keras_nntrf.validation.neighbors import find_neighbors
 
@@ -85,7 +86,7 @@ def fit(
     towards = targets.T @ network.embed_array(weights, few_rows.x)
     towards /= np.linalg.norm(towards, axis=1, keepdims=True) + 1e-30
     return DeepFit(
-        network.with_mapped_outputs(weights, *_principal_axes(outputs, data.sample.weights)),
+        network.with_mapped_outputs(weights, *_center_and_rotation(outputs, data.sample.weights)),
         score,
         has_learned,
         network.column_effects(weights, few_rows, scaling.spread),
@@ -105,10 +106,10 @@ def _score(train: Table, held: Table) -> float:
     )
 
 
-def _principal_axes(outputs: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _center_and_rotation(outputs: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The centre, and the rotation to uncorrelated outputs. Neither changes any distance."""
     center = np.average(outputs, axis=0, weights=weights)
-    axes = np.linalg.eigh(((outputs - center).T * weights) @ (outputs - center))[1][:, ::-1]
+    axes = principal_axes((outputs - center) * np.sqrt(weights)[:, None], outputs.shape[1])[0]
     largest = np.take_along_axis(axes, np.abs(axes).argmax(axis=0)[None], axis=0)
     return center, axes * np.sign(largest)
 

@@ -15,7 +15,6 @@ If nothing carries over to rows never seen, but rows repeat often, they are plac
 from typing import NamedTuple
 
 import numpy as np
-import scipy.linalg
 import scipy.spatial.distance
 import scipy.special
 from sklearn.manifold import smacof
@@ -26,7 +25,7 @@ from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Classes
 from keras_nntrf.methods.kernel.predictor import KernelPredictor, PredictorFit
 from keras_nntrf.methods.kernel.settings import KernelSettings
-from keras_nntrf.methods.principal_axes import principal_axes
+from keras_nntrf.methods.principal_axes import axes_of_ratio, principal_axes
 from keras_nntrf.methods.repeated_rows import RepeatedRows
 from keras_nntrf.methods.ridge import aligned
 from keras_nntrf.validation import scores
@@ -217,13 +216,9 @@ def _halfway_if_accurate(
 def _discriminant_axes(data: LayoutData, means: np.ndarray, size: int) -> np.ndarray:
     """Fisher's axes, with the covariance within classes shrunk halfway to a sphere."""
     offsets = data.centered(data.x - data.predictions @ means)
-    within = offsets.T @ offsets
-    within += (within.diagonal().mean() + 1e-6) * np.eye(len(within))
-    root = scipy.linalg.cholesky(within, lower=True)
     class_shares = data.shares @ data.predictions
     between = (means - class_shares @ means) * np.sqrt(class_shares)[:, None]
-    whitened = scipy.linalg.solve_triangular(root, between.T, lower=True).T
-    return scipy.linalg.solve_triangular(root.T, principal_axes(whitened, size)[0])
+    return axes_of_ratio(between, offsets, shrinkage=1, count=size)[0]
 
 
 def _in_order(layout: Layout, data: LayoutData) -> Layout:
