@@ -37,7 +37,7 @@ def with_task(
 
 
 def _sample(rows: Rows) -> Table:
-    count = whole_numbers.SAMPLED_ROWS
+    count = whole_numbers.SETTINGS.num_rows
     if not isinstance(rows, Table):
         return sampling.sample_rows(rows, count, seed=0, keep_shares=True)
     # The order of the values is tested alike under any `cv`.

@@ -40,7 +40,6 @@ from keras_nntrf.methods.kernel.settings import EUCLIDEAN, MAHALANOBIS, PIECEWIS
 from keras_nntrf.validation.calibration import Calibration
 
 MAX_TARGETS, MAX_COLUMNS = 1000, 5000
-_ROWS_FOR_SPREADS = 1000
 _FARTHEST = 1e6  # in standard deviations, so that squared distances stay within float32
 # The names of the weights in saved files begin with these.
 _STORED_NAMES = {EUCLIDEAN: "plain", MAHALANOBIS: "turned", PIECEWISE: "ramps"}
@@ -98,7 +97,9 @@ class KernelLayer(WithHeldOutScore, WithImportances):
         bar.add(1, [("held_out_score", fit.held_out_score)])
         if not fit.trust_with_copies:
             self._warn_of_no_signal(self._without_signal)
-        spreads = fit.predictor.blend.feature_spreads(fit.folds.sample.x[:_ROWS_FOR_SPREADS])
+        spreads = fit.predictor.blend.feature_spreads(
+            fit.folds.sample.x[: settings.rows_for_importances]
+        )
 
         def gradients(part: Table, factors: np.ndarray) -> np.ndarray:
             x = scaling.apply(part.x).astype(np.float32)

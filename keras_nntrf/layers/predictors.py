@@ -1,5 +1,6 @@
 """What all predicting layers share, and the RBF and MLP networks."""
 
+import dataclasses
 import functools
 import warnings
 from typing import Any
@@ -22,6 +23,7 @@ from keras_nntrf.layers.frozen import FrozenLayer, Weights
 from keras_nntrf.layers.importances import WithImportances
 from keras_nntrf.layers.schema import Importances
 from keras_nntrf.layers.trained import TrainedLayer, dense, network_weights
+from keras_nntrf.methods.network import decay as decay_choice
 from keras_nntrf.methods.network.architecture import LayerWeights, forward
 from keras_nntrf.methods.network.training import Problem
 from keras_nntrf.methods.ridge import RidgePath, choose_ridge
@@ -31,13 +33,29 @@ from keras_nntrf.validation.inner_folds import InnerFolds
 from keras_nntrf.validation.neighbors import over_distances
 from keras_nntrf.validation.repeats import Repeats
 
-_RBF_MAX_CENTERS = 200
-_RBF_NEIGHBORS = 3
-_RBF_RIDGES = tuple(np.logspace(-4, 3, 15))
-_RBF_FARTHEST = 1e4  # times the rows' usual length. Beyond that, k-means would lose its digits.
 _COARSE_STEP = 0.1  # as a share of a target's standard deviation
-_NUM_FOLDS, _JUDGED_ROWS = 3, 10_000
-_BEYOND_CHANCE = 2.5  # standard errors
+_CALIBRATED_ROWS = 10_000
+
+
+@dataclasses.dataclass(frozen=True)
+class RBFSettings:
+    """The constants of `RBFLayer`.
+
+    Attributes:
+        most_centers: The limit on the default `size`.
+        num_neighbors: The nearest centres that give a bump its width.
+        ridges, num_folds: The penalties to choose from, and the folds for that if rows are related.
+        farthest: Times the rows' usual length. Beyond that, k-means would lose its digits.
+    """
+
+    most_centers: int = 200
+    num_neighbors: int = 3
+    ridges: tuple[float, ...] = tuple(np.logspace(-4, 3, 15))
+    num_folds: int = 3
+    farthest: float = 1e4
+
+
+_RBF = RBFSettings()
 
 
 class Predictor(FrozenLayer):
@@ -169,10 +187,10 @@ class RBFLayer(DistancePredictor):
         from sklearn.cluster import KMeans
 
         scaling = self._scaling(table)
-        limit = _RBF_FARTHEST * (np.linalg.norm(scaling.spread / scaling.scale) or 1.0)
+        limit = _RBF.farthest * (np.linalg.norm(scaling.spread / scaling.scale) or 1.0)
         scaled = table.map_inputs(lambda x: np.clip(scaling.apply(x), -limit, limit))
         distinct = len(np.unique(scaled.x.astype(np.float32), axis=0))
-        size = self.size or min(round(4 * len(table) ** 0.5), _RBF_MAX_CENTERS, max(distinct, 2))
+        size = self.size or min(round(4 * len(table) ** 0.5), _RBF.most_centers, max(distinct, 2))
         if size > distinct:
             raise ValueError(f"{size} centres need as many different rows, but `x` has {distinct}.")
         clustering = KMeans(size, random_state=checks.draw_seed(self.seed) % 2**32)
@@ -180,7 +198,7 @@ class RBFLayer(DistancePredictor):
         with threadpoolctl.threadpool_limits(1, user_api="openmp"):
             centers = clustering.fit(scaled.x, sample_weight=table.weights).cluster_centers_
         squares = np.sort(neighbors.squared_distances(centers, centers), axis=1)
-        widths = np.sqrt(squares[:, 1 : _RBF_NEIGHBORS + 1].mean(axis=1))
+        widths = np.sqrt(squares[:, 1 : _RBF.num_neighbors + 1].mean(axis=1))
 
         def with_bumps(rows: Table) -> Table:
             return rows.map_inputs(
@@ -189,8 +207,8 @@ class RBFLayer(DistancePredictor):
 
         ridge = self.ridge
         if isinstance(ridge, str):
-            folds = InnerFolds(sampling.sample_rows(scaled, len(table), seed=0), _NUM_FOLDS)
-            ridge = choose_ridge(folds.mapped(with_bumps), _RBF_RIDGES)
+            folds = InnerFolds(sampling.sample_rows(scaled, len(table), seed=0), _RBF.num_folds)
+            ridge = choose_ridge(folds.mapped(with_bumps), _RBF.ridges)
         kernel, bias = RidgePath(with_bumps(scaled.replace(upstream=None))).solve(ridge)
         weights = stored_points("centers", centers, scaling, self.variable_dtype)
         weights |= {"widths": widths, "kernel": kernel, "bias": bias}
@@ -268,11 +286,14 @@ class MLPLayer(TrainedLayer, Predictor, WithImportances):
 
 def _calibration(problem: Problem, layers: list[LayerWeights]) -> Calibration:
     """The temperature that suits an earlier layer's out-of-fold outputs."""
-    sample = sampling.sample_rows(problem.rows, _JUDGED_ROWS, seed=0, keep_shares=True)
+    sample = sampling.sample_rows(problem.rows, _CALIBRATED_ROWS, seed=0, keep_shares=True)
     held = sample.take(sample.can_be_judged).as_new_rows()
     logits = forward(layers, ["sigmoid", "linear"], problem.scaling.apply(held.x))
     folds = InnerFolds.all_held_out(held)
-    if Repeats(sample).familiarity and folds.significance(logits) < _BEYOND_CHANCE:
+    if (
+        Repeats(sample).familiarity
+        and folds.significance(logits) < decay_choice.SETTINGS.beyond_chance
+    ):
         # Nothing carries over to other rows, so it would only erase what is known of these.
         return calibration.shared_slopes([1.0], held.y.width)
     return calibration.calibrate([logits], held, start=[0.5], among=sample)

@@ -20,8 +20,6 @@ from keras_nntrf.validation.cross_fitting import HeldOut
 
 Arrays = dict[str, np.ndarray]
 
-_ALIGNED_ROWS = 6000
-
 
 class Reducer(WithImportances):
     """A subclass gives `_last_features` and `_with_mapped_outputs`, as `alignment` needs them."""
@@ -74,7 +72,7 @@ class Reducer(WithImportances):
         return copy, copy._transform_in_chunks(learned.weights, rows.x, "float64")
 
     def _aligned(self, learned: Learned, rows: Rows, guide: Guide) -> Learned:
-        sample = sampling.sample_rows(rows, _ALIGNED_ROWS, seed=0)
+        sample = sampling.sample_rows(rows, alignment.SETTINGS.num_rows, seed=0)
         copy, outputs = self._before_adapting(learned, sample)
         with one_blas_thread:
             features = copy._last_features(learned.weights, sample.x)
@@ -114,7 +112,8 @@ def sample_of_unlabeled(unlabeled: Any) -> Any:
     if not (count := sources.length(rows)):
         return None
     return sources.cut(
-        rows, np.sort(sampling.sample_positions(np.ones(count), propagation.MOST_UNLABELED))
+        rows,
+        np.sort(sampling.sample_positions(np.ones(count), propagation.SETTINGS.most_unlabeled)),
     )
 
 

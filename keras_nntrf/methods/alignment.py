@@ -9,6 +9,7 @@ hidden layer. So a new fit can be moved onto the earlier layout without training
 4. As little of that correction is used as keeps the rows in place, and less if it costs accuracy.
 """
 
+import dataclasses
 import itertools
 import warnings
 from typing import Any, NamedTuple
@@ -24,12 +25,36 @@ from keras_nntrf.methods.ridge import RidgePath
 from keras_nntrf.validation import scores
 from keras_nntrf.validation.neighbors import find_neighbors, squared_distances
 
-# Movements are root mean square distances, as a share of the earlier outputs' spread.
-_FREE_MOVEMENT, _SLIGHT_MOVEMENT, _NOTABLE_MOVEMENT = 0.05, 0.12, 0.15
-_SLIGHT_LOSS, _CLEAR_LOSS = 0.002, 0.03  # of accuracy or R²
-_NEIGHBORS = 5
-_RIDGES = 10.0 ** np.arange(-7, 1)  # times the features' mean sum of squares
-_MOST_DENSE_FEATURES = 2500
+
+@dataclasses.dataclass(frozen=True)
+class AlignmentSettings:
+    """The method's constants.
+
+    Attributes:
+        free_movement: A movement that needs no correction. Movements are root mean square
+            distances, as a share of the earlier outputs' spread.
+        slight_movement, slight_loss: Up to this movement, a correction may cost that much accuracy
+            or R².
+        clear_loss: What it may cost to avoid a larger one.
+        notable_movement: A larger movement gets a warning.
+        num_rows, num_neighbors: The size of the sample, and the neighbours that judge each of its
+            rows.
+        ridges: The penalties to choose from, as multiples of the features' mean sum of squares.
+        most_dense_features: More features get an iterative solver.
+    """
+
+    free_movement: float = 0.05
+    slight_movement: float = 0.12
+    slight_loss: float = 0.002
+    clear_loss: float = 0.03
+    notable_movement: float = 0.15
+    num_rows: int = 6000
+    num_neighbors: int = 5
+    ridges: tuple[float, ...] = tuple(10.0**power for power in range(-7, 1))
+    most_dense_features: int = 2500
+
+
+SETTINGS = AlignmentSettings()
 
 
 class OutputMap(NamedTuple):
@@ -58,17 +83,17 @@ def align(rows: Table, outputs: np.ndarray, features: Any, guide: Guide) -> Outp
         return float(np.sqrt((offsets**2).sum(axis=1).mean()) / spread)
 
     shares, own_losses = np.linspace(1, 0, 41), _neighbor_losses(rows, turned)
-    allowed = max(_FREE_MOVEMENT, 1.02 * movement(1))
+    allowed = max(SETTINGS.free_movement, 1.02 * movement(1))
     least = min(share for share in shares if movement(share) <= allowed)
     # Training rows flatter the new fit, so only a clear loss justifies a notable movement.
     for share, further in itertools.pairwise([*shares[shares <= least], 0.0]):
         added = _neighbor_losses(rows, turned + share * correction) - own_losses
-        tolerated = _SLIGHT_LOSS
-        if movement(further) > _SLIGHT_MOVEMENT:
-            tolerated = _CLEAR_LOSS + 2 * added.std() / np.sqrt(len(added))
+        tolerated = SETTINGS.slight_loss
+        if movement(further) > SETTINGS.slight_movement:
+            tolerated = SETTINGS.clear_loss + 2 * added.std() / np.sqrt(len(added))
         if added.mean() <= tolerated:
             break
-    if movement(share) > _NOTABLE_MOVEMENT and share < least:
+    if movement(share) > SETTINGS.notable_movement and share < least:
         warnings.warn(
             f"The rows have moved by {movement(share):.0%} of their spread from where `align_to` "
             "has them. Keeping them closer would cost accuracy on this data.",
@@ -117,10 +142,10 @@ def _with_free_places(
 
 def _regress(features: Any, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The coefficients and the bias. Sparse or very many features get an iterative solver."""
-    if isinstance(features, np.ndarray) and features.shape[1] <= _MOST_DENSE_FEATURES:
+    if isinstance(features, np.ndarray) and features.shape[1] <= SETTINGS.most_dense_features:
         features = features.astype(np.float64)
         path = RidgePath(Table(features, Numbers(targets), np.ones(len(targets))))
-        ridges = _RIDGES * (len(targets) * features.var(axis=0).mean() or 1.0)
+        ridges = np.array(SETTINGS.ridges) * (len(targets) * features.var(axis=0).mean() or 1.0)
         return path.solve(ridges[np.argmin(path.leave_one_out_errors(ridges.tolist()))])
     mean = np.full((1, len(targets)), 1 / len(targets)) @ features
     centered = scipy.sparse.linalg.LinearOperator(
@@ -135,7 +160,9 @@ def _regress(features: Any, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray
 
 def _neighbor_losses(rows: Table, outputs: np.ndarray) -> np.ndarray:
     """Each row's loss when its nearest other rows predict it, in points of accuracy or R²."""
-    others = find_neighbors(outputs, outputs, min(_NEIGHBORS + 1, len(rows))).positions[:, 1:]
+    others = find_neighbors(outputs, outputs, min(SETTINGS.num_neighbors + 1, len(rows))).positions[
+        :, 1:
+    ]
     truth = rows.y.matrix()
     predicted = sum(truth[column] for column in others.T) / others.shape[1]
     if isinstance(rows.y, Classes):

@@ -31,13 +31,34 @@ from keras_nntrf.validation.neighbors import find_neighbors, squared_distances
 from keras_nntrf.validation.repeats import Repeats
 from keras_nntrf.validation.votes import Tally, closeness, tallies
 
-_KS = (1, 2, 3, 5, 7, 10, 15, 20, 30, 50, 70, 100, 150, 200, 300, 500)
-_PSEUDO_COUNTS = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
-_USUAL_PSEUDO_COUNT = 0.5
-_JUDGED_ROWS = 3000
-_CLEAR = 3  # standard errors
-_NUM_FOLDS, _NUM_FOLDS_OF_MANY, _MANY_ROWS = 5, 3, 20_000
-_FARTHEST = 1e3  # in spreads of a class, so that squared distances stay within float32
+
+@dataclasses.dataclass(frozen=True)
+class KNNSettings:
+    """The method's constants.
+
+    Attributes:
+        ks: The numbers of neighbours to choose from.
+        pseudo_counts: The numbers of votes for the base rates to choose from.
+        usual_pseudo_count: That number where there are no folds.
+        judged_rows: The most rows that the folds hold out.
+        clear_gain: The standard errors by which another k must beat a kept one for a warning.
+        num_folds, num_folds_of_many, many_rows: The number of folds, and that number from so many
+            rows on.
+        farthest: In spreads of a class, so that squared distances stay within float32.
+    """
+
+    ks: tuple[int, ...] = (1, 2, 3, 5, 7, 10, 15, 20, 30, 50, 70, 100, 150, 200, 300, 500)
+    pseudo_counts: tuple[float, ...] = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
+    usual_pseudo_count: float = 0.5
+    judged_rows: int = 3000
+    clear_gain: float = 3
+    num_folds: int = 5
+    num_folds_of_many: int = 3
+    many_rows: int = 20_000
+    farthest: float = 1e3
+
+
+SETTINGS = KNNSettings()
 
 
 class Smoothing(NamedTuple):
@@ -56,7 +77,7 @@ class Smoothing(NamedTuple):
 
     def features(self, tally: Tally, queries: Tensor, task: str) -> list[Tensor]:
         ops = backend.ops_for(queries)
-        points = ops.clip(queries / self.spread, -_FARTHEST, _FARTHEST)
+        points = ops.clip(queries / self.spread, -SETTINGS.farthest, SETTINGS.farthest)
         squares = squared_distances(points, self.means)
         # The logs of a Gaussian and of a long-tailed density around each mean.
         nearness = [-squares, -ops.log(1 + squares)]
@@ -95,13 +116,15 @@ def choose(table: Table, weightings: Sequence[bool], kept_k: int | None = None) 
     """`weightings` are the values of `by_distance` to try. `kept_k` is a k that must stay."""
     plain, class_weights = table.without_class_weights()
     sample = _in_steady_order(sampling.sample_rows(plain, len(plain), seed=0))
-    num_folds = _NUM_FOLDS if len(sample) < _MANY_ROWS else _NUM_FOLDS_OF_MANY
-    folds = InnerFolds(sample, num_folds, most_judged=_JUDGED_ROWS)
+    num_folds = (
+        SETTINGS.num_folds if len(sample) < SETTINGS.many_rows else SETTINGS.num_folds_of_many
+    )
+    folds = InnerFolds(sample, num_folds, most_judged=SETTINGS.judged_rows)
     rows = _as_neighbors(sample)
     k, by_distance, smoothing = kept_k or 1, weightings[0], _plain_smoothing(rows)
     if len(folds):
         most = max(len(rows) // 3, 1)
-        ks = sorted({k, *(min(k, most) for k in _KS)})
+        ks = sorted({k, *(min(k, most) for k in SETTINGS.ks)})
         candidates = _tallies_by_setting(folds, ks, weightings)
         k, by_distance = _best_setting(candidates, folds, kept_k)
         smoothing = _fit_smoothing(smoothing, candidates[k, by_distance], rows, folds)
@@ -180,7 +203,7 @@ def _best_setting(
         alike = (s for s in ranked if s[1] == by_distance and not gains[s].exceeds(1))
         return max(setting for setting in alike if setting[0] <= most)
     kept = next(setting for setting in ranked if setting[0] == kept_k)
-    if gains[kept].exceeds(_CLEAR):
+    if gains[kept].exceeds(SETTINGS.clear_gain):
         warnings.warn(
             f"A built layer keeps its k={kept_k}, though k={best_k} is clearly better here. "
             "Adapt a new KNNLayer to get that.",
@@ -200,14 +223,16 @@ def _plain_smoothing(rows: Table) -> Smoothing:
         np.zeros((num_means, rows.x.shape[1])),
         np.outer([1.0, 0, 0], np.ones(len(base))),
     )
-    return Smoothing(np.array([_USUAL_PSEUDO_COUNT]), base, means, np.ones(1), slopes, 0 * base)
+    return Smoothing(
+        np.array([SETTINGS.usual_pseudo_count]), base, means, np.ones(1), slopes, 0 * base
+    )
 
 
 def _fit_smoothing(plain: Smoothing, tally: Tally, rows: Table, folds: InnerFolds) -> Smoothing:
     held, is_calibrated = folds.held, folds.sample.follows_supervised_layer
     if isinstance(held.y, Numbers):
         return _shrunk(plain, tally, held) if is_calibrated else plain
-    options = [plain._replace(pseudo_count=np.array([count])) for count in _PSEUDO_COUNTS]
+    options = [plain._replace(pseudo_count=np.array([count])) for count in SETTINGS.pseudo_counts]
     smoothing = min(options, key=lambda option: calibration.log_loss(option.smoothed(tally), held))
     if not is_calibrated:
         return smoothing

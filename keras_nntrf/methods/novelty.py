@@ -14,6 +14,7 @@ ordinary rows have gets a penalty. Folds repeat all this to find the scores of h
 None of it uses the reducer, which has learned to ignore whatever does not tell its classes apart.
 """
 
+import dataclasses
 import warnings
 from collections.abc import Iterator, Mapping
 
@@ -41,17 +42,47 @@ from keras_nntrf.validation.neighbors import squared_distances
 Arrays = dict[str, np.ndarray]
 
 METRICS = ("euclidean", "fisher", "local")
-ROWS_PER_MEAN = 5  # at least, in a centre of a model that must hold no rows
 
-_MOST_ROWS, _MOST_AXES = 2500, 64
-_NUM_FOLDS, _ENOUGH_HELD_OUT, _NUM_QUANTILES = 5, 1000, 200
-_TARGET_BINS = 5
-_SHRINKAGE = 0.3
-_CLASS_DENSITY, _LOCAL_DENSITY, _OTHER_CLASS = 0.35, 0.25, 0.2  # exponents in the distance
-_RAREST_BLANKS, _BLANK_PENALTY = 0.01, 100.0
-_FLOOR = 1e-5  # added to squared distances, whose mean is 2, since float32 resolves no less
-_TIE = 1e-3  # scores that are this close count as equal
-_FARTHEST = 1e6
+
+@dataclasses.dataclass(frozen=True)
+class NoveltySettings:
+    """The method's constants.
+
+    Attributes:
+        rows_per_mean: The fewest rows in a centre of a model that must hold no rows.
+        most_rows, most_axes: The size of the sample of rows, and the most principal axes.
+        num_folds, enough_held_out: Of this many folds, as many are used as hold out that many rows.
+        num_quantiles: The number of steps in which the held-out scores are kept.
+        target_bins: The number of classes that numeric targets are cut into.
+        shrinkage: That of the covariances behind the two learned metrics.
+        class_density, local_density, other_class: The exponents in a distance of the centres'
+            spacing in its class, of their spacing nearby, and of the distance to another class.
+        rarest_blanks, blank_penalty: A row with fewer values than all but this share of the rows
+            gets up to that penalty.
+        floor: Is added to squared distances, whose mean is 2, since float32 resolves no less.
+        tie: Scores that are this close count as equal.
+        farthest: In standard deviations, so that squared distances stay within float32.
+    """
+
+    rows_per_mean: int = 5
+    most_rows: int = 2500
+    most_axes: int = 64
+    num_folds: int = 5
+    enough_held_out: int = 1000
+    num_quantiles: int = 200
+    target_bins: int = 5
+    shrinkage: float = 0.3
+    class_density: float = 0.35
+    local_density: float = 0.25
+    other_class: float = 0.2
+    rarest_blanks: float = 0.01
+    blank_penalty: float = 100.0
+    floor: float = 1e-5
+    tie: float = 1e-3
+    farthest: float = 1e6
+
+
+SETTINGS = NoveltySettings()
 
 
 def fit(rows: Rows, may_hold_rows: bool) -> Arrays | None:
@@ -61,19 +92,19 @@ def fit(rows: Rows, may_hold_rows: bool) -> Arrays | None:
         rows = rows.without_weightless_rows()
         if rows.targets is None:
             rows = rows.replace(targets=Classes(np.zeros(len(rows), int), np.zeros(1)))
-    sample = sampling.sample_rows(rows, _MOST_ROWS, seed=0, keep_shares=True)
+    sample = sampling.sample_rows(rows, SETTINGS.most_rows, seed=0, keep_shares=True)
     sample = sample.without_class_weights()[0].replace(upstream=None)
     if not has_classes:
         sample = sample.replace(targets=_in_bins(sample.y.matrix()))
-    folds = InnerFolds(sample, _NUM_FOLDS, _ENOUGH_HELD_OUT)
-    rows_per_center = 1 if may_hold_rows else ROWS_PER_MEAN
+    folds = InnerFolds(sample, SETTINGS.num_folds, SETTINGS.enough_held_out)
+    rows_per_center = 1 if may_hold_rows else SETTINGS.rows_per_mean
     if not len(folds) or min(len(side) for side, _ in folds.splits) <= rows_per_center:
         return None
     held_out = [
         _scores(backend.NUMPY, _fit_centers(train, rows_per_center, has_classes), held.x)[:, 0]
         for train, held in map(folds.sides, range(len(folds)))
     ]
-    shares = np.linspace(0, 1, _NUM_QUANTILES + 1)
+    shares = np.linspace(0, 1, SETTINGS.num_quantiles + 1)
     quantiles = np.quantile(
         np.concatenate(held_out), shares, weights=folds.held.weights, method="inverted_cdf"
     )
@@ -84,18 +115,20 @@ def fit(rows: Rows, may_hold_rows: bool) -> Arrays | None:
 def novelty(ops: Ops, weights: Mapping[str, Tensor], x: Tensor) -> Tensor:
     """For raw rows, a column of shares from 0 to 1."""
     starts, ends = weights["quantiles"][:-1], weights["quantiles"][1:]
-    passed = (_scores(ops, weights, x) - starts - _TIE) / ops.maximum(ends - starts, _TIE)
-    return ops.sum(ops.clip(passed, 0.0, 1.0), axis=1, keepdims=True) / _NUM_QUANTILES
+    passed = (_scores(ops, weights, x) - starts - SETTINGS.tie) / ops.maximum(
+        ends - starts, SETTINGS.tie
+    )
+    return ops.sum(ops.clip(passed, 0.0, 1.0), axis=1, keepdims=True) / SETTINGS.num_quantiles
 
 
 def _scores(ops: Ops, weights: Mapping[str, Tensor], x: Tensor) -> Tensor:
     points, outside = _project(ops, weights, x)
-    total = _BLANK_PENALTY * ops.square(
+    total = SETTINGS.blank_penalty * ops.square(
         ops.maximum(1 - _num_values(ops, weights, x) * weights["per_value"], 0.0)
     )
     for name in METRICS:
         metric = weights[f"{name}_metric"]
-        squares = _FLOOR + squared_distances(
+        squares = SETTINGS.floor + squared_distances(
             backend.matmul(ops, points, metric), backend.matmul(ops, weights["centers"], metric)
         )
         if name == "euclidean":
@@ -114,7 +147,7 @@ def _project(ops: Ops, weights: Mapping[str, Tensor], x: Tensor) -> tuple[Tensor
     if isinstance(scaled, sparse.Standardized):
         lengths = scaled.squared_lengths()
     else:
-        scaled = ops.clip(scaled, -_FARTHEST, _FARTHEST)
+        scaled = ops.clip(scaled, -SETTINGS.farthest, SETTINGS.farthest)
         lengths = ops.sum(ops.square(scaled), axis=1, keepdims=True)
     points = backend.matmul(ops, scaled, weights["axes"])
     outside = ops.maximum(lengths - ops.sum(ops.square(points), axis=1, keepdims=True), 0.0)
@@ -144,8 +177,8 @@ def _in_bins(targets: np.ndarray) -> Classes:
     """Numbers or several labels as classes, along the direction in which they vary most."""
     scaled = (targets - targets.mean(axis=0)) / (targets.std(axis=0) + 1e-30)
     places = scaled @ principal_axes(scaled, 1)[0][:, 0]
-    edges = np.quantile(places, np.linspace(0, 1, _TARGET_BINS + 1)[1:-1])
-    return Classes(np.searchsorted(edges, places), np.arange(_TARGET_BINS))
+    edges = np.quantile(places, np.linspace(0, 1, SETTINGS.target_bins + 1)[1:-1])
+    return Classes(np.searchsorted(edges, places), np.arange(SETTINGS.target_bins))
 
 
 def _fit_centers(rows: Table, rows_per_center: int, has_classes: bool) -> Arrays:
@@ -156,15 +189,15 @@ def _fit_centers(rows: Table, rows_per_center: int, has_classes: bool) -> Arrays
         )
     weights = scaling.weights("float32") | _kinds_of_columns(rows)
     num_columns = rows.x.shape[1]
-    if num_columns <= _MOST_AXES:
+    if num_columns <= SETTINGS.most_axes:
         weights["axes"] = np.eye(num_columns)
     else:
-        count = min(_MOST_AXES, max(len(rows) // 2, 1))
+        count = min(SETTINGS.most_axes, max(len(rows) // 2, 1))
         weights["axes"] = axes_by_products(scaling.apply(rows.x), num_columns, count, rounds=2)
     weights = {name: np.asarray(value, np.float32) for name, value in weights.items()}
     fewest = np.quantile(
         _num_values(backend.NUMPY, weights, rows.x),
-        _RAREST_BLANKS,
+        SETTINGS.rarest_blanks,
         weights=rows.weights[:, None],
         method="inverted_cdf",
     )
@@ -183,7 +216,7 @@ def _fit_centers(rows: Table, rows_per_center: int, has_classes: bool) -> Arrays
     weights |= {
         "centers": points,
         "classes": labels,
-        "other_class": np.array([_OTHER_CLASS * compares_classes]),
+        "other_class": np.array([SETTINGS.other_class * compares_classes]),
     }
     return {name: np.asarray(value, np.float32) for name, value in weights.items()}
 
@@ -196,14 +229,14 @@ def _kinds_of_columns(rows: Table) -> Arrays:
 
 def _metrics(points: np.ndarray, labels: np.ndarray) -> Arrays:
     """Each as a matrix, scaled so that the points have a total variance of 1."""
-    axes, ratios = discriminant_axes(points, labels, _SHRINKAGE)
+    axes, ratios = discriminant_axes(points, labels, SETTINGS.shrinkage)
     fisher = axes * np.sqrt(ratios / (1 + ratios) + 0.02)
     steps = np.zeros_like(points)  # to the nearest row of the same class
     for members in _by_class(labels):
         squares = _among((points[members] @ fisher).astype(np.float32))
         steps[members] = points[members] - points[members[squares.argmin(axis=1)]]
     centered = points - points.mean(axis=0)
-    axes, ratios = axes_of_ratio(centered, steps, _SHRINKAGE)
+    axes, ratios = axes_of_ratio(centered, steps, SETTINGS.shrinkage)
     local = axes * np.sqrt((1 - 1 / np.maximum(ratios, 1)) ** 2 + 0.001)
     found = zip(METRICS, (np.eye(points.shape[1]), fisher, local), strict=True)
     return {
@@ -228,9 +261,9 @@ def _densities(centers: np.ndarray, labels: np.ndarray) -> np.ndarray:
     if not count:
         return np.ones(1)
     nearest = np.partition(_among(centers.astype(np.float32)), count - 1, axis=1)[:, :count]
-    spacing = np.log(nearest.mean(axis=1) + _FLOOR)
+    spacing = np.log(nearest.mean(axis=1) + SETTINGS.floor)
     of_class = pd.Series(spacing).groupby(labels).transform("mean").to_numpy()
-    return np.exp(-_CLASS_DENSITY * of_class - _LOCAL_DENSITY * spacing)
+    return np.exp(-SETTINGS.class_density * of_class - SETTINGS.local_density * spacing)
 
 
 def _means_of_near_rows(

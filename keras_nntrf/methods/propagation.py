@@ -12,6 +12,7 @@ The guesses are judged on labelled rows whose labels they were not given, beside
 the labelled rows. Guessed labels are never the truth in that.
 """
 
+import dataclasses
 import warnings
 from collections.abc import Callable
 from typing import NamedTuple
@@ -32,15 +33,41 @@ from keras_nntrf.validation import calibration, scores
 from keras_nntrf.validation.inner_folds import InnerFolds
 from keras_nntrf.validation.neighbors import find_neighbors
 
-MOST_UNLABELED = 20_000  # more add little, and the graph's cost grows faster than its rows
-_MOST_LABELED = 5000  # in the graph
-_MOST_AXES, _NEIGHBORS, _POISSON_STEPS = 50, 10, 30
-_LOGISTIC_SHARE = 0.5
-_LONG_POISSON_STEPS, _MOST_WORK_PER_LONG_STEP = 400, 10**6
-_CLEAR_GAIN = 1.5  # standard errors
-_MOST_COLUMNS_ALONE = 1000  # with more, the fit without guesses gets their principal components
-_FEWEST_TO_JUDGE = 3  # labelled rows in a usual class
-_LEAST_SIGNIFICANCE = 2.0
+
+@dataclasses.dataclass(frozen=True)
+class PropagationSettings:
+    """The method's constants.
+
+    Attributes:
+        most_unlabeled, most_labeled: The most rows of each kind in the graph. More add little, and
+            its cost grows faster than its rows.
+        most_axes, num_neighbors: The principal axes along which the graph finds that many
+            neighbours.
+        num_steps, num_long_steps: The steps of Poisson learning, and those for classes that wind
+            around each other.
+        most_work_per_long_step: The edges times classes up to which the latter are tried.
+        clear_gain: The standard errors by which they must be better.
+        logistic_share: The weight of the logistic regression beside the graph.
+        most_columns_alone: With more, the fit without guesses gets their principal components.
+        fewest_to_judge: The labelled rows that a usual class needs for the guesses to be judged.
+        least_significance: The normal deviate by which they must then beat chance.
+    """
+
+    most_unlabeled: int = 20_000
+    most_labeled: int = 5000
+    most_axes: int = 50
+    num_neighbors: int = 10
+    num_steps: int = 30
+    num_long_steps: int = 400
+    most_work_per_long_step: int = 10**6
+    clear_gain: float = 1.5
+    logistic_share: float = 0.5
+    most_columns_alone: int = 1000
+    fewest_to_judge: int = 3
+    least_significance: float = 2.0
+
+
+SETTINGS = PropagationSettings()
 
 
 class Guesses(NamedTuple):
@@ -67,7 +94,7 @@ def _guesses_or_objection(labeled: Table, unlabeled: Table) -> Guesses | str:
     if not isinstance(labeled.y, Classes):
         return "they can help only with classes"
     labeled = labeled.without_absent_classes()
-    sample = sampling.sample_rows(labeled, _MOST_LABELED, seed=0, keep_shares=True)
+    sample = sampling.sample_rows(labeled, SETTINGS.most_labeled, seed=0, keep_shares=True)
     sample = sample.replace(upstream=None)
     points = _points(sample.with_inputs(sources.join([(sample.x,), (unlabeled.x,)])[0]))
     graph = _graph(points)
@@ -75,15 +102,15 @@ def _guesses_or_objection(labeled: Table, unlabeled: Table) -> Guesses | str:
     folds.require_some()
     held_out = _held_out_scores(folds, lambda known: _scores(graph, points, known, sample.y))
     follows_graph = False
-    if graph.nnz * sample.y.width <= _MOST_WORK_PER_LONG_STEP:
+    if graph.nnz * sample.y.width <= SETTINGS.most_work_per_long_step:
         far = _held_out_scores(folds, lambda known: _far_scores(graph, known, sample.y))
-        follows_graph = _gain(folds, far, over=held_out).exceeds(_CLEAR_GAIN)
+        follows_graph = _gain(folds, far, over=held_out).exceeds(SETTINGS.clear_gain)
         held_out = far if follows_graph else held_out
-    can_judge = np.median(sample.class_sizes) >= _FEWEST_TO_JUDGE
+    can_judge = np.median(sample.class_sizes) >= SETTINGS.fewest_to_judge
     # The scores take the classes to be equally common. This puts in the shares of the labels.
     fitted = calibration.calibrate([held_out], folds.held, start=[1.0])
     probabilities = fitted.probabilities([held_out], "classification")
-    if can_judge and folds.significance(held_out) < _LEAST_SIGNIFICANCE:
+    if can_judge and folds.significance(held_out) < SETTINGS.least_significance:
         return "guessed labels are no better than chance on held-out labelled rows"
     if can_judge and _labels_alone_do_better(folds, points, probabilities):
         return "the labelled rows alone do better on held-out labelled rows"
@@ -122,8 +149,8 @@ def _points(table: Table) -> np.ndarray:
         x *= scaling.scale / scaling.pooled_scale
     elif not sparse.is_sparse(table.x):
         x = 3 * np.tanh(x / 3)  # so that no outlier takes an axis
-    if sparse.is_sparse(table.x) or num_columns > _MOST_AXES:
-        x = x @ axes_by_products(x, num_columns, _MOST_AXES, rounds=3)
+    if sparse.is_sparse(table.x) or num_columns > SETTINGS.most_axes:
+        x = x @ axes_by_products(x, num_columns, SETTINGS.most_axes, rounds=3)
     if table.is_sparse_by_nature:  # the lengths of texts must not decide which are neighbours
         x *= 5 / (np.linalg.norm(x, axis=1, keepdims=True) + 1e-12)
     return x
@@ -135,7 +162,7 @@ def _unit_spread(points: np.ndarray) -> np.ndarray:
 
 def _graph(points: np.ndarray) -> scipy.sparse.csr_array:
     """Gaussian weights to each row's nearest rows, at a bandwidth that follows the farthest."""
-    count = min(_NEIGHBORS + 1, len(points))
+    count = min(SETTINGS.num_neighbors + 1, len(points))
     positions, squares = (part[:, 1:] for part in find_neighbors(points, points, count))
     weights = np.exp(-4 * squares / (squares[:, -1:] + 1e-12))
     starts = np.arange(len(points) + 1) * (count - 1)
@@ -163,7 +190,7 @@ def _in_deviations(values: np.ndarray) -> np.ndarray:
 
 
 def _far_scores(graph: scipy.sparse.csr_array, known: np.ndarray, labels: Targets) -> np.ndarray:
-    return _potentials(graph, known, labels, _LONG_POISSON_STEPS)
+    return _potentials(graph, known, labels, SETTINGS.num_long_steps)
 
 
 def _scores(
@@ -172,14 +199,14 @@ def _scores(
     """A score per row and class, given the labels at the `known` positions."""
     from sklearn.linear_model import LogisticRegression
 
-    given, potentials = labels.values[known], _potentials(graph, known, labels, _POISSON_STEPS)
+    given, potentials = labels.values[known], _potentials(graph, known, labels, SETTINGS.num_steps)
     linear = np.zeros_like(potentials)
     if len(np.unique(given)) > 1:
         with warnings.catch_warnings(action="ignore"):  # a rough fit is enough
             model = LogisticRegression(class_weight="balanced").fit(points[known], given)
         found = np.log(model.predict_proba(points) + 1e-30)
         linear[:, model.classes_] = found - found.mean(axis=1, keepdims=True)
-    blend = potentials + _LOGISTIC_SHARE * _in_deviations(linear)
+    blend = potentials + SETTINGS.logistic_share * _in_deviations(linear)
     smoothed = graph @ blend / graph.sum(axis=1)[:, None]
     return smoothed - smoothed.mean(axis=0)
 
@@ -187,7 +214,7 @@ def _scores(
 def _labels_alone_do_better(folds: InnerFolds, points: np.ndarray, guessed: np.ndarray) -> bool:
     """Whether the kernel method, on the same folds, is more accurate by a standard error."""
     sample, settings = folds.sample, KernelSettings()
-    if sample.is_sparse or sample.x.shape[1] > _MOST_COLUMNS_ALONE:
+    if sample.is_sparse or sample.x.shape[1] > SETTINGS.most_columns_alone:
         sample = sample.with_inputs(points[: len(sample)])
     with warnings.catch_warnings(action="ignore"):
         prepared = prepare(sample, Scaling.for_network(sample), settings)

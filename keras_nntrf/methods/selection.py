@@ -22,12 +22,30 @@ from keras_nntrf.methods.network.training import Problem
 from keras_nntrf.validation import scores, votes
 from keras_nntrf.validation.inner_folds import InnerFolds
 
-_STARTING_COLUMNS = 30  # the most in a first mask, on average; half of thousands would be too many
-# Added to both errors, so that a full error of zero gives finite ratios.
-_ERROR_FLOOR = 1e-3
-_MOST_FOLDS = 20
-_JUDGED_ROWS, _KS = 2000, (1, 5, 15)
-_NOTABLE_COST, _CLEAR = 0.02, 1.5  # in accuracy or R², and in standard errors
+
+@dataclasses.dataclass(frozen=True)
+class SelectionSettings:
+    """The constants of both selectors.
+
+    Attributes:
+        starting_columns: The most in a first mask, on average. Half of thousands would be too many.
+        error_floor: Is added to both errors, so that a full error of zero gives finite ratios.
+        most_folds: The verification rows are some of up to this many folds.
+        judged_rows, ks: The rows and numbers of neighbours with which KNN judges a selection.
+        notable_cost, clear_cost: The accuracy or R², and the standard errors, that it may cost
+            without a warning.
+    """
+
+    starting_columns: int = 30
+    error_floor: float = 1e-3
+    most_folds: int = 20
+    judged_rows: int = 2000
+    ks: tuple[int, ...] = (1, 5, 15)
+    notable_cost: float = 0.02
+    clear_cost: float = 1.5
+
+
+SETTINGS = SelectionSettings()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +87,9 @@ def evolve(
     bar = keras.utils.Progbar(
         breeding.generations, verbose=verbose, stateful_metrics=["fitness"], unit_name="generation"
     )
-    masks = generator.random((breeding.population, length)) < min(0.5, _STARTING_COLUMNS / length)
+    masks = generator.random((breeding.population, length)) < min(
+        0.5, SETTINGS.starting_columns / length
+    )
     values = assess(masks)
     for generation in range(breeding.generations):
         masks = _offspring(masks, values, breeding, generator)
@@ -106,9 +126,9 @@ def verification_split(
     table: Table, share: float, generator: np.random.Generator
 ) -> tuple[Table, Table]:
     """The rows to train on, and about that share of them held out."""
-    num_folds = fractions.Fraction(share).limit_denominator(_MOST_FOLDS).denominator
+    num_folds = fractions.Fraction(share).limit_denominator(SETTINGS.most_folds).denominator
     shuffled = table.take(generator.permutation(len(table)))
-    folds = InnerFolds(shuffled, num_folds if num_folds > 1 else _MOST_FOLDS)
+    folds = InnerFolds(shuffled, num_folds if num_folds > 1 else SETTINGS.most_folds)
     if not len(folds):
         raise ValueError(f"{len(table)} rows are too few to hold {share:.0%} out for verification.")
     # The last folds, since those of a time series train on the most rows.
@@ -129,7 +149,7 @@ def error_ratios(
     def error(sums: np.ndarray) -> float:
         outputs = forward(layers[1:], ["linear"], scipy.special.expit(sums))
         squares = ((to_predictions(problem.network.loss, outputs) - truth) ** 2).sum(axis=1)
-        return _ERROR_FLOOR + float(np.sqrt(np.average(squares, weights=table.weights)))
+        return SETTINGS.error_floor + float(np.sqrt(np.average(squares, weights=table.weights)))
 
     members = (np.flatnonzero(groups == group) for group in range(groups.max() + 1))
     errors = [error(full - x[:, own] @ kernel[own]) for own in members]
@@ -138,19 +158,19 @@ def error_ratios(
 
 def warn_if_costly(table: Table, scaling: Scaling, kept: np.ndarray) -> None:
     """Compare KNN on the kept columns and on all, each with the k that suits it best."""
-    sample = sampling.sample_rows(table, _JUDGED_ROWS, seed=0)
-    if len(sample) <= _KS[-1]:
+    sample = sampling.sample_rows(table, SETTINGS.judged_rows, seed=0)
+    if len(sample) <= SETTINGS.ks[-1]:
         return
     x, weights = scaling.apply(sample.x), sample.weights
     targets = scores.standardized_targets(sample.y, weights)
 
     def fewest_mistakes(inputs: np.ndarray) -> np.ndarray:
         judged = Table(inputs, targets, weights)
-        found = votes.leave_one_out_predictions(judged, _KS)
+        found = votes.leave_one_out_predictions(judged, SETTINGS.ks)
         return min((scores.mistakes(targets, shares) for shares in found), key=weights.dot)
 
     cost = scores.Gain.of(fewest_mistakes(x), fewest_mistakes(x[:, kept]), weights)
-    if cost.mean > _NOTABLE_COST and cost.exceeds(_CLEAR):
+    if cost.mean > SETTINGS.notable_cost and cost.exceeds(SETTINGS.clear_cost):
         measure = "accuracy" if table.y.task == "classification" else "score"
         warnings.warn(
             f"Keeping {len(kept)} of the {x.shape[1]} columns costs {100 * cost.mean:.0f} points "

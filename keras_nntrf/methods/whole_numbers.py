@@ -5,6 +5,7 @@ are amounts, it mistakes a row's value for the next one far more often than for 
 they are codes, their order means nothing, and its mistakes are spread without regard to it.
 """
 
+import dataclasses
 from typing import Any
 
 import numpy as np
@@ -13,14 +14,37 @@ import scipy.sparse
 from keras_nntrf.data.table import Table
 from keras_nntrf.validation.inner_folds import InnerFolds
 
-SAMPLED_ROWS = 4000
 
-_FEWEST_VALUES = 5  # of fewer, the codes of classes are too often in a telling order by chance
-_MOST_SINGLE_ROWS = 0.1  # the share of the rows whose value may occur once, if they are classes
-_MANY_VALUES = 30
-_NUM_TREES, _ROWS_PER_LEAF, _NUM_FOLDS = 30, 3, 3
-_NUM_SHUFFLES, _SIGNIFICANCE, _CENTERING_ROUNDS = 500, 0.03, 3
-_LEAST_LIKENESS, _LEAST_LIKENESS_OF_CODES = 0.35, 0.5
+@dataclasses.dataclass(frozen=True)
+class WholeNumberSettings:
+    """The method's constants.
+
+    Attributes:
+        num_rows: The size of the sample.
+        fewest_values: Of fewer, the codes of classes are too often in a telling order by chance.
+        most_single_rows: The share of the rows whose value may occur once, if they are classes.
+        many_values: More values than this are amounts if nothing else tells.
+        num_trees, rows_per_leaf, num_folds: Those of the forest.
+        num_shuffles, significance, centering_rounds: Those of the permutation test.
+        least_likeness, least_likeness_of_codes: How alike the next value must be for amounts, and
+            for amounts that are numbered like codes.
+    """
+
+    num_rows: int = 4000
+    fewest_values: int = 5
+    most_single_rows: float = 0.1
+    many_values: int = 30
+    num_trees: int = 30
+    rows_per_leaf: int = 3
+    num_folds: int = 3
+    num_shuffles: int = 500
+    significance: float = 0.03
+    centering_rounds: int = 3
+    least_likeness: float = 0.35
+    least_likeness_of_codes: float = 0.5
+
+
+SETTINGS = WholeNumberSettings()
 
 
 def are_amounts(sample: Table) -> bool:
@@ -28,18 +52,18 @@ def are_amounts(sample: Table) -> bool:
     values, ranks, counts = np.unique(
         sample.y.values[:, 0], return_inverse=True, return_counts=True
     )
-    if len(values) < _FEWEST_VALUES:
+    if len(values) < SETTINGS.fewest_values:
         return False
     looks_like_codes = values[0] in (-1, 0, 1) and np.ptp(values) < 1.1 * len(values)
-    if (counts == 1).sum() > _MOST_SINGLE_ROWS * len(sample):
+    if (counts == 1).sum() > SETTINGS.most_single_rows * len(sample):
         return True  # as classes, most of them could not be learned
     confusions = _confusions(sample, ranks)
     if _order_is_significant(confusions):
-        least = _LEAST_LIKENESS_OF_CODES if looks_like_codes else _LEAST_LIKENESS
+        least = SETTINGS.least_likeness_of_codes if looks_like_codes else SETTINGS.least_likeness
         return _likeness(confusions) > least
     # If `x` cannot predict the values, many that are not numbered like codes count as amounts.
     can_tell_apart = np.trace(confusions) > 2 * np.trace(_by_chance(confusions))
-    return len(values) > _MANY_VALUES and not looks_like_codes and not can_tell_apart
+    return len(values) > SETTINGS.many_values and not looks_like_codes and not can_tell_apart
 
 
 def _confusions(sample: Table, ranks: np.ndarray) -> np.ndarray:
@@ -51,8 +75,10 @@ def _confusions(sample: Table, ranks: np.ndarray) -> np.ndarray:
     if sample.is_sparse:
         x = scipy.sparse.csr_matrix((np.nan_to_num(x.data), x.indices, x.indptr), x.shape)
     confusions = np.zeros((ranks.max() + 1,) * 2)
-    for train, held in InnerFolds(sample, _NUM_FOLDS).splits:
-        forest = ExtraTreesClassifier(_NUM_TREES, min_samples_leaf=_ROWS_PER_LEAF, random_state=0)
+    for train, held in InnerFolds(sample, SETTINGS.num_folds).splits:
+        forest = ExtraTreesClassifier(
+            SETTINGS.num_trees, min_samples_leaf=SETTINGS.rows_per_leaf, random_state=0
+        )
         forest.fit(x[train], ranks[train])
         places = np.ix_(ranks[held], forest.classes_)
         np.add.at(confusions, places, forest.predict_proba(x[held]))
@@ -73,11 +99,14 @@ def _order_is_significant(confusions: np.ndarray) -> bool:
     # On a log scale, so that rare values count too, and perfectly separate ones cannot dominate.
     excess = np.log((confusions + 0.1) / (chance + 0.1))
     is_mistake = 1 - np.eye(len(chance))
-    for axis in (0, 1) * _CENTERING_ROUNDS:  # some values are just mistaken more than others
+    for axis in (
+        0,
+        1,
+    ) * SETTINGS.centering_rounds:  # some values are just mistaken more than others
         excess -= (excess * is_mistake).sum(axis, keepdims=True) / (len(chance) - 1)
-    orders = [generator.permutation(len(chance)) for _ in range(_NUM_SHUFFLES)]
+    orders = [generator.permutation(len(chance)) for _ in range(SETTINGS.num_shuffles)]
     own, *others = ((excess * _steps_apart(o)).sum() for o in [np.arange(len(chance)), *orders])
-    return bool(np.mean(np.array(others) <= own) < _SIGNIFICANCE)
+    return bool(np.mean(np.array(others) <= own) < SETTINGS.significance)
 
 
 def _likeness(confusions: np.ndarray) -> float:

@@ -23,9 +23,6 @@ from keras_nntrf.methods.principal_axes import principal_axes
 from keras_nntrf.validation import scores, votes
 from keras_nntrf.validation.neighbors import find_neighbors
 
-_FEW_ROWS = 2000  # for the importances and for principal components
-_NEIGHBORS_FOR_SCORE = 15
-
 
 class DeepFit(NamedTuple):
     weights: Arrays
@@ -71,7 +68,9 @@ def fit(
     has_learned = significance > settings.least_significance
     weights = network.with_all_cosines(weights, shapes)
     weights |= network.input_weights(scaling, data.train, has_cosines, dtype)
-    few_rows = sampling.sample_rows(data.train, _FEW_ROWS, seed, keep_shares=True)
+    few_rows = sampling.sample_rows(
+        data.train, DeepSettings.rows_for_importances, seed, keep_shares=True
+    )
     if not has_learned:
         weights = network.as_principal_components(weights, few_rows)
     outputs = network.embed_array(weights, data.sample.x)
@@ -99,7 +98,7 @@ def fit(
 
 def _score(train: Table, held: Table) -> float:
     """The held-out score of nearest neighbours whose votes are weighted by distance."""
-    k = min(_NEIGHBORS_FOR_SCORE, math.isqrt(len(train)))
+    k = min(DeepSettings.neighbors_for_score, math.isqrt(len(train)))
     (tally,) = votes.tallies(train, find_neighbors(train.x, held.x, k), [k], votes.closeness)
     return scores.Scoring.for_task(None, held.y.task).of_predictions(
         held.y, tally.shares, held.weights

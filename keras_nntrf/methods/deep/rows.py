@@ -22,11 +22,6 @@ from keras_nntrf.methods.deep.settings import DeepSettings, Run
 from keras_nntrf.validation.holdout import Holdout
 from keras_nntrf.validation.inner_folds import InnerFolds
 
-_FEWEST_IN_POOL = 4096
-_MOST_SHARED_BYTES = 2**22  # that workers send each other
-_COPIES_OF_POOL = 4  # that are in memory while the next one is drawn
-_USES_OF_POOL = 2  # how often each of its rows is drawn, on average, before the next pool
-
 
 class TrainingRows:
     """The rows of one training. Numeric targets are standardised, so their units do not matter.
@@ -43,7 +38,7 @@ class TrainingRows:
         self._rows, self._settings, self._seed = rows, settings, seed
         self._pool_size = shared_size = self._rows_in(None)
         if rows.team.size > 1:
-            shared_size = self._rows_in(_MOST_SHARED_BYTES)
+            shared_size = self._rows_in(DeepSettings.max_shared_bytes)
         self.sample = sampling.sample_rows(rows, shared_size, seed, keep_shares=True)
         self.train = sample = self._standardized(self.sample)
 
@@ -65,8 +60,8 @@ class TrainingRows:
         rows, most = self._rows, self._settings.max_pool_rows
         if not isinstance(rows, Stream):
             return most
-        allowed = min(rows.shard.budget / _COPIES_OF_POOL, num_bytes or math.inf)
-        return int(np.clip(sampling.rows_that_fit(rows, allowed), _FEWEST_IN_POOL, most))
+        allowed = min(rows.shard.budget / DeepSettings.copies_of_pool, num_bytes or math.inf)
+        return int(np.clip(sampling.rows_that_fit(rows, allowed), DeepSettings.min_pool_rows, most))
 
     def _standardized(self, table: Table) -> Table:
         if not isinstance(table.y, Numbers):
@@ -84,7 +79,7 @@ class TrainingRows:
 
     def pool(self, epoch: int, run: Run) -> Pool:
         rows_per_epoch = run.epoch_length * run.batch_size
-        epochs_per_pool = math.ceil(_USES_OF_POOL * self._pool_size / rows_per_epoch)
+        epochs_per_pool = math.ceil(DeepSettings.uses_of_pool * self._pool_size / rows_per_epoch)
         number = 0 if self._is_whole else epoch // epochs_per_pool
         if number not in self._pools:
             self._pools.clear()

@@ -45,6 +45,16 @@ class DeepSettings:
         max_rows_with_dropout: With more rows than this, a table with cosines gets no dropout.
         max_pool_rows: The most rows that batches are drawn from at one time.
         least_significance: The normal deviate by which held-out predictions must beat chance.
+        rows_for_importances: The rows that give the importances, or else principal components.
+        neighbors_for_score: The neighbours whose votes give `held_out_score`.
+        min_pool_rows: The fewest rows in a pool, whatever the memory budget.
+        max_shared_bytes: The size of the sample that workers send each other.
+        copies_of_pool: How many are in memory while the next one is drawn.
+        uses_of_pool: How often each of its rows is drawn, on average, before the next pool.
+        clear_loss: The standard errors by which an epoch is clearly below the best.
+        exploded: Outputs this far apart let only the nearest row vote, so nothing is learned.
+        num_voters, num_neighbors: The training rows that predict the held-out ones after an epoch,
+            and how many vote on each.
     """
 
     num_cosines: int = 8
@@ -66,6 +76,19 @@ class DeepSettings:
     max_rows_with_dropout: int = 20_000
     max_pool_rows: int = 2**18
     least_significance: float = 3.0
+
+    rows_for_importances: int = 2000
+    neighbors_for_score: int = 15
+
+    min_pool_rows: int = 4096
+    max_shared_bytes: int = 2**22
+    copies_of_pool: int = 4
+    uses_of_pool: int = 2
+
+    clear_loss: float = 2
+    exploded: float = 1e3
+    num_voters: int = 4096
+    num_neighbors: int = 64
 
     def cosines_per_column(self, num_features: int) -> int:
         return self.num_cosines if num_features <= self.max_columns_with_cosines else 0

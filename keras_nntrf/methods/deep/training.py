@@ -15,22 +15,21 @@ from keras_nntrf.data.targets import Classes, Numbers
 from keras_nntrf.methods.deep.batches import Batches
 from keras_nntrf.methods.deep.loss import LEAST_PROBABILITY, DrawnBatchLoss
 from keras_nntrf.methods.deep.network import TRAINED, Arrays, Network, embed_array
-from keras_nntrf.methods.deep.settings import Run
+from keras_nntrf.methods.deep.settings import DeepSettings, Run
 from keras_nntrf.validation import calibration, votes
 from keras_nntrf.validation.inner_folds import InnerFolds
 from keras_nntrf.validation.neighbors import find_neighbors
 
 _STEPS_PER_EXECUTION = 25  # under a second, so that Ctrl-C is heard
 _FEWEST_STEPS_FOR_GRAPH = 30
-_CLEAR = 2  # standard errors
-_EXPLODED = 1e3  # outputs so far apart that only the nearest row votes, and nothing is learned
-_NUM_VOTERS, _NUM_NEIGHBORS = 4096, 64
 
 
 def soft_predictions(voters: Table, queries: np.ndarray) -> np.ndarray:
     """The predictions that the loss judges, from each query's nearest voters."""
-    found = find_neighbors(voters.x, queries, min(_NUM_NEIGHBORS, len(voters)))
-    (tally,) = votes.tallies(voters, found, [_NUM_NEIGHBORS], kernel=_falling_exponentially)
+    found = find_neighbors(voters.x, queries, min(DeepSettings.num_neighbors, len(voters)))
+    (tally,) = votes.tallies(
+        voters, found, [DeepSettings.num_neighbors], kernel=_falling_exponentially
+    )
     return tally.shares
 
 
@@ -50,7 +49,7 @@ class Validation(keras.callbacks.Callback):
     def __init__(self, train: Table, folds: InnerFolds, run: Run) -> None:
         super().__init__()
         # Outputs trained on neighbourhoods are judged among as many rows as those were cut from.
-        count = run.settings.neighborhood_rows if run.has_neighborhoods else _NUM_VOTERS
+        count = run.settings.neighborhood_rows if run.has_neighborhoods else DeepSettings.num_voters
         self._voters = sampling.sample_rows(train, count, run.seed, keep_shares=True)
         self._folds, self._patience = folds, run.settings.patience
         self.state: Snapshot = {"loss": np.empty(0), "val_loss": np.empty(0), "worse": np.array(0)}
@@ -58,7 +57,7 @@ class Validation(keras.callbacks.Callback):
     def predictions(self, weights: Arrays) -> np.ndarray:
         """For the held-out rows."""
         points = embed_array(weights, self._voters.x)
-        if not np.abs(points - np.median(points, axis=0)).mean() < _EXPLODED:
+        if not np.abs(points - np.median(points, axis=0)).mean() < DeepSettings.exploded:
             raise FloatingPointError(
                 "The training diverged: the network's outputs have grown out of all bounds. Lower "
                 "`learning_rate`."
@@ -86,7 +85,9 @@ class Validation(keras.callbacks.Callback):
         for name in ("loss", "val_loss"):
             state[name] = np.append(state[name], logs[name])
         setback = self._folds.gain(state.get("errors", errors), over=errors)
-        state["worse"] = np.array(state["worse"] + 1 if setback.exceeds(_CLEAR) else 0)
+        state["worse"] = np.array(
+            state["worse"] + 1 if setback.exceeds(DeepSettings.clear_loss) else 0
+        )
         if setback.mean <= 0:
             state["errors"] = errors
         if not setback.exceeds(1):

@@ -29,10 +29,6 @@ from keras_nntrf.validation.cross_fitting import HeldOut
 from keras_nntrf.validation.inner_folds import InnerFolds
 from keras_nntrf.validation.repeats import Repeats
 
-_ROWS_FOR_EFFECTS = 1000
-_SOFTNESS = 0.05  # the scores below which the soft log flattens
-_START = (2, 0.5)  # typical slopes of the two features
-
 
 def _by_class(found: Tensor, task: str) -> Tensor:
     """A score per class. Two classes have only that of the second."""
@@ -47,7 +43,7 @@ def _features(found: Tensor, task: str) -> list[Tensor]:
 
     def soft_log(values: Tensor) -> Tensor:
         values = ops.clip(values, -1.0, 2.0)
-        return ops.log(values + ops.sqrt(values * values + _SOFTNESS**2))
+        return ops.log(values + ops.sqrt(values * values + KernelSettings.softness**2))
 
     found = _by_class(found, task)
     return [calibration.log_odds(f, found, task) for f in (lambda values: values, soft_log)]
@@ -150,7 +146,9 @@ def fit_predictor(
     )
     significance = folds.significance(_by_class(search.held_out, predictor.task))
     trust = float(np.interp(significance, settings.trust_range, [0, 1]))
-    effects = predictor.blend.column_effects(folds.sample.take(slice(_ROWS_FOR_EFFECTS)), generator)
+    effects = predictor.blend.column_effects(
+        folds.sample.take(slice(KernelSettings.rows_for_importances)), generator
+    )
     score = _default_score(predictor, search.held_out, weighted(folds.held))
     return PredictorFit(
         predictor, folds.mapped(weighted), search.held_out, score, trust, effects, weighted(rows)
@@ -165,7 +163,9 @@ def _is_better(folds: InnerFolds, first: np.ndarray, second: np.ndarray) -> bool
         if task == "regression":
             return float(held.weights @ folds.losses(found))
         features = _features(found, task)
-        probabilities = calibration.calibrate(features, held, _START).probabilities(features, task)
+        probabilities = calibration.calibrate(
+            features, held, KernelSettings.starting_slopes
+        ).probabilities(features, task)
         return calibration.log_loss(probabilities, held)
 
     return loss(first) < loss(second)
@@ -183,7 +183,9 @@ def _calibration(
         return Calibration(prepared.units.spread, prepared.units.mean)
     found = calibration.shared_slopes([1.0, 0.0], held.y.width)
     if settings.calibrate:
-        found = calibration.calibrate(_features(held_out, held.y.task), held, _START, prepared.rows)
+        found = calibration.calibrate(
+            _features(held_out, held.y.task), held, KernelSettings.starting_slopes, prepared.rows
+        )
     return found.with_class_weights(prepared.class_weights)
 
 

@@ -27,9 +27,6 @@ from keras_nntrf.methods.kernel.settings import PIECEWISE, KernelSettings
 from keras_nntrf.methods.principal_axes import principal_axes
 from keras_nntrf.validation.neighbors import squared_distances
 
-# Added to the penalty. It bounds the coefficients, whose products must cancel in float32.
-_JITTER = 1e-4
-
 
 class KernelRidge(NamedTuple):
     """A fitted regression, on arrays or tensors."""
@@ -116,7 +113,7 @@ class NormalEquations(NamedTuple):
         covariance = self.value_products - np.outer(self.values, value_mean)
         with_targets = self.target_products - np.outer(self.values, target_mean)
         penalty = cauchy(among_centers)
-        penalty[np.diag_indices_from(penalty)] += _JITTER
+        penalty[np.diag_indices_from(penalty)] += KernelSettings.jitter
         solutions, system = [], np.empty_like(penalty)
         for ridge in ridges:
             np.add(np.multiply(penalty, ridge, out=system), covariance, out=system)

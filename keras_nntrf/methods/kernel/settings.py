@@ -46,6 +46,11 @@ class KernelSettings:
             layout off.
         many_classes: From this number of classes on it may lose three times as much, since rows of
             further classes are then likely to come.
+        rows_for_importances: The number of rows over which gradients and spreads are averaged.
+        softness: The scores below which the calibration's soft log flattens.
+        starting_slopes: Typical slopes of the calibration's two features.
+        jitter: Is added to the penalty. It bounds the coefficients, whose products must cancel in
+            float32.
     """
 
     feature_maps: tuple[tuple[str, tuple[float, ...]], ...] = (
@@ -77,3 +82,9 @@ class KernelSettings:
     min_spare_outputs: int = 3
     halfway_tolerance: float | None = 0.005
     many_classes: int = 30
+
+    rows_for_importances: int = 1000
+    softness: float = 0.05
+    starting_slopes: tuple[float, float] = (2, 0.5)
+
+    jitter: float = 1e-4

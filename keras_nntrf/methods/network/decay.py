@@ -6,6 +6,7 @@ ladder of values with longer ones. The choice depends on the rows and the networ
 seed, order of the rows and number of iterations gets the same decay.
 """
 
+import dataclasses
 import enum
 import math
 
@@ -22,20 +23,64 @@ from keras_nntrf.methods.network.training import LEAST_EXPLAINED, Problem, Train
 from keras_nntrf.validation import scores, votes
 from keras_nntrf.validation.inner_folds import InnerFolds
 
-_LADDER = (0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0, 300.0)
-_FIRST_STEPS = (-3, 1, 2)  # along the ladder, from the usual decay
-_CLEAR = 2.0  # standard errors
-_ROWS, _ROWS_PER_CLASS, _MAX_ROWS = 2000, 40, 10_000
-_FEWEST_ROWS = 15
-_ROWS_PER_WEIGHT = 2  # with more, a network cannot learn its rows by heart
-_BEYOND_CHANCE = 2.5  # standard errors
-_MANY_WORDS = 1000
-_MAX_DENSE_CELLS = 500_000
-_COLLAPSED = 1e-3  # a network whose weights are all below this has been decayed to nothing
-_DISQUALIFYING = 1e3  # as an error, for targets that lie near 0 and 1
-_NUM_FOLDS, _ENOUGH_HELD_OUT = 3, 400
-# In rows x parameters x iterations for one decay: a few milliseconds, and a fraction of a second.
-_WORK_TO_SCREEN, _WORK_TO_SETTLE = 3e7, 3e8
+
+@dataclasses.dataclass(frozen=True)
+class DecaySettings:
+    """The method's constants.
+
+    Attributes:
+        ladder: The decays to choose from.
+        first_steps: Those that are screened, as steps along the ladder from the usual decay.
+        clear_gain: The standard errors by which another decay must be better.
+        num_rows, rows_per_class, most_rows: The size of the sample, which grows with the classes up
+            to a limit.
+        fewest_rows: Fewer distinct rows get the usual decay.
+        rows_per_weight: With more, a network cannot learn its rows by heart.
+        beyond_chance: The standard errors from which held-out predictions are better than chance.
+        many_words: Of more sparse columns, those that the sample lacks are left out.
+        most_dense_cells: A sparse sample of up to this size is made dense.
+        collapsed: A network whose weights are all below this has been decayed to nothing.
+        disqualifying: An error that rules a decay out, for targets that lie near 0 and 1.
+        num_folds, enough_held_out: Of this many folds, as many are used as hold out that many rows.
+        work_to_screen, work_to_settle: The rows times parameters times iterations for one decay,
+            which take a few milliseconds and a fraction of a second.
+    """
+
+    ladder: tuple[float, ...] = (
+        0.0001,
+        0.0003,
+        0.001,
+        0.003,
+        0.01,
+        0.03,
+        0.1,
+        0.3,
+        1.0,
+        3.0,
+        10.0,
+        30.0,
+        100.0,
+        300.0,
+    )
+    first_steps: tuple[int, ...] = (-3, 1, 2)
+    clear_gain: float = 2.0
+    num_rows: int = 2000
+    rows_per_class: int = 40
+    most_rows: int = 10_000
+    fewest_rows: int = 15
+    rows_per_weight: int = 2
+    beyond_chance: float = 2.5
+    many_words: int = 1000
+    most_dense_cells: int = 500_000
+    collapsed: float = 1e-3
+    disqualifying: float = 1e3
+    num_folds: int = 3
+    enough_held_out: int = 400
+    work_to_screen: float = 3e7
+    work_to_settle: float = 3e8
+
+
+SETTINGS = DecaySettings()
 
 
 class DecayObjective(enum.Enum):
@@ -55,7 +100,7 @@ def choose_decay(problem: Problem, decay: float | str, objective: DecayObjective
     if objective is DecayObjective.SENSITIVITY or problem.rows.prototype.targets is None:
         return usual
     sample = _sample(problem)
-    if len(sample) < _FEWEST_ROWS:
+    if len(sample) < SETTINGS.fewest_rows:
         return usual
 
     def search() -> float:
@@ -67,10 +112,10 @@ def choose_decay(problem: Problem, decay: float | str, objective: DecayObjective
 
 def has_only_memorized(problem: Problem, given: TrainingSettings) -> bool:
     """Whether a network that is large for its rows predicts held-out ones no better than chance."""
-    rows, capacity = problem.rows, _ROWS_PER_WEIGHT * problem.network.num_parameters
+    rows, capacity = problem.rows, SETTINGS.rows_per_weight * problem.network.num_parameters
     groups = rows.relations.groups if isinstance(rows, Table) else None
     is_large = (rows.summary.num_rows if groups is None else len(np.unique(groups))) <= capacity
-    if not is_large or len(sample := _sample(problem)) < _FEWEST_ROWS:
+    if not is_large or len(sample := _sample(problem)) < SETTINGS.fewest_rows:
         return False
 
     def is_chance() -> bool:
@@ -79,41 +124,55 @@ def has_only_memorized(problem: Problem, given: TrainingSettings) -> bool:
         attempts = (given._replace(iterations=min(given.iterations, 20), restarts=1), given)
         found = (trials.predictions(attempt._replace(seed=0)) for attempt in attempts)
         return bool(len(trials.folds)) and all(
-            trials.folds.significance(p) < _BEYOND_CHANCE for p in found
+            trials.folds.significance(p) < SETTINGS.beyond_chance for p in found
         )
 
     return rows.team.first(is_chance)
 
 
 def _sample(problem: Problem) -> Table:
-    count = int(np.clip(_ROWS_PER_CLASS * problem.rows.prototype.y.width, _ROWS, _MAX_ROWS))
+    count = int(
+        np.clip(
+            SETTINGS.rows_per_class * problem.rows.prototype.y.width,
+            SETTINGS.num_rows,
+            SETTINGS.most_rows,
+        )
+    )
     return sampling.sample_rows(problem.rows, count, seed=0)
 
 
 def _search(trials: "_Trials", usual: float) -> float:
     """Screen a few decays quickly. If one is clearly better, climb on from it with more care."""
-    start = _LADDER.index(usual)
-    places = [start, *(start + step for step in _FIRST_STEPS)]
-    screened = trials.losses(places, _WORK_TO_SCREEN, min_iterations=30)
+    start = SETTINGS.ladder.index(usual)
+    places = [start, *(start + step for step in SETTINGS.first_steps)]
+    screened = trials.losses(places, SETTINGS.work_to_screen, min_iterations=30)
     gains = (trials.folds.gain(screened[place], screened[start]) for place in places)
-    is_promising = any(gain.exceeds(_CLEAR) for gain in gains)
+    is_promising = any(gain.exceeds(SETTINGS.clear_gain) for gain in gains)
     # Short trainings can miss a pattern that is found late, and numeric targets overfit late.
-    has_learned = trials.folds.gain(screened[start], trials.folds.losses_of_mean()).exceeds(_CLEAR)
+    has_learned = trials.folds.gain(screened[start], trials.folds.losses_of_mean()).exceeds(
+        SETTINGS.clear_gain
+    )
     if has_learned and not is_promising and not trials.are_numeric:
         return usual
-    losses = {} if has_learned else trials.losses(places, _WORK_TO_SETTLE, min_iterations=100)
+    losses = (
+        {} if has_learned else trials.losses(places, SETTINGS.work_to_settle, min_iterations=100)
+    )
     best = trials.best(losses or screened)
-    while untried := {start, best - 1, best, best + 1} & set(range(len(_LADDER))) - set(losses):
-        losses |= trials.losses(sorted(untried), _WORK_TO_SETTLE, min_iterations=100)
+    while untried := {start, best - 1, best, best + 1} & set(range(len(SETTINGS.ladder))) - set(
+        losses
+    ):
+        losses |= trials.losses(sorted(untried), SETTINGS.work_to_settle, min_iterations=100)
         best = trials.best(losses)
-    if not trials.folds.gain(losses[best], losses[start]).exceeds(_CLEAR):
+    if not trials.folds.gain(losses[best], losses[start]).exceeds(SETTINGS.clear_gain):
         return usual
-    carries_over = trials.folds.gain(losses[best], trials.folds.losses_of_mean()).exceeds(_CLEAR)
+    carries_over = trials.folds.gain(losses[best], trials.folds.losses_of_mean()).exceeds(
+        SETTINGS.clear_gain
+    )
     if not carries_over and trials.folds.repeats.familiarity:
         return usual  # a larger one would only erase what is known of the repeated rows
     # Rounding can swap values that score alike, so of those the nearest to the usual is taken.
     alike = [p for p in losses if not trials.folds.gain(losses[best], losses[p]).exceeds(1)]
-    return _LADDER[min(alike, key=lambda place: (abs(place - start), -place))]
+    return SETTINGS.ladder[min(alike, key=lambda place: (abs(place - start), -place))]
 
 
 class _Trials:
@@ -126,12 +185,16 @@ class _Trials:
         objective: DecayObjective,
         holds_out_all: bool = False,
     ) -> None:
-        if sample.is_sparse and sample.x.shape[1] > _MANY_WORDS:  # most do not occur in the sample
+        if (
+            sample.is_sparse and sample.x.shape[1] > SETTINGS.many_words
+        ):  # most do not occur in the sample
             sample = sample.with_inputs(sample.x[:, np.union1d(sample.x.indices, [0])])
         sample = sample.replace(targets=scores.standardized_targets(sample.y, sample.weights))
         whole = Problem.supervised(sample, problem.network.widths[1], problem.scaling.standardize)
         scalings = whole.scalings
-        can_be_dense = not sample.is_sparse or math.prod(sample.x.shape) <= _MAX_DENSE_CELLS
+        can_be_dense = (
+            not sample.is_sparse or math.prod(sample.x.shape) <= SETTINGS.most_dense_cells
+        )
         if can_be_dense:
             # The same rows must train to the same bits, whether they came dense or sparse.
             sample = sample.replace(x=sample.x.toarray()) if sample.is_sparse else sample
@@ -141,7 +204,9 @@ class _Trials:
         self.are_numeric, self._objective = isinstance(sample.y, Numbers), objective
         # The errors of numeric targets vary more, so all their rows are held out in turn.
         self.folds = InnerFolds(
-            sample, _NUM_FOLDS, None if self.are_numeric or holds_out_all else _ENOUGH_HELD_OUT
+            sample,
+            SETTINGS.num_folds,
+            None if self.are_numeric or holds_out_all else SETTINGS.enough_held_out,
         )
         sides = list(map(self.folds.sides, range(len(self.folds))))
         self._sides = [(Problem.of(whole.network, train, scalings), held) for train, held in sides]
@@ -153,7 +218,7 @@ class _Trials:
         restarts = int(np.clip(work / self._work / iterations, 1, 5))
 
         def at(place: int) -> np.ndarray:
-            given = TrainingSettings(iterations, restarts, _LADDER[place], seed=0)
+            given = TrainingSettings(iterations, restarts, SETTINGS.ladder[place], seed=0)
             return self.folds.losses(self.predictions(given))
 
         return dict(zip(places, thread_map(at, places), strict=True))
@@ -161,7 +226,7 @@ class _Trials:
     def predictions(self, given: TrainingSettings) -> np.ndarray:
         """For the rows of `folds.held`."""
         # The loss is a sum over the rows, of which a fold trains on only a part.
-        num_folds = self.folds.sample.relations.num_folds or _NUM_FOLDS
+        num_folds = self.folds.sample.relations.num_folds or SETTINGS.num_folds
         given = given._replace(decay=float(given.decay) * (1 - 1 / num_folds))
         return self.folds.joined(self._predict(*sides, given) for sides in self._sides)
 
@@ -172,11 +237,11 @@ class _Trials:
         # KNN ignores scale, so it would judge a collapsed network by what rounding has left of it.
         hidden = reduction.networks(given.iterations)[0][0]
         is_idle = float(given.decay) > 1 and reduction.training.explained_share() < LEAST_EXPLAINED
-        if is_idle or np.abs(hidden.kernel).max() < _COLLAPSED:
+        if is_idle or np.abs(hidden.kernel).max() < SETTINGS.collapsed:
             # It counts as predicting the mean, which a smaller decay must then beat. A decay above
             # the usual ones must never win that way, since it would leave the layer nothing.
             mean = train.y.mean(train.weights)
-            return mean if float(given.decay) <= 1 else mean + _DISQUALIFYING
+            return mean if float(given.decay) <= 1 else mean + SETTINGS.disqualifying
         share = 0.999 if self._objective is DecayObjective.DIRECTIONS else None
         reduce = reduction.transformation(given.iterations, share).apply
         rows_per_class = len(train) // len(np.unique(train.y.strata()))

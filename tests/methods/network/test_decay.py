@@ -70,10 +70,15 @@ def test_of_values_that_score_alike_the_nearest_to_the_usual_is_taken(monkeypatc
     """Here 0.1 is best, but 0.3 is as good within a standard error and nearer to the usual 1."""
 
     def losses(self, places, *effort, **more):
-        noise = np.random.default_rng(0).normal(size=(len(decay._LADDER), len(self.folds.held)))
+        noise = np.random.default_rng(0).normal(
+            size=(len(decay.SETTINGS.ladder), len(self.folds.held))
+        )
         means = {0.03: 0.02, 0.1: 0.0, 0.3: 0.001}
         centered = 0.1 * (noise - noise.mean(axis=1, keepdims=True))
-        return {place: means.get(decay._LADDER[place], 0.3) + centered[place] for place in places}
+        return {
+            place: means.get(decay.SETTINGS.ladder[place], 0.3) + centered[place]
+            for place in places
+        }
 
     monkeypatch.setattr(decay._Trials, "losses", losses)
     assert chosen(X, Y) == 0.3
