@@ -11,8 +11,7 @@ _MAX_EXACT_COLUMNS = 300
 _SPARE_AXES = 10
 
 
-def principal_axes(rows: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """The top right singular vectors as columns, and their singular values, padded with zeros."""
+def _singular_vectors(rows: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     if rows.shape[1] <= _MAX_EXACT_COLUMNS:
         squares, axes = np.linalg.eigh((rows.T @ rows).astype(np.float64))
         axes, lengths = axes[:, ::-1][:, :count], np.sqrt(np.maximum(squares[::-1][:count], 0))
@@ -20,9 +19,14 @@ def principal_axes(rows: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray
         _, lengths, transposed = randomized_svd(rows, count, n_iter=2, random_state=0)
         axes = transposed.T
     missing = (0, count - len(lengths))
-    # Rounding must not give weight to a column that is all zero.
-    axes = (axes.T * rows.any(axis=0)).T
     return np.pad(axes, [(0, 0), missing]), np.pad(lengths, missing)
+
+
+def principal_axes(rows: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The top right singular vectors as columns, and their singular values, padded with zeros."""
+    axes, lengths = _singular_vectors(rows, count)
+    # Rounding must not give weight to a column that is all zero.
+    return (axes.T * rows.any(axis=0)).T, lengths
 
 
 def axes_by_products(rows: Any, num_columns: int, count: int, rounds: int = 8) -> np.ndarray:
@@ -49,7 +53,7 @@ def axes_of_ratio(
     floor = shrinkage * covariance.diagonal().mean() + 1e-6 * (signal**2).sum() / width + 1e-30
     root = scipy.linalg.cholesky(covariance + floor * np.eye(width), lower=True)
     whitened = scipy.linalg.solve_triangular(root, signal.T, lower=True).T
-    axes, lengths = principal_axes(whitened, count or width)
+    axes, lengths = _singular_vectors(whitened, count or width)
     return scipy.linalg.solve_triangular(root.T, axes), lengths**2
 
 

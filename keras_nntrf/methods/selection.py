@@ -129,7 +129,8 @@ def verification_split(
     num_folds = fractions.Fraction(share).limit_denominator(SETTINGS.most_folds).denominator
     shuffled = table.take(generator.permutation(len(table)))
     folds = InnerFolds(shuffled, num_folds if num_folds > 1 else SETTINGS.most_folds)
-    if not len(folds):
+    has_no_class_twice = np.bincount(table.y.strata()).max() < 2
+    if not len(folds) or has_no_class_twice:
         raise ValueError(f"{len(table)} rows are too few to hold {share:.0%} out for verification.")
     # The last folds, since those of a time series train on the most rows.
     count = np.clip(round(share * len(folds)), 1, max(len(folds) - 1, 1))

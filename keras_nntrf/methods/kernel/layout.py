@@ -218,7 +218,8 @@ def _discriminant_axes(data: LayoutData, means: np.ndarray, size: int) -> np.nda
     offsets = data.centered(data.x - data.predictions @ means)
     class_shares = data.shares @ data.predictions
     between = (means - class_shares @ means) * np.sqrt(class_shares)[:, None]
-    return axes_of_ratio(between, offsets, shrinkage=1, count=size)[0]
+    axes, _ = axes_of_ratio(between, offsets, shrinkage=1, count=size)
+    return (axes.T * data.x.any(axis=0)).T  # a column that is all zero gets no weight
 
 
 def _in_order(layout: Layout, data: LayoutData) -> Layout:
