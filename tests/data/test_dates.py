@@ -106,10 +106,12 @@ def test_a_season_that_was_not_covered_is_an_average_one(tmp_path, recwarn):
 
 def test_a_traced_model_follows_a_longer_range():
     encoder, last = nntrf.TableEncoder(), {"when": DAYS[-1:]}
-    model = nntrf.adapt_pipeline([encoder], {"when": DAYS[:55]}, verbose=0)
-    assert model.predict(last, verbose=0)[0, 0] == 54 * 11
+    encoder.adapt({"when": DAYS[:55]})
+    inputs = encoder.model_inputs()
+    model = keras.Model(inputs, encoder(inputs))
+    assert model.predict(encoder.as_model_input(last), verbose=0)[0, 0] == 54 * 11
     encoder.adapt({"when": DAYS})
-    assert model.predict(last, verbose=0)[0, 0] == 59 * 11
+    assert model.predict(encoder.as_model_input(last), verbose=0)[0, 0] == 59 * 11
 
 
 def test_missing_values_and_misfits():

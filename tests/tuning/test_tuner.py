@@ -74,7 +74,8 @@ def test_one_training_per_size_and_fold(monkeypatch):
     started, start = [], Training.__init__
     monkeypatch.setattr(Training, "__init__", lambda *args: started.append(1) or start(*args))
     searched(space(decay=1))
-    assert len(started) == 2 * 3 + 1
+    # The winner is refitted on all rows, and on three folds for its held-out predictions.
+    assert len(started) == 2 * 3 + 1 + 3
 
 
 def test_the_score_is_that_of_the_shipped_model_even_when_saturated():
@@ -336,7 +337,9 @@ def test_above_the_budget_it_samples_and_refits_on_everything(source):
         )
     *_, layer, knn = (model := tuner.get_best_models()[0]).layers
     assert (knn.rows.shape[0], knn.classes.tolist()) == (2000, ["?", "no", "yes"])
-    encoders = [] if source == "array" else [nntrf.TableEncoder()]
+    encoders = (
+        [] if source == "array" else [nntrf.TableEncoder(text="auto", missing_indicators=True)]
+    )
     alone = nntrf.NNTrfLayer(2, iterations=10, restarts=1, decay=1, seed=0)
     nntrf.adapt_pipeline([*encoders, alone], x, y, verbose=0)
     close(layer.kernel, alone.kernel, 5e-3)

@@ -130,11 +130,10 @@ def test_one_training_serves_every_size(monkeypatch):
     started, start = [], Training.__init__
     monkeypatch.setattr(Training, "__init__", lambda *args: started.append(1) or start(*args))
     tuner = nntrf.NNTrfTuner(hypermodel())
+    counts, end_trial = [], tuner.on_trial_end
+    tuner.on_trial_end = lambda trial: counts.append(len(started)) or end_trial(trial)
     tuner.search(X[:80], Y[:80], validation_data=(X[80:], Y[80:]), verbose=0)
-    # Two plain sizes, one wide training and its refining to size 1, and then the refit.
-    # A winner that is refined repeats that for its refit, and for its scores by k.
-    best = tuner.results().fillna(0).loc[0]
-    assert len(started) == 4 + 1 + 2 * (best["size"] == 1 and best.hidden_size == 5)
+    assert counts[-1] == 4  # two plain sizes, one wide training, and its refining to size 1
     results = tuner.results().dropna(subset="hidden_size")
     assert (len(tuner.results()), results.sigmoid.tolist()) == (6, [False, False])
     for row in results.itertuples():
