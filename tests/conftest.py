@@ -1,4 +1,5 @@
 import gc
+import os
 import sys
 
 import hypothesis
@@ -22,6 +23,10 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    if config.getoption("numprocesses", None):
+        # The workers fill the cores, so further threads in them would only spin.
+        for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "TF_NUM_INTRAOP_THREADS"):
+            os.environ.setdefault(name, "1")
     if products := config.getoption("--products"):
         from keras_nntrf.methods.network import processor
 

@@ -118,6 +118,11 @@ LAYERS = {
 REDUCERS = ["nntrf", "nonlinear", "deep_metric"]
 
 
+def slow_if(is_slow, value):
+    """A test's parameter."""
+    return pytest.param(value, marks=[pytest.mark.slow] if is_slow else [])
+
+
 def wrap(*layers):
     return keras.Sequential([keras.Input((4,), name="features"), *layers])
 

@@ -7,7 +7,7 @@ import re
 import runpy
 
 import pytest
-from helpers import ROOT
+from helpers import ROOT, slow_if
 
 import keras_nntrf
 
@@ -15,13 +15,14 @@ pytestmark = pytest.mark.tensorflow
 
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+WITH_CODE = [page for page in PAGES if BLOCK.search(page.read_text("utf-8"))]
 
 
 def name(path):
     return path.name
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(p.read_text("utf-8"))], ids=name)
+@pytest.mark.parametrize("page", [slow_if(p.name != "README.md", p) for p in WITH_CODE], ids=name)
 def test_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "examples").symlink_to(ROOT / "examples")  # for the data, as in a clone
@@ -39,6 +40,7 @@ def test_links_lead_somewhere(page):
             assert section in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", sorted(ROOT.glob("examples/*.py")), ids=name)
 def test_example_runs(script, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
@@ -46,6 +48,7 @@ def test_example_runs(script, tmp_path, monkeypatch, capsys):
     assert re.search(r"accuracy", capsys.readouterr().out)
 
 
+@pytest.mark.slow
 def test_docstring_examples():
     modules = pkgutil.walk_packages(keras_nntrf.__path__, "keras_nntrf.")
     results = [doctest.testmod(importlib.import_module(module.name)) for module in modules]

@@ -27,15 +27,20 @@ EXPECTED_FAILURES = {
 }
 
 
-@parametrize_with_checks(
-    [
-        nntrf.NNTrfTransformer(2, iterations=5, restarts=1, decay=1),
-        nntrf.NonlinearTransformer(2),
-        nntrf.DeepMetricTransformer(2, hidden_size=4, iterations=1),
-    ],
-    expected_failed_checks=lambda estimator: EXPECTED_FAILURES,
+def with_checks(*estimators):
+    return parametrize_with_checks(estimators, expected_failed_checks=lambda _: EXPECTED_FAILURES)
+
+
+@with_checks(
+    nntrf.NNTrfTransformer(2, iterations=5, restarts=1, decay=1), nntrf.NonlinearTransformer(2)
 )
 def test_scikit_learns_checks(estimator, check):
+    check(estimator)
+
+
+@pytest.mark.slow
+@with_checks(nntrf.DeepMetricTransformer(2, hidden_size=4, iterations=1))
+def test_scikit_learns_checks_on_the_deep_transformer(estimator, check):
     check(estimator)
 
 
@@ -84,8 +89,7 @@ def test_a_frame_with_text_and_dates_is_the_pipeline():
     frame["when"] = pd.date_range("2024-01-01", periods=120)
     transformer = nntrf.NonlinearTransformer(2, random_state=0).set_output(transform="pandas")
     z = pickle.loads(pickle.dumps(transformer.fit(frame, y))).transform(frame)
-    layers = [nntrf.TableEncoder(), nntrf.NonlinearLayer(2, seed=0)]
-    close(z, nntrf.adapt_pipeline(layers, frame, y, verbose=0)(frame), 1e-3)
+    close(z, nntrf.auto_pipeline(frame, y, size=2, seed=0, verbose=0).embed(frame), 1e-3)
     assert list(transformer.feature_names_in_) == list(frame)
     assert list(transformer.layer_.column_importances.index) == list(frame)
 

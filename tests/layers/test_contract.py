@@ -8,12 +8,12 @@ import numpy as np
 import polars as pl
 import pytest
 import tensorflow as tf
-from helpers import FRAME, LAYERS, X, Y, adapted, close, run_python, wrap
+from helpers import FRAME, LAYERS, X, Y, adapted, close, run_python, slow_if, wrap
 
 import keras_nntrf as nntrf
 
 
-@pytest.fixture(params=LAYERS, scope="module")
+@pytest.fixture(params=[slow_if(name == "deep_metric", name) for name in LAYERS], scope="module")
 def make(request):
     return LAYERS[request.param]
 
@@ -39,6 +39,7 @@ class Parent(keras.Model):
         return cls(keras.saving.deserialize_keras_object(config["inner"]))
 
 
+@pytest.mark.slow
 def test_composes_in_every_kind_of_model(layer):
     inputs = keras.Input((4,))
     for model in (wrap(layer), keras.Model(inputs, layer(inputs)), Parent(layer)):
@@ -96,6 +97,7 @@ def test_maps_over_a_dataset_of_dicts(layer):
     close(next(iter(data.map(layer))), layer(X[0]))
 
 
+@pytest.mark.slow
 def test_stays_frozen(layer):
     before = layer.get_weights()
     model = wrap(layer, keras.layers.Dense(3, "softmax"))

@@ -16,6 +16,8 @@ from sklearn.neighbors import KNeighborsClassifier
 import keras_nntrf as nntrf
 from keras_nntrf.methods.deep.settings import DeepSettings
 
+pytestmark = pytest.mark.slow
+
 ROWS, LABELS = nntrf.datasets.make_doughnut(4000, num_noise=4, seed=0)
 TRAIN, NEW = (ROWS[:3000], LABELS[:3000]), (ROWS[3000:], LABELS[3000:])
 

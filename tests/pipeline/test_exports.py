@@ -97,7 +97,10 @@ def loaded_pipeline(name):
 
 
 @pytest.mark.parametrize("format", FILES)
-@pytest.mark.parametrize("name", [*LAYERS, "table", "text table"])
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=pytest.mark.slow) for name in LAYERS] + ["table", "text table"],
+)
 def test_a_loaded_model_runs_or_is_refused(name, format, tmp_path):
     model, frame, fresh = loaded_pipeline(name)
     if format == "litert" and (not ON_TENSORFLOW or name == "text table"):
@@ -112,6 +115,7 @@ def test_a_loaded_model_runs_or_is_refused(name, format, tmp_path):
         close(found, fresh(rows), 2e-3 if name == "nonlinear" else 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.tensorflow
 def test_a_searched_model_exports_in_every_format(tmp_path):
     space = nntrf.NNTrfHyperModel(size=2, iterations=10, sigmoid=False, decay=1, hidden_size=None)

@@ -84,6 +84,7 @@ def texts(browser, selector):
     return browser.execute_script(script, selector)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("num_rows", [120, 5000], ids=["svg", "webgl"])
 def test_hovering_and_switching_in_a_browser(browser, model, num_rows, tmp_path):
     from selenium.webdriver import ActionChains

@@ -69,7 +69,7 @@ def test_resumes_after_sigkill_and_reopens_without_data(tmp_path, unbroken, scor
         (None, False),
         (None, True),
         ("RandomSearchOracle", False),
-        ("BayesianOptimizationOracle", True),
+        pytest.param("BayesianOptimizationOracle", True, marks=pytest.mark.slow),
     ],
 )
 def test_resumes_after_ctrl_c(kind, reopen, tmp_path, scored):
@@ -169,13 +169,13 @@ def test_a_folder_tells_scorers_apart(tmp_path):
         search_with(one_trial(scoring=hits(1)), directory=tmp_path)
 
 
-def test_a_released_search_keeps_its_default_k(tmp_path):
+def test_a_released_search_goes_on_with_todays_default_k(tmp_path):
     search_with(one_trial(scoring="roc_auc", k=(1, 3, 5, 10, 20)), directory=tmp_path)
     path = tmp_path / "nntrf/nntrf_trials.jsonl"
     header = json.loads(path.read_text().splitlines()[0])
-    del header["edition"]
     path.write_text(json.dumps(header | {"format": 1}) + "\n")
-    assert search_with(one_trial(scoring="roc_auc"), directory=tmp_path).results().k[0] <= 20
+    resumed = search_with(one_trial(scoring="roc_auc"), directory=tmp_path)
+    same(resumed, search_with(one_trial(scoring="roc_auc")))
 
 
 def test_another_search_in_the_folder_is_never_handed_back(tmp_path):
