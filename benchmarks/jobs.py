@@ -1,5 +1,6 @@
 """Users' jobs with default settings, on data as it comes."""
 
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -41,6 +42,13 @@ OTHER_TABLES = [
     "sick",
     "yeast",
 ]
+SMALL_JOBS = {
+    "penguins": ("species", "^$"),
+    "titanic": ("survived", "^alive$"),
+    "mpg": ("mpg", "^$"),
+    "donations": ("Party", "^$"),
+    "seoul-bikes": ("Rented Bike Count", "^$"),
+}
 AMOUNTS = {
     "house-prices",
     "taxis",
@@ -57,7 +65,7 @@ def job(data: Path, name: str) -> tuple[pd.DataFrame, Any]:
     frame = pd.read_csv(find(data, name))
     if name == "emotions":
         return frame.iloc[:, :-6], frame.iloc[:, -6:]
-    target, unused = TARGETS.get(name, (frame.columns[-1], "^$"))
+    target, unused = (TARGETS | SMALL_JOBS).get(name, (frame.columns[-1], "^$"))
     frame = frame[frame[target].notna()].reset_index(drop=True)
     return frame.drop(columns={target, *frame.filter(regex=unused)}), frame[target]
 
@@ -103,6 +111,31 @@ def tables(data: Path, names: Sequence[str] = (*TARGETS, *OTHER_TABLES)) -> None
     means = 100 * pd.DataFrame(rows).groupby(["job", "score"], sort=False).mean()
     show(means.assign(lead=means.ours - means.peer).reset_index())
     show([means.mean()])
+
+
+def held_out(data: Path) -> None:
+    """`held_out_score` beside the same score on new rows, for the tables of up to 10,000 rows."""
+    rows = []
+    for name in (*TARGETS, *OTHER_TABLES, *SMALL_JOBS):
+        x, y = job(data, name)
+        for train, test in FOLDS.split(x) if len(x) <= 10_000 else ():
+            row, truth = {"job": name}, y.iloc[test]
+            for way, keep_rows in {"": True, ", no rows": False}.items():
+                model = nntrf.auto_pipeline(
+                    x.iloc[train], y.iloc[train], keep_rows=keep_rows, seed=0, verbose=0
+                )
+                found = model.predictor.decode(model(x.iloc[test]))
+                measure = (
+                    metrics.r2_score if model.predictor.classes is None else metrics.accuracy_score
+                )
+                if y.ndim == 2:
+                    measure = functools.partial(metrics.f1_score, average="macro")
+                row[f"new{way}"] = measure(truth, found)
+                row[f"gap{way}"] = (model.held_out_score or np.nan) - row[f"new{way}"]
+            rows.append(row)
+    means = 100 * pd.DataFrame(rows).groupby("job", sort=False).mean()
+    show(means.reset_index())
+    show([{"over jobs": "mean", **means.mean()}, {"over jobs": "mean size", **means.abs().mean()}])
 
 
 def raw_table(num_rows: int) -> tuple[pd.DataFrame, np.ndarray]:
@@ -187,4 +220,4 @@ def flags(data: Path) -> None:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, [tables, speed, growth, text, sparse, flags])
+    run_parts(__doc__, [tables, held_out, speed, growth, text, sparse, flags])
