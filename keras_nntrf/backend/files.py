@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,44 +17,64 @@ _URL = re.compile(r"[a-z][a-z0-9+]+:/")  # a `Path` has dropped the second slash
 def replacing(given: Any, is_folder: bool = False) -> Iterator[Path]:
     """A path of the same name to write to. If the block ends well, its files take their places.
 
-    In a folder, files that the block has not written stay. Writers of one path take turns, and
-    each clears what a killed one has left.
+    They get the permissions of those that they replace. In a folder, files that the block has not
+    written stay. Writers of one path take turns, and each clears what a killed one has left.
     """
     path = Path(given).resolve()
-    home, is_new = (path if is_folder else path.parent), is_folder and not path.exists()
-    scratch = home / f".{path.name}.partial"
+    home = path if is_folder else path.parent
+    workplace = path if is_folder and _has_no_room_beside(path) else path.parent
+    scratch = workplace / f".{path.name}.partial"
     new, old = scratch / "new", scratch / "old"
-    home.mkdir(parents=True, exist_ok=True)
-    try:
-        with _holding(home / f".{path.name}.lock", wait=True), contextlib.ExitStack() as cleanup:
-            shutil.rmtree(scratch, ignore_errors=True)
-            cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
-            new.mkdir(parents=True)
-            old.mkdir()
-            yield new if is_folder else new / Path(given).name
-            for file in filter(Path.is_file, new.rglob("*")):
-                with file.open("rb+") as opened:
-                    os.fsync(opened.fileno())
-            entries = sorted(new.iterdir())
-            if len(entries) == 1 and entries[0].is_file() and not is_folder:
-                entries[0].replace(path)
-            else:
-                _swap(entries, home, old)
-    except BaseException:
-        if is_new:
-            shutil.rmtree(home, ignore_errors=True)
-        raise
+    workplace.mkdir(parents=True, exist_ok=True)
+    with _holding(workplace / f".{path.name}.lock", wait=True), contextlib.ExitStack() as cleanup:
+        shutil.rmtree(scratch, ignore_errors=True)
+        cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
+        new.mkdir(parents=True)
+        old.mkdir()
+        scratch.chmod(0o700)  # not by `mkdir`, after which Windows would keep the files private
+        yield new if is_folder else new / Path(given).name
+        for file in filter(Path.is_file, new.rglob("*")):
+            with file.open("rb+") as opened:
+                os.fsync(opened.fileno())
+        entries = in_order_of_arrival(new.iterdir())
+        if len(entries) == 1 and entries[0].is_file() and not is_folder:
+            _copy_permissions(path, entries[0])
+            entries[0].replace(path)
+        elif not home.exists():
+            new.rename(home)
+        else:
+            for entry in new.rglob("*"):
+                _copy_permissions(home / entry.relative_to(new), entry)
+            _swap(entries, home, old)
+
+
+def _has_no_room_beside(folder: Path) -> bool:
+    """Whether files could not be moved into the folder from its parent, as into a mounted one."""
+    return folder.exists() and (os.path.ismount(folder) or not os.access(folder.parent, os.W_OK))
+
+
+def in_order_of_arrival(paths: Iterable[Path]) -> list[Path]:
+    """A server loads a SavedModel as soon as its main file exists, so that comes last."""
+    return sorted(paths, key=lambda path: (path.name == "saved_model.pb", path))
+
+
+def _copy_permissions(earlier: Path, new: Path) -> None:
+    if earlier.exists():
+        shutil.copymode(earlier, new)
+        # Only some users may give a file away, and on Windows none.
+        with contextlib.suppress(PermissionError, AttributeError):
+            os.chown(new, -1, earlier.stat().st_gid)
+            os.chown(new, earlier.stat().st_uid, -1)
 
 
 def _swap(entries: list[Path], home: Path, old: Path) -> None:
-    """Move the entries home, and what they displace to `old`. If that fails, all moves back."""
+    """Move the earlier entries to `old`, and the new ones home. If that fails, all moves back."""
+    leaving = [(home / entry.name, old / entry.name) for entry in reversed(entries)]
     with contextlib.ExitStack() as undo:
-        for entry in entries:
-            target = home / entry.name
-            for source, place in ((target, old / entry.name), (entry, target)):
-                if source.exists():
-                    undo.callback(lambda a, b: a.exists() and a.rename(b), place, source)
-                    source.rename(place)
+        for source, place in [*leaving, *((entry, home / entry.name) for entry in entries)]:
+            if source.exists():
+                undo.callback(lambda a, b: a.exists() and a.rename(b), place, source)
+                source.rename(place)
         undo.pop_all()
 
 
