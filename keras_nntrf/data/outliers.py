@@ -3,16 +3,23 @@
 An outlier, such as a typing error or a 999 that means "unknown", would squeeze the other values of
 its column into a point. A value counts as one if it is among the outer 2% of its column, lies
 beyond an empty stretch of three times the range of the inner values, and adds a fifth or more to
-the column's variance. So the values of a long tail do not. Nor do values that mark a
-small class.
+the column's variance.
+
+Large values are often true, and those are left alone. In a column, they are true if they mark a
+small class, or the rows with the most extreme targets. In a numeric target, they are true if the
+columns tell which rows have them, or if the tail of the other values leads up to them.
 """
 
 import warnings
 from collections.abc import Callable
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
+import scipy.sparse
+from sklearn.ensemble import RandomForestRegressor
 
+from keras_nntrf.backend import sparse
+from keras_nntrf.data import sampling, sources
 from keras_nntrf.data.columns import OutputKind
 from keras_nntrf.data.moments import Moments
 from keras_nntrf.data.stream import Rows, Stream
@@ -28,6 +35,10 @@ _ADDED_VARIANCE = 0.2
 _FEWEST_IN_FAR_CLASS, _PURITY_OF_FAR_CLASS, _LARGEST_FAR_CLASS = 3, 0.8, 0.2
 _OFTEN_ZERO, _MANY_COLUMNS, _FAR_ABOVE = 0.3, 100, 30
 _MAX_SPARSE_SUSPECTS = 100  # every rare word is a suspect, and must be made dense to be checked
+_FEWEST_TRUE, _EXTREME_TARGET = 2, 2.0  # rows that confirm each other, and standard deviations
+_TAIL_ROWS, _TAIL_STEP = 30, 7  # a step of 7 times the tail's usual one has a chance of 0.1%
+_ORDINARY_ROWS, _MOST_SUSPECT_ROWS, _ROWS_OF_STREAM = 1000, 100, 20_000
+_NUM_TREES, _COLUMNS_PER_SPLIT, _EXPLAINED_SHARE = 30, 200, 0.4
 
 
 def cap_outliers(rows: AnyRows, *, inputs: bool = True, targets: bool = True) -> AnyRows:
@@ -35,7 +46,10 @@ def cap_outliers(rows: AnyRows, *, inputs: bool = True, targets: bool = True) ->
     prototype = rows.prototype
     if isinstance(rows, Table) and inputs:
         rows = cast(AnyRows, as_capped_upstream(rows))
-    caps = Caps(_input_caps(rows) if inputs else None, _target_caps(rows) if targets else None)
+    target_caps = _target_caps(rows) if inputs or targets else None
+    caps = Caps(
+        _input_caps(rows, target_caps) if inputs else None, target_caps if targets else None
+    )
     if caps.inputs is not None and prototype.upstream is None:
         is_odd = np.isfinite(caps.inputs).any(axis=0) & ~_is_long_tail(rows, caps.inputs)
         if is_odd.any():
@@ -62,7 +76,7 @@ def _is_long_tail(rows: Rows, caps: np.ndarray) -> np.ndarray:
 
 def without_outlying_inputs(table: Table) -> Table:
     """The same for the columns alone and without a warning, for measuring their mean and scale."""
-    caps = _input_caps(table)
+    caps = _input_caps(table, _target_caps(table))
     return as_capped_upstream(table) if caps is None else table.with_caps(Caps(caps))
 
 
@@ -79,10 +93,72 @@ def _target_caps(rows: Rows) -> np.ndarray | None:
     if not isinstance(rows.prototype.targets, Numbers) or not _can_have_outliers(rows):
         return None
     assert rows.summary.targets is not None
-    return _find_caps(rows, rows.summary.targets, lambda chunk, at: chunk.y.values[:, at])
+    caps = _find_caps(rows, rows.summary.targets, _targets_of)
+    if caps is None:
+        return None
+    sample = (
+        rows if isinstance(rows, Table) else sampling.sample_rows(rows, _ROWS_OF_STREAM, seed=0)
+    )
+    sample = sample.without_weightless_rows().as_new_rows()
+    trusted = caps.copy()
+    for side, target in np.argwhere(np.isfinite(caps)):
+        sign = 1 if side else -1
+        values, cap = sign * sample.y.values[:, target], sign * caps[side, target]
+        reach = max(_reach_of_tail(values, cap), _farthest_explained(sample, target, sign, cap))
+        trusted[side, target] = sign * reach
+    return _find_caps(rows, rows.summary.targets, _targets_of, trusted)
 
 
-def _input_caps(rows: Rows) -> np.ndarray | None:
+def _targets_of(chunk: Table, chosen: np.ndarray) -> np.ndarray:
+    return chunk.y.values[:, chosen]
+
+
+def _reach_of_tail(values: np.ndarray, cap: float) -> float:
+    """The highest value that the tail below `cap` leads up to, by steps that are usual for it.
+
+    In a Pareto tail, the step in logs down from the i-th highest value, times i, is exponentially
+    distributed. Hill's estimator is the mean of those.
+    """
+    middle = np.median(values)
+    highest = np.sort(values[values > middle])[::-1]
+    num_beyond = int((highest > cap).sum())
+    highest = highest[: num_beyond + min(_TAIL_ROWS, (len(highest) - num_beyond) // 2) + 1]
+    steps = -np.diff(np.log(highest - middle)) * np.arange(1, len(highest))
+    if not 0 < num_beyond < len(steps):
+        return cap
+    too_wide = np.flatnonzero(steps[:num_beyond] > _TAIL_STEP * steps[num_beyond:].mean())
+    return float(highest[too_wide[-1] + 1 if len(too_wide) else 0])
+
+
+def _farthest_explained(sample: Table, target: int, sign: int, cap: float) -> float:
+    """The value up to which most rows beyond `cap` are told by their columns, out of bag."""
+    is_beyond = sign * sample.y.values[:, target] > cap
+    if is_beyond.sum() < _FEWEST_TRUE or sample.needs_encoder:
+        return cap
+    # These samples make one row of equal ones, since copies must not confirm each other.
+    suspects = sampling.sample_rows(sample.take(is_beyond), _MOST_SUSPECT_ROWS, seed=0)
+    ordinary = sampling.sample_rows(sample.take(~is_beyond), _ORDINARY_ROWS, seed=0)
+    (x,) = sources.join([(suspects.x,), (ordinary.x,)])
+    forest = RandomForestRegressor(
+        _NUM_TREES, max_features=min(x.shape[1], _COLUMNS_PER_SPLIT), oob_score=True, random_state=0
+    )
+    with warnings.catch_warnings(action="ignore"):  # of the odd row that no tree has left out
+        forest.fit(_for_trees(x), np.arange(x.shape[0]) < len(suspects))
+    values = sign * suspects.y.values[:, target]
+    outwards = np.argsort(values)
+    lead = np.cumsum(np.where(forest.oob_prediction_[outwards] > _EXPLAINED_SHARE, 1, -1))
+    return float(values[outwards[lead.argmax()]]) if lead.max() >= _FEWEST_TRUE else cap
+
+
+def _for_trees(x: Any) -> Any:
+    """scikit-learn's trees take no missing values or 64-bit indices in sparse rows."""
+    if not sparse.is_sparse(x):
+        return x
+    parts = np.nan_to_num(x.data), x.indices.astype(np.int32), x.indptr.astype(np.int32)
+    return scipy.sparse.csr_array(parts, x.shape)
+
+
+def _input_caps(rows: Rows, target_caps: np.ndarray | None) -> np.ndarray | None:
     prototype = rows.prototype
     # What stands apart in a reducer's outputs is what it has learned, such as a rare class.
     if (prototype.upstream and prototype.upstream.is_examined) or not _can_have_outliers(rows):
@@ -92,12 +168,15 @@ def _input_caps(rows: Rows) -> np.ndarray | None:
         is_bounded = prototype.are_of_kind(OutputKind.CYCLE, OutputKind.RANK)
         caps[:, is_bounded] = [[-np.inf], [np.inf]]
         caps = caps if np.isfinite(caps).any() else None
-    has_classes = isinstance(prototype.targets, Classes | Labels)
-    if caps is None or not has_classes:
+    if caps is None or prototype.targets is None:
         return caps
     capped = np.flatnonzero(np.isfinite(caps).any(axis=0))
-    marks_a_class = _marks_a_class(rows, capped, caps[:, capped])
-    caps[:, capped] = np.where(marks_a_class, [[-np.inf], [np.inf]], caps[:, capped])
+    if isinstance(prototype.targets, Classes | Labels):
+        are_true = _marks_a_class(rows, capped, caps[:, capped])
+    else:
+        without_errors = rows if target_caps is None else rows.with_caps(Caps(targets=target_caps))
+        are_true = _marks_extreme_targets(without_errors, capped, caps[:, capped])
+    caps[:, capped] = np.where(are_true, [[-np.inf], [np.inf]], caps[:, capped])
     return caps if np.isfinite(caps).any() else None
 
 
@@ -123,6 +202,23 @@ def _marks_a_class(rows: Rows, chosen: np.ndarray, caps: np.ndarray) -> np.ndarr
     )
     marks = (beyond >= _FEWEST_IN_FAR_CLASS) & (is_typical | (2 * beyond > sizes))
     return marks.any(axis=1).reshape(caps.shape)
+
+
+def _marks_extreme_targets(rows: Rows, chosen: np.ndarray, caps: np.ndarray) -> np.ndarray:
+    """Likewise, whether those rows mostly have extreme targets, with much of their variance."""
+    moments = rows.summary.targets
+    assert moments is not None
+
+    def totals(chunk: Table) -> np.ndarray:
+        values = _columns_of(chunk, chosen)
+        squares = ((chunk.y.values - moments.mean) / (moments.deviation + 1e-300)) ** 2
+        farthest = squares.max(axis=1)
+        sums = np.ones(len(chunk)), farthest > _EXTREME_TARGET**2, farthest * chunk.weights
+        return np.array(sums) @ np.column_stack([values < caps[0], values > caps[1]])
+
+    num_beyond, num_extreme, variance = rows.total(totals)
+    marks = (num_extreme >= _FEWEST_TRUE) & (2 * num_extreme > num_beyond)
+    return (marks & (variance > _ADDED_VARIANCE * rows.summary.weight)).reshape(caps.shape)
 
 
 def _warn_of_outliers(subject: str) -> None:
@@ -152,9 +248,15 @@ def _suspects(rows: Table | Stream, moments: Moments) -> np.ndarray:
 
 
 def _find_caps(
-    rows: Table | Stream, moments: Moments, read: Callable[[Table, np.ndarray], np.ndarray]
+    rows: Table | Stream,
+    moments: Moments,
+    read: Callable[[Table, np.ndarray], np.ndarray],
+    trusted: np.ndarray | None = None,
 ) -> np.ndarray | None:
-    """A row of lower and one of upper caps, infinite where none is needed. None if none is."""
+    """A row of lower and one of upper caps, infinite where none is needed. None if none is.
+
+    `trusted` has the same shape, and gives a range whose values are known to be true.
+    """
     suspects = _suspects(rows, moments)
     if not len(suspects):
         return None
@@ -173,8 +275,9 @@ def _find_caps(
     places = np.minimum(np.arange(len(ends))[:, None], np.tile(outer, 2))
     lowest, negated_highest = np.hsplit(np.take_along_axis(ends, places, axis=0), 2)
     caps = np.repeat([[-np.inf], [np.inf]], len(moments.weight), axis=1)
-    caps[0, suspects] = _cap_below(lowest, -negated_highest[-1])
-    caps[1, suspects] = -_cap_below(negated_highest, -lowest[-1])
+    low, high = (np.inf, -np.inf) if trusted is None else trusted[:, suspects]
+    caps[0, suspects] = _cap_below(lowest, -negated_highest[-1], low)
+    caps[1, suspects] = -_cap_below(negated_highest, -lowest[-1], -high)
     suspects = np.flatnonzero(np.isfinite(caps).any(axis=0))
     if not len(suspects):
         return None
@@ -190,9 +293,9 @@ def _find_caps(
     return caps if np.isfinite(caps).any() else None
 
 
-def _cap_below(lowest: np.ndarray, far_side: np.ndarray) -> np.ndarray:
+def _cap_below(lowest: np.ndarray, far_side: np.ndarray, trusted: Any) -> np.ndarray:
     """Given each column's lowest values in order, the one above the innermost wide gap."""
     inner, spans = lowest[1:], far_side - lowest[1:]
     # If nearly all of a column's values are equal, the few others are its signal, not outliers.
     is_wide = (np.diff(lowest, axis=0) > _GAP * spans) & (spans[-1] > 0)
-    return np.where(is_wide, inner, -np.inf).max(axis=0)
+    return np.where(is_wide & (lowest[:-1] < trusted), inner, -np.inf).max(axis=0)
