@@ -200,6 +200,8 @@ class KNNLayer(RowPredictor):
     def _learn(self, table: Table, options: FitOptions, /) -> Learned:
         as_stored, for_queries = self._storing(table)
         rows = as_stored(table)
+        if self._weighting == "distance" or self.k == "auto":
+            for_queries["resolution"] = np.array([votes.resolution_of(rows)])
         if not isinstance(self.k, str):
             if self.k > len(rows):
                 raise ValueError(f"`k` is {self.k}, but there are only {len(rows)} rows. Lower it.")
@@ -249,10 +251,10 @@ class KNNLayer(RowPredictor):
         masses, counts = ops.take(weights["row_weights"], found, axis=0), 1.0
         if "by_distance" in weights:  # a weight, so that a traced graph follows a second `adapt`
             by_distance = weights["by_distance"]
-            masses = masses * (by_distance * votes.closeness(squares) + (1 - by_distance))
+            masses = masses * (by_distance * _closeness(weights, squares) + (1 - by_distance))
             masses += 1e-30  # a query can be so far out that all its neighbours are padding
         elif self._weighting == "distance":
-            masses = masses * votes.closeness(squares)
+            masses = masses * _closeness(weights, squares)
         if "row_counts" in weights:  # format 3 counted each observation in a table of counts
             counts = ops.take(weights["row_counts"], found, axis=0)
         targets = self._as_votes(ops, ops.take(weights["row_targets"], found, axis=0))
@@ -276,9 +278,13 @@ class KNNLayer(RowPredictor):
         by_distance, parts = self._weighs_by_distance(weights), []
         for part in row_chunks(len(queries), k):
             own = neighbors.Neighbors(found.positions[part], found.squares[part])
-            kernel = votes.closeness if by_distance else None
+            kernel = functools.partial(_closeness, weights) if by_distance else None
             parts.append(np.hstack(next(votes.tallies(train, own, [k], kernel))))
         return np.concatenate(parts).astype(rows.dtype)
+
+
+def _closeness(weights: Weights, squares: Tensor) -> Tensor:
+    return votes.closeness(squares, weights.get("resolution", 0.0))
 
 
 def _nearest_members(weights: Weights, queries: np.ndarray, k: int) -> neighbors.Neighbors:

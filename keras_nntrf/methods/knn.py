@@ -9,6 +9,7 @@ distance to each class's mean, and are calibrated on that layer's out-of-fold ou
 """
 
 import dataclasses
+import functools
 import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -18,6 +19,7 @@ import scipy.sparse
 
 from keras_nntrf import backend
 from keras_nntrf.backend import Tensor
+from keras_nntrf.backend.chunking import row_chunks
 from keras_nntrf.data import sampling
 from keras_nntrf.data.relations import Relations
 from keras_nntrf.data.table import Table
@@ -27,9 +29,9 @@ from keras_nntrf.validation import calibration
 from keras_nntrf.validation.calibration import Calibration
 from keras_nntrf.validation.cross_fitting import HeldOut
 from keras_nntrf.validation.inner_folds import InnerFolds
-from keras_nntrf.validation.neighbors import find_neighbors, squared_distances
+from keras_nntrf.validation.neighbors import Neighbors, find_neighbors, squared_distances
 from keras_nntrf.validation.repeats import Repeats
-from keras_nntrf.validation.votes import Tally, closeness, tallies
+from keras_nntrf.validation.votes import Kernel, Tally, closeness, resolution_of, tallies
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +43,7 @@ class KNNSettings:
         pseudo_counts: The numbers of votes for the base rates to choose from.
         usual_pseudo_count: That number where there are no folds.
         judged_rows: The most rows that the folds hold out.
+        totalled_rows: The most rows whose predictions are added up, to compare with the targets.
         clear_gain: The standard errors by which another k must beat a kept one for a warning.
         num_folds, num_folds_of_many, many_rows: The number of folds, and that number from so many
             rows on.
@@ -51,6 +54,7 @@ class KNNSettings:
     pseudo_counts: tuple[float, ...] = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
     usual_pseudo_count: float = 0.5
     judged_rows: int = 3000
+    totalled_rows: int = 20_000
     clear_gain: float = 3
     num_folds: int = 5
     num_folds_of_many: int = 3
@@ -91,7 +95,7 @@ class Smoothing(NamedTuple):
 
     def predict(self, tally: Tally, queries: Tensor, task: str) -> Tensor:
         if task == "regression":
-            return self.base + self.slopes[0] * (tally.shares - self.base)
+            return self.base + self.slopes[0] * (tally.shares - self.base) + self.shifts
         features = self.features(tally, queries, task)
         return Calibration(self.slopes, self.shifts).probabilities(features, task)
 
@@ -121,13 +125,16 @@ def choose(table: Table, weightings: Sequence[bool], kept_k: int | None = None) 
     )
     folds = InnerFolds(sample, num_folds, most_judged=SETTINGS.judged_rows)
     rows = _as_neighbors(sample)
+    kernel = functools.partial(closeness, resolution=resolution_of(table))
     k, by_distance, smoothing = kept_k or 1, weightings[0], _plain_smoothing(rows)
     if len(folds):
         most = max(len(rows) // 3, 1)
         ks = sorted({k, *(min(k, most) for k in SETTINGS.ks)})
-        candidates = _tallies_by_setting(folds, ks, weightings)
+        candidates = _tallies_by_setting(folds, ks, weightings, kernel)
         k, by_distance = _best_setting(candidates, folds, kept_k)
         smoothing = _fit_smoothing(smoothing, candidates[k, by_distance], rows, folds)
+    if isinstance(table.y, Numbers) and table.follows_supervised_layer:
+        smoothing = _keeping_totals(smoothing, sample, rows, k, kernel if by_distance else None)
     smoothing, held_out = smoothing._replace(shifts=smoothing.shifts + np.log(class_weights)), None
     if len(folds):
         predictions = smoothing.predict(candidates[k, by_distance], folds.held.x, table.y.task)
@@ -166,7 +173,7 @@ def _as_neighbors(table: Table) -> Table:
 
 
 def _tallies_by_setting(
-    folds: InnerFolds, ks: Sequence[int], weightings: Sequence[bool]
+    folds: InnerFolds, ks: Sequence[int], weightings: Sequence[bool], kernel: Kernel
 ) -> dict[tuple[int, bool], Tally]:
     """The votes for the held-out rows, for each k and weighting."""
     parts: dict[tuple[int, bool], list[Tally]] = {(k, w): [] for w in weightings for k in ks}
@@ -175,8 +182,8 @@ def _tallies_by_setting(
         train = _as_neighbors(train)
         found = find_neighbors(train.x, held.x, min(ks[-1], len(train)))
         for by_distance in weightings:
-            kernel = closeness if by_distance else None
-            for k, tally in zip(ks, tallies(train, found, ks, kernel), strict=True):
+            votes = tallies(train, found, ks, kernel if by_distance else None)
+            for k, tally in zip(ks, votes, strict=True):
                 parts[k, by_distance].append(tally)
     return {
         key: Tally(*map(np.concatenate, zip(*found, strict=True))) for key, found in parts.items()
@@ -264,3 +271,23 @@ def _shrunk(plain: Smoothing, tally: Tally, held: Table) -> Smoothing:
     found, wanted = tally.shares - plain.base, held.y.values - plain.base
     slopes = (held.weights @ (found * wanted)) / (held.weights @ found**2 + 1e-300)
     return plain._replace(slopes=plain.slopes * np.clip(slopes, 0, 1))
+
+
+def _keeping_totals(
+    smoothing: Smoothing, table: Table, neighbors: Table, k: int, kernel: Kernel | None
+) -> Smoothing:
+    """Corrected so that the predictions for the training rows add up to their targets.
+
+    Rows with large targets lie apart, and are the neighbours of few others, so the sum falls short.
+    Targets of one sign get a factor, which keeps that sign. The others get a shift.
+    """
+    queries = table.take(slice(SETTINGS.totalled_rows))
+    found = find_neighbors(neighbors.x, queries.x, min(k, len(neighbors)))
+    parts = (Neighbors(found.positions[p], found.squares[p]) for p in row_chunks(len(queries), k))
+    shares = np.concatenate([next(tallies(neighbors, p, [k], kernel)).shares for p in parts])
+    predictions = smoothing.predict(Tally(shares, None), queries.x, "regression")
+    mean, wanted = np.average(predictions, 0, queries.weights), table.y.mean(table.weights)
+    has_one_sign = (table.y.values >= 0).all(axis=0) | (table.y.values <= 0).all(axis=0)
+    factors = np.divide(wanted, mean, out=np.ones(len(mean)), where=has_one_sign & (mean != 0))
+    shifts = (factors - 1) * smoothing.base + wanted - factors * mean
+    return smoothing._replace(slopes=smoothing.slopes * factors, shifts=shifts)

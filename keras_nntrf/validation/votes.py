@@ -18,6 +18,10 @@ from keras_nntrf.validation.neighbors import Neighbors, find_neighbors, squared_
 
 _SMALLEST_EXPONENT = -60  # below this a float32 exponential nears the slow, denormal range
 _LEAST_SQUARE, _GREATEST_SQUARE = 1e-30, 1e30
+_RESOLUTION, _RESOLUTION_OF_OUTPUTS = 1e-6, 1e-3  # as shares of the rows' spread
+
+
+Kernel = Callable[[np.ndarray], np.ndarray]
 
 
 class Tally(NamedTuple):
@@ -27,18 +31,28 @@ class Tally(NamedTuple):
     num_votes: Tensor  # a column: how many equal votes would be as reliable
 
 
-def closeness(squares: Tensor) -> Tensor:
-    """One over each neighbour's distance, as a share of the nearest one's."""
+def closeness(squares: Tensor, resolution: Tensor = 0.0) -> Tensor:
+    """One over each neighbour's distance, as a share of the nearest one's.
+
+    Distances below `resolution` count as that, so that rounding cannot decide their weights.
+    """
     ops = backend.ops_for(squares)
+    squares = ops.maximum(squares, resolution * resolution)
     distances = ops.sqrt(ops.clip(squares, _LEAST_SQUARE, _GREATEST_SQUARE))
     return distances[:, :1] / distances
+
+
+def resolution_of(rows: Table) -> float:
+    """A distance far above what rounding does to a query. An earlier layer rounds much more."""
+    spread = np.median(np.linalg.norm(rows.x - np.median(rows.x, axis=0), axis=1))
+    return float(spread * (_RESOLUTION_OF_OUTPUTS if rows.upstream else _RESOLUTION))
 
 
 def tallies(
     train: Table,
     found: Neighbors,
     ks: Sequence[int],
-    kernel: Callable[[np.ndarray], np.ndarray] | None = None,
+    kernel: Kernel | None = None,
 ) -> Iterator[Tally]:
     """For each of the rising `ks`, the votes of that many neighbours, or of all that were found.
 
