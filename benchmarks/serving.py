@@ -77,7 +77,7 @@ def one_row(model: keras.Model, row: pd.DataFrame, format: str) -> dict:
     inputs = nntrf.to_inputs(row, model, format=None if format == "keras" else format)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, FILES[format])
-        model.save(path) if format == "keras" else model.export(path, format, verbose=False)
+        model.save(path) if format == "keras" else model.export(path, format, False, keep_rows=True)
         size = sum(file.stat().st_size for file in Path(folder).rglob("*") if file.is_file())
         times = timeit.repeat(functools.partial(loaded(path, format), inputs), number=1, repeat=300)
     return {"format": format, "kB": size // 1000, "ms": 1000 * np.median(times)}

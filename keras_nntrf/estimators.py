@@ -13,7 +13,7 @@ from keras_nntrf.data.table import read_inputs, read_numeric
 from keras_nntrf.layers.deep_metric import DeepMetricLayer
 from keras_nntrf.layers.nntrf import NNTrfLayer
 from keras_nntrf.layers.nonlinear import NonlinearLayer
-from keras_nntrf.layers.table_encoder import TableEncoder, default_encoder, without_encoder_settings
+from keras_nntrf.layers.table_encoder import TableEncoder, default_encoder
 
 _ARRAY_RULES: dict[str, Any] = {
     "accept_sparse": "csr",
@@ -28,8 +28,7 @@ def _encoder_for(x: Any, sample_weight: Any) -> TableEncoder | None:
         return None
     table = read_inputs(x, keep_columns=False)[0]
     if (encoder := default_encoder(x, table)) is not None:
-        with without_encoder_settings():
-            encoder.adapt(table.x, sample_weight=sample_weight, verbose=0)
+        encoder.adapt(table.x, sample_weight=sample_weight, verbose=0)
     return encoder
 
 

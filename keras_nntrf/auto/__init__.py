@@ -6,25 +6,27 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_nntrf.auto import report
+from keras_nntrf.auto import leaks, report
 from keras_nntrf.auto.task import Labelled, with_task
 from keras_nntrf.data import checks, columns, sources
 from keras_nntrf.data.sources import BeyondMemory
 from keras_nntrf.data.stream import Rows, Stream
-from keras_nntrf.data.table import read_inputs
+from keras_nntrf.data.table import Table, read_inputs
 from keras_nntrf.data.targets import read_labels
 from keras_nntrf.layers.deep_metric import DeepMetricLayer
-from keras_nntrf.layers.frozen import FrozenLayer
+from keras_nntrf.layers.frozen import FrozenLayer, holding_rows
 from keras_nntrf.layers.kernel_ridge import MAX_COLUMNS, MAX_TARGETS
 from keras_nntrf.layers.nntrf import NNTrfLayer
 from keras_nntrf.layers.nonlinear import NonlinearLayer
 from keras_nntrf.layers.predictors import MLPLayer
-from keras_nntrf.layers.table_encoder import default_encoder, without_encoder_settings
+from keras_nntrf.layers.table_encoder import default_encoder
 from keras_nntrf.layers.voting import KNNLayer
+from keras_nntrf.methods import novelty
 from keras_nntrf.pipeline.building import PipelineBuilder, building
 from keras_nntrf.pipeline.model import PipelineModel
 
 _MANY_ROWS = 15_000
+_FEWEST_HOLDERS = novelty.SETTINGS.rows_per_mean  # of whatever a model without rows stores
 _OUTPUTS_FOR_WIDE_ROWS, _HIDDEN_UNITS = 32, 32
 
 
@@ -33,7 +35,7 @@ def auto_pipeline(
     y: Any = None,
     *,
     size: int | None = None,
-    keep_rows: bool = True,
+    keep_rows: bool | None = None,
     task: str = "auto",
     seed: int | None = None,
     **adapt_kwargs: Any,
@@ -48,7 +50,8 @@ def auto_pipeline(
         x, y: As for `adapt_pipeline`. `x` can also be one column of texts.
         size: The number of the reducer's outputs. None is up to 10, or 32 for `NNTrfLayer`.
         keep_rows: If False, the model holds no training rows. It is a `DeepMetricLayer` and an
-            `MLPLayer`, and has no `neighbors`.
+            `MLPLayer`, and has no `neighbors`. It stores no category, word or note of fewer than
+            five rows, or five `groups`. None is True, unless `align_to` is such a model.
         task: `"classification"`, `"multilabel"`, `"regression"`, or `"auto"` to tell from `y`.
             Whole numbers are then amounts if near values behave alike on held-out rows.
         seed: An integer that fixes the result.
@@ -66,48 +69,61 @@ def auto_pipeline(
     >>> model.predictor.decode(model([[0.5, 0.5], [0.5, 0.8]])).tolist()
     [0, 1]
     """
-    size, keep_rows = checks.optional_count("size", size), checks.flag("keep_rows", keep_rows)
-    task, seed = checks.task(task), checks.seed(seed)
+    size, task, seed = checks.optional_size(size), checks.task(task), checks.seed(seed)
     verbose = checks.verbosity(adapt_kwargs.pop("verbose", "auto"))
     earlier = adapt_kwargs.get("align_to")
     if isinstance(earlier, PipelineModel) and earlier.reducer is not None:
         size = size or earlier.reducer.schema.num_outputs
         if task == "auto" and earlier.predictor is not None:
             task = earlier.predictor.learned_task
+        if keep_rows is None and earlier.predictor is not None:
+            keep_rows = bool(holding_rows(earlier.pipeline_steps()))
+    keep_rows = keep_rows is None or checks.flag("keep_rows", keep_rows)
 
     adapt_kwargs["unlabeled"] = columns.named_if_text(adapt_kwargs.get("unlabeled"))
     with building(x, y, {**adapt_kwargs, "verbose": 0}) as builder:
         try:
             builder.read_into_memory()
         except BeyondMemory as refusal:
-            labelled = _streamed_rows(builder, task, refusal)
+            raw, labelled = None, _streamed_rows(builder, task, refusal)
         else:
-            labelled = _encoded_rows(builder, task)
+            raw, labelled = _encoded_rows(builder, task, keep_rows)
         layers = _choose(labelled.rows, size, keep_rows, seed)
+        encoder = builder.fitted[0].fitted if builder.fitted else None
         if verbose:
-            encoder = builder.fitted[0].fitted if builder.fitted else None
             print(*report.describe_choice(labelled, encoder, layers), sep="\n", flush=True)
         builder.add(layers, labelled.rows)
-        model = builder.model()
+        model = builder.model(is_automatic=True)
     if verbose:
         rows, is_weighted = builder.fitted[-1].rows, builder.source.class_weight is not None
         print(*report.describe_score(model, rows, is_weighted), sep="\n")
+        print(report.describe_rows_held(model))
+    if raw is not None and model.held_out_score is not None:
+        assert isinstance(labelled.rows, Table)
+        score = report.name_score(model)
+        for suspect in leaks.suspects(raw, encoder, labelled.rows):
+            leaks.warn_of_second_score(
+                suspect, layers, labelled.rows, model.held_out_predictions, score
+            )
     return model
 
 
-def _encoded_rows(builder: PipelineBuilder, task: str) -> Labelled:
-    """Fit an encoder if the columns need one, and label its outputs."""
+def _encoded_rows(builder: PipelineBuilder, task: str, keep_rows: bool) -> tuple[Table, Labelled]:
+    """The raw columns, and the labelled rows after an encoder, if the columns need one."""
     source = builder.source
     table, row_shape = read_inputs(source.x, keep_columns=False)
     labels = read_labels(source.y, row_shape, source.sample_weight, source.x)
     builder.source = source._replace(y=labels)
-    if (encoder := default_encoder(source.x, table)) is None:
+    if (
+        encoder := default_encoder(source.x, table, None if keep_rows else _FEWEST_HOLDERS)
+    ) is None:
         builder.begin([], 0)
     else:
-        with without_encoder_settings():
-            builder.begin([encoder], 1, table.x)
+        builder.begin([encoder], 1, table.x, None if keep_rows else source.groups)
     rows_for = functools.partial(builder.labelled, builder.outputs())
-    return with_task(rows_for, labels.labels, task, source.class_weight)
+    labelled = with_task(rows_for, labels.labels, task, source.class_weight)
+    leaks.refuse_target_among(leaks.raw_columns(table), labelled.rows.prototype)
+    return table, labelled
 
 
 def _streamed_rows(builder: PipelineBuilder, task: str, refusal: BeyondMemory) -> Labelled:

@@ -62,6 +62,17 @@ def _describe_target(labelled: Labelled) -> str:
     return f'whole numbers, taken as {kind} (if that is wrong, pass task="{other}")'
 
 
+def describe_rows_held(model: PipelineModel) -> str:
+    weights = model.predictor.weight_values()
+    if "positions" not in weights:
+        return "The model holds no training rows."
+    return f"The model holds all {len(weights['positions']):,} training rows, and so do its files."
+
+
+def name_score(model: PipelineModel) -> str:
+    return f"held-out {_SCORE_NAMES[model.predictor.learned_task]} of {model.held_out_score:.3f}"
+
+
 def describe_score(model: PipelineModel, rows: Table, has_class_weights: bool) -> Iterator[str]:
     """`rows` are those that the model's predictor has got."""
     if model.held_out_score is None:

@@ -9,6 +9,7 @@ import contextlib
 import functools
 import sys
 import types
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -178,8 +179,27 @@ def plain_variable_names() -> contextlib.AbstractContextManager[Any]:
     return sys.modules["tensorflow"].variable_creator_scope(create)
 
 
-def widest_integer() -> str:
-    return "int32" if on_jax() else "int64"
+def ignoring_autocast(value: Tensor) -> contextlib.AbstractContextManager[Any]:
+    """A scope in which PyTorch multiplies in the tensors' own precision."""
+    torch = sys.modules.get("torch")
+    if torch is None or not is_torch_tensor(value) or value.is_meta:
+        return contextlib.nullcontext()
+    return torch.autocast(value.device.type, enabled=False)
+
+
+@contextlib.contextmanager
+def with_gradients() -> Iterator[None]:
+    """A scope in which PyTorch can train, whatever the caller has turned off."""
+    if not on_torch():
+        yield
+        return
+    torch = sys.modules["torch"]
+    with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
+        yield
+
+
+def on_device_of(variable: keras.Variable, value: Tensor) -> Tensor:
+    return value.to(variable.value.device) if on_torch() and is_torch_tensor(value) else value
 
 
 def widest_float() -> str:

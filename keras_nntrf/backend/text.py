@@ -27,9 +27,15 @@ def from_integers(values: Tensor) -> Tensor:
     return sys.modules["tensorflow"].strings.as_string(values)
 
 
+def _lowered(values: Tensor) -> Tensor:
+    """As Python does it. TensorFlow follows the locale, so Turkish letters are lowered first."""
+    strings = sys.modules["tensorflow"].strings
+    return strings.lower(strings.lower(strings.regex_replace(values, "İ", "İ".lower())), "utf-8")
+
+
 def stripped_and_lowered(values: Tensor) -> Tensor:
     strings = sys.modules["tensorflow"].strings
-    return strings.lower(strings.regex_replace(values, f"^{SPACE}+|{SPACE}+$", ""), "utf-8")
+    return _lowered(strings.regex_replace(values, f"^{SPACE}+|{SPACE}+$", ""))
 
 
 def matches(values: Tensor, options: Sequence[str]) -> Tensor:
@@ -52,7 +58,7 @@ def _spaced_words(values: Tensor) -> Tensor:
     parallel.refuse_if_forked("Reading the words of a text")
     strings = sys.modules["tensorflow"].strings
     spaced = strings.regex_replace(values, r"[\p{Han}\p{Hiragana}\p{Katakana}]", r" \0 ")
-    return strings.regex_replace(strings.lower(spaced, "utf-8"), r"[^\p{L}\p{M}\p{N}]+", " ")
+    return strings.regex_replace(_lowered(spaced), r"[^\p{L}\p{M}\p{N}]+", " ")
 
 
 def split(texts: np.ndarray) -> list[list[str]]:

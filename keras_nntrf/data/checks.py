@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 TASKS = ("auto", "classification", "regression", "multilabel")
+MAX_SIZE = 5000
 
 
 def _is_number(value: Any, kind: type = numbers.Real) -> bool:
@@ -63,7 +64,16 @@ def count_or_share(name: str, value: Any) -> int | float | None:
 
 
 def size(value: Any) -> int | float | None:
-    return count_or_share("size", value)
+    if _is_number(value) and not _is_number(value, numbers.Integral):
+        return share("size", value)
+    return optional_size(value)
+
+
+def optional_size(value: Any) -> int | None:
+    """A number of outputs or hidden units. Fits hold matrices of that number squared."""
+    if (found := optional_count("size", value)) is not None and found > MAX_SIZE:
+        raise ValueError(f"`size` can be at most {MAX_SIZE:,}. Received: {found:,}")
+    return found
 
 
 def names(name: str, value: Any) -> tuple[str, ...] | None:

@@ -9,8 +9,14 @@ import keras
 import numpy as np
 
 from keras_nntrf.backend import Ops, Tensor, sparse
+from keras_nntrf.data import columns
 from keras_nntrf.data.moments import Moments
 from keras_nntrf.data.stream import Rows
+from keras_nntrf.data.table import Table
+
+# Of all columns with one mean and range, that of two values varies most. This is a share of that.
+_NEARLY_TWO_VALUES = 0.7
+_WIDEST_STEP = 2.5  # between those two values, once they are scaled
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,8 +49,9 @@ class Scaling:
         if coarse.any() and table.x.dtype == np.float64 and table.upstream is None:
             warnings.warn(
                 f"Columns {table.column_listing(coarse)} vary too little around their offset for "
-                "float32. Training is exact, but a model with float32 inputs will round the "
-                "variation away. Subtract the offset first.",
+                "float32. A pipeline takes them as float64, but Keras's `fit` and `evaluate`, and "
+                "your own model around this layer, will round the variation away. For those, "
+                "subtract the offset first.",
                 stacklevel=2,
             )
         return scaling
@@ -58,6 +65,11 @@ class Scaling:
             # Scaled to variance 1, a rare word would outweigh the common ones.
             typical = np.median(np.maximum(moments.high, -moments.low)[is_rare])
             divisor = np.where(is_rare, np.maximum(divisor, typical), divisor)
+        # Nor may the odd row with a second value make a column's small moves look huge.
+        widest_variance = (moments.high - moments.mean) * (moments.mean - moments.low)
+        has_two_values = scaling.spread**2 > _NEARLY_TWO_VALUES * widest_variance
+        least = (moments.high - moments.low) / _WIDEST_STEP
+        divisor = np.where(has_two_values, np.maximum(divisor, least), divisor)
         if scaling.blanks is not None:
             divisor = np.where(
                 np.isnan(scaling.blanks), divisor, abs(moments.high - scaling.blanks)
@@ -155,6 +167,21 @@ def _is_only_rounding(moments: Moments) -> np.ndarray:
     # Float32 cannot vary by less than half a step, and large whole numbers are counts or codes.
     in_float32 = (span >= step / 4) & (span <= 8 * step) & (span < 1)
     return in_float32 | (span <= 32 * size * np.finfo(np.float64).eps)
+
+
+def needs_float64(rows: Rows) -> bool:
+    """Whether any column that counts as varying varies too finely for float32."""
+    moments = rows.summary.columns
+    steps = np.abs(moments.mean) * np.finfo(np.float32).eps
+    is_fine = (steps > columns.NOTABLE_ROUNDING * moments.deviation) & ~_is_only_rounding(moments)
+    if rows.prototype.x.dtype != np.float64 or not is_fine.any():
+        return False
+
+    def rounding(chunk: Table) -> np.ndarray:
+        return columns.rounding_to_float32(chunk.x[:, is_fine])
+
+    limits = columns.NOTABLE_ROUNDING * moments.deviation[is_fine]
+    return bool((rows.total(rounding, np.maximum) > limits).any())
 
 
 def scaling_shapes(num_features: int) -> dict[str, tuple[int, ...]]:

@@ -25,7 +25,7 @@ import keras
 import numpy as np
 import scipy.sparse
 
-from keras_nntrf.backend import parallel, sparse
+from keras_nntrf.backend import is_torch_tensor, parallel, sparse
 from keras_nntrf.backend.chunking import row_chunks
 from keras_nntrf.backend.distribute import Team, current_strategy
 from keras_nntrf.backend.parallel import thread_map
@@ -348,6 +348,8 @@ class DatasetBatches:
                 f"Received {len(element)} parts."
             )
         x, y, weights = keras.utils.unpack_x_y_sample_weight(element)
+        if is_loader(self._source) and _collates_by_default(self._source):
+            x, y = map(_uncollated, (x, y))
         if isinstance(x, tuple) and self._are_columns(x, y):
             x = _stacked(x)
         if isinstance(y, tuple) and self._is_tf:
@@ -370,6 +372,17 @@ class DatasetBatches:
                 )
             self._tuples_are_columns = len(x) != num_rows
         return self._tuples_are_columns
+
+
+def _collates_by_default(loader: Any) -> bool:
+    return bool(loader.collate_fn is sys.modules["torch.utils.data"].default_collate)
+
+
+def _uncollated(part: Any) -> Any:
+    """Of rows that are Python lists, a `DataLoader` makes a list with a tensor for each column."""
+    is_list = isinstance(part, list | tuple) and len(part) > 0
+    are_columns = is_list and all(is_torch_tensor(p) and p.ndim == 1 for p in part)
+    return _stacked(tuple(part)) if are_columns else part
 
 
 def _stacked(parts: tuple[Any, ...]) -> np.ndarray:

@@ -244,7 +244,13 @@ def with_more_rows(rows: Table, unlabeled: Table | None) -> Table:
         return rows
     (x,) = sources.join([(rows.x,), (unlabeled.x,)])
     weights = np.pad(rows.weights, (0, len(unlabeled)), "mean")
-    return Table(x, None, weights, rows.names, rows.encoded, upstream=rows.upstream and Upstream())
+    joined = Table(
+        x, None, weights, rows.names, rows.encoded, upstream=rows.upstream and Upstream()
+    )
+    if (groups := rows.relations.groups) is None:
+        return joined
+    # Any of the rows without a label could be of a group that is known, so they add no other.
+    return joined.replace(relations=Relations(np.pad(groups, (0, len(unlabeled)), "edge")))
 
 
 def read_numeric(x: Any, names: Sequence[str] | None = None) -> Table:
@@ -341,7 +347,8 @@ def read_inputs(x: Any, keep_columns: bool) -> tuple[Table, tuple[int, ...]]:
     if parts is None:
         return read_matrix(x)
     read = {column.name: column for column in columns.read_columns(parts)}
-    if not (keep_columns or any(map(_needs_encoder, read.values()))):
+    needs_encoder = keep_columns or any(map(_needs_encoder, read.values()))
+    if not (needs_encoder or columns.row_number_columns(list(read.values()))):
         return read_matrix(read)
     table = read_raw_columns(read)
     return table, (len(table),)

@@ -24,6 +24,7 @@ from keras_nntrf.data import columns
 from keras_nntrf.data.options import FitOptions
 from keras_nntrf.data.outliers import cap_outliers
 from keras_nntrf.data.reading import stream_if_needed
+from keras_nntrf.data.scaling import needs_float64
 from keras_nntrf.data.sources import Source
 from keras_nntrf.data.stream import Rows
 from keras_nntrf.data.table import Caps, Table, require_dense
@@ -46,6 +47,7 @@ class Learned:
         held_out: Out-of-fold outputs, if they come with the fit.
         refit: Otherwise a pipeline fits a copy of the layer on each fold. This takes the place of
             that copy's `_learn`, for a layer that has made choices which the folds should keep.
+        scored: The predictions of numeric targets behind the layer's own `held_out_score`.
         sample: For streamed rows, a sample of them that has the held-out ones.
         held_out_features: For a reducer, its last features behind `held_out`.
         gradients: For raw rows with a factor per target, the gradient of the sum of their scores
@@ -59,6 +61,7 @@ class Learned:
     facts: Facts = dataclasses.field(default_factory=Facts)
     held_out: HeldOut | None = None
     refit: Callable[[Table], "Learned"] | None = None
+    scored: HeldOut | None = None
     sample: Table | None = None
     held_out_features: Callable[[], np.ndarray] | None = None
     gradients: Callable[[Table, np.ndarray], np.ndarray] | None = None
@@ -217,6 +220,12 @@ class AdaptableLayer(keras.Layer):
             sources=table.sources and list(table.sources),
             target=table.targets and Target.of(table.y),
         )
+        if table.upstream is None and table.encoded is None and not table.is_sparse:
+            moments = rows.summary.columns
+            has_missing = moments.weight < rows.summary.weight * (1 - 1e-9)
+            facts = facts.replace(
+                incomplete=np.flatnonzero(has_missing).tolist(), takes_float64=needs_float64(rows)
+            )
         # Workers on unlike processors can round differently, so all take the first one's result.
         num_outputs, weights, plain = rows.team.first(
             lambda: [learned.num_outputs, learned.weights, facts.to_plain()]

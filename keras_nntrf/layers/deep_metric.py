@@ -68,7 +68,7 @@ class DeepMetricLayer(IterativeLayer, WithHeldOutScore, Reducer):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.size = checks.optional_count("size", size)
+        self.size = checks.optional_size(size)
         self.task = checks.task(task)
         self.seed = checks.seed(seed)
         self.hidden_size = checks.count_or_auto("hidden_size", hidden_size)
@@ -112,7 +112,9 @@ class DeepMetricLayer(IterativeLayer, WithHeldOutScore, Reducer):
             self._warn_of_no_signal("the principal components of `x`")
         weights = fit.weights | {"reliance": fit.column_effects / (fit.column_effects.sum() or 1.0)}
         facts = Facts(held_out_score=fit.held_out_score, training=fit.record)
-        learned = Learned(plan.num_outputs, weights, facts, gradients=fit.gradients)
+        learned = Learned(
+            plan.num_outputs, weights, facts, scored=fit.scored, gradients=fit.gradients
+        )
         if fit.held_out is None or not options.hold_out:
             return learned
         held = fit.sample.take(fit.held_out)

@@ -16,10 +16,12 @@ from keras_nntrf.backend.chunking import chunks_of, row_chunks
 from keras_nntrf.compat import migrations
 from keras_nntrf.data import columns
 from keras_nntrf.data.options import FitOptions
+from keras_nntrf.data.stream import Rows
 from keras_nntrf.data.table import Table, read_numeric
 from keras_nntrf.layers.base import AdaptableLayer, Fit, Learned
 from keras_nntrf.layers.schema import Facts
 from keras_nntrf.methods.repeated_rows import RepeatedRows
+from keras_nntrf.validation.scores import Scoring
 
 Weights = Mapping[str, Tensor]
 
@@ -39,7 +41,7 @@ class FrozenLayer(AdaptableLayer):
         """The outputs for data in memory. A `Table` keeps its targets and weights."""
         table = read_numeric(x, self._require_adapted().names)
         parts = (table.x[rows] for rows in chunks_of(table.x, cells=2**22))
-        if table.is_sparse:
+        if table.is_sparse or self._is_for_numpy(table.x):
             if table.is_sparse_by_nature:
                 self._refuse_sparse(table.x)
             outputs = map(self._call_in_numpy, parts)
@@ -86,10 +88,45 @@ class FrozenLayer(AdaptableLayer):
     def model_inputs(self) -> Any:
         shape, is_sparse = (self.schema.num_features,), self.schema.facts.is_sparse
         is_sparse = is_sparse and not backend.on_torch()  # where Keras has no sparse tensors
-        return keras.Input(shape, name="features", dtype=self.dtype, sparse=is_sparse)
+        return keras.Input(shape, name="features", dtype=self._input_dtype(), sparse=is_sparse)
 
-    def as_model_input(self, x: Any) -> Any:
-        matrix = self._to_tensors(x)
+    def _input_dtype(self) -> str:
+        return "float64" if self.schema.facts.takes_float64 else self.dtype
+
+    def input_dtypes(self) -> set[str]:
+        """Those of `model_inputs`."""
+        return {self._input_dtype()}
+
+    def _is_for_numpy(self, x: Any) -> bool:
+        """Whether these inputs need float64, which they would lose as tensors of this backend."""
+        if self._schema is None or not self._schema.facts.takes_float64 or sparse.is_sparse(x):
+            return False
+        parts = x.values() if isinstance(x, Mapping) else x if isinstance(x, tuple) else [x]
+        return not any(map(backend.needs_graph, parts)) and not backend.on_tensorflow()
+
+    def _read(self, x: Any) -> np.ndarray:
+        """Dense rows in memory, with their columns in order."""
+        matrix = read_numeric(x, self.schema.names).x
+        if matrix.size and matrix.shape[-1] == self.schema.num_features:
+            rows = matrix.reshape(-1, matrix.shape[-1])
+            if (is_empty := np.isnan(rows[0])).any():
+                self._warn_of_empty_columns(is_empty & np.isnan(rows).all(axis=0))
+        return matrix
+
+    def _warn_of_empty_columns(self, is_empty: np.ndarray) -> None:
+        incomplete, names = self.schema.facts.incomplete, self.schema.names
+        if incomplete is not None and len(
+            odd := np.setdiff1d(np.flatnonzero(is_empty), incomplete)
+        ):
+            warnings.warn(
+                f"Columns {columns.listing(names[i] if names else i for i in odd)} have only "
+                "missing values here, but had none in `adapt`. The outputs do without them, and "
+                "can be far off. Check where these rows come from.",
+                stacklevel=2,
+            )
+
+    def as_model_input(self, x: Any, for_export: bool = False) -> Any:
+        matrix = self._read(x) if self._is_for_numpy(x) else self._to_tensors(x)
         if sparse.is_sparse(matrix) and not backend.is_symbolic(matrix):
             matrix = sparse.to_csr(matrix)  # Keras cuts batches from entries that are in order
         self._check_width(matrix.shape, self.schema.num_features)
@@ -97,7 +134,7 @@ class FrozenLayer(AdaptableLayer):
             matrix = matrix.astype(self.dtype)
             convert = sparse.to_tensorflow if backend.on_tensorflow() else scipy.sparse.csr_matrix
             return convert(matrix)
-        matrix = backend.ops_for(matrix).cast(matrix, self.dtype)
+        matrix = backend.ops_for(matrix).cast(matrix, self._input_dtype())
         stays_a_tensor = backend.is_symbolic(matrix) or sparse.is_sparse(matrix)
         return matrix if stays_a_tensor else backend.to_numpy(matrix)
 
@@ -117,6 +154,9 @@ class FrozenLayer(AdaptableLayer):
     @backend.without_autograph
     def __call__(self, inputs: Any, *labels: Any, **kwargs: Any) -> Any:
         """Transform `inputs`. Labels and weights, as `dataset.map` passes them, are handed on."""
+        if self._is_for_numpy(inputs):
+            outputs = self._call_in_numpy(self._read(inputs))
+            return (outputs, *labels) if labels else outputs
         is_one_row = sparse.is_sparse(inputs) and len(inputs.shape) == 1
         in_numpy, inputs = parallel.must_avoid_backend(), self._to_tensors(inputs)
         first = next(iter(inputs.values())) if isinstance(inputs, dict) else inputs
@@ -164,7 +204,7 @@ class FrozenLayer(AdaptableLayer):
             parts = columns.pick({str(name): part for name, part in inputs.items()}, names)
             if all(map(backend.is_tensor, parts.values())):
                 return _join_columns(parts, self.variable_dtype)
-        return backend.to_tensor(read_numeric(inputs, names).x)
+        return backend.to_tensor(self._read(inputs))
 
     @backend.without_autograph
     def call(self, inputs: Tensor) -> Tensor:
@@ -183,7 +223,7 @@ class FrozenLayer(AdaptableLayer):
             raise ValueError(f"Layer {self.name!r} takes numbers, not text or ragged tensors.")
         if dtype in backend.HALF_FLOATS and not self._can_bear(dtype):
             warn_of_half_precision(f"Layer {self.name!r}", dtype)
-        ops = backend.ops_for(x)
+        x, ops = backend.on_device_of(self.weights[0], x), backend.ops_for(x)
         if ops is not keras.ops:
             self._require_adapted()
             weights = {name: ops.convert_to_tensor(v) for name, v in self.weight_values().items()}
@@ -202,9 +242,10 @@ class FrozenLayer(AdaptableLayer):
             x = ops.cast(
                 x, backend.widest_float() if dtype.endswith("int64") else self.variable_dtype
             )
-        if len(x.shape) == 2 and x.shape[1] is not None:
-            return function(ops, weights, x)
-        outputs = function(ops, weights, ops.reshape(x, (-1, width)))
+        with backend.ignoring_autocast(x):
+            if len(x.shape) == 2 and x.shape[1] is not None:
+                return function(ops, weights, x)
+            outputs = function(ops, weights, ops.reshape(x, (-1, width)))
         return ops.reshape(outputs, (*ops.shape(x)[:-1], outputs.shape[-1]))
 
     def _can_bear(self, dtype: str) -> bool:
@@ -217,6 +258,11 @@ class FrozenLayer(AdaptableLayer):
         step, largest = backend.HALF_FLOATS[dtype]
         is_fine = step * np.abs(means) <= _HARMLESS_ROUNDING * scales
         return bool((is_fine & (np.abs(means) + 10 * scales < largest)).all())
+
+
+def holding_rows(layers: Sequence[keras.Layer]) -> list[FrozenLayer]:
+    """Those whose weights contain training rows."""
+    return [layer for layer in layers if isinstance(layer, FrozenLayer) and layer.holds_rows]
 
 
 def warn_of_half_precision(subject: str, dtype: str) -> None:
@@ -263,6 +309,18 @@ class WithHeldOutScore(FrozenLayer):
     @property
     def judges_held_out_rows(self) -> bool:
         return True
+
+    def _fit(self, rows: Rows, options: FitOptions) -> tuple[Rows, Learned]:
+        """The fit has seen capped targets, but the score is against those that were given."""
+        capped, learned = super()._fit(rows, options)
+        given = rows if isinstance(rows, Table) else rows.table
+        if capped.caps.targets is None or learned.scored is None or given is None:
+            return capped, learned
+        found = learned.scored.for_rows(given, np.arange(len(given)))
+        held = given.take(is_held := ~np.isnan(found[:, 0]))
+        scoring = Scoring.for_task(None, "regression")
+        score = scoring.of_predictions(held.y, found[is_held], held.weights)
+        return capped, learned.replace(facts=learned.facts.replace(held_out_score=score))
 
     def _warn_of_no_signal(self, outputs: str) -> None:
         warnings.warn(

@@ -41,6 +41,7 @@ from keras_nntrf.validation.calibration import Calibration
 
 MAX_TARGETS, MAX_COLUMNS = 1000, 5000
 _FARTHEST = 1e6  # in standard deviations, so that squared distances stay within float32
+_MARGIN = 3  # in standard deviations, how far beyond the training rows a column is followed
 # The names of the weights in saved files begin with these.
 _STORED_NAMES = {EUCLIDEAN: "plain", MAHALANOBIS: "turned", PIECEWISE: "ramps"}
 
@@ -114,7 +115,10 @@ class KernelLayer(WithHeldOutScore, WithImportances):
             **predictor_weights(fit.predictor),
         }
         facts = Facts(held_out_score=fit.held_out_score)
-        return fit, Learned(table.y.width, weights, facts, sample=table, gradients=gradients)
+        scored = fit.held_out_as(fit.predictor.from_scores(fit.held_out))
+        return fit, Learned(
+            table.y.width, weights, facts, scored=scored, sample=table, gradients=gradients
+        )
 
     def _outputs(self, weights: Weights, x: Tensor) -> Tensor:
         """For standardised rows."""
@@ -177,13 +181,18 @@ def capped_inputs(ops: Ops, weights: Weights, x: Tensor) -> Tensor:
 
 
 def _limits(table: Table, scaling: Scaling) -> np.ndarray:
-    """The lowest and highest standardised values. Queries are capped as the training rows were."""
-    caps = (
-        np.full((2, table.x.shape[1]), [[-np.inf], [np.inf]])
-        if table.caps.inputs is None
-        else table.caps.inputs
-    )
-    return np.clip((caps - scaling.center) / scaling.scale, -_FARTHEST, _FARTHEST)
+    """The lowest and highest standardised values of a query.
+
+    Queries are capped as the training rows were, and otherwise somewhat beyond those rows. Far out
+    in one column, a query would be far from all rows, whatever its other columns say.
+    """
+    moments = table.summary.columns
+    low, high = (np.fmin(moments.low, scaling.fill), np.fmax(moments.high, scaling.fill))
+    margin = np.minimum(high - low, _MARGIN * scaling.scale)
+    limits = np.array([low - margin, high + margin])
+    if table.caps.inputs is not None:
+        limits = np.clip(limits, *table.caps.inputs)
+    return np.clip((limits - scaling.center) / scaling.scale, -_FARTHEST, _FARTHEST)
 
 
 def predictor_weights(predictor: KernelPredictor) -> dict[str, np.ndarray]:

@@ -62,7 +62,7 @@ class NonlinearLayer(KernelLayer, Reducer):
         self, size: int | None = None, *, task: str = "auto", seed: int | None = None, **kwargs: Any
     ) -> None:
         super().__init__(task, seed, **kwargs)
-        self.size = checks.optional_count("size", size)
+        self.size = checks.optional_size(size)
 
     def _learn(self, rows: Rows, options: FitOptions, /) -> Learned:
         rows = rows.without_absent_classes()

@@ -256,7 +256,7 @@ class MLPLayer(TrainedLayer, Predictor, WithImportances):
         **kwargs: Any,
     ) -> None:
         super().__init__(iterations, restarts, decay, seed, **kwargs)
-        self.size = checks.count("size", size)
+        self.size = checks.count("size", checks.optional_size(size))
         self.standardize = checks.flag("standardize", standardize)
         self.task = checks.task(task)
 

@@ -71,11 +71,15 @@ class Facts:
     Attributes:
         is_sparse: Whether it was adapted on a sparse matrix.
         sources: After an encoder, the user's column behind each input.
+        incomplete: For the user's own columns, the positions of those that had missing values.
+        takes_float64: Whether one of those columns varies too finely for float32.
         k: The number of neighbours that `KNNLayer("auto")` has chosen.
     """
 
     is_sparse: bool = False
     sources: list[str] | None = None
+    incomplete: list[int] | None = None
+    takes_float64: bool = False
     held_out_score: float | None = None
     k: int | None = None
     target: Target | None = None

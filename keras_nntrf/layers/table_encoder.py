@@ -1,6 +1,5 @@
 """`TableEncoder`, which turns named columns of any type into one numeric matrix."""
 
-import contextlib
 import functools
 import keyword
 import re
@@ -19,8 +18,8 @@ from keras_nntrf.backend import Ops, Tensor, text
 from keras_nntrf.backend.chunking import row_chunks
 from keras_nntrf.backend.distribute import scope_of
 from keras_nntrf.data import checks, columns, sources
-from keras_nntrf.data.columns import EncodedColumn
-from keras_nntrf.data.columns.encodings import Dates, Encoding, Words
+from keras_nntrf.data.columns import EncodedColumn, dates
+from keras_nntrf.data.columns.encodings import Dates, Encoding, Number, Words
 from keras_nntrf.data.columns.planning import Planner
 from keras_nntrf.data.options import FitOptions
 from keras_nntrf.data.sources import Source, read_source
@@ -62,7 +61,8 @@ class TableEncoder(FrozenLayer):
             share one output. It also limits the words of a text.
         drop: The names of columns to leave out.
         min_frequency: Categories in fewer rows than this count, or this share of the rows, share
-            one output. Unseen values then count as rare too. Otherwise they are all zeros.
+            one output. Unseen values then count as rare too. Otherwise they are all zeros. Words
+            and notes that are so rare are not stored either.
         text: The names of columns to encode by their words, or `"auto"` for all free text.
         missing_indicators: Whether a numeric column with missing values gets a second output that
             marks them. With this or `text`, an ordered categorical also gives its rank.
@@ -109,9 +109,9 @@ class TableEncoder(FrozenLayer):
         given = super().get_settings()
         return {key: list(v) if isinstance(v, tuple) else v for key, v in given.items()}
 
-    def _planner(self) -> Planner:
+    def _planner(self, groups: np.ndarray | None = None) -> Planner:
         limits = self.max_categories, self.min_frequency
-        return Planner(self.categorical or (), *limits, self.text, self.missing_indicators)
+        return Planner(self.categorical or (), *limits, self.text, self.missing_indicators, groups)
 
     def _table_plan(self) -> TablePlan:
         plan = self.schema.facts.plan
@@ -168,20 +168,24 @@ class TableEncoder(FrozenLayer):
                     f"`{setting}` names columns that are not in `x`: {columns.listing(unknown)}."
                 )
         kept = [column for name, column in parts.items() if name not in (self.drop or ())]
-        planned = self._planner().plan_all(kept)
+        planned = self._planner(table.relations.groups).plan_all(kept)
         if not planned:
             raise ValueError("No column of `x` is left: all look like ids or free text.")
-        fit = self._following(planned, [name for name in names if name not in planned])
+        complete = [c.name for c in kept if c.name in planned and _is_complete(c, planned[c.name])]
+        fit = self._following(planned, [name for name in names if name not in planned], complete)
         # A model's inputs, and the categories in its traced graphs, are fixed once it is built.
         if self._schema is not None and list(planned.items()) != list(self.encodings().items()):
             raise self._reshaping_error("its columns and categories", "others")
         self._require_same_shapes(fit.schema)
         return fit
 
-    def _following(self, planned: Mapping[str, Encoding], dropped: Sequence[str]) -> Fit:
+    def _following(
+        self, planned: Mapping[str, Encoding], dropped: Sequence[str], complete: Sequence[str] = ()
+    ) -> Fit:
         plan = TablePlan(list(planned.values()), signature_names(list(planned)), list(dropped))
         width = sum(len(encoding.outputs(name)) for name, encoding in planned.items())
-        learned = Learned(width, _weights_of(planned), Facts(plan=plan))
+        incomplete = [place for place, name in enumerate(planned) if name not in complete]
+        learned = Learned(width, _weights_of(planned), Facts(plan=plan, incomplete=incomplete))
         return self.as_fit(learned, len(planned), list(planned))
 
     def with_categories_of(
@@ -224,15 +228,26 @@ class TableEncoder(FrozenLayer):
     def _input_arrays(self, x: Any) -> dict[str, np.ndarray]:
         """Each column as a model takes it, with a last axis of length 1."""
         parts, planned, arrays = self._picked(x), self.encodings(), {}
+        is_empty = []
         for column in columns.read_columns(parts):
             encoding, given = planned[column.name], parts[column.name]
-            # Integers with a last axis come from `to_inputs`, which has made seconds of the dates.
-            is_ready = column.values.dtype.kind == "i" and len(getattr(given, "shape", ())) > 1
-            are_seconds = is_ready and isinstance(encoding, Dates)
+            # Columns with a last axis come from `to_inputs`, which has made seconds of the dates.
+            is_ready = len(getattr(given, "shape", ())) > 1
+            are_seconds = (
+                is_ready and column.values.dtype.kind == "i" and isinstance(encoding, Dates)
+            )
             values = column.values if are_seconds else encoding.to_input(column)
             arrays[column.name] = values[..., None]
             if isinstance(encoding, Dates) and not self._has_warned_of_dates:
                 self._warn_of_far_dates(column.name, encoding.describe_far_dates(values))
+            if (
+                isinstance(encoding, Number)
+                and not is_ready
+                and not isinstance(given, columns.Column)
+            ):
+                _warn_of_two_readings(column.name, encoding.describe_two_readings(column))
+            is_empty.append(column.values.size > 0 and _are_missing(values).all())
+        self._warn_of_empty_columns(np.array(is_empty))
         return arrays
 
     def _warn_of_far_dates(self, name: str, description: str | None) -> None:
@@ -298,15 +313,23 @@ class TableEncoder(FrozenLayer):
             key: keras.Input((1,), name=key, dtype=e.input_dtype(self.dtype)) for key, e in pairs
         }
 
-    def as_model_input(self, x: Any) -> Any:
+    def input_dtypes(self) -> set[str]:
+        return {encoding.input_dtype(self.dtype) for encoding in self.encodings().values()}
+
+    def as_model_input(self, x: Any, for_export: bool = False) -> Any:
         parts, renamed, planned = self._picked(x), self.input_names, self.encodings()
         if all(map(backend.is_symbolic, parts.values())):
             return {renamed[n]: self._input_tensor(n, planned[n], parts[n]) for n in planned}
         inputs = {}
         for name, values in self._input_arrays(parts).items():
             values, dtype = values.reshape(-1, 1), planned[name].input_dtype(self.dtype)
-            if dtype == "int32" and (values.astype(dtype) != values).any():
-                raise ValueError(f"Column {name!r} has dates outside 1902-2037, JAX's range.")
+            is_narrowed = dtype == "int64" and not (backend.on_tensorflow() or for_export)
+            if is_narrowed and (values.astype(np.int32) != values).any():
+                raise ValueError(
+                    f"Column {name!r} has dates outside 1902-2037, which Keras cuts to 32 bits on "
+                    "this backend. A pipeline can `predict` them and be called on them. For an "
+                    "export, give `to_inputs` its `format`."
+                )
             inputs[renamed[name]] = (
                 text.to_tensor(values) if dtype == "string" else values.astype(dtype)
             )
@@ -363,6 +386,27 @@ class TableEncoder(FrozenLayer):
         return (*rows, self.schema.num_outputs)
 
 
+def _are_missing(values: np.ndarray) -> np.ndarray:
+    """For a column as a model takes it."""
+    if values.dtype == object:
+        return values == ""
+    return values == dates.MISSING if values.dtype.kind == "i" else np.isnan(values)
+
+
+def _is_complete(column: columns.Column, encoding: Encoding) -> bool:
+    with warnings.catch_warnings(action="ignore"):  # planning has given them
+        return not _are_missing(encoding.to_input(column)).any()
+
+
+def _warn_of_two_readings(name: str, description: str | None) -> None:
+    if description is not None:
+        warnings.warn(
+            f"Column {name!r} held {description}. If that is wrong, write it as in `adapt`, and "
+            "read the file with `dtype=str`.",
+            stacklevel=2,
+        )
+
+
 def _weights_of(planned: Mapping[str, Encoding]) -> dict[str, np.ndarray]:
     """The ranges of the dates. They are weights, so that a traced graph follows a later `adapt`."""
     return {
@@ -389,26 +433,20 @@ def checked_encoder(encoder: Any) -> TableEncoder | None:
     return encoder
 
 
-def default_encoder(x: Any, table: Table) -> TableEncoder | None:
+def default_encoder(x: Any, table: Table, min_frequency: int | None = None) -> TableEncoder | None:
     """The encoder for a caller that has given none. `table` is `x` as `read_inputs` gives it."""
     if not table.needs_encoder:
         return None
     text = [columns.TEXT_COLUMN] if columns.is_one_column_of_text(x) else "auto"
-    return TableEncoder(text=text, missing_indicators=True)
-
-
-@contextlib.contextmanager
-def without_encoder_settings() -> Iterator[None]:
-    """For a call that takes no encoder, where advice on its settings could not be followed."""
-    try:
-        yield
-    except ValueError as error:
-        if "`categorical=" in str(error) or "`drop=" in str(error):
-            error.add_note(
-                "`categorical=` and `drop=` are settings of a `TableEncoder`. With this call, use "
-                'the frame\'s own `astype("category")` or `drop`.'
-            )
-        raise
+    if drop := columns.row_number_columns(list(table.x.values())):
+        warnings.warn(
+            f"Columns {columns.listing(drop)} only number the rows, and are left out. To confirm "
+            "that, remove them. To use one as a measurement, add 0.5 to it, also in new rows.",
+            stacklevel=2,
+        )
+    return TableEncoder(
+        drop=drop or None, min_frequency=min_frequency, text=text, missing_indicators=True
+    )
 
 
 def encoder_for_folds(given: TableEncoder | None, x: Any, samples: Table) -> TableEncoder | None:

@@ -169,7 +169,7 @@ class AutoAssociativeLayer(TrainedLayer, Invertible):
         **kwargs: Any,
     ) -> None:
         super().__init__(iterations, restarts, decay, seed, **kwargs)
-        self.size = checks.optional_count("size", size)
+        self.size = checks.optional_size(size)
         self.hidden_size = checks.optional_count("hidden_size", hidden_size)
         self.standardize = checks.flag("standardize", standardize)
 

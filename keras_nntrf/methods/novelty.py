@@ -38,6 +38,7 @@ from keras_nntrf.methods.principal_axes import (
 )
 from keras_nntrf.validation.inner_folds import InnerFolds
 from keras_nntrf.validation.neighbors import squared_distances
+from keras_nntrf.validation.repeats import Repeats
 
 Arrays = dict[str, np.ndarray]
 
@@ -49,7 +50,8 @@ class NoveltySettings:
     """The method's constants.
 
     Attributes:
-        rows_per_mean: The fewest rows in a centre of a model that must hold no rows.
+        rows_per_mean: In a model that must hold no rows, the fewest distinct rows in a centre. If
+            there are groups, it counts those.
         most_rows, most_axes: The size of the sample of rows, and the most principal axes.
         num_folds, enough_held_out: Of this many folds, as many are used as hold out that many rows.
         num_quantiles: The number of steps in which the held-out scores are kept.
@@ -99,6 +101,8 @@ def fit(rows: Rows, may_hold_rows: bool) -> Arrays | None:
     folds = InnerFolds(sample, SETTINGS.num_folds, SETTINGS.enough_held_out)
     rows_per_center = 1 if may_hold_rows else SETTINGS.rows_per_mean
     if not len(folds) or min(len(side) for side, _ in folds.splits) <= rows_per_center:
+        return None
+    if min(len(np.unique(folds.units[side])) for side, _ in folds.splits) < rows_per_center:
         return None
     held_out = [
         _scores(backend.NUMPY, _fit_centers(train, rows_per_center, has_classes), held.x)[:, 0]
@@ -208,7 +212,10 @@ def _fit_centers(rows: Table, rows_per_center: int, has_classes: bool) -> Arrays
     points, labels = _project(backend.NUMPY, weights, rows.x)[0].astype(np.float64), rows.y.values
     metrics = _metrics(points, labels)
     if rows_per_center > 1:
-        points, labels = _means_of_near_rows(points, labels, metrics["fisher"], rows_per_center)
+        units = Repeats(rows).sets if rows.relations.groups is None else rows.relations.groups
+        centers = _near_rows(points @ metrics["fisher"], labels, units, rows_per_center)
+        points = np.array([points[members].mean(axis=0) for members, _ in centers])
+        labels = np.array([label for _, label in centers])
     for name, metric in metrics.items():
         weights[f"{name}_metric"] = metric
         weights[f"{name}_densities"] = _densities(points @ metric, labels)
@@ -266,21 +273,32 @@ def _densities(centers: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return np.exp(-SETTINGS.class_density * of_class - SETTINGS.local_density * spacing)
 
 
-def _means_of_near_rows(
-    points: np.ndarray, labels: np.ndarray, metric: np.ndarray, size: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """Centres of at least `size` rows each, and their classes. Smaller classes are pooled."""
-    labels = np.where(np.bincount(labels)[labels] >= size, labels, -1)
-    placed, pending, groups = points @ metric, list(_by_class(labels)), []
+def _near_rows(
+    points: np.ndarray, labels: np.ndarray, units: np.ndarray, size: int
+) -> list[tuple[np.ndarray, int]]:
+    """Sets of near rows from at least `size` units, and their classes. Small ones are pooled."""
+    units_of_class = pd.Series(units).groupby(labels).transform("nunique").to_numpy()
+    labels = np.where(units_of_class >= size, labels, -1)
+    pending = [members for members in _by_class(labels) if len(np.unique(units[members])) >= size]
+    if not pending:
+        pending = [np.arange(len(points))]
+    found = []
     while pending:
         members = pending.pop()
-        if len(members) < 2 * size:
-            groups += [members] * (len(members) >= size)
-            continue
-        offsets = placed[members] - placed[members].mean(axis=0)
+        offsets = points[members] - points[members].mean(axis=0)
         farthest = offsets[(offsets**2).sum(axis=1).argmax()]
         along = offsets @ (offsets.T @ (offsets @ farthest))  # about the first principal axis
-        middle = np.clip((along < 0).sum(), size, len(members) - size)
-        pending += np.split(members[np.argsort(along)], [middle])
-    means = np.array([points[members].mean(axis=0) for members in groups])
-    return means, labels[[members[0] for members in groups]]
+        members = members[np.argsort(along)]
+        first = _rows_until(units[members], size)
+        last = len(members) - _rows_until(units[members[::-1]], size)
+        if first > last:
+            found.append((members, labels[members[0]]))
+        else:
+            pending += np.split(members, [np.clip((along < 0).sum(), first, last)])
+    return found
+
+
+def _rows_until(units: np.ndarray, count: int) -> int:
+    """How many of the first rows have that many units. More than all, if they have fewer."""
+    firsts = np.sort(np.unique(units, return_index=True)[1])
+    return int(firsts[count - 1]) + 1 if len(firsts) >= count else len(units) + 1

@@ -18,11 +18,12 @@ from keras_nntrf.data import columns, sources
 from keras_nntrf.data.backup import backing_up
 from keras_nntrf.data.options import FitOptions, Guide
 from keras_nntrf.data.reading import validation_parts
+from keras_nntrf.data.relations import Relations
 from keras_nntrf.data.sources import Source, read_source
 from keras_nntrf.data.stream import Rows, Stream
 from keras_nntrf.data.table import Table, read_matrix, with_labels, with_more_rows
 from keras_nntrf.data.targets import read_weights
-from keras_nntrf.layers.frozen import FrozenLayer
+from keras_nntrf.layers.frozen import FrozenLayer, holding_rows
 from keras_nntrf.layers.novelty import NoveltyLayer
 from keras_nntrf.layers.predictors import Predictor
 from keras_nntrf.layers.reducer import guide_from, sample_of_unlabeled
@@ -35,7 +36,7 @@ from keras_nntrf.pipeline.keras_layers import KerasStep
 from keras_nntrf.pipeline.layer_step import LayerStep, flattened
 from keras_nntrf.pipeline.model import PipelineModel, model_of
 from keras_nntrf.pipeline.records import Records
-from keras_nntrf.validation.folds import read_related, with_relations
+from keras_nntrf.validation.folds import read_groups, read_related, with_relations
 
 _OPTIONS = {"verbose", "callbacks", "backup_dir", "validation_data", "unlabeled", "align_to"}
 
@@ -96,15 +97,21 @@ class PipelineBuilder:
         self._options = self._options.replace(align_to=_guide(self._earlier, None))
         return read_related(self.source, task, may_stream=True)
 
-    def begin(self, layers: Sequence[keras.Layer], count: int, x: Any = None) -> None:
+    def begin(
+        self, layers: Sequence[keras.Layer], count: int, x: Any = None, groups: Any = None
+    ) -> None:
         """Read `x` as the first of the layers takes it, and fit that many, which need no labels.
 
-        `x` is the source's own, if the caller has read it already.
+        `x` is the source's own, if the caller has read it already. With `groups`, an encoder's
+        `min_frequency` counts those and not rows.
         """
         first, x = next(iter(layers), None), self.source.x if x is None else x
         if first is not None and not isinstance(first, FrozenLayer):
             self._inputs = keras_layers.model_inputs(first, x)
         self._first_rows = self._read_inputs(first, x)
+        if groups is not None:
+            relations = Relations(read_groups(groups, len(self._first_rows)))
+            self._first_rows = self._first_rows.replace(relations=relations)
         if not isinstance(first, TableEncoder):
             names = [given.name for given in keras.tree.flatten(self._inputs) if given is not None]
             _require_free_names(layers, names or ["features"])
@@ -157,7 +164,7 @@ class PipelineBuilder:
             num_rows = max(int(rows.shard.fingerprint[0]), int(chain[0].rows.row_numbers.max()) + 1)
             if len(chain) > 1:
                 _warn_of_sample(rows, chain[0].rows)
-        holds_rows = any(getattr(layer, "holds_rows", False) for layer in self._layers)
+        holds_rows = bool(holding_rows(self._layers))
         held_out = None
         if is_predictor:
             has_class_weights = self.source.class_weight is not None
@@ -202,8 +209,9 @@ class PipelineBuilder:
             weights = novelty.fit(rows, holds_rows)
         return None if weights is None else NoveltyLayer.of(position, weights, rows.names)
 
-    def model(self) -> keras.Model:
+    def model(self, is_automatic: bool = False) -> keras.Model:
         """Let the user's layers take on what their copies have learned, and join them."""
+        self._records.is_automatic = is_automatic
         with contextlib.ExitStack() as changes:
             for step in self._steps:
                 if isinstance(step, LayerStep):

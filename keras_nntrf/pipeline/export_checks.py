@@ -91,7 +91,7 @@ def require_match(served: Served, path: Path, format: str, options: list[str]) -
         raise ValueError(f"The exported file does not run, so it was not kept. {advice}") from error
     for name, variants in _expected(served, probes).items():
         own = next(iter(found.values())) if len(found) == 1 else found[name]
-        is_encoded = served.steps == [served.model.encoder]
+        is_encoded = served.model.pipeline_steps() == [served.model.encoder]
         count = _count_differing_rows(own, variants, is_encoded)
         if count > _TOLERATED_ROWS * NUM_PROBES:
             raise ValueError(
@@ -143,7 +143,7 @@ def _expected(served: Served, probes: Arrays) -> dict[str, list[np.ndarray]]:
         answers = {"embedding": model.embed, "novelty": model.novelty}
         answers["scores"] = lambda rows: model.through_steps(rows, len(steps))
         expected = {name: [answers[name](x)] for name in served.outputs}
-        if isinstance(steps[-1], KNNLayer) and "scores" in expected:
+        if "scores" in expected and isinstance(steps[-1], KNNLayer):
             points = np.array(model.through_steps(x, len(steps) - 1), np.float64)
             spread = np.nan_to_num(np.nanstd(points, axis=0))
             noise = np.random.default_rng(0).normal(size=(_NUM_JITTERS, *points.shape))

@@ -12,7 +12,7 @@ import keras
 import tensorflow as tf
 
 from keras_nntrf import backend
-from keras_nntrf.backend.files import is_local, replacing
+from keras_nntrf.backend.files import in_order_of_arrival, is_local, replacing
 from keras_nntrf.data import checks
 from keras_nntrf.data.columns.encodings import Words
 from keras_nntrf.layers.frozen import FrozenLayer
@@ -29,6 +29,7 @@ def export(
     format: str,
     input_signature: Any,
     outputs: Sequence[str],
+    keep_rows: bool,
     options: dict[str, Any],
 ) -> None:
     names = (outputs,) if isinstance(outputs, str) else checks.names("outputs", outputs)
@@ -38,6 +39,8 @@ def export(
         model, tuple(dict.fromkeys(checks.choice("outputs", n, OUTPUTS) for n in names))
     )
     _require_support_for_text(served, format)
+    if not checks.flag("keep_rows", keep_rows):
+        _refuse_training_rows(served)
     if format not in export_checks.RUNNERS:
         keras.Model.export(
             served.as_keras_model(), filepath, format, False, input_signature, **options
@@ -66,7 +69,7 @@ def _uploading(url: Any, is_folder: bool) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) if is_folder else Path(folder, Path(url).name)
         yield path
-        for file in filter(Path.is_file, Path(folder).rglob("*")):
+        for file in in_order_of_arrival(filter(Path.is_file, Path(folder).rglob("*"))):
             target = f"{url}/{file.relative_to(folder).as_posix()}" if is_folder else str(url)
             tf.io.gfile.makedirs(target.rpartition("/")[0])
             tf.io.gfile.copy(str(file), target, overwrite=True)
@@ -74,7 +77,7 @@ def _uploading(url: Any, is_folder: bool) -> Any:
 
 def describe(served: Served) -> dict[str, list[Any]]:
     """The `inputs`' names and, where they are known, the users' `columns` and the `classes`."""
-    first, last = served.steps[0], served.steps[-1]
+    first, last = (served.model.pipeline_steps()[end] for end in (0, -1))
     description: dict[str, list[Any]] = {"inputs": [given.name for given in served.inputs]}
     if isinstance(first, TableEncoder):  # in the order of the columns
         description["inputs"] = list(first.input_names.values())
@@ -83,6 +86,15 @@ def describe(served: Served) -> dict[str, list[Any]]:
     if isinstance(last, Predictor) and last.classes is not None:
         description["classes"] = last.learned_target().classes or []
     return description
+
+
+def _refuse_training_rows(served: Served) -> None:
+    if holders := served.unrequested_holders_of_rows():
+        raise ValueError(
+            f"This file would hold training rows, in {' and '.join(holders)}. Anyone who has it "
+            "could read them back. If that is fine, pass `keep_rows=True` to `export`. Otherwise "
+            "export a model that holds none, from `auto_pipeline(x, y, keep_rows=False)`."
+        )
 
 
 def _require_support_for_text(served: Served, format: str) -> None:
@@ -114,7 +126,7 @@ def _write_saved_model(served: Served, path: Path, input_signature: Any, **optio
         lambda: {k: tf.constant(v) for k, v in description.items()}, autograph=False
     )
     metadata.get_concrete_function()
-    if backend.on_torch() or (backend.on_jax() and served.takes_text):
+    if backend.on_torch() or (backend.on_jax() and (served.takes_text or served.takes_64_bits)):
         if not served.is_all_ours or options:
             raise _needs_tensorflow("With Keras's own layers or with options, this model exports")
         # Our layers can compute with TensorFlow's operations on any backend.
@@ -168,6 +180,6 @@ def _write_litert(served: Served, path: Path, input_signature: Any, **options: A
         if type(error).__name__ != "ConverterError":  # which TensorFlow does not export
             raise
         raise ValueError(
-            "LiteRT lacks an operator that this model needs, such as those of float64. Export a "
-            "SavedModel or ONNX."
+            "LiteRT lacks an operator that this model needs, such as those of float64, which a "
+            "column with a large offset takes. Export a SavedModel or ONNX."
         ) from error

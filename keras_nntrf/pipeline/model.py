@@ -58,7 +58,10 @@ class PipelineModel(Questions):
             return keras_layers.as_model_input(x, self.input)
         named = columns.named_parts(x) is not None and not _is_wrapped(x, self)
         named |= isinstance(first, TableEncoder) and columns.is_one_column_of_text(x)
-        return to_inputs(x, self) if named or sparse.is_sparse(x) else x
+        # Off TensorFlow, Keras would cut large whole numbers to 32 bits.
+        is_matrix = isinstance(x, np.ndarray) and not isinstance(first, TableEncoder)
+        are_whole = is_matrix and x.dtype.kind in "iu"
+        return to_inputs(x, self) if named or are_whole or sparse.is_sparse(x) else x
 
     def _needs_host(self, x: Any) -> bool:
         """Whether the first layer must run before the graph, since this backend cannot take `x`."""
@@ -67,19 +70,31 @@ class PipelineModel(Questions):
             return not backend.on_tensorflow() and first.takes_text()
         return backend.on_torch() and sparse.is_sparse(x)
 
+    def _predicts_on_host(self, x: Any) -> bool:
+        """Also where Keras's `predict` would fail, or would narrow inputs that need 64 bits."""
+        first, narrowed = self.pipeline_steps()[0], {"float64"}
+        if self._needs_host(x) or _is_empty(x):
+            return True
+        if not isinstance(first, FrozenLayer):
+            return False
+        if not backend.on_tensorflow():
+            narrowed.add("int64")
+        return bool(first.dtype == "float32" and narrowed & first.input_dtypes())
+
     def _predict_on_host(self, x: Any) -> np.ndarray:
         batches = sources.DatasetBatches(x, None) if sources.has_batches(x) else [(x,)]
         end = len(self.pipeline_steps())
-        return np.concatenate([self.through_steps(batch[0], end) for batch in batches])
+        rows = (b[0]["features"] if _is_wrapped(b[0], self) else b[0] for b in batches)
+        return np.concatenate([self.through_steps(part, end) for part in rows])
 
     def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
         parallel.refuse_if_forked("`predict`")
-        if self._needs_host(x) or _is_empty(x):
+        if self._predicts_on_host(x):
             return self._predict_on_host(x)
         return super().predict(self.in_order(x), *args, **kwargs)
 
     def predict_on_batch(self, x: Any) -> Any:
-        if self._needs_host(x):
+        if self._predicts_on_host(x):
             return self._predict_on_host(x)
         return super().predict_on_batch(self.in_order(x))
 
@@ -122,6 +137,7 @@ class PipelineModel(Questions):
         input_signature: Any = None,
         *,
         outputs: Sequence[str] = ("scores",),
+        keep_rows: bool = False,
         **kwargs: Any,
     ) -> None:
         """As Keras's `export`, with the labels and names.
@@ -132,11 +148,13 @@ class PipelineModel(Questions):
         Args:
             outputs: Any of `"scores"`, `"embedding"` and `"novelty"`. Unless that is only the
                 first, the export gives them by those names.
+            keep_rows: Allows a file that holds training rows. The scores of a `KNNLayer` or
+                `PNNLayer` that you or a search have put in the pipeline need no such permission.
         """
         # Imported here, since a model on another backend needs TensorFlow for nothing else.
         from keras_nntrf.pipeline import exports
 
-        exports.export(self, filepath, format, input_signature, outputs, kwargs)
+        exports.export(self, filepath, format, input_signature, outputs, keep_rows, kwargs)
         if verbose is not False:
             print(f"Saved artifact at {str(filepath)!r}.")
 
@@ -431,11 +449,11 @@ def to_inputs(frame: Any, model: keras.Model, *, format: str | None = None) -> A
     if fronts:
         require_dense(frame, "a `build_mlp` model")
         return read_numeric(frame, names).x.astype("float32")
-    return steps[0].as_model_input(frame)
+    return steps[0].as_model_input(frame, for_export=format is not None)
 
 
 def _for_runtime(frame: Any, model: keras.Model) -> dict[str, np.ndarray]:
-    inputs = to_inputs(frame, model)
+    inputs = to_inputs(frame, model, format="tf_saved_model")
     if not isinstance(inputs, dict):
         model = model.as_functional() if isinstance(model, PipelineModel) else model
         inputs = {model.inputs[0].name: inputs}

@@ -127,5 +127,6 @@ def _lookup(column: str, encoding: Texts) -> Iterator[onnx.NodeProto]:
 
 
 def _escaped(text: str) -> str:
-    """RE2 refuses some of the escapes that `re.escape` makes."""
-    return re.sub(r"[^0-9a-z]", lambda found: f"\\x{{{ord(found[0]):x}}}", text)
+    """RE2 refuses some of the escapes that `re.escape` makes, and knows no case of "İ"."""
+    escaped = re.sub(r"[^0-9a-z]", lambda found: f"\\x{{{ord(found[0]):x}}}", text)
+    return escaped.replace(r"i\x{307}", r"(?:i\x{307}|\x{130})")

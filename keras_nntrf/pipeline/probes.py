@@ -55,7 +55,7 @@ def _typical_rows(
         first, second = generator.choice(known["centers"], (2, NUM_PROBES))
         share = generator.random((NUM_PROBES, 1)) ** 2
         scaled = (first + share * (second - first)) @ known["axes"].T + 0.1 * noise
-        return scaled * known["scale"] + known["mean"]
+        return scaled * known["scale"] + known["mean"].astype(np.float64)
     layer = steps[position] if position < len(steps) else None
     if isinstance(layer, keras.layers.Normalization):
         mean, variance = (
@@ -80,8 +80,8 @@ def _column(encoding: Encoding, outputs: np.ndarray, generator: np.random.Genera
         return levels[(odds + 0.2 * generator.gumbel(size=odds.shape)).argmax(axis=1)]
     if isinstance(encoding, Dates):
         seconds = encoding.start + 86_400 * outputs[:, 0]
-        return np.clip(seconds, -(2**31) + 1, 2**31 - 1).astype(np.int64)
-    return outputs[:, 0].copy()
+        return seconds.astype(np.int64)
+    return outputs[:, 0] + (getattr(encoding, "origin", None) or 0.0)
 
 
 def _for_keras_layer(layer: keras.Layer, given: Any, generator: np.random.Generator) -> np.ndarray:

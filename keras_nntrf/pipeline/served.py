@@ -6,7 +6,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_nntrf.layers.frozen import FrozenLayer
+from keras_nntrf.layers.frozen import FrozenLayer, holding_rows
+from keras_nntrf.layers.voting import RowPredictor
 from keras_nntrf.pipeline.questions import Questions
 
 OUTPUTS = ("scores", "embedding", "novelty")
@@ -27,7 +28,31 @@ class Served:
 
     @property
     def steps(self) -> list[keras.Layer]:
-        return self.model.pipeline_steps()
+        """Those that the outputs need. The others stay out of the file."""
+        steps, ends = self.model.pipeline_steps(), [0]
+        if "embedding" in self.outputs:
+            ends.append(self.model.require_reducer() + 1)
+        if "novelty" in self.outputs:
+            ends.append(self.model.require_novelty().position)
+        if "scores" in self.outputs:
+            ends.append(len(steps))
+        return steps[: max(ends)]
+
+    def unrequested_holders_of_rows(self) -> list[str]:
+        """The parts of the file that would hold training rows.
+
+        Who has put a KNN or PNN in a pipeline, and exports its scores, has asked for rows.
+        """
+        every, is_automatic = self.model.pipeline_steps(), self.model.records().is_automatic
+        holders = [type(step).__name__ for step in holding_rows(self.steps)]
+        voters = [step for step in every if isinstance(step, RowPredictor)]
+        if is_automatic is None:  # earlier files do not say, but `auto_pipeline` always used this
+            is_automatic = any(getattr(step, "k", None) == "auto" for step in voters)
+        if voters and not is_automatic and "scores" in self.outputs:
+            holders = []
+        if "novelty" in self.outputs and holding_rows(every):
+            holders.append("the centres behind `novelty`")
+        return holders
 
     @property
     def inputs(self) -> list[keras.KerasTensor]:
@@ -44,6 +69,10 @@ class Served:
         return any(given.dtype == "string" for given in self.inputs)
 
     @property
+    def takes_64_bits(self) -> bool:
+        return any(given.dtype.endswith("64") for given in self.inputs)
+
+    @property
     def is_all_ours(self) -> bool:
         return all(isinstance(step, FrozenLayer) for step in self.steps)
 
@@ -53,14 +82,15 @@ class Served:
 
     def answers(self, x: Any, start: int = 0) -> Any:
         """The outputs, for the inputs of the step at `start`."""
-        found, reducer = {}, self.model.position_of("reducer")
-        novelty = self.model.require_novelty() if "novelty" in self.outputs else None
+        inputs = {start: x}  # of each step
         for position, step in list(enumerate(self.steps))[start:]:
-            if novelty is not None and position == novelty.position:
-                found["novelty"] = novelty(x)[..., 0]
-            x = found["scores"] = step(x)
-            if position == reducer:
-                found["embedding"] = x
+            x = inputs[position + 1] = step(x)
+        found = {"scores": x}
+        if "embedding" in self.outputs:
+            found["embedding"] = inputs[self.model.require_reducer() + 1]
+        if "novelty" in self.outputs:
+            novelty = self.model.require_novelty()
+            found["novelty"] = novelty(inputs[novelty.position])[..., 0]
         return {name: found[name] for name in self.outputs} if self.has_named_outputs else x
 
     def as_keras_model(self) -> keras.Model:

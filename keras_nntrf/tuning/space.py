@@ -66,7 +66,7 @@ class Space:
     @classmethod
     def checked(cls, **given: Any) -> "Space":
         by_name: dict[str, Callable[[str, Any], Any]] = {
-            "size": checks.count,
+            "size": lambda name, value: checks.count(name, checks.optional_size(value)),
             "iterations": checks.count,
             "sigmoid": checks.flag,
             "k": checks.count,

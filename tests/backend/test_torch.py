@@ -1,11 +1,14 @@
 """PyTorch's tensors, loaders and modules. Run with KERAS_BACKEND=torch."""
 
+import types
+
 import keras
 import numpy as np
 import pytest
 from helpers import LAYERS, REDUCERS, X, Y, adapted, close, make_table, pipeline_of
 
 import keras_nntrf as nntrf
+from keras_nntrf.backend import on_device_of
 
 if keras.backend.backend() != "torch":
     pytest.skip("needs the PyTorch backend", allow_module_level=True)
@@ -53,3 +56,30 @@ def test_a_loader_is_predicted():
     model = pipeline_of([LAYERS["nntrf"](), LAYERS["mlp"]()], X, Y)
     rows = torch.utils.data.TensorDataset(torch.tensor(X, dtype=torch.float32), torch.tensor(Y))
     close(model.predict(torch.utils.data.DataLoader(rows, 50), verbose=0), model(X), 1e-4)
+
+
+@pytest.mark.parametrize("name", [*REDUCERS, "knn", "pnn"])
+def test_autocast_changes_no_output(name):
+    layer, x = adapted(LAYERS[name](), X, Y), torch.tensor(X, dtype=torch.float32)
+    with torch.autocast("cpu", torch.bfloat16):
+        inside = layer(x)
+    close(inside, layer(x))
+
+
+def test_the_deep_reducer_trains_without_the_callers_gradients():
+    with torch.no_grad():
+        inside = adapted(LAYERS["deep_metric"](), X, Y)
+    close(inside(X), adapted(LAYERS["deep_metric"](), X, Y)(X), 1e-4)
+
+
+@pytest.mark.parametrize("batch_size", [4, 50])
+def test_a_loader_of_lists_gives_rows(batch_size):
+    pairs = list(zip(X.tolist(), X[:, :2].tolist(), strict=True))
+    layer = adapted(nntrf.KNNLayer(1), torch.utils.data.DataLoader(pairs, batch_size))
+    close(layer(X), X[:, :2])
+
+
+def test_inputs_follow_the_layer_to_its_device():
+    layer = adapted(LAYERS["nntrf"](), X, Y)
+    moved = on_device_of(types.SimpleNamespace(value=torch.empty(1, device="meta")), layer(X))
+    assert moved.is_meta

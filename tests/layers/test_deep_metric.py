@@ -348,3 +348,11 @@ def test_columns_of_one_range_share_a_scale_and_others_do_not(rng):
     ]
     assert scales[0].min() > 0.9 * scales[0].max()
     close(scales[1] / np.geomspace(1, 100, 210), pixels.std(axis=0), 0.3)
+
+
+@pytest.mark.parametrize(
+    "callback", [keras.callbacks.ReduceLROnPlateau(), keras.callbacks.LearningRateScheduler(abs)]
+)
+def test_callbacks_that_set_the_rate_are_refused_up_front(callback):
+    with pytest.raises(ValueError, match="follows a schedule of its own"):
+        adapted(deep_layer(), X, Y, callbacks=[at_epoch(0, pytest.fail), callback])

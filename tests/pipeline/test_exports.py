@@ -80,7 +80,10 @@ def skip_if_keras_lacks(format):
 
 def written(model, format, folder):
     path = folder / FILES[format]
-    model.save(path) if format == "keras" else model.export(str(path), format, verbose=False)
+    if format == "keras":
+        model.save(path)
+    else:
+        model.export(str(path), format, verbose=False, keep_rows=True)
     return path
 
 
@@ -132,7 +135,7 @@ def test_the_embedding_and_novelty_are_served(format, tmp_path):
     skip_if_keras_lacks(format)
     model, frame = pipeline("table" if format == "litert" else "text table")
     path, names = tmp_path / FILES[format], ["scores", "embedding", "novelty"]
-    model.export(path, format, verbose=False, outputs=names)
+    model.export(path, format, verbose=False, outputs=names, keep_rows=True)
     inputs = nntrf.to_inputs(frame, model, format=format)
     if format == "onnx":
         found = dict(zip(names, onnxruntime.InferenceSession(path).run(names, inputs), strict=True))

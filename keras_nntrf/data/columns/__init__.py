@@ -12,7 +12,7 @@ import sys
 import unicodedata
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import narwhals as nw
 import numpy as np
@@ -24,6 +24,8 @@ from keras_nntrf.backend import sparse
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 TEXT_COLUMN = "text"
+_FEWEST_NUMBERED, _YEARS = 20, range(1500, 2101)
+NOTABLE_ROUNDING = 1e-4  # as a share of a column's standard deviation
 NUMERIC_KINDS = ("number", "boolean", "empty")
 _KIND_OF_INFERRED = {
     "boolean": "boolean",
@@ -274,6 +276,36 @@ def refuse_huge(x: Any, names: Sequence[str] | None) -> None:
         )
 
 
+def could_number_rows(values: np.ndarray) -> bool:
+    """Row numbers can have holes, in a part of a table. Measurements this dense would repeat."""
+    if values.ndim != 1 or len(values) < _FEWEST_NUMBERED or not np.ptp(values) < 2 * len(values):
+        return False
+    return bool((values == values.round()).all()) and len(np.unique(values)) == len(values)
+
+
+def row_number_columns(read: Sequence[Column]) -> list[str]:
+    """Those that only number the rows. Years do not, and nor do columns without any others."""
+    plain = {c.name: c.numbers() for c in read if c.kind == "number" and not c.categorical}
+    found = [name for name, values in plain.items() if could_number_rows(values)]
+    found = [
+        name for name in found if plain[name].min() not in _YEARS or plain[name].max() not in _YEARS
+    ]
+    return found if len(found) < len(read) else []
+
+
+def rounding_to_float32(values: np.ndarray) -> np.ndarray:
+    """The most that each column would lose."""
+    return np.nanmax(np.abs(values - values.astype(np.float32)), axis=0, initial=0)
+
+
+def needs_float64(values: np.ndarray) -> bool:
+    """Whether float32 would round away a notable part of how a column varies, as of Unix times."""
+    present = values[~np.isnan(values)]
+    if not len(present) or np.ptp(present) <= 32 * np.spacing(np.abs(present).max()):
+        return False  # which is constant but for rounding
+    return bool(rounding_to_float32(present) > NOTABLE_ROUNDING * present.std())
+
+
 def warn_of_other_order(x: Any, **others: Any) -> None:
     """Rows are paired by position, where a user of pandas may expect their index to count."""
     indexed = pd.DataFrame | pd.Series
@@ -303,6 +335,8 @@ _PLACEHOLDER = re.compile(
     r"|unk(nown)?|missing|tb[acd]|not (available|applicable|known|reported)|no data|\(blank\)",
     re.IGNORECASE,
 )
+_TONES = "\u0300\u0301\u0303\u0309\u0323"
+_DOTTED = {unicodedata.normalize("NFD", chr(code)): chr(code) for code in range(0x900, 0xB80)}
 _SURROUNDING_SPACE = re.compile(r"^[\s\0]+|[\s\0]+$")
 
 
@@ -310,6 +344,11 @@ def as_text(value: Any) -> str:
     if isinstance(value, bytes):
         return value.decode()
     return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
+
+
+def with_ascii_digits(value: str) -> str:
+    """pandas reads no other script's digits."""
+    return value if value.isascii() else re.sub(r"\d", lambda digit: str(int(digit[0])), value)
 
 
 def per_value(function: Callable[[Any], Any], values: np.ndarray, for_missing: Any) -> np.ndarray:
@@ -328,9 +367,27 @@ def as_texts(column: Column) -> np.ndarray:
     return per_value(as_text, column.values, "")
 
 
-def folded(value: str, form: Literal["NFC", "NFD", "NFKC"] = "NFKC") -> str:
+def folded(value: str) -> str:
     """A spelling without its case, surrounding spaces and Unicode form, to compare by."""
-    return unicodedata.normalize(form, _SURROUNDING_SPACE.sub("", value).lower())
+    return unicodedata.normalize("NFKC", _SURROUNDING_SPACE.sub("", value).lower())
+
+
+def spellings(value: str) -> tuple[str, ...]:
+    """The value in lower case and without surrounding spaces, in each form that people type.
+
+    Besides the normal forms, Indian keyboards join a letter with its dot, and Vietnamese ones join
+    all marks but the tone.
+    """
+    plain = _SURROUNDING_SPACE.sub("", value).lower()
+    composed, apart = (unicodedata.normalize(form, plain) for form in ("NFC", "NFD"))
+    with_dots = re.sub(".[\u093c\u09bc\u0a3c\u0b3c]", lambda p: _DOTTED.get(p[0], p[0]), composed)
+    return plain, composed, apart, folded(plain), with_dots, "".join(map(_tone_apart, composed))
+
+
+def _tone_apart(letter: str) -> str:
+    parts = unicodedata.normalize("NFD", letter)
+    tones = "".join(part for part in parts if part in _TONES)
+    return unicodedata.normalize("NFC", "".join(p for p in parts if p not in _TONES)) + tones
 
 
 def are_blank(values: np.ndarray) -> np.ndarray:

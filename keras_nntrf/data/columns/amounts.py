@@ -31,6 +31,7 @@ _AMOUNT = re.compile(
 )
 _SPELLINGS = str.maketrans(
     {"\u2212": "-", "\u2019": "'", "\xa0": " ", "\u202f": " ", "\u2009": " "}
+    | {"\u066a": "%", "\u066b": ".", "\u066c": "'"}  # Arabic's percent sign and separators
 ) | {code + 0xFEE0: code for code in range(ord("!"), ord("~"))}  # full-width forms
 # Directly after a number, other letters can be part of a code, as in seat "12C" or "3rd".
 _COMMON_UNITS = re.compile(
@@ -58,7 +59,7 @@ class Amount(NamedTuple):
     @classmethod
     def of(cls, text: str) -> "Amount | None":
         """None if the text is no amount."""
-        found = _AMOUNT.fullmatch(text.translate(_SPELLINGS))
+        found = _AMOUNT.fullmatch(columns.with_ascii_digits(text).translate(_SPELLINGS))
         if found is None or not any(
             p.fullmatch(found["digits"]) for p in _DIGITS_BY_DECIMAL_MARK.values()
         ):
@@ -160,9 +161,12 @@ def _commas_group(amounts: Collection[Amount]) -> bool:
 
 
 def to_numbers(
-    column: Column, unit: str, decimal: str | None, known: Collection[str]
+    column: Column, unit: str, decimal: str | None, known: Collection[str], takes_notes: bool
 ) -> np.ndarray:
-    """A column of text as floats. `known` are the cells that have counted as missing before."""
+    """A column of text as floats. `known` are the cells that have counted as missing before.
+
+    With `takes_notes` there were others too, so any text may be a note.
+    """
     texts = columns.stripped_texts(column)
     codes, distinct = pd.factorize(texts.ravel())
     numbers = np.full(len(distinct), np.nan)
@@ -178,14 +182,14 @@ def to_numbers(
         if not amount.fits(decimal) or (amount.unit and unit_key(amount.unit) != unit_key(unit))
     ]
     others = [text for text in rest if text not in amounts and text not in known]
-    notes = [text for text in others if not columns.is_placeholder(text)]
+    notes = [text for text in others if not (takes_notes or columns.is_placeholder(text))]
     if misfits or np.isin(codes, [rest[text] for text in notes]).sum() > MOST_NOTES * len(codes):
         form = f"numbers in {unit!r}" if unit else "numbers or booleans"
         form += " with decimal commas" * (decimal == ",")
         raise ValueError(
             f"Column {column.name!r} held {form} in `adapt`, but now holds "
             f"{listing(misfits or notes, 3)}. Convert it, for example with "
-            '`pd.to_numeric(column, errors="coerce")`, or adapt again with it in `categorical=`.'
+            '`pd.to_numeric(column, errors="coerce")`, or adapt again on a categorical column.'
         )
     columns.warn_of_missing_cells(column.name, others, "numbers")
     plain = np.array([amount.plain(decimal) for amount in amounts.values()], object)

@@ -46,7 +46,7 @@ class DateFormat(NamedTuple):
 
 def find_format(name: str, distinct: Sequence[str]) -> DateFormat | None:
     """None if the texts are not dates, and an error if their format is unclear."""
-    values = [text for text in distinct if not columns.is_placeholder(text)]
+    values = [columns.with_ascii_digits(t) for t in distinct if not columns.is_placeholder(t)]
     likely = [value for value in values if len(value) < 60 and _COULD_BE_DATE.search(value)]
     if not likely or 2 * len(likely) < len(values) or _are_seasons(values):
         return None

@@ -57,6 +57,8 @@ def split_offset(text: str) -> tuple[str, float]:
 
 def parse(texts: Sequence[str], date_format: str) -> LocalTimes:
     """NaT where a text does not fit. A time of day is on the first day of 1970."""
+    # Under any format, pandas would read "today" and "now" as the present moment.
+    texts = [columns.with_ascii_digits(text) if re.search(r"\d", text) else "" for text in texts]
     parts = list(map(split_offset, texts))
     bare, offsets = [part[0] for part in parts], np.array([part[1] for part in parts], float)
     date_format = re.sub(r" ?(UTC|GMT)?%[zZ]$|Z$", "", date_format)

@@ -7,7 +7,8 @@ import math
 import operator
 import re
 import warnings
-from typing import Any, Final
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -27,7 +28,6 @@ from keras_nntrf.data.columns import (
 
 _DAY = 86_400
 CYCLES = {"year": 31_556_952, "week": 7 * _DAY, "day": _DAY}  # in seconds
-_FORMS: Final = ("NFC", "NFD", "NFKC")
 _CYCLE_MARGIN = 0.02  # the share of a cycle by which a date may lie outside the covered part
 _FAR_SHARE = 0.2  # of the training dates' span, by which a date must miss them to be far
 _FEWEST_ROWS_OF_WORD, _SHARE_OF_WORD = (2, 5), 0.005
@@ -67,7 +67,11 @@ def _describing(default: Any) -> Any:
 
 
 def _numbers(
-    column: Column, unit: str = "", decimal: str | None = None, known: tuple[str, ...] = ()
+    column: Column,
+    unit: str = "",
+    decimal: str | None = None,
+    known: tuple[str, ...] = (),
+    takes_notes: bool = False,
 ) -> np.ndarray:
     """The values of a column that held numbers or booleans in `adapt`, with NaN if missing."""
     if column.kind in columns.NUMERIC_KINDS:
@@ -77,31 +81,60 @@ def _numbers(
         return np.asarray(seconds).reshape(column.values.shape)
     if column.kind == "date":
         raise ValueError(f"Column {column.name!r} held numbers in `adapt`, but now holds dates.")
-    return amounts.to_numbers(column, unit, decimal, known)
+    return amounts.to_numbers(column, unit, decimal, known, takes_notes)
 
 
 @dataclasses.dataclass(frozen=True)
 class Number(Encoding):
-    """Passed on as it is, and perhaps with an output that is 1 where it is missing."""
+    """Passed on as it is, and perhaps with an output that is 1 where it is missing.
+
+    A column that float32 cannot resolve enters as float64, and has its `origin` subtracted.
+    """
 
     has_indicator: bool = False
+    origin: float | None = None
     was_empty: bool = _describing(False)
-    unit: str = _describing("")  # this and the next two are for numbers that come as text
+    unit: str = _describing("")  # this and the next three are for numbers that come as text
     decimal: str | None = _describing(None)
     missing_cells: tuple[str, ...] = _describing(())
+    has_unlisted_notes: bool = _describing(False)  # that were too rare to be stored
 
     def _suffixes(self) -> list[tuple[str, OutputKind]]:
         return [("", OutputKind.NUMBER)] + [_MISSING_OUTPUT] * self.has_indicator
 
+    def input_dtype(self, floats: str) -> str:
+        return floats if self.origin is None else "float64"
+
+    def describe_two_readings(self, column: Column) -> str | None:
+        """For a warning, if the column has lost the notation that it had in `adapt`."""
+        is_share = self.unit in ("%", "‰")
+        if column.kind == "number":
+            numbers = column.numbers()
+            bare = [f"{number:g}" for number in numbers[np.abs(numbers) > 0][:3]]
+            is_unclear = is_share or (self.decimal == "," and column.values.dtype.kind != "i")
+        else:
+            cells = pd.unique(columns.stripped_texts(column).ravel()) if is_share else []
+            bare = [t for t, a in amounts.parse_all(cells).items() if a.needs_unit(self.unit)]
+            is_unclear = is_share
+        if not (bare and is_unclear):
+            return None
+        if is_share:
+            return (
+                f"values in {self.unit} in `adapt`, so {bare[0]} is taken as {bare[0]}{self.unit}"
+            )
+        return f"decimal commas in `adapt`, but the point of {bare[0]} is taken as a decimal one"
+
     def to_input(self, column: Column) -> np.ndarray:
         if self.was_empty and column.kind not in ("number", "boolean"):
             return np.full(column.values.shape, np.nan)  # nothing was learned about it
-        numbers = _numbers(column, self.unit, self.decimal, self.missing_cells)
+        numbers = _numbers(
+            column, self.unit, self.decimal, self.missing_cells, self.has_unlisted_notes
+        )
         refuse_huge(numbers[..., None], [column.name])
         return numbers
 
     def encode(self, ops: Ops, values: Tensor, dtype: str) -> Tensor:
-        numbers = ops.cast(values, dtype)
+        numbers = ops.cast(values if self.origin is None else values - self.origin, dtype)
         if not self.has_indicator:
             return numbers
         return ops.concatenate([numbers, ops.cast(ops.isnan(values), dtype)], -1)
@@ -180,7 +213,7 @@ class Texts(Codes):
 
         Empty if spellings must match exactly.
         """
-        forms = (tuple(columns.folded(value, form) for value in self.options) for form in _FORMS)
+        forms = zip(*map(columns.spellings, self.options), strict=True)
         return [] if self._by_folded is None else list(dict.fromkeys(forms))
 
     def input_dtype(self, floats: str) -> str:
@@ -226,9 +259,9 @@ class Words(Encoding):
     vocabulary: tuple[str, ...]
 
     @classmethod
-    def of(cls, column: Column, most: int) -> "Words":
-        texts = columns.as_texts(column).ravel()
-        counts = collections.Counter(word for found in text.split(texts) for word in set(found))
+    def of(cls, texts: Sequence[set[str]], most: int) -> "Words":
+        """For the words of each row."""
+        counts = collections.Counter(word for found in texts for word in found)
         fewest = np.clip(_SHARE_OF_WORD * len(texts), *_FEWEST_ROWS_OF_WORD)
         common = [word for word in sorted(counts) if counts[word] >= fewest]
         return cls("words", tuple(sorted(sorted(common, key=lambda word: -counts[word])[:most])))
@@ -261,7 +294,7 @@ class Dates(Encoding):
         return [(":days", OutputKind.DAYS), *((wave, OutputKind.CYCLE) for wave in waves)]
 
     def input_dtype(self, floats: str) -> str:
-        return backend.widest_integer()
+        return "int64"
 
     def to_input(self, column: Column) -> np.ndarray:
         times = dates.read(column, self.date_format, self.missing_cells)

@@ -9,12 +9,13 @@ import dataclasses
 import functools
 import re
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from keras_nntrf.backend.text import split as split_into_words
 from keras_nntrf.data import columns
 from keras_nntrf.data.columns import Column, amounts, date_formats, dates, listing, spreadsheets
 from keras_nntrf.data.columns.encodings import Codes, Dates, Encoding, Number, Texts, Words
@@ -41,6 +42,7 @@ class Planner:
     min_frequency: int | float | None
     text: Sequence[str] | str | None
     missing_indicators: bool
+    groups: np.ndarray | None = None  # if given, `min_frequency` counts these and not rows
 
     def plan_all(self, read: Sequence[Column]) -> dict[str, Encoding]:
         """The encodings of the columns that are kept. One error lists all that are unclear."""
@@ -51,7 +53,7 @@ class Planner:
                 if (encoding := self._plan(column)) is not LEFT_OUT:
                     encodings[column.name] = encoding
             except ValueError as error:
-                override = f" If these are its categories, pass `categorical=[{column.name!r}]`."
+                override = ' If these are its categories, convert it with `.astype("category")`.'
                 problems.append(f"{error}{override * _Candidate(column, self).holds_text}")
         if problems:
             raise ValueError("\n".join(problems))
@@ -64,8 +66,8 @@ class Planner:
         if left_out := [column.name for column in read if column.name not in encodings]:
             warnings.warn(
                 f"Columns {listing(left_out)} look like ids or free text, and are left out. To "
-                "confirm that, remove them or name them in a `TableEncoder`'s `drop=`. Its `text=` "
-                "uses their words, and its `categorical=` keeps their values.",
+                "confirm that, remove them. To keep the values of one, convert it with "
+                '`.astype("category")`. A `TableEncoder` of your own can use words, by `text=`.',
                 stacklevel=2,
             )
         return encodings
@@ -73,17 +75,50 @@ class Planner:
     def _plan(self, column: Column) -> Encoding:
         candidate = _Candidate(column, self)
         encoding = next(filter(None, (rule(candidate) for rule in RULES)))
-        if self.missing_indicators and isinstance(encoding, Number) and not encoding.was_empty:
-            has_missing = bool(np.isnan(encoding.to_input(column)).any())
-            return dataclasses.replace(encoding, has_indicator=has_missing)
+        if isinstance(encoding, Number | Dates) and encoding.missing_cells:
+            encoding = self._without_rare_notes(column, encoding)
+        if isinstance(encoding, Number) and not encoding.was_empty:
+            numbers = encoding.to_input(column)
+            has_indicator = self.missing_indicators and bool(np.isnan(numbers).any())
+            origin = (
+                float(np.nanmedian(numbers).round()) if columns.needs_float64(numbers) else None
+            )
+            return dataclasses.replace(encoding, has_indicator=has_indicator, origin=origin)
         return encoding
+
+    def _without_rare_notes(self, column: Column, encoding: Number | Dates) -> Number | Dates:
+        cells = columns.stripped_texts(column).ravel()
+        frequent = self._frequent(
+            [cell] if cell in encoding.missing_cells else [] for cell in cells
+        )
+        kept = tuple(cell for cell in encoding.missing_cells if cell in frequent)
+        if isinstance(encoding, Number) and kept != encoding.missing_cells:
+            encoding = dataclasses.replace(encoding, has_unlisted_notes=True)
+        return dataclasses.replace(encoding, missing_cells=kept)
+
+    def _frequent(self, rows: Iterable[Iterable[Any]]) -> set[Any]:
+        """Of the values that each row has, those that reach `min_frequency`."""
+        holders, num_rows = collections.defaultdict(set), 0
+        for num_rows, values in enumerate(rows, 1):
+            for value in values:
+                holders[value].add(num_rows if self.groups is None else self.groups[num_rows - 1])
+        least = self.min_frequency or 1
+        least = least * num_rows if isinstance(least, float) else least
+        return {value for value, found in holders.items() if len(found) >= least}
+
+    def words(self, column: Column) -> Words:
+        rows = list(map(set, split_into_words(columns.as_texts(column).ravel())))
+        if self.min_frequency is not None:
+            frequent = self._frequent(rows)
+            rows = [words & frequent for words in rows]
+        return Words.of(rows, self.max_categories)
 
     def replan(self, column: Column, encoding: Encoding) -> Encoding:
         """The encoding that reads a column in the same way, but knows only these rows' values."""
         if isinstance(encoding, Codes):
             return self.categories(column, encoding.kind)
         if isinstance(encoding, Words):
-            found = Words.of(column, self.max_categories)
+            found = self.words(column)
             return found if found.vocabulary else encoding
         if isinstance(encoding, Dates) and encoding.training_range is not None:
             return encoding.with_range_of(encoding.to_input(column))
@@ -103,28 +138,32 @@ class Planner:
         numbers = Number("number").to_input(column).ravel()
         plain = bool if kind == "boolean" else lambda v: int(v) if v.is_integer() else v
         codes = collections.Counter(map(plain, numbers[~np.isnan(numbers)].tolist()))
-        common = sorted(codes) if kind == "boolean" else self._common(codes, len(numbers))
+        common = sorted(codes) if kind == "boolean" else self._common(codes, numbers)
         return Codes(kind, tuple(common), codes.total() < len(numbers), len(common) < len(codes))
 
     def _texts(self, column: Column) -> Texts:
-        counts = collections.Counter(columns.as_texts(column).ravel())
-        num_rows, has_missing = counts.total(), counts.pop("", 0) > 0
+        cells = columns.as_texts(column).ravel()
+        counts = collections.Counter(cells)
+        has_missing = counts.pop("", 0) > 0
         is_declared, groups = column.name in self.declared, _spellings(counts)
         if len(groups) < len(counts) and not is_declared:
             counts = collections.Counter({g[0]: sum(map(counts.__getitem__, g)) for g in groups})
+            usual = {spelling: group[0] for group in groups for spelling in group}
+            cells = columns.per_value(lambda cell: usual.get(cell, cell), cells, "")
             for blank in [value for value in counts if not columns.folded(value)]:
                 has_missing = counts.pop(blank) > 0
-        common = self._common(counts, num_rows)
+        common = self._common(counts, cells)
         has_rare = len(common) < len(counts)
         return Texts("text", tuple(common), has_missing, has_rare, is_declared=is_declared)
 
-    def _common(self, counts: collections.Counter[Any], num_rows: int) -> list[Any]:
+    def _common(self, counts: collections.Counter[Any], cells: np.ndarray) -> list[Any]:
         """The categories that get an output of their own, in order."""
-        least = self.min_frequency or 1
-        least = least * num_rows if isinstance(least, float) else least
-        common = [value for value in sorted(counts) if counts[value] >= least]
+        common = sorted(counts)
+        if self.min_frequency is not None:
+            frequent = self._frequent([cell] for cell in cells.tolist())
+            common = [value for value in common if value in frequent]
         if len(common) + (len(common) < len(counts)) > self.max_categories:
-            common = [value for value in common if counts[value] >= _COMMON_SHARE * num_rows]
+            common = [value for value in common if counts[value] >= _COMMON_SHARE * len(cells)]
             common = sorted(common, key=lambda value: -counts[value])[: self.max_categories - 1]
         return sorted(common)
 
@@ -183,7 +222,7 @@ class _Candidate:
 def _named_as_text(c: _Candidate) -> Encoding | None:
     if not isinstance(c.planner.text, list | tuple) or c.name not in c.planner.text:
         return None
-    if not (words := Words.of(c.column, c.planner.max_categories)).vocabulary:
+    if not (words := c.planner.words(c.column)).vocabulary:
         raise ValueError(f"Column {c.name!r} is in `text=`, but no word occurs in two of its rows.")
     return words
 
@@ -198,7 +237,7 @@ def _other_objects(c: _Candidate) -> None:
     if c.column.kind == "mixed" and not c.holds_text:
         raise ValueError(
             f"Column {c.name!r} holds lists or other objects. Turn them into numbers or text, or "
-            "name it in `drop=`."
+            "remove the column."
         )
 
 
@@ -226,7 +265,11 @@ def _declared_categories(c: _Candidate) -> Encoding | None:
 
 def _unsplit_lines(c: _Candidate) -> None:
     for separator in _SEPARATORS:
-        if separator in c.name and all(separator in value for value in c.counts):
+        if (
+            separator in c.name
+            and not c.column.categorical
+            and all(separator in value for value in c.counts)
+        ):
             raise ValueError(
                 f"Column {c.name!r} looks like several columns in one. Read the file with "
                 f"`sep={separator!r}`."
@@ -236,7 +279,12 @@ def _unsplit_lines(c: _Candidate) -> None:
 def _dates_in_text(c: _Candidate) -> Encoding | None:
     if c.column.categorical and not c.is_distinct_in(0.5):
         return None
-    found = date_formats.find_format(c.name, list(c.cells))
+    try:
+        found = date_formats.find_format(c.name, list(c.cells))
+    except ValueError:
+        if c.column.categorical:  # which is the way out that the error advises
+            return None
+        raise
     return found and _plan_dates(c, found)
 
 
@@ -286,13 +334,14 @@ def _free_text(c: _Candidate) -> Encoding | None:
     has_many_values = c.is_distinct_in(0.5) or len(c.counts) > c.planner.max_categories
     if c.planner.text != "auto" or not has_many_values or c.usual_words < 2:
         return None
-    words = Words.of(c.column, c.planner.max_categories)
+    words = c.planner.words(c.column)
     return words if words.vocabulary else None
 
 
 def _ids_and_unused_text(c: _Candidate) -> Encoding | None:
     are_sentences = len(c.counts) > c.planner.max_categories and c.usual_words >= _FREE_TEXT_WORDS
-    return LEFT_OUT if c.is_distinct_in(_ID_SHARE) or are_sentences else None
+    is_useless = c.is_distinct_in(_ID_SHARE) or are_sentences
+    return LEFT_OUT if is_useless and not c.column.categorical else None
 
 
 def _text_categories(c: _Candidate) -> Encoding:
@@ -300,7 +349,7 @@ def _text_categories(c: _Candidate) -> Encoding:
         warnings.warn(
             f"Column {c.name!r} has categories that differ only by case, surrounding spaces or "
             f"Unicode form, such as {listing(alike)}. Each such group is now one. To keep them "
-            f"apart, pass `categorical=[{c.name!r}]`.",
+            "apart, give them names that differ in more than that.",
             stacklevel=2,
         )
     return c.planner.categories(c.column, "text")
@@ -359,13 +408,10 @@ def _warn_of_partial_amounts(name: str, found: dict[str, Any], notes: list[str])
 
 
 def _warn_of_row_numbers(name: str, values: np.ndarray) -> None:
-    if len(values) < _ID_MIN_ROWS or not (np.isfinite(values) & (values == values.round())).all():
-        return
-    # Row numbers can have holes, in a part of a table. Measurements this dense would repeat.
-    if np.ptp(values) < 2 * len(values) and len(np.unique(values)) == len(values):
+    if columns.could_number_rows(values):
         warnings.warn(
-            f"Column {name!r} looks like an id: it numbers the rows. Remove it, or name it in a "
-            "`TableEncoder`'s `drop=`, unless it really is a measurement.",
+            f"Column {name!r} looks like an id: it numbers the rows. Remove it, unless it really "
+            "is a measurement.",
             stacklevel=2,
         )
 

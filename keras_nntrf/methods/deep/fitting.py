@@ -21,12 +21,14 @@ from keras_nntrf.methods.deep.settings import DeepSettings, Run, Schedule
 from keras_nntrf.methods.network.training import TrainingRecord
 from keras_nntrf.methods.principal_axes import principal_axes
 from keras_nntrf.validation import scores, votes
+from keras_nntrf.validation.cross_fitting import HeldOut
 from keras_nntrf.validation.neighbors import find_neighbors
 
 
 class DeepFit(NamedTuple):
     weights: Arrays
     held_out_score: float
+    scored: HeldOut | None  # for numeric targets, the predictions behind that score
     has_learned: bool  # more than chance could explain
     column_effects: np.ndarray
     gradients: Callable[[Table, np.ndarray], np.ndarray]  # as in `Learned`
@@ -45,6 +47,7 @@ def fit(
     dtype: str,
 ) -> DeepFit:
     parallel.refuse_if_forked("Training a `DeepMetricLayer`")
+    training.refuse_rate_callbacks(options.callbacks)
     team, prototype, has_cosines = rows.team, rows.prototype, "frequency" in shapes
     seed = team.first(lambda: options.backup.draw_seed(given_seed))
     scaling = Scaling.for_network(rows)
@@ -62,7 +65,8 @@ def fit(
     start = network.initial_weights(shapes, scaling, data.train, data.num_rows, settings, seed)
     batches = Batches(lambda epoch: data.pool(epoch, run), run)
     validation = training.Validation(data.train, data.folds, run)
-    weights = training.train(start, batches, validation, run, options, saved)
+    with backend.with_gradients():
+        weights = training.train(start, batches, validation, run, options, saved)
 
     significance = data.folds.significance(validation.predictions(weights))
     has_learned = significance > settings.least_significance
@@ -75,10 +79,15 @@ def fit(
         weights = network.as_principal_components(weights, few_rows)
     outputs = network.embed_array(weights, data.sample.x)
     held = data.folds.held
-    score = _score(
+    votes_of_held = _votes(
         data.train.with_inputs(outputs[data.train_positions]),
-        held.with_inputs(network.embed_array(weights, held.x)),
+        network.embed_array(weights, held.x),
     )
+    score = scores.Scoring.for_task(None, task).of_predictions(held.y, votes_of_held, held.weights)
+    scored = None
+    if rows.summary.targets is not None and options.validation_data is None:
+        units = Scaling.from_moments(rows.summary.targets)
+        scored = HeldOut(held.row_numbers, votes_of_held * units.scale + units.center)
 
     # A class's score is how far a row lies towards that class, and likewise for other targets.
     targets = few_rows.y.matrix() - few_rows.y.matrix().mean(axis=0)
@@ -87,6 +96,7 @@ def fit(
     return DeepFit(
         network.with_mapped_outputs(weights, *_center_and_rotation(outputs, data.sample.weights)),
         score,
+        scored,
         has_learned,
         network.column_effects(weights, few_rows, scaling.spread),
         lambda rows, signs: network.gradients(weights, rows.x, signs @ towards, scaling.spread),
@@ -96,13 +106,11 @@ def fit(
     )
 
 
-def _score(train: Table, held: Table) -> float:
-    """The held-out score of nearest neighbours whose votes are weighted by distance."""
+def _votes(train: Table, queries: np.ndarray) -> np.ndarray:
+    """The predictions of nearest neighbours whose votes are weighted by distance."""
     k = min(DeepSettings.neighbors_for_score, math.isqrt(len(train)))
-    (tally,) = votes.tallies(train, find_neighbors(train.x, held.x, k), [k], votes.closeness)
-    return scores.Scoring.for_task(None, held.y.task).of_predictions(
-        held.y, tally.shares, held.weights
-    )
+    (tally,) = votes.tallies(train, find_neighbors(train.x, queries, k), [k], votes.closeness)
+    return tally.shares
 
 
 def _center_and_rotation(outputs: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -185,6 +185,18 @@ def _compiled(start: Arrays, run: Run) -> Network:
     return model
 
 
+def refuse_rate_callbacks(callbacks: Any) -> None:
+    """Keras's own would fail only after an epoch, since the optimiser has a schedule."""
+    for callback in keras.tree.flatten(callbacks or []):
+        if isinstance(
+            callback, keras.callbacks.ReduceLROnPlateau | keras.callbacks.LearningRateScheduler
+        ):
+            raise ValueError(
+                f"{type(callback).__name__} cannot set the learning rate, since `DeepMetricLayer` "
+                "follows a schedule of its own. Remove that callback."
+            )
+
+
 def train(
     start: Arrays,
     batches: Batches,

@@ -1,0 +1,145 @@
+"""Columns that give the answer away, and advice that `auto_pipeline` can follow."""
+
+import re
+import warnings
+
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import close
+from sklearn.model_selection import TimeSeriesSplit
+
+import keras_nntrf as nntrf
+
+
+def auto(x, y, **options):
+    return nntrf.auto_pipeline(x, y, seed=0, verbose=0, **options)
+
+
+def quietly(x, y, **options):
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        return auto(x, y, **options)
+
+
+@pytest.fixture
+def frame(rng):
+    return pd.DataFrame(rng.normal(size=(240, 2)), columns=["a", "b"])
+
+
+@pytest.mark.parametrize("kind", ["text", "amounts", "flags", "float32", "with gaps"])
+def test_a_copy_of_the_target_is_refused(kind, frame):
+    y = {"text": np.where(frame.a > 0, "up", "down"), "flags": frame.a > 0}.get(kind, frame.a * 3)
+    copy = pd.Series(y).mask(frame.b > 1) if kind == "with gaps" else y
+    x = frame.assign(outcome=copy)
+    with pytest.raises(ValueError, match="'outcome' of `x` equals `y`"):
+        auto(x.astype("float32") if kind == "float32" else x, y)
+
+
+def test_also_in_an_array_and_among_several_targets(frame):
+    with pytest.raises(ValueError, match="Column 1 of `x` equals"):
+        auto(frame.to_numpy(), np.column_stack([frame.a**2, frame.b]))
+
+
+def test_classes_under_other_names_are_named(frame):
+    y = np.digitize(frame.a, [-1, 1])
+    with pytest.warns(UserWarning, match="'grade' hold the classes"):
+        auto(frame.assign(grade=np.array(list("cab"))[y]), y, task="classification")
+
+
+@pytest.mark.parametrize("first", [0, 1, 5001])
+def test_row_numbers_are_left_out(first, frame):
+    x, y = frame.assign(row=np.arange(240) + first), np.arange(240) >= 120
+    with pytest.warns(UserWarning) as said:
+        model = auto(x, y)
+        transformer = nntrf.NNTrfTransformer(2, iterations=3, decay=1).fit(x, y)
+    assert sum("'row' only number the rows" in str(w.message) for w in said) == 2
+    assert model.held_out_score < 0.7 and transformer.encoder_.dropped == ["row"]
+    close(model(frame), model(x))
+    assert quietly(x.assign(row=x.row + 0.5), y).held_out_score > 0.9
+
+
+@pytest.mark.filterwarnings("ignore:.*looks like an id")
+def test_years_and_a_lone_column_stay(frame):
+    steps = np.arange(240)
+    assert auto(frame.assign(year=1780 + steps), steps**1.5).held_out_score > 0.9
+    assert auto(pd.DataFrame({"dose": steps}), steps**1.5).held_out_score > 0.9
+
+
+def two_scores(message):
+    return map(float, re.findall(r"-?\d+\.\d{3}", str(message)))
+
+
+@pytest.mark.parametrize("as_text", [True, False])
+def test_an_id_that_fixes_the_target_has_two_scores(as_text, frame, rng):
+    shops = rng.permutation(np.arange(240) % 40)
+    traits = rng.normal(size=(40, 2))[shops] + 0.02 * frame
+    x, y = traits.assign(shop=[f"s{i}" for i in shops] if as_text else shops), rng.normal(size=40)
+    with pytest.warns(UserWarning, match=r"groups=x\['shop'\]") as said:
+        model = auto(x, y[shops])
+    known, new = two_scores(said[-1].message)
+    assert known == pytest.approx(model.held_out_score, abs=1e-3) and known > 0.8 and new < 0.3
+    with warnings.catch_warnings(action="ignore"):  # that it learns nothing
+        assert auto(x, y[shops], groups=x["shop"]).held_out_score < 0.3
+
+
+def test_an_id_is_no_concern_if_new_ones_do_as_well(frame, rng):
+    sizes = rng.integers(20, 70, 240)
+    assert quietly(frame.assign(size=sizes), np.sqrt(sizes)).held_out_score > 0.9
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_rows_in_the_order_of_time_have_two_scores(step, frame, rng):
+    x = frame.assign(sold=pd.date_range("2021-03-01", periods=240, freq="3D"))
+    y = np.sin(np.arange(240) / 9) + np.arange(240) / 40 + 0.1 * rng.normal(size=240)
+    with pytest.warns(UserWarning, match="order of 'sold'.*cv=TimeSeriesSplit") as said:
+        auto(x[::step], y[::step])
+    among, later = two_scores(said[-1].message)
+    assert among > 0.8 and later < 0.3
+    with warnings.catch_warnings(record=True) as said:
+        auto(x, y, cv=TimeSeriesSplit())
+    assert not any("order of" in str(w.message) for w in said)
+
+
+def test_time_is_no_concern_if_other_columns_tell_the_target(frame):
+    x = frame.assign(sold=pd.date_range("2021-03-01", periods=240), a=np.sin(np.arange(240) / 4))
+    assert quietly(x, 3 * x.a).held_out_score > 0.9
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        [f"0{i}" for i in range(10, 22)],
+        [f"{i} kg" if i % 2 else f"{i} lb" for i in range(12)],
+        [f"{i % 12 + 1}/{i // 12 % 12 + 1}/{2001 + i // 144}" for i in range(240)],
+    ],
+)
+def test_the_advice_on_unclear_columns_works(values, frame):
+    x = frame.assign(c=np.resize(values, 240))
+    with pytest.raises(ValueError, match=r'astype\("category"\)'):
+        auto(x, x.a > 0)
+    model = auto(x.astype({"c": "category"}), x.a > 0)
+    assert {f"c={value}" for value in values} <= set(model.encoder.output_names)
+
+
+def test_the_advice_on_ids_works(frame):
+    x = frame.assign(c=[f"k{i}" for i in range(240)])
+    with pytest.warns(UserWarning, match=r'left out.*astype\("category"\)'):
+        auto(x, x.a > 0)
+    assert auto(x.astype({"c": "category"}), x.a > 0).encoder.dropped == []
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda size: nntrf.auto_pipeline([[0.0], [1.0]], [0, 1], size=size),
+        nntrf.NNTrfLayer,
+        nntrf.NonlinearLayer,
+        nntrf.DeepMetricLayer,
+        nntrf.MLPLayer,
+        nntrf.AutoAssociativeLayer,
+        lambda size: nntrf.NNTrfHyperModel(size=size),
+    ],
+)
+def test_a_size_beyond_reason_is_refused(make):
+    with pytest.raises(ValueError, match="at most 5,000"):
+        make(100_000)
