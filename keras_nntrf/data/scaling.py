@@ -65,16 +65,20 @@ class Scaling:
             # Scaled to variance 1, a rare word would outweigh the common ones.
             typical = np.median(np.maximum(moments.high, -moments.low)[is_rare])
             divisor = np.where(is_rare, np.maximum(divisor, typical), divisor)
-        # Nor may the odd row with a second value make a column's small moves look huge.
-        widest_variance = (moments.high - moments.mean) * (moments.mean - moments.low)
-        has_two_values = scaling.spread**2 > _NEARLY_TWO_VALUES * widest_variance
-        least = (moments.high - moments.low) / _WIDEST_STEP
-        divisor = np.where(has_two_values, np.maximum(divisor, least), divisor)
         if scaling.blanks is not None:
             divisor = np.where(
                 np.isnan(scaling.blanks), divisor, abs(moments.high - scaling.blanks)
             )
         return dataclasses.replace(scaling, divisor=np.where(moments.non_binary == 0, 1.0, divisor))
+
+    @classmethod
+    def for_kernel(cls, rows: Rows) -> "Scaling":
+        """As `for_network`, but the odd row with a column's second value stays near the others."""
+        scaling, moments = cls.for_network(rows), rows.summary.columns
+        widest_variance = (moments.high - moments.mean) * (moments.mean - moments.low)
+        has_two_values = scaling.spread**2 > _NEARLY_TWO_VALUES * widest_variance
+        least = np.where(has_two_values, (moments.high - moments.low) / _WIDEST_STEP, 0)
+        return dataclasses.replace(scaling, divisor=np.maximum(scaling.scale, least))
 
     @classmethod
     def centered(cls, rows: Rows, standardize: bool) -> "Scaling":

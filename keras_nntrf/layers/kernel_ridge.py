@@ -87,7 +87,7 @@ class KernelLayer(WithHeldOutScore, WithImportances):
         seed = rows.team.first(lambda: checks.draw_seed(self.seed))
         count = _rows_to_use(rows, type(self).__name__)
         table = sampling.sample_rows(rows, count, seed, keep_shares=True)
-        scaling = Scaling.for_network(table.without_class_weights()[0])
+        scaling = Scaling.for_kernel(table.without_class_weights()[0])
         settings = self._kernel_settings
         if not scaling.varies.any():
             raise ValueError("Every column of `x` is constant, so there is nothing to learn.")

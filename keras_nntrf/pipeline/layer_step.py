@@ -150,8 +150,9 @@ def as_dense(rows: Table, layer: keras.Layer, budget: int | None) -> Table:
         f"{num_rows:,} rows, and a few times that while it learns."
     )
     advice = (
-        "Lower the encoder's `max_categories`, or put an `NNTrfLayer` or a `DeepMetricLayer` "
-        "first, which take them sparse."
+        "Remove the columns with the most categories. With `adapt_pipeline`, you can also lower "
+        "the encoder's `max_categories`, or put an `NNTrfLayer` or a `DeepMetricLayer` first, "
+        "which take them sparse."
     )
     allowed = budget or DEFAULT_MEMORY_BUDGET
     if size > allowed and getattr(layer, "takes_streams", False) and rows.targets is not None:

@@ -14,12 +14,19 @@ def fitted(*data, **keywords):
     return nntrf.auto_pipeline(*data, **{"seed": 0, "verbose": 0, **keywords})
 
 
+class Chosen(list):
+    held_out_score = None
+
+    def __init__(self, steps):
+        super().__init__(step.fitted for step in steps)
+
+
 @pytest.fixture
 def chosen(monkeypatch):
     """Gives the names of the layers that `auto_pipeline` chooses, without adapting them."""
     seen = []
     monkeypatch.setattr(PipelineBuilder, "add", lambda self, layers, rows: seen.extend(layers))
-    monkeypatch.setattr(PipelineBuilder, "model", lambda self: [f.fitted for f in self.fitted])
+    monkeypatch.setattr(PipelineBuilder, "model", lambda self, **_: Chosen(self.fitted))
 
     def names(*data, **keywords):
         seen.clear()
@@ -67,6 +74,7 @@ def test_the_report(capsys):
         "Layers for 120 rows: TableEncoder, NonlinearLayer, KNNLayer",
         f"Held-out accuracy: {model.held_out_score:.3f}, where a constant gets "
         f"{np.mean(y == 'no'):.3f}",
+        "The model holds all 120 training rows, and so do its files.",
     ]
 
 

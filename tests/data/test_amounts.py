@@ -61,7 +61,8 @@ def test_one_unit_gives_the_numbers(spelling):
     cells = [SPELLINGS[spelling](value) for value in VALUES]
     encoder = encoder_of(cells)
     np.testing.assert_allclose(numbers(cells, encoder), VALUES)
-    np.testing.assert_allclose(numbers(VALUES, encoder), VALUES)
+    with warnings.catch_warnings(action="ignore"):  # bare numbers can have two readings
+        np.testing.assert_allclose(numbers(VALUES, encoder), VALUES)
     np.testing.assert_allclose([numbers([cell], encoder)[0] for cell in cells[:9]], VALUES[:9])
 
 

@@ -82,7 +82,7 @@ def test_a_columns_units_do_not_matter(power, offset):
 @pytest.mark.tensorflow
 def test_an_offset_beyond_float32_works_and_warns(rows):
     x, y = rows
-    with pytest.warns(UserWarning, match="Subtract the offset"):
+    with pytest.warns(UserWarning, match="subtract the offset"):
         layer = fitted(x + 1e9, y, iterations=8)
     close(layer(x + 1e9), fitted(x, y, iterations=8)(x), 2e-3)
 

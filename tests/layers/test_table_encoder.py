@@ -174,7 +174,7 @@ REFUSED = {
 @pytest.mark.parametrize("message", REFUSED)
 def test_suspect_text_is_refused_unless_declared(message):
     column = {"c": REFUSED[message]}
-    with pytest.raises(ValueError, match=f"Column 'c' .*{message}.*categorical="):
+    with pytest.raises(ValueError, match=f"Column 'c' .*{message}.*astype"):
         encoder_of(column)
     assert len(encoder_of(column, categorical=["c"]).output_names) == len(set(column["c"]))
 

@@ -83,7 +83,8 @@ def written(model, format, folder):
     if format == "keras":
         model.save(path)
     else:
-        model.export(str(path), format, verbose=False, keep_rows=True)
+        allowed = {"keep_rows": True} if hasattr(model, "embed") else {}
+        model.export(str(path), format, verbose=False, **allowed)
     return path
 
 
@@ -238,11 +239,12 @@ def test_what_would_be_wrong_or_unreadable_is_refused(tmp_path):
     (path := tmp_path / "m.tflite").write_text("earlier")
     skip_if_keras_lacks("litert")
     # Half precision cannot hold these columns' means.
-    far_out = pipeline_of([LAYERS["nntrf"](), LAYERS["pnn"]()], FRAME + 20_000, Y)
+    far_out = pipeline_of([LAYERS["nntrf"](), LAYERS["pnn"]()], FRAME + 3000, Y)
     half = {"supported_types": [tf.float16]}
     with pytest.raises(ValueError, match="does not match.*without `target_spec`, `optimizations`"):
         far_out.export(path, "litert", target_spec=half, optimizations=[tf.lite.Optimize.DEFAULT])
     double = nntrf.adapt_pipeline([nntrf.PCALayer(dtype="float64")], FRAME)
-    with pytest.raises(ValueError, match="LiteRT lacks"):
-        double.export(path, "litert")
+    for refused in (double, pipeline_of([LAYERS["nntrf"]()], FRAME + 1e6, Y)):
+        with pytest.raises(ValueError, match="LiteRT lacks"):
+            refused.export(path, "litert")
     assert [file.read_text() for file in tmp_path.iterdir()] == ["earlier"]

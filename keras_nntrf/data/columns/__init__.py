@@ -25,7 +25,7 @@ FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 TEXT_COLUMN = "text"
 _FEWEST_NUMBERED, _YEARS = 20, range(1500, 2101)
-NOTABLE_ROUNDING = 1e-4  # as a share of a column's standard deviation
+NOTABLE_ROUNDING = 3e-4  # as a share of a column's standard deviation
 NUMERIC_KINDS = ("number", "boolean", "empty")
 _KIND_OF_INFERRED = {
     "boolean": "boolean",

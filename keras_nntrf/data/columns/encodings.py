@@ -110,8 +110,10 @@ class Number(Encoding):
         is_share = self.unit in ("%", "‰")
         if column.kind == "number":
             numbers = column.numbers()
-            bare = [f"{number:g}" for number in numbers[np.abs(numbers) > 0][:3]]
             is_unclear = is_share or (self.decimal == "," and column.values.dtype.kind != "i")
+            sizes = np.abs(numbers)
+            could_be_thousands = (sizes >= 1) & (sizes < 1000) & (sizes == sizes.round(3))
+            bare = [f"{n:g}" for n in numbers[sizes > 0 if is_share else could_be_thousands][:1]]
         else:
             cells = pd.unique(columns.stripped_texts(column).ravel()) if is_share else []
             bare = [t for t, a in amounts.parse_all(cells).items() if a.needs_unit(self.unit)]

@@ -270,7 +270,8 @@ class Training:
             warnings.warn(
                 f"The network has learned next to nothing: with decay={self.decay:g} it predicts "
                 "`y` hardly better than a constant does. Check that `x` and `y` belong together. "
-                "If they do, try a smaller `decay`, `standardize=True`, or `NonlinearLayer`.",
+                "If they do, adapt a layer of your own with a smaller `decay` or "
+                "`standardize=True`, or a `NonlinearLayer`.",
                 stacklevel=3,
             )
 
