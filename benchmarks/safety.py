@@ -23,6 +23,7 @@ MORE_TARGETS = {
     "waimai": "label",
     "clinc": "intent",
 }
+UNREADABLE = ["Mileage", "bag_weight", "harvest_year", "grading_date", "expiration"]
 SKEWED = ["play-store-es", "bechdel", "used-cars", "ncaa-women"]
 
 
@@ -31,8 +32,7 @@ def table(data: Path, name: str) -> tuple[pd.DataFrame, Any]:
         return job(data, name)
     frame = pd.read_csv(find(data, name)).dropna(subset=MORE_TARGETS[name])
     y = frame.pop(MORE_TARGETS[name])
-    # Amounts in several units are refused, and would be mended first.
-    return frame.drop(columns=["mileage", "bag_weight", "test"], errors="ignore"), y
+    return frame.drop(columns=[*UNREADABLE, "test"], errors="ignore"), y
 
 
 def every_table(data: Path) -> Iterator[tuple[str, pd.DataFrame, Any]]:

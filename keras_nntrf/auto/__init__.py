@@ -100,11 +100,8 @@ def auto_pipeline(
         print(report.describe_rows_held(model))
     if raw is not None and model.held_out_score is not None:
         assert isinstance(labelled.rows, Table)
-        score = report.name_score(model)
         for suspect in leaks.suspects(raw, encoder, labelled.rows):
-            leaks.warn_of_second_score(
-                suspect, layers, labelled.rows, model.held_out_predictions, score
-            )
+            leaks.warn_of_second_score(suspect, layers, labelled.rows, model)
     return model
 
 

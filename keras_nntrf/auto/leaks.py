@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from keras_nntrf.auto.report import name_score
 from keras_nntrf.data import columns
 from keras_nntrf.data.columns import Column
 from keras_nntrf.data.columns.encodings import Dates
@@ -23,6 +24,7 @@ from keras_nntrf.layers.frozen import FrozenLayer
 from keras_nntrf.layers.table_encoder import TableEncoder
 from keras_nntrf.pipeline.chain import fit_steps
 from keras_nntrf.pipeline.layer_step import LayerStep
+from keras_nntrf.pipeline.model import PipelineModel
 from keras_nntrf.validation import scores
 from keras_nntrf.validation.repeats import Repeats
 
@@ -175,9 +177,10 @@ def _serial_share(rows: Table) -> float:
 
 
 def warn_of_second_score(
-    suspect: Suspect, layers: Sequence[FrozenLayer], rows: Table, held_out: np.ndarray, score: str
+    suspect: Suspect, layers: Sequence[FrozenLayer], rows: Table, model: PipelineModel
 ) -> None:
-    """`held_out` are the model's held-out predictions, and `score` describes their score."""
+    """Both scores must differ clearly, and so must those of the same rows under both fits."""
+    held_out = model.held_out_predictions
     train = rows.take(~suspect.is_held).without_weightless_rows()
     new = rows.take(suspect.is_held).without_weightless_rows()
     has_shuffled = ~np.isnan(held_out[new.row_numbers, 0])
@@ -195,9 +198,9 @@ def warn_of_second_score(
     losses = [(((p - both.y.matrix()) * scales) ** 2).sum(axis=1) for p in (strict, shuffled)]
     excess = losses[0] - losses[1]
     is_clear = excess.mean() > SETTINGS.clear_errors * excess.std() / np.sqrt(len(excess))
-    if gap > SETTINGS.clear_gap and is_clear:
-        second = scoring.of_predictions(new.y, outputs.x, new.weights)
-        warnings.warn(_describe(suspect, score, second), stacklevel=3)
+    second = scoring.of_predictions(new.y, outputs.x, new.weights)
+    if min(gap, model.held_out_score - second) > SETTINGS.clear_gap and is_clear:
+        warnings.warn(_describe(suspect, name_score(model), second), stacklevel=3)
 
 
 def _describe(suspect: Suspect, score: str, second: float) -> str:
@@ -209,7 +212,7 @@ def _describe(suspect: Suspect, score: str, second: float) -> str:
         )
     column = f"x[{suspect.name!r}]" if isinstance(suspect.name, str) else f"x[:, {suspect.name}]"
     return (
-        f"Rows with the same {suspect.name!r} have the same target. The {score} is for known "
+        f"Rows with the same {suspect.name!r} have similar targets. The {score} is for known "
         f"values of that column. For new ones it is {second:z.3f}. If you will predict those, pass "
         f"`groups={column}`."
     )

@@ -37,6 +37,7 @@ _OFTEN_ZERO, _MANY_COLUMNS, _FAR_ABOVE = 0.3, 100, 30
 _MAX_SPARSE_SUSPECTS = 100  # every rare word is a suspect, and must be made dense to be checked
 _FEWEST_TRUE, _EXTREME_TARGET = 2, 2.0  # rows that confirm each other, and standard deviations
 _TAIL_ROWS, _TAIL_STEP = 30, 7  # a step of 7 times the tail's usual one has a chance of 0.1%
+_ROUNDED_STEP = 1.5
 _ORDINARY_ROWS, _MOST_SUSPECT_ROWS, _ROWS_OF_STREAM = 1000, 100, 20_000
 _NUM_TREES, _COLUMNS_PER_SPLIT, _EXPLAINED_SHARE = 30, 200, 0.4
 
@@ -122,11 +123,15 @@ def _reach_of_tail(values: np.ndarray, cap: float) -> float:
     middle = np.median(values)
     highest = np.sort(values[values > middle])[::-1]
     num_beyond = int((highest > cap).sum())
-    highest = highest[: num_beyond + min(_TAIL_ROWS, (len(highest) - num_beyond) // 2) + 1]
-    steps = -np.diff(np.log(highest - middle)) * np.arange(1, len(highest))
-    if not 0 < num_beyond < len(steps):
+    num_within = (len(highest) - num_beyond) // 2
+    if not num_beyond or not num_within:
         return cap
-    too_wide = np.flatnonzero(steps[:num_beyond] > _TAIL_STEP * steps[num_beyond:].mean())
+    steps = -np.diff(np.log(highest[: num_beyond + num_within + 1] - middle))
+    by_rank = steps * np.arange(1, len(steps) + 1)
+    is_unlikely = by_rank[:num_beyond] > _TAIL_STEP * by_rank[num_beyond:][:_TAIL_ROWS].mean()
+    # Values that are rounded to 1, 5, 10, 50 and so on take wide steps all along.
+    is_wide = steps[:num_beyond] > _ROUNDED_STEP * steps[num_beyond:].max()
+    too_wide = np.flatnonzero(is_unlikely & is_wide)
     return float(highest[too_wide[-1] + 1 if len(too_wide) else 0])
 
 

@@ -102,7 +102,7 @@ class FrozenLayer(AdaptableLayer):
         if self._schema is None or not self._schema.facts.takes_float64 or sparse.is_sparse(x):
             return False
         parts = x.values() if isinstance(x, Mapping) else x if isinstance(x, tuple) else [x]
-        return not any(map(backend.needs_graph, parts)) and not backend.on_tensorflow()
+        return not any(map(backend.is_tensor, parts)) and not backend.on_tensorflow()
 
     def _read(self, x: Any) -> np.ndarray:
         """Dense rows in memory, with their columns in order."""

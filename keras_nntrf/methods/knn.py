@@ -133,13 +133,14 @@ def choose(table: Table, weightings: Sequence[bool], kept_k: int | None = None) 
         candidates = _tallies_by_setting(folds, ks, weightings, kernel)
         k, by_distance = _best_setting(candidates, folds, kept_k)
         smoothing = _fit_smoothing(smoothing, candidates[k, by_distance], rows, folds)
-    if isinstance(table.y, Numbers) and table.follows_supervised_layer:
-        smoothing = _keeping_totals(smoothing, sample, rows, k, kernel if by_distance else None)
     smoothing, held_out = smoothing._replace(shifts=smoothing.shifts + np.log(class_weights)), None
     if len(folds):
         predictions = smoothing.predict(candidates[k, by_distance], folds.held.x, table.y.task)
         held_out = HeldOut(folds.held.row_numbers, predictions)
-    return Choice(rows, k, by_distance, smoothing, RepeatedRows.of(table, held_out))
+    choice = Choice(rows, k, by_distance, smoothing, RepeatedRows.of(table, held_out))
+    if isinstance(table.y, Numbers) and table.follows_supervised_layer:
+        return _keeping_totals(choice, sample, kernel if by_distance else None)
+    return choice
 
 
 def _in_steady_order(rows: Table) -> Table:
@@ -273,21 +274,31 @@ def _shrunk(plain: Smoothing, tally: Tally, held: Table) -> Smoothing:
     return plain._replace(slopes=plain.slopes * np.clip(slopes, 0, 1))
 
 
-def _keeping_totals(
-    smoothing: Smoothing, table: Table, neighbors: Table, k: int, kernel: Kernel | None
-) -> Smoothing:
+def _keeping_totals(choice: Choice, table: Table, kernel: Kernel | None) -> Choice:
     """Corrected so that the predictions for the training rows add up to their targets.
 
     Rows with large targets lie apart, and are the neighbours of few others, so the sum falls short.
     Targets of one sign get a factor, which keeps that sign. The others get a shift.
     """
+    neighbors, k, _, smoothing, repeated = choice
     queries = table.take(slice(SETTINGS.totalled_rows))
     found = find_neighbors(neighbors.x, queries.x, min(k, len(neighbors)))
     parts = (Neighbors(found.positions[p], found.squares[p]) for p in row_chunks(len(queries), k))
     shares = np.concatenate([next(tallies(neighbors, p, [k], kernel)).shares for p in parts])
     predictions = smoothing.predict(Tally(shares, None), queries.x, "regression")
-    mean, wanted = np.average(predictions, 0, queries.weights), table.y.mean(table.weights)
+
+    def mean_with(values: np.ndarray) -> np.ndarray:
+        """Repeated rows answer in part from their own copies, whatever the neighbours say."""
+        return np.average(repeated.correct(values, queries.x), 0, queries.weights)
+
     has_one_sign = (table.y.values >= 0).all(axis=0) | (table.y.values <= 0).all(axis=0)
-    factors = np.divide(wanted, mean, out=np.ones(len(mean)), where=has_one_sign & (mean != 0))
-    shifts = (factors - 1) * smoothing.base + wanted - factors * mean
-    return smoothing._replace(slopes=smoothing.slopes * factors, shifts=shifts)
+    direction, mean = np.where(has_one_sign, predictions, 1.0), mean_with(predictions)
+    effect, shortfall = (
+        mean_with(predictions + direction) - mean,
+        table.y.mean(table.weights) - mean,
+    )
+    step = np.divide(shortfall, effect, out=np.zeros(len(mean)), where=effect != 0)
+    factors = np.where(has_one_sign, np.maximum(1 + step, 0), 1)
+    shifts = np.where(has_one_sign, (factors - 1) * smoothing.base, step)
+    smoothing = smoothing._replace(slopes=smoothing.slopes * factors, shifts=shifts)
+    return choice._replace(smoothing=smoothing)

@@ -77,7 +77,7 @@ class FittedStep:
             earlier = earlier.replace(capped=self.rows.with_caps(self.caps).x)
         if self.held_out is not None:
             earlier = earlier.replace(held_out=None)
-        upstream = earlier.map(lambda x: self.transform(x).x).replace(
+        upstream = earlier.map(lambda x: self.transform(self.rows.replace(x=x)).x).replace(
             is_examined=earlier.is_examined or self.caps is not None, projection=self.projection
         )
         if self.held_out is None:

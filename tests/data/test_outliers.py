@@ -71,11 +71,23 @@ def test_a_long_tail_is_seldom_cut(rng):
     assert sum(caps_of(x, rng.pareto(1, 1000)).targets is not None for _ in range(40)) <= 2
 
 
-@pytest.mark.parametrize("kind", ["skewed", "mostly zero", "losses"])
+def test_nor_is_one_of_rounded_values(rng):
+    levels = np.array([1, 5, 10, 50, 100, 500, 1000, 5000, 10_000, 50_000.0])
+    y = np.repeat(levels, [700, 600, 500, 400, 300, 200, 150, 80, 70, 20])
+    x = rng.normal(size=(len(y), 2))
+    assert caps_of(x, y).targets is None
+    y[0] = 5e7
+    assert caps_of(x, y).targets[1, 0] == 50_000
+
+
+@pytest.mark.parametrize("kind", ["skewed", "mostly zero", "losses", "repeated"])
 def test_predictions_add_up_to_the_total(kind, rng):
     x = rng.normal(size=(500, 3))
     y = np.exp(x[:, 0] + 1.5 * rng.normal(size=500))
-    y = {"skewed": y, "mostly zero": y * (x[:, 1] > 1), "losses": -y}[kind]
+    y = {"mostly zero": y * (x[:, 1] > 1), "losses": -y}.get(kind, y)
+    if kind == "repeated":
+        rows = np.append(np.arange(500), np.argsort(y)[-30:].repeat(2))
+        x, y = x[rows], y[rows]
     found = np.asarray(nntrf.auto_pipeline(x, y, seed=0, verbose=0)(x))
     assert found.sum() == pytest.approx(y.sum(), rel=0.01)
     assert (found * np.sign(y.sum()) >= 0).all()

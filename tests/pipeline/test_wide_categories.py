@@ -29,3 +29,14 @@ def test_a_layer_that_takes_sparse_rows_never_gets_them_dense():
 def test_a_layer_that_needs_them_dense_says_what_that_costs():
     with pytest.raises(ValueError, match=r"PCALayer needs .* 1\d\d MB .* above `memory_budget`"):
         pipeline_of([nntrf.TableEncoder(), nntrf.PCALayer(2)], FRAME, Y, memory_budget=10**7)
+
+
+@pytest.mark.filterwarnings("ignore:.*a few outliers")
+def test_sparse_outputs_with_an_outlier_reach_a_layer_that_needs_them_dense(monkeypatch, rng):
+    monkeypatch.setattr(nntrf.TableEncoder, "prefers_sparse", lambda self, num_rows: True)
+    x = {"size": np.append(rng.normal(size=199), 1e4), "shop": rng.choice(list("abcdef"), 200)}
+    steps = [nntrf.TableEncoder(), nntrf.NonlinearLayer(2, seed=0), nntrf.KNNLayer("auto")]
+    assert (
+        nntrf.adapt_pipeline(steps, x, np.isin(x["shop"], list("ab")), verbose=0).held_out_score
+        > 0.9
+    )
