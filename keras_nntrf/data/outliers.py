@@ -37,7 +37,7 @@ _OFTEN_ZERO, _MANY_COLUMNS, _FAR_ABOVE = 0.3, 100, 30
 _MAX_SPARSE_SUSPECTS = 100  # every rare word is a suspect, and must be made dense to be checked
 _FEWEST_TRUE, _EXTREME_TARGET = 2, 2.0  # rows that confirm each other, and standard deviations
 _TAIL_ROWS, _TAIL_STEP = 30, 7  # a step of 7 times the tail's usual one has a chance of 0.1%
-_ROUNDED_STEP = 1.5
+_ROUNDED_STEP = 1.5  # a step up to this many times the tail's widest can come from rounding
 _ORDINARY_ROWS, _MOST_SUSPECT_ROWS, _ROWS_OF_STREAM = 1000, 100, 20_000
 _NUM_TREES, _COLUMNS_PER_SPLIT, _EXPLAINED_SHARE = 30, 200, 0.4
 
