@@ -1,6 +1,7 @@
 """Training in threads, in forked processes, and where nothing can be written."""
 
 import concurrent.futures
+import gc
 import multiprocessing
 
 import keras
@@ -62,6 +63,7 @@ def read_dataset(_):
 def test_a_forked_pool_works_or_says_to_spawn():
     names = [name for name in LAYERS if name != "deep_metric"]
     expected = [outputs(name) for name in names]
+    gc.collect()  # a child that frees an earlier test's dataset iterator crashes in TensorFlow
     with multiprocessing.get_context("fork").Pool(2) as pool:
         refused = [predict, read_dataset, train_with_keras]
         if keras.backend.backend() == "tensorflow":
