@@ -108,6 +108,17 @@ def fill_missing(ops: Any, matrix: Any, fill: Any) -> Any:
     return map_entries(matrix, filled)
 
 
+def clipped(ops: Any, matrix: Any, low: Any, high: Any) -> tuple[Any, Any]:
+    """The matrix with each column within its limits, as a sparse matrix and a row to add to it."""
+    offset = ops.minimum(ops.maximum(0 * low, low), high)  # what becomes of a zero
+
+    def within(data: Any, columns: Any) -> Any:
+        lows, highs, offsets = (ops.take(values, columns) for values in (low, high, offset))
+        return ops.minimum(ops.maximum(data, lows), highs) - offsets
+
+    return map_entries(matrix, within), offset
+
+
 def _product(matrix: Any, dense: Any) -> Any:
     if _is_tensorflows(matrix):
         return sys.modules["tensorflow"].sparse.sparse_dense_matmul(matrix, dense)

@@ -10,6 +10,7 @@ small class, or the rows with the most extreme targets. In a numeric target, the
 columns tell which rows have them, or if the tail of the other values leads up to them.
 """
 
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
@@ -47,9 +48,9 @@ def cap_outliers(rows: AnyRows, *, inputs: bool = True, targets: bool = True) ->
     prototype = rows.prototype
     if isinstance(rows, Table) and inputs:
         rows = cast(AnyRows, as_capped_upstream(rows))
-    target_caps = _target_caps(rows) if inputs or targets else None
+    target_caps = functools.cache(functools.partial(_target_caps, rows))  # which fits a forest
     caps = Caps(
-        _input_caps(rows, target_caps) if inputs else None, target_caps if targets else None
+        _input_caps(rows, target_caps) if inputs else None, target_caps() if targets else None
     )
     if caps.inputs is not None and prototype.upstream is None:
         is_odd = np.isfinite(caps.inputs).any(axis=0) & ~_is_long_tail(rows, caps.inputs)
@@ -77,7 +78,7 @@ def _is_long_tail(rows: Rows, caps: np.ndarray) -> np.ndarray:
 
 def without_outlying_inputs(table: Table) -> Table:
     """The same for the columns alone and without a warning, for measuring their mean and scale."""
-    caps = _input_caps(table, _target_caps(table))
+    caps = _input_caps(table, functools.partial(_target_caps, table))
     return as_capped_upstream(table) if caps is None else table.with_caps(Caps(caps))
 
 
@@ -163,7 +164,7 @@ def _for_trees(x: Any) -> Any:
     return scipy.sparse.csr_array(parts, x.shape)
 
 
-def _input_caps(rows: Rows, target_caps: np.ndarray | None) -> np.ndarray | None:
+def _input_caps(rows: Rows, target_caps: Callable[[], np.ndarray | None]) -> np.ndarray | None:
     prototype = rows.prototype
     # What stands apart in a reducer's outputs is what it has learned, such as a rare class.
     if (prototype.upstream and prototype.upstream.is_examined) or not _can_have_outliers(rows):
@@ -179,7 +180,8 @@ def _input_caps(rows: Rows, target_caps: np.ndarray | None) -> np.ndarray | None
     if isinstance(prototype.targets, Classes | Labels):
         are_true = _marks_a_class(rows, capped, caps[:, capped])
     else:
-        without_errors = rows if target_caps is None else rows.with_caps(Caps(targets=target_caps))
+        found = target_caps()
+        without_errors = rows if found is None else rows.with_caps(Caps(targets=found))
         are_true = _marks_extreme_targets(without_errors, capped, caps[:, capped])
     caps[:, capped] = np.where(are_true, [[-np.inf], [np.inf]], caps[:, capped])
     return caps if np.isfinite(caps).any() else None

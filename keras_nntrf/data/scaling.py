@@ -17,6 +17,8 @@ from keras_nntrf.data.table import Table
 # Of all columns with one mean and range, that of two values varies most. This is a share of that.
 _NEARLY_TWO_VALUES = 0.7
 _WIDEST_STEP = 2.5  # between those two values, once they are scaled
+_UNLIMITED = 1e30
+_MARGIN = 3  # in standard deviations, how far beyond the training rows a column is followed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -141,6 +143,21 @@ class Scaling:
         """What `standardized` gives above `apply`, because a large mean was rounded to `dtype`."""
         return (self.center - self.center.astype(dtype)) / self.scale
 
+    def limits(self, rows: Rows, dtype: str) -> np.ndarray:
+        """The lowest and highest values that `standardized` is to give, as its weight `limits`.
+
+        Queries are capped as the training rows were, and otherwise somewhat beyond those rows. Or
+        a column that hardly varied would swamp all others as soon as it moved.
+        """
+        moments = rows.summary.columns
+        low, high = np.fmin(moments.low, self.fill), np.fmax(moments.high, self.fill)
+        margin = np.minimum(high - low, _MARGIN * np.maximum(self.scale, self.spread))
+        limits = np.array([low - margin, high + margin])
+        if rows.caps.inputs is not None:
+            limits = np.clip(limits, *rows.caps.inputs)
+        scaled = (limits - self.center.astype(dtype)) / self.scale
+        return np.clip(scaled, *no_limits(1))
+
     def fold(
         self, layers: Sequence[tuple[np.ndarray, np.ndarray]], dtype: str
     ) -> tuple[dict[str, np.ndarray], list[tuple[np.ndarray, np.ndarray]]]:
@@ -192,13 +209,28 @@ def scaling_shapes(num_features: int) -> dict[str, tuple[int, ...]]:
     return dict.fromkeys(("mean", "scale", "fill"), (num_features,))
 
 
+def no_limits(num_features: int) -> np.ndarray:
+    return np.outer([-_UNLIMITED, _UNLIMITED], np.ones(num_features))
+
+
 def standardized(ops: Ops, weights: Mapping[str, Tensor], x: Tensor) -> Tensor:
-    """`(x - mean) / scale` in the weights' dtype, with `fill` for a missing `x - mean`."""
+    """`(x - mean) / scale` in the weights' dtype, with `fill` for a missing `x - mean`.
+
+    If the weights have `limits`, the result stays within those.
+    """
     if sparse.is_sparse(x):
         filled = sparse.fill_missing(ops, x, weights["fill"] + weights["mean"])
-        return sparse.Standardized(filled, weights["mean"], 1 / weights["scale"])
+        center = weights["mean"]
+        if "limits" in weights:
+            low, high = (center + weights["limits"][end] * weights["scale"] for end in (0, 1))
+            filled, offset = sparse.clipped(ops, filled, low, high)
+            center = center - offset
+        return sparse.Standardized(filled, center, 1 / weights["scale"])
     dtype = keras.backend.standardize_dtype(weights["mean"].dtype)
     # Centre before narrowing float64, so that a large offset costs no digits.
     given = keras.backend.standardize_dtype(x.dtype)
     centered = ops.cast(x - ops.cast(weights["mean"], given), dtype)
-    return ops.where(ops.isnan(x), weights["fill"], centered) / weights["scale"]
+    scaled = ops.where(ops.isnan(x), weights["fill"], centered) / weights["scale"]
+    if "limits" not in weights:
+        return scaled
+    return ops.minimum(ops.maximum(scaled, weights["limits"][0]), weights["limits"][1])

@@ -41,7 +41,6 @@ from keras_nntrf.validation.calibration import Calibration
 
 MAX_TARGETS, MAX_COLUMNS = 1000, 5000
 _FARTHEST = 1e6  # in standard deviations, so that squared distances stay within float32
-_MARGIN = 3  # in standard deviations, how far beyond the training rows a column is followed
 # The names of the weights in saved files begin with these.
 _STORED_NAMES = {EUCLIDEAN: "plain", MAHALANOBIS: "turned", PIECEWISE: "ramps"}
 
@@ -110,7 +109,7 @@ class KernelLayer(WithHeldOutScore, WithImportances):
         weights = {
             **scaling.weights(self.variable_dtype),
             "excess": scaling.rounding_error(self.variable_dtype),
-            "limits": _limits(table, scaling),
+            "limits": scaling.limits(table, self.variable_dtype),
             "reliance": fit.column_effects / (fit.column_effects.sum() or 1.0),
             **predictor_weights(fit.predictor),
         }
@@ -175,24 +174,7 @@ class KernelRidgeLayer(KernelLayer, Predictor):
 
 def capped_inputs(ops: Ops, weights: Weights, x: Tensor) -> Tensor:
     """Raw rows as the predictor takes them."""
-    limits = weights.get("limits", (-_FARTHEST, _FARTHEST))
-    scaled = standardized(ops, weights, x) - weights["excess"]
-    return ops.minimum(ops.maximum(scaled, limits[0]), limits[1])
-
-
-def _limits(table: Table, scaling: Scaling) -> np.ndarray:
-    """The lowest and highest standardised values of a query.
-
-    Queries are capped as the training rows were, and otherwise somewhat beyond those rows. Far out
-    in one column, a query would be far from all rows, whatever its other columns say.
-    """
-    moments = table.summary.columns
-    low, high = (np.fmin(moments.low, scaling.fill), np.fmax(moments.high, scaling.fill))
-    margin = np.minimum(high - low, _MARGIN * scaling.scale)
-    limits = np.array([low - margin, high + margin])
-    if table.caps.inputs is not None:
-        limits = np.clip(limits, *table.caps.inputs)
-    return np.clip((limits - scaling.center) / scaling.scale, -_FARTHEST, _FARTHEST)
+    return ops.clip(standardized(ops, weights, x) - weights["excess"], -_FARTHEST, _FARTHEST)
 
 
 def predictor_weights(predictor: KernelPredictor) -> dict[str, np.ndarray]:

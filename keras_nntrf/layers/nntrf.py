@@ -9,7 +9,7 @@ from keras_nntrf.backend import NUMPY, Ops, Tensor
 from keras_nntrf.backend.parallel import one_blas_thread
 from keras_nntrf.data import checks
 from keras_nntrf.data.options import FitOptions, Guide
-from keras_nntrf.data.scaling import scaling_shapes, standardized
+from keras_nntrf.data.scaling import no_limits, scaling_shapes, standardized
 from keras_nntrf.data.stream import Rows
 from keras_nntrf.data.table import Table
 from keras_nntrf.layers.base import Learned
@@ -34,7 +34,8 @@ class NNTrfLayer(TrainedLayer, Reducer):
 
     `adapt` trains the network several times and keeps the hidden layer of the run with the lowest
     loss. The layer then computes `((x - mean) / scale) @ kernel + bias` on the last axis of raw
-    rows, with a missing value at its training mean. Rows can be sparse, and then stay so.
+    rows, with a missing value at its training mean. A value far beyond the training rows counts as
+    one just beyond them. Rows can be sparse, and then stay so.
 
     Args:
         size: The number of outputs. None is the number of columns, up to 10. With
@@ -119,6 +120,7 @@ class NNTrfLayer(TrainedLayer, Reducer):
                 "Use `sigmoid=False` for its pre-activation."
             )
         weights = {**found.weights, "reliance": np.zeros(num_features)}
+        weights["limits"] = no_limits(num_features)
         return layer.install(layer.as_fit(Learned(size, weights), num_features, found.names))
 
     def to_trainable(self) -> keras.Layer:
@@ -144,7 +146,7 @@ class NNTrfLayer(TrainedLayer, Reducer):
         if isinstance(self.size, float):
             return None
         size = self._count(num_features)
-        shapes = scaling_shapes(num_features)
+        shapes = scaling_shapes(num_features) | {"limits": (2, num_features)}
         shapes |= {"kernel": (num_features, size), "bias": (size,), "reliance": (num_features,)}
         if self.hidden_size is not None:
             shapes["relevance"] = (size,)
@@ -161,6 +163,7 @@ class NNTrfLayer(TrainedLayer, Reducer):
             settings, kept = self._training_settings(), size if is_wide else None
             reduction, found = train_network(problem, settings, objective, options, kept)
             weights = network_weights(problem.scaling, [found.layer], self.variable_dtype)
+            weights["limits"] = problem.scaling.limits(rows, self.variable_dtype)
             weights["reliance"], by_chance = reduction.importances(self.iterations, pooled=is_wide)
             if found.relevance is not None:
                 weights["relevance"] = found.relevance

@@ -272,6 +272,7 @@ class MLPLayer(TrainedLayer, Predictor, WithImportances):
             kernel, bias = kernel * [0, 1], bias * [0, 1]
         layers = [hidden, LayerWeights(kernel, bias)]
         weights = network_weights(problem.scaling, layers, self.variable_dtype)
+        weights["limits"] = problem.scaling.limits(rows, self.variable_dtype)
         importances = Importances(shares.round(7).tolist(), by_chance)
         learned = self._trained(reduction, len(bias), weights, importances=importances)
         if self.judges_held_out_rows and rows.prototype.follows_supervised_layer and units is None:

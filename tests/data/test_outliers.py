@@ -116,3 +116,27 @@ def test_a_column_that_hardly_varied_may_move(kind, rng):
     x[:, 3], new[:, 3] = 12 + 1e-3 * moves[kind], 12.5
     model = nntrf.auto_pipeline(x, 2 * x[:, 0] + np.sin(2 * x[:, 1]), seed=0, verbose=0)
     assert r2_score(2 * new[:, 0] + np.sin(2 * new[:, 1]), model(new)) > 0.8
+
+
+@pytest.mark.parametrize("reduces", [False, True])
+def test_a_network_stops_following_a_column_that_hardly_varied(reduces, rng):
+    x, new = rng.normal(size=(2, 400, 4))
+    x[:, 3], new[:, 3] = 0.3 + 1e-4 * x[:, 3], 0.35
+    y = 3 * x[:, 0] + x[:, 1] + 0.2 * rng.normal(size=400)
+    layers = [nntrf.NNTrfLayer(seed=0), nntrf.KNNLayer()] if reduces else [nntrf.MLPLayer(seed=0)]
+    model = nntrf.adapt_pipeline(layers, x, y, verbose=0)
+    assert r2_score(3 * new[:, 0] + new[:, 1], model(new)) > 0.9
+
+
+def test_a_column_is_followed_for_three_deviations_beyond_the_rows(rng):
+    x = rng.normal(size=(200, 2)) + np.array([20, 0])
+    layer = nntrf.NNTrfLayer(1, iterations=10, restarts=1, seed=0)
+    layer.adapt(x, x[:, 0], verbose=0)
+    low, high = x[:, 0].min() - 3 * x[:, 0].std(), x[:, 0].max() + 3 * x[:, 0].std()
+    rows = np.array([[high - 0.1, 0], [high + 0.1, 0], [0, 0]])
+    within = np.clip(rows, [low, -1], [high, 1])
+    mean, scale, kernel, bias = (
+        layer.weight_values()[name] for name in ("mean", "scale", "kernel", "bias")
+    )
+    for given in (rows, scipy.sparse.csr_array(rows)):
+        np.testing.assert_allclose(layer(given), (within - mean) / scale @ kernel + bias, 1e-4)

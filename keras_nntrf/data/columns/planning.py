@@ -75,7 +75,7 @@ class Planner:
     def _plan(self, column: Column) -> Encoding:
         candidate = _Candidate(column, self)
         encoding = next(filter(None, (rule(candidate) for rule in RULES)))
-        if isinstance(encoding, Number | Dates) and encoding.missing_cells:
+        if self.min_frequency and isinstance(encoding, Number | Dates) and encoding.missing_cells:
             encoding = self._without_rare_notes(column, encoding)
         if isinstance(encoding, Number) and not encoding.was_empty:
             numbers = encoding.to_input(column)
