@@ -14,7 +14,7 @@ import keras_nntrf as nntrf
 from keras_nntrf.auto import leaks
 from keras_nntrf.data.table import read_inputs
 from keras_nntrf.data.targets import read_targets
-from keras_nntrf.layers.table_encoder import default_encoder
+from keras_nntrf.layers.default_encoder import default_encoder
 
 MORE_TARGETS = {
     "used-cars": "selling_price",

@@ -6,6 +6,7 @@ import typing as _typing
 from keras_nntrf import datasets
 from keras_nntrf.auto import auto_pipeline
 from keras_nntrf.compat import migrations as _migrations
+from keras_nntrf.layers.boosted_trees import BoostedTreesLayer
 from keras_nntrf.layers.deep_metric import DeepMetricLayer
 from keras_nntrf.layers.kernel_ridge import KernelRidgeLayer
 from keras_nntrf.layers.nntrf import NNTrfLayer
@@ -35,6 +36,7 @@ __version__ = "0.3.0"
 
 __all__ = [
     "AutoAssociativeLayer",
+    "BoostedTreesLayer",
     "DeepMetricLayer",
     "DeepMetricTransformer",
     "GeneticSelectionLayer",

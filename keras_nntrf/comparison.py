@@ -18,17 +18,13 @@ from keras_nntrf.data.scaling import Scaling
 from keras_nntrf.data.sources import Source
 from keras_nntrf.data.table import Table, read_for_folds
 from keras_nntrf.data.targets import Classes, Labels
+from keras_nntrf.layers.default_encoder import checked_encoder, encode_fold, encoder_for_folds
 from keras_nntrf.layers.frozen import FrozenLayer
 from keras_nntrf.layers.nntrf import NNTrfLayer
 from keras_nntrf.layers.nonlinear import NonlinearLayer
 from keras_nntrf.layers.predictors import MLPLayer, Predictor, RBFLayer
 from keras_nntrf.layers.selectors import GeneticSelectionLayer, SensitivitySelectionLayer
-from keras_nntrf.layers.table_encoder import (
-    TableEncoder,
-    checked_encoder,
-    encode_fold,
-    encoder_for_folds,
-)
+from keras_nntrf.layers.table_encoder import TableEncoder
 from keras_nntrf.layers.trained import TrainedLayer
 from keras_nntrf.layers.unsupervised import AutoAssociativeLayer, PCALayer
 from keras_nntrf.layers.voting import KNNLayer, PNNLayer

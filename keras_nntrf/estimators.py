@@ -9,11 +9,16 @@ from sklearn.utils import Tags, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from keras_nntrf.data import columns
-from keras_nntrf.data.table import read_inputs, read_numeric
+from keras_nntrf.data.options import FitOptions
+from keras_nntrf.data.sources import Source
+from keras_nntrf.data.table import Table, read_inputs, read_numeric, with_labels
+from keras_nntrf.data.targets import read_weights
 from keras_nntrf.layers.deep_metric import DeepMetricLayer
+from keras_nntrf.layers.default_encoder import default_encoder
 from keras_nntrf.layers.nntrf import NNTrfLayer
 from keras_nntrf.layers.nonlinear import NonlinearLayer
-from keras_nntrf.layers.table_encoder import TableEncoder, default_encoder
+from keras_nntrf.layers.table_encoder import TableEncoder, lacks_target_means
+from keras_nntrf.validation.folds import with_relations
 
 _ARRAY_RULES: dict[str, Any] = {
     "accept_sparse": "csr",
@@ -22,14 +27,21 @@ _ARRAY_RULES: dict[str, Any] = {
 }
 
 
-def _encoder_for(x: Any, sample_weight: Any) -> TableEncoder | None:
-    """An adapted encoder, if `x` is a table that needs one."""
-    if columns.named_parts(columns.named_if_text(x)) is None:
-        return None
-    table = read_inputs(x, keep_columns=False)[0]
-    if (encoder := default_encoder(x, table)) is not None:
-        encoder.adapt(table.x, sample_weight=sample_weight, verbose=0)
-    return encoder
+def _encoded(source: Source, task: str) -> tuple[TableEncoder, Table] | tuple[None, None]:
+    """An adapted encoder and the rows to train on, if `x` is a table that needs one."""
+    if columns.named_parts(columns.named_if_text(source.x)) is None:
+        return None, None
+    table = read_inputs(source.x, keep_columns=False)[0]
+    if (encoder := default_encoder(source.x, table)) is None:
+        return None, None
+    table = table.replace(weights=read_weights(source.sample_weight, len(table)))
+    fit = encoder.learn(table, FitOptions())
+    if lacks_target_means(fit):
+        labelled = with_labels(table, (len(table),), source, task)
+        table = with_relations(labelled, source.groups, source.cv)
+        fit = encoder.with_target_means(fit, table)
+    outputs = encoder.install(fit).transform_training_rows(table)
+    return encoder, Table(outputs.x, None, np.ones(len(table)), outputs.names, outputs.encoded)
 
 
 def _as_layers_read(x: Any) -> Any:
@@ -68,14 +80,14 @@ class _LayerTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
         before = dict(vars(self))
         try:
             columns.warn_of_other_order(X, y=y, sample_weight=sample_weight, groups=groups)
-            encoder, y_rule = _encoder_for(X, sample_weight), None if y is None else "no_validation"
+            encoder, table = _encoded(Source(X, y, sample_weight, groups=groups, cv=cv), layer.task)
+            y_rule = None if y is None else "no_validation"
             if encoder is None:
                 values = validate_data(self, _as_layers_read(X), y_rule, **_ARRAY_RULES)
                 names = getattr(self, "feature_names_in_", None)
                 table = read_numeric(values).replace(names=None if names is None else tuple(names))
             else:
                 validate_data(self, X, y_rule, skip_check_array=True)
-                table = encoder.transform_table(X)
             layer.adapt(table, y, sample_weight=sample_weight, verbose=0, groups=groups, cv=cv)
         except BaseException:
             self.__dict__ = before

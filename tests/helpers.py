@@ -107,6 +107,7 @@ LAYERS = {
     "knn": lambda **kw: nntrf.KNNLayer(3, **kw),
     "knn_auto": lambda **kw: nntrf.KNNLayer("auto", **kw),
     "kernel_ridge": lambda **kw: nntrf.KernelRidgeLayer(seed=0, **kw),
+    "trees": lambda **kw: nntrf.BoostedTreesLayer(seed=0, **kw),
     "pca": lambda **kw: nntrf.PCALayer(2, **kw),
     "auto_associative": lambda **kw: nntrf.AutoAssociativeLayer(2, **QUICK, **kw),
     "genetic": lambda **kw: nntrf.GeneticSelectionLayer(generations=3, penalty=0.02, seed=0, **kw),

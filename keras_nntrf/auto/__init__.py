@@ -14,12 +14,12 @@ from keras_nntrf.data.stream import Rows, Stream
 from keras_nntrf.data.table import Table, read_inputs
 from keras_nntrf.data.targets import read_labels
 from keras_nntrf.layers.deep_metric import DeepMetricLayer
+from keras_nntrf.layers.default_encoder import default_encoder
 from keras_nntrf.layers.frozen import FrozenLayer, holding_rows
 from keras_nntrf.layers.kernel_ridge import MAX_COLUMNS, MAX_TARGETS
 from keras_nntrf.layers.nntrf import NNTrfLayer
 from keras_nntrf.layers.nonlinear import NonlinearLayer
 from keras_nntrf.layers.predictors import MLPLayer
-from keras_nntrf.layers.table_encoder import default_encoder
 from keras_nntrf.layers.voting import KNNLayer
 from keras_nntrf.methods import novelty
 from keras_nntrf.pipeline.building import PipelineBuilder, building
@@ -100,8 +100,9 @@ def auto_pipeline(
         print(report.describe_rows_held(model))
     if raw is not None and model.held_out_score is not None:
         assert isinstance(labelled.rows, Table)
-        for suspect in leaks.suspects(raw, encoder, labelled.rows):
-            leaks.warn_of_second_score(suspect, layers, labelled.rows, model)
+        rows = builder.with_raw_columns(labelled.rows)
+        for suspect in leaks.suspects(raw, encoder, rows):
+            leaks.warn_of_second_score(suspect, layers, rows, model)
     return model
 
 
@@ -120,7 +121,8 @@ def _encoded_rows(builder: PipelineBuilder, task: str, keep_rows: bool) -> tuple
     rows_for = functools.partial(builder.labelled, builder.outputs())
     labelled = with_task(rows_for, labels.labels, task, source.class_weight)
     leaks.refuse_target_among(leaks.raw_columns(table), labelled.rows.prototype)
-    return table, labelled
+    assert isinstance(labelled.rows, Table)
+    return table, labelled._replace(rows=builder.with_target_means(labelled.rows))
 
 
 def _streamed_rows(builder: PipelineBuilder, task: str, refusal: BeyondMemory) -> Labelled:

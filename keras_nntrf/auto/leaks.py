@@ -20,6 +20,7 @@ from keras_nntrf.data.columns.encodings import Dates
 from keras_nntrf.data.options import FitOptions
 from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Classes
+from keras_nntrf.layers.default_encoder import encode_fold
 from keras_nntrf.layers.frozen import FrozenLayer
 from keras_nntrf.layers.table_encoder import TableEncoder
 from keras_nntrf.pipeline.chain import fit_steps
@@ -68,7 +69,7 @@ class Suspect(NamedTuple):
 def raw_columns(table: Table) -> dict[Any, np.ndarray]:
     """The user's columns by name or position, before any encoder."""
     if table.needs_encoder:
-        return {name: column.values for name, column in table.x.items()}
+        return {name: c.values for name, c in table.x.items() if c.kind != "vector"}
     if table.is_sparse:
         return {}
     return dict(zip(table.names or range(table.x.shape[1]), table.x.T, strict=True))
@@ -179,7 +180,10 @@ def _serial_share(rows: Table) -> float:
 def warn_of_second_score(
     suspect: Suspect, layers: Sequence[FrozenLayer], rows: Table, model: PipelineModel
 ) -> None:
-    """Both scores must differ clearly, and so must those of the same rows under both fits."""
+    """Both scores must differ clearly, and so must those of the same rows under both fits.
+
+    The `rows` are raw, since an encoder's target means must not learn from the new ones either.
+    """
     held_out = model.held_out_predictions
     train = rows.take(~suspect.is_held).without_weightless_rows()
     new = rows.take(suspect.is_held).without_weightless_rows()
@@ -188,7 +192,7 @@ def warn_of_second_score(
         return
     with warnings.catch_warnings(action="ignore"):  # the first fit has given those that matter
         steps = [LayerStep(layer.unadapted_copy()) for layer in layers]
-        outputs = new
+        train, outputs = encode_fold(model.encoder, train, new)
         for step in fit_steps(steps, train, FitOptions()):
             outputs = step.transform(outputs)
     scoring, both = scores.Scoring.for_task(None, rows.y.task), new.take(has_shuffled)

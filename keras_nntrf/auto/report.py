@@ -21,6 +21,9 @@ _COLUMN_KINDS = {
     "boolean": "Yes or no",
     "code": "Categories",
     "text": "Categories",
+    "target": "Categories, with their mean targets",
+    "quantity": "Numbers with several units",
+    "vector": "Vectors",
     "date": "Dates",
     "words": "Free text, by its words",
 }

@@ -7,6 +7,7 @@ import numpy as np
 
 from keras_nntrf import backend
 from keras_nntrf.backend import Ops, Tensor
+from keras_nntrf.backend.parallel import num_cores, thread_map
 
 _CHUNK_CELLS = 2**18
 _MAX_ROWS = 1024
@@ -21,6 +22,16 @@ def row_chunks(num_rows: int, width: int, cells: int = _CHUNK_CELLS) -> Iterator
 def chunks_of(x: Any, width: int = 1, cells: int = _CHUNK_CELLS) -> Iterator[slice]:
     """The same for a matrix, whose rows count as at least `width` wide. Sparse zeros are free."""
     return row_chunks(x.shape[0], max(width, x.size // x.shape[0], 1), cells)
+
+
+def map_rows(function: Callable[[Tensor], Tensor], x: Tensor, chunk: int) -> Tensor:
+    """As `map_chunks`, but arrays go in threads. In a graph, the batch stays whole."""
+    if backend.is_symbolic(x):
+        return function(x)
+    if not isinstance(x, np.ndarray):
+        return map_chunks(backend.ops_for(x), function, x)
+    parts = [x[rows] for rows in row_chunks(len(x), 1, max(chunk, 1))] or [x]
+    return np.concatenate(list(thread_map(function, parts, exact_threads=num_cores())))
 
 
 def map_chunks(

@@ -1,7 +1,8 @@
 """Text in tensors, which only TensorFlow has."""
 
+import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -10,6 +11,9 @@ import numpy as np
 from keras_nntrf.backend import Tensor, parallel
 
 SPACE = r"[\s\p{Z}\x00]"  # in the syntax of RE2, which TensorFlow and onnxruntime share
+# Thai and Lao, Burmese, Khmer, the Japanese syllables, and Chinese characters.
+_UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
+UNSPACED = re.compile(f"[{_UNSPACED}]")
 NEEDS_TENSORFLOW = (
     "Text can enter a model's graph on the TensorFlow backend only. On this one, a pipeline with a "
     "`TableEncoder` can `predict` and be called. For the rest, apply the layer that reads the text "
@@ -38,19 +42,43 @@ def stripped_and_lowered(values: Tensor) -> Tensor:
     return _lowered(strings.regex_replace(values, f"^{SPACE}+|{SPACE}+$", ""))
 
 
-def matches(values: Tensor, options: Sequence[str]) -> Tensor:
-    """For a last axis of length 1, whether the value equals each of the options."""
-    return sys.modules["tensorflow"].equal(values, to_tensor(np.array(options, object)))
+def lookup(values: Tensor, places: Mapping[str, int]) -> Tensor:
+    """Each value's place, or -1. It searches sorted hashes, so an export needs no table."""
+    tf = sys.modules["tensorflow"]
+
+    def hashed(texts: Tensor) -> Tensor:
+        return tf.strings.to_hash_bucket_fast(texts, 2**62)
+
+    with tf.init_scope():
+        keys = hashed(to_tensor(np.array(list(places), object))).numpy()
+    order, wanted = keys.argsort(), tf.reshape(hashed(values), [-1])
+    sorted_keys = tf.constant(keys[order])
+    found = tf.minimum(tf.searchsorted(sorted_keys, wanted), len(keys) - 1)
+    own = tf.gather(np.array(list(places.values()), np.int32)[order], found)
+    return tf.reshape(tf.where(tf.gather(sorted_keys, found) == wanted, own, -1), tf.shape(values))
 
 
-def parse_on_host(parse: Callable[[np.ndarray], Any], values: Tensor, dtype: str) -> Tensor:
+def parse_on_host(
+    parse: Callable[[np.ndarray], Any], values: Tensor, dtype: str, width: int
+) -> Tensor:
     """Call Python from a `tf.data` pipeline. An export cannot hold this."""
     tf = sys.modules["tensorflow"]
     parsed = tf.numpy_function(lambda given: np.asarray(parse(given), dtype), [values], dtype)
-    return tf.ensure_shape(parsed, values.shape)
+    return tf.ensure_shape(parsed, (*values.shape[:-1], width))
 
 
-def _spaced_words(values: Tensor) -> Tensor:
+def _ngrams(values: Tensor) -> list[Tensor]:
+    """Texts of all pairs and triples of characters, in the scripts that have no spaces.
+
+    Matches cannot overlap, so each offset from the start of a run gets a text of its own.
+    """
+    replace = sys.modules["tensorflow"].strings.regex_replace
+    runs = replace(values, f"[^{_UNSPACED}]+", " ")
+    shifted = [replace(runs, rf"(^| )\S{{0,{offset}}}", " ") for offset in range(3)]
+    return [replace(text, rf"(\S{{{n}}})|\S", r" \1 ") for n in (2, 3) for text in shifted[:n]]
+
+
+def _spaced_words(values: Tensor, with_ngrams: bool) -> Tensor:
     """In lower case, with spaces between the words. Keras's own step knows only ASCII.
 
     Chinese and Japanese have no spaces, so each of their characters counts as a word.
@@ -58,12 +86,15 @@ def _spaced_words(values: Tensor) -> Tensor:
     parallel.refuse_if_forked("Reading the words of a text")
     strings = sys.modules["tensorflow"].strings
     spaced = strings.regex_replace(values, r"[\p{Han}\p{Hiragana}\p{Katakana}]", r" \0 ")
+    if with_ngrams:
+        spaced = strings.join([spaced, *_ngrams(values)], " ")
     return strings.regex_replace(_lowered(spaced), r"[^\p{L}\p{M}\p{N}]+", " ")
 
 
-def split(texts: np.ndarray) -> list[list[str]]:
+def split(texts: np.ndarray, with_ngrams: bool) -> list[list[str]]:
     """The words of each text, as `word_flags` will see them."""
-    return [spaced.decode().split() for spaced in _spaced_words(to_tensor(texts)).numpy()]
+    spaced = _spaced_words(to_tensor(texts), with_ngrams).numpy()
+    return [words.decode().split() for words in spaced]
 
 
 def vectorizer(vocabulary: Sequence[str]) -> keras.layers.TextVectorization:
@@ -72,10 +103,11 @@ def vectorizer(vocabulary: Sequence[str]) -> keras.layers.TextVectorization:
     )
 
 
-def word_flags(layer: keras.layers.TextVectorization, values: Tensor) -> Tensor:
+def word_flags(layer: keras.layers.TextVectorization, values: Tensor, with_ngrams: bool) -> Tensor:
     """For texts with a last axis of length 1, whether each has each word of the vocabulary."""
     tf = sys.modules["tensorflow"]
-    flags = layer(_spaced_words(tf.reshape(values, (-1, 1))))[:, 1:]  # the first is for other words
+    words = _spaced_words(tf.reshape(values, (-1, 1)), with_ngrams)
+    flags = layer(words)[:, 1:]  # the first is for other words
     if len(values.shape) == 2:
         return flags
     return tf.reshape(flags, tf.concat([tf.shape(values)[:-1], flags.shape[1:]], 0))

@@ -74,7 +74,7 @@ def ordered_digest(table: Table) -> str:
     if table.needs_encoder:
         digest.update(repr([(c.name, c.kind, c.categorical) for c in table.x.values()]).encode())
         parts = [
-            c.numbers() if c.kind in ("number", "boolean") else columns.as_texts(c)
+            c.numbers() if c.kind in ("number", "boolean", "vector") else columns.as_texts(c)
             for c in table.x.values()
         ]
     else:
@@ -101,8 +101,13 @@ def input_keys(table: Table, seed: int = 0) -> np.ndarray:
     """`content_hashes` of a table's rows. Raw columns count by their distinct values."""
     x = table.x
     if table.needs_encoder:
-        x = np.column_stack([pd.factorize(column.values.ravel())[0] for column in x.values()])
+        x = np.column_stack(list(map(_distinct_numbers, x.values())))
     return np.concatenate([content_hashes(x[part], seed) for part in chunks_of(x)])
+
+
+def _distinct_numbers(column: columns.Column) -> np.ndarray:
+    is_vector = column.kind == "vector"
+    return pd.factorize(content_hashes(column.values, 0) if is_vector else column.values.ravel())[0]
 
 
 def label_keys(table: Table) -> np.ndarray:

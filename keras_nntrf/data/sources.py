@@ -102,6 +102,8 @@ def _join(parts: Sequence[Any]) -> Any:
         return scipy.sparse.vstack(list(map(scipy.sparse.csr_array, arrays)), format="csr")
     if not isinstance(first, columns.Column):
         return np.concatenate(arrays)
+    if first.kind == "vector":
+        return dataclasses.replace(first, values=np.concatenate(arrays))
     joined = columns.read_column(first.name, np.concatenate(arrays))
     return dataclasses.replace(first, values=joined.values, kind=joined.kind)
 

@@ -305,6 +305,7 @@ def _stack(read: list[columns.Column]) -> np.ndarray:
         "date": "hold dates. Put a `TableEncoder` first, for example with `adapt_pipeline`",
         "duration": "hold durations. Put a `TableEncoder` first, or turn them into numbers",
         "text": "hold text. Put a `TableEncoder` first, for example with `adapt_pipeline`",
+        "vector": "hold vectors. Put a `TableEncoder` first, for example with `adapt_pipeline`",
         "mixed": "hold values that are not real numbers. Convert or drop them",
     }
     problems = [
@@ -385,4 +386,5 @@ def read_for_folds(source: Source, task: str, keep_columns: bool) -> Table:
 
 
 def _needs_encoder(column: columns.Column) -> bool:
-    return column.categorical or column.kind not in columns.NUMERIC_KINDS
+    is_plain = column.kind in columns.NUMERIC_KINDS and not column.categorical
+    return not is_plain or columns.could_be_digit_dates(column)

@@ -95,6 +95,15 @@ class WithImportances(FrozenLayer):
         return pd.DataFrame(shares, index, [label for label, *_ in by_class])
 
 
+def root_mean_squares(
+    gradients: Callable[[Table, np.ndarray], np.ndarray], rows: Table
+) -> np.ndarray:
+    """Those of each column's `gradients`, for all targets together. The rows are shuffled."""
+    sample = rows.take(slice(_SAMPLED_ROWS))
+    signs = random_signs((len(sample), sample.y.width), np.random.default_rng(0))
+    return np.sqrt(np.average(gradients(sample, signs) ** 2, axis=0, weights=sample.weights))
+
+
 def _completed(
     own: Importances, rows: Rows, gradients: Callable[[Table, np.ndarray], np.ndarray]
 ) -> Importances:

@@ -1,5 +1,6 @@
 """`TableEncoder`, which turns named columns of any type into one numeric matrix."""
 
+import dataclasses
 import functools
 import keyword
 import re
@@ -14,18 +15,18 @@ import pandas as pd
 import scipy.sparse
 
 from keras_nntrf import backend
-from keras_nntrf.backend import Ops, Tensor, text
+from keras_nntrf.backend import Ops, Tensor, sparse, text
 from keras_nntrf.backend.chunking import row_chunks
 from keras_nntrf.backend.distribute import scope_of
 from keras_nntrf.data import checks, columns, sources
-from keras_nntrf.data.columns import EncodedColumn, dates
-from keras_nntrf.data.columns.encodings import Dates, Encoding, Number, Words
+from keras_nntrf.data.columns import EncodedColumn, OutputKind, dates
+from keras_nntrf.data.columns.encodings import Dates, Encoding, Number, TargetEncoded, Vector, Words
 from keras_nntrf.data.columns.planning import Planner
 from keras_nntrf.data.options import FitOptions
 from keras_nntrf.data.sources import Source, read_source
 from keras_nntrf.data.stream import Rows
-from keras_nntrf.data.table import Table, read_raw_columns
-from keras_nntrf.data.targets import read_weights
+from keras_nntrf.data.table import Table, read_raw_columns, with_labels
+from keras_nntrf.data.targets import read_labels
 from keras_nntrf.layers.base import Fit, Learned
 from keras_nntrf.layers.frozen import FrozenLayer, as_column, warn_of_half_precision
 from keras_nntrf.layers.schema import (
@@ -33,12 +34,14 @@ from keras_nntrf.layers.schema import (
     Schema,
     TablePlan,
 )
+from keras_nntrf.methods import target_means
 
 # Keras would take "class_name" for a saved object.
 _RESERVED = (*keyword.kwlist, "self", "class_name")
 _CELLS_PER_BLOCK, _MOST_DENSE_CELLS = 2**20, 2**22
+LEARNED_KINDS = OutputKind.COUNT, OutputKind.TARGET_MEAN
 _WIDE = 8  # outputs per column, from which a sparse matrix pays
-_RANGE = "date_range_{}"  # the name of a weight, by its column's position
+_RANGE, _MEANS = "date_range_{}", "category_means_{}"  # names of weights, by a column's position
 
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
@@ -47,9 +50,9 @@ class TableEncoder(FrozenLayer):
 
     Numbers and amounts such as "$4,000" become numbers, with NaN where they are missing. Text,
     categorical and boolean columns become one-hot, with a level for missing values if `adapt` saw
-    any. Dates become the elapsed days and their yearly, weekly and daily cycles. Ids are left out
-    with a warning, and so is free text unless `text` asks for it. Columns that could be read in
-    several ways are listed in one error.
+    any. Dates become the elapsed days and their yearly, weekly and daily cycles. Vectors are passed
+    on. Ids are left out with a warning, and so is free text unless `text` asks for it. Columns that
+    could be read in several ways are listed in one error.
 
     The layer takes a pandas or polars frame, or a dict of arrays or tensors of shape `(rows,)` or
     `(rows, 1)`. In tensors, a missing value is NaN or the empty string.
@@ -66,6 +69,9 @@ class TableEncoder(FrozenLayer):
         text: The names of columns to encode by their words, or `"auto"` for all free text.
         missing_indicators: Whether a numeric column with missing values gets a second output that
             marks them. With this or `text`, an ordered categorical also gives its rank.
+        target_encoding: Whether a column of over 12 categories gives each one's count and mean
+            target, and flags only for the commonest. `adapt` then needs `y`. A pipeline trains the
+            later layers on out-of-fold means, which a direct call on the training rows is not.
 
     Example:
 
@@ -85,6 +91,7 @@ class TableEncoder(FrozenLayer):
         min_frequency: int | float | None = None,
         text: Iterable[Any] | str | None = None,
         missing_indicators: bool = False,
+        target_encoding: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
@@ -96,6 +103,7 @@ class TableEncoder(FrozenLayer):
             "auto" if isinstance(text, str) and text == "auto" else checks.names("text", text)
         )
         self.missing_indicators = checks.flag("missing_indicators", missing_indicators)
+        self.target_encoding = checks.flag("target_encoding", target_encoding)
         if both := set(self._named_in("text")) & set(self._named_in("categorical")):
             raise ValueError(f"`text` and `categorical` both name {columns.listing(sorted(both))}.")
         self.supports_masking = False
@@ -111,7 +119,8 @@ class TableEncoder(FrozenLayer):
 
     def _planner(self, groups: np.ndarray | None = None) -> Planner:
         limits = self.max_categories, self.min_frequency
-        return Planner(self.categorical or (), *limits, self.text, self.missing_indicators, groups)
+        flags = self.missing_indicators, self.target_encoding
+        return Planner(self.categorical or (), *limits, self.text, *flags, groups)
 
     def _table_plan(self) -> TablePlan:
         plan = self.schema.facts.plan
@@ -149,8 +158,9 @@ class TableEncoder(FrozenLayer):
         with scope_of(self.strategy):
             source = read_source(source)
         table = self.read_columns(source.x)
-        weights = read_weights(source.sample_weight, len(table))
-        self.fit_rows(table.replace(weights=weights), options)
+        task = task_for_means(source, len(table)) if self.target_encoding else None
+        source = source._replace(class_weight=None)
+        self.fit_rows(with_labels(table, (len(table),), source, task), options)
 
     def read_columns(self, x: Any) -> Table:
         """The columns to adapt on. Those in `drop` are named in the table, but are not read."""
@@ -159,6 +169,7 @@ class TableEncoder(FrozenLayer):
         return read_raw_columns(kept).replace(names=tuple(parts))
 
     def learn(self, rows: Rows, options: FitOptions) -> Fit:
+        """For rows without targets, the fit can still be one that `lacks_target_means`."""
         self.require_free()
         table = rows.prototype.without_weightless_rows()
         parts, names = _named(table), table.names or ()
@@ -173,6 +184,23 @@ class TableEncoder(FrozenLayer):
             raise ValueError("No column of `x` is left: all look like ids or free text.")
         complete = [c.name for c in kept if c.name in planned and _is_complete(c, planned[c.name])]
         fit = self._following(planned, [name for name in names if name not in planned], complete)
+        if table.targets is None and lacks_target_means(fit):
+            return fit
+        return self.with_target_means(fit, table)
+
+    def with_target_means(self, fit: Fit, rows: Table) -> Fit:
+        """The whole fit, from one whose columns have been planned on these rows."""
+        plan, names = fit.schema.facts.plan, fit.schema.names or ()
+        assert plan is not None
+        planned, weights = dict(zip(names, plan.encodings, strict=True)), {}
+        if lacks_target_means(fit):
+            means = target_means.TargetMeans(rows)
+            for position, name, encoding, levels in _levels(planned, rows):
+                planned[name] = dataclasses.replace(encoding, num_means=means.width)
+                size = encoding.shape_of_weight[0]
+                weights[_MEANS.format(position)] = means.by_level(levels, size)
+            complete = np.delete(np.array(names, object), fit.schema.facts.incomplete or [])
+            fit = self._following(planned, plan.dropped, list(complete), weights)
         # A model's inputs, and the categories in its traced graphs, are fixed once it is built.
         if self._schema is not None and list(planned.items()) != list(self.encodings().items()):
             raise self._reshaping_error("its columns and categories", "others")
@@ -180,29 +208,39 @@ class TableEncoder(FrozenLayer):
         return fit
 
     def _following(
-        self, planned: Mapping[str, Encoding], dropped: Sequence[str], complete: Sequence[str] = ()
+        self,
+        planned: Mapping[str, Encoding],
+        dropped: Sequence[str],
+        complete: Sequence[str] = (),
+        means: Mapping[str, np.ndarray] | None = None,
     ) -> Fit:
         plan = TablePlan(list(planned.values()), signature_names(list(planned)), list(dropped))
         width = sum(len(encoding.outputs(name)) for name, encoding in planned.items())
         incomplete = [place for place, name in enumerate(planned) if name not in complete]
-        learned = Learned(width, _weights_of(planned), Facts(plan=plan, incomplete=incomplete))
+        weights = {**_weights_of(planned, unknown=0), **(means or {})}
+        learned = Learned(width, weights, Facts(plan=plan, incomplete=incomplete))
         return self.as_fit(learned, len(planned), list(planned))
 
     def with_categories_of(
-        self, read: Iterable[columns.Column], name: str | None = None
+        self, read: Iterable[columns.Column], labelled: Table, name: str | None = None
     ) -> "TableEncoder":
-        """An encoder that reads columns as this one does, but knows only these columns' values."""
+        """An encoder that reads columns as this one does, but knows only these columns' values.
+
+        Any target means come from the `labelled` rows.
+        """
         planned = self.encodings()
         for column in read:
             if column.name in planned:
                 planned[column.name] = self._planner().replan(column, planned[column.name])
         encoder = TableEncoder(**self.get_settings(), name=name or self.name)
-        return encoder.install(encoder._following(planned, self.dropped))
+        fit = encoder._following(planned, self.dropped)
+        return encoder.install(encoder.with_target_means(fit, labelled))
 
     def build(self, input_shape: Any) -> None:
         self.supports_jit, planned = not self.takes_text(), self.encodings()
         if not self.weights:
-            self._add_weights({k: v.astype(self.dtype) for k, v in _weights_of(planned).items()})
+            weights = _weights_of(planned, unknown=np.nan)
+            self._add_weights({name: value.astype(self.dtype) for name, value in weights.items()})
         words = (encoding for encoding in planned.values() if isinstance(encoding, Words))
         self._vectorizers = [text.vectorizer(encoding.vocabulary) for encoding in words]
 
@@ -211,7 +249,7 @@ class TableEncoder(FrozenLayer):
         self._has_warned_of_dates = False
 
     def takes_text(self) -> bool:
-        return any(encoding.kind in ("text", "words") for encoding in self.encodings().values())
+        return "string" in self.input_dtypes()
 
     def _picked(self, x: Any) -> dict[str, Any]:
         """The columns by their own names, given those or their signature names."""
@@ -226,18 +264,19 @@ class TableEncoder(FrozenLayer):
         return columns.pick(parts, list(renamed))
 
     def _input_arrays(self, x: Any) -> dict[str, np.ndarray]:
-        """Each column as a model takes it, with a last axis of length 1."""
+        """Each column as a model takes it."""
         parts, planned, arrays = self._picked(x), self.encodings(), {}
         is_empty = []
-        for column in columns.read_columns(parts):
+        wide = {n: _as_vectors(n, parts[n], e) for n, e in planned.items() if e.input_width > 1}
+        for column in columns.read_columns(parts | wide):
             encoding, given = planned[column.name], parts[column.name]
             # Columns with a last axis come from `to_inputs`, which has made seconds of the dates.
             is_ready = len(getattr(given, "shape", ())) > 1
-            are_seconds = (
-                is_ready and column.values.dtype.kind == "i" and isinstance(encoding, Dates)
-            )
-            values = column.values if are_seconds else encoding.to_input(column)
-            arrays[column.name] = values[..., None]
+            if is_ready and column.values.dtype.kind == "i" and isinstance(encoding, Dates):
+                values = encoding.as_seconds(backend.NUMPY, column.values.astype(np.int64))
+            else:
+                values = encoding.to_input(column)
+            arrays[column.name] = values if column.name in wide else values[..., None]
             if isinstance(encoding, Dates) and not self._has_warned_of_dates:
                 self._warn_of_far_dates(column.name, encoding.describe_far_dates(values))
             if (
@@ -270,7 +309,12 @@ class TableEncoder(FrozenLayer):
         parts, vectorizers = [], iter(self._vectorizers)
         for position, (name, encoding) in enumerate((planned or self.encodings()).items()):
             if isinstance(encoding, Words):
-                parts.append(ops.cast(text.word_flags(next(vectorizers), inputs[name]), dtype))
+                flags = text.word_flags(next(vectorizers), inputs[name], encoding.has_ngrams)
+                parts.append(ops.cast(flags, dtype))
+                continue
+            if isinstance(encoding, TargetEncoded):
+                means = ops.cast(self._category_means(ops, position, inputs[name]), dtype)
+                parts.append(encoding.encode_with(ops, inputs[name], means))
                 continue
             outputs = encoding.encode(ops, inputs[name], dtype)
             if isinstance(encoding, Dates) and encoding.training_range is not None:
@@ -283,6 +327,15 @@ class TableEncoder(FrozenLayer):
                 )
             parts.append(outputs)
         return parts
+
+    def _category_means(self, ops: Ops, position: int, values: Tensor) -> Tensor:
+        weight = getattr(self, _MEANS.format(position))
+        if ops is not keras.ops:
+            self._require_adapted()
+            return ops.convert_to_tensor(weight.numpy())
+        if not self._seen_adapted:
+            backend.refuse_nan(weight, values, self._unadapted_message())
+        return ops.convert_to_tensor(weight)
 
     def blocks(self, x: Any) -> Iterator[np.ndarray]:
         """The outputs for a few rows at a time, so that many categories take little memory."""
@@ -307,10 +360,35 @@ class TableEncoder(FrozenLayer):
         table = x if isinstance(x, Table) else Table(matrix, None, np.ones(matrix[..., 0].size))
         return table.with_inputs(matrix, encoded=self.encoded_columns())
 
+    def transform_training_rows(self, rows: Table, as_sparse: bool = False) -> Table:
+        """As `transform_table`, but no row's target means have been learned from that row."""
+        outputs = self.transform_table(rows, as_sparse)
+        if rows.targets is None or (found := self.out_of_fold_means(rows)) is None:
+            return outputs
+        is_learned = outputs.are_of_kind(*LEARNED_KINDS)
+        if not as_sparse:
+            outputs.x[:, is_learned] = found
+            return outputs
+        places = scipy.sparse.eye_array(len(is_learned), format="csr")
+        kept = outputs.x.multiply(~is_learned)
+        return outputs.replace(
+            x=sparse.to_csr(kept + scipy.sparse.csr_array(found) @ places[is_learned])
+        )
+
+    def out_of_fold_means(self, rows: Table) -> np.ndarray | None:
+        """The outputs of the `LEARNED_KINDS` for labelled training rows. None if there are none."""
+        if not (encoded := list(_levels(self.encodings(), rows))):
+            return None
+        means, splits = target_means.TargetMeans(rows), target_means.splits_of(rows)
+        return np.hstack(
+            [means.out_of_fold(levels, e.shape_of_weight[0], splits) for *_, e, levels in encoded]
+        )
+
     def model_inputs(self) -> dict[str, keras.KerasTensor]:
         pairs = zip(self.input_names.values(), self.encodings().values(), strict=True)
         return {
-            key: keras.Input((1,), name=key, dtype=e.input_dtype(self.dtype)) for key, e in pairs
+            key: keras.Input((e.input_width,), name=key, dtype=e.input_dtype(self.dtype))
+            for key, e in pairs
         }
 
     def input_dtypes(self) -> set[str]:
@@ -322,7 +400,8 @@ class TableEncoder(FrozenLayer):
             return {renamed[n]: self._input_tensor(n, planned[n], parts[n]) for n in planned}
         inputs = {}
         for name, values in self._input_arrays(parts).items():
-            values, dtype = values.reshape(-1, 1), planned[name].input_dtype(self.dtype)
+            values = values.reshape(-1, planned[name].input_width)
+            dtype = planned[name].input_dtype(self.dtype)
             is_narrowed = dtype == "int64" and not (backend.on_tensorflow() or for_export)
             if is_narrowed and (values.astype(np.int32) != values).any():
                 raise ValueError(
@@ -355,15 +434,23 @@ class TableEncoder(FrozenLayer):
     def _input_tensor(self, name: str, encoding: Encoding, part: Tensor) -> Tensor:
         """As `_input_arrays`, for one column of a graph."""
         ops = backend.ops_for(part)
-        part, wanted = as_column(ops, part), encoding.input_dtype(self.dtype)
-        given = backend.dtype_of(part)
+        given, wanted = backend.dtype_of(part), encoding.input_dtype(self.dtype)
+        width = encoding.input_width
+        if width == 1 or given == "string":
+            part = as_column(ops, part)
+        elif part.shape[-1:] != (width,):
+            raise ValueError(
+                f"Column {name!r} must enter a model as {width} numbers per row, but has shape "
+                f"{tuple(part.shape)}. `to_inputs` gives it that form."
+            )
         if given == wanted:
             return part
         if given in backend.HALF_FLOATS:
             warn_of_half_precision(f"Column {name!r}", given)
         if given == "string" and not isinstance(part, keras.KerasTensor):
-            read = functools.partial(columns.read_column, name)
-            return text.parse_on_host(lambda values: encoding.to_input(read(values)), part, wanted)
+            return text.parse_on_host(
+                functools.partial(_parsed, name, encoding), part, wanted, width
+            )
         if wanted == "string" and "int" in given:
             return text.from_integers(part)
         if "string" in (given, wanted) or (isinstance(encoding, Dates) and "int" not in given):
@@ -381,9 +468,45 @@ class TableEncoder(FrozenLayer):
         return ops.cast(ops.concatenate(outputs, -1), self.compute_dtype)
 
     def compute_output_shape(self, input_shape: Any) -> tuple[int | None, ...]:
-        shape = next(iter(input_shape.values()))
-        rows = shape[:-1] if len(shape) > 1 and shape[-1] == 1 else shape
+        name, encoding = next(iter(self.encodings().items()))
+        shape = input_shape[self.input_names[name]]
+        rows = shape[:-1] if len(shape) > 1 and shape[-1] == encoding.input_width else shape
         return (*rows, self.schema.num_outputs)
+
+
+def task_for_means(source: Source, num_rows: int) -> str:
+    """Where no layer names a task, plain numbers are averaged as they are."""
+    stats = read_labels(source.y, (num_rows,), source.sample_weight).labels.stats
+    return "classification" if stats.is_text or stats.is_categorical else "regression"
+
+
+def lacks_target_means(fit: Fit) -> bool:
+    planned = fit.schema.facts.plan.encodings if fit.schema.facts.plan else []
+    return any(isinstance(found, TargetEncoded) and not found.num_means for found in planned)
+
+
+def _levels(
+    planned: Mapping[str, Encoding], rows: Table
+) -> Iterator[tuple[int, str, TargetEncoded, np.ndarray]]:
+    """For each column with target means, its position, name and encoding, and the rows' levels."""
+    for position, (name, encoding) in enumerate(list(planned.items())):
+        if isinstance(encoding, TargetEncoded):
+            values = encoding.to_input(rows.x[name])
+            yield position, name, encoding, encoding.level_of(backend.NUMPY, values)
+
+
+def _as_vectors(name: str, part: Any, encoding: Encoding) -> columns.Column:
+    """Numbers are vectors if their last axis fits. A flat list of amounts could fit by chance."""
+    column = columns.read_column(name, part)
+    fits = column.values.shape[-1:] == (encoding.input_width,)
+    is_flat = column.values.ndim == 1 and not isinstance(encoding, Vector)
+    is_numeric = column.kind == "number" or (column.kind == "empty" and column.values.ndim > 1)
+    return column.as_vectors() if is_numeric and fits and not is_flat else column
+
+
+def _parsed(name: str, encoding: Encoding, texts: np.ndarray) -> np.ndarray:
+    values = encoding.to_input(columns.read_column(name, texts))
+    return values.reshape(*texts.shape[:-1], encoding.input_width)
 
 
 def _are_missing(values: np.ndarray) -> np.ndarray:
@@ -407,13 +530,18 @@ def _warn_of_two_readings(name: str, description: str | None) -> None:
         )
 
 
-def _weights_of(planned: Mapping[str, Encoding]) -> dict[str, np.ndarray]:
-    """The ranges of the dates. They are weights, so that a traced graph follows a later `adapt`."""
-    return {
-        _RANGE.format(position): np.array(encoding.training_range)
-        for position, encoding in enumerate(planned.values())
-        if isinstance(encoding, Dates) and encoding.training_range is not None
-    }
+def _weights_of(planned: Mapping[str, Encoding], unknown: float) -> dict[str, np.ndarray]:
+    """The ranges of the dates, and the target means, whose values are `unknown` to the plan.
+
+    They are weights, so that a traced graph follows a later `adapt`.
+    """
+    weights = {}
+    for position, encoding in enumerate(planned.values()):
+        if isinstance(encoding, Dates) and encoding.training_range is not None:
+            weights[_RANGE.format(position)] = np.array(encoding.training_range)
+        if isinstance(encoding, TargetEncoded):
+            weights[_MEANS.format(position)] = np.full(encoding.shape_of_weight, unknown)
+    return weights
 
 
 def _named(x: Any) -> dict[str, Any]:
@@ -425,45 +553,6 @@ def _named(x: Any) -> dict[str, Any]:
             f"dicts. Arrays and sparse matrices need no encoder. Received: {type(x).__name__}"
         )
     return parts
-
-
-def checked_encoder(encoder: Any) -> TableEncoder | None:
-    if encoder is not None and not isinstance(encoder, TableEncoder):
-        raise ValueError(f"`encoder` must be a `TableEncoder` or None. Received: {encoder!r}")
-    return encoder
-
-
-def default_encoder(x: Any, table: Table, min_frequency: int | None = None) -> TableEncoder | None:
-    """The encoder for a caller that has given none. `table` is `x` as `read_inputs` gives it."""
-    if not table.needs_encoder:
-        return None
-    text = [columns.TEXT_COLUMN] if columns.is_one_column_of_text(x) else "auto"
-    if drop := columns.row_number_columns(list(table.x.values())):
-        warnings.warn(
-            f"Columns {columns.listing(drop)} only number the rows, and are left out. To confirm "
-            "that, remove them. To use one as a measurement, add 0.5 to it, also in new rows.",
-            stacklevel=2,
-        )
-    return TableEncoder(
-        drop=drop or None, min_frequency=min_frequency, text=text, missing_indicators=True
-    )
-
-
-def encoder_for_folds(given: TableEncoder | None, x: Any, samples: Table) -> TableEncoder | None:
-    """An encoder adapted on all rows, which refuses bad columns before anything is trained."""
-    encoder = default_encoder(x, samples) if given is None else given.unadapted_copy()
-    if encoder is not None:
-        encoder.fit_rows(samples, FitOptions())
-    return encoder
-
-
-def encode_fold(encoder: TableEncoder | None, train: Table, test: Table) -> tuple[Table, Table]:
-    """Both sides as matrices, with the categories learned from the training side alone."""
-    if encoder is None:
-        return train, test
-    encoder = encoder.with_categories_of(train.x.values())
-    encoder._has_warned_of_dates = True  # in a fold, later dates are no surprise
-    return encoder.transform_table(train), encoder.transform_table(test)
 
 
 def _plain(name: str, position: int) -> str:

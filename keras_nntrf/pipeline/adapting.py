@@ -12,7 +12,7 @@ from keras_nntrf.data.sources import BeyondMemory
 from keras_nntrf.layers.base import NEEDS_REDUCER
 from keras_nntrf.layers.frozen import FrozenLayer
 from keras_nntrf.layers.reducer import Reducer
-from keras_nntrf.layers.table_encoder import TableEncoder
+from keras_nntrf.layers.table_encoder import TableEncoder, task_for_means
 from keras_nntrf.pipeline.building import building
 from keras_nntrf.pipeline.keras_layers import NamedColumns, takes_raw_columns
 
@@ -69,10 +69,16 @@ def adapt_pipeline(
         is_named = columns.named_parts(builder.source.x) is not None
         if is_named and not isinstance(first, FrozenLayer) and not takes_raw_columns(first):
             layers.insert(0, NamedColumns())
-        count = _count_before_labels(layers)
+        encodes_targets = isinstance(first, TableEncoder) and first.target_encoding
+        count = 1 if encodes_targets else _count_before_labels(layers)
         builder.begin(layers, count)
-        if count < len(layers):
-            builder.add(layers[count:], builder.labelled(builder.outputs(), task))
+        if count < len(layers) or encodes_targets:
+            inputs = builder.outputs()
+            if encodes_targets and task is None:
+                task = task_for_means(builder.source, len(inputs))
+            rows = builder.with_target_means(builder.labelled(inputs, task))
+            if count < len(layers):
+                builder.add(layers[count:], rows)
         return builder.model()
 
 

@@ -27,7 +27,7 @@ from keras_nntrf.layers.frozen import FrozenLayer, holding_rows
 from keras_nntrf.layers.novelty import NoveltyLayer
 from keras_nntrf.layers.predictors import Predictor
 from keras_nntrf.layers.reducer import guide_from, sample_of_unlabeled
-from keras_nntrf.layers.table_encoder import TableEncoder
+from keras_nntrf.layers.table_encoder import TableEncoder, lacks_target_means
 from keras_nntrf.methods import novelty
 from keras_nntrf.pipeline import keras_layers
 from keras_nntrf.pipeline.chain import FittedStep, fit_steps
@@ -154,6 +154,18 @@ class PipelineBuilder:
         self._row_shape, source = self.row_shape(inputs), self.source
         table = with_labels(flattened(inputs), self._row_shape, source, task)
         return with_relations(table, source.groups, source.cv)
+
+    def with_target_means(self, rows: Table) -> Table:
+        """The `labelled` rows, once an encoder that needs their targets has learned from those."""
+        first = next(iter(self._steps), None)
+        if not (isinstance(first, LayerStep) and lacks_target_means(first.outcome)):
+            return rows
+        self.fitted[0] = first.with_target_means(self.fitted[0], self.with_raw_columns(rows))
+        return self.outputs()
+
+    def with_raw_columns(self, rows: Table) -> Table:
+        """The `labelled` rows as they were before the encoder."""
+        return rows.with_inputs(self._first_rows.x, self._first_rows.names)
 
     def add(self, layers: Sequence[keras.Layer], rows: Rows) -> None:
         """Fit the remaining layers on the labelled rows, and make the model's records of them."""

@@ -47,6 +47,8 @@ class FittedStep:
         held_out: If so, its out-of-fold outputs. None if none were asked for, or no fold gave any.
         caps: Those that it has put on outliers. None if it has not looked for any.
         projection: For principal components, the way back to their inputs.
+        transform_training_rows: For a step that gives the next one out-of-fold outputs to learn
+            from, as target encoding must.
     """
 
     fitted: Any
@@ -57,10 +59,11 @@ class FittedStep:
     held_out: HeldOut | None = None
     caps: Caps | None = None
     projection: Projection | None = None
+    transform_training_rows: Callable[[Table], Table] | None = None
 
     def outputs(self) -> Table:
         """Its own outputs for its training rows, with the out-of-fold ones as their `upstream`."""
-        rows, outputs = self.rows, self.transform(self.rows)
+        rows, outputs = self.rows, (self.transform_training_rows or self.transform)(self.rows)
         if self.caps is not None and rows.x.ndim == 2:
             # Equal rows must stay equal, though their outputs can differ by rounding.
             outputs = outputs.replace(x=outputs.x[_first_equal(sums_of_words(rows.x))])

@@ -3,7 +3,6 @@
 import functools
 import warnings
 from collections.abc import Callable
-from typing import Any
 
 import keras
 import numpy as np
@@ -53,25 +52,43 @@ class LayerStep:
         if isinstance(rows, Table):
             rows = _with_task(rows, layer)
         self.outcome = layer.learn(*self._as_the_layer_takes(rows, options))
+        if isinstance(layer, TableEncoder):
+            assert isinstance(rows, Table)
+            return self._fitted_encoder(layer, rows, options)
         copy = layer.unadapted_copy().install(self.outcome)
         if isinstance(rows, Stream):
             # The layer's own sample has the rows that it held out.
             rows = self.outcome.learned.sample or sampling.sample_rows(
                 rows, sampling.size_of_sample(rows), seed=0, keep_shares=True
             )
-        transform: Callable[[Any], Table] = copy.transform_table
-        if isinstance(copy, TableEncoder):
-            as_sparse = copy.prefers_sparse(len(rows) + len(options.unlabeled or ()))
-            transform = functools.partial(copy.transform_table, as_sparse=as_sparse)
         return FittedStep(
             copy,
             rows,
             options,
-            transform,
+            copy.transform_table,
             is_supervised,
             self._held_out(copy, rows) if is_supervised and options.hold_out else None,
             self.outcome.caps,
             copy.projection(flattened(rows)) if isinstance(copy, PCALayer) else None,
+        )
+
+    def with_target_means(self, planned: FittedStep, rows: Table) -> FittedStep:
+        """For an encoder that was `planned` before the targets of its rows had been read."""
+        assert isinstance(self.layer, TableEncoder)
+        self.outcome = self.layer.with_target_means(self.outcome, rows)
+        return self._fitted_encoder(self.layer, rows, planned.options)
+
+    def _fitted_encoder(self, layer: TableEncoder, rows: Table, options: FitOptions) -> FittedStep:
+        copy = layer.unadapted_copy().install(self.outcome)
+        as_sparse = copy.prefers_sparse(len(rows) + len(options.unlabeled or ()))
+        return FittedStep(
+            copy,
+            rows,
+            options,
+            functools.partial(copy.transform_table, as_sparse=as_sparse),
+            transform_training_rows=functools.partial(
+                copy.transform_training_rows, as_sparse=as_sparse
+            ),
         )
 
     def _as_the_layer_takes(self, rows: Rows, options: FitOptions) -> tuple[Rows, FitOptions]:
@@ -99,8 +116,6 @@ class LayerStep:
             rows = sampling.sample_rows(rows, _MOST_REFITTED_ROWS, seed=0, keep_shares=True)
         if isinstance(copy, Predictor):
             return cross_fit(rows, fit, _PREDICTOR_FOLDS, _MOST_PREDICTED_ROWS)
-        if isinstance(copy, TableEncoder):
-            return cross_fit(rows, fit, _PREDICTOR_FOLDS)
         return cross_fit_reducer(rows, fit, lambda x: copy.transform_array(x, copy.variable_dtype))
 
 

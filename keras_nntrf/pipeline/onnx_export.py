@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from keras_nntrf import backend
 from keras_nntrf.backend.text import SPACE
-from keras_nntrf.data.columns.encodings import Texts
+from keras_nntrf.data.columns.encodings import TargetEncoded, Texts
 from keras_nntrf.pipeline.served import Served
 
 try:
@@ -58,7 +58,8 @@ def _with_text(served: Served) -> onnx.ModelProto:
     """The graph of a pipeline whose encoder takes text."""
     encoder = served.model.encoder
     encodings = dict(zip(encoder.input_names.values(), encoder.encodings().values(), strict=True))
-    texts = {name: encoding for name, encoding in encodings.items() if isinstance(encoding, Texts)}
+    levels = {n: e.levels if isinstance(e, TargetEncoded) else e for n, e in encodings.items()}
+    texts = {name: encoding for name, encoding in levels.items() if isinstance(encoding, Texts)}
     specs = served.input_specs | {name: tf.TensorSpec((None, 1), "int64", name) for name in texts}
 
     def from_places(inputs: dict[str, tf.Tensor]) -> Any:
@@ -75,6 +76,7 @@ def _with_text(served: Served) -> onnx.ModelProto:
 
 CONVERTED_OPSET = 18  # the last that tf2onnx writes
 _OPSET, _IR_VERSION = 20, 9  # the first with regular expressions
+_MOST_IN_PATTERNS = 2000  # categories. RE2 limits the memory of a pattern
 _LOOKUPS, _LOOKUPS_OPSET = "ai.onnx.ml", 2
 
 
@@ -101,10 +103,20 @@ def _lookup(column: str, encoding: Texts) -> Iterator[onnx.NodeProto]:
         given = [column if name == "text" else f"{column}/{name}" for name in inputs]
         return onnx.helper.make_node(operator, given, [f"{column}/{output}"], **settings)
 
-    options = encoding.options
-    table = {"keys_strings": options, "values_int64s": range(len(options)), "default_int64": -1}
+    options, forms = encoding.options, encoding.folded_options()
+    places = {value: place for place, value in enumerate(options)}
+    if len(options) > _MOST_IN_PATTERNS:  # then the usual spellings are listed
+        spelled = [(value, place) for form in forms for place, value in enumerate(form)]
+        cases = (str.title, str.upper, str.lower)
+        places = {case(value): place for case in cases for value, place in spelled} | places
+        forms = []
+    table = {
+        "keys_strings": list(places),
+        "values_int64s": list(places.values()),
+        "default_int64": -1,
+    }
     yield node("LabelEncoder", ["text"], "exact", domain=_LOOKUPS, **table)
-    if not (forms := encoding.folded_options()):
+    if not forms:
         yield node("Identity", ["exact"], "place")
         return
 

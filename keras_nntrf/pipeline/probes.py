@@ -6,7 +6,16 @@ import keras
 import numpy as np
 
 from keras_nntrf.data.columns import dates
-from keras_nntrf.data.columns.encodings import Codes, Dates, Encoding, Texts, Words
+from keras_nntrf.data.columns.encodings import (
+    Codes,
+    Dates,
+    Encoding,
+    Quantity,
+    TargetEncoded,
+    Texts,
+    Vector,
+    Words,
+)
 from keras_nntrf.layers.frozen import FrozenLayer
 from keras_nntrf.layers.table_encoder import TableEncoder
 from keras_nntrf.pipeline.keras_layers import NamedColumns
@@ -24,7 +33,8 @@ def probe_inputs(model: Questions) -> dict[str, np.ndarray]:
         matrix, found = _typical_rows(model, 1, first.schema.num_outputs, generator), {}
         for name, encoding in first.encodings().items():
             outputs, matrix = np.split(matrix, [len(encoding.outputs(name))], axis=1)
-            found[first.input_names[name]] = _column(encoding, outputs, generator)[:, None]
+            values = _column(encoding, outputs, generator)
+            found[first.input_names[name]] = values.reshape(NUM_PROBES, -1)
     elif isinstance(first, FrozenLayer):
         rows = _typical_rows(
             model, isinstance(first, NamedColumns), first.schema.num_features, generator
@@ -71,6 +81,14 @@ def _column(encoding: Encoding, outputs: np.ndarray, generator: np.random.Genera
     if isinstance(encoding, Words):
         words = np.array(encoding.vocabulary)
         return np.array([" ".join(words[np.argsort(-row)[:5]]) for row in outputs], object)
+    if isinstance(encoding, Vector):
+        return outputs
+    if isinstance(encoding, Quantity):
+        places = generator.integers(-1, len(encoding.units), NUM_PROBES)
+        return np.column_stack([outputs[:, 0], places])
+    if isinstance(encoding, TargetEncoded):  # any of them will do
+        no_odds = np.zeros((NUM_PROBES, len(encoding.levels.categories)))
+        return _column(encoding.levels, no_odds, generator)
     if isinstance(encoding, Codes):
         is_text = isinstance(encoding, Texts)
         levels = np.array(

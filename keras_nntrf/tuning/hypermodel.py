@@ -11,8 +11,9 @@ from keras_nntrf.compat import migrations
 from keras_nntrf.data import checks, columns
 from keras_nntrf.data.options import FitOptions
 from keras_nntrf.data.sources import Source
+from keras_nntrf.layers.default_encoder import checked_encoder
 from keras_nntrf.layers.nntrf import NNTrfLayer
-from keras_nntrf.layers.table_encoder import TableEncoder, checked_encoder
+from keras_nntrf.layers.table_encoder import TableEncoder
 from keras_nntrf.layers.voting import KNNLayer
 from keras_nntrf.pipeline.building import PipelineBuilder
 from keras_nntrf.pipeline.model import TrialModel

@@ -18,14 +18,15 @@ import pandas as pd
 
 from keras_nntrf.backend.parallel import one_blas_thread, thread_map
 from keras_nntrf.data import columns, sampling, sources
-from keras_nntrf.data.columns.encodings import Codes
+from keras_nntrf.data.columns.encodings import Codes, TargetEncoded
 from keras_nntrf.data.hashing import checksum, ordered_digest
 from keras_nntrf.data.outliers import cap_outliers
 from keras_nntrf.data.reading import read_validation
 from keras_nntrf.data.sources import ChunkedInputs, Source
 from keras_nntrf.data.table import Table, read_for_folds, read_inputs, read_numeric
 from keras_nntrf.data.targets import read_targets, read_weights
-from keras_nntrf.layers.table_encoder import TableEncoder, encode_fold, encoder_for_folds
+from keras_nntrf.layers.default_encoder import encode_fold, encoder_for_folds
+from keras_nntrf.layers.table_encoder import LEARNED_KINDS, TableEncoder
 from keras_nntrf.methods.network.decay import DecayObjective, choose_decay
 from keras_nntrf.methods.network.reduction import Reduction, Transformation
 from keras_nntrf.methods.network.training import Problem, TrainingSettings
@@ -176,19 +177,23 @@ class Study:
     def for_refitting(self, encoder_name: str) -> tuple[TableEncoder | None, Table]:
         """An encoder with the categories of all rows, if one is needed, and all rows as numbers."""
         encoder, whole = self.encoder, self.whole
-        if encoder is not None and whole is not None:
-            read: Iterable[columns.Column] = _categorical_columns(whole, encoder)
-            encoder = encoder.with_categories_of(read, encoder_name)
-        elif encoder is not None:
-            read = self.samples.without_weightless_rows().x.values()
-            encoder = encoder.with_categories_of(read, encoder_name)
+        labelled = self.samples if whole is None else _with_many_categories(whole, encoder)
+        labelled = folds.nested(labelled, self._groups, self._cv)
+        if encoder is not None:
+            read: Iterable[columns.Column] = (
+                self.samples.without_weightless_rows().x.values()
+                if whole is None
+                else _categorical_columns(whole, encoder)
+            )
+            encoder = encoder.with_categories_of(read, labelled, encoder_name)
         if whole is not None:
-            rows = _as_matrix_on_disk(whole, encoder)
+            rows = _as_matrix_on_disk(
+                whole, encoder, encoder and encoder.out_of_fold_means(labelled)
+            )
         else:
-            rows = self.samples if encoder is None else encoder.transform_table(self.samples)
-        return encoder, folds.nested(rows, self._groups, self._cv).with_class_weight(
-            self.class_weight
-        )
+            rows = labelled if encoder is None else encoder.transform_training_rows(labelled)
+        rows = rows.replace(relations=labelled.relations)
+        return encoder, rows.with_class_weight(self.class_weight)
 
 
 def _read_samples(
@@ -237,7 +242,11 @@ def _checksum(whole: Table) -> int:
 
 def _categorical_columns(whole: Table, encoder: TableEncoder) -> Iterator[columns.Column]:
     """The values of each such column. They are counted in one pass, and made one at a time."""
-    names = [name for name, found in encoder.encodings().items() if isinstance(found, Codes)]
+    names = [
+        name
+        for name, found in encoder.encodings().items()
+        if isinstance(found, Codes | TargetEncoded)
+    ]
     counts = {name: collections.Counter[Any]() for name in names}
     for x in whole.x.masked_chunks(whole.weights > 0):
         for name in names:
@@ -248,8 +257,23 @@ def _categorical_columns(whole: Table, encoder: TableEncoder) -> Iterator[column
         yield columns.read_column(name, distinct.repeat(list(counts[name].values())))
 
 
-def _as_matrix_on_disk(whole: Table, encoder: TableEncoder | None) -> Table:
-    """All rows, checked and encoded, in a temporary file. Sparse ones are held in memory."""
+def _with_many_categories(whole: Table, encoder: TableEncoder | None) -> Table:
+    """All rows, with only the columns that have target means. Those are held in memory."""
+    planned = {} if encoder is None else encoder.encodings()
+    names = [name for name, found in planned.items() if isinstance(found, TargetEncoded)]
+    if not names:
+        return whole
+    (x,) = sources.join([(columns.pick(chunk, names),) for chunk in whole.x.chunks()])
+    return whole.with_inputs(x, tuple(names))
+
+
+def _as_matrix_on_disk(
+    whole: Table, encoder: TableEncoder | None, means: np.ndarray | None
+) -> Table:
+    """All rows, checked and encoded, in a temporary file. Sparse ones are held in memory.
+
+    `means` are the encoder's out-of-fold ones.
+    """
     parts = map(read_numeric if encoder is None else encoder.transform_table, whole.x.chunks())
     first = next(parts)
     matrices = (part.x for part in itertools.chain([first], parts))
@@ -257,7 +281,13 @@ def _as_matrix_on_disk(whole: Table, encoder: TableEncoder | None) -> Table:
         (matrix,) = sources.join([(values,) for values in matrices])
     else:
         with tempfile.TemporaryFile() as file:
+            start = 0
             for values in matrices:
+                if means is not None:
+                    values[:, first.are_of_kind(*LEARNED_KINDS)] = means[
+                        start : start + len(values)
+                    ]
+                start += len(values)
                 values.astype(first.x.dtype).tofile(file)
             matrix = np.memmap(file, first.x.dtype, "r", shape=(len(whole), first.x.shape[1]))
     return whole.with_inputs(matrix, first.names, first.encoded)

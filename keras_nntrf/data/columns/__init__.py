@@ -25,6 +25,7 @@ FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 TEXT_COLUMN = "text"
 _FEWEST_NUMBERED, _YEARS = 20, range(1500, 2101)
+DIGIT_DATES, _DIGIT_DATE, _FEWEST_DIGIT_DATES = "%Y%m%d", re.compile(r"(19|20)[0-9]{6}"), 3
 NOTABLE_ROUNDING = 3e-4  # as a share of a column's standard deviation
 NUMERIC_KINDS = ("number", "boolean", "empty")
 _KIND_OF_INFERRED = {
@@ -48,7 +49,11 @@ _KIND_OF_INFERRED = {
 
 @dataclasses.dataclass(frozen=True)
 class Column:
-    """One column. `kind` is "number", "boolean", "text", "date", "duration", "empty" or "mixed"."""
+    """One column.
+
+    `kind` is "number", "boolean", "text", "date", "duration", "vector", "empty" or "mixed". The
+    values of a column of vectors have one more axis than the others'.
+    """
 
     name: str
     values: np.ndarray
@@ -57,6 +62,14 @@ class Column:
     zone: Any = None  # a name or `tzinfo`, if the dtype has one. The values are then in UTC
     order: tuple[str, ...] | None = None  # the levels of an ordered categorical, as text
     given_as: str | None = None  # "bytes" or "interval", for text that came as such
+
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        return self.values.shape[:-1] if self.kind == "vector" else self.values.shape
+
+    def as_vectors(self) -> "Column":
+        """For numbers whose last axis is that of a vector."""
+        return dataclasses.replace(self, values=self.numbers(), kind="vector")
 
     def take(self, rows: np.ndarray | slice) -> "Column":
         return dataclasses.replace(self, values=self.values[rows])
@@ -79,6 +92,8 @@ class OutputKind(enum.Enum):
     RANK = enum.auto()  # of an ordered category
     CATEGORY = enum.auto()  # 1 for one category, or for the rare ones together
     WORD = enum.auto()  # 1 if the text has the word
+    COUNT = enum.auto()  # the log of how often a category occurs
+    TARGET_MEAN = enum.auto()  # how far a category's mean target is from the overall one
     MISSING = enum.auto()  # 1 if the value is missing
 
 
@@ -183,6 +198,8 @@ def read_column(name: str, source: Any) -> Column:
         else:
             source = series.to_numpy()
     values = to_array(source, f"Column {name!r}")
+    if (vectors := _stacked_vectors(name, values, isinstance(series, nw.Series))) is not None:
+        return Column(name, vectors, "vector")
     if values.size and pd.isna(values).all():
         kind = "empty"
     elif values.dtype == object:
@@ -197,6 +214,35 @@ def read_column(name: str, source: Any) -> Column:
         kind = _KIND_OF_INFERRED.get(pd.api.types.infer_dtype(values.ravel()), "mixed")
     kind = kind if values.size else "empty"
     return Column(name, values, kind, categorical, zone, order, given_as)
+
+
+def _stacked_vectors(name: str, values: np.ndarray, is_series: bool) -> np.ndarray | None:
+    """A row for each cell, if the cells are lists of numbers. A missing one is all NaN."""
+    if is_series and values.ndim == 2 and values.shape[1] > 1 and values.dtype.kind in "iuf":
+        return values.astype(np.float64)
+    if values.dtype != object or values.ndim != 1:
+        return None
+    first = next((cell for cell in values if pd.isna(cell) is not True), None)
+    if not isinstance(first, list | tuple | np.ndarray):
+        return None
+    is_present = ~pd.isna(values)
+    try:
+        cells = [np.asarray(cell, np.float64) for cell in values[is_present]]
+    except (TypeError, ValueError):
+        return None
+    return stack_vectors(name, cells, is_present)
+
+
+def stack_vectors(name: str, cells: Sequence[np.ndarray], is_present: np.ndarray) -> np.ndarray:
+    shapes = sorted({cell.shape for cell in cells})
+    if len(shapes) > 1 or len(shapes[0]) != 1 or not shapes[0][0]:
+        raise ValueError(
+            f"Column {name!r} holds lists of shapes {listing(shapes, 3)}. Vectors must be flat and "
+            "of one length. Turn the lists into numbers or text, or remove the column."
+        )
+    stacked = np.full((len(is_present), *shapes[0]), np.nan)
+    stacked[is_present] = cells
+    return stacked
 
 
 def named_parts(x: Any) -> dict[str, Any] | None:
@@ -244,17 +290,25 @@ def pick(parts: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
 
 
 def read_columns(parts: Mapping[str, Any]) -> list[Column]:
-    """Read columns of one shape. A trailing axis of length 1, as in `(n, 1)`, is dropped."""
+    """Read columns of one shape. A trailing axis of length 1, as in `(n, 1)`, is dropped.
+
+    A matrix of numbers beside flat columns is a column of vectors.
+    """
     columns = []
     for name, part in parts.items():
         column = read_column(name, part)
         if column.values.ndim > 1 and column.values.shape[-1] == 1:
-            column = dataclasses.replace(column, values=column.values[..., 0])
+            kind = "number" if column.kind == "vector" else column.kind
+            column = dataclasses.replace(column, values=column.values[..., 0], kind=kind)
         columns.append(column)
     if not columns:
         raise ValueError("`x` has no columns.")
+    if any(len(column.row_shape) == 1 for column in columns):
+        columns = [
+            c.as_vectors() if c.kind == "number" and c.values.ndim == 2 else c for c in columns
+        ]
     for column in columns:
-        if column.values.shape != columns[0].values.shape:
+        if column.row_shape != columns[0].row_shape:
             raise ValueError(
                 f"Columns differ in length: {columns[0].name!r} has shape "
                 f"{columns[0].values.shape} and {column.name!r} has {column.values.shape}."
@@ -281,6 +335,19 @@ def could_number_rows(values: np.ndarray) -> bool:
     if values.ndim != 1 or len(values) < _FEWEST_NUMBERED or not np.ptp(values) < 2 * len(values):
         return False
     return bool((values == values.round()).all()) and len(np.unique(values)) == len(values)
+
+
+def could_be_digit_dates(column: Column) -> bool:
+    """Whether all values are dates such as 20240311, of which there are enough to be sure."""
+    if column.kind not in ("number", "text") or column.categorical:
+        return False
+    present = column.values[~pd.isna(column.values)]
+    if not _DIGIT_DATE.fullmatch(as_text(present[:1].tolist()[0]).strip()):
+        return False
+    texts = [as_text(value).strip() for value in pd.unique(present).tolist()]
+    if len(texts) < _FEWEST_DIGIT_DATES or not all(map(_DIGIT_DATE.fullmatch, texts)):
+        return False
+    return bool(pd.to_datetime(texts, format=DIGIT_DATES, errors="coerce").notna().all())
 
 
 def row_number_columns(read: Sequence[Column]) -> list[str]:
@@ -323,7 +390,7 @@ def warn_of_other_order(x: Any, **others: Any) -> None:
 
 def require_rows(columns: Sequence[Column]) -> tuple[int, ...]:
     """The shape of columns that must be flat and not empty."""
-    shape = columns[0].values.shape
+    shape = columns[0].row_shape
     if len(shape) != 1 or shape[0] == 0:
         raise ValueError(f"`x` has no rows of single values: its columns have shape {shape}.")
     return shape
@@ -379,6 +446,8 @@ def spellings(value: str) -> tuple[str, ...]:
     all marks but the tone.
     """
     plain = _SURROUNDING_SPACE.sub("", value).lower()
+    if plain.isascii():
+        return (plain,) * 6
     composed, apart = (unicodedata.normalize(form, plain) for form in ("NFC", "NFD"))
     with_dots = re.sub(".[\u093c\u09bc\u0a3c\u0b3c]", lambda p: _DOTTED.get(p[0], p[0]), composed)
     return plain, composed, apart, folded(plain), with_dots, "".join(map(_tone_apart, composed))

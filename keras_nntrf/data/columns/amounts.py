@@ -161,15 +161,20 @@ def _commas_group(amounts: Collection[Amount]) -> bool:
 
 
 def to_numbers(
-    column: Column, unit: str, decimal: str | None, known: Collection[str], takes_notes: bool
+    column: Column,
+    units: Collection[str],
+    decimal: str | None,
+    known: Collection[str],
+    takes_notes: bool,
 ) -> np.ndarray:
     """A column of text as floats. `known` are the cells that have counted as missing before.
 
-    With `takes_notes` there were others too, so any text may be a note.
+    With `takes_notes` there were others too, so any text may be a note. No unit is converted.
     """
     texts = columns.stripped_texts(column)
     codes, distinct = pd.factorize(texts.ravel())
-    numbers = np.full(len(distinct), np.nan)
+    numbers, keys = np.full(len(distinct), np.nan), {"", *map(unit_key, units)}
+    unit = " or ".join(repr(unit) for unit in units if unit)
     if not unit and decimal != ",":  # the usual case, which pandas reads many times faster
         numbers = pd.to_numeric(distinct, errors="coerce").astype(np.float64)
     rest = {text: place for place, text in enumerate(distinct) if np.isnan(numbers[place]) and text}
@@ -179,12 +184,12 @@ def to_numbers(
     misfits = [
         text
         for text, amount in amounts.items()
-        if not amount.fits(decimal) or (amount.unit and unit_key(amount.unit) != unit_key(unit))
+        if not amount.fits(decimal) or unit_key(amount.unit) not in keys
     ]
     others = [text for text in rest if text not in amounts and text not in known]
     notes = [text for text in others if not (takes_notes or columns.is_placeholder(text))]
     if misfits or np.isin(codes, [rest[text] for text in notes]).sum() > MOST_NOTES * len(codes):
-        form = f"numbers in {unit!r}" if unit else "numbers or booleans"
+        form = f"numbers in {unit}" if unit else "numbers or booleans"
         form += " with decimal commas" * (decimal == ",")
         raise ValueError(
             f"Column {column.name!r} held {form} in `adapt`, but now holds "

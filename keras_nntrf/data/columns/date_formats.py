@@ -12,10 +12,11 @@ from pandas.tseries.api import guess_datetime_format
 
 from keras_nntrf.data import columns
 from keras_nntrf.data.columns import listing
-from keras_nntrf.data.columns.dates import QUARTERS, parse, split_offset
+from keras_nntrf.data.columns.dates import QUARTERS, parse, simplified, split_offset
 
 _EXAMPLES = 8  # values from which formats are guessed
-_COULD_BE_DATE = re.compile(r"\d\D+\d|[^\W\d]{3}\W+\d\d|\d{4}\W[^\W\d]{3}|\d ?[ap]\.?m", re.I)
+_COULD_BE_DATE = re.compile(r"\d\D+\d|[^\W\d]{3}\W*\d\d|\d\d\W*[^\W\d]{3}|\d ?[ap]\.?m", re.I)
+_YEAR_AND_MONTH = re.compile(r"[A-Za-z]{3,}\W*\d\d(\d\d)?|\d\d(\d\d)?\W*[A-Za-z]{3,}")
 _CLOCK = re.compile(
     r"(?P<gap>^|[T, ]+(?:at )?)\d\d?(?:(?P<minutes>:\d\d)(?P<seconds>:\d\d)?(?P<fraction>\.\d+)?)?"
     r"(?P<half>(?(minutes)(?: ?[ap]\.?m\.?)?| ?[ap]\.?m\.?))$",
@@ -30,9 +31,6 @@ _FORMATS_BY_SHAPE = {
     r"[A-Za-z]+ \d\d?, \d\d": ("%b %d, %y", "%B %d, %y"),
     r"(1[6-9]|2[01])\d\d[-/M]\d\d?": ("%Y-%m", "%Y/%m", "%YM%m"),
     r"\d\d?[-/.](1[6-9]|2[01])\d\d": ("%m/%Y", "%m-%Y", "%m.%Y"),
-    r"[A-Za-z]+\W+\d{4}": ("%b %Y", "%B %Y", "%b-%Y", "%B-%Y", "%B, %Y", "%b. %Y", "%b/%Y"),
-    r"\d{4}\W[A-Za-z]+": ("%Y-%b", "%Y %b", "%Y %B", "%Y-%B"),
-    r"[A-Za-z]+\W+\d\d": ("%b-%y", "%b %y", "%b '%y"),
     r"\d{4}\W?Q\d|Q\d\W?\d{4}": (QUARTERS,),
 }
 _MOST_OF_A_MONTH = 20  # days
@@ -46,7 +44,7 @@ class DateFormat(NamedTuple):
 
 def find_format(name: str, distinct: Sequence[str]) -> DateFormat | None:
     """None if the texts are not dates, and an error if their format is unclear."""
-    values = [columns.with_ascii_digits(t) for t in distinct if not columns.is_placeholder(t)]
+    values = [simplified(t) for t in distinct if not columns.is_placeholder(t)]
     likely = [value for value in values if len(value) < 60 and _COULD_BE_DATE.search(value)]
     if not likely or 2 * len(likely) < len(values) or _are_seasons(values):
         return None
@@ -101,9 +99,20 @@ def _candidates(examples: Sequence[str]) -> list[str]:
         if clock := _CLOCK.search(value):
             day, clock_format = value[: clock.start()], _format_of_clock(clock)
         own = [f for shape, fs in _FORMATS_BY_SHAPE.items() if re.fullmatch(shape, day) for f in fs]
+        own += _month_formats(day)
         guessed = [f for f in _guessed([day]) if f != "ISO8601"] if clock and day else []
         formats += [day_format + clock_format for day_format in (own + guessed if day else [""])]
     return list(dict.fromkeys(formats))
+
+
+def _month_formats(value: str) -> list[str]:
+    """For a year and a month's name, in either order and with anything between them."""
+    if not _YEAR_AND_MONTH.fullmatch(value) or "%" in value:
+        return []
+    return [
+        re.sub(r"\d\d", "%y", re.sub(r"\d{4}", "%Y", re.sub("[A-Za-z]+", name, value)))
+        for name in ("%b", "%B")
+    ]
 
 
 def _format_of_clock(clock: re.Match[str]) -> str:

@@ -14,16 +14,20 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from keras_nntrf import backend
+from keras_nntrf.backend import Ops, Tensor
 from keras_nntrf.data import columns
 from keras_nntrf.data.columns import Column, listing
 
 MISSING = -(2**31)  # stands for NaN, which integers lack. It fits JAX's 32 bits too
+_DAY_OF_EPOCH = 719_469  # the first of January 1970, if the first of March 0 is day 1
 QUARTERS = "quarters"  # a format that `strptime` has no codes for
 
 _WITH_OFFSET = re.compile(
     r"(.*(?::\d\d|T\d{2,6})(?:[.,]\d+)?(?: ?[AaPp][Mm])?)"
     r" ?(?:(?:Z|UTC|GMT)|(?:UTC|GMT)?([-+]\d\d?)(?::?(\d\d))?)(?:\[[\w/+-]+\])?"
 )
+_BEYOND_STRPTIME = re.compile(r"(?<=\d)(?:st|nd|rd|th)\b(?: of\b)?|(?<=\bsep)t\b", re.IGNORECASE)
 _HALF_OF_DAY = re.compile(r"(?<=\d) ?([ap])\.?m\.?$", re.IGNORECASE)
 
 
@@ -55,10 +59,15 @@ def split_offset(text: str) -> tuple[str, float]:
     return rest, -seconds if hours.startswith("-") else seconds
 
 
+def simplified(text: str) -> str:
+    """Without what `strptime` has no code for, as in "2nd of April" and "Sept"."""
+    return _BEYOND_STRPTIME.sub("", columns.with_ascii_digits(text))
+
+
 def parse(texts: Sequence[str], date_format: str) -> LocalTimes:
     """NaT where a text does not fit. A time of day is on the first day of 1970."""
     # Under any format, pandas would read "today" and "now" as the present moment.
-    texts = [columns.with_ascii_digits(text) if re.search(r"\d", text) else "" for text in texts]
+    texts = [simplified(text) if re.search(r"\d", text) else "" for text in texts]
     parts = list(map(split_offset, texts))
     bare, offsets = [part[0] for part in parts], np.array([part[1] for part in parts], float)
     date_format = re.sub(r" ?(UTC|GMT)?%[zZ]$|Z$", "", date_format)
@@ -120,7 +129,8 @@ def _offset_of(date: Any) -> float:
 def _read_texts(column: Column, date_format: str, known: Collection[str]) -> LocalTimes:
     codes, distinct = pd.factorize(columns.stripped_texts(column).ravel())
     clock, offsets = parse(distinct, date_format)
-    unread = distinct[(distinct != "") & (clock.isna() | (column.kind != "text"))]
+    is_wrong_kind = column.kind != "text" and date_format != columns.DIGIT_DATES
+    unread = distinct[(distinct != "") & (clock.isna() | is_wrong_kind)]
     if misfits := [text for text in unread if not columns.is_placeholder(text)]:
         raise ValueError(
             f"Column {column.name!r} held dates in `adapt`, but now holds {listing(misfits, 3)}, "
@@ -185,6 +195,25 @@ def to_seconds(name: str, times: LocalTimes, zone: str | None) -> np.ndarray:
     return np.where(
         dates.isna(), MISSING, dates.to_numpy().astype("datetime64[s]").astype(np.int64)
     )
+
+
+def from_digits(ops: Ops, values: Tensor) -> Tensor:
+    """Seconds, for integers that are either the seconds of whole days or dates such as 20240311.
+
+    Only the seconds end in 00. This counts years from March, so that a leap day comes last.
+    """
+
+    def quotient(dividend: Tensor, divisor: int) -> Tensor:
+        return ops.floor((dividend + 0.5) / divisor)
+
+    day, month_and_day = (ops.cast(values % base, "float32") for base in (100, 10_000))
+    year = ops.round((ops.cast(values, "float32") - month_and_day) / 10_000)
+    months = 12 * year + quotient(month_and_day, 100) - 3
+    year = quotient(months, 12)
+    leap_days = quotient(year, 4) - quotient(year, 100) + quotient(year, 400)
+    days = 365 * year + leap_days + quotient(153 * (months - 12 * year) + 2, 5) + day
+    seconds = ops.cast(days - _DAY_OF_EPOCH, backend.dtype_of(values)) * 86_400
+    return ops.where((values > 0) & (day > 0), seconds, values)
 
 
 def within_century(times: LocalTimes, first_year: int) -> LocalTimes:

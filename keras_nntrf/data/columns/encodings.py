@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import functools
 import math
-import operator
 import re
 import warnings
 from collections.abc import Sequence
@@ -24,6 +23,7 @@ from keras_nntrf.data.columns import (
     dates,
     listing,
     refuse_huge,
+    vectors,
 )
 
 _DAY = 86_400
@@ -52,12 +52,17 @@ class Encoding:
     def input_dtype(self, floats: str) -> str:
         return floats
 
+    @property
+    def input_width(self) -> int:
+        """The length of its input's last axis."""
+        return 1
+
     def to_input(self, column: Column) -> np.ndarray:
-        """The column as a model takes it."""
+        """The column as a model takes it, but without a last axis of length 1."""
         raise NotImplementedError
 
     def encode(self, ops: Ops, values: Tensor, dtype: str) -> Tensor:
-        """The outputs for such an input, as an array or tensor with a last axis of length 1."""
+        """The outputs for such an input, as an array or tensor that has that last axis."""
         raise NotImplementedError
 
 
@@ -68,7 +73,7 @@ def _describing(default: Any) -> Any:
 
 def _numbers(
     column: Column,
-    unit: str = "",
+    units: Sequence[str] = (),
     decimal: str | None = None,
     known: tuple[str, ...] = (),
     takes_notes: bool = False,
@@ -79,9 +84,10 @@ def _numbers(
     if column.kind == "duration":
         seconds = pd.to_timedelta(column.values.ravel()).total_seconds()
         return np.asarray(seconds).reshape(column.values.shape)
-    if column.kind == "date":
-        raise ValueError(f"Column {column.name!r} held numbers in `adapt`, but now holds dates.")
-    return amounts.to_numbers(column, unit, decimal, known, takes_notes)
+    if column.kind in ("date", "vector"):
+        message = f"Column {column.name!r} held numbers in `adapt`, but now holds {column.kind}s."
+        raise ValueError(message)
+    return amounts.to_numbers(column, units, decimal, known, takes_notes)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -130,7 +136,7 @@ class Number(Encoding):
         if self.was_empty and column.kind not in ("number", "boolean"):
             return np.full(column.values.shape, np.nan)  # nothing was learned about it
         numbers = _numbers(
-            column, self.unit, self.decimal, self.missing_cells, self.has_unlisted_notes
+            column, [self.unit], self.decimal, self.missing_cells, self.has_unlisted_notes
         )
         refuse_huge(numbers[..., None], [column.name])
         return numbers
@@ -140,6 +146,76 @@ class Number(Encoding):
         if not self.has_indicator:
             return numbers
         return ops.concatenate([numbers, ops.cast(ops.isnan(values), dtype)], -1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Quantity(Encoding):
+    """An amount in one of several units. It enters as the number and the place of its unit."""
+
+    units: tuple[str, ...]
+    decimal: str | None = _describing(None)
+    missing_cells: tuple[str, ...] = _describing(())
+    has_unlisted_notes: bool = _describing(False)  # or units, that were too rare to be stored
+
+    def _suffixes(self) -> list[tuple[str, OutputKind]]:
+        flags = ((f"={unit or '<no unit>'}", OutputKind.CATEGORY) for unit in self.units)
+        return [("", OutputKind.NUMBER), *flags]
+
+    @property
+    def input_width(self) -> int:
+        return 2
+
+    def to_input(self, column: Column) -> np.ndarray:
+        if column.kind == "vector":  # from `to_inputs`
+            return column.values
+
+        def unit_of(cell: str) -> str | None:
+            return amount.unit if (amount := amounts.Amount.of(cell)) else None
+
+        found = columns.per_value(unit_of, columns.stripped_texts(column), None)
+        units = {*self.units, *filter(None, found.ravel() if self.has_unlisted_notes else ())}
+        numbers = _numbers(
+            column, sorted(units), self.decimal, self.missing_cells, self.has_unlisted_notes
+        )
+        refuse_huge(numbers[..., None], [column.name])
+        known = {amounts.unit_key(unit): place for place, unit in enumerate(self.units)}
+        places = columns.per_value(lambda unit: known.get(amounts.unit_key(unit), -1), found, -1)
+        return np.stack([numbers, places.astype(np.float64)], -1)
+
+    def encode(self, ops: Ops, values: Tensor, dtype: str) -> Tensor:
+        values = ops.cast(values, dtype)
+        flags = ops.equal(values[..., 1:], np.arange(len(self.units), dtype=dtype))
+        return ops.concatenate([values[..., :1], ops.cast(flags, dtype)], -1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Vector(Encoding):
+    """A list of numbers in each row, such as an embedding. It is passed on as it is."""
+
+    width: int
+
+    def _suffixes(self) -> list[tuple[str, OutputKind]]:
+        return [(f"[{place}]", OutputKind.NUMBER) for place in range(self.width)]
+
+    @property
+    def input_width(self) -> int:
+        return self.width
+
+    def to_input(self, column: Column) -> np.ndarray:
+        if column.kind == "empty" or (column.kind == "text" and not any(column.values.ravel())):
+            return np.full((*column.row_shape, self.width), np.nan)
+        found = vectors.read(column)
+        if found is None or found.shape[-1] != self.width:
+            now = "something else" if found is None else f"vectors of {found.shape[-1]}"
+            raise ValueError(
+                f"Column {column.name!r} held vectors of {self.width} numbers in `adapt`, but now "
+                f"holds {now}."
+            )
+        refuse_huge(found, [column.name] * self.width)
+        return found
+
+    def encode(self, ops: Ops, values: Tensor, dtype: str) -> Tensor:
+        return ops.cast(values, dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -174,6 +250,21 @@ class Codes(Encoding):
                 f"held {listing(self.categories, 3)}.",
                 stacklevel=2,
             )
+
+    def places(self, ops: Ops, values: Tensor) -> Tensor:
+        """For each value 0 if it is missing, its category's number from 1, or -1 if it has none."""
+        codes, values = np.array(self.categories, np.float32), ops.cast(values, "float32")
+        if not len(codes):
+            return ops.cast(ops.isnan(values), "int32") - 1
+        # A binary search, written out, since ONNX and LiteRT have none.
+        num_steps = len(codes).bit_length()
+        ordered = ops.convert_to_tensor(np.pad(codes, (1, 2**num_steps - len(codes)), "edge"))
+        found = 0 * ops.cast(ops.isnan(values), "int32")
+        for step in (2**power for power in reversed(range(num_steps))):
+            found = ops.where(ops.take(ordered, found + step) <= values, found + step, found)
+        is_known = ops.equal(ops.take(ordered, found), values)
+        found = ops.where(is_known, ops.minimum(found, len(codes)), 0 * found - 1)
+        return ops.where(ops.isnan(values), 0 * found, found)
 
     def _matches(self, ops: Ops, values: Tensor) -> tuple[Tensor, Tensor]:
         """Whether each value is each category, and whether it is missing."""
@@ -210,6 +301,10 @@ class Texts(Codes):
     def options(self) -> list[str]:
         return ["", *self.categories]
 
+    @functools.cached_property
+    def _places(self) -> dict[str, int]:
+        return {value: place for place, value in enumerate(self.options)}
+
     def folded_options(self) -> list[tuple[str, ...]]:
         """The options in each Unicode form, since a graph cannot normalise what it is given.
 
@@ -222,13 +317,13 @@ class Texts(Codes):
         return "string"
 
     def to_input(self, column: Column) -> np.ndarray:
-        values, known = columns.as_texts(column), set(self.categories)
+        values, known = columns.as_texts(column), self._places
         if (by_folded := self._by_folded) is not None:
             values = columns.per_value(lambda v: by_folded.get(columns.folded(v), v), values, "")
         present = values[values != ""]
         is_known = columns.per_value(known.__contains__, present, False).astype(bool)
-        are_codes = all(re.fullmatch(r"0|[1-9]\d*", value) for value in self.categories)
-        if column.kind in ("number", "boolean") and not is_known.all() and not are_codes:
+        has_unseen_numbers = column.kind in ("number", "boolean") and not is_known.all()
+        if has_unseen_numbers and not all(re.fullmatch(r"0|[1-9]\d*", c) for c in self.categories):
             warnings.warn(
                 f"Column {column.name!r} held text in `adapt`, but now holds numbers, of which "
                 f"{listing(sorted(set(present[~is_known])))} count as unseen. Read it with "
@@ -239,19 +334,58 @@ class Texts(Codes):
             self._warn_if_mostly_unseen(column.name, present, is_known)
         return values
 
-    def _matches(self, ops: Ops, values: Tensor) -> tuple[Tensor, Tensor]:
+    def places(self, ops: Ops, values: Tensor) -> Tensor:
         if isinstance(values, np.ndarray):  # from `to_input`, which has unified the spellings
-            places = {value: place for place, value in enumerate(self.options)}
-            values = columns.per_value(lambda v: places.get(v, -1), values, 0).astype(np.int64)
-        if values.dtype == "int64":  # places among the options
-            hits = ops.equal(values, np.arange(len(self.options)))
-        elif forms := self.folded_options():
-            values = text.stripped_and_lowered(values)
-            by_form = (text.matches(values, form) for form in forms)
-            hits = functools.reduce(operator.or_, by_form)
-        else:
-            hits = text.matches(values, self.options)
+            return columns.per_value(lambda v: self._places.get(v, -1), values, 0).astype(np.int32)
+        if values.dtype == "int64":  # ONNX has looked them up
+            return ops.cast(values, "int32")
+        if not (forms := self.folded_options()):
+            return text.lookup(values, self._places)
+        spellings = {value: place for form in forms for place, value in enumerate(form)}
+        return text.lookup(text.stripped_and_lowered(values), spellings)
+
+    def _matches(self, ops: Ops, values: Tensor) -> tuple[Tensor, Tensor]:
+        hits = ops.equal(self.places(ops, values), np.arange(len(self.options), dtype=np.int32))
         return hits[..., 1:], hits[..., :1]
+
+
+@dataclasses.dataclass(frozen=True)
+class TargetEncoded(Encoding):
+    """Many categories: flags for the commonest, and then each one's count and target means.
+
+    Those come from a weight of the layer, which has a row for each `level_of` a value.
+    """
+
+    levels: Codes
+    flagged: tuple[int, ...]  # levels
+    num_means: int = 0  # until the targets are known
+
+    @property
+    def shape_of_weight(self) -> tuple[int, int]:
+        return len(self.levels.categories) + 2, 1 + self.num_means
+
+    def _suffixes(self) -> list[tuple[str, OutputKind]]:
+        flags = [_MISSING_OUTPUT, *self.levels._suffixes()]
+        numbers = [f"_{place}" for place in range(self.num_means)] if self.num_means != 1 else [""]
+        means = [(f":mean{number}", OutputKind.TARGET_MEAN) for number in numbers]
+        return [*(flags[level] for level in self.flagged), (":count", OutputKind.COUNT), *means]
+
+    def input_dtype(self, floats: str) -> str:
+        return self.levels.input_dtype(floats)
+
+    def to_input(self, column: Column) -> np.ndarray:
+        return self.levels.to_input(column)
+
+    def level_of(self, ops: Ops, values: Tensor) -> Tensor:
+        """As `Codes.places`, but with a last level for rare and unseen values."""
+        places = self.levels.places(ops, values)
+        return ops.where(places < 0, places + self.shape_of_weight[0], places)
+
+    def encode_with(self, ops: Ops, values: Tensor, weight: Tensor) -> Tensor:
+        levels = self.level_of(ops, values)
+        flags = ops.equal(levels, np.array(self.flagged, np.int32))
+        own = ops.take(weight, levels[..., 0], axis=0)
+        return ops.concatenate([ops.cast(flags, backend.dtype_of(weight)), own], -1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -259,14 +393,16 @@ class Words(Encoding):
     """An output per common word, which is 1 where the text has it. The layer looks them up."""
 
     vocabulary: tuple[str, ...]
+    has_ngrams: bool = False  # of characters, for scripts without spaces
 
     @classmethod
-    def of(cls, texts: Sequence[set[str]], most: int) -> "Words":
+    def of(cls, texts: Sequence[set[str]], most: int, has_ngrams: bool) -> "Words":
         """For the words of each row."""
         counts = collections.Counter(word for found in texts for word in found)
         fewest = np.clip(_SHARE_OF_WORD * len(texts), *_FEWEST_ROWS_OF_WORD)
         common = [word for word in sorted(counts) if counts[word] >= fewest]
-        return cls("words", tuple(sorted(sorted(common, key=lambda word: -counts[word])[:most])))
+        kept = sorted(common, key=lambda word: -counts[word])[:most]
+        return cls("words", tuple(sorted(kept)), has_ngrams)
 
     def _suffixes(self) -> list[tuple[str, OutputKind]]:
         return [(f":{word}", OutputKind.WORD) for word in self.vocabulary]
@@ -302,7 +438,13 @@ class Dates(Encoding):
         times = dates.read(column, self.date_format, self.missing_cells)
         if self.first_year is not None and column.kind == "text":
             times = dates.within_century(times, self.first_year)
+        if self.date_format == columns.DIGIT_DATES:
+            times = times._replace(clock=times.clock.normalize())
         return dates.to_seconds(column.name, times, self.zone).reshape(column.values.shape)
+
+    def as_seconds(self, ops: Ops, values: Tensor) -> Tensor:
+        """Dates that were whole numbers such as 20240311 can also enter a model as those."""
+        return dates.from_digits(ops, values) if self.date_format == columns.DIGIT_DATES else values
 
     def with_range_of(self, seconds: np.ndarray) -> "Dates":
         present = seconds[seconds != dates.MISSING]
@@ -344,6 +486,7 @@ class Dates(Encoding):
         return "dates such as {}, far beyond those of `adapt`, {} to {}".format(*shown)
 
     def encode(self, ops: Ops, values: Tensor, dtype: str) -> Tensor:
+        values = self.as_seconds(ops, values)
         # Whole days and the remaining seconds are kept apart, so that 32 bits lose nothing.
         days, rest = _whole_days(ops, values, dtype) - self.start // _DAY, values % _DAY
         outputs = [days + ops.cast(rest - self.start % _DAY, dtype) / _DAY]
@@ -366,13 +509,18 @@ _CLASSES = {
     "text": Texts,
     "words": Words,
     "date": Dates,
+    "quantity": Quantity,
+    "vector": Vector,
+    "target": TargetEncoded,
 }
 
 
 def to_json(encoding: Encoding) -> dict[str, Any]:
-    return dataclasses.asdict(encoding)
+    fields = {field.name: getattr(encoding, field.name) for field in dataclasses.fields(encoding)}
+    return {name: to_json(v) if isinstance(v, Encoding) else v for name, v in fields.items()}
 
 
 def from_json(saved: dict[str, Any]) -> Encoding:
     fields = {name: tuple(v) if isinstance(v, list) else v for name, v in saved.items()}
+    fields |= {name: from_json(v) for name, v in saved.items() if isinstance(v, dict)}
     return _CLASSES[saved["kind"]](**fields)

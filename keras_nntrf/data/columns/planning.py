@@ -9,16 +9,36 @@ import dataclasses
 import functools
 import re
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from keras_nntrf.backend import NUMPY
+from keras_nntrf.backend.text import UNSPACED
 from keras_nntrf.backend.text import split as split_into_words
 from keras_nntrf.data import columns
-from keras_nntrf.data.columns import Column, amounts, date_formats, dates, listing, spreadsheets
-from keras_nntrf.data.columns.encodings import Codes, Dates, Encoding, Number, Texts, Words
+from keras_nntrf.data.columns import (
+    Column,
+    amounts,
+    date_formats,
+    dates,
+    listing,
+    spreadsheets,
+    vectors,
+)
+from keras_nntrf.data.columns.encodings import (
+    Codes,
+    Dates,
+    Encoding,
+    Number,
+    Quantity,
+    TargetEncoded,
+    Texts,
+    Vector,
+    Words,
+)
 
 LEFT_OUT = Encoding("left out")
 
@@ -29,6 +49,8 @@ _MOST_UNITS = 5  # more different words after the numbers are names, as in addre
 _SEPARATORS = ";\t|"
 _FREE_TEXT_WORDS = 4
 _COMMON_SHARE = 0.001  # of the rows, which a category needs if there are too many
+_FEWEST_FLAGS, _FLAGGED_SHARE = 12, 0.01  # with target encoding, which categories keep a flag
+_MOST_LEVELS = 100_000  # that get target means of their own
 _EXACT_IN_FLOAT32 = 2**24
 _CODE = re.compile(r"0\d+|\d{16,}")  # whose leading zeros or last digits a number would lose
 
@@ -42,6 +64,7 @@ class Planner:
     min_frequency: int | float | None
     text: Sequence[str] | str | None
     missing_indicators: bool
+    target_encoding: bool
     groups: np.ndarray | None = None  # if given, `min_frequency` counts these and not rows
 
     def plan_all(self, read: Sequence[Column]) -> dict[str, Encoding]:
@@ -75,7 +98,7 @@ class Planner:
     def _plan(self, column: Column) -> Encoding:
         candidate = _Candidate(column, self)
         encoding = next(filter(None, (rule(candidate) for rule in RULES)))
-        if self.min_frequency and isinstance(encoding, Number | Dates) and encoding.missing_cells:
+        if self.min_frequency and isinstance(encoding, Number | Quantity | Dates):
             encoding = self._without_rare_notes(column, encoding)
         if isinstance(encoding, Number) and not encoding.was_empty:
             numbers = encoding.to_input(column)
@@ -86,13 +109,15 @@ class Planner:
             return dataclasses.replace(encoding, has_indicator=has_indicator, origin=origin)
         return encoding
 
-    def _without_rare_notes(self, column: Column, encoding: Number | Dates) -> Number | Dates:
+    def _without_rare_notes(self, column: Column, encoding: Number | Quantity | Dates) -> Encoding:
+        if not encoding.missing_cells:
+            return encoding
         cells = columns.stripped_texts(column).ravel()
         frequent = self._frequent(
             [cell] if cell in encoding.missing_cells else [] for cell in cells
         )
         kept = tuple(cell for cell in encoding.missing_cells if cell in frequent)
-        if isinstance(encoding, Number) and kept != encoding.missing_cells:
+        if not isinstance(encoding, Dates) and kept != encoding.missing_cells:
             encoding = dataclasses.replace(encoding, has_unlisted_notes=True)
         return dataclasses.replace(encoding, missing_cells=kept)
 
@@ -107,16 +132,32 @@ class Planner:
         return {value for value, found in holders.items() if len(found) >= least}
 
     def words(self, column: Column) -> Words:
-        rows = list(map(set, split_into_words(columns.as_texts(column).ravel())))
+        texts = columns.as_texts(column).ravel()
+        has_ngrams = any(map(UNSPACED.search, texts))
+        rows = list(map(set, split_into_words(texts, has_ngrams)))
         if self.min_frequency is not None:
             frequent = self._frequent(rows)
             rows = [words & frequent for words in rows]
-        return Words.of(rows, self.max_categories)
+        return Words.of(rows, self.max_categories, has_ngrams)
+
+    def quantity(
+        self, column: Column, units: Iterable[str], found: Mapping[str, amounts.Amount]
+    ) -> Quantity:
+        """`found` has the amount in each cell that holds one."""
+        cells = columns.stripped_texts(column).ravel()
+        frequent = self._frequent(
+            [amounts.unit_key(found[cell].unit)] if cell in found else [] for cell in cells
+        )
+        kept = sorted(unit for unit in units if amounts.unit_key(unit) in frequent)
+        return Quantity("quantity", tuple(kept), has_unlisted_notes=set(kept) != set(units))
 
     def replan(self, column: Column, encoding: Encoding) -> Encoding:
         """The encoding that reads a column in the same way, but knows only these rows' values."""
+        if isinstance(encoding, TargetEncoded):
+            return self._with_target_means(column, self._levels(column, encoding.levels.kind))
         if isinstance(encoding, Codes):
-            return self.categories(column, encoding.kind)
+            one_hot = dataclasses.replace(self, target_encoding=False)
+            return one_hot.categories(column, encoding.kind)
         if isinstance(encoding, Words):
             found = self.words(column)
             return found if found.vocabulary else encoding
@@ -124,8 +165,12 @@ class Planner:
             return encoding.with_range_of(encoding.to_input(column))
         return encoding
 
-    def categories(self, column: Column, kind: str) -> Codes:
-        """The one-hot encoding of a column whose kind has already been decided."""
+    def categories(self, column: Column, kind: str) -> Encoding:
+        """The encoding of a column whose kind has already been decided."""
+        if self.target_encoding and column.order is None:
+            levels = self._levels(column, kind)
+            are_few = len(levels.categories) + levels.has_rare <= self._fewest_flags
+            return levels if are_few else self._with_target_means(column, levels)
         encoding = self._texts(column) if kind == "text" else self._codes(column, kind)
         # The rank is one more output, so it comes only with the other optional outputs.
         if column.order is None or not (self.text is not None or self.missing_indicators):
@@ -133,6 +178,22 @@ class Planner:
         places = {level: place for place, level in enumerate(column.order)}
         ranks = tuple(places[columns.as_text(value)] for value in encoding.categories)
         return dataclasses.replace(encoding, ranks=ranks)
+
+    @property
+    def _fewest_flags(self) -> int:
+        return min(_FEWEST_FLAGS, self.max_categories)
+
+    def _levels(self, column: Column, kind: str) -> Codes:
+        roomy = dataclasses.replace(self, max_categories=_MOST_LEVELS + 1)
+        return roomy._texts(column) if kind == "text" else roomy._codes(column, kind)
+
+    def _with_target_means(self, column: Column, levels: Codes) -> TargetEncoded:
+        places = levels.places(NUMPY, levels.to_input(column)).ravel()
+        counts = np.bincount(places[places >= 0], minlength=1)
+        is_common = counts >= max(_FLAGGED_SHARE * len(places), _FEWEST_FLAGS)
+        num_flags = np.clip(is_common.sum(), self._fewest_flags, self.max_categories)
+        flagged = np.argsort(-counts, kind="stable")[: min(num_flags, np.count_nonzero(counts))]
+        return TargetEncoded("target", levels, tuple(sorted(flagged.tolist())))
 
     def _codes(self, column: Column, kind: str) -> Codes:
         numbers = Number("number").to_input(column).ravel()
@@ -163,7 +224,8 @@ class Planner:
             frequent = self._frequent([cell] for cell in cells.tolist())
             common = [value for value in common if value in frequent]
         if len(common) + (len(common) < len(counts)) > self.max_categories:
-            common = [value for value in common if counts[value] >= _COMMON_SHARE * len(cells)]
+            least = 0 if self.target_encoding else _COMMON_SHARE * len(cells)
+            common = [value for value in common if counts[value] >= least]
             common = sorted(common, key=lambda value: -counts[value])[: self.max_categories - 1]
         return sorted(common)
 
@@ -216,7 +278,14 @@ class _Candidate:
 
     @property
     def usual_words(self) -> float:
-        return float(np.median([len(value.split()) for value in self.counts] or [0]))
+        """In a script without spaces, about three characters make a word."""
+        lengths = [len(v.split()) + len(UNSPACED.findall(v)) // 3 for v in self.counts]
+        return float(np.median(lengths or [0]))
+
+    @property
+    def are_sentences(self) -> bool:
+        is_many = len(self.counts) > self.planner.max_categories
+        return is_many and self.usual_words >= _FREE_TEXT_WORDS
 
 
 def _named_as_text(c: _Candidate) -> Encoding | None:
@@ -225,6 +294,24 @@ def _named_as_text(c: _Candidate) -> Encoding | None:
     if not (words := c.planner.words(c.column)).vocabulary:
         raise ValueError(f"Column {c.name!r} is in `text=`, but no word occurs in two of its rows.")
     return words
+
+
+def _vectors(c: _Candidate) -> Encoding | None:
+    if c.column.kind == "text" and (c.is_declared or c.column.categorical or c.has_few_levels):
+        return None
+    try:
+        found = vectors.read(c.column)
+    except ValueError:
+        if c.column.kind == "text" and not c.is_distinct_in(0.5):
+            return None  # such as "[1, 3]" for the answers that were ticked
+        raise
+    return None if found is None else Vector("vector", found.shape[-1])
+
+
+def _dates_as_digits(c: _Candidate) -> Encoding | None:
+    if c.is_declared or not columns.could_be_digit_dates(c.column):
+        return None
+    return _plan_dates(c, date_formats.DateFormat(columns.DIGIT_DATES))
 
 
 def _date_objects(c: _Candidate) -> Encoding | None:
@@ -236,8 +323,8 @@ def _date_objects(c: _Candidate) -> Encoding | None:
 def _other_objects(c: _Candidate) -> None:
     if c.column.kind == "mixed" and not c.holds_text:
         raise ValueError(
-            f"Column {c.name!r} holds lists or other objects. Turn them into numbers or text, or "
-            "remove the column."
+            f"Column {c.name!r} holds objects that are no vectors of numbers. Turn them into "
+            "numbers or text, or remove the column."
         )
 
 
@@ -289,7 +376,7 @@ def _dates_in_text(c: _Candidate) -> Encoding | None:
 
 
 def _amounts_in_text(c: _Candidate) -> Encoding | None:
-    """Numbers with one unit or none, perhaps with some placeholders and a few notes."""
+    """Numbers with a few units or none, perhaps with some placeholders and a few notes."""
     if c.column.categorical:
         return None
     cells = {text: n for text, n in c.cells.items() if not columns.is_placeholder(text)}
@@ -319,19 +406,24 @@ def _amounts_in_text(c: _Candidate) -> Encoding | None:
             f"{listing(notes or padded, 3)}. To read it as numbers, with missing values for what "
             'is none, use `pd.to_numeric(column, errors="coerce")`.'
         )
-    if len(units) > 1:
-        raise ValueError(
-            f"Column {c.name!r} holds amounts in different units, such as "
-            f"{listing(units.values(), 4)}. Convert them to one unit."
-        )
     missing = tuple(text for text in c.cells if text not in found)
     decimal = amounts.decimal_mark(c.name, found)
     columns.warn_of_missing_cells(c.name, missing, "numbers")
+    if len(units) > 1:
+        warnings.warn(
+            f"Column {c.name!r} holds amounts in different units, such as "
+            f"{listing(units.values(), 4)}. Each is taken as its number and its unit. If the units "
+            "measure the same thing, converting them to one will give a better model.",
+            stacklevel=2,
+        )
+        quantity = c.planner.quantity(c.column, units, found)
+        return dataclasses.replace(quantity, decimal=decimal, missing_cells=missing)
     return Number("number", unit=next(iter(units), ""), decimal=decimal, missing_cells=missing)
 
 
 def _free_text(c: _Candidate) -> Encoding | None:
-    has_many_values = c.is_distinct_in(0.5) or len(c.counts) > c.planner.max_categories
+    is_too_many = len(c.counts) > c.planner.max_categories and not c.planner.target_encoding
+    has_many_values = c.is_distinct_in(0.5) or is_too_many or c.are_sentences
     if c.planner.text != "auto" or not has_many_values or c.usual_words < 2:
         return None
     words = c.planner.words(c.column)
@@ -339,8 +431,7 @@ def _free_text(c: _Candidate) -> Encoding | None:
 
 
 def _ids_and_unused_text(c: _Candidate) -> Encoding | None:
-    are_sentences = len(c.counts) > c.planner.max_categories and c.usual_words >= _FREE_TEXT_WORDS
-    is_useless = c.is_distinct_in(_ID_SHARE) or are_sentences
+    is_useless = c.is_distinct_in(_ID_SHARE) or c.are_sentences
     return LEFT_OUT if is_useless and not c.column.categorical else None
 
 
@@ -358,6 +449,8 @@ def _text_categories(c: _Candidate) -> Encoding:
 # A rule gives an encoding or `LEFT_OUT`, passes by giving None, or raises if the column is unclear.
 RULES: tuple[Callable[[_Candidate], Encoding | None], ...] = (
     _named_as_text,
+    _vectors,
+    _dates_as_digits,
     _date_objects,
     _other_objects,
     _measurements,

@@ -1,0 +1,197 @@
+"""Training boosted trees with LightGBM. Folds choose their size and how long to boost.
+
+The final fit on all rows goes as far as the folds did, but in more and smaller steps. Each step
+sees a sample of the rows and columns. So more steps average away noise, as several fits would.
+"""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from keras_nntrf import backend
+from keras_nntrf.backend import Tensor
+from keras_nntrf.backend.parallel import thread_map
+from keras_nntrf.data.table import Table
+from keras_nntrf.data.targets import Classes
+from keras_nntrf.methods.trees import Trees, depth_for
+from keras_nntrf.validation import calibration
+from keras_nntrf.validation.calibration import Calibration
+from keras_nntrf.validation.inner_folds import InnerFolds
+
+
+@dataclasses.dataclass(frozen=True)
+class BoostingSettings:
+    """The method's constants.
+
+    Attributes:
+        leaves: The sizes of tree to choose from. The search starts at the second, and goes on to a
+            larger one only if the smallest was worse.
+        rate, patience, most_rounds: The learning rate in the folds, the rounds without a gain after
+            which a fold stops, and the limit.
+        final_rounds: The fewest and the most rounds of the final fit.
+        most_trees: The limit for all outputs together.
+        highest_rate: The limit on the final fit's learning rate.
+        num_folds, rows_for_size: The folds, and the held-out rows that suffice to choose the size.
+        parameters: LightGBM's other parameters.
+    """
+
+    leaves: tuple[int, ...] = (8, 64, 128)
+    rate: float = 0.06
+    patience: int = 40
+    most_rounds: int = 1500
+    final_rounds: tuple[int, int] = (150, 800)
+    most_trees: int = 4000
+    highest_rate: float = 0.25
+    num_folds: int = 5
+    rows_for_size: int = 3000
+    parameters: tuple[tuple[str, Any], ...] = (
+        ("min_data_in_leaf", 3),
+        ("min_data_in_bin", 1),
+        ("feature_fraction_bynode", 0.35),
+        ("bagging_fraction", 0.8),
+        ("bagging_freq", 1),
+        ("lambda_l2", 3.0),
+        # OpenMP's threads would hang in a forked process, so the folds get a thread each.
+        ("num_threads", 1),
+        ("deterministic", True),
+        ("force_row_wise", True),
+        ("verbosity", -1),
+    )
+
+
+SETTINGS = BoostingSettings()
+
+
+def num_sums(rows: Table) -> int:
+    """The trees give one for each class or target, except that one tells two classes apart."""
+    return 1 if isinstance(rows.y, Classes) and rows.y.width == 2 else rows.y.width
+
+
+def predictions_from(sums: Tensor, found: Calibration, task: str) -> Tensor:
+    """For numbers, the calibration has the spread and the mean of each target."""
+    if task == "regression":
+        return found.logits([sums])
+    return found.probabilities([logits_of(sums, task)], task)
+
+
+def logits_of(sums: Tensor, task: str) -> Tensor:
+    if task == "classification" and sums.shape[1] == 1:
+        return backend.ops_for(sums).concatenate([-sums / 2, sums / 2], 1)
+    return sums
+
+
+class Trial(NamedTuple):
+    """What one size of tree has reached on one fold."""
+
+    boosters: list[Any]
+    loss: float
+
+    def sums(self, x: np.ndarray, rounds: int) -> np.ndarray:
+        settings = {"raw_score": True, "num_iteration": rounds, "num_threads": 1}
+        return np.column_stack([booster.predict(x, **settings) for booster in self.boosters])
+
+
+class Boosting:
+    """For distinct rows in random order, with float32 inputs and standardised numeric targets.
+
+    `shape` is that of the trees of an earlier fit, if this one must have the same.
+
+    Attributes:
+        held_out: The trees' sums for the rows of `folds.held`.
+    """
+
+    def __init__(self, rows: Table, seed: int, shape: tuple[int, ...] | None = None) -> None:
+        rows = rows.replace(weights=rows.weights / np.median(rows.weights))
+        self.folds, self._seed = InnerFolds(rows, SETTINGS.num_folds), seed % 2**31
+        self.folds.require_some()
+        self._most_rounds = max(SETTINGS.most_trees // num_sums(rows), 1)
+        self._rate = SETTINGS.rate * max(1, SETTINGS.final_rounds[1] / self._most_rounds) ** 0.5
+        self._try = functools.cache(self._try_on_fold)
+        self._leaves = self._best_size() if shape is None else (shape[2] + 1) // 2
+        trials = self._trials(self._leaves, len(self.folds))
+        self._rounds = int(np.mean([b.best_iteration for t in trials for b in t.boosters]))
+        wanted = min(np.clip(2 * self._rounds, *SETTINGS.final_rounds), self._most_rounds)
+        self._final_rounds = int(wanted) if shape is None else shape[1]
+        sums = thread_map(
+            lambda fold: trials[fold].sums(self.folds.held_out(fold).x, self._rounds),
+            range(len(trials)),
+        )
+        self.held_out = np.concatenate(list(sums))
+
+    def _trials(self, leaves: int, num_folds: int) -> list[Trial]:
+        return list(thread_map(functools.partial(self._try, leaves), range(num_folds)))
+
+    def _best_size(self) -> int:
+        sizes = np.cumsum([len(held) for _, held in self.folds.splits])
+        count = min(int(np.searchsorted(sizes, SETTINGS.rows_for_size)) + 1, len(sizes))
+
+        def loss(leaves: int) -> float:
+            return sum(trial.loss for trial in self._trials(leaves, count))
+
+        small, usual, large = SETTINGS.leaves
+        of_small, of_usual = thread_map(loss, [small, usual])
+        if of_small <= of_usual:
+            return small
+        return large if loss(large) < of_usual else usual
+
+    def _try_on_fold(self, leaves: int, fold: int) -> Trial:
+        import lightgbm
+
+        train, held = self.folds.sides(fold)
+        boosters, loss = [], 0.0
+        for own, validation in zip(_datasets(train), _datasets(held), strict=True):
+            booster = lightgbm.train(
+                self._parameters(leaves, self._rate),
+                own,
+                min(SETTINGS.most_rounds, 2 * self._most_rounds),
+                valid_sets=[validation.set_reference(own)],
+                callbacks=[lightgbm.early_stopping(SETTINGS.patience, verbose=False)],
+                keep_training_booster=True,
+            )
+            boosters.append(booster.free_dataset())
+            loss += sum(booster.best_score["valid_0"].values()) * held.weights.sum()
+        return Trial(boosters, loss)
+
+    def _parameters(self, leaves: int, rate: float) -> dict[str, Any]:
+        sample = self.folds.sample
+        objective: dict[str, Any] = {"objective": "binary"}
+        if sample.y.task == "regression":
+            objective = {"objective": "l2"}
+        elif isinstance(sample.y, Classes) and sample.y.width > 2:
+            objective = {"objective": "multiclass", "num_class": sample.y.width}
+        size = {"num_leaves": leaves, "max_depth": depth_for(leaves)}
+        return dict(SETTINGS.parameters) | objective | size | {"eta": rate, "seed": self._seed}
+
+    def boosters(self) -> list[Any]:
+        """The final fit, on all rows."""
+        import lightgbm
+
+        rate = min(self._rate * self._rounds / self._final_rounds, SETTINGS.highest_rate)
+        train = functools.partial(
+            lightgbm.train,
+            self._parameters(self._leaves, rate),
+            num_boost_round=self._final_rounds,
+            keep_training_booster=True,
+        )
+        return list(thread_map(train, _datasets(self.folds.sample)))
+
+    def trees(self, fills: np.ndarray) -> Trees:
+        models = [booster.model_to_string() for booster in self.boosters()]
+        shape = num_sums(self.folds.sample), self._final_rounds, self._leaves
+        return Trees.from_lightgbm(models, shape, fills)
+
+    def calibration(self) -> Calibration:
+        """For classes or labels."""
+        held = self.folds.held
+        logits = logits_of(self.held_out, held.y.task)
+        return calibration.calibrate([logits], held, start=[1.0], among=self.folds.sample)
+
+
+def _datasets(rows: Table) -> list[Any]:
+    """One for classes, or one for each label or numeric target."""
+    import lightgbm
+
+    targets = rows.y.values.reshape(len(rows), -1).T
+    return [lightgbm.Dataset(rows.x, np.array(y, np.float32), weight=rows.weights) for y in targets]

@@ -1,0 +1,145 @@
+"""Gradient-boosted trees as arrays, which plain tensor operations can follow.
+
+All trees have the same number of nodes, and a leaf leads to itself. So every row takes the same
+number of steps in every tree, and no step needs a branch.
+"""
+
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from keras_nntrf import backend
+from keras_nntrf.backend import Tensor
+from keras_nntrf.data.columns import FLOAT32_MAX
+
+_HIGHEST_THRESHOLD = 3e38  # only a missing value lies above it
+_MISSING_GOES_LEFT = 2  # a bit of LightGBM's `decision_type`
+
+
+def depth_for(num_leaves: int) -> int:
+    """The limit on a tree's depth. Small trees are balanced. Large ones can follow long rules."""
+    balanced = (num_leaves - 1).bit_length()
+    return balanced if num_leaves <= 64 else 2 * balanced
+
+
+class Trees(NamedTuple):
+    """On arrays or tensors. All but `fills` have the axes (outputs, rounds, nodes).
+
+    A row is followed as two copies side by side. Its missing values are very low in the first, and
+    very high in the second, so a split sends them left or right by the copy that it reads.
+    """
+
+    fills: Tensor  # what stands for a missing value in the two copies
+    features: Tensor  # the place that a node reads in those
+    thresholds: Tensor  # up to which a row goes left
+    children: Tensor  # with a last axis of left and right, as places among all nodes
+    values: Tensor
+
+    @classmethod
+    def from_lightgbm(
+        cls, models: Sequence[str], shape: tuple[int, int, int], fills: np.ndarray
+    ) -> "Trees":
+        """From `model_to_string` of one booster for all outputs, or of one for each.
+
+        `shape` has the numbers of outputs, rounds and leaves. `fills` is NaN for a column whose
+        missing values the trees have learned about.
+        """
+        num_outputs, num_rounds, num_leaves = shape
+        nodes = num_outputs, num_rounds, 2 * num_leaves - 1
+        extremes = np.array([[-FLOAT32_MAX], [FLOAT32_MAX]])
+        trees = cls(
+            np.where(np.isnan(fills), extremes, fills),
+            np.zeros(nodes, int),
+            np.full(nodes, FLOAT32_MAX, np.float32),
+            np.arange(np.prod(nodes)).reshape(*nodes, 1).repeat(2, axis=-1),
+            np.zeros(nodes),
+        )
+        outputs_each = num_outputs // len(models)
+        for first, model in enumerate(models):
+            for number, text in enumerate(model.split("\nTree=")[1:]):
+                round_, output = divmod(number, outputs_each)
+                trees._fill((first + output, round_), dict(re.findall(r"(?m)^(\w+)=(.*)$", text)))
+        return trees
+
+    def _fill(self, tree: tuple[int, int], fields: dict[str, str]) -> None:
+        """LightGBM numbers the splits from 0 upwards, and the leaves from -1 downwards."""
+
+        def read(name: str, kind: type) -> np.ndarray:
+            return np.array(fields[name].split(), kind)
+
+        leaves = read("leaf_value", float)
+        count, root = len(leaves) - 1, self.children[tree][0, 0]
+        self.values[tree][count : 2 * count + 1] = leaves
+        if not count:
+            return
+        self.values[tree][:count] = read("internal_value", float)
+        reads_high = read("decision_type", int) & _MISSING_GOES_LEFT == 0
+        self.features[tree][:count] = read("split_feature", int) + self.fills.shape[1] * reads_high
+        self.thresholds[tree][:count] = _rounded_down(read("threshold", float))
+        children = np.column_stack([read("left_child", int), read("right_child", int)])
+        self.children[tree][:count] = root + np.where(children < 0, count - 1 - children, children)
+
+    def flattened(self) -> "FlatTrees":
+        ops = backend.ops_for(self.values)
+        features, children = (
+            ops.cast(ops.reshape(places, (-1,)), "int32")
+            for places in (self.features, self.children)
+        )
+        thresholds, values = (ops.reshape(v, (-1,)) for v in (self.thresholds, self.values))
+        return FlatTrees(
+            self.fills, features, thresholds, children, values, tuple(self.values.shape)
+        )
+
+
+class FlatTrees(NamedTuple):
+    """`Trees` in the form in which they are followed."""
+
+    fills: Tensor
+    features: Tensor
+    thresholds: Tensor
+    children: Tensor
+    values: Tensor
+    shape: tuple[int, ...]
+
+    def _walk(self, x: Tensor) -> Iterator[Tensor]:
+        """The node of each row in each tree, at the roots and after each step."""
+        ops, (num_outputs, num_rounds, num_nodes) = backend.ops_for(x), self.shape
+        copies = [ops.where(ops.isnan(x), self.fills[side], x) for side in (0, 1)]
+        cells = ops.reshape(ops.concatenate(copies, 1), (-1,))
+        starts = ops.cast(ops.arange(ops.shape(x)[0]), "int32")[:, None] * (2 * x.shape[1])
+        roots = num_nodes * np.arange(num_outputs * num_rounds, dtype=np.int32)
+        nodes = ops.convert_to_tensor(roots[None])
+        yield nodes
+        for _ in range(depth_for((num_nodes + 1) // 2)):
+            read = ops.take(cells, starts + ops.take(self.features, nodes))
+            goes_right = ops.cast(read > ops.take(self.thresholds, nodes), "int32")
+            nodes = ops.take(self.children, 2 * nodes + goes_right)
+            yield nodes
+
+    def predict(self, x: Tensor) -> Tensor:
+        """For each output, the sum of its trees."""
+        ops, (*_, leaves) = backend.ops_for(x), self._walk(x)
+        return ops.sum(ops.reshape(ops.take(self.values, leaves), (-1, *self.shape[:2])), axis=2)
+
+    def contributions(self, x: np.ndarray, factors: np.ndarray) -> np.ndarray:
+        """What each column adds to the sum of a row's outputs times its `factors`.
+
+        A split's column gets the change in the mean value on the way to the next node (Saabas).
+        """
+        totals, starts = np.zeros(x.size), np.arange(len(x))[:, None] * x.shape[1]
+        by_tree = factors.repeat(self.shape[1], axis=1)
+        for before, after in itertools.pairwise(self._walk(x)):
+            changes = (self.values[after] - self.values[before]) * by_tree
+            cells = np.broadcast_to(starts + self.features[before] % x.shape[1], changes.shape)
+            totals += np.bincount(cells.ravel(), changes.ravel(), x.size)
+        return totals.reshape(x.shape)
+
+
+def _rounded_down(thresholds: np.ndarray) -> np.ndarray:
+    """In float32, such that every value of that type stays on its side."""
+    thresholds = np.clip(thresholds, -_HIGHEST_THRESHOLD, _HIGHEST_THRESHOLD)
+    nearest = thresholds.astype(np.float32)
+    return np.where(nearest > thresholds, np.nextafter(nearest, np.float32(-np.inf)), nearest)
