@@ -22,6 +22,7 @@ from keras_nntrf.methods.network.keras_model import build_mlp
 from keras_nntrf.methods.network.training import TrainingResult
 from keras_nntrf.pipeline.adapting import adapt_pipeline
 from keras_nntrf.pipeline.model import to_inputs
+from keras_nntrf.pipeline.stacked import StackedLayer
 
 if _typing.TYPE_CHECKING:
     from keras_nntrf import plots as plots
@@ -54,6 +55,7 @@ __all__ = [
     "RBFLayer",
     "SensitivitySelectionLayer",
     "SoftNeighborLoss",
+    "StackedLayer",
     "TableEncoder",
     "TrainingResult",
     "adapt_pipeline",

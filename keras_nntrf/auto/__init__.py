@@ -4,7 +4,6 @@ import functools
 from typing import Any
 
 import keras
-import numpy as np
 
 from keras_nntrf.auto import leaks, report
 from keras_nntrf.auto.task import Labelled, with_task
@@ -18,14 +17,15 @@ from keras_nntrf.layers.default_encoder import default_encoder
 from keras_nntrf.layers.frozen import FrozenLayer, holding_rows
 from keras_nntrf.layers.kernel_ridge import MAX_COLUMNS, MAX_TARGETS
 from keras_nntrf.layers.nntrf import NNTrfLayer
-from keras_nntrf.layers.nonlinear import NonlinearLayer
 from keras_nntrf.layers.predictors import MLPLayer
 from keras_nntrf.layers.voting import KNNLayer
 from keras_nntrf.methods import novelty
 from keras_nntrf.pipeline.building import PipelineBuilder, building
+from keras_nntrf.pipeline.members import members_for
 from keras_nntrf.pipeline.model import PipelineModel
+from keras_nntrf.pipeline.stacked import StackedLayer
 
-_MANY_ROWS = 15_000
+_BYTES_PER_CELL = 8
 _FEWEST_HOLDERS = novelty.SETTINGS.rows_per_mean  # of whatever a model without rows stores
 _OUTPUTS_FOR_WIDE_ROWS, _HIDDEN_UNITS = 32, 32
 
@@ -42,15 +42,15 @@ def auto_pipeline(
 ) -> keras.Model:
     """Choose an encoder, a reducer and a predictor for the data, and adapt them.
 
-    A table with text or dates gets a `TableEncoder`. The reducer is `NonlinearLayer` for up to
-    15,000 rows, `DeepMetricLayer` for more, and `NNTrfLayer` for sparse or very wide rows. The
+    A table with text or dates gets a `TableEncoder`. The reducer is `StackedLayer` for dense rows
+    in memory, `DeepMetricLayer` for streams, and `NNTrfLayer` for sparse or very wide rows. The
     predictor is `KNNLayer("auto")`. Nothing is searched.
 
     Args:
         x, y: As for `adapt_pipeline`. `x` can also be one column of texts.
         size: The number of the reducer's outputs. None is up to 10, or 32 for `NNTrfLayer`.
-        keep_rows: If False, the model holds no training rows. It is a `DeepMetricLayer` and an
-            `MLPLayer`, and has no `neighbors`. It stores no category, word or note of fewer than
+        keep_rows: If False, the model holds no training rows. It then ends in an `MLPLayer`,
+            and has no `neighbors`. It stores no category, word or note of fewer than
             five rows, or five `groups`. None is True, unless `align_to` is such a model.
         task: `"classification"`, `"multilabel"`, `"regression"`, or `"auto"` to tell from `y`.
             Whole numbers are then amounts if near values behave alike on held-out rows.
@@ -88,7 +88,7 @@ def auto_pipeline(
             raw, labelled = None, _streamed_rows(builder, task, refusal)
         else:
             raw, labelled = _encoded_rows(builder, task, keep_rows)
-        layers = _choose(labelled.rows, size, keep_rows, seed)
+        layers = _choose(labelled.rows, size, keep_rows, seed, builder.source.budget)
         encoder = builder.fitted[0].fitted if builder.fitted else None
         if verbose:
             print(*report.describe_choice(labelled, encoder, layers), sep="\n", flush=True)
@@ -137,17 +137,22 @@ def _streamed_rows(builder: PipelineBuilder, task: str, refusal: BeyondMemory) -
     return with_task(builder.stream, labels, task, source.class_weight)
 
 
-def _choose(rows: Rows, size: int | None, keep_rows: bool, seed: int | None) -> list[FrozenLayer]:
+def _choose(
+    rows: Rows, size: int | None, keep_rows: bool, seed: int | None, budget: int
+) -> list[FrozenLayer]:
     """The whole rule. `docs/choosing.md` has it as a table, with the measurements behind it."""
     table = rows.prototype
     task, num_columns = table.y.task, table.x.shape[1]
     is_wide = table.is_sparse_by_nature or num_columns > MAX_COLUMNS
-    has_many_rows = isinstance(rows, Stream) or np.count_nonzero(table.weights) > _MANY_ROWS
-    is_large = has_many_rows or table.y.width > MAX_TARGETS
-    if not keep_rows:
-        network = MLPLayer(_HIDDEN_UNITS, task=task, seed=seed)
-        return [DeepMetricLayer(size, task=task, seed=seed), network]
-    if is_wide:
-        size = size or min(_OUTPUTS_FOR_WIDE_ROWS, num_columns)
-    reducer = NNTrfLayer if is_wide else DeepMetricLayer if is_large else NonlinearLayer
-    return [reducer(size, task=task, seed=seed), KNNLayer("auto", task=task)]
+    is_streamed = isinstance(rows, Stream) or len(table) * num_columns * _BYTES_PER_CELL > budget
+    reducer: FrozenLayer
+    if is_wide and keep_rows:
+        reducer = NNTrfLayer(size or min(_OUTPUTS_FOR_WIDE_ROWS, num_columns), task=task, seed=seed)
+    elif is_wide or is_streamed or table.y.width > MAX_TARGETS:
+        reducer = DeepMetricLayer(size, task=task, seed=seed)
+    else:
+        members = "auto" if keep_rows else members_for(table, keep_rows=False)
+        reducer = StackedLayer(size, members=members, task=task, seed=seed)
+    if keep_rows:
+        return [reducer, KNNLayer("auto", task=task)]
+    return [reducer, MLPLayer(_HIDDEN_UNITS, task=task, seed=seed)]

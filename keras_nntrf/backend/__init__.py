@@ -202,6 +202,11 @@ def on_device_of(variable: keras.Variable, value: Tensor) -> Tensor:
     return value.to(variable.value.device) if on_torch() and is_torch_tensor(value) else value
 
 
+def on_device_with(tensor: Tensor, values: np.ndarray) -> Tensor:
+    found = to_tensor(values)
+    return found.to(tensor.device) if is_torch_tensor(tensor) else found
+
+
 def widest_float() -> str:
     return "float64" if on_tensorflow() else "float32"
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from keras_nntrf import backend
 from keras_nntrf.backend import Ops, Tensor
-from keras_nntrf.backend.parallel import num_cores, thread_map
+from keras_nntrf.backend.parallel import num_cores, one_blas_thread, thread_map
 
 _CHUNK_CELLS = 2**18
 _MAX_ROWS = 1024
@@ -30,8 +30,11 @@ def map_rows(function: Callable[[Tensor], Tensor], x: Tensor, chunk: int) -> Ten
         return function(x)
     if not isinstance(x, np.ndarray):
         return map_chunks(backend.ops_for(x), function, x)
-    parts = [x[rows] for rows in row_chunks(len(x), 1, max(chunk, 1))] or [x]
-    return np.concatenate(list(thread_map(function, parts, exact_threads=num_cores())))
+    parts = [x[rows] for rows in row_chunks(len(x), 1, max(chunk, 1))]
+    if len(parts) <= 1:
+        return function(x)
+    with one_blas_thread:
+        return np.concatenate(list(thread_map(function, parts, exact_threads=num_cores())))
 
 
 def map_chunks(

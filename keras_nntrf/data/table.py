@@ -212,6 +212,10 @@ class Table:
         plain = self.replace(weights=self.weights / factors[strata], counts=counts)
         return plain, np.where(factors > 0, factors, factors[factors > 0].min()) / factors.max()
 
+    def with_class_factors(self, factors: np.ndarray) -> "Table":
+        """Puts back what `without_class_weights` took out."""
+        return self.replace(weights=self.weights * factors[self.y.strata()])
+
     def with_caps(self, caps: Caps) -> "Table":
         x, targets = self.x, self.targets
         if caps.inputs is not None and self.is_sparse:

@@ -52,6 +52,7 @@ class Learned:
         held_out_features: For a reducer, its last features behind `held_out`.
         gradients: For raw rows with a factor per target, the gradient of the sum of their scores
             times those factors, per standard deviation of each input.
+        predict: For a reducer whose outputs show its own prediction, that for raw rows.
         guessed: The rows that it has learned from, if some of their labels were guessed.
         review: Warns if the fit is of no use. It is too slow to run on folds.
     """
@@ -65,6 +66,7 @@ class Learned:
     sample: Table | None = None
     held_out_features: Callable[[], np.ndarray] | None = None
     gradients: Callable[[Table, np.ndarray], np.ndarray] | None = None
+    predict: Callable[[np.ndarray], np.ndarray] | None = None
     guessed: Table | None = None
     review: Callable[[], None] = lambda: None
 

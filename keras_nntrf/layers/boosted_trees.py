@@ -17,7 +17,13 @@ from keras_nntrf.data.stream import Rows
 from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Numbers
 from keras_nntrf.layers.base import Learned
-from keras_nntrf.layers.frozen import Weights, WithHeldOutScore, named_weights, stored_group
+from keras_nntrf.layers.frozen import (
+    Weights,
+    WithHeldOutScore,
+    in_numpy_if_eager,
+    named_weights,
+    stored_group,
+)
 from keras_nntrf.layers.importances import WithImportances, root_mean_squares
 from keras_nntrf.layers.predictors import Predictor
 from keras_nntrf.layers.schema import Facts
@@ -114,6 +120,9 @@ class BoostedTreesLayer(WithHeldOutScore, WithImportances, Predictor):
         )
 
     def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
+        return in_numpy_if_eager(self._predict, ops, weights, x)
+
+    def _predict(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
         trees, dtype = stored_group(weights, Trees, "trees").flattened(), weights["origin"].dtype
         x = ops.cast(_as_inputs(ops, weights["origin"], x), dtype)
         sums = map_rows(trees.predict, x, _NODES_PER_CHUNK // (trees.shape[0] * trees.shape[1]))

@@ -260,6 +260,16 @@ class FrozenLayer(AdaptableLayer):
         return bool((is_fine & (np.abs(means) + 10 * scales < largest)).all())
 
 
+def in_numpy_if_eager(
+    function: Callable[[Ops, Weights, Tensor], Tensor], ops: Ops, weights: Weights, x: Tensor
+) -> Tensor:
+    """For a transformation of many small steps, which NumPy takes quicker than a backend does."""
+    if ops is backend.NUMPY or any(map(backend.needs_graph, (x, *weights.values()))):
+        return function(ops, weights, x)
+    arrays = {name: backend.to_numpy(weight) for name, weight in weights.items()}
+    return backend.on_device_with(x, function(backend.NUMPY, arrays, backend.to_numpy(x)))
+
+
 def holding_rows(layers: Sequence[keras.Layer]) -> list[FrozenLayer]:
     """Those whose weights contain training rows."""
     return [layer for layer in layers if isinstance(layer, FrozenLayer) and layer.holds_rows]

@@ -6,9 +6,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_nntrf import backend
 from keras_nntrf.backend import Ops, Tensor
-from keras_nntrf.backend.chunking import map_chunks
+from keras_nntrf.backend.chunking import map_rows
 from keras_nntrf.backend.parallel import one_blas_thread
 from keras_nntrf.data import checks, sampling
 from keras_nntrf.data.options import FitOptions
@@ -40,6 +39,7 @@ from keras_nntrf.methods.kernel.settings import EUCLIDEAN, MAHALANOBIS, PIECEWIS
 from keras_nntrf.validation.calibration import Calibration
 
 MAX_TARGETS, MAX_COLUMNS = 1000, 5000
+_ROWS_PER_CHUNK = 256
 _FARTHEST = 1e6  # in standard deviations, so that squared distances stay within float32
 # The names of the weights in saved files begin with these.
 _STORED_NAMES = {EUCLIDEAN: "plain", MAHALANOBIS: "turned", PIECEWISE: "ramps"}
@@ -82,14 +82,13 @@ class KernelLayer(WithHeldOutScore, WithImportances):
 
     def _fit_predictor(self, rows: Rows, options: FitOptions) -> tuple[PredictorFit, Learned]:
         """The fit, and what a layer learns of it that gives its predictions."""
-        _require_within_limits(rows.prototype, type(self).__name__)
+        require_within_limits(rows.prototype, type(self).__name__)
         seed = rows.team.first(lambda: checks.draw_seed(self.seed))
         count = _rows_to_use(rows, type(self).__name__)
         table = sampling.sample_rows(rows, count, seed, keep_shares=True)
         scaling = Scaling.for_kernel(table.without_class_weights()[0])
         settings = self._kernel_settings
-        if not scaling.varies.any():
-            raise ValueError("Every column of `x` is constant, so there is nothing to learn.")
+        inputs = input_weights(table, scaling, self.variable_dtype)
         prepared = prepare(table, scaling, settings)
         bar = keras.utils.Progbar(len(settings.feature_maps) + 1, verbose=options.verbose)
         with one_blas_thread:
@@ -107,9 +106,7 @@ class KernelLayer(WithHeldOutScore, WithImportances):
             return fit.predictor.blend.gradients(x, signs, spreads)
 
         weights = {
-            **scaling.weights(self.variable_dtype),
-            "excess": scaling.rounding_error(self.variable_dtype),
-            "limits": scaling.limits(table, self.variable_dtype),
+            **inputs,
             "reliance": fit.column_effects / (fit.column_effects.sum() or 1.0),
             **predictor_weights(fit.predictor),
         }
@@ -125,9 +122,7 @@ class KernelLayer(WithHeldOutScore, WithImportances):
 
     def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
         x = capped_inputs(ops, weights, x)
-        if backend.is_symbolic(x):  # in a graph, the size of a batch is the caller's choice
-            return self._outputs(weights, x)
-        return map_chunks(ops, lambda part: self._outputs(weights, part), x)
+        return map_rows(lambda part: self._outputs(weights, part), x, _ROWS_PER_CHUNK)
 
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
@@ -172,6 +167,14 @@ class KernelRidgeLayer(KernelLayer, Predictor):
         return with_repeated_rows(weights, predictions, x)
 
 
+def input_weights(table: Table, scaling: Scaling, dtype: str) -> dict[str, np.ndarray]:
+    """Those that `capped_inputs` takes."""
+    if not scaling.varies.any():
+        raise ValueError("Every column of `x` is constant, so there is nothing to learn.")
+    limits = {"excess": scaling.rounding_error(dtype), "limits": scaling.limits(table, dtype)}
+    return scaling.weights(dtype) | limits
+
+
 def capped_inputs(ops: Ops, weights: Weights, x: Tensor) -> Tensor:
     """Raw rows as the predictor takes them."""
     return ops.clip(standardized(ops, weights, x) - weights["excess"], -_FARTHEST, _FARTHEST)
@@ -204,8 +207,12 @@ def stored_predictor(weights: Weights, task: str) -> KernelPredictor:
     return KernelPredictor(blend, stored_group(weights, Calibration, "calibration"))
 
 
-def _require_within_limits(prototype: Table, who: str) -> None:
-    if prototype.y.width > MAX_TARGETS or prototype.x.shape[1] > MAX_COLUMNS:
+def is_within_limits(prototype: Table) -> bool:
+    return prototype.y.width <= MAX_TARGETS and prototype.x.shape[1] <= MAX_COLUMNS
+
+
+def require_within_limits(prototype: Table, who: str) -> None:
+    if not is_within_limits(prototype):
         raise ValueError(
             f"{who} takes up to {MAX_COLUMNS:,} columns and {MAX_TARGETS:,} classes or "
             f"targets, but the data has {prototype.x.shape[1]:,} and {prototype.y.width:,}. Use "

@@ -21,13 +21,13 @@ from keras_nntrf.layers.kernel_ridge import (
 )
 from keras_nntrf.layers.reducer import Arrays, Reducer
 from keras_nntrf.methods.alignment import OutputMap
-from keras_nntrf.methods.kernel.layout import (
-    Layout,
+from keras_nntrf.methods.kernel.coordinates import (
     coordinates,
-    lay_out,
     places_probabilities,
+    predicted,
     repeated_coordinates,
 )
+from keras_nntrf.methods.layout import Layout, lay_out
 
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
@@ -70,7 +70,7 @@ class NonlinearLayer(KernelLayer, Reducer):
         fit, learned = self._fit_predictor(rows, options)
         with one_blas_thread:
             repeated = repeated_coordinates(fit)
-            layout, held_out = lay_out(fit, repeated, size, self._kernel_settings)
+            layout, held_out = lay_out(predicted(fit, repeated), size, self._kernel_settings)
         weights = learned.weights | named_weights({"layout": layout, "repeated": repeated})
         if not places_probabilities(fit.predictor, fit.held_out):
             weights = {k: value for k, value in weights.items() if not k.startswith("calibration")}
@@ -92,11 +92,7 @@ class NonlinearLayer(KernelLayer, Reducer):
         )
 
     def _with_mapped_outputs(self, weights: Arrays, change: OutputMap) -> Arrays:
-        anchors, directions, origin = (
-            part @ change.rotation for part in stored_group(weights, Layout, "layout")
-        )
-        to_anchors, to_directions = np.split(change.kernel, [len(anchors)])
-        layout = Layout(anchors + to_anchors, directions + to_directions, origin - change.bias)
+        layout = stored_group(weights, Layout, "layout").mapped(change)
         return weights | named_weights({"layout": layout})
 
     def _coordinates(self, weights: Weights, x: Tensor) -> Tensor:

@@ -73,6 +73,7 @@ class Facts:
         sources: After an encoder, the user's column behind each input.
         incomplete: For the user's own columns, the positions of those that had missing values.
         takes_float64: Whether one of those columns varies too finely for float32.
+        members: For a stack, the layers of each member that it has kept, as JSON.
         k: The number of neighbours that `KNNLayer("auto")` has chosen.
     """
 
@@ -81,6 +82,7 @@ class Facts:
     incomplete: list[int] | None = None
     takes_float64: bool = False
     held_out_score: float | None = None
+    members: list[str] | None = None
     k: int | None = None
     target: Target | None = None
     training: TrainingRecord | None = None

@@ -28,8 +28,10 @@ class BoostingSettings:
     Attributes:
         leaves: The sizes of tree to choose from. The search starts at the second, and goes on to a
             larger one only if the smallest was worse.
+        rows_per_leaf: The largest size is tried only with this many rows for each leaf.
         rate, patience, most_rounds: The learning rate in the folds, the rounds without a gain after
             which a fold stops, and the limit.
+        least_gain: The share of the targets' variance that counts as a gain.
         final_rounds: The fewest and the most rounds of the final fit.
         most_trees: The limit for all outputs together.
         highest_rate: The limit on the final fit's learning rate.
@@ -38,8 +40,10 @@ class BoostingSettings:
     """
 
     leaves: tuple[int, ...] = (8, 64, 128)
+    rows_per_leaf: int = 20
     rate: float = 0.06
     patience: int = 40
+    least_gain: float = 2e-4
     most_rounds: int = 1500
     final_rounds: tuple[int, int] = (150, 800)
     most_trees: int = 4000
@@ -134,7 +138,8 @@ class Boosting:
         of_small, of_usual = thread_map(loss, [small, usual])
         if of_small <= of_usual:
             return small
-        return large if loss(large) < of_usual else usual
+        has_room = len(self.folds.sample) >= large * SETTINGS.rows_per_leaf
+        return large if has_room and loss(large) < of_usual else usual
 
     def _try_on_fold(self, leaves: int, fold: int) -> Trial:
         import lightgbm
@@ -142,12 +147,14 @@ class Boosting:
         train, held = self.folds.sides(fold)
         boosters, loss = [], 0.0
         for own, validation in zip(_datasets(train), _datasets(held), strict=True):
+            least_gain = SETTINGS.least_gain * min(np.var(own.label), 1)
+            stopping = lightgbm.early_stopping(SETTINGS.patience, False, False, least_gain)
             booster = lightgbm.train(
                 self._parameters(leaves, self._rate),
                 own,
                 min(SETTINGS.most_rounds, 2 * self._most_rounds),
                 valid_sets=[validation.set_reference(own)],
-                callbacks=[lightgbm.early_stopping(SETTINGS.patience, verbose=False)],
+                callbacks=[stopping],
                 keep_training_booster=True,
             )
             boosters.append(booster.free_dataset())

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from keras_nntrf import backend
-from keras_nntrf.backend import Tensor
+from keras_nntrf.backend import Ops, Tensor
 from keras_nntrf.data.columns import FLOAT32_MAX
 
 _HIGHEST_THRESHOLD = 3e38  # only a missing value lies above it
@@ -22,7 +22,7 @@ _MISSING_GOES_LEFT = 2  # a bit of LightGBM's `decision_type`
 def depth_for(num_leaves: int) -> int:
     """The limit on a tree's depth. Small trees are balanced. Large ones can follow long rules."""
     balanced = (num_leaves - 1).bit_length()
-    return balanced if num_leaves <= 64 else 2 * balanced
+    return balanced if num_leaves <= 64 else balanced + 5
 
 
 class Trees(NamedTuple):
@@ -85,7 +85,7 @@ class Trees(NamedTuple):
     def flattened(self) -> "FlatTrees":
         ops = backend.ops_for(self.values)
         features, children = (
-            ops.cast(ops.reshape(places, (-1,)), "int32")
+            ops.cast(ops.reshape(places, (-1,)), _index_type(ops))
             for places in (self.features, self.children)
         )
         thresholds, values = (ops.reshape(v, (-1,)) for v in (self.thresholds, self.values))
@@ -107,15 +107,16 @@ class FlatTrees(NamedTuple):
     def _walk(self, x: Tensor) -> Iterator[Tensor]:
         """The node of each row in each tree, at the roots and after each step."""
         ops, (num_outputs, num_rounds, num_nodes) = backend.ops_for(x), self.shape
+        index = _index_type(ops)
         copies = [ops.where(ops.isnan(x), self.fills[side], x) for side in (0, 1)]
         cells = ops.reshape(ops.concatenate(copies, 1), (-1,))
-        starts = ops.cast(ops.arange(ops.shape(x)[0]), "int32")[:, None] * (2 * x.shape[1])
-        roots = num_nodes * np.arange(num_outputs * num_rounds, dtype=np.int32)
+        starts = ops.cast(ops.arange(ops.shape(x)[0]), index)[:, None] * (2 * x.shape[1])
+        roots = num_nodes * np.arange(num_outputs * num_rounds, dtype=index)
         nodes = ops.convert_to_tensor(roots[None])
         yield nodes
         for _ in range(depth_for((num_nodes + 1) // 2)):
             read = ops.take(cells, starts + ops.take(self.features, nodes))
-            goes_right = ops.cast(read > ops.take(self.thresholds, nodes), "int32")
+            goes_right = ops.cast(read > ops.take(self.thresholds, nodes), index)
             nodes = ops.take(self.children, 2 * nodes + goes_right)
             yield nodes
 
@@ -136,6 +137,10 @@ class FlatTrees(NamedTuple):
             cells = np.broadcast_to(starts + self.features[before] % x.shape[1], changes.shape)
             totals += np.bincount(cells.ravel(), changes.ravel(), x.size)
         return totals.reshape(x.shape)
+
+
+def _index_type(ops: Ops) -> str:
+    return "int64" if ops is backend.NUMPY else "int32"  # NumPy would convert any other
 
 
 def _rounded_down(thresholds: np.ndarray) -> np.ndarray:

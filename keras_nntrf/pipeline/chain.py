@@ -17,7 +17,7 @@ import pandas as pd
 
 from keras_nntrf.data.hashing import input_keys, label_keys, sums_of_words
 from keras_nntrf.data.options import FitOptions
-from keras_nntrf.data.relations import Projection, Upstream
+from keras_nntrf.data.relations import Projection, Shown, Upstream
 from keras_nntrf.data.stream import Rows
 from keras_nntrf.data.table import Caps, Table
 from keras_nntrf.validation.cross_fitting import HeldOut
@@ -47,6 +47,7 @@ class FittedStep:
         held_out: If so, its out-of-fold outputs. None if none were asked for, or no fold gave any.
         caps: Those that it has put on outliers. None if it has not looked for any.
         projection: For principal components, the way back to their inputs.
+        shown: For a reducer that predicts, some of its outputs with their predictions.
         transform_training_rows: For a step that gives the next one out-of-fold outputs to learn
             from, as target encoding must.
     """
@@ -59,6 +60,7 @@ class FittedStep:
     held_out: HeldOut | None = None
     caps: Caps | None = None
     projection: Projection | None = None
+    shown: Shown | None = None
     transform_training_rows: Callable[[Table], Table] | None = None
 
     def outputs(self) -> Table:
@@ -81,7 +83,9 @@ class FittedStep:
         if self.held_out is not None:
             earlier = earlier.replace(held_out=None)
         upstream = earlier.map(lambda x: self.transform(self.rows.replace(x=x)).x).replace(
-            is_examined=earlier.is_examined or self.caps is not None, projection=self.projection
+            is_examined=earlier.is_examined or self.caps is not None,
+            projection=self.projection,
+            shown=self.shown,
         )
         if self.held_out is None:
             return upstream

@@ -61,11 +61,22 @@ def base_rates(targets: Targets, weights: np.ndarray) -> np.ndarray:
 
 def log_loss(probabilities: np.ndarray, rows: Table) -> float:
     """The weighted sum over the rows."""
+    return float(rows.weights @ losses_by_row(probabilities, rows))
+
+
+def losses_by_row(predictions: np.ndarray, rows: Table) -> np.ndarray:
+    """The log loss or, for numeric targets, the squared error in standard deviations."""
     if isinstance(rows.y, Classes):
-        right = np.take_along_axis(probabilities, rows.y.values[:, None], axis=1)
-    else:
-        right = np.where(rows.y.values, probabilities, 1 - probabilities)
-    return float(-rows.weights @ np.log(right).sum(axis=1))
+        return -np.log(np.take_along_axis(predictions, rows.y.values[:, None], axis=1))[:, 0]
+    if isinstance(rows.y, Labels):
+        return -np.log(np.where(rows.y.values, predictions, 1 - predictions)).sum(axis=1)
+    spreads = rows.y.values.std(axis=0)
+    return (((predictions - rows.y.values) / np.where(spreads, spreads, 1)) ** 2).sum(axis=1)
+
+
+def shrinkage(found: np.ndarray, wanted: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """For centred numbers, the factor from 0 to 1 that best fits each column to its targets."""
+    return np.clip((weights @ (found * wanted)) / (weights @ found**2 + 1e-300), 0, 1)
 
 
 def shared_slopes(slopes: Sequence[float], width: int) -> Calibration:

@@ -20,6 +20,11 @@ class HeldOut(NamedTuple):
     row_numbers: np.ndarray
     outputs: np.ndarray
 
+    def of(self, row_numbers: np.ndarray) -> np.ndarray:
+        """The outputs of rows that have all been held out."""
+        order = np.argsort(self.row_numbers)
+        return self.outputs[order[np.searchsorted(self.row_numbers, row_numbers, sorter=order)]]
+
     def for_rows(self, rows: Table, sets: np.ndarray) -> np.ndarray:
         """A row of outputs for each of these rows, with NaN where it was not held out.
 

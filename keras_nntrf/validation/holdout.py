@@ -22,11 +22,12 @@ class Holdout:
         train, held: Its two sides.
     """
 
-    def __init__(self, sample: Table) -> None:
+    def __init__(self, sample: Table, share: float = _SHARE) -> None:
         relations, sides = sample.relations, sample.relations.sides
         num_folds = _NUM_FOLDS if len(sample) < _MANY_ROWS else _NUM_FOLDS_OF_MANY
         num_folds = relations.num_folds or (num_folds if sides is None else sides.shape[1])
-        wanted = int(np.clip(_SHARE * len(sample), _FEWEST, _MOST))
+        share = 1 if num_folds == 1 else share  # such rows have been set aside for this
+        wanted = int(np.clip(share * len(sample), _FEWEST, _MOST))
         folds = InnerFolds(sample, num_folds, most_judged=wanted * num_folds)
         folds.require_some()
         self.folds = folds.merged([slice(-1, None)])

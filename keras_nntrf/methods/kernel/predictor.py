@@ -136,7 +136,7 @@ def fit_predictor(
     folds.require_some()
 
     def weighted(table: Table) -> Table:
-        return table.replace(weights=table.weights * prepared.class_weights[table.y.strata()])
+        return table.with_class_factors(prepared.class_weights)
 
     is_better = functools.partial(_is_better, folds)
     search = BlendSearch(folds, prepared.encoding, settings, generator, after_map, is_better)

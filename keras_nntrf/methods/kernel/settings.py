@@ -6,12 +6,14 @@ tests and `benchmarks/ablation.py` can switch a stage off.
 
 import dataclasses
 
+from keras_nntrf.methods.layout import LayoutSettings
+
 EUCLIDEAN, MAHALANOBIS, PIECEWISE = FEATURE_MAPS = "euclidean", "mahalanobis", "piecewise"
 
 
 @dataclasses.dataclass(frozen=True)
-class KernelSettings:
-    """The settings of the kernel ridge regression, and then those of the layout.
+class KernelSettings(LayoutSettings):
+    """The settings of the kernel ridge regression, besides those of the layout.
 
     Attributes:
         feature_maps: The feature maps whose regressions are blended. Each comes with the values
@@ -33,19 +35,6 @@ class KernelSettings:
         total_bins: The number of bins that the piecewise-linear encoding shares among the columns.
         bins_per_column: The fewest and the most bins that one column gets.
         calibrate: Whether to fit the softmax that gives probabilities to held-out scores.
-        trust_range: The significance, in standard errors, from which the predictions begin to
-            shape the layout, and from which they do so fully. Choosing among many fits lifts pure
-            chance to about the first.
-        offset_spreads: The size of the offsets, which place a row among those with the same
-            prediction, for classes that overlap and for separate ones. It is a share of the
-            predictions' spread, or of half the distance between classes.
-        separation_range: The held-out R² below which classes overlap, and above which they count
-            as separate.
-        min_spare_outputs: With fewer outputs left over by the classes, offsets go in all outputs.
-        halfway_tolerance: The held-out accuracy that the halfway layout may lose. None turns that
-            layout off.
-        many_classes: From this number of classes on it may lose three times as much, since rows of
-            further classes are then likely to come.
         rows_for_importances: The number of rows over which gradients and spreads are averaged.
         softness: The scores below which the calibration's soft log flattens.
         starting_slopes: Typical slopes of the calibration's two features.
@@ -75,13 +64,6 @@ class KernelSettings:
     total_bins: int = 512
     bins_per_column: tuple[int, int] = (2, 24)
     calibrate: bool = True
-
-    trust_range: tuple[float, float] = (3.0, 4.5)
-    offset_spreads: tuple[float, float] = (0.15, 0.6)
-    separation_range: tuple[float, float] = (0.7, 0.9)
-    min_spare_outputs: int = 3
-    halfway_tolerance: float | None = 0.005
-    many_classes: int = 30
 
     rows_for_importances: int = 1000
     softness: float = 0.05

@@ -1,6 +1,6 @@
 """Placing rows in a few outputs by their predictions.
 
-A `KernelPredictor` predicts the targets. Each class or target then has an anchor,
+Once the targets have been predicted, each class or target has an anchor,
 and a row lies at the mean of the anchors, weighted by its prediction. With too many classes for the
 outputs, multidimensional scaling places the anchors. At a smaller scale, a row's offset from the
 rows with the same prediction decides its place among them, along the offsets' principal axes.
@@ -8,10 +8,9 @@ rows with the same prediction decides its place among them, along the offsets' p
 Anchors gather every row at a known class, so they blur classes that were not in training. Where
 accuracy allows, the halfway layout is taken instead: a row moves only halfway to its predicted
 class's mean, and is shown on Fisher's discriminant axes.
-
-If nothing carries over to rows never seen, but rows repeat often, they are placed by their copies.
 """
 
+import dataclasses
 from typing import NamedTuple
 
 import numpy as np
@@ -23,14 +22,40 @@ from keras_nntrf import backend
 from keras_nntrf.backend import Tensor
 from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Classes
-from keras_nntrf.methods.kernel.predictor import KernelPredictor, PredictorFit
-from keras_nntrf.methods.kernel.settings import KernelSettings
+from keras_nntrf.methods.alignment import OutputMap
 from keras_nntrf.methods.principal_axes import axes_of_ratio, principal_axes
-from keras_nntrf.methods.repeated_rows import RepeatedRows
 from keras_nntrf.methods.ridge import aligned
 from keras_nntrf.validation import scores
 from keras_nntrf.validation.inner_folds import InnerFolds
 from keras_nntrf.validation.neighbors import squared_distances
+
+
+@dataclasses.dataclass(frozen=True)
+class LayoutSettings:
+    """The constants of the layout.
+
+    Attributes:
+        trust_range: The significance, in standard errors, from which the predictions begin to
+            shape the layout, and from which they do so fully. Choosing among many fits lifts pure
+            chance to about the first.
+        offset_spreads: The size of the offsets, which place a row among those with the same
+            prediction, for classes that overlap and for separate ones. It is a share of the
+            predictions' spread, or of half the distance between classes.
+        separation_range: The held-out R² below which classes overlap, and above which they count
+            as separate.
+        min_spare_outputs: With fewer outputs left over by the classes, offsets go in all outputs.
+        halfway_tolerance: The held-out accuracy that the halfway layout may lose. None turns that
+            layout off.
+        many_classes: From this number of classes on it may lose three times as much, since rows of
+            further classes are then likely to come.
+    """
+
+    trust_range: tuple[float, float] = (3.0, 4.5)
+    offset_spreads: tuple[float, float] = (0.15, 0.6)
+    separation_range: tuple[float, float] = (0.7, 0.9)
+    min_spare_outputs: int = 3
+    halfway_tolerance: float | None = 0.005
+    many_classes: int = 30
 
 
 class Layout(NamedTuple):
@@ -43,55 +68,57 @@ class Layout(NamedTuple):
         placed = backend.matmul(ops, predictions, self.anchors)
         return placed + backend.matmul(ops, x, self.directions) - self.origin
 
-
-def places_probabilities(predictor: KernelPredictor, found: Tensor) -> bool:
-    """Of three or more classes the likeliest must stand out, which the probabilities see to."""
-    return predictor.task == "classification" and found.shape[1] > 2
-
-
-def coordinates(predictor: KernelPredictor, found: Tensor) -> Tensor:
-    """What a layout places: the probabilities, or else the blend's scores as they are."""
-    return predictor.from_scores(found) if places_probabilities(predictor, found) else found
+    def mapped(self, change: OutputMap) -> "Layout":
+        """For a change whose features are the predictions and then the standardised rows."""
+        anchors, directions, origin = (part @ change.rotation for part in self)
+        to_anchors, to_directions = np.split(change.kernel, [len(anchors)])
+        return Layout(anchors + to_anchors, directions + to_directions, origin - change.bias)
 
 
-def repeated_coordinates(fit: PredictorFit) -> RepeatedRows:
-    """The repeated rows, for correcting `coordinates` as far as the predictor is not trusted."""
-    found, trust = RepeatedRows.of(fit.rows), fit.trust_with_copies - fit.trust
-    targets = found.targets[:, -fit.held_out.shape[1] :]
-    found = found._replace(targets=targets, shares=trust * found.shares)
-    return found if trust else RepeatedRows(*map(np.zeros_like, found))
+class Predicted(NamedTuple):
+    """What is to be placed, for the standardised rows of `folds.sample`.
 
+    Predictions have a column per class or standardised target, but only one for two classes.
 
-def lay_out(
-    fit: PredictorFit, repeated: RepeatedRows, size: int, settings: KernelSettings
-) -> tuple[Layout, np.ndarray]:
-    """The map from `coordinates` and standardised rows to `size` outputs.
-
-    It comes with the out-of-fold outputs for the rows of `fit.folds.held`.
+    Attributes:
+        own: The predictions for those rows.
+        held_out: The out-of-fold ones, for `folds.held`.
+        as_new: The same, but with what a row's copies say about it.
+        explained: For classes, the `explained_share` of held-out rows.
+        trust, trust_with_copies: From 0 to 1, how far the predictions are beyond chance for rows
+            never seen, and for any rows.
     """
-    predictor, sample, held = fit.predictor, fit.folds.sample, fit.folds.held
-    predictions = coordinates(predictor, predictor.blend.predict_in_chunks(sample.x))
-    predictions = repeated.correct(predictions, sample.x)
-    has_classes = isinstance(sample.y, Classes)
-    are_probabilities = has_classes and sample.y.width > 2
-    shares, held_out = sample.weights / sample.weights.sum(), coordinates(predictor, fit.held_out)
-    as_new = repeated.correct(held_out, sample.x[fit.folds.held_positions])
-    data = LayoutData(sample.x, predictions, shares, held, as_new, are_probabilities)
-    if are_probabilities and fit.trust == 1 and settings.halfway_tolerance is not None:
+
+    folds: InnerFolds
+    own: np.ndarray
+    held_out: np.ndarray
+    as_new: np.ndarray
+    explained: float
+    trust: float
+    trust_with_copies: float
+
+
+def lay_out(found: Predicted, size: int, settings: LayoutSettings) -> tuple[Layout, np.ndarray]:
+    """The map from predictions and standardised rows to `size` outputs, and the held-out ones."""
+    sample, held = found.folds.sample, found.folds.held
+    are_probabilities = isinstance(sample.y, Classes) and sample.y.width > 2
+    shares = sample.weights / sample.weights.sum()
+    data = LayoutData(sample.x, found.own, shares, held, found.as_new, are_probabilities)
+    if are_probabilities and found.trust == 1 and settings.halfway_tolerance is not None:
         tolerance = settings.halfway_tolerance
         if sample.y.width >= settings.many_classes:
             tolerance *= 3
-        found = _halfway_if_accurate(data, fit.folds, size, tolerance)
-        if found is not None:
-            return found
-    explained = _explained_share(fit.held_out, held) if has_classes else 0.0
-    trust = fit.trust_with_copies
-    layout = _in_order(_anchored_layout(data, size, trust, explained, settings), data)
-    return layout, layout.apply(held_out, held.x)
+        if (halfway := _halfway_if_accurate(data, found.folds, size, tolerance)) is not None:
+            return halfway
+    anchored = _anchored_layout(data, size, found.trust_with_copies, found.explained, settings)
+    layout = _in_order(anchored, data)
+    return layout, layout.apply(found.held_out, held.x)
 
 
-def _explained_share(found: np.ndarray, rows: Table) -> float:
+def explained_share(found: np.ndarray, rows: Table) -> float:
     """The share of the variance of the classes' indicators that their scores explain."""
+    if not isinstance(rows.y, Classes):
+        return 0.0
     truth = rows.y.matrix()[:, -found.shape[1] :]
     mean = np.average(truth, axis=0, weights=rows.weights)
     left, total = (rows.weights @ ((truth - p) ** 2).sum(axis=1) for p in (found, mean))
@@ -125,7 +152,7 @@ def _anchored_layout(
     size: int,
     trust: float,
     explained: float,
-    settings: KernelSettings,
+    settings: LayoutSettings,
 ) -> Layout:
     """Anchors and offsets. At a `trust` of 0, the offsets are all that remains.
 

@@ -1,0 +1,78 @@
+"""Reading a reducer's own prediction back from its outputs.
+
+Where a layout has an output to spare for each class or target, the prediction is a linear function
+of the outputs. A predictor that learned it anew from the labels would only add noise. So it takes
+that function, and mixes in its own prediction only if held-out rows clearly gain by it.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from keras_nntrf import backend
+from keras_nntrf.backend import Tensor
+from keras_nntrf.data.scaling import Scaling
+from keras_nntrf.data.table import Table
+from keras_nntrf.data.targets import Numbers
+from keras_nntrf.validation.calibration import losses_by_row
+from keras_nntrf.validation.inner_folds import InnerFolds
+
+_SHARES = 1.0, 0.75, 0.5, 0.25, 0.0
+_CLEAR_GAIN = 2  # standard errors
+_LEAST_PROBABILITY = 1e-6  # which is above the rounding of the outputs
+_RCOND, _ROUNDS_FOR_TOTALS = 1e-5, 5
+
+
+class Readout(NamedTuple):
+    """On arrays or tensors."""
+
+    kernel: Tensor
+    bias: Tensor
+    limits: Tensor  # a row of the lowest and one of the highest predictions
+    share: Tensor  # of the predictor's outputs
+
+    @classmethod
+    def of(cls, rows: Table, scaling: Scaling | None = None) -> "Readout | None":
+        """For training rows, or for what the `scaling` makes of them. None if they show none."""
+        shown = rows.upstream and rows.upstream.shown
+        if shown is None or shown.predictions.shape[1] != rows.y.width:
+            return None
+        outputs, x = (v if scaling is None else scaling.apply(v) for v in (shown.outputs, rows.x))
+        outputs, predictions = outputs.astype(np.float64), shown.predictions.astype(np.float64)
+        center, mean = outputs.mean(axis=0), predictions.mean(axis=0)
+        kernel = np.linalg.lstsq(outputs - center, predictions - mean, rcond=_RCOND)[0]
+        limits = np.outer([_LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY], np.ones(len(mean)))
+        found = cls(kernel, mean - center @ kernel, limits, np.ones(1))
+        return found._for_numbers(x, rows) if isinstance(rows.y, Numbers) else found
+
+    def _for_numbers(self, x: np.ndarray, rows: Table) -> "Readout":
+        """Within the targets' range. Those of one sign get a factor that keeps their total."""
+        values = rows.y.values
+        found = self._replace(limits=np.array([values.min(axis=0), values.max(axis=0)]))
+        has_one_sign = found.limits.prod(axis=0) >= 0
+        for _ in range(_ROUNDS_FOR_TOTALS):
+            total = rows.weights @ found.predict(x, "regression")
+            ones, can_scale = np.ones(len(total)), has_one_sign & (total != 0)
+            factors = np.divide(rows.weights @ values, total, out=ones, where=can_scale)
+            found = found._replace(kernel=found.kernel * factors, bias=found.bias * factors)
+        return found
+
+    def predict(self, x: Tensor, task: str) -> Tensor:
+        ops = backend.ops_for(x)
+        found = backend.matmul(ops, x, self.kernel) + self.bias
+        found = ops.minimum(ops.maximum(found, self.limits[0]), self.limits[1])
+        return found / ops.sum(found, axis=1, keepdims=True) if task == "classification" else found
+
+    def mixed(self, own: Tensor, x: Tensor, task: str) -> Tensor:
+        """With the predictor's `own` predictions."""
+        return self.share * self.predict(x, task) + (1 - self.share) * own
+
+    def with_best_share(self, own: np.ndarray, folds: InnerFolds) -> "Readout":
+        """`own` are the predictor's predictions for `folds.held`."""
+        held, options = folds.held, [self._replace(share=np.array([share])) for share in _SHARES]
+        with np.errstate(divide="ignore"):
+            losses = [
+                losses_by_row(found.mixed(own, held.x, held.y.task), held) for found in options
+            ]
+        best = int(np.argmin([held.weights @ loss for loss in losses]))
+        return options[best if folds.gain(losses[best], losses[0]).exceeds(_CLEAR_GAIN) else 0]

@@ -1,0 +1,186 @@
+"""Stacking: a weighted mean of several predictors, as judged on rows that none has learned from.
+
+The weights are the likeliest for the members' out-of-fold predictions (Wolpert; Breiman), under a
+mild prior that they are equal. The mean is then calibrated on the same predictions.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import scipy.optimize
+
+from keras_nntrf import backend
+from keras_nntrf.backend import Tensor
+from keras_nntrf.data import sampling
+from keras_nntrf.data.relations import HELD_OUT, TRAINING, Upstream
+from keras_nntrf.data.table import Table
+from keras_nntrf.data.targets import Classes, Numbers
+from keras_nntrf.validation import calibration
+from keras_nntrf.validation.calibration import Calibration
+from keras_nntrf.validation.holdout import Holdout
+from keras_nntrf.validation.inner_folds import InnerFolds
+
+
+@dataclasses.dataclass(frozen=True)
+class StackSettings:
+    """The method's constants.
+
+    Attributes:
+        num_folds: The folds that the members share, unless the user has given `cv`.
+        most_rows_in_folds: More rows share one set of held-out rows instead.
+        held_share: The share of the rows in that set, up to `Holdout`'s limit.
+        pull: The prior's factor on the squared distance from equal weights.
+        least_weight: A member with less is not worth storing.
+        least_probability: A member's probabilities count as at least this.
+    """
+
+    num_folds: int = 5
+    most_rows_in_folds: int = 10_000
+    held_share: float = 0.15
+    pull: float = 5
+    least_weight: float = 0.05
+    least_probability: float = 1e-7
+
+
+SETTINGS = StackSettings()
+
+
+def with_shared_folds(rows: Table) -> Table:
+    """Distinct rows in random order, with folds that every method will follow."""
+    is_many = len(rows) > SETTINGS.most_rows_in_folds
+    if is_many:
+        folds = Holdout(rows, SETTINGS.held_share).folds
+    else:
+        folds = InnerFolds(rows, SETTINGS.num_folds)
+    folds.require_some()
+    sides = np.zeros((len(rows), len(folds)), np.int8)
+    for fold, (train, held) in enumerate(folds.splits):
+        sides[train, fold], sides[held, fold] = TRAINING, HELD_OUT
+    upstream = (rows.upstream or Upstream()).replace(is_examined=True, projection=None)
+    if is_many:  # so that any sample of the rows begins with those that are held out
+        upstream = upstream.replace(is_judged=sides[:, 0] == HELD_OUT)
+    relations = rows.relations
+    if not folds.repeats.are_exhaustive:
+        relations = relations.replace(sides=sides, num_folds=None)
+    return rows.replace(relations=relations, upstream=upstream)
+
+
+def judged_on(rows: Table, is_held: np.ndarray) -> InnerFolds:
+    """The shared folds of a sample, as far as all members have held out their rows."""
+    assert rows.upstream is not None
+    rows = rows.replace(upstream=rows.upstream.replace(is_judged=is_held))
+    if len(rows) > SETTINGS.most_rows_in_folds:
+        rows = sampling.sample_rows(rows, SETTINGS.most_rows_in_folds, 0, keep_shares=True)
+    folds = InnerFolds(rows, SETTINGS.num_folds)
+    folds.require_some()
+    return folds
+
+
+def best_weights(predictions: Sequence[np.ndarray], held: Table, drop: bool) -> np.ndarray:
+    """For each member's predictions of the held-out rows. With `drop`, small weights become 0."""
+    likelihood = _Likelihood(predictions, held)
+    is_kept = np.ones(len(predictions), bool)
+    while True:
+        weights = _minimize(likelihood, is_kept)
+        least = np.where(is_kept, weights, np.inf).argmin()
+        if not drop or weights[least] >= min(SETTINGS.least_weight, 1 / len(weights)):
+            return weights
+        is_kept[least] = False
+
+
+class _Likelihood:
+    """Gives minus the log likelihood of some weights per row, and its gradient."""
+
+    def __init__(self, predictions: Sequence[np.ndarray], held: Table) -> None:
+        self.num_rows, self._shares = len(held), held.weights / held.weights.sum()
+        self._is_normal, truth = isinstance(held.y, Numbers), held.y.values
+        if self._is_normal:
+            scales = truth.std(axis=0) + 1e-300
+            self._terms = np.stack([(found - truth) / scales for found in predictions], -1)
+            return
+        if isinstance(held.y, Classes):
+            right = [np.take_along_axis(found, truth[:, None], 1) for found in predictions]
+        else:
+            right = [np.where(truth, found, 1 - found) for found in predictions]
+        self._terms = np.stack(right, -1).clip(SETTINGS.least_probability, 1).astype(np.float64)
+
+    def __call__(self, weights: np.ndarray) -> tuple[float, np.ndarray]:
+        mixed = self._terms @ weights
+        if self._is_normal:
+            variance = self._shares @ (mixed**2).sum(axis=1) + 1e-30
+            loss, slopes = np.log(variance) / 2, mixed / variance
+        else:
+            loss, slopes = -self._shares @ np.log(mixed).sum(axis=1), -1 / mixed
+        return float(loss), np.einsum("i,ij,ijk->k", self._shares, slopes, self._terms)
+
+
+def _minimize(likelihood: _Likelihood, is_kept: np.ndarray) -> np.ndarray:
+    equal, pull = is_kept / is_kept.sum(), SETTINGS.pull / likelihood.num_rows
+
+    def objective(weights: np.ndarray) -> tuple[float, np.ndarray]:
+        loss, gradient = likelihood(weights)
+        return loss + pull * ((weights - equal) ** 2).sum(), gradient + 2 * pull * (weights - equal)
+
+    found = scipy.optimize.minimize(
+        objective,
+        equal,
+        method="SLSQP",
+        jac=True,
+        bounds=[(1e-9 * kept, 1.0 * kept) for kept in is_kept],
+        constraints=scipy.optimize.LinearConstraint(np.ones(len(equal)), 1, 1),
+        tol=1e-10,
+    ).x
+    return found / found.sum()
+
+
+class Blend(NamedTuple):
+    """From the members' predictions to the stack's, on arrays or tensors."""
+
+    weights: Tensor
+    slopes: Tensor
+    shifts: Tensor
+    origins: Tensor  # this and the next standardise numeric targets for the layout
+    units: Tensor
+
+    @classmethod
+    def of(
+        cls, weights: np.ndarray, mean: np.ndarray, folds: InnerFolds, calibrate: bool
+    ) -> "Blend":
+        """`mean` is that of the members' predictions for `folds.held`, under those weights."""
+        held, sample = folds.held, folds.sample
+        origins, units = np.zeros(held.y.width), np.ones(held.y.width)
+        found = calibration.shared_slopes([1.0], held.y.width)
+        if isinstance(held.y, Numbers):
+            origins, units = sample.y.mean(sample.weights), sample.y.values.std(axis=0)
+            if calibrate:
+                slopes = calibration.shrinkage(
+                    mean - origins, held.y.values - origins, held.weights
+                )
+                found = Calibration(slopes[None], (1 - slopes) * origins)
+        elif calibrate:
+            found = calibration.calibrate([_logits(mean, held.y.task)], held, [1.0], sample)
+        return cls(weights, *found, origins, np.where(units > 0, units, 1))
+
+    def calibrated(self, mean: Tensor, task: str) -> Tensor:
+        found = Calibration(self.slopes, self.shifts)
+        if task == "regression":
+            return found.logits([mean])
+        return found.probabilities([_logits(mean, task)], task)
+
+    def coordinates(self, predictions: Tensor, task: str) -> Tensor:
+        """As the layout takes them."""
+        is_binary = task == "classification" and predictions.shape[1] == 2
+        return ((predictions - self.origins) / self.units)[:, int(is_binary) :]
+
+
+def weighted_mean(predictions: Sequence[Tensor], weights: Tensor) -> Tensor:
+    return sum(weights[place] * found for place, found in enumerate(predictions))
+
+
+def _logits(mean: Tensor, task: str) -> Tensor:
+    ops = backend.ops_for(mean)
+    return calibration.log_odds(
+        lambda shares: ops.log(ops.maximum(shares, SETTINGS.least_probability)), mean, task
+    )

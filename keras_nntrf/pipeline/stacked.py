@@ -1,0 +1,253 @@
+"""`StackedLayer`, the reducer that is made of several predictors.
+
+Its members are chains of layers, so it lives above the other layers.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import pandas as pd
+
+from keras_nntrf import backend
+from keras_nntrf.backend import Ops, Tensor
+from keras_nntrf.backend.parallel import one_blas_thread
+from keras_nntrf.data import checks, sampling
+from keras_nntrf.data.options import FitOptions
+from keras_nntrf.data.scaling import Scaling
+from keras_nntrf.data.sources import Source
+from keras_nntrf.data.table import Table
+from keras_nntrf.layers.base import Learned
+from keras_nntrf.layers.frozen import (
+    Weights,
+    WithHeldOutScore,
+    in_numpy_if_eager,
+    named_weights,
+    stored_group,
+)
+from keras_nntrf.layers.importances import root_mean_squares
+from keras_nntrf.layers.kernel_ridge import capped_inputs, input_weights, require_within_limits
+from keras_nntrf.layers.reducer import Arrays, Reducer
+from keras_nntrf.layers.schema import Facts
+from keras_nntrf.methods import stacking
+from keras_nntrf.methods.alignment import OutputMap
+from keras_nntrf.methods.layout import Layout, LayoutSettings, Predicted, explained_share, lay_out
+from keras_nntrf.methods.stacking import Blend, weighted_mean
+from keras_nntrf.pipeline import members as member
+from keras_nntrf.pipeline.members import FittedMember
+from keras_nntrf.validation.cross_fitting import HeldOut
+from keras_nntrf.validation.inner_folds import InnerFolds
+from keras_nntrf.validation.scores import Scoring
+
+_LAYOUT = LayoutSettings()
+
+
+@keras.saving.register_keras_serializable(package="keras_nntrf")
+class StackedLayer(WithHeldOutScore, Reducer):
+    """Supervised dimensionality reduction by a weighted mean of several predictors.
+
+    The members are fitted on shared folds, and weighted by their out-of-fold predictions. The mean
+    is calibrated, and laid out as `NonlinearLayer` lays out its own prediction. A member without
+    weight is not stored, and a second `adapt` fits only those that the first has kept.
+
+    The layer holds training rows if a member does. It takes dense rows in memory, with up to 5,000
+    columns, and 1,000 classes or targets.
+
+    Args:
+        size: The number of outputs. None is the number of columns, up to 10.
+        members: A list of unadapted predictors, or of lists of layers that end in one. The stack
+            fits copies of them. `"auto"` takes those that suit the data, of kernel ridge
+            regression, boosted trees, a small network, and `DeepMetricLayer` with KNN.
+        task: `"classification"`, `"multilabel"`, `"regression"`, or `"auto"` to tell from `y`.
+        seed: An integer that fixes the folds, and any member that has no seed of its own.
+
+    Example:
+
+    >>> import keras_nntrf as nntrf
+    >>> x, y = nntrf.datasets.make_doughnut(500, seed=0)
+    >>> layer = nntrf.StackedLayer(2, seed=0)
+    >>> layer.adapt(x, y, verbose=0)
+    >>> tuple(layer(x).shape), layer.held_out_score > 0.9
+    ((500, 2), True)
+    """
+
+    def __init__(
+        self,
+        size: int | None = None,
+        *,
+        members: Sequence[Any] | str = "auto",
+        task: str = "auto",
+        seed: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.size = checks.optional_size(size)
+        is_auto = isinstance(members, str) and members == "auto"
+        self.members = "auto" if is_auto else tuple(member.described(members))
+        self.task = checks.task(task)
+        self.seed = checks.seed(seed)
+
+    def get_settings(self) -> dict[str, Any]:
+        members = self.members if isinstance(self.members, str) else list(self.members)
+        return {**super().get_settings(), "members": members}
+
+    def adapt(
+        self,
+        x: Any,
+        y: Any = None,
+        *,
+        sample_weight: Any = None,
+        class_weight: Any = None,
+        steps: int | None = None,
+        verbose: int | str = "auto",
+        groups: Any = None,
+        cv: Any = None,
+        unlabeled: Any = None,
+        align_to: keras.Layer | None = None,
+    ) -> None:
+        """Learn afresh. If this fails, the layer stays as it was.
+
+        The arguments are those of `NNTrfLayer.adapt`.
+        """
+        source = Source(x, y, sample_weight, class_weight, steps, groups=groups, cv=cv)
+        self._adapt(source, self._options_for(FitOptions(verbose), unlabeled, align_to))
+
+    def _stored_members(self) -> list[str]:
+        return (self._schema and self._schema.facts.members) or []
+
+    @property
+    def holds_rows(self) -> bool:  # type: ignore[override]
+        known = self._stored_members() or self.members
+        return isinstance(known, str) or any(map(member.holds_rows, known))
+
+    @property
+    def member_weights(self) -> pd.Series:
+        """The weights of the members that are stored, by their layers' names. They sum to 1."""
+        self._require_adapted()
+        names = list(map(member.name_of, self._stored_members()))
+        return pd.Series(self.blend_weights.numpy(), names, np.float64, "weight")
+
+    def _fit_members(self, rows: Table, options: FitOptions, bar: Any) -> list[FittedMember]:
+        chosen = self._stored_members() or self.members
+        if isinstance(chosen, str):
+            chosen = member.described(member.members_for(rows, keep_rows=True))
+        bar.target, fitted = len(chosen) + 1, []
+        for position, description in enumerate(chosen):
+            layers = member.layers_of(description, self.variable_dtype, self.seed)
+            backup = options.backup.part(f"member{position}")
+            own = FitOptions(0, options.callbacks, backup, options.validation_data)
+            fitted.append(member.fit_member(layers, rows, own))
+            bar.add(1)
+        return fitted
+
+    def _learn(self, table: Table, options: FitOptions, /) -> Learned:
+        table = table.without_absent_classes()
+        require_within_limits(table, type(self).__name__)
+        # Without a seed the folds are fixed all the same, or a member could not resume its backup.
+        rows = sampling.sample_rows(table, len(table), self.seed or 0)
+        rows, class_weights = rows.without_class_weights()
+        scaling, task = Scaling.for_kernel(rows), rows.y.task
+        inputs = input_weights(rows, scaling, self.variable_dtype)
+        rows, bar = (
+            stacking.with_shared_folds(rows),
+            keras.utils.Progbar(1, verbose=options.verbose),
+        )
+        fitted = self._fit_members(rows, options, bar)
+
+        is_held = np.all([np.isin(rows.row_numbers, m.held_out.row_numbers) for m in fitted], 0)
+        folds = stacking.judged_on(rows, is_held)
+        found = [own.held_out.of(folds.held.row_numbers) for own in fitted]
+        shares = stacking.best_weights(found, folds.held, drop=not self._stored_members())
+        mean = weighted_mean(found, shares)
+        trust, trust_with_copies = _trust(folds, mean)
+        if not trust_with_copies:
+            self._warn_of_no_signal("the principal components of `x`")
+        # A calibration for rows never seen would erase what is known only from copies.
+        blend = Blend.of(shares[shares > 0], mean, folds, calibrate=trust == trust_with_copies)
+        blend = blend._replace(shifts=blend.shifts + np.log(class_weights))
+        kept = [own for own, share in zip(fitted, shares, strict=True) if share > 0]
+        descriptions = [own.description for own in kept]
+        weights = inputs | named_weights({"blend": blend}) | _weights_of(kept)
+        predict = functools.partial(self._predict, descriptions, task, backend.NUMPY, weights)
+
+        def standardized(part: Table) -> Table:
+            part = part.with_class_factors(class_weights)
+            return part.map_inputs(lambda x: scaling.apply(x).astype(np.float32))
+
+        own = blend.coordinates(predict(folds.sample.x), task)
+        folds, predictions = folds.mapped(standardized), blend.calibrated(mean, task)
+        held, coordinates = folds.held, blend.coordinates(predictions, task)
+        explained = explained_share(coordinates, held)
+        predicted = Predicted(
+            folds, own, coordinates, coordinates, explained, trust, trust_with_copies
+        )
+        size = checks.resolve_size(self.size, rows.x.shape[1])
+        with one_blas_thread:
+            layout, outputs = lay_out(predicted, size, _LAYOUT)
+
+        def gradients(part: Table, factors: np.ndarray) -> np.ndarray:
+            squares = [own.gradients(part, factors) ** 2 for own in kept]
+            return np.sqrt(weighted_mean(squares, blend.weights))
+
+        effects = root_mean_squares(gradients, rows)
+        score = Scoring.for_task(None, task).of_predictions(held.y, predictions, held.weights)
+        bar.add(1, [("held_out_score", score)])
+        return Learned(
+            size,
+            weights
+            | named_weights({"layout": layout})
+            | {"reliance": effects / (effects.sum() or 1)},
+            Facts(held_out_score=score, members=descriptions),
+            held_out=HeldOut(held.row_numbers, outputs),
+            scored=HeldOut(held.row_numbers, predictions),
+            held_out_features=lambda: np.hstack([coordinates, held.x]),
+            gradients=gradients,
+            predict=predict,
+        )
+
+    def _predict(
+        self, members: Sequence[str], task: str, ops: Ops, weights: Weights, x: Tensor
+    ) -> Tensor:
+        found = []
+        for position, description in enumerate(members):
+            start = f"member{position}_"
+            own = {k.removeprefix(start): v for k, v in weights.items() if k.startswith(start)}
+            found.append(member.predict(description, self.variable_dtype, ops, own, x))
+        blend = stored_group(weights, Blend, "blend")
+        return blend.calibrated(weighted_mean(found, blend.weights), task)
+
+    def _coordinates(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
+        task = self.learned_target().task
+        predictions = self._predict(self._stored_members(), task, ops, weights, x)
+        return stored_group(weights, Blend, "blend").coordinates(predictions, task)
+
+    def _outputs(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
+        layout = stored_group(weights, Layout, "layout")
+        return layout.apply(self._coordinates(ops, weights, x), capped_inputs(ops, weights, x))
+
+    def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
+        return in_numpy_if_eager(self._outputs, ops, weights, x)
+
+    def _last_features(self, weights: Arrays, x: Any) -> np.ndarray:
+        ops = backend.NUMPY
+        return np.hstack([self._coordinates(ops, weights, x), capped_inputs(ops, weights, x)])
+
+    def _with_mapped_outputs(self, weights: Arrays, change: OutputMap) -> Arrays:
+        layout = stored_group(weights, Layout, "layout").mapped(change)
+        return weights | named_weights({"layout": layout})
+
+
+def _trust(folds: InnerFolds, held_out: np.ndarray) -> tuple[float, float]:
+    """As `Predicted` has them."""
+    trust = float(np.interp(folds.significance(held_out), _LAYOUT.trust_range, [0, 1]))
+    return trust, trust + (1 - trust) * folds.repeats.familiarity
+
+
+def _weights_of(members: Sequence[FittedMember]) -> Arrays:
+    return {
+        f"member{position}_{name}": value
+        for position, own in enumerate(members)
+        for name, value in own.weights.items()
+    }
