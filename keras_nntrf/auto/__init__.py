@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from keras_nntrf.auto import leaks, report
+from keras_nntrf.auto import leaks, many_classes, report
 from keras_nntrf.auto.task import Labelled, with_task
 from keras_nntrf.data import checks, columns, sources
 from keras_nntrf.data.sources import BeyondMemory
@@ -88,15 +88,27 @@ def auto_pipeline(
             raw, labelled = None, _streamed_rows(builder, task, refusal)
         else:
             raw, labelled = _encoded_rows(builder, task, keep_rows)
+        many_classes.refuse_too_many(labelled.rows)
         layers = _choose(labelled.rows, size, keep_rows, seed, builder.source.budget)
         encoder = builder.fitted[0].fitted if builder.fitted else None
         if verbose:
             print(*report.describe_choice(labelled, encoder, layers), sep="\n", flush=True)
+        before_reducer = builder.branch()
         builder.add(layers, labelled.rows)
+        is_free = keep_rows and size is None and adapt_kwargs["unlabeled"] is None
+        if is_free and many_classes.plain_neighbors_beat(builder.held_out_score, labelled.rows):
+            builder, layers = before_reducer, many_classes.plain_layers(labelled.rows)
+            if verbose:
+                print(report.describe_plain_layers(layers), flush=True)
+            builder.add(layers, labelled.rows)
         model = builder.model(is_automatic=True)
     if verbose:
         rows, is_weighted = builder.fitted[-1].rows, builder.source.class_weight is not None
-        print(*report.describe_score(model, rows, is_weighted), sep="\n")
+        print(
+            *report.describe_members(model),
+            *report.describe_score(model, rows, is_weighted),
+            sep="\n",
+        )
         print(report.describe_rows_held(model))
     if raw is not None and model.held_out_score is not None:
         assert isinstance(labelled.rows, Table)

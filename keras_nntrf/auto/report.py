@@ -8,9 +8,11 @@ import numpy as np
 from keras_nntrf.auto.task import Labelled
 from keras_nntrf.data import columns
 from keras_nntrf.data.table import Table
+from keras_nntrf.data.targets import Classes
 from keras_nntrf.layers.frozen import FrozenLayer
 from keras_nntrf.layers.table_encoder import TableEncoder
 from keras_nntrf.pipeline.model import PipelineModel
+from keras_nntrf.pipeline.stacked import StackedLayer
 from keras_nntrf.validation.repeats import Repeats
 from keras_nntrf.validation.scores import Scoring
 
@@ -42,6 +44,17 @@ def describe_choice(
     kinds = (type(layer).__name__ for layer in filter(None, [encoder, *layers]))
     count = np.count_nonzero(rows.weights) if isinstance(rows, Table) else rows.summary.num_rows
     yield f"Layers for {count:,} rows: {', '.join(kinds)}"
+
+
+def describe_plain_layers(layers: Sequence[FrozenLayer]) -> str:
+    kinds = ", ".join(type(layer).__name__ for layer in layers)
+    return f"Plain nearest neighbours do better on held-out rows, so the layers are now: {kinds}"
+
+
+def describe_members(model: PipelineModel) -> Iterator[str]:
+    if isinstance(model.reducer, StackedLayer):
+        weights = model.reducer.member_weights.items()
+        yield f"Members: {', '.join(f'{name} {weight:.0%}' for name, weight in weights)}"
 
 
 def _describe_columns(encoder: TableEncoder) -> list[str]:
@@ -84,8 +97,11 @@ def describe_score(model: PipelineModel, rows: Table, has_class_weights: bool) -
     rows = rows.without_weightless_rows()
     targets = rows.y
     weights = (rows.without_class_weights()[0] if has_class_weights else rows).weights
-    constant = np.broadcast_to(targets.mean(weights), (len(weights), targets.width))
-    baseline = Scoring.for_task(None, targets.task).of_predictions(targets, constant, weights)
+    if isinstance(targets, Classes):
+        baseline = float(targets.mean(weights).max())
+    else:
+        constant = np.broadcast_to(targets.mean(weights), (len(weights), targets.width))
+        baseline = Scoring.for_task(None, targets.task).of_predictions(targets, constant, weights)
     name = _SCORE_NAMES[targets.task]
     yield f"Held-out {name}: {model.held_out_score:.3f}, where a constant gets {baseline:z.3f}"
     repeats = Repeats(rows.replace(counts=np.ones(len(rows))))

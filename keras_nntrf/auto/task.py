@@ -4,12 +4,15 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from keras_nntrf.data import sampling
 from keras_nntrf.data.stream import Rows
 from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import RawLabels
 from keras_nntrf.methods import whole_numbers
+
+_ROWS_PER_VALUE = 4
 
 
 class Labelled(NamedTuple):
@@ -43,4 +46,11 @@ def _sample(rows: Rows) -> Table:
     # The order of the values is tested alike under any `cv`.
     rows = rows.for_training()
     rows = rows.replace(relations=rows.relations.replace(sides=None, num_folds=None))
-    return rows.take(np.random.default_rng(0).permutation(len(rows))[:count])
+    generator = np.random.default_rng(0)
+    rows = rows.take(generator.permutation(len(rows)))
+    values = pd.factorize(rows.y.values[:, 0])[0]
+    if values.max() * _ROWS_PER_VALUE > count:
+        # All rows of some values, or each would seem to occur once, however often it does.
+        in_sample = generator.permutation(values.max() + 1)[values]
+        return rows.take(np.sort(np.argsort(in_sample, kind="stable")[:count]))
+    return rows.take(slice(count))

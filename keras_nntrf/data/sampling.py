@@ -20,6 +20,7 @@ from keras_nntrf.data.targets import Classes
 
 _FEWEST_PER_CLASS = 20
 _SHARE_FOR_RARE_CLASSES = 0.2
+_SCORES_IN_MEMORY, _FEWEST_SCORED = 2**20, 300
 _FEWEST_SAMPLED, _MOST_SAMPLED = 1000, 200_000
 
 
@@ -52,8 +53,15 @@ def sample_factors(strata: np.ndarray, count: int) -> np.ndarray:
     if len(strata) <= count:
         return np.ones(len(strata))
     sizes = np.bincount(strata)
+    if len(sizes) > count:  # then not every class can have a row
+        return 1.0 * (np.arange(len(strata)) < count)
     taken = np.minimum(_quotas(sizes, count, keep_shares=True), sizes)
     return (ranks_in_groups(strata) < taken[strata]) * _corrections(sizes, taken, count)[strata]
+
+
+def rows_for_scores(most: int, width: int) -> int:
+    """How many rows to judge, so that memory does not grow as the rows times the classes."""
+    return min(most, max(_SCORES_IN_MEMORY // width, _FEWEST_SCORED))
 
 
 def restoring_shares(table: Table, is_taken: np.ndarray) -> np.ndarray:

@@ -131,12 +131,15 @@ def choose(
     num_folds = (
         SETTINGS.num_folds if len(sample) < SETTINGS.many_rows else SETTINGS.num_folds_of_many
     )
-    folds = InnerFolds(sample, num_folds, most_judged=SETTINGS.judged_rows)
+    most_judged = sampling.rows_for_scores(SETTINGS.judged_rows, table.y.width)
+    folds = InnerFolds(sample, num_folds, most_judged=most_judged)
     rows = _as_neighbors(sample)
     kernel = functools.partial(closeness, resolution=resolution_of(table))
     k, by_distance, smoothing = kept_k or 1, weightings[0], _plain_smoothing(rows)
     if len(folds):
         most = max(len(rows) // 3, 1)
+        if isinstance(rows.y, Classes):  # further neighbours could only be of other classes
+            most = min(most, 2 * int(rows.class_sizes.max()))
         ks = sorted({k, *(min(k, most) for k in SETTINGS.ks)})
         candidates = _tallies_by_setting(folds, ks, weightings, kernel)
         k, by_distance = _best_setting(candidates, folds, kept_k)

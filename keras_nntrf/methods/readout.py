@@ -34,7 +34,7 @@ class Readout(NamedTuple):
     @classmethod
     def of(cls, rows: Table, scaling: Scaling | None = None) -> "Readout | None":
         """For training rows, or for what the `scaling` makes of them. None if they show none."""
-        shown = rows.upstream and rows.upstream.shown
+        shown = None if rows.upstream is None else rows.upstream.shown
         if shown is None or shown.predictions.shape[1] != rows.y.width:
             return None
         outputs, x = (v if scaling is None else scaling.apply(v) for v in (shown.outputs, rows.x))

@@ -99,12 +99,11 @@ def _best_strength(
 ) -> float:
     """The a with the least squared error when each copy of the kept sets is left out in turn."""
     judged = np.isin(repeats.sets, kept)
-    model = np.broadcast_to(rows.y.mean(rows.weights), (len(rows), rows.y.width))
+    model = rows.y.mean(rows.weights)
     if held_out is not None:
-        found = held_out.for_rows(rows, repeats.sets)
-        is_known = ~np.isnan(found[:, 0])
+        is_known, found = held_out.among(rows, repeats.sets)
         if (judged & is_known).any():
-            judged, model = judged & is_known, found
+            judged, model = judged & is_known, found[judged[is_known]]
     copies, sets, counts = rows.take(judged), repeats.sets[judged], repeats.independent_counts
     left_out = np.minimum(counts[judged], 1)
     num_others = (np.bincount(repeats.sets, counts)[sets] - left_out)[:, None]
@@ -116,7 +115,7 @@ def _best_strength(
 
     def error(strength: float) -> float:
         share = num_others / (num_others + strength)
-        misses = (share * of_others + (1 - share) * model[judged] - truth) * scales
+        misses = (share * of_others + (1 - share) * model - truth) * scales
         return float(copies.weights @ (misses**2).sum(axis=1))
 
     return min(SETTINGS.strengths, key=error)

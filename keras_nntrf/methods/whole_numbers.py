@@ -11,8 +11,10 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
+from keras_nntrf.data.scaling import Scaling
 from keras_nntrf.data.table import Table
 from keras_nntrf.validation.inner_folds import InnerFolds
+from keras_nntrf.validation.neighbors import find_neighbors
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +26,9 @@ class WholeNumberSettings:
         fewest_values: Of fewer, the codes of classes are too often in a telling order by chance.
         most_single_rows: The share of the rows whose value may occur once, if they are classes.
         many_values: More values than this are amounts if nothing else tells.
+        most_values: Of more, a forest would take too much memory, and nearest neighbours judge.
+        same_over_next, least_same: For codes, how many times as often those must have the same
+            value as the next one, and for what share of the rows.
         num_trees, rows_per_leaf, num_folds: Those of the forest.
         num_shuffles, significance, centering_rounds: Those of the permutation test.
         least_likeness, least_likeness_of_codes: How alike the next value must be for amounts, and
@@ -34,6 +39,9 @@ class WholeNumberSettings:
     fewest_values: int = 5
     most_single_rows: float = 0.1
     many_values: int = 30
+    most_values: int = 300
+    same_over_next: float = 5
+    least_same: float = 0.1
     num_trees: int = 30
     rows_per_leaf: int = 3
     num_folds: int = 3
@@ -57,6 +65,8 @@ def are_amounts(sample: Table) -> bool:
     looks_like_codes = values[0] in (-1, 0, 1) and np.ptp(values) < 1.1 * len(values)
     if (counts == 1).sum() > SETTINGS.most_single_rows * len(sample):
         return True  # as classes, most of them could not be learned
+    if len(values) > SETTINGS.most_values and not sample.is_sparse:
+        return not _neighbors_share_values(sample, ranks)
     confusions = _confusions(sample, ranks)
     if _order_is_significant(confusions):
         least = SETTINGS.least_likeness_of_codes if looks_like_codes else SETTINGS.least_likeness
@@ -64,6 +74,20 @@ def are_amounts(sample: Table) -> bool:
     # If `x` cannot predict the values, many that are not numbered like codes count as amounts.
     can_tell_apart = np.trace(confusions) > 2 * np.trace(_by_chance(confusions))
     return len(values) > SETTINGS.many_values and not looks_like_codes and not can_tell_apart
+
+
+def _neighbors_share_values(sample: Table, ranks: np.ndarray) -> bool:
+    """For too many values for a forest: is a row's nearest one of the same value, or of the next?
+
+    Among amounts, it has one of the two next values at least as often as the same.
+    """
+    x = Scaling.of(sample).apply(sample.x)
+    steps = [
+        np.abs(ranks[train][find_neighbors(x[train], x[held], 1).positions[:, 0]] - ranks[held])
+        for train, held in InnerFolds(sample, SETTINGS.num_folds).splits
+    ]
+    same, next_to = (sum(int((found == step).sum()) for found in steps) for step in (0, 1))
+    return same > SETTINGS.same_over_next * (next_to + 1) and same > SETTINGS.least_same * len(x)
 
 
 def _confusions(sample: Table, ranks: np.ndarray) -> np.ndarray:

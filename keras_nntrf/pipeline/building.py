@@ -4,6 +4,7 @@ The chain fits copies. The user's layers take on their weights only when all cop
 """
 
 import contextlib
+import copy
 import math
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
@@ -86,6 +87,18 @@ class PipelineBuilder:
         self._row_shape: tuple[int, ...] = ()  # of the user's `x`, or of what Keras has made of it
         self._records = Records()
         self.fitted: list[FittedStep] = []
+
+    def branch(self) -> "PipelineBuilder":
+        """A builder that can go on from here with other layers."""
+        other = copy.copy(self)
+        other._layers, other._steps = list(self._layers), list(self._steps)
+        other.fitted = list(self.fitted)
+        return other
+
+    @property
+    def held_out_score(self) -> float | None:
+        record = self._records.held_out
+        return None if record is None else record.schema.facts.held_out_score
 
     def read_into_memory(self) -> None:
         """A dataset is read only here. Raises `BeyondMemory` if it can only be streamed."""

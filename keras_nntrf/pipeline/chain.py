@@ -89,16 +89,15 @@ class FittedStep:
         )
         if self.held_out is None:
             return upstream
-        found = self.held_out_by_row()
-        is_judged = ~np.isnan(found[:, 0])
-        held_out = np.where(is_judged[:, None], found, outputs.x).astype(outputs.x.dtype)
+        (is_judged, found), held_out = self.held_out_by_row(), outputs.x.copy()
+        held_out[is_judged] = found
         return upstream.replace(held_out=held_out, is_judged=is_judged)
 
-    def held_out_by_row(self) -> np.ndarray:
-        """`held_out` for each of `rows`, with NaN where it has none."""
+    def held_out_by_row(self) -> tuple[np.ndarray, np.ndarray]:
+        """A mask of the `rows` that have been held out, and their `held_out` outputs."""
         assert self.held_out is not None
         alike = pd.factorize(input_keys(self.rows) + label_keys(self.rows))[0]
-        return self.held_out.for_rows(self.rows, alike)
+        return self.held_out.among(self.rows, alike)
 
     def next_options(self) -> FitOptions:
         """Those for the next step, with the rows in them transformed."""

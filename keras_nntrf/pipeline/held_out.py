@@ -44,12 +44,12 @@ class HeldOutRecord(RecordLayer):
         cls, chain: Sequence[FittedStep], num_rows: int, has_class_weights: bool, holds_rows: bool
     ) -> Self:
         rows, width = chain[-1].rows, chain[-1].rows.y.width
-        found = np.full((len(rows), width), np.nan, np.float32)
+        is_held, found = np.zeros(len(rows), bool), np.empty((0, width), np.float32)
         if _is_cross_fitted(chain):
-            found[rows.weights > 0] = chain[-1].held_out_by_row()[rows.weights > 0]
-        is_held = ~np.isnan(found[:, 0])
-        held_out = HeldOut(rows.row_numbers[is_held], found[is_held])
-        facts = Facts(held_out_score=_score(rows, found, has_class_weights))
+            is_held, found = chain[-1].held_out_by_row()
+            found, is_held = found[rows.weights[is_held] > 0], is_held & (rows.weights > 0)
+        held_out = HeldOut(rows.row_numbers[is_held], found.astype(np.float32))
+        facts = Facts(held_out_score=_score(rows, is_held, found, has_class_weights))
         weights = {"adapted": np.ones(1)}
         record = cls(num_rows)
         if holds_rows:
@@ -75,22 +75,23 @@ def _is_cross_fitted(chain: Sequence[FittedStep]) -> bool:
     return has_folds and not Repeats(chain[-1].rows.without_weightless_rows()).are_exhaustive
 
 
-def _score(rows: Table, predictions: np.ndarray, has_class_weights: bool) -> float | None:
+def _score(
+    rows: Table, is_held: np.ndarray, predictions: np.ndarray, has_class_weights: bool
+) -> float | None:
     """None if too few rows were held out, or if most had no other row of their class to go by."""
     is_meant = rows.weights > 0
     if rows.relations.sides is not None:
         is_meant &= (rows.relations.sides == HELD_OUT).any(axis=1)
-    is_held = ~np.isnan(predictions[:, 0])
     if not is_held.any() or not _are_enough(rows.without_weightless_rows(), rows.take(is_held)):
         return None
     is_meant |= is_held
-    rows, predictions, is_held = rows.take(is_meant), predictions[is_meant], is_held[is_meant]
+    rows, is_held = rows.take(is_meant), is_held[is_meant]
     if has_class_weights:
         rows = rows.without_class_weights()[0]
     # A sample may have held out more of a rare class than its share.
     weights = rows.weights * sampling.restoring_shares(rows, is_held)
     scoring = Scoring.for_task(None, rows.y.task)
-    return scoring.of_predictions(rows.y.take(is_held), predictions[is_held], weights[is_held])
+    return scoring.of_predictions(rows.y.take(is_held), predictions, weights[is_held])
 
 
 def _are_enough(rows: Table, held: Table) -> bool:

@@ -128,7 +128,8 @@ class LayerStep:
         if not copy.holds_rows and len(rows) > _MOST_REFITTED_ROWS:
             rows = sampling.sample_rows(rows, _MOST_REFITTED_ROWS, seed=0, keep_shares=True)
         if isinstance(copy, Predictor):
-            return cross_fit(rows, fit, _PREDICTOR_FOLDS, _MOST_PREDICTED_ROWS)
+            most_judged = sampling.rows_for_scores(_MOST_PREDICTED_ROWS, rows.y.width)
+            return cross_fit(rows, fit, _PREDICTOR_FOLDS, most_judged)
         return cross_fit_reducer(rows, fit, lambda x: copy.transform_array(x, copy.variable_dtype))
 
 

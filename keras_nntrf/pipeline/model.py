@@ -81,6 +81,14 @@ class PipelineModel(Questions):
             narrowed.add("int64")
         return bool(first.dtype == "float32" and narrowed & first.input_dtypes())
 
+    def _is_quicker_on_host(self, x: Any) -> bool:
+        steps = self.pipeline_steps()
+        if backend.has_accelerator() or not all(isinstance(step, FrozenLayer) for step in steps):
+            return False
+        if isinstance(x, np.ndarray):
+            return x.ndim == 2 and not isinstance(steps[0], TableEncoder)
+        return bool(steps[0].schema.names and columns.named_parts(x) and _is_in_memory(x))
+
     def _predict_on_host(self, x: Any) -> np.ndarray:
         batches = sources.DatasetBatches(x, None) if sources.has_batches(x) else [(x,)]
         end = len(self.pipeline_steps())
@@ -88,8 +96,10 @@ class PipelineModel(Questions):
         return np.concatenate([self.through_steps(part, end) for part in rows])
 
     def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        """As Keras's. Rows in memory go through all at once, unless an option needs its batches."""
         parallel.refuse_if_forked("`predict`")
-        if self._predicts_on_host(x):
+        needs_batches = bool(args or kwargs.keys() - {"verbose"})
+        if self._predicts_on_host(x) or (not needs_batches and self._is_quicker_on_host(x)):
             return self._predict_on_host(x)
         return super().predict(self.in_order(x), *args, **kwargs)
 
@@ -268,7 +278,8 @@ class WidePipeline(PipelineModel, keras.Model):
         return inputs
 
     def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
-        if columns.named_parts(x) is None or _is_empty(x):
+        is_plain = not (args or kwargs.keys() - {"verbose"}) and self._is_quicker_on_host(x)
+        if is_plain or columns.named_parts(x) is None or _is_empty(x):
             return super().predict(x, *args, **kwargs)
         encoded = self.steps[0].transform_table(x).x.astype(self.dtype)
         return self._predict_encoded(encoded, *args, **kwargs)

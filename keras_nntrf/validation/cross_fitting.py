@@ -30,11 +30,19 @@ class HeldOut(NamedTuple):
 
         A fit may have made one row of equal ones. So the rows of one of the `sets` share outputs.
         """
+        is_held, outputs = self.among(rows, sets)
+        found = np.full((len(rows), outputs.shape[1]), np.nan, outputs.dtype)
+        found[is_held] = outputs
+        return found
+
+    def among(self, rows: Table, sets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """As `for_rows`, but as a mask of the rows that were held out, and only their outputs."""
         order = np.argsort(rows.row_numbers)
         places = order[np.searchsorted(rows.row_numbers, self.row_numbers, sorter=order)]
-        by_set = np.full((sets.max() + 1, self.outputs.shape[1]), np.nan, self.outputs.dtype)
-        by_set[sets[places]] = self.outputs
-        return by_set[sets]
+        by_set = np.full(sets.max() + 1, -1)
+        by_set[sets[places]] = np.arange(len(places))
+        own = by_set[sets]
+        return own >= 0, self.outputs[own[own >= 0]]
 
 
 def cross_fit(

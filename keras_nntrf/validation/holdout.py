@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from keras_nntrf.data import sampling
 from keras_nntrf.data.hashing import input_keys
 from keras_nntrf.data.relations import TRAINING
 from keras_nntrf.data.table import Table
@@ -28,6 +29,7 @@ class Holdout:
         num_folds = relations.num_folds or (num_folds if sides is None else sides.shape[1])
         share = 1 if num_folds == 1 else share  # such rows have been set aside for this
         wanted = int(np.clip(share * len(sample), _FEWEST, _MOST))
+        wanted = sampling.rows_for_scores(wanted, sample.y.width)
         folds = InnerFolds(sample, num_folds, most_judged=wanted * num_folds)
         folds.require_some()
         self.folds = folds.merged([slice(-1, None)])
