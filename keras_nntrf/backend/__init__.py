@@ -220,7 +220,7 @@ def to_tensor(values: np.ndarray) -> Tensor:
 def to_numpy(value: Any) -> np.ndarray:
     """For a tensor of any backend, on any device."""
     if not is_torch_tensor(value):
-        return np.asarray(value)
+        return np.asarray(value.numpy() if _is_tf(value, "Tensor") else value)
     value = value.detach().cpu()
     return (value.float() if "bfloat16" in str(value.dtype) else value).numpy()
 

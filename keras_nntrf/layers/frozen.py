@@ -172,11 +172,15 @@ class FrozenLayer(AdaptableLayer):
         return (outputs, *labels) if labels else outputs
 
     def _call_in_numpy(self, x: Any) -> Tensor:
+        return backend.to_tensor(self.call_on_array(x))
+
+    def call_on_array(self, x: Any) -> np.ndarray:
+        """As a call on checked rows, but without the milliseconds that Keras spends on each."""
         self._check_width(x.shape, self.schema.num_features)
         matrix = x if x.ndim == 2 else x.reshape(-1, x.shape[-1])
         outputs = self.transform_array(matrix, self.variable_dtype)
         outputs = outputs.reshape(*x.shape[:-1], outputs.shape[-1])
-        return backend.to_tensor(outputs.astype(self.compute_dtype))
+        return outputs.astype(self.compute_dtype)
 
     def _to_tensors(self, inputs: Any) -> Any:
         self._refuse_sparse(inputs)

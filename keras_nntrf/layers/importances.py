@@ -21,7 +21,7 @@ from keras_nntrf.methods.kernel.regression import random_signs
 
 Recorded = TypeVar("Recorded")
 
-_SAMPLED_ROWS, _ROWS_PER_CLASS = 1000, 100
+_SAMPLED_ROWS, _ROWS_PER_CLASS, _ROWS_FOR_SQUARES = 1000, 100, 400
 _MOST_KEPT_PER_CLASS = 200  # columns, so that a vocabulary times many classes stays small
 
 
@@ -99,7 +99,7 @@ def root_mean_squares(
     gradients: Callable[[Table, np.ndarray], np.ndarray], rows: Table
 ) -> np.ndarray:
     """Those of each column's `gradients`, for all targets together. The rows are shuffled."""
-    sample = rows.take(slice(_SAMPLED_ROWS))
+    sample = rows.take(slice(_ROWS_FOR_SQUARES))
     signs = random_signs((len(sample), sample.y.width), np.random.default_rng(0))
     return np.sqrt(np.average(gradients(sample, signs) ** 2, axis=0, weights=sample.weights))
 

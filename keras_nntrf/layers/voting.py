@@ -42,6 +42,7 @@ from keras_nntrf.validation.votes import LeaveOneOut, Tally
 _WEIGHTINGS = {None: (False, True), "uniform": (False,), "distance": (True,)}
 _NOWHERE = 1e16  # farther than any row, with squared distances that float32 can still hold
 _MANY_QUERIES = 100  # fewer do not pay for setting up the search
+_FEW_QUERIES = 8  # the same in NumPy, which would otherwise sort all distances
 _PNN_JUDGED_ROWS = 1000
 _PNN_SMOOTHINGS = 2.0 ** np.arange(1, -7.1, -0.5)  # times the rows' root mean square length
 
@@ -238,7 +239,7 @@ class KNNLayer(RowPredictor):
             return with_repeated_rows(weights, readout.predict(queries, self.learned_task), queries)
         if (
             not is_traced
-            and len(queries) >= _MANY_QUERIES
+            and len(queries) >= (_FEW_QUERIES if ops is backend.NUMPY else _MANY_QUERIES)
             and np.isfinite(values := backend.to_numpy(queries)).all()
         ):
             arrays = {name: backend.to_numpy(weight) for name, weight in weights.items()}

@@ -152,7 +152,9 @@ def fit_member(layers: Member, rows: Table, options: FitOptions) -> FittedMember
         return x
 
     gradients = fits[0].learned.gradients or _differences(outputs, rows)
-    length = functools.cache(lambda: np.linalg.norm(root_mean_squares(gradients, rows)) or 1.0)
+    length = functools.cache(
+        lambda: np.linalg.norm(root_mean_squares(gradients, rows.take(slice(_PROBED_ROWS)))) or 1.0
+    )
     description = _to_json(layers, [fit.schema for fit in fits])
     return FittedMember(
         description, weights, held_out, lambda part, factors: gradients(part, factors) / length()

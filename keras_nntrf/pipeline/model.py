@@ -15,6 +15,7 @@ from typing import Any, Self
 
 import keras
 import numpy as np
+import pandas as pd
 
 from keras_nntrf import backend
 from keras_nntrf.backend import parallel, sparse, text
@@ -87,7 +88,8 @@ class PipelineModel(Questions):
             return False
         if isinstance(x, np.ndarray):
             return x.ndim == 2 and not isinstance(steps[0], TableEncoder)
-        return bool(steps[0].schema.names and columns.named_parts(x) and _is_in_memory(x))
+        is_named = isinstance(x, pd.DataFrame) or columns.named_parts(x)
+        return bool(steps[0].schema.names and is_named and _is_in_memory(x))
 
     def _predict_on_host(self, x: Any) -> np.ndarray:
         batches = sources.DatasetBatches(x, None) if sources.has_batches(x) else [(x,)]
@@ -391,11 +393,15 @@ def _suits_keras(inputs: Any) -> bool:
 
 def _is_empty(x: Any) -> bool:
     """Whether `x` is a frame, dict or array without rows, on which Keras's `predict` fails."""
+    if isinstance(x, pd.DataFrame):
+        return not len(x)
     part = next(iter((columns.named_parts(x) or {"x": x}).values()))
     return getattr(part, "shape", ())[:1] == (0,) or (isinstance(part, list) and not part)
 
 
 def _is_in_memory(inputs: Any) -> bool:
+    if isinstance(inputs, pd.DataFrame):
+        return True
     return not any(map(backend.is_tensor, (columns.named_parts(inputs) or {}).values()))
 
 

@@ -72,7 +72,7 @@ class Questions(_Base):
         if not steps or not isinstance(steps[0], TableEncoder):
             is_ours = isinstance(self.pipeline_steps()[0], FrozenLayer)
             return finish(through(steps, rows if is_ours else self.in_order(rows)))
-        parts = [finish(through(steps[1:], block)) for block in steps[0].blocks(rows)]
+        parts = [finish(_through_on_host(steps[1:], block)) for block in steps[0].blocks(rows)]
         if len(parts) == 1:  # which may be a single row, without an axis to join on
             return parts[0]
         return keras.tree.map_structure(lambda *arrays: np.concatenate(arrays), *parts)
@@ -148,6 +148,14 @@ class Questions(_Base):
 def through(steps: Sequence[keras.Layer], x: Any) -> Any:
     for step in steps:
         x = step(x)
+    return x
+
+
+def _through_on_host(steps: Sequence[keras.Layer], x: np.ndarray) -> Any:
+    if backend.has_accelerator() or not all(isinstance(step, FrozenLayer) for step in steps):
+        return through(steps, x)
+    for step in steps:
+        x = step.call_on_array(x)
     return x
 
 

@@ -28,6 +28,7 @@ _FEWEST_NUMBERED, _YEARS = 20, range(1500, 2101)
 DIGIT_DATES, _DIGIT_DATE, _FEWEST_DIGIT_DATES = "%Y%m%d", re.compile(r"(19|20)[0-9]{6}"), 3
 NOTABLE_ROUNDING = 3e-4  # as a share of a column's standard deviation
 NUMERIC_KINDS = ("number", "boolean", "empty")
+_PLAIN_DTYPES = ("float64", "int64", "bool", "str")
 _KIND_OF_INFERRED = {
     "boolean": "boolean",
     "integer": "number",
@@ -167,6 +168,8 @@ def _interval(name: str) -> pd.Interval:
 
 def _as_series(source: Any) -> Any:
     """A column of a frame library as a narwhals series. Anything else stays as it is."""
+    if isinstance(source, np.ndarray):
+        return source
     pyarrow = sys.modules.get("pyarrow")
     if isinstance(source, pd.api.extensions.ExtensionArray | pd.Index):
         source = pd.Series(source)
@@ -182,8 +185,8 @@ def is_series(source: Any) -> bool:
 def read_column(name: str, source: Any) -> Column:
     if isinstance(source, Column):
         return source
-    if isinstance(source, pd.Series) and source.dtype == np.float64:
-        source = source.to_numpy()  # narwhals is slow on thousands of columns
+    if isinstance(source, pd.Series) and source.dtype in _PLAIN_DTYPES:
+        source = source.to_numpy()  # narwhals is slow on thousands of columns, and on one row
     series, categorical, zone, order, given_as = _as_series(source), False, None, None, None
     if isinstance(series, nw.Series):
         categorical = series.dtype in (nw.Categorical, nw.Enum)
