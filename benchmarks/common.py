@@ -2,6 +2,7 @@
 
 import argparse
 import concurrent.futures
+import contextlib
 import csv
 import multiprocessing
 import shutil
@@ -9,7 +10,7 @@ import subprocess
 import sys
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -127,13 +128,21 @@ def in_new_process(
     function: Callable[..., dict], *args: object, release: Path | None = None
 ) -> dict:
     """Run with nothing loaded yet and a peak memory of its own, on this version or on `release`."""
+    with process_for(release) as pool:
+        return pool.submit(function, *args).result()
+
+
+@contextlib.contextmanager
+def process_for(release: Path | None) -> Iterator[concurrent.futures.Executor]:
+    """A new process that imports this version, or `release`."""
     context, before = multiprocessing.get_context("spawn"), list(sys.path)
-    sys.path[:0] = [str(release)] if release else []  # which the new process inherits
-    try:
-        with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
-            return pool.submit(function, *args).result()
-    finally:
-        sys.path[:] = before
+    with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
+        sys.path[:0] = [str(release)] if release else []  # which the new process inherits
+        try:
+            pool.submit(int).result()
+        finally:
+            sys.path[:] = before
+        yield pool
 
 
 def show(rows: list[dict] | pd.DataFrame) -> None:

@@ -23,7 +23,6 @@ MORE_TARGETS = {
     "waimai": "label",
     "clinc": "intent",
 }
-UNREADABLE = ["Mileage", "bag_weight", "harvest_year", "grading_date", "expiration"]
 SKEWED = ["play-store-es", "bechdel", "used-cars", "ncaa-women"]
 
 
@@ -32,7 +31,7 @@ def table(data: Path, name: str) -> tuple[pd.DataFrame, Any]:
         return job(data, name)
     frame = pd.read_csv(find(data, name)).dropna(subset=MORE_TARGETS[name])
     y = frame.pop(MORE_TARGETS[name])
-    return frame.drop(columns=[*UNREADABLE, "test"], errors="ignore"), y
+    return frame.drop(columns="test", errors="ignore"), y
 
 
 def every_table(data: Path) -> Iterator[tuple[str, pd.DataFrame, Any]]:

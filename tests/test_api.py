@@ -18,7 +18,8 @@ HOOKS |= {"get_settings", "install", "installing", "is_adapted", "judges_held_ou
 HOOKS |= {"learned_target", "learned_task", "model_inputs", "prefers_sparse", "projection"}
 HOOKS |= {"read_columns", "refit", "require_free", "schema", "study", "takes_text"}
 HOOKS |= {"transform_array", "transform_table", "unadapted_copy", "weight_values"}
-HOOKS |= {"input_dtypes", "with_categories_of"}
+HOOKS |= {"input_dtypes", "with_categories_of", "call_on_array", "holds_rows"}
+HOOKS |= {"out_of_fold_means", "transform_training_rows", "with_target_means"}
 
 
 def signature(function):

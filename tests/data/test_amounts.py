@@ -110,9 +110,14 @@ def test_both_pieces_of_advice_on_a_separator_work(cells, as_thousands):
 @pytest.mark.parametrize(
     "forms", [("{} kg", "{} lb"), ("${}", "€{}"), ("{}%", "{}"), ("{}k", "{}M"), ("{}m", "{}M")]
 )
-def test_mixed_units_are_refused(forms):
-    with pytest.raises(ValueError, match="'c' holds amounts in different units"):
-        encoder_of([forms[i % 9 == 0].format(value) for i, value in enumerate(WHOLE)])
+def test_mixed_units_become_the_number_and_its_unit(forms):
+    is_odd = np.arange(len(WHOLE)) % 9 == 0
+    cells = [forms[int(odd)].format(value) for odd, value in zip(is_odd, WHOLE, strict=True)]
+    with pytest.warns(UserWarning, match="'c' holds amounts in different units"):
+        encoder = encoder_of(cells)
+    found = np.asarray(encoder({"c": cells}))
+    np.testing.assert_allclose(found[:, 0], WHOLE)
+    assert sorted(found[:, 1:].T.tolist()) == sorted([is_odd.tolist(), (~is_odd).tolist()])
 
 
 def test_mixed_decimal_marks_are_refused():

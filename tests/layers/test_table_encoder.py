@@ -259,7 +259,7 @@ def test_one_error_lists_every_unclear_column():
     table = {
         "a": ["1,500", "2,500"],
         "fine": ["x", "y"],
-        "b": ["1 kg", "2 lb"],
+        "b": ["1,5", "2.5"],
         "c": ["1/2/2024", "3/4/2024"],
     }
     table = {name: values * 2 + values[:1] for name, values in table.items()}

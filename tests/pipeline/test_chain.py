@@ -8,13 +8,8 @@ from helpers import X, Y, close, make_rows, pipeline_of
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 import keras_nntrf as nntrf
-from keras_nntrf.data.options import FitOptions
-from keras_nntrf.data.sources import Source
-from keras_nntrf.data.table import read_for_folds
 from keras_nntrf.layers.base import Learned
 from keras_nntrf.layers.frozen import FrozenLayer
-from keras_nntrf.pipeline.chain import fit_steps
-from keras_nntrf.pipeline.layer_step import LayerStep
 
 
 @keras.saving.register_keras_serializable(package="tests")
@@ -52,39 +47,6 @@ def test_such_a_reducer_is_cross_fitted(rng):
     model = pipeline_of([LDALayer(1), nntrf.KNNLayer(5)], x, y)
     assert np.mean(model.predictor.decode(model(x)) == y) > 0.9
     assert model.held_out_score < 0.65
-
-
-class MeanEncoder(nntrf.TableEncoder):
-    """Stands for a supervised encoder. It gives each category's mean target."""
-
-    task = "regression"
-
-    @staticmethod
-    def means_in(rows):
-        means = pd.Series(rows.y.values[:, 0]).groupby(rows.x["shop"].values).mean()
-        return lambda x: means.reindex(x["shop"].values).fillna(0).to_numpy()[:, None]
-
-    def learn(self, rows, options):
-        MeanEncoder.whole = staticmethod(self.means_in(rows))
-        return super().learn(rows, options)
-
-    def transform_table(self, x, as_sparse=False):
-        return x.with_inputs(self.whole(x.x))
-
-    def fit_on_fold(self, whole, rows):
-        return self.means_in(rows)
-
-
-def test_a_supervised_encoder_gives_both_sets_of_outputs(rng):
-    shops, y = np.arange(300) // 2, rng.normal(size=300)
-    frame = pd.DataFrame({"shop": [f"s{shop}" for shop in shops], "w": rng.normal(size=300)})
-    table = read_for_folds(Source(frame, y), "regression", keep_columns=True)
-    (step,) = fit_steps([LayerStep(MeanEncoder())], table, FitOptions(hold_out=True))
-    outputs, of_partner = step.outputs(), y.reshape(-1, 2)[:, ::-1].ravel()
-    close(outputs.x[:, 0], (y + of_partner) / 2)
-    held_out = outputs.upstream.held_out[:, 0]
-    assert (np.isclose(held_out, of_partner) | (held_out == 0)).all()
-    assert np.mean(held_out == 0) < 0.5
 
 
 def test_auto_pipeline_plans_its_columns_once(monkeypatch):

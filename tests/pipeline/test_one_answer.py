@@ -36,6 +36,7 @@ COLUMNS = {
     "fine fractions": lambda steps: 47.3769 + steps * 1e-6,
     "late dates": lambda steps: pd.Timestamp("2035-01-01") + pd.to_timedelta(steps * 90, "D"),
     "early dates": lambda steps: pd.Timestamp("1880-01-01") + pd.to_timedelta(steps * 90, "D"),
+    "digit dates": lambda steps: 20230101 + steps % 28 + steps // 28 * 100,
     "places": lambda steps: np.array(PLACES)[steps % len(PLACES)],
 }
 
@@ -43,6 +44,7 @@ COLUMNS = {
 def on_every_path(model, x, formats=("tf_saved_model", "onnx")):
     yield "call", to_numpy(model(x))
     yield "predict", model.predict(x, verbose=0)
+    yield "in batches", model.predict(x, batch_size=32, verbose=0)
     yield "loaded", pickle.loads(pickle.dumps(model)).predict_on_batch(x)
     with tempfile.TemporaryDirectory() as folder:
         for format in formats:

@@ -1,0 +1,98 @@
+"""Boosted trees as tensors, against LightGBM's own predictions."""
+
+import lightgbm
+import numpy as np
+import onnxruntime
+import pytest
+from helpers import X, Y, adapted, close, pipeline_of, run_python, wrap
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from sklearn.metrics import r2_score
+
+import keras_nntrf as nntrf
+from keras_nntrf.methods.trees import Trees, depth_for
+
+
+@settings(max_examples=12)
+@given(st.integers(0, 999), st.sampled_from([1, 3]), st.sampled_from([2, 8, 128]))
+def test_arrays_follow_lightgbm_with_missing_values_and_on_thresholds(seed, width, leaves):
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(400, 3)).round(1).astype(np.float32)
+    y = np.digitize(x[:, 0] * x[:, 1] + rng.normal(size=400), [-0.5, 0.5])
+    x[rng.random(x.shape) < 0.1] = np.nan
+    x[y == 2, 2] = np.nan
+    objective = {"objective": "multiclass", "num_class": 3} if width > 1 else {}
+    size = {"num_leaves": leaves, "max_depth": depth_for(leaves), "min_data_in_leaf": 1}
+    quiet = {"verbosity": -1, "num_threads": 1}
+    booster = lightgbm.train(objective | size | quiet, lightgbm.Dataset(x, y), 5)
+    # There is room for a sixth round, which must add nothing.
+    trees = Trees.from_lightgbm([booster.model_to_string()], (width, 6, leaves), np.full(3, np.nan))
+    edges = rng.choice(trees.thresholds[np.abs(trees.thresholds) < 9], (300, 3))
+    rows = np.vstack([x, edges, np.nextafter(edges, np.float32(9))])
+    expected = booster.predict(rows, raw_score=True, num_threads=1)
+    close(trees.flattened().predict(rows), expected.reshape(len(rows), -1))
+
+
+def test_a_missing_value_can_tell_the_class(rng):
+    x, y = rng.normal(size=(300, 2)), np.arange(300) % 2
+    x[y == 1, 0] = np.nan
+    layer = adapted(nntrf.BoostedTreesLayer(seed=0), x, y)
+    assert layer.decode(layer([[np.nan, 0], [0, 0]])).tolist() == [1, 0]
+    assert layer.feature_importances.idxmax() == 0
+
+
+def test_several_targets_in_their_own_units(rng):
+    x, new = rng.uniform(-1, 1, (2, 400, 3))
+
+    def targets(rows):
+        return np.column_stack([1e4 + 500 * (rows[:, 0] > 0.2), 1e-3 * np.abs(rows[:, 1])])
+
+    layer = adapted(nntrf.BoostedTreesLayer(task="regression", seed=0), x, targets(x))
+    assert r2_score(targets(new), layer(new)) > 0.9 and layer.held_out_score > 0.9
+
+
+def test_several_labels():
+    labels = np.column_stack([X[:, 0] > 1, X[:, 1] > 55, X[:, 2] > -3])
+    layer = adapted(nntrf.BoostedTreesLayer(seed=0), X, labels)
+    assert (layer.decode(layer(X)) == labels).mean() > 0.95
+
+
+def test_class_weights_follow_bayes_rule():
+    plain = np.asarray(adapted(nntrf.BoostedTreesLayer(seed=0), X, Y)(X)) * [4, 1, 1]
+    weighted = adapted(nntrf.BoostedTreesLayer(seed=0), X, Y, class_weight={0: 4})
+    close(weighted(X), plain / plain.sum(axis=1, keepdims=True), 1e-3)
+
+
+def test_a_column_with_a_large_offset_keeps_its_steps(rng):
+    x = 1.7e9 + rng.permutation(200)[:, None]
+    with pytest.warns(UserWarning, match="float32"):
+        model = pipeline_of([nntrf.BoostedTreesLayer(seed=0)], x, x[:, 0] > 1.7e9 + 90)
+    assert model.predictor.decode(model(1.7e9 + np.array([[85], [95]]))).tolist() == [False, True]
+
+
+def test_too_many_classes_are_refused(rng):
+    with pytest.raises(ValueError, match="up to 100 classes"):
+        labels = (np.arange(404) % 101).astype(str)
+        adapted(nntrf.BoostedTreesLayer(), rng.normal(size=(404, 2)), labels)
+
+
+@pytest.mark.slow
+def test_onnx(tmp_path):
+    model, x = pipeline_of([nntrf.BoostedTreesLayer(seed=0)], X, Y), np.float32(X)
+    model.export(tmp_path / "m.onnx", "onnx", verbose=False)
+    close(onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, {"features": x})[0], model(x))
+
+
+@pytest.mark.subprocess
+def test_loads_and_runs_without_lightgbm(tmp_path):
+    model = wrap(adapted(nntrf.BoostedTreesLayer(seed=0), X, Y))
+    model.save(tmp_path / "trees.keras")
+    code = """
+        import sys
+        sys.modules["lightgbm"] = None
+        import keras, keras_nntrf, numpy as np
+        from helpers import X
+        np.save("found", keras.saving.load_model("trees.keras")(X))
+    """
+    run_python(code, cwd=tmp_path)
+    close(np.load(tmp_path / "found.npy"), model(X))
