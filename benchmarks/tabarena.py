@@ -6,7 +6,9 @@ alone. A quarter of their training rows stand in for those.
 
 import time
 import warnings
+from contextlib import nullcontext
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -16,8 +18,15 @@ from sklearn import metrics
 import keras_nntrf as nntrf
 
 WAYS = ("ours", "no rows", "release")
+ABLATIONS = ("without Kernel", "without Boosted", "without MLP", "without Deep")
 CATBOOST = "CAT (default)"
-SHOWN = (CATBOOST, "CAT (tuned + ensemble)", "GBM (default)", "GBM (tuned + ensemble)", "TA-TABPFN-3 (default)")
+SHOWN = (
+    CATBOOST,
+    "CAT (tuned + ensemble)",
+    "GBM (default)",
+    "GBM (tuned + ensemble)",
+    "TA-TABPFN-3 (default)",
+)
 
 
 def sides(data: Path, name: str, develop: bool) -> list[tuple[pd.DataFrame, pd.Series]]:
@@ -38,11 +47,22 @@ def error(y: pd.Series, predictions: np.ndarray, classes: np.ndarray | None) -> 
     return metrics.log_loss(y, predictions, labels=classes)
 
 
+def leaving_out(name: str):
+    """A scope in which a stack has no member whose first layer's name begins so."""
+    from keras_nntrf.pipeline import members
+
+    def others(rows, keep_rows, usual=members.members_for):
+        return [m for m in usual(rows, keep_rows) if not type(m[0]).__name__.startswith(name)]
+
+    return mock.patch.object(members, "members_for", others)
+
+
 def measure(data: Path, name: str, task: str, way: str, develop: bool) -> dict:
     warnings.simplefilter("ignore")
     (x, y), (x_test, y_test) = sides(data, name, develop)
     start = time.perf_counter()
-    model = nntrf.auto_pipeline(x, y, keep_rows=way != "no rows", task=task, seed=0, verbose=0)
+    with leaving_out(way.removeprefix("without ")) if way in ABLATIONS else nullcontext():
+        model = nntrf.auto_pipeline(x, y, keep_rows=way != "no rows", task=task, seed=0, verbose=0)
     row = {"name": name, "way": way, "seconds": time.perf_counter() - start}
     row["error"] = error(y_test, np.asarray(model(x_test)), model.predictor.classes)
     if way != "ours":
@@ -103,7 +123,7 @@ def main() -> None:
     arguments = parser(__doc__)
     add_release_option(arguments)
     arguments.add_argument("--output", type=Path, required=True)
-    arguments.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS)
+    arguments.add_argument("--ways", nargs="+", choices=WAYS + ABLATIONS, default=WAYS)
     arguments.add_argument("--develop", action="store_true")
     args = arguments.parse_args()
     manifest = pd.read_csv(args.data / "tabarena/manifest.csv", index_col="name")

@@ -79,8 +79,8 @@ def test_a_failed_fit_changes_nothing():
     before = transformer.transform(FRAME)
     with pytest.raises(ValueError, match="one class"):
         transformer.fit(X[:, :2], 0 * Y)
-    with pytest.raises(ValueError, match="'price' holds amounts in different units"):
-        transformer.fit(FRAME.assign(price=np.where(Y, "$1", "€2")), Y)
+    with pytest.raises(ValueError, match="'price' mixes decimal points"):
+        transformer.fit(FRAME.assign(price=np.where(Y, "1.5", "2,5")), Y)
     np.testing.assert_array_equal(transformer.transform(FRAME), before)
 
 
@@ -89,7 +89,8 @@ def test_a_frame_with_text_and_dates_is_the_pipeline():
     frame["when"] = pd.date_range("2024-01-01", periods=120)
     transformer = nntrf.NonlinearTransformer(2, random_state=0).set_output(transform="pandas")
     z = pickle.loads(pickle.dumps(transformer.fit(frame, y))).transform(frame)
-    close(z, nntrf.auto_pipeline(frame, y, size=2, seed=0, verbose=0).embed(frame), 1e-3)
+    steps = [nntrf.TableEncoder(missing_indicators=True), nntrf.NonlinearLayer(2, seed=0)]
+    close(z, nntrf.adapt_pipeline(steps, frame, y, verbose=0)(frame), 1e-3)
     assert list(transformer.feature_names_in_) == list(frame)
     assert list(transformer.layer_.column_importances.index) == list(frame)
 

@@ -73,8 +73,8 @@ def _ngrams(values: Tensor) -> list[Tensor]:
     Matches cannot overlap, so each offset from the start of a run gets a text of its own.
     """
     replace = sys.modules["tensorflow"].strings.regex_replace
-    runs = replace(values, f"[^{_UNSPACED}]+", " ")
-    shifted = [replace(runs, rf"(^| )\S{{0,{offset}}}", " ") for offset in range(3)]
+    runs = replace(" " + values, f"[^{_UNSPACED}]+", " ")
+    shifted = [replace(runs, rf" \S{{0,{offset}}}", " ") for offset in range(3)]
     return [replace(text, rf"(\S{{{n}}})|\S", r" \1 ") for n in (2, 3) for text in shifted[:n]]
 
 

@@ -10,6 +10,7 @@ from keras_nntrf import backend
 from keras_nntrf.backend import Ops, Tensor
 from keras_nntrf.backend.chunking import map_rows, row_chunks
 from keras_nntrf.data import checks, columns, sampling
+from keras_nntrf.data.columns import OutputKind
 from keras_nntrf.data.options import FitOptions
 from keras_nntrf.data.outliers import cap_outliers
 from keras_nntrf.data.scaling import Scaling
@@ -34,6 +35,7 @@ from keras_nntrf.validation.cross_fitting import HeldOut
 from keras_nntrf.validation.scores import Scoring
 
 MAX_OUTPUTS = 100
+_WAVE_STEP, _WAVE_ORIGIN, _STRETCH_OF_DAYS = 2**-10, -2, 1 + 1e-6
 _NODES_PER_CHUNK = 2**16  # rows times trees, so that a step stays in the processor's cache
 
 
@@ -79,17 +81,17 @@ class BoostedTreesLayer(WithHeldOutScore, WithImportances, Predictor):
         seed, task = checks.draw_seed(self.seed), table.y.task
         bar = keras.utils.Progbar(2, verbose=options.verbose)
         scaling = Scaling.of(table.without_class_weights()[0])
-        if (blanks := scaling.blanks) is not None:
-            table = table.map_inputs(lambda x: np.where(np.isnan(x), blanks, x))
-        sample = sampling.sample_rows(table, len(table), seed)
-        rows, class_weights = sample.without_class_weights()
-        origin, fills = _origin_and_fills(rows, scaling, self.variable_dtype)
+        origin = _origin(table, scaling, self.variable_dtype)
         as_inputs = functools.partial(_as_inputs, backend.NUMPY, origin)
+        inputs = table.map_inputs(lambda x: as_inputs(_for_training(x, table, scaling)))
+        sample = sampling.sample_rows(inputs, len(table), seed)
+        rows, class_weights = sample.without_class_weights()
+        fills = np.where(np.isnan(rows.x).any(axis=0), np.nan, as_inputs(scaling.fill))
         units = rows.summary.targets and Scaling.from_moments(rows.summary.targets)
         if units is not None:
             rows = rows.replace(targets=Numbers(units.apply(rows.y.values)))
         shape = None if self._schema is None else self._schema.shapes["trees_values"]
-        fit = boosting.Boosting(rows.map_inputs(as_inputs), seed, shape)
+        fit = boosting.Boosting(rows, seed, shape)
         bar.add(1)
         trees = fit.trees(fills)
         if units is None:
@@ -98,7 +100,7 @@ class BoostedTreesLayer(WithHeldOutScore, WithImportances, Predictor):
             calibration = Calibration(units.spread[None], units.mean)
 
         def contributions(part: Table, factors: np.ndarray) -> np.ndarray:
-            flat, x = trees.flattened(), as_inputs(part.x)
+            flat, x = trees.flattened(), part.x
             by_sum = factors[:, -flat.shape[0] :]
             chunks = row_chunks(len(x), flat.shape[0] * flat.shape[1], _NODES_PER_CHUNK)
             return np.concatenate([flat.contributions(x[c], by_sum[c]) for c in chunks])
@@ -116,7 +118,7 @@ class BoostedTreesLayer(WithHeldOutScore, WithImportances, Predictor):
             Facts(held_out_score=score),
             held_out=held_out,
             scored=held_out,
-            gradients=contributions,
+            gradients=lambda part, factors: contributions(part.map_inputs(as_inputs), factors),
         )
 
     def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
@@ -130,16 +132,30 @@ class BoostedTreesLayer(WithHeldOutScore, WithImportances, Predictor):
         return boosting.predictions_from(sums, calibration, self.learned_task)
 
 
-def _origin_and_fills(rows: Table, scaling: Scaling, dtype: str) -> tuple[np.ndarray, np.ndarray]:
-    """What is subtracted from each column, and then its mean, if it has no missing values.
+def _for_training(x: np.ndarray, table: Table, scaling: Scaling) -> np.ndarray:
+    """A tick box's blanks are filled, and a column that varies only by rounding is constant.
 
-    Only a column that float32 cannot resolve is shifted. The others give the same side of a
-    threshold whether they come as float32 or as float64.
+    A graph rounds a date's outputs otherwise than NumPy does. So they are moved a little, and no
+    threshold falls on a value that a date can have.
+    """
+    if scaling.blanks is not None:
+        x = np.where(np.isnan(x), scaling.blanks, x)
+    x = np.where(scaling.varies, x, 0)
+    are_waves = table.are_of_kind(OutputKind.CYCLE)
+    x[:, are_waves] = _WAVE_STEP * np.floor(x[:, are_waves] / _WAVE_STEP + 0.25)
+    x[:, table.are_of_kind(OutputKind.DAYS)] *= _STRETCH_OF_DAYS
+    return x
+
+
+def _origin(rows: Table, scaling: Scaling, dtype: str) -> np.ndarray:
+    """What is subtracted from each column: the mean of one that float32 cannot resolve.
+
+    LightGBM always has a threshold at 0, so a date's waves are shifted clear of that. Other columns
+    stay, and so fall on the same side of a threshold as float32 and as float64.
     """
     is_fine = [columns.needs_float64(column) for column in rows.x.T]
-    origin = np.where(is_fine, scaling.mean, 0).astype(dtype)
-    fills = np.float32(scaling.fill - origin)
-    return origin, np.where(np.isnan(rows.x).any(axis=0), np.nan, fills)
+    of_others = np.where(rows.are_of_kind(OutputKind.CYCLE), _WAVE_ORIGIN, 0)
+    return np.where(is_fine, scaling.mean, of_others).astype(dtype)
 
 
 def _as_inputs(ops: Ops, origin: Tensor, x: Tensor) -> Tensor:

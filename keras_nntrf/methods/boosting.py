@@ -1,4 +1,4 @@
-"""Training boosted trees with LightGBM. Folds choose their size and how long to boost.
+"""Training boosted trees with LightGBM. Folds choose their kind and how long to boost.
 
 The final fit on all rows goes as far as the folds did, but in more and smaller steps. Each step
 sees a sample of the rows and columns. So more steps average away noise, as several fits would.
@@ -28,28 +28,30 @@ class BoostingSettings:
     Attributes:
         leaves: The sizes of tree to choose from. The search starts at the second, and goes on to a
             larger one only if the smallest was worse.
-        rows_per_leaf: The largest size is tried only with this many rows for each leaf.
-        rate, patience, most_rounds: The learning rate in the folds, the rounds without a gain after
-            which a fold stops, and the limit.
+        rows_per_leaf: The two larger sizes are tried only with this many rows for each leaf.
+        rate, patience: The folds' learning rate, and the rounds without a gain that stop one.
+        trial_rounds: The range of their limit on the rounds, which is otherwise twice their rows.
         least_gain: The share of the targets' variance that counts as a gain.
         final_rounds: The fewest and the most rounds of the final fit.
         most_trees: The limit for all outputs together.
         highest_rate: The limit on the final fit's learning rate.
         num_folds, rows_for_size: The folds, and the held-out rows that suffice to choose the size.
+        columns_if_random: The share of the columns that a node tries with random thresholds.
         parameters: LightGBM's other parameters.
     """
 
     leaves: tuple[int, ...] = (8, 64, 128)
-    rows_per_leaf: int = 20
+    rows_per_leaf: tuple[int, int] = (5, 20)
     rate: float = 0.06
     patience: int = 40
     least_gain: float = 2e-4
-    most_rounds: int = 1500
+    trial_rounds: tuple[int, int] = (200, 1500)
     final_rounds: tuple[int, int] = (150, 800)
     most_trees: int = 4000
     highest_rate: float = 0.25
     num_folds: int = 5
     rows_for_size: int = 3000
+    columns_if_random: float = 0.7
     parameters: tuple[tuple[str, Any], ...] = (
         ("min_data_in_leaf", 3),
         ("min_data_in_bin", 1),
@@ -86,8 +88,15 @@ def logits_of(sums: Tensor, task: str) -> Tensor:
     return sums
 
 
+class Kind(NamedTuple):
+    """Of tree. Random thresholds make a smoother fit, as in extremely randomised trees."""
+
+    leaves: int
+    has_random_thresholds: bool = False
+
+
 class Trial(NamedTuple):
-    """What one size of tree has reached on one fold."""
+    """What one kind of tree has reached on one fold."""
 
     boosters: list[Any]
     loss: float
@@ -113,8 +122,8 @@ class Boosting:
         self._most_rounds = max(SETTINGS.most_trees // num_sums(rows), 1)
         self._rate = SETTINGS.rate * max(1, SETTINGS.final_rounds[1] / self._most_rounds) ** 0.5
         self._try = functools.cache(self._try_on_fold)
-        self._leaves = self._best_size() if shape is None else (shape[2] + 1) // 2
-        trials = self._trials(self._leaves, len(self.folds))
+        self._kind = self._best_kind(None if shape is None else (shape[2] + 1) // 2)
+        trials = self._trials(self._kind, len(self.folds))
         self._rounds = int(np.mean([b.best_iteration for t in trials for b in t.boosters]))
         wanted = min(np.clip(2 * self._rounds, *SETTINGS.final_rounds), self._most_rounds)
         self._final_rounds = int(wanted) if shape is None else shape[1]
@@ -124,24 +133,31 @@ class Boosting:
         )
         self.held_out = np.concatenate(list(sums))
 
-    def _trials(self, leaves: int, num_folds: int) -> list[Trial]:
-        return list(thread_map(functools.partial(self._try, leaves), range(num_folds)))
+    def _trials(self, kind: Kind, num_folds: int) -> list[Trial]:
+        return list(thread_map(functools.partial(self._try, kind), range(num_folds)))
 
-    def _best_size(self) -> int:
+    def _loss(self, kind: Kind) -> float:
         sizes = np.cumsum([len(held) for _, held in self.folds.splits])
         count = min(int(np.searchsorted(sizes, SETTINGS.rows_for_size)) + 1, len(sizes))
+        return sum(trial.loss for trial in self._trials(kind, count))
 
-        def loss(leaves: int) -> float:
-            return sum(trial.loss for trial in self._trials(leaves, count))
+    def _best_of(self, *kinds: Kind) -> Kind:
+        return kinds[int(np.argmin(list(thread_map(self._loss, list(kinds)))))]
 
+    def _best_kind(self, leaves: int | None) -> Kind:
+        """`leaves` is a size that must stay."""
         small, usual, large = SETTINGS.leaves
-        of_small, of_usual = thread_map(loss, [small, usual])
-        if of_small <= of_usual:
-            return small
-        has_room = len(self.folds.sample) >= large * SETTINGS.rows_per_leaf
-        return large if has_room and loss(large) < of_usual else usual
+        fewest_rows = np.array([usual, large]) * SETTINGS.rows_per_leaf
+        fills_usual, fills_large = len(self.folds.sample) >= fewest_rows
+        if leaves is None:
+            leaves = self._best_of(Kind(small), Kind(usual)).leaves if fills_usual else small
+            if leaves == usual and fills_large:
+                return self._best_of(Kind(usual), Kind(usual, True), Kind(large))
+        if not fills_usual:
+            return Kind(leaves)
+        return self._best_of(Kind(leaves), Kind(leaves, True))
 
-    def _try_on_fold(self, leaves: int, fold: int) -> Trial:
+    def _try_on_fold(self, kind: Kind, fold: int) -> Trial:
         import lightgbm
 
         train, held = self.folds.sides(fold)
@@ -150,9 +166,9 @@ class Boosting:
             least_gain = SETTINGS.least_gain * min(np.var(own.label), 1)
             stopping = lightgbm.early_stopping(SETTINGS.patience, False, False, least_gain)
             booster = lightgbm.train(
-                self._parameters(leaves, self._rate),
+                self._parameters(kind, self._rate),
                 own,
-                min(SETTINGS.most_rounds, 2 * self._most_rounds),
+                min(int(np.clip(2 * len(train), *SETTINGS.trial_rounds)), 2 * self._most_rounds),
                 valid_sets=[validation.set_reference(own)],
                 callbacks=[stopping],
                 keep_training_booster=True,
@@ -161,14 +177,16 @@ class Boosting:
             loss += sum(booster.best_score["valid_0"].values()) * held.weights.sum()
         return Trial(boosters, loss)
 
-    def _parameters(self, leaves: int, rate: float) -> dict[str, Any]:
+    def _parameters(self, kind: Kind, rate: float) -> dict[str, Any]:
         sample = self.folds.sample
         objective: dict[str, Any] = {"objective": "binary"}
         if sample.y.task == "regression":
             objective = {"objective": "l2"}
         elif isinstance(sample.y, Classes) and sample.y.width > 2:
             objective = {"objective": "multiclass", "num_class": sample.y.width}
-        size = {"num_leaves": leaves, "max_depth": depth_for(leaves)}
+        size: dict[str, Any] = {"num_leaves": kind.leaves, "max_depth": depth_for(kind.leaves)}
+        if kind.has_random_thresholds:
+            size |= {"extra_trees": True, "feature_fraction_bynode": SETTINGS.columns_if_random}
         return dict(SETTINGS.parameters) | objective | size | {"eta": rate, "seed": self._seed}
 
     def boosters(self) -> list[Any]:
@@ -178,7 +196,7 @@ class Boosting:
         rate = min(self._rate * self._rounds / self._final_rounds, SETTINGS.highest_rate)
         train = functools.partial(
             lightgbm.train,
-            self._parameters(self._leaves, rate),
+            self._parameters(self._kind, rate),
             num_boost_round=self._final_rounds,
             keep_training_booster=True,
         )
@@ -186,7 +204,7 @@ class Boosting:
 
     def trees(self, fills: np.ndarray) -> Trees:
         models = [booster.model_to_string() for booster in self.boosters()]
-        shape = num_sums(self.folds.sample), self._final_rounds, self._leaves
+        shape = num_sums(self.folds.sample), self._final_rounds, self._kind.leaves
         return Trees.from_lightgbm(models, shape, fills)
 
     def calibration(self) -> Calibration:

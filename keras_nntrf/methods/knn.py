@@ -153,8 +153,11 @@ def choose(
             predictions = readout.mixed(predictions, folds.held.x, table.y.task)
         held_out = HeldOut(folds.held.row_numbers, predictions)
     choice = Choice(rows, k, by_distance, smoothing, RepeatedRows.of(table, held_out), readout)
-    has_votes = readout is None or readout.share[0] < 1
-    if isinstance(table.y, Numbers) and table.follows_supervised_layer and has_votes:
+    if not (isinstance(table.y, Numbers) and table.follows_supervised_layer):
+        return choice
+    if readout is not None and choice.repeated.shares.any():
+        choice = choice._replace(readout=_readout_keeping_totals(readout, choice.repeated, sample))
+    if readout is None or readout.share[0] < 1:
         return _keeping_totals(choice, sample, kernel if by_distance else None)
     return choice
 
@@ -287,6 +290,13 @@ def _shrunk(plain: Smoothing, tally: Tally, held: Table) -> Smoothing:
     """Numbers are drawn towards their mean by the slope that suits the held-out rows."""
     found, wanted = tally.shares - plain.base, held.y.values - plain.base
     return plain._replace(slopes=plain.slopes * calibration.shrinkage(found, wanted, held.weights))
+
+
+def _readout_keeping_totals(readout: Readout, repeated: RepeatedRows, table: Table) -> Readout:
+    """Repeated rows answer in part from their own copies, whatever the readout says."""
+    queries = table.take(slice(SETTINGS.totalled_rows))
+    fixed, with_ones = (repeated.correct(0 * queries.y.values + v, queries.x) for v in (0, 1))
+    return readout.keeping_totals(queries, table.y.mean(table.weights), fixed, with_ones - fixed)
 
 
 def _keeping_totals(choice: Choice, table: Table, kernel: Kernel | None) -> Choice:

@@ -5,7 +5,7 @@ of the outputs. A predictor that learned it anew from the labels would only add 
 that function, and mixes in its own prediction only if held-out rows clearly gain by it.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -43,17 +43,24 @@ class Readout(NamedTuple):
         kernel = np.linalg.lstsq(outputs - center, predictions - mean, rcond=_RCOND)[0]
         limits = np.outer([_LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY], np.ones(len(mean)))
         found = cls(kernel, mean - center @ kernel, limits, np.ones(1))
-        return found._for_numbers(x, rows) if isinstance(rows.y, Numbers) else found
+        if not isinstance(rows.y, Numbers):
+            return found
+        found = found._replace(limits=_rounded_range(rows.y.values))
+        return found.keeping_totals(rows.with_inputs(x), rows.y.mean(rows.weights))
 
-    def _for_numbers(self, x: np.ndarray, rows: Table) -> "Readout":
-        """Within the targets' range. Those of one sign get a factor that keeps their total."""
-        values = rows.y.values
-        found = self._replace(limits=np.array([values.min(axis=0), values.max(axis=0)]))
-        has_one_sign = found.limits.prod(axis=0) >= 0
-        for _ in range(_ROUNDS_FOR_TOTALS):
-            total = rows.weights @ found.predict(x, "regression")
-            ones, can_scale = np.ones(len(total)), has_one_sign & (total != 0)
-            factors = np.divide(rows.weights @ values, total, out=ones, where=can_scale)
+    def keeping_totals(
+        self, rows: Table, wanted: np.ndarray, fixed: Any = 0.0, shares: Any = 1.0
+    ) -> "Readout":
+        """Numbers of one sign get a factor, with which the rows' mean prediction is `wanted`.
+
+        A row's prediction is its `fixed` part, plus its `shares` of the readout.
+        """
+        found, has_one_sign = self, self.limits.prod(axis=0) >= 0
+        shortfall = wanted - np.average(fixed + 0 * rows.y.values, 0, rows.weights)
+        for _ in range(_ROUNDS_FOR_TOTALS):  # since the limits cut some of each step
+            mean = np.average(shares * found.predict(rows.x, "regression"), 0, rows.weights)
+            can_scale = has_one_sign & (mean * shortfall > 0)
+            factors = np.divide(shortfall, mean, out=np.ones(len(mean)), where=can_scale)
             found = found._replace(kernel=found.kernel * factors, bias=found.bias * factors)
         return found
 
@@ -76,3 +83,10 @@ class Readout(NamedTuple):
             ]
         best = int(np.argmin([held.weights @ loss for loss in losses]))
         return options[best if folds.gain(losses[best], losses[0]).exceeds(_CLEAR_GAIN) else 0]
+
+
+def _rounded_range(targets: np.ndarray) -> np.ndarray:
+    """Rounded outwards to two digits, so that a model without rows holds no row's exact target."""
+    low, high = targets.min(axis=0), targets.max(axis=0)
+    step = 10 ** np.floor(np.log10(np.where(high > low, high - low, 1)) - 1)
+    return np.array([np.floor(low / step), np.ceil(high / step)]) * step

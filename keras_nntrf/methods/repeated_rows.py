@@ -58,7 +58,10 @@ class RepeatedRows(NamedTuple):
     @classmethod
     def of(cls, rows: Table, held_out: HeldOut | None = None) -> "RepeatedRows":
         """`held_out` has the model's predictions. For other rows, the mean target stands in."""
-        rows = rows.replace(relations=rows.relations.replace(copies=None))
+        before, rows = (
+            rows.relations.copies,
+            rows.replace(relations=rows.relations.replace(copies=None)),
+        )
         repeats, (num_rows, num_columns), width = Repeats(rows), rows.x.shape, rows.y.width
         capacity = min(num_rows, SETTINGS.most_rows, max(1, SETTINGS.most_values // width))
         directions = np.random.default_rng(0).normal(size=(num_columns, SETTINGS.num_directions))
@@ -66,6 +69,8 @@ class RepeatedRows(NamedTuple):
         shares, reach = np.zeros((2, capacity))
 
         sizes = np.bincount(repeats.sets, repeats.independent_counts)
+        if before is not None:  # rows that a reducer has put together by their labels are no copies
+            sizes[repeats.sets[before != before[repeats.leaders]]] = 0
         kept = np.argsort(-sizes, kind="stable")[: min(capacity, (sizes > 1.5).sum())]
         if count := len(kept):
             means = repeats.totals(rows.weights)[kept].toarray()

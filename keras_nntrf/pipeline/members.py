@@ -23,6 +23,7 @@ from keras_nntrf.layers.schema import Schema
 from keras_nntrf.layers.table_encoder import TableEncoder
 from keras_nntrf.layers.voting import KNNLayer
 from keras_nntrf.methods import boosting, stacking
+from keras_nntrf.methods.network.training import TrainingRecord
 from keras_nntrf.pipeline.chain import fit_steps
 from keras_nntrf.pipeline.layer_step import LayerStep
 from keras_nntrf.validation.cross_fitting import HeldOut
@@ -134,6 +135,7 @@ class FittedMember(NamedTuple):
     description: str
     weights: dict[str, np.ndarray]
     held_out: HeldOut
+    training: TrainingRecord | None  # of its first network
     gradients: Gradients  # whose root mean squares have length 1
 
 
@@ -155,9 +157,14 @@ def fit_member(layers: Member, rows: Table, options: FitOptions) -> FittedMember
     length = functools.cache(
         lambda: np.linalg.norm(root_mean_squares(gradients, rows.take(slice(_PROBED_ROWS)))) or 1.0
     )
+    training = next(filter(None, (fit.schema.facts.training for fit in fits)), None)
     description = _to_json(layers, [fit.schema for fit in fits])
     return FittedMember(
-        description, weights, held_out, lambda part, factors: gradients(part, factors) / length()
+        description,
+        weights,
+        held_out,
+        training,
+        lambda part, factors: gradients(part, factors) / length(),
     )
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_nntrf.data.columns import dates
+from keras_nntrf.data.columns import DIGIT_DATES, dates
 from keras_nntrf.data.columns.encodings import (
     Codes,
     Dates,
@@ -98,7 +98,8 @@ def _column(encoding: Encoding, outputs: np.ndarray, generator: np.random.Genera
         return levels[(odds + 0.2 * generator.gumbel(size=odds.shape)).argmax(axis=1)]
     if isinstance(encoding, Dates):
         seconds = encoding.start + 86_400 * outputs[:, 0]
-        return seconds.astype(np.int64)
+        step = 86_400 if encoding.date_format == DIGIT_DATES else 1
+        return seconds.astype(np.int64) // step * step
     return outputs[:, 0] + (getattr(encoding, "origin", None) or 0.0)
 
 

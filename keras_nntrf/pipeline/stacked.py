@@ -34,6 +34,7 @@ from keras_nntrf.layers.schema import Facts
 from keras_nntrf.methods import stacking
 from keras_nntrf.methods.alignment import OutputMap
 from keras_nntrf.methods.layout import Layout, LayoutSettings, Predicted, explained_share, lay_out
+from keras_nntrf.methods.network.training import TrainingResult
 from keras_nntrf.methods.stacking import Blend, weighted_mean
 from keras_nntrf.pipeline import members as member
 from keras_nntrf.pipeline.members import FittedMember
@@ -129,6 +130,12 @@ class StackedLayer(WithHeldOutScore, Reducer):
         names = list(map(member.name_of, self._stored_members()))
         return pd.Series(self.blend_weights.numpy(), names, np.float64, "weight")
 
+    @property
+    def training_result(self) -> TrainingResult | None:
+        """The record of the last member that has trained a network, whatever its weight."""
+        record = self.schema.facts.training if self.is_adapted() else None
+        return None if record is None else record.result()
+
     def _fit_members(self, rows: Table, options: FitOptions, bar: Any) -> list[FittedMember]:
         chosen = self._stored_members() or self.members
         if isinstance(chosen, str):
@@ -191,6 +198,7 @@ class StackedLayer(WithHeldOutScore, Reducer):
             squares = [own.gradients(part, factors) ** 2 for own in kept]
             return np.sqrt(weighted_mean(squares, blend.weights))
 
+        training = next(filter(None, (own.training for own in reversed(fitted))), None)
         effects = root_mean_squares(gradients, rows)
         score = Scoring.for_task(None, task).of_predictions(held.y, predictions, held.weights)
         bar.add(1, [("held_out_score", score)])
@@ -199,7 +207,7 @@ class StackedLayer(WithHeldOutScore, Reducer):
             weights
             | named_weights({"layout": layout})
             | {"reliance": effects / (effects.sum() or 1)},
-            Facts(held_out_score=score, members=descriptions),
+            Facts(held_out_score=score, members=descriptions, training=training),
             held_out=HeldOut(held.row_numbers, outputs),
             scored=HeldOut(held.row_numbers, predictions),
             held_out_features=lambda: np.hstack([coordinates, held.x]),

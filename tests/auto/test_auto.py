@@ -36,22 +36,23 @@ def chosen(monkeypatch):
 
 
 def test_the_rule(chosen, tmp_path):
-    many, frame = make_rows(15_001), make_table()
+    many, frame = make_rows(1000), make_table()
     np.save(tmp_path / "x", X)
-    assert chosen(X, Y) == chosen(pd.DataFrame(X), Y) == "NonlinearLayer KNNLayer"
-    assert chosen(*frame) == "TableEncoder NonlinearLayer KNNLayer"
-    assert chosen(*many) == "DeepMetricLayer KNNLayer"
-    assert chosen(*many, sample_weight=np.arange(15_001) % 2) == "NonlinearLayer KNNLayer"
-    assert chosen(np.load(tmp_path / "x.npy", "r"), Y, memory_budget=100) == chosen(*many)
+    assert chosen(X, Y) == chosen(pd.DataFrame(X), Y) == "StackedLayer KNNLayer"
+    assert chosen(*frame) == "TableEncoder StackedLayer KNNLayer"
+    streamed = "DeepMetricLayer KNNLayer"
+    assert chosen(*many, memory_budget=32_000) == chosen(X, Y) != streamed
+    assert chosen(*many, memory_budget=31_999) == streamed
+    assert chosen(np.load(tmp_path / "x.npy", "r"), Y, memory_budget=100) == streamed
     assert chosen(scipy.sparse.csr_array(X), Y) == "NNTrfLayer KNNLayer"
     assert chosen(np.tile(X, 1251), Y) == "NNTrfLayer KNNLayer"
-    assert chosen(*frame, keep_rows=False) == "TableEncoder DeepMetricLayer MLPLayer"
+    assert chosen(*frame, keep_rows=False) == "TableEncoder StackedLayer MLPLayer"
 
 
 def test_it_is_the_pipeline_that_one_would_write_by_hand(capsys):
     frame, y = make_table()
     encoder = nntrf.TableEncoder(text="auto", missing_indicators=True)
-    steps = [encoder, nntrf.NonlinearLayer(3, seed=0), nntrf.KNNLayer("auto")]
+    steps = [encoder, nntrf.StackedLayer(3, seed=0), nntrf.KNNLayer("auto")]
     weights = np.arange(120) % 3
     by_hand = nntrf.adapt_pipeline(steps, frame, y, sample_weight=weights, verbose=0)
     close(fitted(frame, y, size=3, sample_weight=weights)(frame), by_hand(frame))
@@ -64,6 +65,7 @@ def test_the_report(capsys):
     with pytest.warns(UserWarning, match="look like ids") as caught:
         model = nntrf.auto_pipeline(frame, y, seed=0)
     assert len(caught) == 1
+    weights = model.reducer.member_weights.items()
     assert capsys.readouterr().out.splitlines() == [
         "Numbers: 'Age', 'net income', '区'",
         "Categories: 'año/colour'",
@@ -71,7 +73,8 @@ def test_the_report(capsys):
         "Dates: 'day'",
         "Left out, as ids: 'id'",
         "Target: 2 classes",
-        "Layers for 120 rows: TableEncoder, NonlinearLayer, KNNLayer",
+        "Layers for 120 rows: TableEncoder, StackedLayer, KNNLayer",
+        "Members: " + ", ".join(f"{name} {100 * weight:.0f}%" for name, weight in weights),
         f"Held-out accuracy: {model.held_out_score:.3f}, where a constant gets "
         f"{np.mean(y == 'no'):.3f}",
         "The model holds all 120 training rows, and so do its files.",

@@ -10,6 +10,9 @@ from helpers import close
 from sklearn.model_selection import TimeSeriesSplit
 
 import keras_nntrf as nntrf
+from keras_nntrf.auto import leaks
+from keras_nntrf.data.table import Table
+from keras_nntrf.data.targets import Numbers
 
 
 def auto(x, y, **options):
@@ -142,3 +145,15 @@ def test_the_advice_on_ids_works(frame):
 def test_a_size_beyond_reason_is_refused(make):
     with pytest.raises(ValueError, match="at most 5,000"):
         make(100_000)
+
+
+@pytest.mark.parametrize(
+    ("num_ids", "noise", "is_suspect"),
+    [(20, 0.3, True), (19, 0.3, False), (200, 0.3, True), (200, 0.7, False)],
+)
+def test_an_id_needs_enough_values_and_must_fix_most_of_the_target(num_ids, noise, is_suspect, rng):
+    ids = np.arange(1000) % num_ids
+    effects = rng.normal(size=num_ids)
+    y = (effects / effects.std())[ids] + noise * rng.normal(size=1000)
+    rows = Table(np.column_stack([ids, rng.normal(size=1000)]), Numbers(y[:, None]), np.ones(1000))
+    assert bool(list(leaks.suspects(rows, None, rows))) == is_suspect

@@ -1,5 +1,6 @@
 """Many classes with few rows each."""
 
+import functools
 import tracemalloc
 
 import numpy as np
@@ -17,7 +18,9 @@ def clusters(count, rows_each, rng):
 
 
 @pytest.mark.slow
-def test_thousands_of_classes_do_as_well_as_plain_neighbours_in_little_memory(rng):
+def test_thousands_of_classes_do_as_well_as_plain_neighbours_in_little_memory(rng, monkeypatch):
+    quick = functools.partial(nntrf.DeepMetricLayer, iterations=20)
+    monkeypatch.setattr("keras_nntrf.auto.DeepMetricLayer", quick)
     x, y = clusters(1500, 5, rng)
     tracemalloc.start()
     model = nntrf.auto_pipeline(x[1500:], y[1500:], seed=0, verbose=0)

@@ -27,7 +27,9 @@ def test_arrays_follow_lightgbm_with_missing_values_and_on_thresholds(seed, widt
     booster = lightgbm.train(objective | size | quiet, lightgbm.Dataset(x, y), 5)
     # There is room for a sixth round, which must add nothing.
     trees = Trees.from_lightgbm([booster.model_to_string()], (width, 6, leaves), np.full(3, np.nan))
-    edges = rng.choice(trees.thresholds[np.abs(trees.thresholds) < 9], (300, 3))
+    sizes = np.abs(trees.thresholds)  # LightGBM reads a value of 1e-35 as 0
+    edges = rng.choice([0.5, *trees.thresholds[(sizes > 1e-30) & (sizes < 9)]], (300, 3))
+    edges = edges.astype(np.float32)
     rows = np.vstack([x, edges, np.nextafter(edges, np.float32(9))])
     expected = booster.predict(rows, raw_score=True, num_threads=1)
     close(trees.flattened().predict(rows), expected.reshape(len(rows), -1))

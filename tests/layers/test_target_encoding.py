@@ -146,7 +146,7 @@ def test_a_transformer_and_compare_use_it():
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("memory_budget", [None, 5000])
 def test_a_search_uses_it(memory_budget):
-    x, y = shops(300, 6)
+    x, y = shops(150, 10)
     space = {"size": 1, "iterations": 20, "sigmoid": False, "decay": 1, "hidden_size": None}
     tuner = nntrf.NNTrfTuner(nntrf.NNTrfHyperModel(**space))
     tuner.search(x[300:], y[300:], memory_budget=memory_budget, verbose=0)

@@ -174,3 +174,16 @@ def test_digits_of_other_scripts(zero):
 def test_today_is_no_date(word):
     with pytest.raises(ValueError, match=f"holds '{word}', which are not dates"):
         encoder_of(["2024-03-05", "2024-06-17"])({"c": [word]})
+
+
+@pytest.mark.parametrize(("step", "dtype"), [(1801, "float32"), (1501, "float64")])
+def test_float64_is_taken_once_rounding_reaches_a_share_of_the_spread(step, dtype):
+    # Float32 has steps of 2 here, so an odd number loses 1. The spread is twice `step`.
+    x = {"n": 2**24 + 10_001 + 4 * step * (np.arange(30) % 2)}
+    assert adapted(nntrf.TableEncoder(), x).input_dtypes() == {dtype}
+
+
+def test_the_largest_size():
+    assert nntrf.StackedLayer(5000).size == 5000
+    with pytest.raises(ValueError, match="at most 5,000"):
+        nntrf.StackedLayer(5001)

@@ -88,7 +88,10 @@ def test_each_member_has_a_problem_that_the_others_do_worse_on(needed, rng):
     kinds[NETWORK] = nntrf.MLPLayer(16, restarts=1)
     errors = []
     for chosen in ("auto", [layer for name, layer in kinds.items() if name != needed]):
-        layers = [nntrf.StackedLayer(members=chosen, seed=0), nntrf.KNNLayer("auto")]
+        layers = [
+            nntrf.StackedLayer(members=chosen, task="regression", seed=0),
+            nntrf.KNNLayer("auto"),
+        ]
         model = pipeline_of(layers, x, PROBLEMS[needed](x))
         errors.append(1 - r2_score(PROBLEMS[needed](new), model(new)))
     assert errors[0] < 0.8 * errors[1]

@@ -73,6 +73,9 @@ published = table.assign(
     price=[f"${1000 + 37 * i:,}" for i in range(30)],
     ticked=np.where(answers == "yes", 1, np.nan),
     month=pd.date_range("2023-01-01", periods=30, freq="MS").strftime("%b %Y"),
+    shop=[f"shop {i % 15}" for i in range(30)],
+    vector=x[:, :2].tolist(),
+    mass=[f"{i} {['kg', 'lbs'][i % 2]}" for i in range(30)],
     note=[f"{answer} said customer {i}" for i, answer in enumerate(answers)],
 )
 published.to_json(folder / "published_table.json")

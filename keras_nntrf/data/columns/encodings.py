@@ -259,12 +259,12 @@ class Codes(Encoding):
         # A binary search, written out, since ONNX and LiteRT have none.
         num_steps = len(codes).bit_length()
         ordered = ops.convert_to_tensor(np.pad(codes, (1, 2**num_steps - len(codes)), "edge"))
-        found = 0 * ops.cast(ops.isnan(values), "int32")
+        found = 0  # the last code that is not above the value
         for step in (2**power for power in reversed(range(num_steps))):
-            found = ops.where(ops.take(ordered, found + step) <= values, found + step, found)
+            found += step * ops.cast(ops.take(ordered, found + step) <= values, "int32")
         is_known = ops.equal(ops.take(ordered, found), values)
-        found = ops.where(is_known, ops.minimum(found, len(codes)), 0 * found - 1)
-        return ops.where(ops.isnan(values), 0 * found, found)
+        is_known, is_missing = (ops.cast(flag, "int32") for flag in (is_known, ops.isnan(values)))
+        return is_known * (ops.minimum(found, len(codes)) + 1) + is_missing - 1
 
     def _matches(self, ops: Ops, values: Tensor) -> tuple[Tensor, Tensor]:
         """Whether each value is each category, and whether it is missing."""
