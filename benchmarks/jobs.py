@@ -1,6 +1,7 @@
 """Users' jobs with default settings, on data as it comes."""
 
 import functools
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from common import doughnut, find, in_new_process, load, megabytes, run_parts, s
 from sklearn import metrics
 from sklearn.datasets import make_classification
 from sklearn.feature_extraction.text import TfidfVectorizer
-from sklearn.model_selection import KFold
+from sklearn.model_selection import GroupKFold, KFold
 from sklearn.multioutput import MultiOutputClassifier
 from sklearn.svm import LinearSVC
 from study_data import MAX_ROWS, set_names
@@ -49,7 +50,21 @@ SMALL_JOBS = {
     "donations": ("Party", "^$"),
     "seoul-bikes": ("Rented Bike Count", "^$"),
 }
+MORE_JOBS = {
+    "used-cars": ("selling_price", "^$"),
+    "play-store-es": ("instalaciones", "^$"),
+    "coffee": ("total_cup_points", "^$"),
+    "waimai": ("label", "^$"),
+    "clinc": ("intent", "^test$"),
+    "scene": ("", "^$"),
+}
+GROUPS = {"play-store-es": "app"}
 AMOUNTS = {
+    "mpg",
+    "seoul-bikes",
+    "used-cars",
+    "play-store-es",
+    "coffee",
     "house-prices",
     "taxis",
     "bechdel",
@@ -63,9 +78,9 @@ AMOUNTS = {
 def job(data: Path, name: str) -> tuple[pd.DataFrame, Any]:
     """A file as `read_csv` gives it, without the rows whose target is unknown."""
     frame = pd.read_csv(find(data, name))
-    if name == "emotions":
+    if name in ("emotions", "scene"):
         return frame.iloc[:, :-6], frame.iloc[:, -6:]
-    target, unused = (TARGETS | SMALL_JOBS).get(name, (frame.columns[-1], "^$"))
+    target, unused = (TARGETS | SMALL_JOBS | MORE_JOBS).get(name, (frame.columns[-1], "^$"))
     frame = frame[frame[target].notna()].reset_index(drop=True)
     return frame.drop(columns={target, *frame.filter(regex=unused)}), frame[target]
 
@@ -95,19 +110,24 @@ def peer(train: pd.DataFrame, y: Any, test: pd.DataFrame, is_regression: bool) -
     return trees.fit(x, y).predict_proba(x_test), trees.classes_
 
 
-def tables(data: Path, names: Sequence[str] = (*TARGETS, *OTHER_TABLES)) -> None:
+def tables(
+    data: Path, names: Sequence[str] = (*MORE_JOBS, *SMALL_JOBS, *TARGETS, *OTHER_TABLES)
+) -> None:
     """`auto_pipeline` with nothing but `x`, `y` and a seed, beside skrub with LightGBM."""
     rows = []
     for name in names:
         x, y = job(data, name)
-        for train, test in FOLDS.split(x):
+        splits = (
+            GroupKFold(3).split(x, groups=x[GROUPS[name]]) if name in GROUPS else FOLDS.split(x)
+        )
+        for train, test in splits:
             row, known, truth = {"job": name}, (x.iloc[train], y.iloc[train]), y.iloc[test]
-            for way, keep_rows in {"ours": True, "no rows": False}.items():
-                model = nntrf.auto_pipeline(*known, keep_rows=keep_rows, seed=0, verbose=0)
-                found = np.asarray(model(x.iloc[test]))
-                row["score"], row[way] = score(truth, found, model.predictor.classes)
+            model = nntrf.auto_pipeline(*known, seed=0, verbose=0)
+            found = np.asarray(model(x.iloc[test]))
+            row["score"], row["ours"] = score(truth, found, model.predictor.classes)
             row["peer"] = score(truth, *peer(*known, x.iloc[test], name in AMOUNTS))[1]
             rows.append(row)
+            print(row, file=sys.stderr, flush=True)
     means = 100 * pd.DataFrame(rows).groupby(["job", "score"], sort=False).mean()
     show(means.assign(lead=means.ours - means.peer).reset_index())
     show([means.mean()])

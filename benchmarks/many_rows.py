@@ -85,6 +85,7 @@ def umap(split: Split) -> np.ndarray:
 
 
 METHODS: dict[str, Callable[[Split], np.ndarray]] = {
+    "StackedLayer": functools.partial(reduced, nntrf.StackedLayer, 10),
     "DeepMetricLayer": functools.partial(reduced, nntrf.DeepMetricLayer, 10),
     "NonlinearLayer": functools.partial(reduced, nntrf.NonlinearLayer, 10),
     "LightGBM": boosting,

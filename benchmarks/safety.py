@@ -7,38 +7,22 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from common import find, run_parts, show
-from jobs import SMALL_JOBS, TARGETS, job
+from common import run_parts, show
+from jobs import MORE_JOBS, SMALL_JOBS, TARGETS, job
 
 import keras_nntrf as nntrf
 from keras_nntrf.auto import leaks
+from keras_nntrf.data.options import FitOptions
 from keras_nntrf.data.table import read_inputs
 from keras_nntrf.data.targets import read_targets
 from keras_nntrf.layers.default_encoder import default_encoder
 
-MORE_TARGETS = {
-    "used-cars": "selling_price",
-    "play-store-es": "instalaciones",
-    "coffee": "total_cup_points",
-    "waimai": "label",
-    "clinc": "intent",
-}
 SKEWED = ["play-store-es", "bechdel", "used-cars", "ncaa-women"]
 
 
-def table(data: Path, name: str) -> tuple[pd.DataFrame, Any]:
-    if name not in MORE_TARGETS:
-        return job(data, name)
-    frame = pd.read_csv(find(data, name)).dropna(subset=MORE_TARGETS[name])
-    y = frame.pop(MORE_TARGETS[name])
-    return frame.drop(columns="test", errors="ignore"), y
-
-
 def every_table(data: Path) -> Iterator[tuple[str, pd.DataFrame, Any]]:
-    for name in (*TARGETS, *SMALL_JOBS, *MORE_TARGETS, "emotions"):
-        yield name, *table(data, name)
-    scene = pd.read_csv(find(data, "scene"))
-    yield "scene", scene.iloc[:, :-6], scene.iloc[:, -6:]
+    for name in (*TARGETS, *SMALL_JOBS, *MORE_JOBS, "emotions"):
+        yield name, *job(data, name)
     for path in sorted((data / "tabarena").glob("*.csv.gz")):
         frame = pd.read_csv(path).drop(columns="is_test")
         yield path.name.removesuffix(".csv.gz"), frame.iloc[:, :-1], frame.iloc[:, -1]
@@ -48,11 +32,10 @@ def suspects(x: pd.DataFrame, y: Any) -> list[Any]:
     """The columns for which `auto_pipeline` would fit again. Finding them takes no fit."""
     raw = read_inputs(x, keep_columns=False)[0]
     if (encoder := default_encoder(x, raw)) is not None:
-        encoder.adapt(raw.x)
+        encoder.fit_rows(raw, FitOptions())
     is_amount = y.ndim == 1 and pd.api.types.is_numeric_dtype(y) and y.nunique() > 5
     targets = read_targets(y, "regression" if is_amount else "auto", (len(x),))
-    rows = raw if encoder is None else encoder.transform_table(raw)
-    return [found.name for found in leaks.suspects(raw, encoder, rows.replace(targets=targets))]
+    return [found.name for found in leaks.suspects(raw, encoder, raw.replace(targets=targets))]
 
 
 def second_scores(data: Path) -> None:
@@ -79,7 +62,7 @@ def totals(data: Path) -> None:
     """The sum of the predictions for the training rows, over that of their targets."""
     rows = []
     for name in SKEWED:
-        (x, y), row = table(data, name), {"table": name}
+        (x, y), row = job(data, name), {"table": name}
         for way, keep_rows in {"ours": True, "no rows": False}.items():
             model = nntrf.auto_pipeline(x, y, keep_rows=keep_rows, seed=0, verbose=0)
             row[way] = np.asarray(model(x), float).sum() / y.sum()

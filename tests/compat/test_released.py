@@ -1,7 +1,9 @@
 """What earlier releases stored still opens, and gives the outputs that it gave then."""
 
+import json
 import pickle
 import shutil
+import zipfile
 
 import keras
 import numpy as np
@@ -10,8 +12,8 @@ import pytest
 from helpers import ROOT, adapted, close, pipeline_of, skip_on_older_keras
 
 import keras_nntrf as nntrf
+from keras_nntrf.data import backup
 from keras_nntrf.methods.network.training import Training
-from keras_nntrf.pipeline.model import steps_of
 
 RELEASES = sorted(path.parent for path in ROOT.glob("tests/released/*/expected.npz"))
 MODELS = [path for release in RELEASES for path in sorted(release.glob("*.keras"))]
@@ -56,9 +58,8 @@ def test_models(path):
 def test_every_layer_has_a_sample():
     exported = [getattr(nntrf, name) for name in nntrf.__all__]
     layers = {kind for kind in exported if isinstance(kind, type) and issubclass(kind, keras.Layer)}
-    ours = [path for path in MODELS if not path.stem.startswith("build_mlp")]
-    found = {type(step) for path in ours for step in steps_of(keras.saving.load_model(path))}
-    assert found >= layers
+    configs = "".join(zipfile.Path(path, "config.json").read_text("utf-8") for path in MODELS)
+    assert all(f'"class_name": "{kind.__name__}"' in configs for kind in layers)
 
 
 def test_the_pickled_transformer(release):
@@ -109,9 +110,12 @@ def contents(folder):
 def test_the_backup_gives_the_starting_weights(release):
     expected, path = saved(release), release / "backup/nntrf_backup.npz"
     reached = np.load(path)["curves"].min()
+    # One of today's format resumes, and so keeps the five iterations that it has.
+    resumes = json.loads(str(np.load(path)["header"]))["format"] == backup.FORMAT
     layer = nntrf.NNTrfLayer(2, iterations=8, restarts=2, seed=0)
     adapted(layer, expected["x"], expected["labels"], backup_dir=path.parent)
-    assert min(curve[0] for curve in layer.training_result.loss_curves) <= reached
+    place = 5 if resumes else 0
+    assert min(curve[place] for curve in layer.training_result.loss_curves) <= reached
     assert not path.exists()
 
 
