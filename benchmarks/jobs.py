@@ -111,7 +111,7 @@ def peer(train: pd.DataFrame, y: Any, test: pd.DataFrame, is_regression: bool) -
 
 
 def tables(
-    data: Path, names: Sequence[str] = (*MORE_JOBS, *SMALL_JOBS, *TARGETS, *OTHER_TABLES)
+    data: Path, names: Sequence[str] = (*MORE_JOBS, *SMALL_JOBS, *TARGETS, "emotions")
 ) -> None:
     """`auto_pipeline` with nothing but `x`, `y` and a seed, beside skrub with LightGBM."""
     rows = []

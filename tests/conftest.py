@@ -35,6 +35,7 @@ def pytest_configure(config):
 
 def pytest_collection_finish(session):
     gc.freeze()  # or every full collection would walk through all of TensorFlow's modules
+    gc.set_threshold(20_000)  # tracing a graph makes very many small objects
 
 
 def pytest_runtest_setup(item):

@@ -32,7 +32,7 @@ Member = list[FrozenLayer]
 Gradients = Callable[[Table, np.ndarray], np.ndarray]
 
 _FEW_TARGETS = 30  # more need too many trees, and more units than a small network has
-_MOST_SPLIT_COLUMNS, _MOST_SPLIT_WORK = 300, 1000  # numeric columns, and those times the trees
+_MOST_SPLIT_COLUMNS, _MOST_SPLIT_WORK = 300, 500  # numeric columns, and those times the trees
 _HIDDEN_UNITS, _UNITS_AFTER_REDUCER = 16, 32
 _PROBED_ROWS = 100
 

@@ -159,3 +159,12 @@ def test_they_export_with_a_whole_stack(format, tmp_path):
     # The export compares the file with the model, and keeps it only if they agree.
     model.export(path, format, verbose=False, outputs=["scores", "embedding"], keep_rows=True)
     assert path.exists()
+
+
+def test_years_among_seasons_are_categories_if_they_repeat():
+    years = [*map(str, range(2005, 2017)), "2013/2014", "March 2010", "4T/10"] * 10
+    encoder = nntrf.TableEncoder(target_encoding=True)
+    with pytest.warns(UserWarning, match="not read as numbers"):
+        assert "y:mean" in adapted(encoder, {"y": years}, np.arange(150) % 2).output_names
+    with pytest.raises(ValueError, match="mostly look like numbers"):
+        adapted(encoder.unadapted_copy(), {"y": years[1:]}, np.arange(149) % 2)

@@ -60,7 +60,8 @@ def test_many_rows_share_one_held_out_set(count, shape, rng):
         (400, 4, 31, True, [KERNEL]),
         (400, 300, 2, True, [KERNEL, TREES, NETWORK]),
         (400, 301, 2, True, [KERNEL, NETWORK]),
-        (400, 101, 10, True, [KERNEL, NETWORK]),
+        (400, 50, 10, True, [KERNEL, TREES, NETWORK]),
+        (400, 51, 10, True, [KERNEL, NETWORK]),
         (400, 4, 2, False, [TREES, NETWORK]),
         (400, 4, 31, False, ["DeepMetricLayer + MLPLayer"]),
     ],
@@ -73,7 +74,7 @@ def test_the_rule_for_members(num_rows, width, num_classes, keep_rows, expected)
 
 PROBLEMS = {
     KERNEL: lambda x: np.sin(3 * np.linalg.norm(x[:, :3] @ np.tri(3), axis=1)),
-    TREES: lambda x: 1.0 * (x[:, 0] > 0.3) * (x[:, 1] < 0.4) + (x[:, 2] > -0.2) * (x[:, 3] > 0),
+    TREES: lambda x: 1.0 * (x[:, :4] > -0.6).all(axis=1) + (x[:, 4:] < 0.6).all(axis=1),
     NETWORK: lambda x: (
         np.tanh(3 * x.sum(axis=1)) + np.tanh(3 * (x[:, ::2] - x[:, 1::2]).sum(axis=1))
     ),
@@ -83,7 +84,7 @@ PROBLEMS = {
 @pytest.mark.slow
 @pytest.mark.parametrize("needed", PROBLEMS)
 def test_each_member_has_a_problem_that_the_others_do_worse_on(needed, rng):
-    x, new = rng.uniform(-1, 1, (2, 500, 8))
+    x, new = rng.integers(-4, 5, (2, 500, 8)) / 4
     kinds = {KERNEL: nntrf.KernelRidgeLayer(), TREES: nntrf.BoostedTreesLayer()}
     kinds[NETWORK] = nntrf.MLPLayer(16, restarts=1)
     errors = []

@@ -50,6 +50,7 @@ _SEPARATORS = ";\t|"
 _FREE_TEXT_WORDS = 4
 _COMMON_SHARE = 0.001  # of the rows, which a category needs if there are too many
 _FEWEST_FLAGS, _FLAGGED_SHARE = 12, 0.01  # with target encoding, which categories keep a flag
+_ROWS_PER_MEAN = 10
 _MOST_LEVELS = 100_000  # that get target means of their own
 _EXACT_IN_FLOAT32 = 2**24
 _CODE = re.compile(r"0\d+|\d{16,}")  # whose leading zeros or last digits a number would lose
@@ -397,7 +398,9 @@ def _amounts_in_text(c: _Candidate) -> Encoding | None:
     are_whole = all(text.isdigit() for text in found)
     if are_whole and (padded or len(lettered) > 2) and c.is_distinct_in(0.5):
         return LEFT_OUT  # codes, such as tickets
-    if has_words and num_notes > amounts.MOST_NOTES * total:
+    # With target means, values that repeat lose little as categories, however many they are.
+    suit_categories = c.planner.target_encoding and total >= _ROWS_PER_MEAN * len(cells)
+    if (has_words or suit_categories) and num_notes > amounts.MOST_NOTES * total:
         _warn_of_partial_amounts(c.name, found, notes)
         return None
     if padded or num_notes > max(amounts.MOST_NOTES * total, total >= _FEW_LEVELS):
