@@ -41,7 +41,9 @@ class FrozenLayer(AdaptableLayer):
         """The outputs for data in memory. A `Table` keeps its targets and weights."""
         table = read_numeric(x, self._require_adapted().names)
         parts = (table.x[rows] for rows in chunks_of(table.x, cells=2**22))
-        if table.is_sparse or self._is_for_numpy(table.x):
+        # JAX would compile each operation anew for every number of rows.
+        is_quicker = backend.on_jax() and not backend.has_accelerator()
+        if table.is_sparse or is_quicker or self._is_for_numpy(table.x):
             if table.is_sparse_by_nature:
                 self._refuse_sparse(table.x)
             outputs = map(self._call_in_numpy, parts)

@@ -74,7 +74,7 @@ def test_the_rule_for_members(num_rows, width, num_classes, keep_rows, expected)
 
 PROBLEMS = {
     KERNEL: lambda x: np.sin(3 * np.linalg.norm(x[:, :3] @ np.tri(3), axis=1)),
-    TREES: lambda x: 1.0 * (x[:, :4] > -0.6).all(axis=1) + (x[:, 4:] < 0.6).all(axis=1),
+    TREES: lambda x: np.floor(16 * x[:, 0]) % 2,
     NETWORK: lambda x: (
         np.tanh(3 * x.sum(axis=1)) + np.tanh(3 * (x[:, ::2] - x[:, 1::2]).sum(axis=1))
     ),
@@ -82,9 +82,10 @@ PROBLEMS = {
 
 
 @pytest.mark.slow
+@pytest.mark.tensorflow
 @pytest.mark.parametrize("needed", PROBLEMS)
 def test_each_member_has_a_problem_that_the_others_do_worse_on(needed, rng):
-    x, new = rng.integers(-4, 5, (2, 500, 8)) / 4
+    x, new = rng.uniform(-1, 1, (2, 500, 8))
     kinds = {KERNEL: nntrf.KernelRidgeLayer(), TREES: nntrf.BoostedTreesLayer()}
     kinds[NETWORK] = nntrf.MLPLayer(16, restarts=1)
     errors = []
