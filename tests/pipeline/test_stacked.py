@@ -74,7 +74,7 @@ def test_the_rule_for_members(num_rows, width, num_classes, keep_rows, expected)
 
 PROBLEMS = {
     KERNEL: lambda x: np.sin(3 * np.linalg.norm(x[:, :3] @ np.tri(3), axis=1)),
-    TREES: lambda x: np.floor(16 * x[:, 0]) % 2,
+    TREES: lambda x: (np.floor(3 * x[:, :2]) % 2).sum(axis=1),
     NETWORK: lambda x: (
         np.tanh(3 * x.sum(axis=1)) + np.tanh(3 * (x[:, ::2] - x[:, 1::2]).sum(axis=1))
     ),
