@@ -123,6 +123,12 @@ def test_a_graph_takes_digits_as_well_as_seconds(day):
     assert dates.from_digits(NUMPY, values).tolist() == [seconds, seconds, dates.MISSING]
 
 
+def test_a_placeholder_among_digit_dates_is_a_missing_value():
+    with pytest.warns(UserWarning, match="among its dates"):
+        encoder = adapted(nntrf.TableEncoder(), {"d": ["?", *DAYS.strftime("%Y%m%d")]})
+    assert encoder.output_names[0] == "d:days"
+
+
 def test_a_dataset_of_digit_dates():
     x = {"d": DAYS.strftime("%Y%m%d").astype(int).to_numpy()}
     encoder = adapted(nntrf.TableEncoder(), x)

@@ -345,9 +345,11 @@ def could_be_digit_dates(column: Column) -> bool:
     if column.kind not in ("number", "text") or column.categorical:
         return False
     present = column.values[~pd.isna(column.values)]
-    if not _DIGIT_DATE.fullmatch(as_text(present[:1].tolist()[0]).strip()):
+    first = as_text(present[:1].tolist()[0]).strip()  # which rules out nearly all columns
+    if first and not (_DIGIT_DATE.fullmatch(first) or is_placeholder(first)):
         return False
-    texts = [as_text(value).strip() for value in pd.unique(present).tolist()]
+    cells = (as_text(value).strip() for value in pd.unique(present).tolist())
+    texts = [cell for cell in cells if cell and not is_placeholder(cell)]
     if len(texts) < _FEWEST_DIGIT_DATES or not all(map(_DIGIT_DATE.fullmatch, texts)):
         return False
     return bool(pd.to_datetime(texts, format=DIGIT_DATES, errors="coerce").notna().all())
