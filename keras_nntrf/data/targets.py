@@ -283,6 +283,11 @@ class ReadLabels(NamedTuple):
     is_labelled: np.ndarray  # the rows that have them
 
 
+def num_scores(targets: Targets) -> int:
+    """One for each class or target, except that one score tells two classes apart."""
+    return 1 if isinstance(targets, Classes) and targets.width == 2 else targets.width
+
+
 def warn_of_unlabeled_class(classes: Sequence[Any], sizes: np.ndarray) -> None:
     """scikit-learn and UMAP take -1 for "no label". `classes` are in order."""
     if len(classes) > 2 and classes[0] == -1 and 2 * sizes[0] > sizes.sum():

@@ -15,6 +15,7 @@ from keras_nntrf.data.scaling import Scaling, standardized
 from keras_nntrf.data.sources import Source
 from keras_nntrf.data.stream import Rows
 from keras_nntrf.data.table import Table
+from keras_nntrf.data.targets import num_scores
 from keras_nntrf.layers.base import Learned
 from keras_nntrf.layers.frozen import (
     Weights,
@@ -26,7 +27,7 @@ from keras_nntrf.layers.frozen import (
 from keras_nntrf.layers.importances import WithImportances
 from keras_nntrf.layers.predictors import Predictor
 from keras_nntrf.layers.schema import Facts
-from keras_nntrf.methods.kernel.blend import KernelBlend, num_scores
+from keras_nntrf.methods.kernel.blend import KernelBlend
 from keras_nntrf.methods.kernel.linear import Linear
 from keras_nntrf.methods.kernel.predictor import (
     KernelPredictor,

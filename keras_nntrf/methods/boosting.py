@@ -14,7 +14,7 @@ from keras_nntrf import backend
 from keras_nntrf.backend import Tensor
 from keras_nntrf.backend.parallel import thread_map
 from keras_nntrf.data.table import Table
-from keras_nntrf.data.targets import Classes
+from keras_nntrf.data.targets import Classes, num_scores
 from keras_nntrf.methods.trees import Trees, depth_for
 from keras_nntrf.validation import calibration
 from keras_nntrf.validation.calibration import Calibration
@@ -70,11 +70,6 @@ class BoostingSettings:
 SETTINGS = BoostingSettings()
 
 
-def num_sums(rows: Table) -> int:
-    """The trees give one for each class or target, except that one tells two classes apart."""
-    return 1 if isinstance(rows.y, Classes) and rows.y.width == 2 else rows.y.width
-
-
 def predictions_from(sums: Tensor, found: Calibration, task: str) -> Tensor:
     """For numbers, the calibration has the spread and the mean of each target."""
     if task == "regression":
@@ -119,7 +114,7 @@ class Boosting:
         rows = rows.replace(weights=rows.weights / np.median(rows.weights))
         self.folds, self._seed = InnerFolds(rows, SETTINGS.num_folds), seed % 2**31
         self.folds.require_some()
-        self._most_rounds = max(SETTINGS.most_trees // num_sums(rows), 1)
+        self._most_rounds = max(SETTINGS.most_trees // num_scores(rows.y), 1)
         self._rate = SETTINGS.rate * max(1, SETTINGS.final_rounds[1] / self._most_rounds) ** 0.5
         self._try = functools.cache(self._try_on_fold)
         self._kind = self._best_kind(None if shape is None else (shape[2] + 1) // 2)
@@ -204,7 +199,7 @@ class Boosting:
 
     def trees(self, fills: np.ndarray) -> Trees:
         models = [booster.model_to_string() for booster in self.boosters()]
-        shape = num_sums(self.folds.sample), self._final_rounds, self._kind.leaves
+        shape = num_scores(self.folds.sample.y), self._final_rounds, self._kind.leaves
         return Trees.from_lightgbm(models, shape, fills)
 
     def calibration(self) -> Calibration:

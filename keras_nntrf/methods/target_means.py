@@ -16,7 +16,7 @@ from keras_nntrf.data import sampling
 from keras_nntrf.data.hashing import input_keys, label_keys
 from keras_nntrf.data.relations import Relations
 from keras_nntrf.data.table import Table
-from keras_nntrf.data.targets import Classes, Numbers, Targets
+from keras_nntrf.data.targets import Classes, Numbers, Targets, num_scores
 from keras_nntrf.validation.inner_folds import InnerFolds, Split
 
 
@@ -104,8 +104,7 @@ class TargetMeans:
 def _target_values(targets: Targets) -> np.ndarray:
     """What is averaged. It never takes memory for all rows times all classes."""
     if targets.width <= SETTINGS.most_means:
-        is_binary = isinstance(targets, Classes) and targets.width == 2
-        return targets.matrix()[:, int(is_binary) :]
+        return targets.matrix()[:, -num_scores(targets) :]
     directions = np.random.default_rng(0).normal(size=(targets.width, SETTINGS.most_means))
     if isinstance(targets, Classes):
         return directions[targets.values]

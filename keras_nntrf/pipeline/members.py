@@ -12,6 +12,7 @@ import numpy as np
 from keras_nntrf.backend import Ops, Tensor
 from keras_nntrf.data.options import FitOptions
 from keras_nntrf.data.table import Table
+from keras_nntrf.data.targets import num_scores
 from keras_nntrf.layers import kernel_ridge
 from keras_nntrf.layers.boosted_trees import BoostedTreesLayer
 from keras_nntrf.layers.deep_metric import DeepMetricLayer
@@ -22,7 +23,7 @@ from keras_nntrf.layers.predictors import MLPLayer, Predictor
 from keras_nntrf.layers.schema import Schema
 from keras_nntrf.layers.table_encoder import TableEncoder
 from keras_nntrf.layers.voting import KNNLayer
-from keras_nntrf.methods import boosting, stacking
+from keras_nntrf.methods import stacking
 from keras_nntrf.methods.network.training import TrainingRecord
 from keras_nntrf.pipeline.chain import fit_steps
 from keras_nntrf.pipeline.layer_step import LayerStep
@@ -45,7 +46,7 @@ def members_for(rows: Table, keep_rows: bool) -> list[Member]:
     suits_trees = (
         has_few_targets
         and num_numeric <= _MOST_SPLIT_COLUMNS
-        and num_numeric * boosting.num_sums(rows) <= _MOST_SPLIT_WORK
+        and num_numeric * num_scores(rows.y) <= _MOST_SPLIT_WORK
     )
     suits_kernel = keep_rows and kernel_ridge.is_within_limits(rows)
     members: list[Member] = []

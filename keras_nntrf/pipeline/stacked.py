@@ -157,10 +157,8 @@ class StackedLayer(WithHeldOutScore, Reducer):
         rows, class_weights = rows.without_class_weights()
         scaling, task = Scaling.for_kernel(rows), rows.y.task
         inputs = input_weights(rows, scaling, self.variable_dtype)
-        rows, bar = (
-            stacking.with_shared_folds(rows),
-            keras.utils.Progbar(1, verbose=options.verbose),
-        )
+        rows = stacking.with_shared_folds(rows)
+        bar = keras.utils.Progbar(1, verbose=options.verbose)
         fitted = self._fit_members(rows, options, bar)
 
         is_held = np.all([np.isin(rows.row_numbers, m.held_out.row_numbers) for m in fitted], 0)

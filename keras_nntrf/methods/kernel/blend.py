@@ -24,7 +24,7 @@ from keras_nntrf.backend import Tensor
 from keras_nntrf.backend.chunking import row_chunks
 from keras_nntrf.backend.parallel import thread_map
 from keras_nntrf.data.table import Table
-from keras_nntrf.data.targets import Classes, Numbers, Targets
+from keras_nntrf.data.targets import Numbers, num_scores
 from keras_nntrf.methods.kernel.linear import Linear, LinearSearch
 from keras_nntrf.methods.kernel.regression import (
     KernelRidge,
@@ -105,11 +105,6 @@ class KernelBlend:
 
 def _chunks(x: np.ndarray) -> list[slice]:
     return list(row_chunks(len(x), max(KernelSettings.num_centers, x.shape[1]), _CHUNK_CELLS))
-
-
-def num_scores(targets: Targets) -> int:
-    """One for each class or target, except that one score tells two classes apart."""
-    return 1 if isinstance(targets, Classes) and targets.width == 2 else targets.width
 
 
 class _RegressionTargets:
