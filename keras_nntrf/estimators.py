@@ -17,7 +17,8 @@ from keras_nntrf.layers.deep_metric import DeepMetricLayer
 from keras_nntrf.layers.default_encoder import default_encoder
 from keras_nntrf.layers.nntrf import NNTrfLayer
 from keras_nntrf.layers.nonlinear import NonlinearLayer
-from keras_nntrf.layers.table_encoder import TableEncoder, lacks_target_means
+from keras_nntrf.layers.table_encoder import TableEncoder
+from keras_nntrf.layers.target_encoding import lacks_target_means
 from keras_nntrf.validation.folds import with_relations
 
 _ARRAY_RULES: dict[str, Any] = {

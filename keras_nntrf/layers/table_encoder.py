@@ -1,10 +1,6 @@
 """`TableEncoder`, which turns named columns of any type into one numeric matrix."""
 
 import dataclasses
-import functools
-import keyword
-import re
-import unicodedata
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -19,27 +15,31 @@ from keras_nntrf.backend import Ops, Tensor, sparse, text
 from keras_nntrf.backend.chunking import row_chunks
 from keras_nntrf.backend.distribute import scope_of
 from keras_nntrf.data import checks, columns, sources
-from keras_nntrf.data.columns import EncodedColumn, OutputKind, dates
-from keras_nntrf.data.columns.encodings import Dates, Encoding, Number, TargetEncoded, Vector, Words
+from keras_nntrf.data.columns import EncodedColumn
+from keras_nntrf.data.columns.encodings import Dates, Encoding, TargetEncoded, Words
+from keras_nntrf.data.columns.input_names import signature_names
 from keras_nntrf.data.columns.planning import Planner
 from keras_nntrf.data.options import FitOptions
 from keras_nntrf.data.sources import Source, read_source
 from keras_nntrf.data.stream import Rows
 from keras_nntrf.data.table import Table, read_raw_columns, with_labels
-from keras_nntrf.data.targets import read_labels
+from keras_nntrf.layers import column_inputs
 from keras_nntrf.layers.base import Fit, Learned
-from keras_nntrf.layers.frozen import FrozenLayer, as_column, warn_of_half_precision
+from keras_nntrf.layers.frozen import FrozenLayer, warn_of_half_precision
 from keras_nntrf.layers.schema import (
     Facts,
     Schema,
     TablePlan,
 )
+from keras_nntrf.layers.target_encoding import (
+    LEARNED_KINDS,
+    lacks_target_means,
+    target_levels,
+    task_for_means,
+)
 from keras_nntrf.methods import target_means
 
-# Keras would take "class_name" for a saved object.
-_RESERVED = (*keyword.kwlist, "self", "class_name")
 _CELLS_PER_BLOCK, _MOST_DENSE_CELLS = 2**20, 2**22
-LEARNED_KINDS = OutputKind.COUNT, OutputKind.TARGET_MEAN
 _WIDE = 8  # outputs per column, from which a sparse matrix pays
 _RANGE, _MEANS = "date_range_{}", "category_means_{}"  # names of weights, by a column's position
 
@@ -182,7 +182,11 @@ class TableEncoder(FrozenLayer):
         planned = self._planner(table.relations.groups).plan_all(kept)
         if not planned:
             raise ValueError("No column of `x` is left: all look like ids or free text.")
-        complete = [c.name for c in kept if c.name in planned and _is_complete(c, planned[c.name])]
+        complete = [
+            c.name
+            for c in kept
+            if c.name in planned and column_inputs.is_complete(c, planned[c.name])
+        ]
         fit = self._following(planned, [name for name in names if name not in planned], complete)
         if table.targets is None and lacks_target_means(fit):
             return fit
@@ -195,7 +199,7 @@ class TableEncoder(FrozenLayer):
         planned, weights = dict(zip(names, plan.encodings, strict=True)), {}
         if lacks_target_means(fit):
             means = target_means.TargetMeans(rows)
-            for position, name, encoding, levels in _levels(planned, rows):
+            for position, name, encoding, levels in target_levels(planned, rows):
                 planned[name] = dataclasses.replace(encoding, num_means=means.width)
                 size = encoding.shape_of_weight[0]
                 weights[_MEANS.format(position)] = means.by_level(levels, size)
@@ -265,27 +269,12 @@ class TableEncoder(FrozenLayer):
 
     def _input_arrays(self, x: Any) -> dict[str, np.ndarray]:
         """Each column as a model takes it."""
-        parts, planned, arrays = self._picked(x), self.encodings(), {}
-        is_empty = []
-        wide = {n: _as_vectors(n, parts[n], e) for n, e in planned.items() if e.input_width > 1}
-        for column in columns.read_columns(parts | wide):
-            encoding, given = planned[column.name], parts[column.name]
-            # Columns with a last axis come from `to_inputs`, which has made seconds of the dates.
-            is_ready = len(getattr(given, "shape", ())) > 1
-            if is_ready and column.values.dtype.kind == "i" and isinstance(encoding, Dates):
-                values = encoding.as_seconds(backend.NUMPY, column.values.astype(np.int64))
-            else:
-                values = encoding.to_input(column)
-            arrays[column.name] = values if column.name in wide else values[..., None]
+        planned = self.encodings()
+        arrays = column_inputs.input_arrays(self._picked(x), planned)
+        for name, encoding in planned.items():
             if isinstance(encoding, Dates) and not self._has_warned_of_dates:
-                self._warn_of_far_dates(column.name, encoding.describe_far_dates(values))
-            if (
-                isinstance(encoding, Number)
-                and not is_ready
-                and not isinstance(given, columns.Column)
-            ):
-                _warn_of_two_readings(column.name, encoding.describe_two_readings(column))
-            is_empty.append(column.values.size > 0 and _are_missing(values).all())
+                self._warn_of_far_dates(name, encoding.describe_far_dates(arrays[name][..., 0]))
+        is_empty = [v.size > 0 and column_inputs.are_missing(v).all() for v in arrays.values()]
         self._warn_of_empty_columns(np.array(is_empty))
         return arrays
 
@@ -377,7 +366,7 @@ class TableEncoder(FrozenLayer):
 
     def out_of_fold_means(self, rows: Table) -> np.ndarray | None:
         """The outputs of the `LEARNED_KINDS` for labelled training rows. None if there are none."""
-        if not (encoded := list(_levels(self.encodings(), rows))):
+        if not (encoded := list(target_levels(self.encodings(), rows))):
             return None
         means, splits = target_means.TargetMeans(rows), target_means.splits_of(rows)
         return np.hstack(
@@ -397,7 +386,10 @@ class TableEncoder(FrozenLayer):
     def as_model_input(self, x: Any, for_export: bool = False) -> Any:
         parts, renamed, planned = self._picked(x), self.input_names, self.encodings()
         if all(map(backend.is_symbolic, parts.values())):
-            return {renamed[n]: self._input_tensor(n, planned[n], parts[n]) for n in planned}
+            return {
+                renamed[n]: column_inputs.input_tensor(n, planned[n], parts[n], self.dtype)
+                for n in planned
+            }
         inputs = {}
         for name, values in self._input_arrays(parts).items():
             values = values.reshape(-1, planned[name].input_width)
@@ -431,37 +423,11 @@ class TableEncoder(FrozenLayer):
         renamed = self.input_names
         return {renamed[name]: part for name, part in inputs.items()}
 
-    def _input_tensor(self, name: str, encoding: Encoding, part: Tensor) -> Tensor:
-        """As `_input_arrays`, for one column of a graph."""
-        ops = backend.ops_for(part)
-        given, wanted = backend.dtype_of(part), encoding.input_dtype(self.dtype)
-        width = encoding.input_width
-        if width == 1 or given == "string":
-            part = as_column(ops, part)
-        elif part.shape[-1:] != (width,):
-            raise ValueError(
-                f"Column {name!r} must enter a model as {width} numbers per row, but has shape "
-                f"{tuple(part.shape)}. `to_inputs` gives it that form."
-            )
-        if given == wanted:
-            return part
-        if given in backend.HALF_FLOATS:
-            warn_of_half_precision(f"Column {name!r}", given)
-        if given == "string" and not isinstance(part, keras.KerasTensor):
-            return text.parse_on_host(
-                functools.partial(_parsed, name, encoding), part, wanted, width
-            )
-        if wanted == "string" and "int" in given:
-            return text.from_integers(part)
-        if "string" in (given, wanted) or (isinstance(encoding, Dates) and "int" not in given):
-            raise ValueError(f"Column {name!r} must enter a model as {wanted}, but is {given}.")
-        return ops.cast(part, wanted)
-
     @backend.without_autograph
     def call(self, inputs: Mapping[str, Tensor]) -> Tensor:
         ops, renamed = backend.ops_for(next(iter(inputs.values()))), self.input_names
         ready = {
-            name: self._input_tensor(name, encoding, inputs[renamed[name]])
+            name: column_inputs.input_tensor(name, encoding, inputs[renamed[name]], self.dtype)
             for name, encoding in self.encodings().items()
         }
         outputs = self.encode_inputs(ops, ready, self.dtype)
@@ -472,62 +438,6 @@ class TableEncoder(FrozenLayer):
         shape = input_shape[self.input_names[name]]
         rows = shape[:-1] if len(shape) > 1 and shape[-1] == encoding.input_width else shape
         return (*rows, self.schema.num_outputs)
-
-
-def task_for_means(source: Source, num_rows: int) -> str:
-    """Where no layer names a task, plain numbers are averaged as they are."""
-    stats = read_labels(source.y, (num_rows,), source.sample_weight).labels.stats
-    return "classification" if stats.is_text or stats.is_categorical else "regression"
-
-
-def lacks_target_means(fit: Fit) -> bool:
-    planned = fit.schema.facts.plan.encodings if fit.schema.facts.plan else []
-    return any(isinstance(found, TargetEncoded) and not found.num_means for found in planned)
-
-
-def _levels(
-    planned: Mapping[str, Encoding], rows: Table
-) -> Iterator[tuple[int, str, TargetEncoded, np.ndarray]]:
-    """For each column with target means, its position, name and encoding, and the rows' levels."""
-    for position, (name, encoding) in enumerate(list(planned.items())):
-        if isinstance(encoding, TargetEncoded):
-            values = encoding.to_input(rows.x[name])
-            yield position, name, encoding, encoding.level_of(backend.NUMPY, values)
-
-
-def _as_vectors(name: str, part: Any, encoding: Encoding) -> columns.Column:
-    """Numbers are vectors if their last axis fits. A flat list of amounts could fit by chance."""
-    column = columns.read_column(name, part)
-    fits = column.values.shape[-1:] == (encoding.input_width,)
-    is_flat = column.values.ndim == 1 and not isinstance(encoding, Vector)
-    is_numeric = column.kind == "number" or (column.kind == "empty" and column.values.ndim > 1)
-    return column.as_vectors() if is_numeric and fits and not is_flat else column
-
-
-def _parsed(name: str, encoding: Encoding, texts: np.ndarray) -> np.ndarray:
-    values = encoding.to_input(columns.read_column(name, texts))
-    return values.reshape(*texts.shape[:-1], encoding.input_width)
-
-
-def _are_missing(values: np.ndarray) -> np.ndarray:
-    """For a column as a model takes it."""
-    if values.dtype == object:
-        return values == ""
-    return values == dates.MISSING if values.dtype.kind == "i" else np.isnan(values)
-
-
-def _is_complete(column: columns.Column, encoding: Encoding) -> bool:
-    with warnings.catch_warnings(action="ignore"):  # planning has given them
-        return not _are_missing(encoding.to_input(column)).any()
-
-
-def _warn_of_two_readings(name: str, description: str | None) -> None:
-    if description is not None:
-        warnings.warn(
-            f"Column {name!r} held {description}. If that is wrong, write it as in `adapt`, and "
-            "read the file with `dtype=str`.",
-            stacklevel=2,
-        )
 
 
 def _weights_of(planned: Mapping[str, Encoding], unknown: float) -> dict[str, np.ndarray]:
@@ -553,26 +463,3 @@ def _named(x: Any) -> dict[str, Any]:
             f"dicts. Arrays and sparse matrices need no encoder. Received: {type(x).__name__}"
         )
     return parts
-
-
-def _plain(name: str, position: int) -> str:
-    unaccented = "".join(
-        c for c in unicodedata.normalize("NFKD", name) if not unicodedata.combining(c)
-    )
-    plain = re.sub(r"[^A-Za-z0-9_]+", "_", unaccented).strip("_")
-    if not plain[:1].isalpha():
-        return f"column_{plain or position}"
-    return f"{plain}_" if keyword.iskeyword(plain) or plain.lower() in _RESERVED else plain
-
-
-def signature_names(names: Sequence[str]) -> list[str]:
-    """ASCII identifiers that differ even without case. Names that are already so come first."""
-    result = [_plain(name, position) for position, name in enumerate(names)]
-    wanted, taken = {name.lower() for name in result}, set()
-    for index in sorted(range(len(names)), key=lambda i: result[i] != names[i]):
-        base, number = result[index], 1
-        while (lower := result[index].lower()) in taken or (number > 1 and lower in wanted):
-            number += 1
-            result[index] = f"{base}_{number}"
-        taken.add(lower)
-    return result

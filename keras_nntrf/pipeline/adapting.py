@@ -12,7 +12,8 @@ from keras_nntrf.data.sources import BeyondMemory
 from keras_nntrf.layers.base import NEEDS_REDUCER
 from keras_nntrf.layers.frozen import FrozenLayer
 from keras_nntrf.layers.reducer import Reducer
-from keras_nntrf.layers.table_encoder import TableEncoder, task_for_means
+from keras_nntrf.layers.table_encoder import TableEncoder
+from keras_nntrf.layers.target_encoding import task_for_means
 from keras_nntrf.pipeline.building import building
 from keras_nntrf.pipeline.keras_layers import NamedColumns, takes_raw_columns
 

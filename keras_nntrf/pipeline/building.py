@@ -28,7 +28,8 @@ from keras_nntrf.layers.frozen import FrozenLayer, holding_rows
 from keras_nntrf.layers.novelty import NoveltyLayer
 from keras_nntrf.layers.predictors import Predictor
 from keras_nntrf.layers.reducer import guide_from, sample_of_unlabeled
-from keras_nntrf.layers.table_encoder import TableEncoder, lacks_target_means
+from keras_nntrf.layers.table_encoder import TableEncoder
+from keras_nntrf.layers.target_encoding import lacks_target_means
 from keras_nntrf.methods import novelty
 from keras_nntrf.pipeline import keras_layers
 from keras_nntrf.pipeline.chain import FittedStep, fit_steps

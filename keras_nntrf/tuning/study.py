@@ -26,7 +26,8 @@ from keras_nntrf.data.sources import ChunkedInputs, Source
 from keras_nntrf.data.table import Table, read_for_folds, read_inputs, read_numeric
 from keras_nntrf.data.targets import read_targets, read_weights
 from keras_nntrf.layers.default_encoder import encode_fold, encoder_for_folds
-from keras_nntrf.layers.table_encoder import LEARNED_KINDS, TableEncoder
+from keras_nntrf.layers.table_encoder import TableEncoder
+from keras_nntrf.layers.target_encoding import LEARNED_KINDS
 from keras_nntrf.methods.network.decay import DecayObjective, choose_decay
 from keras_nntrf.methods.network.reduction import Reduction, Transformation
 from keras_nntrf.methods.network.training import Problem, TrainingSettings

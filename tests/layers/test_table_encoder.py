@@ -17,7 +17,7 @@ from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.preprocessing import OneHotEncoder
 
 import keras_nntrf as nntrf
-from keras_nntrf.layers.table_encoder import signature_names
+from keras_nntrf.data.columns.input_names import signature_names
 
 FRAME, _ = make_table()
 COLOUR = "año/colour"

@@ -1,7 +1,8 @@
 """Frames and dicts as named columns of a known kind, and their values as text.
 
-In this folder, `planning` decides what each column is, and `encodings` turns it into numbers. The
-other modules read amounts, dates and the debris of spreadsheets for them.
+In this folder, `planning` decides what each column is, `vocabularies` which values are kept, and
+`encodings` turns it into numbers. The other modules read amounts, dates and the debris of
+spreadsheets for them.
 """
 
 import collections

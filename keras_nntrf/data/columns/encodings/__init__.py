@@ -1,0 +1,70 @@
+"""How each kind of column enters a model, and which outputs it becomes there."""
+
+import collections
+import dataclasses
+import functools
+import math
+import re
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from keras_nntrf import backend
+from keras_nntrf.backend import Ops, Tensor, text
+from keras_nntrf.data import columns
+from keras_nntrf.data.columns import (
+    Column,
+    EncodedColumn,
+    OutputKind,
+    amounts,
+    dates,
+    listing,
+    refuse_huge,
+    vectors,
+)
+from keras_nntrf.data.columns.encodings.base import Encoding
+from keras_nntrf.data.columns.encodings.categories import Codes, TargetEncoded, Texts, Words
+from keras_nntrf.data.columns.encodings.numbers import Number, Quantity, Vector
+from keras_nntrf.data.columns.encodings.times import CYCLES, Dates
+
+__all__ = [
+    "CYCLES",
+    "Codes",
+    "Dates",
+    "Encoding",
+    "Number",
+    "Quantity",
+    "TargetEncoded",
+    "Texts",
+    "Vector",
+    "Words",
+    "from_json",
+    "to_json",
+]
+
+
+_CLASSES = {
+    "number": Number,
+    "code": Codes,
+    "boolean": Codes,
+    "text": Texts,
+    "words": Words,
+    "date": Dates,
+    "quantity": Quantity,
+    "vector": Vector,
+    "target": TargetEncoded,
+}
+
+
+def to_json(encoding: Encoding) -> dict[str, Any]:
+    fields = {field.name: getattr(encoding, field.name) for field in dataclasses.fields(encoding)}
+    return {name: to_json(v) if isinstance(v, Encoding) else v for name, v in fields.items()}
+
+
+def from_json(saved: dict[str, Any]) -> Encoding:
+    fields = {name: tuple(v) if isinstance(v, list) else v for name, v in saved.items()}
+    fields |= {name: from_json(v) for name, v in saved.items() if isinstance(v, dict)}
+    return _CLASSES[saved["kind"]](**fields)

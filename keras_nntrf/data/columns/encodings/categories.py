@@ -1,0 +1,224 @@
+"""The encodings of categories, and of the words in a text."""
+
+import collections
+import dataclasses
+import functools
+import math
+import re
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from keras_nntrf import backend
+from keras_nntrf.backend import Ops, Tensor, text
+from keras_nntrf.data import columns
+from keras_nntrf.data.columns import (
+    Column,
+    OutputKind,
+    listing,
+    refuse_huge,
+)
+from keras_nntrf.data.columns.encodings.base import MISSING_OUTPUT, Encoding, describing
+from keras_nntrf.data.columns.encodings.numbers import read_numbers
+
+_FEWEST_ROWS_OF_WORD, _SHARE_OF_WORD = (2, 5), 0.005
+_MOSTLY_UNSEEN, _MIN_JUDGED_ROWS = 0.9, 10
+
+
+@dataclasses.dataclass(frozen=True)
+class Codes(Encoding):
+    """One-hot outputs: one per category, then one each for missing and rare values, if any."""
+
+    categories: tuple[Any, ...]
+    has_missing: bool
+    has_rare: bool = False  # which unseen values then count as
+    ranks: tuple[int, ...] | None = None  # of ordered categories, for a last output
+
+    def _suffixes(self) -> list[tuple[str, OutputKind]]:
+        found = [(f"={category}", OutputKind.CATEGORY) for category in self.categories]
+        found += [MISSING_OUTPUT] * self.has_missing
+        found += [("=<rare>", OutputKind.CATEGORY)] * self.has_rare
+        return found + [(":rank", OutputKind.RANK)] * bool(self.ranks)
+
+    def to_input(self, column: Column) -> np.ndarray:
+        numbers = read_numbers(column)
+        refuse_huge(numbers[..., None], [column.name])
+        present = numbers[~np.isnan(numbers)]
+        is_known = np.isin(present.astype(np.float32), np.array(self.categories, np.float32))
+        self._warn_if_mostly_unseen(column.name, present, is_known)
+        return numbers
+
+    def _warn_if_mostly_unseen(self, name: str, present: np.ndarray, is_known: np.ndarray) -> None:
+        can_tell = self.categories and not self.has_rare and len(present) >= _MIN_JUDGED_ROWS
+        if can_tell and np.mean(~is_known) >= _MOSTLY_UNSEEN:
+            warnings.warn(
+                f"Nearly all values of column {name!r} are unseen, such as "
+                f"{listing(pd.unique(present[~is_known]), 3)}, so it has no effect. In `adapt` it "
+                f"held {listing(self.categories, 3)}.",
+                stacklevel=2,
+            )
+
+    def places(self, ops: Ops, values: Tensor) -> Tensor:
+        """For each value 0 if it is missing, its category's number from 1, or -1 if it has none."""
+        codes, values = np.array(self.categories, np.float32), ops.cast(values, "float32")
+        if not len(codes):
+            return ops.cast(ops.isnan(values), "int32") - 1
+        # A binary search, written out, since ONNX and LiteRT have none.
+        num_steps = len(codes).bit_length()
+        ordered = ops.convert_to_tensor(np.pad(codes, (1, 2**num_steps - len(codes)), "edge"))
+        found = 0  # the last code that is not above the value
+        for step in (2**power for power in reversed(range(num_steps))):
+            found += step * ops.cast(ops.take(ordered, found + step) <= values, "int32")
+        is_known = ops.equal(ops.take(ordered, found), values)
+        is_known, is_missing = (ops.cast(flag, "int32") for flag in (is_known, ops.isnan(values)))
+        return is_known * (ops.minimum(found, len(codes)) + 1) + is_missing - 1
+
+    def _matches(self, ops: Ops, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Whether each value is each category, and whether it is missing."""
+        codes = np.array(self.categories, np.float32)
+        return ops.equal(ops.cast(values, "float32"), codes), ops.isnan(values)
+
+    def encode(self, ops: Ops, values: Tensor, dtype: str) -> Tensor:
+        hits, missing = (ops.cast(part, dtype) for part in self._matches(ops, values))
+        outputs = [hits, missing] if self.has_missing else [hits]
+        if self.has_rare:
+            outputs.append(1 - missing - ops.sum(hits, axis=-1, keepdims=True))
+        if self.ranks:
+            rank = ops.sum(
+                hits * ops.convert_to_tensor(np.array(self.ranks, dtype)), axis=-1, keepdims=True
+            )
+            is_known = ops.sum(hits, axis=-1, keepdims=True) > 0
+            outputs.append(ops.where(is_known, rank, ops.cast(math.nan, dtype)))
+        return ops.concatenate(outputs, -1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Texts(Codes):
+    """Categories that enter as text, with "" for a missing value."""
+
+    is_declared: bool = describing(False)
+
+    @functools.cached_property
+    def _by_folded(self) -> dict[str, str] | None:
+        """The category for each folded spelling. None if spellings must match exactly."""
+        found = {columns.folded(value): value for value in ("", *self.categories)}
+        return None if self.is_declared or len(found) <= len(self.categories) else found
+
+    @property
+    def options(self) -> list[str]:
+        return ["", *self.categories]
+
+    @functools.cached_property
+    def _places(self) -> dict[str, int]:
+        return {value: place for place, value in enumerate(self.options)}
+
+    def folded_options(self) -> list[tuple[str, ...]]:
+        """The options in each Unicode form, since a graph cannot normalise what it is given.
+
+        Empty if spellings must match exactly.
+        """
+        forms = zip(*map(columns.spellings, self.options), strict=True)
+        return [] if self._by_folded is None else list(dict.fromkeys(forms))
+
+    def input_dtype(self, floats: str) -> str:
+        return "string"
+
+    def to_input(self, column: Column) -> np.ndarray:
+        values, known = columns.as_texts(column), self._places
+        if (by_folded := self._by_folded) is not None:
+            values = columns.per_value(lambda v: by_folded.get(columns.folded(v), v), values, "")
+        present = values[values != ""]
+        is_known = columns.per_value(known.__contains__, present, False).astype(bool)
+        has_unseen_numbers = column.kind in ("number", "boolean") and not is_known.all()
+        if has_unseen_numbers and not all(re.fullmatch(r"0|[1-9]\d*", c) for c in self.categories):
+            warnings.warn(
+                f"Column {column.name!r} held text in `adapt`, but now holds numbers, of which "
+                f"{listing(sorted(set(present[~is_known])))} count as unseen. Read it with "
+                "`dtype=str`.",
+                stacklevel=2,
+            )
+        else:
+            self._warn_if_mostly_unseen(column.name, present, is_known)
+        return values
+
+    def places(self, ops: Ops, values: Tensor) -> Tensor:
+        if isinstance(values, np.ndarray):  # from `to_input`, which has unified the spellings
+            return columns.per_value(lambda v: self._places.get(v, -1), values, 0).astype(np.int32)
+        if values.dtype == "int64":  # ONNX has looked them up
+            return ops.cast(values, "int32")
+        if not (forms := self.folded_options()):
+            return text.lookup(values, self._places)
+        spellings = {value: place for form in forms for place, value in enumerate(form)}
+        return text.lookup(text.stripped_and_lowered(values), spellings)
+
+    def _matches(self, ops: Ops, values: Tensor) -> tuple[Tensor, Tensor]:
+        hits = ops.equal(self.places(ops, values), np.arange(len(self.options), dtype=np.int32))
+        return hits[..., 1:], hits[..., :1]
+
+
+@dataclasses.dataclass(frozen=True)
+class TargetEncoded(Encoding):
+    """Many categories: flags for the commonest, and then each one's count and target means.
+
+    Those come from a weight of the layer, which has a row for each `level_of` a value.
+    """
+
+    levels: Codes
+    flagged: tuple[int, ...]  # levels
+    num_means: int = 0  # until the targets are known
+
+    @property
+    def shape_of_weight(self) -> tuple[int, int]:
+        return len(self.levels.categories) + 2, 1 + self.num_means
+
+    def _suffixes(self) -> list[tuple[str, OutputKind]]:
+        flags = [MISSING_OUTPUT, *self.levels._suffixes()]
+        numbers = [f"_{place}" for place in range(self.num_means)] if self.num_means != 1 else [""]
+        means = [(f":mean{number}", OutputKind.TARGET_MEAN) for number in numbers]
+        return [*(flags[level] for level in self.flagged), (":count", OutputKind.COUNT), *means]
+
+    def input_dtype(self, floats: str) -> str:
+        return self.levels.input_dtype(floats)
+
+    def to_input(self, column: Column) -> np.ndarray:
+        return self.levels.to_input(column)
+
+    def level_of(self, ops: Ops, values: Tensor) -> Tensor:
+        """As `Codes.places`, but with a last level for rare and unseen values."""
+        places = self.levels.places(ops, values)
+        return ops.where(places < 0, places + self.shape_of_weight[0], places)
+
+    def encode_with(self, ops: Ops, values: Tensor, weight: Tensor) -> Tensor:
+        levels = self.level_of(ops, values)
+        flags = ops.equal(levels, np.array(self.flagged, np.int32))
+        own = ops.take(weight, levels[..., 0], axis=0)
+        return ops.concatenate([ops.cast(flags, backend.dtype_of(weight)), own], -1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Words(Encoding):
+    """An output per common word, which is 1 where the text has it. The layer looks them up."""
+
+    vocabulary: tuple[str, ...]
+    has_ngrams: bool = False  # of characters, for scripts without spaces
+
+    @classmethod
+    def of(cls, texts: Sequence[set[str]], most: int, has_ngrams: bool) -> "Words":
+        """For the words of each row."""
+        counts = collections.Counter(word for found in texts for word in found)
+        fewest = np.clip(_SHARE_OF_WORD * len(texts), *_FEWEST_ROWS_OF_WORD)
+        common = [word for word in sorted(counts) if counts[word] >= fewest]
+        kept = sorted(common, key=lambda word: -counts[word])[:most]
+        return cls("words", tuple(sorted(kept)), has_ngrams)
+
+    def _suffixes(self) -> list[tuple[str, OutputKind]]:
+        return [(f":{word}", OutputKind.WORD) for word in self.vocabulary]
+
+    def input_dtype(self, floats: str) -> str:
+        return "string"
+
+    def to_input(self, column: Column) -> np.ndarray:
+        return columns.as_texts(column)

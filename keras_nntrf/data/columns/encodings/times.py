@@ -1,0 +1,109 @@
+"""The encoding of dates and times of day."""
+
+import dataclasses
+import math
+
+import numpy as np
+
+from keras_nntrf import backend
+from keras_nntrf.backend import Ops, Tensor
+from keras_nntrf.data import columns
+from keras_nntrf.data.columns import (
+    Column,
+    OutputKind,
+    dates,
+)
+from keras_nntrf.data.columns.encodings.base import Encoding, describing
+
+_DAY = 86_400
+CYCLES = {"year": 31_556_952, "week": 7 * _DAY, "day": _DAY}  # in seconds
+_CYCLE_MARGIN = 0.02  # the share of a cycle by which a date may lie outside the covered part
+_FAR_SHARE = 0.2  # of the training dates' span, by which a date must miss them to be far
+
+
+@dataclasses.dataclass(frozen=True)
+class Dates(Encoding):
+    """The days since `start`, and the sine and cosine of each cycle. They enter as seconds."""
+
+    date_format: str | None
+    zone: str | None
+    start: int
+    cycles: tuple[str, ...]
+    first_year: int | None = describing(None)  # for years of two digits
+    missing_cells: tuple[str, ...] = describing(())
+    # The first and last training date in days since `start`, and then each wave's mean.
+    training_range: tuple[float, ...] | None = describing(None)
+
+    def _suffixes(self) -> list[tuple[str, OutputKind]]:
+        waves = (f":{cycle}_{wave}" for cycle in self.cycles for wave in ("sin", "cos"))
+        return [(":days", OutputKind.DAYS), *((wave, OutputKind.CYCLE) for wave in waves)]
+
+    def input_dtype(self, floats: str) -> str:
+        return "int64"
+
+    def to_input(self, column: Column) -> np.ndarray:
+        times = dates.read(column, self.date_format, self.missing_cells)
+        if self.first_year is not None and column.kind == "text":
+            times = dates.within_century(times, self.first_year)
+        if self.date_format == columns.DIGIT_DATES:
+            times = times._replace(clock=times.clock.normalize())
+        return dates.to_seconds(column.name, times, self.zone).reshape(column.values.shape)
+
+    def as_seconds(self, ops: Ops, values: Tensor) -> Tensor:
+        """Dates that were whole numbers such as 20240311 can also enter a model as those."""
+        return dates.from_digits(ops, values) if self.date_format == columns.DIGIT_DATES else values
+
+    def with_range_of(self, seconds: np.ndarray) -> "Dates":
+        present = seconds[seconds != dates.MISSING]
+        if not len(present):
+            return self
+        outputs = self.encode(backend.NUMPY, present[:, None], "float64")
+        days, means = outputs[:, 0], outputs[:, 1:].mean(axis=0)
+        found = float(days.min()), float(days.max()), *means.tolist()
+        return dataclasses.replace(self, training_range=found)
+
+    def within_range(self, ops: Ops, outputs: Tensor, training_range: Tensor) -> Tensor:
+        """The outputs of `encode`, without what the training dates say nothing about.
+
+        The days stop at both ends of the range. In a part of a cycle that the range has not
+        covered, such as the winter after a first summer, the waves take their means.
+        """
+        days, first, last = outputs[..., :1], training_range[0], training_range[1]
+        parts = [ops.where(days < first, first, ops.where(days > last, last, days))]
+        for index, cycle in enumerate(self.cycles):
+            period = CYCLES[cycle] / _DAY
+            margin = _CYCLE_MARGIN * period
+            since_first = days - first + margin
+            phase = since_first - period * ops.floor(since_first / period)
+            waves = outputs[..., 2 * index + 1 : 2 * index + 3]
+            means = training_range[2 * index + 2 : 2 * index + 4]
+            parts.append(ops.where(phase > last - first + 2 * margin, means, waves))
+        return ops.concatenate(parts, -1)
+
+    def describe_far_dates(self, seconds: np.ndarray) -> str | None:
+        """For a warning, if some dates lie far beyond those of the training."""
+        if self.training_range is None:
+            return None
+        first, last = (self.start + round(days * _DAY) for days in self.training_range[:2])
+        reach, present = max(_FAR_SHARE * (last - first), _DAY), seconds[seconds != dates.MISSING]
+        far = present[(present < first - reach) | (present > last + reach)]
+        if not len(far):
+            return None
+        shown = np.array([far[-1], first, last], "datetime64[s]").astype("datetime64[D]")
+        return "dates such as {}, far beyond those of `adapt`, {} to {}".format(*shown)
+
+    def encode(self, ops: Ops, values: Tensor, dtype: str) -> Tensor:
+        values = self.as_seconds(ops, values)
+        # Whole days and the remaining seconds are kept apart, so that 32 bits lose nothing.
+        days, rest = _whole_days(ops, values, dtype) - self.start // _DAY, values % _DAY
+        outputs = [days + ops.cast(rest - self.start % _DAY, dtype) / _DAY]
+        for period in map(CYCLES.__getitem__, self.cycles):
+            angle = ops.cast(values % period, dtype) * (2 * math.pi / period)
+            outputs += [ops.sin(angle), ops.cos(angle)]
+        missing = ops.cast(math.nan, dtype)
+        return ops.where(ops.equal(values, dates.MISSING), missing, ops.concatenate(outputs, -1))
+
+
+def _whole_days(ops: Ops, seconds: Tensor, dtype: str) -> Tensor:
+    """Days since 1970. LiteRT cannot divide 64-bit integers, so this divides floats."""
+    return ops.round((ops.cast(seconds, dtype) - ops.cast(seconds % _DAY, dtype)) / _DAY)
