@@ -35,7 +35,7 @@ from keras_nntrf.validation.cross_fitting import HeldOut
 from keras_nntrf.validation.scores import Scoring
 
 MAX_OUTPUTS = 100
-_WAVE_STEP, _WAVE_ORIGIN, _STRETCH_OF_DAYS = 2**-10, -2, 1 + 1e-6
+_CYCLE_STEP, _CYCLE_ORIGIN, _STRETCH_OF_DAYS = 2**-10, -2, 1 + 1e-6
 _NODES_PER_CHUNK = 2**16  # rows times trees, so that a step stays in the processor's cache
 
 
@@ -141,8 +141,8 @@ def _for_training(x: np.ndarray, table: Table, scaling: Scaling) -> np.ndarray:
     if scaling.blanks is not None:
         x = np.where(np.isnan(x), scaling.blanks, x)
     x = np.where(scaling.varies, x, 0)
-    are_waves = table.are_of_kind(OutputKind.CYCLE)
-    x[:, are_waves] = _WAVE_STEP * np.floor(x[:, are_waves] / _WAVE_STEP + 0.25)
+    are_cycles = table.are_of_kind(OutputKind.CYCLE)
+    x[:, are_cycles] = _CYCLE_STEP * np.floor(x[:, are_cycles] / _CYCLE_STEP + 0.25)
     x[:, table.are_of_kind(OutputKind.DAYS)] *= _STRETCH_OF_DAYS
     return x
 
@@ -150,11 +150,11 @@ def _for_training(x: np.ndarray, table: Table, scaling: Scaling) -> np.ndarray:
 def _origin(rows: Table, scaling: Scaling, dtype: str) -> np.ndarray:
     """What is subtracted from each column: the mean of one that float32 cannot resolve.
 
-    LightGBM always has a threshold at 0, so a date's waves are shifted clear of that. Other columns
-    stay, and so fall on the same side of a threshold as float32 and as float64.
+    LightGBM always has a threshold at 0, so a date's sines and cosines are shifted clear of that.
+    Other columns stay, and so fall on the same side of a threshold in float32 and float64.
     """
     is_fine = [columns.needs_float64(column) for column in rows.x.T]
-    of_others = np.where(rows.are_of_kind(OutputKind.CYCLE), _WAVE_ORIGIN, 0)
+    of_others = np.where(rows.are_of_kind(OutputKind.CYCLE), _CYCLE_ORIGIN, 0)
     return np.where(is_fine, scaling.mean, of_others).astype(dtype)
 
 

@@ -95,7 +95,7 @@ class KernelLayer(WithHeldOutScore, WithImportances):
         with one_blas_thread:
             fit = fit_predictor(prepared, seed, settings, lambda: bar.add(1))
         bar.add(1, [("held_out_score", fit.held_out_score)])
-        if not fit.trust_with_copies:
+        if not fit.trust.with_copies:
             self._warn_of_no_signal(self._without_signal)
         spreads = fit.predictor.blend.feature_spreads(
             fit.folds.sample.x[: settings.rows_for_importances]

@@ -72,7 +72,17 @@ def _checked(iterations: Any, restarts: Any, decay: Any, seed: Any) -> TrainingS
     return TrainingSettings(*counts, checks.amount_or_auto("decay", decay), checks.seed(seed))
 
 
-class IterativeLayer(FrozenLayer):
+class WithTrainingResult(FrozenLayer):
+    """A layer whose `adapt` can train a network."""
+
+    @property
+    def training_result(self) -> TrainingResult | None:
+        """The record of the latest `adapt`. None if the weights did not come from one."""
+        record = self.schema.facts.training if self.is_adapted() else None
+        return None if record is None else record.result()
+
+
+class IterativeLayer(WithTrainingResult):
     """A frozen layer whose `adapt` trains a network, with callbacks, validation and backups."""
 
     takes_streams = True
@@ -128,12 +138,6 @@ class IterativeLayer(FrozenLayer):
             source = Source(x, y, sample_weight, class_weight, steps, memory_budget, groups, cv)
             options = FitOptions(verbose, callbacks, backup, validation_data)
             self._adapt(source, self._options_for(options, unlabeled, align_to))
-
-    @property
-    def training_result(self) -> TrainingResult | None:
-        """The record of the latest `adapt`. None if the weights did not come from one."""
-        record = self.schema.facts.training if self.is_adapted() else None
-        return None if record is None else record.result()
 
 
 class TrainedLayer(IterativeLayer):

@@ -57,6 +57,18 @@ class LayoutSettings:
     halfway_tolerance: float | None = 0.005
     many_classes: int = 30
 
+    def trust(self, folds: InnerFolds, held_out: np.ndarray) -> "Trust":
+        """For predictions of `folds.held`."""
+        share = float(np.interp(folds.significance(held_out), self.trust_range, [0, 1]))
+        return Trust(share, share + (1 - share) * folds.repeats.familiarity)
+
+
+class Trust(NamedTuple):
+    """From 0 to 1, how far predictions are beyond chance."""
+
+    for_new_rows: float
+    with_copies: float  # if what the repeated rows say about each other counts too
+
 
 class Layout(NamedTuple):
     anchors: Tensor  # a row for each class or target
@@ -85,8 +97,6 @@ class Predicted(NamedTuple):
         held_out: The out-of-fold ones, for `folds.held`.
         as_new: The same, but with what a row's copies say about it.
         explained: For classes, the `explained_share` of held-out rows.
-        trust, trust_with_copies: From 0 to 1, how far the predictions are beyond chance for rows
-            never seen, and for any rows.
     """
 
     folds: InnerFolds
@@ -94,8 +104,7 @@ class Predicted(NamedTuple):
     held_out: np.ndarray
     as_new: np.ndarray
     explained: float
-    trust: float
-    trust_with_copies: float
+    trust: Trust
 
 
 def lay_out(found: Predicted, size: int, settings: LayoutSettings) -> tuple[Layout, np.ndarray]:
@@ -104,13 +113,17 @@ def lay_out(found: Predicted, size: int, settings: LayoutSettings) -> tuple[Layo
     are_probabilities = isinstance(sample.y, Classes) and sample.y.width > 2
     shares = sample.weights / sample.weights.sum()
     data = LayoutData(sample.x, found.own, shares, held, found.as_new, are_probabilities)
-    if are_probabilities and found.trust == 1 and settings.halfway_tolerance is not None:
+    if (
+        are_probabilities
+        and found.trust.for_new_rows == 1
+        and settings.halfway_tolerance is not None
+    ):
         tolerance = settings.halfway_tolerance
         if sample.y.width >= settings.many_classes:
             tolerance *= 3
         if (halfway := _halfway_if_accurate(data, found.folds, size, tolerance)) is not None:
             return halfway
-    anchored = _anchored_layout(data, size, found.trust_with_copies, found.explained, settings)
+    anchored = _anchored_layout(data, size, found.trust.with_copies, found.explained, settings)
     layout = _in_order(anchored, data)
     return layout, layout.apply(found.held_out, held.x)
 

@@ -224,8 +224,6 @@ class PipelineBuilder:
         self, chain: Sequence[FittedStep], position: int, holds_rows: bool
     ) -> NoveltyLayer | None:
         """It needs the labels, but looks at the numbers before any layer has reduced them."""
-        if chain[0].rows.needs_encoder:
-            return self._novelty(chain[1:], position + 1, holds_rows) if chain[1:] else None
         rows, unlabeled = chain[0].rows, chain[0].options.unlabeled
         outcomes = (step.outcome for step in self._steps if isinstance(step, LayerStep))
         if guessed := next(filter(None, (fit.learned.guessed for fit in outcomes)), None):

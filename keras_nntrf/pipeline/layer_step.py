@@ -147,7 +147,7 @@ def cross_fit_reducer(
 
 def _with_task(rows: Table, layer: FrozenLayer) -> Table:
     """The rows with their targets read anew, if this layer names another task than the first."""
-    if layer.task is not None and not rows.needs_encoder and rows.x.ndim != 2:
+    if layer.task is not None and rows.x.ndim != 2:
         raise ValueError(
             f"Layer {layer.name!r} needs one row per label, but gets shape {rows.x.shape}. Put a "
             "pooling or `Flatten` before it."

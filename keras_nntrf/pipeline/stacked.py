@@ -4,8 +4,8 @@ Its members are chains of layers, so it lives above the other layers.
 """
 
 import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -31,10 +31,17 @@ from keras_nntrf.layers.importances import root_mean_squares
 from keras_nntrf.layers.kernel_ridge import capped_inputs, input_weights, require_within_limits
 from keras_nntrf.layers.reducer import Arrays, Reducer
 from keras_nntrf.layers.schema import Facts
+from keras_nntrf.layers.trained import WithTrainingResult
 from keras_nntrf.methods import stacking
 from keras_nntrf.methods.alignment import OutputMap
-from keras_nntrf.methods.layout import Layout, LayoutSettings, Predicted, explained_share, lay_out
-from keras_nntrf.methods.network.training import TrainingResult
+from keras_nntrf.methods.layout import (
+    Layout,
+    LayoutSettings,
+    Predicted,
+    Trust,
+    explained_share,
+    lay_out,
+)
 from keras_nntrf.methods.stacking import Blend, weighted_mean
 from keras_nntrf.pipeline import members as member
 from keras_nntrf.pipeline.members import FittedMember
@@ -46,7 +53,7 @@ _LAYOUT = LayoutSettings()
 
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
-class StackedLayer(WithHeldOutScore, Reducer):
+class StackedLayer(WithHeldOutScore, WithTrainingResult, Reducer):
     """Supervised dimensionality reduction by a weighted mean of several predictors.
 
     The members are fitted on shared folds, and weighted by their out-of-fold predictions. The mean
@@ -130,12 +137,6 @@ class StackedLayer(WithHeldOutScore, Reducer):
         names = list(map(member.name_of, self._stored_members()))
         return pd.Series(self.blend_weights.numpy(), names, np.float64, "weight")
 
-    @property
-    def training_result(self) -> TrainingResult | None:
-        """The record of the last member that has trained a network, whatever its weight."""
-        record = self.schema.facts.training if self.is_adapted() else None
-        return None if record is None else record.result()
-
     def _fit_members(self, rows: Table, options: FitOptions, bar: Any) -> list[FittedMember]:
         chosen = self._stored_members() or self.members
         if isinstance(chosen, str):
@@ -161,18 +162,10 @@ class StackedLayer(WithHeldOutScore, Reducer):
         bar = keras.utils.Progbar(1, verbose=options.verbose)
         fitted = self._fit_members(rows, options, bar)
 
-        is_held = np.all([np.isin(rows.row_numbers, m.held_out.row_numbers) for m in fitted], 0)
-        folds = stacking.judged_on(rows, is_held)
-        found = [own.held_out.of(folds.held.row_numbers) for own in fitted]
-        shares = stacking.best_weights(found, folds.held, drop=not self._stored_members())
-        mean = weighted_mean(found, shares)
-        trust, trust_with_copies = _trust(folds, mean)
-        if not trust_with_copies:
+        judged = _weigh(fitted, rows, class_weights, may_drop=not self._stored_members())
+        if not judged.trust.with_copies:
             self._warn_of_no_signal("the principal components of `x`")
-        # A calibration for rows never seen would erase what is known only from copies.
-        blend = Blend.of(shares[shares > 0], mean, folds, calibrate=trust == trust_with_copies)
-        blend = blend._replace(shifts=blend.shifts + np.log(class_weights))
-        kept = [own for own, share in zip(fitted, shares, strict=True) if share > 0]
+        kept, blend = judged.members, judged.blend
         descriptions = [own.description for own in kept]
         weights = inputs | named_weights({"blend": blend}) | _weights_of(kept)
         predict = functools.partial(self._predict, descriptions, task, backend.NUMPY, weights)
@@ -181,34 +174,28 @@ class StackedLayer(WithHeldOutScore, Reducer):
             part = part.with_class_factors(class_weights)
             return part.map_inputs(lambda x: scaling.apply(x).astype(np.float32))
 
-        own = blend.coordinates(predict(folds.sample.x), task)
-        folds, predictions = folds.mapped(standardized), blend.calibrated(mean, task)
-        held, coordinates = folds.held, blend.coordinates(predictions, task)
-        explained = explained_share(coordinates, held)
-        predicted = Predicted(
-            folds, own, coordinates, coordinates, explained, trust, trust_with_copies
-        )
-        size = checks.resolve_size(self.size, rows.x.shape[1])
-        with one_blas_thread:
-            layout, outputs = lay_out(predicted, size, _LAYOUT)
-
         def gradients(part: Table, factors: np.ndarray) -> np.ndarray:
             squares = [own.gradients(part, factors) ** 2 for own in kept]
             return np.sqrt(weighted_mean(squares, blend.weights))
 
-        training = next(filter(None, (own.training for own in reversed(fitted))), None)
+        placed = judged.to_place(predict(judged.folds.sample.x), standardized)
+        size, held = checks.resolve_size(self.size, rows.x.shape[1]), placed.folds.held
+        with one_blas_thread:
+            layout, outputs = lay_out(placed, size, _LAYOUT)
         effects = root_mean_squares(gradients, rows)
-        score = Scoring.for_task(None, task).of_predictions(held.y, predictions, held.weights)
+        weights = weights | named_weights({"layout": layout})
+        weights["reliance"] = effects / (effects.sum() or 1)
+
+        score = Scoring.for_task(None, task).of_predictions(held.y, judged.held_out, held.weights)
+        training = next(filter(None, (own.training for own in reversed(fitted))), None)
         bar.add(1, [("held_out_score", score)])
         return Learned(
             size,
-            weights
-            | named_weights({"layout": layout})
-            | {"reliance": effects / (effects.sum() or 1)},
+            weights,
             Facts(held_out_score=score, members=descriptions, training=training),
             held_out=HeldOut(held.row_numbers, outputs),
-            scored=HeldOut(held.row_numbers, predictions),
-            held_out_features=lambda: np.hstack([coordinates, held.x]),
+            scored=HeldOut(held.row_numbers, judged.held_out),
+            held_out_features=lambda: np.hstack([placed.held_out, held.x]),
             gradients=gradients,
             predict=predict,
         )
@@ -245,10 +232,38 @@ class StackedLayer(WithHeldOutScore, Reducer):
         return weights | named_weights({"layout": layout})
 
 
-def _trust(folds: InnerFolds, held_out: np.ndarray) -> tuple[float, float]:
-    """As `Predicted` has them."""
-    trust = float(np.interp(folds.significance(held_out), _LAYOUT.trust_range, [0, 1]))
-    return trust, trust + (1 - trust) * folds.repeats.familiarity
+class _Judged(NamedTuple):
+    """What the members' out-of-fold predictions have shown."""
+
+    members: list[FittedMember]  # that have weight
+    blend: Blend
+    folds: InnerFolds
+    held_out: np.ndarray  # the stack's predictions for `folds.held`
+    trust: Trust
+
+    def to_place(self, own: np.ndarray, standardized: Callable[[Table], Table]) -> Predicted:
+        """`own` are the stack's predictions for `folds.sample`."""
+        folds, task = self.folds.mapped(standardized), self.folds.sample.y.task
+        own, held_out = (self.blend.coordinates(found, task) for found in (own, self.held_out))
+        explained = explained_share(held_out, folds.held)
+        return Predicted(folds, own, held_out, held_out, explained, self.trust)
+
+
+def _weigh(
+    members: Sequence[FittedMember], rows: Table, class_weights: np.ndarray, may_drop: bool
+) -> _Judged:
+    is_held = np.all([np.isin(rows.row_numbers, own.held_out.row_numbers) for own in members], 0)
+    folds = stacking.judged_on(rows, is_held)
+    found = [own.held_out.of(folds.held.row_numbers) for own in members]
+    shares = stacking.best_weights(found, folds.held, may_drop)
+    mean = weighted_mean(found, shares)
+    trust = _LAYOUT.trust(folds, mean)
+    # A calibration for rows never seen would erase what is known only from copies.
+    calibrate = trust.for_new_rows == trust.with_copies
+    blend = Blend.of(shares[shares > 0], mean, folds, calibrate)
+    blend = blend._replace(shifts=blend.shifts + np.log(class_weights))
+    kept = [own for own, share in zip(members, shares, strict=True) if share > 0]
+    return _Judged(kept, blend, folds, blend.calibrated(mean, rows.y.task), trust)
 
 
 def _weights_of(members: Sequence[FittedMember]) -> Arrays:

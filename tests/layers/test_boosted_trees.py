@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from sklearn.metrics import r2_score
 
 import keras_nntrf as nntrf
+from keras_nntrf.methods.boosting import Boosting
 from keras_nntrf.methods.trees import Trees, depth_for
 
 
@@ -70,6 +71,14 @@ def test_a_column_with_a_large_offset_keeps_its_steps(rng):
     with pytest.warns(UserWarning, match="float32"):
         model = pipeline_of([nntrf.BoostedTreesLayer(seed=0)], x, x[:, 0] > 1.7e9 + 90)
     assert model.predictor.decode(model(1.7e9 + np.array([[85], [95]]))).tolist() == [False, True]
+
+
+@pytest.mark.parametrize(("num_rows", "leaves"), [(319, 8), (320, 64)])
+def test_larger_trees_need_five_rows_for_each_leaf(num_rows, leaves, rng, monkeypatch):
+    monkeypatch.setattr(Boosting, "_loss", lambda self, kind: -kind.leaves)
+    x = rng.normal(size=(num_rows, 2))
+    layer = adapted(nntrf.BoostedTreesLayer(seed=0), x, x[:, 0] > 0)
+    assert layer.trees_values.shape[2] == 2 * leaves - 1
 
 
 def test_too_many_classes_are_refused(rng):

@@ -57,8 +57,17 @@ def test_twelve_categories_stay_one_hot(count, width):
     assert len(encoder_of(*shops(count)).output_names) == width
 
 
-def test_every_common_category_keeps_its_flag():
-    assert len(encoder_of(*shops(40, 20)).output_names) == 43
+@pytest.mark.parametrize(("count", "num_flags"), [(100, 100), (101, 12)])
+def test_a_category_in_one_percent_of_the_rows_keeps_its_flag(count, num_flags):
+    assert len(encoder_of(*shops(count, 12)).output_names) == num_flags + 3
+
+
+@pytest.mark.parametrize(("count", "num_without_mean"), [(50, 0), (52, 2)])
+def test_past_the_most_categories_the_rarest_share_a_mean(count, num_without_mean, monkeypatch):
+    monkeypatch.setattr("keras_nntrf.data.columns.vocabularies._MOST_LEVELS", 50)
+    x, y = shops(count)
+    means = np.asarray(encoder_of(x, y)(x[:count]))[:, -2]
+    assert count - len(set(means)) == max(num_without_mean - 1, 0)
 
 
 @pytest.mark.parametrize("count", [100, 1001, 5000])
@@ -91,6 +100,13 @@ def test_a_table_of_one_category_is_not_taken_for_copies():
     assert np.corrcoef(training_means(x[["shop"]], y), y)[0, 1] > 0.6
 
 
+@pytest.mark.parametrize(("num_differing", "are_copies"), [(10, True), (11, False)])
+def test_equal_rows_are_copies_unless_a_tenth_differ_in_their_targets(num_differing, are_copies):
+    x, y = shops(100, 1)
+    twice = np.append(y, y + (np.arange(100) < num_differing))
+    assert training_means(pd.concat([x, x]), twice).any() != are_copies
+
+
 def test_many_classes_give_few_outputs():
     x = shops(300)[0]
     assert len(encoder_of(x, x.shop.str[:7]).output_names) == 12 + 1 + 12 + 1
@@ -115,7 +131,7 @@ def test_codes_are_found_by_a_binary_search(codes):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("count", [30, 2500])
+@pytest.mark.parametrize("count", [30, 2001])
 def test_exports_look_up_texts_and_codes(count, tmp_path):
     x, y = shops(count, 2)
     x["code"] = pd.Categorical(np.arange(len(x)) % count * 3)

@@ -99,6 +99,17 @@ def test_each_member_has_a_problem_that_the_others_do_worse_on(needed, rng):
     assert errors[0] < 0.8 * errors[1]
 
 
+@pytest.mark.slow
+@pytest.mark.tensorflow
+def test_on_many_rows_the_deep_member_finds_a_rule_that_the_others_miss(rng, monkeypatch):
+    monkeypatch.setattr(stacking, "SETTINGS", stacking.StackSettings(most_rows_in_folds=2000))
+    ranks = rng.integers(9, size=(4000, 4))
+    x = np.eye(9)[ranks].reshape(4000, -1)
+    num_pairs = (ranks[:, :, None] == ranks[:, None]).sum(axis=(1, 2)) // 2 - 2
+    weights = adapted(nntrf.StackedLayer(seed=0), x, num_pairs == 1).member_weights
+    assert weights[DEEP] > 0.6
+
+
 def test_a_member_without_weight_is_not_stored(rng):
     x = rng.normal(size=(400, 6)) * [1, 1, 1, 1, 1, 50]
     useless = [nntrf.PCALayer(1, standardize=False), nntrf.KNNLayer(1)]

@@ -23,7 +23,7 @@ def coordinates(predictor: KernelPredictor, found: Tensor) -> Tensor:
 
 def repeated_coordinates(fit: PredictorFit) -> RepeatedRows:
     """The repeated rows, for correcting `coordinates` as far as the predictor is not trusted."""
-    found, trust = RepeatedRows.of(fit.rows), fit.trust_with_copies - fit.trust
+    found, trust = RepeatedRows.of(fit.rows), fit.trust.with_copies - fit.trust.for_new_rows
     targets = found.targets[:, -fit.held_out.shape[1] :]
     found = found._replace(targets=targets, shares=trust * found.shares)
     return found if trust else RepeatedRows(*map(np.zeros_like, found))
@@ -40,5 +40,4 @@ def predicted(fit: PredictorFit, repeated: RepeatedRows) -> Predicted:
         repeated.correct(held_out, x[folds.held_positions]),
         explained_share(fit.held_out, folds.held),
         fit.trust,
-        fit.trust_with_copies,
     )

@@ -22,6 +22,7 @@ from keras_nntrf.data.targets import Numbers
 from keras_nntrf.methods.kernel.blend import BlendSearch, KernelBlend
 from keras_nntrf.methods.kernel.regression import PiecewiseEncoding
 from keras_nntrf.methods.kernel.settings import KernelSettings
+from keras_nntrf.methods.layout import Trust
 from keras_nntrf.methods.repeated_rows import RepeatedRows
 from keras_nntrf.validation import calibration, scores
 from keras_nntrf.validation.calibration import Calibration
@@ -102,14 +103,9 @@ class PredictorFit(NamedTuple):
     folds: InnerFolds  # of a standardised sample, with the class weights
     held_out: np.ndarray  # the blend's scores for `folds.held`
     held_out_score: float
-    trust: float  # from 0, if chance could explain that score, to 1
+    trust: Trust
     column_effects: np.ndarray
     rows: Table  # all the standardised rows, with the class weights
-
-    @property
-    def trust_with_copies(self) -> float:
-        """`trust`, if what the repeated rows say about each other counts too."""
-        return self.trust + (1 - self.trust) * self.folds.repeats.familiarity
 
     def held_out_as(self, outputs: np.ndarray) -> HeldOut:
         """For outputs that have a row for each of `held_out`."""
@@ -144,8 +140,7 @@ def fit_predictor(
         search.fit(folds.sample if sample is rows else _tempered(rows)),
         _calibration(search.held_out, folds.held, prepared, settings),
     )
-    significance = folds.significance(_by_class(search.held_out, predictor.task))
-    trust = float(np.interp(significance, settings.trust_range, [0, 1]))
+    trust = settings.trust(folds, _by_class(search.held_out, predictor.task))
     effects = predictor.blend.column_effects(
         folds.sample.take(slice(KernelSettings.rows_for_importances)), generator
     )

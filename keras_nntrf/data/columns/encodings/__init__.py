@@ -1,30 +1,8 @@
 """How each kind of column enters a model, and which outputs it becomes there."""
 
-import collections
 import dataclasses
-import functools
-import math
-import re
-import warnings
-from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-import pandas as pd
-
-from keras_nntrf import backend
-from keras_nntrf.backend import Ops, Tensor, text
-from keras_nntrf.data import columns
-from keras_nntrf.data.columns import (
-    Column,
-    EncodedColumn,
-    OutputKind,
-    amounts,
-    dates,
-    listing,
-    refuse_huge,
-    vectors,
-)
 from keras_nntrf.data.columns.encodings.base import Encoding
 from keras_nntrf.data.columns.encodings.categories import Codes, TargetEncoded, Texts, Words
 from keras_nntrf.data.columns.encodings.numbers import Number, Quantity, Vector
