@@ -35,6 +35,7 @@ Gradients = Callable[[Table, np.ndarray], np.ndarray]
 _FEW_TARGETS = 30  # more need too many trees, and more units than a small network has
 _MOST_SPLIT_COLUMNS, _MOST_SPLIT_WORK = 300, 500  # numeric columns, and those times the trees
 _HIDDEN_UNITS, _UNITS_AFTER_REDUCER = 16, 32
+_DEEP_OUTPUTS = 10  # also for fewer columns, since fine detail needs room to unfold
 _PROBED_ROWS = 100
 
 
@@ -58,7 +59,7 @@ def members_for(rows: Table, keep_rows: bool) -> list[Member]:
         members.append([MLPLayer(_HIDDEN_UNITS, restarts=1)])
     if has_many_rows or not (suits_kernel or suits_trees):
         last = KNNLayer("auto") if keep_rows else MLPLayer(_UNITS_AFTER_REDUCER, restarts=1)
-        members.append([DeepMetricLayer(), last])
+        members.append([DeepMetricLayer(_DEEP_OUTPUTS), last])
     return members
 
 
