@@ -161,3 +161,13 @@ class Standardized:
 
     def __rmatmul__(self, rows: np.ndarray) -> np.ndarray:
         return (rows @ self.matrix - np.outer(rows.sum(axis=1), self.center)) * self.factor
+
+
+def weighted_sums(ops: Any, function: Callable[[Any, Any], Any], x: Any, kernel: Any) -> Any:
+    """`function(values, columns) @ kernel` over all cells of a sparse matrix, with its zeros."""
+    of_zeros = function(0 * kernel[:, 0], ops.arange(kernel.shape[0]))
+
+    def beyond_a_zero(values: Any, columns: Any) -> Any:
+        return function(values, columns) - ops.take(of_zeros, columns)
+
+    return _product(map_entries(x, beyond_a_zero), kernel) + of_zeros[None] @ kernel

@@ -106,10 +106,14 @@ class FrozenLayer(AdaptableLayer):
         parts = x.values() if isinstance(x, Mapping) else x if isinstance(x, tuple) else [x]
         return not any(map(backend.is_tensor, parts)) and not backend.on_tensorflow()
 
-    def _read(self, x: Any) -> np.ndarray:
-        """Dense rows in memory, with their columns in order."""
+    def read_rows(self, x: Any) -> Any:
+        """Rows in memory, with their columns in order."""
         matrix = read_numeric(x, self.schema.names).x
-        if matrix.size and matrix.shape[-1] == self.schema.num_features:
+        if (
+            not sparse.is_sparse(matrix)
+            and matrix.size
+            and matrix.shape[-1] == self.schema.num_features
+        ):
             rows = matrix.reshape(-1, matrix.shape[-1])
             if (is_empty := np.isnan(rows[0])).any():
                 self._warn_of_empty_columns(is_empty & np.isnan(rows).all(axis=0))
@@ -128,7 +132,7 @@ class FrozenLayer(AdaptableLayer):
             )
 
     def as_model_input(self, x: Any, for_export: bool = False) -> Any:
-        matrix = self._read(x) if self._is_for_numpy(x) else self._to_tensors(x)
+        matrix = self.read_rows(x) if self._is_for_numpy(x) else self._to_tensors(x)
         if sparse.is_sparse(matrix) and not backend.is_symbolic(matrix):
             matrix = sparse.to_csr(matrix)  # Keras cuts batches from entries that are in order
         self._check_width(matrix.shape, self.schema.num_features)
@@ -157,7 +161,7 @@ class FrozenLayer(AdaptableLayer):
     def __call__(self, inputs: Any, *labels: Any, **kwargs: Any) -> Any:
         """Transform `inputs`. Labels and weights, as `dataset.map` passes them, are handed on."""
         if self._is_for_numpy(inputs):
-            outputs = self._call_in_numpy(self._read(inputs))
+            outputs = self._call_in_numpy(self.read_rows(inputs))
             return (outputs, *labels) if labels else outputs
         is_one_row = sparse.is_sparse(inputs) and len(inputs.shape) == 1
         in_numpy, inputs = parallel.must_avoid_backend(), self._to_tensors(inputs)
@@ -210,7 +214,7 @@ class FrozenLayer(AdaptableLayer):
             parts = columns.pick({str(name): part for name, part in inputs.items()}, names)
             if all(map(backend.is_tensor, parts.values())):
                 return _join_columns(parts, self.variable_dtype)
-        return backend.to_tensor(self._read(inputs))
+        return backend.to_tensor(self.read_rows(inputs))
 
     @backend.without_autograph
     def call(self, inputs: Tensor) -> Tensor:

@@ -267,11 +267,14 @@ class TableEncoder(FrozenLayer):
             return {name: parts[signature] for name, signature in renamed.items()}
         return columns.pick(parts, list(renamed))
 
-    def _input_arrays(self, x: Any) -> dict[str, np.ndarray]:
+    def input_arrays(self, x: Any) -> dict[str, np.ndarray]:
         """Each column as a model takes it."""
-        planned = self.encodings()
-        arrays = column_inputs.input_arrays(self._picked(x), planned)
-        for name, encoding in planned.items():
+        return column_inputs.input_arrays(self._picked(x), self.encodings())
+
+    def _checked_arrays(self, x: Any) -> dict[str, np.ndarray]:
+        """The same, with a warning of far dates and of empty columns."""
+        arrays = self.input_arrays(x)
+        for name, encoding in self.encodings().items():
             if isinstance(encoding, Dates) and not self._has_warned_of_dates:
                 self._warn_of_far_dates(name, encoding.describe_far_dates(arrays[name][..., 0]))
         is_empty = [v.size > 0 and column_inputs.are_missing(v).all() for v in arrays.values()]
@@ -328,7 +331,7 @@ class TableEncoder(FrozenLayer):
 
     def blocks(self, x: Any) -> Iterator[np.ndarray]:
         """The outputs for a few rows at a time, so that many categories take little memory."""
-        arrays = self._input_arrays(x)
+        arrays = self._checked_arrays(x)
         shape, planned = next(iter(arrays.values())).shape, self.encodings()
         parts = row_chunks(shape[0], self.schema.num_outputs, _CELLS_PER_BLOCK)
         for rows in parts if len(shape) == 2 and shape[0] else [slice(None)]:
@@ -391,7 +394,7 @@ class TableEncoder(FrozenLayer):
                 for n in planned
             }
         inputs = {}
-        for name, values in self._input_arrays(parts).items():
+        for name, values in self._checked_arrays(parts).items():
             values = values.reshape(-1, planned[name].input_width)
             dtype = planned[name].input_dtype(self.dtype)
             is_narrowed = dtype == "int64" and not (backend.on_tensorflow() or for_export)

@@ -59,15 +59,12 @@ class BoostingSettings:
         ("bagging_fraction", 0.8),
         ("bagging_freq", 1),
         ("lambda_l2", 3.0),
-        # OpenMP's threads would hang in a forked process, so the folds get a thread each.
-        ("num_threads", 1),
-        ("deterministic", True),
-        ("force_row_wise", True),
-        ("verbosity", -1),
     )
 
 
 SETTINGS = BoostingSettings()
+# OpenMP's threads would hang in a forked process, so the folds get a thread each.
+REPRODUCIBLE = {"num_threads": 1, "deterministic": True, "force_row_wise": True, "verbosity": -1}
 
 
 def predictions_from(sums: Tensor, found: Calibration, task: str) -> Tensor:
@@ -182,7 +179,8 @@ class Boosting:
         size: dict[str, Any] = {"num_leaves": kind.leaves, "max_depth": depth_for(kind.leaves)}
         if kind.has_random_thresholds:
             size |= {"extra_trees": True, "feature_fraction_bynode": SETTINGS.columns_if_random}
-        return dict(SETTINGS.parameters) | objective | size | {"eta": rate, "seed": self._seed}
+        own = {"eta": rate, "seed": self._seed}
+        return dict(SETTINGS.parameters) | REPRODUCIBLE | objective | size | own
 
     def boosters(self) -> list[Any]:
         """The final fit, on all rows."""

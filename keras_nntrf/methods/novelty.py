@@ -9,7 +9,10 @@ that must hold none, the means of a few. The distance is taken in three metrics:
 
 Each distance is divided by how far apart the centres lie there, and counts more if another class is
 nearly as close. A missing value is filled with an ordinary one, so a row with fewer values than
-ordinary rows have gets a penalty. Folds repeat all this to find the scores of held-out rows.
+ordinary rows have gets a penalty. So does a row outside the `ranges` of the training rows.
+
+Folds repeat all this to find the scores of held-out rows. They follow `groups` but no splitter:
+under one of time, every later season would be strange, and so nothing would stand out.
 
 None of it uses the reducer, which has learned to ignore whatever does not tell its classes apart.
 """
@@ -36,6 +39,7 @@ from keras_nntrf.methods.principal_axes import (
     discriminant_axes,
     principal_axes,
 )
+from keras_nntrf.methods.ranges import Ranges, blocks_of
 from keras_nntrf.validation.inner_folds import InnerFolds
 from keras_nntrf.validation.neighbors import squared_distances
 from keras_nntrf.validation.repeats import Repeats
@@ -61,6 +65,7 @@ class NoveltySettings:
             spacing in its class, of their spacing nearby, and of the distance to another class.
         rarest_blanks, blank_penalty: A row with fewer values than all but this share of the rows
             gets up to that penalty.
+        range_penalty: What a value gets that lies a whole range outside its column's range.
         floor: Is added to squared distances, whose mean is 2, since float32 resolves no less.
         tie: Scores that are this close count as equal.
         farthest: In standard deviations, so that squared distances stay within float32.
@@ -79,6 +84,7 @@ class NoveltySettings:
     other_class: float = 0.2
     rarest_blanks: float = 0.01
     blank_penalty: float = 100.0
+    range_penalty: float = 30.0
     floor: float = 1e-5
     tie: float = 1e-3
     farthest: float = 1e6
@@ -95,7 +101,8 @@ def fit(rows: Rows, may_hold_rows: bool) -> Arrays | None:
         if rows.targets is None:
             rows = rows.replace(targets=Classes(np.zeros(len(rows), int), np.zeros(1)))
     sample = sampling.sample_rows(rows, SETTINGS.most_rows, seed=0, keep_shares=True)
-    sample = sample.without_class_weights()[0].replace(upstream=None)
+    relations = sample.relations.replace(sides=None, num_folds=None)
+    sample = sample.without_class_weights()[0].replace(upstream=None, relations=relations)
     if not has_classes:
         sample = sample.replace(targets=_in_bins(sample.y.matrix()))
     folds = InnerFolds(sample, SETTINGS.num_folds, SETTINGS.enough_held_out)
@@ -130,6 +137,9 @@ def _scores(ops: Ops, weights: Mapping[str, Tensor], x: Tensor) -> Tensor:
     total = SETTINGS.blank_penalty * ops.square(
         ops.maximum(1 - _num_values(ops, weights, x) * weights["per_value"], 0.0)
     )
+    if "range_columns" in weights:  # which format 3 lacks
+        ranges = Ranges(*(weights[f"range_{field}"] for field in Ranges._fields))
+        total += SETTINGS.range_penalty * ranges.excess(ops, weights, x)
     for name in METRICS:
         metric = weights[f"{name}_metric"]
         squares = SETTINGS.floor + squared_distances(
@@ -188,9 +198,9 @@ def _in_bins(targets: np.ndarray) -> Classes:
 def _fit_centers(rows: Table, rows_per_center: int, has_classes: bool) -> Arrays:
     """All the weights but the quantiles."""
     with warnings.catch_warnings(action="ignore"):  # the model's own layers have given these
-        scaling = Scaling.for_network(
-            without_outlying_inputs(rows.replace(weights=np.ones(len(rows))))
-        )
+        usual = without_outlying_inputs(rows.replace(weights=np.ones(len(rows))))
+        blocks = blocks_of(rows)
+        scaling = _with_lighter_vectors(Scaling.for_network(usual), blocks, rows)
     weights = scaling.weights("float32") | _kinds_of_columns(rows)
     num_columns = rows.x.shape[1]
     if num_columns <= SETTINGS.most_axes:
@@ -199,6 +209,8 @@ def _fit_centers(rows: Table, rows_per_center: int, has_classes: bool) -> Arrays
         count = min(SETTINGS.most_axes, max(len(rows) // 2, 1))
         weights["axes"] = axes_by_products(scaling.apply(rows.x), num_columns, count, rounds=2)
     weights = {name: np.asarray(value, np.float32) for name, value in weights.items()}
+    ranges = Ranges.of(usual, weights, blocks)
+    weights |= {f"range_{field}": value for field, value in ranges._asdict().items()}
     fewest = np.quantile(
         _num_values(backend.NUMPY, weights, rows.x),
         SETTINGS.rarest_blanks,
@@ -226,6 +238,16 @@ def _fit_centers(rows: Table, rows_per_center: int, has_classes: bool) -> Arrays
         "other_class": np.array([SETTINGS.other_class * compares_classes]),
     }
     return {name: np.asarray(value, np.float32) for name, value in weights.items()}
+
+
+def _with_lighter_vectors(scaling: Scaling, blocks: np.ndarray, rows: Table) -> Scaling:
+    """No vector may weigh more in a distance than all the table's other columns together."""
+    vectors, num_others = blocks[:, 1:], len(set(rows.sources or ())) - 1
+    if not vectors.size or not num_others:
+        return scaling
+    widths = vectors @ vectors.sum(axis=0)  # of each column's vector, or 0
+    factors = np.sqrt(np.maximum(widths / num_others, 1))
+    return dataclasses.replace(scaling, divisor=scaling.scale * factors)
 
 
 def _kinds_of_columns(rows: Table) -> Arrays:

@@ -45,7 +45,7 @@ class Readout(NamedTuple):
         found = cls(kernel, mean - center @ kernel, limits, np.ones(1))
         if not isinstance(rows.y, Numbers):
             return found
-        found = found._replace(limits=_rounded_range(rows.y.values))
+        found = found._replace(limits=rounded_outwards(rows.y.values.min(0), rows.y.values.max(0)))
         return found.keeping_totals(rows.with_inputs(x), rows.y.mean(rows.weights))
 
     def keeping_totals(
@@ -85,8 +85,7 @@ class Readout(NamedTuple):
         return options[best if folds.gain(losses[best], losses[0]).exceeds(_CLEAR_GAIN) else 0]
 
 
-def _rounded_range(targets: np.ndarray) -> np.ndarray:
-    """Rounded outwards to two digits, so that a model without rows holds no row's exact target."""
-    low, high = targets.min(axis=0), targets.max(axis=0)
+def rounded_outwards(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """To two digits of the range, so that a model without rows holds no row's exact value."""
     step = 10 ** np.floor(np.log10(np.where(high > low, high - low, 1)) - 1)
     return np.array([np.floor(low / step), np.ceil(high / step)]) * step

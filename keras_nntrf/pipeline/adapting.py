@@ -40,8 +40,9 @@ def adapt_pipeline(
     Returns:
         A `keras.Model` with one input per column after a `TableEncoder` or `FeatureSpace`.
         Otherwise it has one input, named `"text"` or `"features"`. Besides Keras's methods it has
-        `embed`, `neighbors` and `novelty`, its `held_out_predictions` and `held_out_score`, and its
-        parts as `encoder`, `reducer` and `predictor`.
+        `embed`, `neighbors`, `novelty`, `interval`, `label_sets` and `drift`. It has its
+        `held_out_predictions` and `held_out_score`, and its parts as `encoder`, `reducer` and
+        `predictor`.
 
     Example:
 

@@ -24,6 +24,7 @@ from keras_nntrf.data.sources import Source, read_source
 from keras_nntrf.data.stream import Rows, Stream
 from keras_nntrf.data.table import Table, read_matrix, with_labels, with_more_rows
 from keras_nntrf.data.targets import read_weights
+from keras_nntrf.layers.drift import DriftRecord
 from keras_nntrf.layers.frozen import FrozenLayer, holding_rows
 from keras_nntrf.layers.novelty import NoveltyLayer
 from keras_nntrf.layers.predictors import Predictor
@@ -33,7 +34,8 @@ from keras_nntrf.layers.target_encoding import lacks_target_means
 from keras_nntrf.methods import novelty
 from keras_nntrf.pipeline import keras_layers
 from keras_nntrf.pipeline.chain import FittedStep, fit_steps
-from keras_nntrf.pipeline.held_out import HeldOutRecord
+from keras_nntrf.pipeline.coverage import CoverageRecord
+from keras_nntrf.pipeline.held_out import HeldOutRecord, Judged
 from keras_nntrf.pipeline.keras_layers import KerasStep
 from keras_nntrf.pipeline.layer_step import LayerStep, flattened
 from keras_nntrf.pipeline.model import PipelineModel, model_of
@@ -70,7 +72,7 @@ class PipelineBuilder:
     Args:
         unlabeled: More raw rows, which have no labels.
         earlier: The model whose layout is to be kept.
-        adapted: Layers that come first, and that have been adapted already.
+        adapted: An encoder that has been adapted already, and raw rows that it has learned from.
     """
 
     def __init__(
@@ -79,10 +81,13 @@ class PipelineBuilder:
         options: FitOptions,
         unlabeled: Any = None,
         earlier: Any = None,
-        adapted: Sequence[keras.Layer] = (),
+        adapted: tuple[TableEncoder, Table] | None = None,
     ) -> None:
         self.source, self._options, self._unlabeled = source, options, unlabeled
-        self._earlier, self._layers = earlier, list(adapted)
+        self._earlier = earlier
+        self._layers: list[keras.Layer] = []
+        if adapted is not None:
+            self._layers, self._first_rows = [adapted[0]], adapted[1]
         self._steps: list[LayerStep | KerasStep] = []
         self._inputs: Any = None  # the model's, if its first layer is one of Keras's
         self._row_shape: tuple[int, ...] = ()  # of the user's `x`, or of what Keras has made of it
@@ -100,6 +105,12 @@ class PipelineBuilder:
     def held_out_score(self) -> float | None:
         record = self._records.held_out
         return None if record is None else record.schema.facts.held_out_score
+
+    def embedding_as_of_new_rows(self) -> np.ndarray:
+        """For the training rows of a pipeline whose reducer is followed by its predictor."""
+        step = self._steps[-2]
+        assert isinstance(step, LayerStep)
+        return step.outputs_as_of_new_rows(self.fitted[-2])
 
     def read_into_memory(self) -> None:
         """A dataset is read only here. Raises `BeyondMemory` if it can only be streamed."""
@@ -191,11 +202,13 @@ class PipelineBuilder:
             if len(chain) > 1:
                 _warn_of_sample(rows, chain[0].rows)
         holds_rows = bool(holding_rows(self._layers))
-        held_out = None
+        records = Records(self._novelty(chain, position, holds_rows))
+        records.drift = self._drift(chain[0].rows, position)
         if is_predictor:
-            has_class_weights = self.source.class_weight is not None
-            held_out = HeldOutRecord.of(chain, num_rows, has_class_weights, holds_rows)
-        self._records = Records(self._novelty(chain, position, holds_rows), held_out)
+            judged = Judged.of(chain, has_class_weights=self.source.class_weight is not None)
+            records.held_out = HeldOutRecord.of(judged, num_rows, holds_rows)
+            records.coverage = CoverageRecord.of(chain, position, judged)
+        self._records = records
 
     def _fit(
         self,
@@ -232,6 +245,17 @@ class PipelineBuilder:
         with one_blas_thread:
             weights = novelty.fit(rows, holds_rows)
         return None if weights is None else NoveltyLayer.of(position, weights, rows.names)
+
+    def _drift(self, rows: Table, position: int) -> DriftRecord:
+        """Of the user's own columns or, if a layer of Keras has read those, of these rows."""
+        first = self._layers[0]
+        if not isinstance(first, FrozenLayer):
+            return DriftRecord.of(position, flattened(rows), None)
+        if not isinstance(first, TableEncoder):
+            return DriftRecord.of(0, flattened(self._first_rows if position else rows), None)
+        # An encoder that this builder has fitted takes on its weights only at the end.
+        encoder = self.fitted[0].fitted if len(self.fitted) == len(self._layers) else first
+        return DriftRecord.of(0, self._first_rows, encoder)
 
     def model(self, is_automatic: bool = False) -> keras.Model:
         """Let the user's layers take on what their copies have learned, and join them."""

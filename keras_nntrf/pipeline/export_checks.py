@@ -105,7 +105,7 @@ def _count_differing_rows(found: np.ndarray, variants: list[np.ndarray], is_enco
 
     An encoder's outputs have no common scale, so they get an absolute tolerance.
     """
-    found = found.reshape(NUM_PROBES, -1)
+    found = found.reshape(NUM_PROBES, -1).astype(np.float64)
     expected = np.reshape(variants, (len(variants), NUM_PROBES, -1))
     known = expected[np.isfinite(expected)]
     tolerance = 1e-3 if is_encoded or not known.size else _TOLERANCE * np.ptp(known) + 1e-6
@@ -142,6 +142,8 @@ def _expected(served: Served, probes: Arrays) -> dict[str, list[np.ndarray]]:
     with warnings.catch_warnings(action="ignore"):  # probes have unseen values on purpose
         answers = {"embedding": model.embed, "novelty": model.novelty}
         answers["scores"] = lambda rows: model.through_steps(rows, len(steps))
+        answers["label_sets"] = lambda rows: 1.0 * model.label_sets(rows, served.coverage)
+        answers["interval"] = lambda rows: np.column_stack(model.interval(rows, served.coverage))
         expected = {name: [answers[name](x)] for name in served.outputs}
         if "scores" in expected and isinstance(steps[-1], KNNLayer):
             points = np.array(model.through_steps(x, len(steps) - 1), np.float64)

@@ -30,14 +30,14 @@ def export(
     input_signature: Any,
     outputs: Sequence[str],
     keep_rows: bool,
+    coverage: float,
     options: dict[str, Any],
 ) -> None:
     names = (outputs,) if isinstance(outputs, str) else checks.names("outputs", outputs)
     if not names:
         raise ValueError(f"`outputs` must name at least one of {OUTPUTS}.")
-    served = Served(
-        model, tuple(dict.fromkeys(checks.choice("outputs", n, OUTPUTS) for n in names))
-    )
+    chosen = dict.fromkeys(checks.choice("outputs", name, OUTPUTS) for name in names)
+    served = Served(model, tuple(chosen), coverage)
     _require_support_for_text(served, format)
     if not checks.flag("keep_rows", keep_rows):
         _refuse_training_rows(served)

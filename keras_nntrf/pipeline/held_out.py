@@ -1,7 +1,7 @@
 """A model's held-out predictions and their score, and the layer that keeps them."""
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import keras
 import numpy as np
@@ -18,6 +18,37 @@ from keras_nntrf.validation import repeats
 from keras_nntrf.validation.cross_fitting import HeldOut
 from keras_nntrf.validation.repeats import Repeats
 from keras_nntrf.validation.scores import Scoring
+
+
+class Judged(NamedTuple):
+    """The rows that a whole chain has held out.
+
+    Attributes:
+        is_held: Which of the last step's rows they are.
+        rows: With the weights that they would have among new rows.
+        score: None if they are too few, or if most had no other row of their class to go by.
+    """
+
+    is_held: np.ndarray
+    rows: Table
+    predictions: np.ndarray
+    score: float | None
+
+    @classmethod
+    def of(cls, chain: Sequence[FittedStep], has_class_weights: bool) -> "Judged":
+        rows = chain[-1].rows
+        is_held, found = np.zeros(len(rows), bool), np.empty((0, rows.y.width), np.float32)
+        if _is_cross_fitted(chain):
+            is_held, found = chain[-1].held_out_by_row()
+            found, is_held = found[rows.weights[is_held] > 0], is_held & (rows.weights > 0)
+        held, score = rows.take(is_held), None
+        if len(held):
+            are_enough = _are_enough(rows.without_weightless_rows(), held)
+            weights = _restored_weights(rows, is_held, has_class_weights)
+            held = held.replace(weights=weights, counts=held.repeats)
+            if are_enough:
+                score = Scoring.for_task(None, rows.y.task).of_predictions(held.y, found, weights)
+        return cls(is_held, held, found, score)
 
 
 class _Unsaved:
@@ -40,16 +71,10 @@ class HeldOutRecord(RecordLayer):
         self._unsaved = _Unsaved()
 
     @classmethod
-    def of(
-        cls, chain: Sequence[FittedStep], num_rows: int, has_class_weights: bool, holds_rows: bool
-    ) -> Self:
-        rows, width = chain[-1].rows, chain[-1].rows.y.width
-        is_held, found = np.zeros(len(rows), bool), np.empty((0, width), np.float32)
-        if _is_cross_fitted(chain):
-            is_held, found = chain[-1].held_out_by_row()
-            found, is_held = found[rows.weights[is_held] > 0], is_held & (rows.weights > 0)
-        held_out = HeldOut(rows.row_numbers[is_held], found.astype(np.float32))
-        facts = Facts(held_out_score=_score(rows, is_held, found, has_class_weights))
+    def of(cls, judged: Judged, num_rows: int, holds_rows: bool) -> Self:
+        held, width = judged.rows, judged.rows.y.width
+        held_out = HeldOut(held.row_numbers, judged.predictions.astype(np.float32))
+        facts = Facts(held_out_score=judged.score)
         weights = {"adapted": np.ones(1)}
         record = cls(num_rows)
         if holds_rows:
@@ -75,23 +100,16 @@ def _is_cross_fitted(chain: Sequence[FittedStep]) -> bool:
     return has_folds and not Repeats(chain[-1].rows.without_weightless_rows()).are_exhaustive
 
 
-def _score(
-    rows: Table, is_held: np.ndarray, predictions: np.ndarray, has_class_weights: bool
-) -> float | None:
-    """None if too few rows were held out, or if most had no other row of their class to go by."""
+def _restored_weights(rows: Table, is_held: np.ndarray, has_class_weights: bool) -> np.ndarray:
+    """Those of the held-out rows, among which a rare class may have more than its share."""
     is_meant = rows.weights > 0
     if rows.relations.sides is not None:
         is_meant &= (rows.relations.sides == HELD_OUT).any(axis=1)
-    if not is_held.any() or not _are_enough(rows.without_weightless_rows(), rows.take(is_held)):
-        return None
     is_meant |= is_held
     rows, is_held = rows.take(is_meant), is_held[is_meant]
     if has_class_weights:
         rows = rows.without_class_weights()[0]
-    # A sample may have held out more of a rare class than its share.
-    weights = rows.weights * sampling.restoring_shares(rows, is_held)
-    scoring = Scoring.for_task(None, rows.y.task)
-    return scoring.of_predictions(rows.y.take(is_held), predictions, weights[is_held])
+    return (rows.weights * sampling.restoring_shares(rows, is_held))[is_held]
 
 
 def _are_enough(rows: Table, held: Table) -> bool:

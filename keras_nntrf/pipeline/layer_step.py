@@ -1,5 +1,6 @@
 """One of this package's layers as a step of a chain."""
 
+import dataclasses
 import functools
 import warnings
 from collections.abc import Callable
@@ -27,6 +28,7 @@ from keras_nntrf.validation.cross_fitting import HeldOut, Transform, cross_fit
 _REDUCER_FOLDS, _PREDICTOR_FOLDS = 3, 5
 _MOST_REFITTED_ROWS, _MOST_PREDICTED_ROWS = 30_000, 10_000
 _SHOWN_ROWS = 1000
+_HARMLESS_GAP = 0.01  # between own and out-of-fold outputs, as a share of their variance
 _FEWEST_SAMPLED, _NOTABLE_BYTES = 1000, 2e8
 
 
@@ -80,6 +82,24 @@ class LayerStep:
         self.outcome = self.layer.with_target_means(self.outcome, rows)
         return self._fitted_encoder(self.layer, rows, planned.options)
 
+    def outputs_as_of_new_rows(self, fitted: FittedStep) -> np.ndarray:
+        """For a reducer's training rows, outputs that a model from elsewhere can learn from.
+
+        Such a model knows of only one set of outputs, and would trust the tight clusters of the
+        layer's own. So it gets the out-of-fold ones, unless those hardly differ.
+        """
+        rows, own = fitted.rows, fitted.outputs().x
+        given = self.outcome.learned.held_out or fitted.held_out
+        fitted = dataclasses.replace(fitted, held_out=given)
+        is_meant = (rows.weights > 0) & (rows.relations.sides is None)
+        if given is None or not fitted.held_out_by_row()[0][is_meant].all():
+            fitted = dataclasses.replace(fitted, held_out=self._cross_fitted(fitted.fitted, rows))
+        if fitted.held_out is not None:
+            is_held, found = fitted.held_out_by_row()
+            if ((found - own[is_held]) ** 2).mean() > _HARMLESS_GAP * own.var(axis=0).mean():
+                own[is_held] = found
+        return own
+
     def _fitted_encoder(self, layer: TableEncoder, rows: Table, options: FitOptions) -> FittedStep:
         copy = layer.unadapted_copy().install(self.outcome)
         as_sparse = copy.prefers_sparse(len(rows) + len(options.unlabeled or ()))
@@ -119,14 +139,20 @@ class LayerStep:
 
     def _held_out(self, copy: FrozenLayer, rows: Table) -> HeldOut | None:
         """Those that came with the fit, or else those of copies that are fitted on folds."""
+        if self.outcome.learned.held_out is not None:
+            return self.outcome.learned.held_out
+        most_rows = None if copy.holds_rows else _MOST_REFITTED_ROWS
+        return self._cross_fitted(copy, rows, most_rows)
+
+    def _cross_fitted(
+        self, copy: FrozenLayer, rows: Table, most_rows: int | None = None
+    ) -> HeldOut | None:
         outcome = self.outcome
-        if outcome.learned.held_out is not None:
-            return outcome.learned.held_out
         rows, fit = rows.without_weightless_rows(), functools.partial(copy.fit_on_fold, outcome)
         if outcome.caps is not None:
             rows = as_capped_upstream(rows).with_caps(outcome.caps)
-        if not copy.holds_rows and len(rows) > _MOST_REFITTED_ROWS:
-            rows = sampling.sample_rows(rows, _MOST_REFITTED_ROWS, seed=0, keep_shares=True)
+        if most_rows is not None and len(rows) > most_rows:
+            rows = sampling.sample_rows(rows, most_rows, seed=0, keep_shares=True)
         if isinstance(copy, Predictor):
             most_judged = sampling.rows_for_scores(_MOST_PREDICTED_ROWS, rows.y.width)
             return cross_fit(rows, fit, _PREDICTOR_FOLDS, most_judged)

@@ -150,6 +150,7 @@ class PipelineModel(Questions):
         *,
         outputs: Sequence[str] = ("scores",),
         keep_rows: bool = False,
+        coverage: float = 0.9,
         **kwargs: Any,
     ) -> None:
         """As Keras's `export`, with the labels and names.
@@ -158,15 +159,19 @@ class PipelineModel(Questions):
         Otherwise, or if the export fails, an earlier file stays whole.
 
         Args:
-            outputs: Any of `"scores"`, `"embedding"` and `"novelty"`. Unless that is only the
-                first, the export gives them by those names.
+            outputs: Any of `"scores"`, `"embedding"`, `"novelty"`, `"interval"` and `"label_sets"`.
+                Unless that is only the first, the export gives them by those names. An interval
+                is two columns, or for several targets all the lower ends and then the upper ones.
             keep_rows: Allows a file that holds training rows. The scores of a `KNNLayer` or
                 `PNNLayer` that you or a search have put in the pipeline need no such permission.
+            coverage: That of the interval or the sets.
         """
         # Imported here, since a model on another backend needs TensorFlow for nothing else.
         from keras_nntrf.pipeline import exports
 
-        exports.export(self, filepath, format, input_signature, outputs, keep_rows, kwargs)
+        exports.export(
+            self, filepath, format, input_signature, outputs, keep_rows, coverage, kwargs
+        )
         if verbose is not False:
             print(f"Saved artifact at {str(filepath)!r}.")
 

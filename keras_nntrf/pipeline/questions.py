@@ -1,4 +1,4 @@
-"""What a pipeline can be asked besides its prediction: a row's place, neighbours and novelty."""
+"""What a pipeline can be asked besides its prediction: a row's place, neighbours and more."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 import keras
 import numpy as np
+import pandas as pd
 
 from keras_nntrf import backend
+from keras_nntrf.backend import sparse
 from keras_nntrf.compat import migrations
 from keras_nntrf.data.table import read_numeric
 from keras_nntrf.layers.frozen import FrozenLayer
@@ -15,6 +17,7 @@ from keras_nntrf.layers.novelty import NoveltyLayer
 from keras_nntrf.layers.predictors import Predictor
 from keras_nntrf.layers.table_encoder import TableEncoder
 from keras_nntrf.layers.voting import RowPredictor
+from keras_nntrf.pipeline.coverage import CoverageLayer, CoverageRecord, side_by_side
 from keras_nntrf.pipeline.keras_layers import NamedColumns
 from keras_nntrf.pipeline.records import Records
 
@@ -108,10 +111,8 @@ class Questions(_Base):
         layer = self.require_novelty()
 
         def judge(inputs: Any) -> np.ndarray:
-            x = read_numeric(inputs, layer.schema.names).x
-            layer.compute_output_shape(x.shape)  # which refuses another number of columns
-            matrix = x if x.ndim == 2 else x.reshape(-1, x.shape[-1])
-            return layer.transform_array(matrix, "float32").reshape(x.shape[:-1])
+            x = _read_for(layer, inputs)
+            return layer.transform_array(_as_matrix(x), "float32").reshape(x.shape[:-1])
 
         return self.through_steps(rows, layer.position, judge)
 
@@ -128,6 +129,68 @@ class Questions(_Base):
         layer = self.records().novelty
         return layer is not None and layer.is_adapted()
 
+    def interval(self, rows: Any, coverage: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
+        """The `(low, high)` that hold the true target in that share of new rows.
+
+        Each has a value per row or, for several targets, a column for each. The intervals are wider
+        where the held-out predictions of similar rows have missed by more.
+        """
+        low, high = np.split(self._covering(rows, "interval", coverage), 2, axis=-1)
+        return (low[..., 0], high[..., 0]) if low.shape[-1] == 1 else (low, high)
+
+    def label_sets(self, rows: Any, coverage: float = 0.9) -> np.ndarray:
+        """Booleans with a column per class, which include the true one in that share of new rows.
+
+        A row with several classes is in doubt between them. So is a row with none, which can occur
+        if the model is right more often than `coverage`. For several labels, a set has all the true
+        ones in that share of the rows.
+        """
+        return self._covering(rows, "label_sets", coverage) > 0
+
+    def _covering(self, rows: Any, question: str, coverage: float) -> np.ndarray:
+        record = self.require_coverage(question)
+        fit, parts = (
+            record.fit_for(coverage),
+            [self.through_steps(rows, len(self.pipeline_steps()))],
+        )
+        if record.position is not None:
+
+            def read(inputs: Any) -> np.ndarray:
+                x = read_numeric(inputs, record.schema.names).x
+                return x.toarray() if sparse.is_sparse(x) else x
+
+            parts.append(self.through_steps(rows, record.position, read))
+        found = CoverageLayer.apply(fit, side_by_side(list(map(_as_matrix, parts))))
+        return found.reshape(*parts[0].shape[:-1], found.shape[-1])
+
+    def require_coverage(self, question: str) -> CoverageRecord:
+        """`question` is `"interval"` or `"label_sets"`."""
+        if not isinstance(self.pipeline_steps()[-1], Predictor):
+            raise ValueError(f"`{question}` needs a model that ends in a predictor.")
+        record = self.records().coverage
+        if record is None or not record.is_adapted():
+            raise _too_old("its held-out errors")
+        if record.gives_intervals and question != "interval":
+            raise ValueError("This model predicts numbers, not classes. Ask for its `interval`.")
+        if not record.gives_intervals and question == "interval":
+            raise ValueError("This model predicts classes, not numbers. Ask for its `label_sets`.")
+        return record
+
+    def drift(self, rows: Any) -> pd.DataFrame:
+        """How a batch of raw rows differs from the training rows, with a row for each column.
+
+        `distance` is the largest difference in a share of the rows, from 0 to 1: of those that are
+        missing, above some value, in some category, or that have some word. `is_shifted` says
+        whether chance cannot explain it. Shifted columns come first, and then the most distant.
+        """
+        record, first = self.records().drift, self.pipeline_steps()[0]
+        if record is None or not record.is_adapted():
+            raise _too_old("its training columns")
+        if isinstance(first, TableEncoder):
+            return record.of_table(rows, first)
+        x = self.through_steps(rows, record.position, functools.partial(_read_for, record))
+        return record.of_matrix(_as_matrix(x))
+
     def _held_out(self, name: str) -> Any:
         record = self.records().held_out
         if record is None or not record.is_adapted():
@@ -143,6 +206,23 @@ class Questions(_Base):
             position, weights = stored
             names = self.pipeline_steps()[position].schema.names
             self.records().novelty = NoveltyLayer.of(position, weights, names)
+
+
+def _too_old(subject: str) -> ValueError:
+    return ValueError(
+        f"This model has no record of {subject}. It is from an earlier release, or has no layer "
+        "after its encoder. Adapt again, with new layers."
+    )
+
+
+def _read_for(record: FrozenLayer, inputs: Any) -> Any:
+    x = read_numeric(inputs, record.schema.names).x
+    record.compute_output_shape(x.shape)  # which refuses another number of columns
+    return x
+
+
+def _as_matrix(x: Any) -> Any:
+    return x if x.ndim == 2 else x.reshape(-1, x.shape[-1])
 
 
 def through(steps: Sequence[keras.Layer], x: Any) -> Any:

@@ -6,13 +6,17 @@ import keras
 
 from keras_nntrf import backend
 from keras_nntrf.backend import Tensor
+from keras_nntrf.layers.drift import DriftRecord
 from keras_nntrf.layers.novelty import NoveltyLayer
+from keras_nntrf.pipeline.coverage import CoverageRecord
 from keras_nntrf.pipeline.held_out import HeldOutRecord
+
+_RECORDS = ("novelty", "held_out", "coverage", "drift")
 
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
 class Records(keras.Layer):
-    """Ends a model's graph, and passes its outputs on. So Keras saves and clones both records.
+    """Ends a model's graph, and passes its outputs on. So Keras saves and clones the records.
 
     `is_automatic` says whether `auto_pipeline` has chosen the layers. It is None if unknown.
     """
@@ -21,12 +25,15 @@ class Records(keras.Layer):
         self,
         novelty: NoveltyLayer | None = None,
         held_out: HeldOutRecord | None = None,
+        coverage: CoverageRecord | None = None,
+        drift: DriftRecord | None = None,
         is_automatic: bool | None = None,
         **kwargs: Any,
     ) -> None:
         kwargs.setdefault("name", "keras_nntrf_records")  # which no input is likely to have
         super().__init__(dtype="float32", autocast=False, **kwargs)
-        self.novelty, self.held_out, self.is_automatic = novelty, held_out, is_automatic
+        self.novelty, self.held_out, self.coverage, self.drift = novelty, held_out, coverage, drift
+        self.is_automatic = is_automatic
         self.supports_masking = self.built = True
 
     def compute_output_spec(self, inputs: Any) -> Any:
@@ -37,12 +44,10 @@ class Records(keras.Layer):
         return inputs
 
     def get_config(self) -> dict[str, Any]:
-        layers = {"novelty": self.novelty, "held_out": self.held_out}
-        saved = {name: keras.saving.serialize_keras_object(v) for name, v in layers.items()}
+        saved = {n: keras.saving.serialize_keras_object(getattr(self, n)) for n in _RECORDS}
         return {"name": self.name, "is_automatic": self.is_automatic, **saved}
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
-        saved = config["novelty"], config["held_out"]
-        novelty, held_out = map(keras.saving.deserialize_keras_object, saved)
-        return cls(novelty, held_out, config["is_automatic"], name=config["name"])
+        records = {name: keras.saving.deserialize_keras_object(config[name]) for name in _RECORDS}
+        return cls(**records, is_automatic=config["is_automatic"], name=config["name"])

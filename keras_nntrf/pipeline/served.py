@@ -1,6 +1,5 @@
-"""What an export computes: a pipeline's scores, and perhaps its embedding and novelty."""
+"""What an export computes: a pipeline's scores, and perhaps its answers to other questions."""
 
-import dataclasses
 from typing import Any
 
 import keras
@@ -8,23 +7,33 @@ import tensorflow as tf
 
 from keras_nntrf.layers.frozen import FrozenLayer, holding_rows
 from keras_nntrf.layers.voting import RowPredictor
+from keras_nntrf.pipeline.coverage import CoverageLayer, side_by_side
 from keras_nntrf.pipeline.questions import Questions
 
-OUTPUTS = ("scores", "embedding", "novelty")
+OUTPUTS = ("scores", "embedding", "novelty", "interval", "label_sets")
 
 
-@dataclasses.dataclass(frozen=True)
 class Served:
     """A pipeline with the `outputs` that are asked of it."""
 
-    model: Questions
-    outputs: tuple[str, ...]
-
-    def __post_init__(self) -> None:
+    def __init__(self, model: Questions, outputs: tuple[str, ...], coverage: float) -> None:
+        self.model, self.outputs, self.coverage = model, outputs, coverage
+        self._coverage_layer: CoverageLayer | None = None
         if "embedding" in self.outputs:
             self.model.require_reducer()
         if "novelty" in self.outputs:
             self.model.require_novelty()
+        for question in {"interval", "label_sets"}.intersection(self.outputs):
+            fit = model.require_coverage(question).fit_for(coverage)
+            self._coverage_layer = CoverageLayer(name="keras_nntrf_coverage").install(fit)
+
+    @property
+    def covering_output(self) -> str | None:
+        return next((name for name in self.outputs if name in ("interval", "label_sets")), None)
+
+    @property
+    def predicts(self) -> bool:
+        return "scores" in self.outputs or self.covering_output is not None
 
     @property
     def steps(self) -> list[keras.Layer]:
@@ -34,7 +43,7 @@ class Served:
             ends.append(self.model.require_reducer() + 1)
         if "novelty" in self.outputs:
             ends.append(self.model.require_novelty().position)
-        if "scores" in self.outputs:
+        if self.predicts:
             ends.append(len(steps))
         return steps[: max(ends)]
 
@@ -48,7 +57,7 @@ class Served:
         voters = [step for step in every if isinstance(step, RowPredictor)]
         if is_automatic is None:  # earlier files do not say, but `auto_pipeline` always used this
             is_automatic = any(getattr(step, "k", None) == "auto" for step in voters)
-        if voters and not is_automatic and "scores" in self.outputs:
+        if voters and not is_automatic and self.predicts:
             holders = []
         if "novelty" in self.outputs and holding_rows(every):
             holders.append("the centres behind `novelty`")
@@ -91,7 +100,17 @@ class Served:
         if "novelty" in self.outputs:
             novelty = self.model.require_novelty()
             found["novelty"] = novelty(inputs[novelty.position])[..., 0]
+        if self._coverage_layer is not None:
+            found[str(self.covering_output)] = self._covering(x, inputs)
         return {name: found[name] for name in self.outputs} if self.has_named_outputs else x
+
+    def _covering(self, scores: Any, inputs: dict[int, Any]) -> Any:
+        """Booleans for the classes, or the lower ends of the intervals and then the upper ones."""
+        record, layer = self.model.require_coverage(str(self.covering_output)), self._coverage_layer
+        assert layer is not None
+        parts = [scores] if record.position is None else [scores, inputs[record.position]]
+        found = layer(side_by_side(parts))
+        return found if record.gives_intervals else found > 0
 
     def as_keras_model(self) -> keras.Model:
         model = self.model.as_functional()

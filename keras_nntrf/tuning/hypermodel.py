@@ -184,7 +184,7 @@ class NNTrfHyperModel(keras_tuner.HyperModel):
         knn = KNNLayer(k, task=task, name=free("knn"))
         source = Source(None, class_weight=study.class_weight)
         options = FitOptions(memory_budget=study.budget)
-        builder = PipelineBuilder(source, options, adapted=[] if encoder is None else [encoder])
+        builder = PipelineBuilder(source, options, adapted=encoder and (encoder, study.samples))
         builder.add([reducer, knn], rows)
         return builder.model()
 

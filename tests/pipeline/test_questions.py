@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.datasets import load_digits
 from sklearn.metrics import roc_auc_score
+from sklearn.model_selection import TimeSeriesSplit
 from sklearn.neighbors import NearestNeighbors
 
 import keras_nntrf as nntrf
@@ -139,6 +140,40 @@ def test_sparse_rows_and_unknown_categories(rng):
     frame, y = make_table(300)
     model = pipeline_of([nntrf.TableEncoder(), LAYERS["nntrf"]()], frame, y)
     assert model.novelty(pd.DataFrame({name: [None] for name in frame})) > 0.99
+
+
+def flagged(model, rows):
+    return np.mean(model.novelty(rows) > 0.95)
+
+
+@pytest.mark.parametrize("last", ["knn", "mlp"])
+def test_a_wide_block_hides_no_column_and_can_be_too_ordinary(last, rng):
+    x = np.column_stack([rng.uniform(1, 2, 600), np.full(600, 7), rng.normal(0.2, 1, (600, 200))])
+    model, new = pipeline_of([LAYERS[last]()], x[:400], x[:400, 2] > 0), x[400:]
+    assert flagged(model, new) < 0.12
+    for place, value in [(0, 0), (1, 7.1), (slice(2, None), 0), (slice(2, None), 0.2)]:
+        changed = new.copy()
+        changed[:, place] = value
+        assert flagged(model, changed) > 0.95
+
+
+def test_a_vector_weighs_no_more_than_the_other_columns(rng):
+    height = rng.uniform(1, 2, 600)
+    frame = pd.DataFrame({"height": height, "span": height + 0.02 * rng.normal(size=600)})
+    frame["vector"] = list(rng.normal(size=(600, 200)))
+    model = pipeline_of([nntrf.TableEncoder(), nntrf.KNNLayer()], frame[:400], height[:400] > 1.5)
+    new = frame[400:][abs(height[400:] - 1.5) > 0.35]
+    assert flagged(model, new) < 0.15 and flagged(model, new.assign(span=3 - new.span)) > 0.8
+    assert flagged(model, new.assign(vector=new.vector * 0)) > 0.95
+
+
+def test_a_time_splitter_does_not_blunt_novelty(rng):
+    x = np.column_stack([np.arange(600), rng.normal(size=(600, 2))])
+    found = [
+        pipeline_of([nntrf.KNNLayer()], x, x[:, 1] > 0, cv=cv).novelty(x[::9] * [1, 2, 2])
+        for cv in (None, TimeSeriesSplit(3))
+    ]
+    close(*found, 0.1)
 
 
 def test_a_released_model_says_to_adapt_again():

@@ -80,12 +80,24 @@ class Dates(Encoding):
             parts.append(ops.where(phase > last - first + 2 * margin, means, waves))
         return ops.concatenate(parts, -1)
 
+    def _ends_and_reach(self) -> tuple[int, int, float]:
+        """The first and the last training date, and how far beyond them a date is far."""
+        assert self.training_range is not None
+        first, last = (self.start + round(days * _DAY) for days in self.training_range[:2])
+        return first, last, max(_FAR_SHARE * (last - first), _DAY)
+
+    def follow_closely(self, seconds: np.ndarray) -> np.ndarray:
+        """Which dates come after those of the training, but are not far."""
+        if self.training_range is None:
+            return np.zeros(seconds.shape, bool)
+        _, last, reach = self._ends_and_reach()
+        return (seconds > last) & (seconds <= last + reach)
+
     def describe_far_dates(self, seconds: np.ndarray) -> str | None:
         """For a warning, if some dates lie far beyond those of the training."""
         if self.training_range is None:
             return None
-        first, last = (self.start + round(days * _DAY) for days in self.training_range[:2])
-        reach, present = max(_FAR_SHARE * (last - first), _DAY), seconds[seconds != dates.MISSING]
+        (first, last, reach), present = self._ends_and_reach(), seconds[seconds != dates.MISSING]
         far = present[(present < first - reach) | (present > last + reach)]
         if not len(far):
             return None

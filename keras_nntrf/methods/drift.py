@@ -1,0 +1,148 @@
+"""Whether a batch of rows differs from the training rows, column by column.
+
+Each column is summed up by questions that a row answers with yes or no. Is the value missing? Is it
+above this quantile? Is it this category, or one never seen? Does the text have this word? Only how
+many rows said yes is kept.
+
+A column's distance is the largest difference in such a share. For numbers, that is the statistic of
+Kolmogorov and Smirnov on a few quantiles. Each difference gets a G-test, and Bonferroni's
+correction for all the questions keeps a clean batch from raising an alarm.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import scipy.stats
+
+from keras_nntrf.backend import sparse
+from keras_nntrf.backend.chunking import chunks_of
+from keras_nntrf.data.columns import FLOAT32_MAX
+
+
+@dataclasses.dataclass(frozen=True)
+class DriftSettings:
+    """The method's constants.
+
+    Attributes:
+        levels: The quantiles of a numeric column. Each gives a question from just below and one
+            from just above it, so that a value which many rows share is seen to move either way.
+        rounding: How far below and above, as a share of the value.
+        rows_for_quantiles: The size of the sample that they are taken from.
+        significance: The most that a clean batch risks of having any column flagged.
+    """
+
+    levels: tuple[float, ...] = (0.02, 0.1, 0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 0.98)
+    rounding: float = 1e-5
+    rows_for_quantiles: int = 2000
+    significance: float = 0.05
+
+
+SETTINGS = DriftSettings()
+
+
+class Block(NamedTuple):
+    """Values that get the same kind of question.
+
+    Attributes:
+        values: A dense or sparse matrix. A row with NaN does not answer.
+        sources: For each of its columns or for all, the position of the user's column.
+        are_flags: Whether each value is an answer already.
+    """
+
+    values: Any
+    sources: np.ndarray | int
+    are_flags: bool = False
+
+    @property
+    def shape_of_edges(self) -> tuple[int, int]:
+        """A column has a question for each of its edges."""
+        count = 2 if sparse.is_sparse(self.values) else 2 * len(SETTINGS.levels)
+        return 0 if self.are_flags else count, self.values.shape[1]
+
+
+class Summary(NamedTuple):
+    """Flat arrays, with the blocks one after the other."""
+
+    edges: np.ndarray
+    yes: np.ndarray  # for each question, the number of rows
+    asked: np.ndarray
+
+    @classmethod
+    def of(cls, blocks: Sequence[Block], weights: np.ndarray) -> "Summary":
+        edges = np.concatenate([_edges(block).ravel() for block in blocks]).astype(np.float32)
+        # Unequal weights tell as much as fewer rows would (Kish).
+        weights = weights * weights.sum() / (weights @ weights)
+        return cls(edges, *_answers(blocks, edges, weights)[:2])
+
+    def compare(self, blocks: Sequence[Block]) -> pd.DataFrame:
+        """A row for each of the user's columns, by position."""
+        yes, asked, sources = _answers(blocks, self.edges, np.ones(blocks[0].values.shape[0]))
+        both_yes, both_asked = np.array([self.yes, yes]), np.array([self.asked, asked])
+        shares = both_yes / np.maximum(both_asked, 1e-9)
+        questions = pd.DataFrame(
+            {
+                "distance": np.abs(shares[0] - shares[1]) * both_asked.all(axis=0),
+                "p_value": _p_values(both_yes, both_asked),
+            }
+        ).groupby(sources)
+        allowed = SETTINGS.significance / (questions.ngroups * questions.size())
+        is_shifted = questions.p_value.min() < allowed
+        return pd.DataFrame({"distance": questions.distance.max(), "is_shifted": is_shifted})
+
+
+def _edges(block: Block) -> np.ndarray:
+    values = block.values
+    if block.are_flags:
+        return np.empty(block.shape_of_edges)
+    if sparse.is_sparse(values):  # whether there is an entry, and whether it is above their mean
+        entries = sparse.with_data(values, np.nan_to_num(values.data))
+        means = entries.sum(axis=0) / np.maximum((entries != 0).sum(axis=0), 1)
+        return np.array([np.full(len(means), -FLOAT32_MAX), means * (1 + SETTINGS.rounding)])
+    chosen = np.random.default_rng(0).permutation(len(values))[: SETTINGS.rows_for_quantiles]
+    ordered = np.sort(values[chosen].astype(np.float64), axis=0)  # with NaN last
+    last = np.maximum((~np.isnan(ordered)).sum(axis=0) - 1, 0)
+    below = np.outer(SETTINGS.levels, last).astype(int)
+    # Halfway between two rows, so that no single row's value is stored.
+    pair = [np.take_along_axis(ordered, np.minimum(below + step, last), 0) for step in (0, 1)]
+    quantiles = np.nan_to_num(np.mean(pair, axis=0))
+    margin = SETTINGS.rounding * np.abs(quantiles) + np.finfo(np.float32).tiny
+    return np.vstack([quantiles - margin, quantiles + margin]).clip(-FLOAT32_MAX, FLOAT32_MAX)
+
+
+def _answers(
+    blocks: Sequence[Block], edges: np.ndarray, weights: np.ndarray
+) -> tuple[np.ndarray, ...]:
+    """For each question, the weight that says yes, the weight that answers, and its source."""
+    ends, found = np.cumsum([np.prod(block.shape_of_edges) for block in blocks]), []
+    for block, own in zip(blocks, np.split(edges, ends[:-1]), strict=True):
+        yes, asked = _count(block, own.reshape(block.shape_of_edges), weights)
+        found.append([part.ravel() for part in np.broadcast_arrays(yes, asked, block.sources)])
+    return tuple(map(np.concatenate, zip(*found, strict=True)))
+
+
+def _count(block: Block, edges: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, Any]:
+    values = block.values
+    if sparse.is_sparse(values):
+        answers = [(values.data != 0) & (values.data > edge[values.indices]) for edge in edges]
+        flags = [values] if block.are_flags else [sparse.with_data(values, a) for a in answers]
+        return np.array([weights @ part for part in flags]), weights.sum()
+    yes, asked = np.zeros((max(len(edges), 1), values.shape[1])), np.zeros(values.shape[1])
+    for rows in chunks_of(values):
+        part = values[rows]
+        flags = [part] if block.are_flags else [part > edge for edge in edges]
+        yes += [weights[rows] @ answers for answers in flags]
+        asked += weights[rows] @ ~np.isnan(part)
+    return yes, asked
+
+
+def _p_values(yes: np.ndarray, asked: np.ndarray) -> np.ndarray:
+    """Of a 2 by 2 table for each question. Both arguments have a row for each of the samples."""
+    observed = np.array([yes, np.maximum(asked - yes, 0)], np.float64) + 1e-9
+    totals = observed.sum(axis=(0, 1))
+    expected = observed.sum(axis=0, keepdims=True) * observed.sum(axis=1, keepdims=True) / totals
+    observed += np.clip(expected - observed, -0.5, 0.5)  # Yates's correction, for small counts
+    cells = (table.reshape(4, -1) for table in (observed, expected))
+    return scipy.stats.power_divergence(*cells, ddof=2, lambda_="log-likelihood").pvalue
