@@ -13,6 +13,7 @@ from sklearn.metrics import roc_auc_score
 from sklearn.neighbors import KNeighborsClassifier, LocalOutlierFactor, NearestNeighbors
 from sklearn.preprocessing import StandardScaler
 from sklearn.semi_supervised import LabelSpreading
+from study_data import set_names
 
 import keras_nntrf as nntrf
 
@@ -151,6 +152,26 @@ def few_labels(data: Path) -> None:
     by_set(FEW_LABEL_SETS, trial, seeds=3)
 
 
+def harm_by_unlabeled(data: Path) -> None:
+    """Six draws of four labels per class, on the study's sets with three classes or more."""
+    folder, rows = find(data, "dna").parent, []
+    for name in set_names(folder):
+        x, y = prepared(folder, name)
+        end = 2 * len(x) // 3
+        for seed in range(6 if y.max() > 1 else 0):
+            order = np.random.default_rng(seed).permutation(end)
+            known = np.concatenate([order[y[order] == c][:4] for c in np.unique(y)])
+            row = {"set": name}
+            for way, more in {"alone": None, "helped": np.delete(x[:end], known, 0)}.items():
+                reducer = nntrf.NonlinearLayer(seed=seed, task="classification")
+                model = fitted(reducer, x[known], y[known], unlabeled=more)
+                row[way] = 100 * accuracy(model, x[end:], y[end:])
+            rows.append(row | {"gain": row["helped"] - row["alone"]})
+    means = pd.DataFrame(rows).groupby("set").mean()
+    show(means.assign(worst_draw=pd.DataFrame(rows).groupby("set").gain.min()).reset_index())
+    show([means.mean()])
+
+
 def unlabeled_cost(data: Path) -> None:
     x, y = make_blobs(100_050, 30, centers=10, cluster_std=8, random_state=0)
 
@@ -183,4 +204,4 @@ def updates(data: Path) -> None:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, [novelty, few_labels, unlabeled_cost, updates])
+    run_parts(__doc__, [novelty, few_labels, harm_by_unlabeled, unlabeled_cost, updates])

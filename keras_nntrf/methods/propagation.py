@@ -8,8 +8,10 @@ on a graph that also knows the discriminant axes of the first round's guesses.
 Classes that wind around each other, such as rings, need the graph alone, and many more steps on it.
 On a graph that is small enough, that is tried too, and taken if it is clearly better.
 
-The guesses are judged on labelled rows whose labels they were not given, beside a fit that has only
-the labelled rows. Guessed labels are never the truth in that.
+A few labels cannot show whether the graph suits the classes. So its probabilities are averaged with
+those of a fit that has only the labelled rows, and take on that fit's shares of the classes. The
+two weights start equal, and move as far as held-out labelled rows give reason. Guessed labels are
+never the truth in that.
 """
 
 import dataclasses
@@ -19,13 +21,17 @@ from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse
+import scipy.special
 
+from keras_nntrf import backend
 from keras_nntrf.backend import sparse
+from keras_nntrf.backend.chunking import map_chunks
 from keras_nntrf.data import sampling, sources
 from keras_nntrf.data.relations import TRAINING, Relations
 from keras_nntrf.data.scaling import Scaling
 from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Classes, Targets
+from keras_nntrf.methods import stacking
 from keras_nntrf.methods.kernel.predictor import fit_predictor, prepare
 from keras_nntrf.methods.kernel.settings import KernelSettings
 from keras_nntrf.methods.principal_axes import axes_by_products, discriminant_axes
@@ -51,6 +57,9 @@ class PropagationSettings:
         most_columns_alone: With more, the fit without guesses gets their principal components.
         fewest_to_judge: The labelled rows that a usual class needs for the guesses to be judged.
         least_significance: The normal deviate by which they must then beat chance.
+        clear_loss: The standard errors by which they may trail the fit without guesses.
+        scaling_rounds: The rounds in which they take on its shares of the classes.
+        farthest: In standard deviations, how far that fit follows an unlabelled row.
     """
 
     most_unlabeled: int = 20_000
@@ -65,6 +74,9 @@ class PropagationSettings:
     most_columns_alone: int = 1000
     fewest_to_judge: int = 3
     least_significance: float = 2.0
+    clear_loss: float = 2.0
+    scaling_rounds: int = 30
+    farthest: float = 100.0
 
 
 SETTINGS = PropagationSettings()
@@ -112,7 +124,8 @@ def _guesses_or_objection(labeled: Table, unlabeled: Table) -> Guesses | str:
     probabilities = fitted.probabilities([held_out], "classification")
     if can_judge and folds.significance(held_out) < SETTINGS.least_significance:
         return "guessed labels are no better than chance on held-out labelled rows"
-    if can_judge and _labels_alone_do_better(folds, points, probabilities):
+    alone = _fit_without_guesses(folds, unlabeled, points)
+    if can_judge and _gain(folds, alone.held_out, over=probabilities).exceeds(SETTINGS.clear_loss):
         return "the labelled rows alone do better on held-out labelled rows"
 
     known = np.arange(len(sample))
@@ -123,9 +136,21 @@ def _guesses_or_objection(labeled: Table, unlabeled: Table) -> Guesses | str:
         axes = discriminant_axes(points, first, shrinkage=0.3)[0][:, : sample.y.width - 1]
         graph = _graph(np.hstack([_unit_spread(points @ axes), _unit_spread(points)]))
         found = _scores(graph, points, known, sample.y)[len(sample) :]
-    log_shares = np.log(sample.y.mean(sample.without_class_weights()[0].weights))
-    guessed = (max(fitted.slopes.mean(), 1.0) * found + log_shares).argmax(axis=1)
-    return Guesses(_joined(labeled, unlabeled, guessed), folds.held, probabilities)
+    by_graph = scipy.special.softmax(max(fitted.slopes.mean(), 1.0) * found, axis=1)
+    by_graph = _with_shares(by_graph, alone.unlabeled.mean(axis=0))
+    both = [probabilities, alone.held_out]
+    weights = stacking.best_weights(both, folds.held, drop=False)
+    guessed = stacking.weighted_mean([by_graph, alone.unlabeled], weights).argmax(axis=1)
+    rows = _joined(labeled, unlabeled, guessed)
+    return Guesses(rows, folds.held, stacking.weighted_mean(both, weights))
+
+
+def _with_shares(probabilities: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    """With a factor on each class that brings their means to those shares (Sinkhorn scaling)."""
+    for _ in range(SETTINGS.scaling_rounds):
+        probabilities = probabilities * shares / (probabilities.mean(axis=0) + 1e-300)
+        probabilities /= probabilities.sum(axis=1, keepdims=True)
+    return probabilities
 
 
 def _held_out_scores(
@@ -211,17 +236,25 @@ def _scores(
     return smoothed - smoothed.mean(axis=0)
 
 
-def _labels_alone_do_better(folds: InnerFolds, points: np.ndarray, guessed: np.ndarray) -> bool:
-    """Whether the kernel method, on the same folds, is more accurate by a standard error."""
-    sample, settings = folds.sample, KernelSettings()
-    if sample.is_sparse or sample.x.shape[1] > SETTINGS.most_columns_alone:
-        sample = sample.with_inputs(points[: len(sample)])
+class _Probabilities(NamedTuple):
+    held_out: np.ndarray  # for `folds.held`
+    unlabeled: np.ndarray
+
+
+def _fit_without_guesses(folds: InnerFolds, unlabeled: Table, points: np.ndarray) -> _Probabilities:
+    """The kernel method on the labelled rows alone, with the same folds."""
+    sample, x, settings = folds.sample.without_class_weights()[0], unlabeled.x, KernelSettings()
+    if sample.is_sparse or unlabeled.is_sparse or x.shape[1] > SETTINGS.most_columns_alone:
+        sample, x = sample.with_inputs(points[: len(sample)]), points[len(sample) :]
     with warnings.catch_warnings(action="ignore"):
-        prepared = prepare(sample, Scaling.for_network(sample), settings)
-        fit = fit_predictor(prepared, 0, settings, lambda: None)
-    alone = np.zeros((len(sample), sample.y.width))
-    alone[fit.folds.held_positions] = fit.predictor.from_scores(fit.held_out)
-    return _gain(folds, alone[folds.held_positions], over=guessed).exceeds(1)
+        scaling = Scaling.for_kernel(sample)
+        fit = fit_predictor(prepare(sample, scaling, settings), 0, settings, lambda: None)
+    held_out = np.zeros((len(sample), sample.y.width))
+    held_out[fit.folds.held_positions] = fit.predictor.from_scores(fit.held_out)
+    x = scaling.apply(x).clip(-SETTINGS.farthest, SETTINGS.farthest).astype(np.float32)
+    return _Probabilities(
+        held_out[folds.held_positions], map_chunks(backend.NUMPY, fit.predictor.predict, x)
+    )
 
 
 def _joined(labeled: Table, unlabeled: Table, guessed: np.ndarray) -> Table:

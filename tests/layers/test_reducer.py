@@ -7,6 +7,9 @@ from helpers import LAYERS, X, Y, adapted, close, deep_layer, make_rows, make_ta
 from sklearn.datasets import load_digits, make_blobs, make_circles
 
 import keras_nntrf as nntrf
+from keras_nntrf.data.table import Table
+from keras_nntrf.data.targets import Classes
+from keras_nntrf.methods import propagation
 
 MAKERS = {
     "nonlinear": lambda seed: nntrf.NonlinearLayer(2, seed=seed),
@@ -44,6 +47,18 @@ def test_labels_spread_along_rings_that_no_line_divides(name):
     known = first_of_each_class(y, 6)
     model = pipeline_of([MAKERS[name](0), nntrf.KNNLayer(1)], x[known], y[known], unlabeled=x[:600])
     assert accuracy(model, x[600:], y[600:]) > 0.9
+
+
+def test_guesses_keep_the_shares_of_classes_that_the_graph_would_even_out(rng):
+    y = 1 * (np.arange(900) % 15 == 0) + 2 * (np.arange(900) % 15 == 1)
+    x = rng.normal(size=(900, 3)) + 7 * np.eye(3)[y]
+    right = []
+    for start in range(0, 450, 90):
+        known = start + first_of_each_class(y[start:], 4)
+        labelled = Table(x[known], Classes(y[known], np.arange(3)), np.ones(12))
+        guesses = propagation.guess_labels(labelled, Table(x, None, np.ones(900)))
+        right.append(np.mean(guesses.rows.y.values[12:] == y))
+    assert np.mean(right) > 0.97
 
 
 def test_a_linear_layer_learns_from_an_unlabelled_frame():
