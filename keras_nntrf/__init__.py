@@ -27,7 +27,13 @@ from keras_nntrf.pipeline.stacked import StackedLayer
 if _typing.TYPE_CHECKING:
     from keras_nntrf import plots as plots
     from keras_nntrf.comparison import compare
-    from keras_nntrf.estimators import DeepMetricTransformer, NNTrfTransformer, NonlinearTransformer
+    from keras_nntrf.estimators import (
+        AutoClassifier,
+        AutoRegressor,
+        DeepMetricTransformer,
+        NNTrfTransformer,
+        NonlinearTransformer,
+    )
     from keras_nntrf.tuning.hypermodel import NNTrfHyperModel
     from keras_nntrf.tuning.tuner import NNTrfTuner
 
@@ -37,6 +43,8 @@ __version__ = "0.3.0"
 
 __all__ = [
     "AutoAssociativeLayer",
+    "AutoClassifier",
+    "AutoRegressor",
     "BoostedTreesLayer",
     "DeepMetricLayer",
     "DeepMetricTransformer",
@@ -69,6 +77,8 @@ __all__ = [
 
 # These load on first use, so that other programs need neither KerasTuner nor matplotlib.
 _LAZY = {
+    "AutoClassifier": "estimators",
+    "AutoRegressor": "estimators",
     "compare": "comparison",
     "DeepMetricTransformer": "estimators",
     "NNTrfHyperModel": "tuning.hypermodel",

@@ -20,6 +20,7 @@ HOOKS |= {"read_columns", "refit", "require_free", "schema", "study", "takes_tex
 HOOKS |= {"transform_array", "transform_table", "unadapted_copy", "weight_values"}
 HOOKS |= {"input_dtypes", "with_categories_of", "call_on_array", "holds_rows"}
 HOOKS |= {"out_of_fold_means", "transform_training_rows", "with_target_means"}
+HOOKS |= {"input_arrays", "read_rows"}
 
 
 def signature(function):
@@ -37,7 +38,9 @@ def describe(name, value):
     else:
         yield name + signature(value)
         own = [c for c in getattr(value, "__mro__", ()) if c.__module__.startswith("keras_nntrf")]
-        hooks = HOOKS - {"fit"} if name.endswith("Transformer") else HOOKS
+        hooks = (
+            HOOKS - {"fit"} if name.endswith(("Transformer", "Classifier", "Regressor")) else HOOKS
+        )
         for member in sorted({m for kind in own for m in vars(kind) if m[0] != "_"} - hooks):
             found = getattr(value, member)
             if inspect.isroutine(found) and found.__module__.startswith("keras_nntrf"):

@@ -69,6 +69,19 @@ def auto_pipeline(
     >>> model.predictor.decode(model([[0.5, 0.5], [0.5, 0.8]])).tolist()
     [0, 1]
     """
+    return build_automatically(x, y, size, keep_rows, task, seed, adapt_kwargs)[0]
+
+
+def build_automatically(
+    x: Any,
+    y: Any,
+    size: int | None,
+    keep_rows: bool | None,
+    task: str,
+    seed: int | None,
+    adapt_kwargs: dict[str, Any],
+) -> tuple[keras.Model, PipelineBuilder]:
+    """`auto_pipeline`'s model, and the builder, which still has the training rows."""
     size, task, seed = checks.optional_size(size), checks.task(task), checks.seed(seed)
     verbose = checks.verbosity(adapt_kwargs.pop("verbose", "auto"))
     earlier = adapt_kwargs.get("align_to")
@@ -115,7 +128,7 @@ def auto_pipeline(
         rows = builder.with_raw_columns(labelled.rows)
         for suspect in leaks.suspects(raw, encoder, rows):
             leaks.warn_of_second_score(suspect, layers, rows, model)
-    return model
+    return model, builder
 
 
 def _encoded_rows(builder: PipelineBuilder, task: str, keep_rows: bool) -> tuple[Table, Labelled]:

@@ -35,7 +35,7 @@ class LeakSettings:
     """The constants of these checks.
 
     Attributes:
-        fewest_rows: Among fewer rows, a column can match the classes by chance.
+        fewest_rows: Among fewer rows, a column can match the targets by chance.
         fewest_ids: A column with fewer values is an ordinary category.
         fixed_share: The share of the targets' variance that an id must explain.
         serial_share: The same for the row before, in the order of time.
@@ -80,16 +80,19 @@ def refuse_target_among(raw: dict[Any, np.ndarray], rows: Table) -> None:
     targets = rows.y.as_given().reshape(len(rows), -1).T
     for name, values in raw.items():
         if any(_are_equal(values, target) for target in targets):
-            raise ValueError(
+            message = (
                 f"Column {name!r} of `x` equals `y`, so a model would only copy it. Remove it."
             )
+            if len(rows) >= SETTINGS.fewest_rows:
+                raise ValueError(message)
+            warnings.warn(message, stacklevel=4)
     if isinstance(rows.y, Classes) and len(rows) >= max(SETTINGS.fewest_rows, 2 * rows.y.width):
         classes = pd.factorize(rows.y.values)[0]
         if renamed := [name for name, values in raw.items() if _splits_alike(values, classes)]:
             warnings.warn(
                 f"Columns {columns.listing(renamed)} hold the classes of `y` under other names, so "
                 "the model will only copy them. Remove them, unless new rows really have them.",
-                stacklevel=3,
+                stacklevel=4,
             )
 
 
@@ -204,7 +207,7 @@ def warn_of_second_score(
     is_clear = excess.mean() > SETTINGS.clear_errors * excess.std() / np.sqrt(len(excess))
     second = scoring.of_predictions(new.y, outputs.x, new.weights)
     if min(gap, model.held_out_score - second) > SETTINGS.clear_gap and is_clear:
-        warnings.warn(_describe(suspect, name_score(model), second), stacklevel=3)
+        warnings.warn(_describe(suspect, name_score(model), second), stacklevel=4)
 
 
 def _describe(suspect: Suspect, score: str, second: float) -> str:

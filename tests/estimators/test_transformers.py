@@ -3,9 +3,11 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import adapted, close, make_rows, make_table
+from helpers import adapted, close, make_rows, make_table, slow_if
 from sklearn.base import clone
 from sklearn.compose import ColumnTransformer
+from sklearn.linear_model import LinearRegression, LogisticRegression
+from sklearn.metrics import log_loss
 from sklearn.model_selection import GridSearchCV
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
@@ -47,11 +49,46 @@ def test_scikit_learns_checks_on_the_deep_transformer(estimator, check):
 def test_is_the_layer():
     settings = {"sigmoid": True, "iterations": 9, "decay": 0.3, "rescale_output": True}
     transformer = nntrf.NNTrfTransformer(2, random_state=4, **settings)
-    z = transformer.fit_transform(FRAME, Y, sample_weight=Y + 1)
+    z = transformer.fit(FRAME, Y, sample_weight=Y + 1).transform(FRAME)
     close(z, adapted(nntrf.NNTrfLayer(2, seed=4, **settings), X, Y, sample_weight=Y + 1)(X))
     close(transformer.layer_(FRAME[list("dcba")]), z)
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(transformer)).transform(FRAME), z)
     assert not hasattr(clone(transformer), "layer_")
+
+
+@pytest.mark.parametrize(
+    "transformer",
+    [
+        nntrf.NNTrfTransformer(restarts=1, decay=0.1, random_state=0),
+        nntrf.NonlinearTransformer(random_state=0),
+        slow_if(True, nntrf.DeepMetricTransformer(iterations=60, hidden_size=32, random_state=0)),
+    ],
+    ids=["nntrf", "nonlinear", "deep_metric"],
+)
+def test_the_model_after_it_is_not_overconfident(transformer, rng):
+    x = rng.normal(size=(1200, 40))
+    y = x[:, 0] + rng.normal(size=1200) > 0
+    out_of_fold = transformer.fit_transform(x[:200], y[:200])
+    own, new = transformer.transform(x[:200]), transformer.transform(x[200:])
+    losses = [
+        log_loss(y[200:], LogisticRegression(C=100).fit(z, y[:200]).predict_proba(new))
+        for z in (out_of_fold, own)
+    ]
+    assert losses[0] < min(0.75, losses[1])
+
+
+@pytest.mark.parametrize(("noise", "is_own"), [(0.01, True), (1, False)])
+def test_outputs_that_folds_hardly_change_stay_the_layers_own(noise, is_own, rng):
+    transformer = nntrf.NonlinearTransformer(1, random_state=0)
+    found = transformer.fit_transform(X, X[:, 0] + 2 * noise * rng.normal(size=120))
+    assert np.allclose(found, transformer.transform(X), atol=1e-4) == is_own
+
+
+def test_training_rows_do_not_get_their_own_target_means(rng):
+    shops = pd.DataFrame({"shop": [f"s{n % 200}" for n in range(600)], "w": rng.normal(size=600)})
+    y = rng.normal(size=600)
+    found = nntrf.NNTrfTransformer(2, restarts=1, decay=1, random_state=0).fit_transform(shops, y)
+    assert LinearRegression().fit(found, y).score(found, y) < 0.05
 
 
 def test_pandas_output_in_a_column_transformer():

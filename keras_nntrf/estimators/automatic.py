@@ -1,0 +1,202 @@
+"""`auto_pipeline` as a scikit-learn classifier and regressor."""
+
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from sklearn.base import (
+    BaseEstimator,
+    ClassifierMixin,
+    ClassNamePrefixFeaturesOutMixin,
+    RegressorMixin,
+    TransformerMixin,
+)
+from sklearn.utils import Tags
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
+
+from keras_nntrf.auto import build_automatically
+from keras_nntrf.data import columns
+from keras_nntrf.estimators.conventions import (
+    ARRAY_RULES,
+    as_layers_read,
+    restored_on_failure,
+    seed_from,
+)
+from keras_nntrf.pipeline.building import PipelineBuilder
+
+
+def _is_table(x: Any) -> bool:
+    return columns.named_parts(columns.named_if_text(x)) is not None
+
+
+class _AutoEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+    """Tables go to the model as they are. Arrays get scikit-learn's checks first."""
+
+    def __init__(
+        self,
+        size: int | None = None,
+        *,
+        keep_rows: bool = True,
+        random_state: int | np.random.RandomState | None = None,
+    ) -> None:
+        self.size = size
+        self.keep_rows = keep_rows
+        self.random_state = random_state
+
+    def fit(
+        self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None, cv: Any = None
+    ) -> Self:
+        """Call `auto_pipeline`. If that fails, the estimator stays as it was.
+
+        With scikit-learn's metadata routing, ask for a keyword by `set_fit_request(groups=True)`.
+        """
+        self._fit(X, y, sample_weight=sample_weight, groups=groups, cv=cv)
+        return self
+
+    def fit_transform(
+        self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None, cv: Any = None
+    ) -> np.ndarray:
+        """Fit, and give out-of-fold outputs, as `NNTrfTransformer.fit_transform` does."""
+        builder = self._fit(X, y, sample_weight=sample_weight, groups=groups, cv=cv)
+        return builder.embedding_as_of_new_rows().astype(np.float64)
+
+    def _fit(self, x: Any, y: Any, **keywords: Any) -> PipelineBuilder:
+        with restored_on_failure(self):
+            y_rule = None if y is None else "no_validation"
+            if _is_table(x):
+                validate_data(self, x, y_rule, skip_check_array=True)
+            else:
+                x = as_layers_read(x)
+                x = validate_data(self, x, y_rule, ensure_min_samples=2, **ARRAY_RULES)
+            y, task = self._read_targets(y)
+            settings = self.size, self.keep_rows, task, seed_from(self.random_state)
+            self.model_, builder = build_automatically(x, y, *settings, {**keywords, "verbose": 0})
+        self._n_features_out = self.model_.reducer.schema.num_outputs
+        return builder
+
+    def _read_targets(self, y: Any) -> tuple[Any, str]:
+        """`y` for `auto_pipeline`, and the task."""
+        raise NotImplementedError
+
+    def _rows(self, x: Any) -> Any:
+        check_is_fitted(self)
+        names = getattr(self, "feature_names_in_", None)
+        if _is_table(x):
+            return x
+        if self.model_.encoder is None:
+            return validate_data(self, as_layers_read(x), reset=False, **ARRAY_RULES)
+        # As elsewhere in scikit-learn, an array has a frame's columns in their order.
+        return pd.DataFrame(x, columns=names).infer_objects()
+
+    def _outputs(self, x: Any, part: str) -> np.ndarray:
+        """In float64, so that a row's result does not depend on the rows around it."""
+        x, model = self._rows(x), self.model_
+        start = int(model.encoder is not None)
+        steps = model.pipeline_steps()[start : model.position_of(part) + 1]
+
+        def outputs(inputs: Any) -> np.ndarray:
+            found = steps[0].read_rows(inputs)
+            steps[0].compute_output_shape(found.shape)  # which refuses another number of columns
+            for step in steps:
+                found = step.transform_array(found, "float64")
+            return found
+
+        return model.through_steps(x, start, outputs)
+
+    def transform(self, X: Any) -> np.ndarray:
+        """The reducer's outputs."""
+        return self._outputs(X, "reducer")
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.sparse = True
+        return tags
+
+
+class AutoClassifier(ClassifierMixin, _AutoEstimator):
+    """`auto_pipeline` for classes or several labels, as a scikit-learn classifier.
+
+    It takes the frames that `auto_pipeline` takes, and picks their columns by name.
+
+    Args:
+        size, keep_rows: As in `auto_pipeline`.
+        random_state: As its `seed`.
+
+    Attributes:
+        model_: The Keras model, with its `label_sets`, `novelty`, `drift` and `export`.
+        classes_: The classes, in the order of the columns of `predict_proba`.
+
+    Example:
+
+    >>> import keras_nntrf as nntrf
+    >>> x, y = nntrf.datasets.make_doughnut(300, seed=0)
+    >>> nntrf.AutoClassifier(random_state=0).fit(x, y).predict([[0.5, 0.5], [0.5, 0.8]]).tolist()
+    [0, 1]
+    """
+
+    def _read_targets(self, y: Any) -> tuple[Any, str]:
+        values = np.asarray(y)
+        if values.dtype.kind == "f" and not np.isnan(values).any():
+            check_classification_targets(values)  # which refuses amounts
+        if values.ndim == 2 and values.shape[1] > 1:
+            return y, "multilabel"
+        flat = column_or_1d(values, warn=True)
+        return y if columns.is_series(y) else flat, "classification"
+
+    @property
+    def classes_(self) -> np.ndarray:
+        return self.model_.predictor.classes
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """A column for each class or label."""
+        found = self._outputs(X, "predictor")
+        if self.model_.predictor.learned_task == "multilabel":
+            return found
+        return found / found.sum(axis=-1, keepdims=True)  # as exactly as scikit-learn's scores ask
+
+    def predict(self, X: Any) -> np.ndarray:
+        """Each row's likeliest class or, for several labels, 1 for each that is likely."""
+        probabilities = self.predict_proba(X)
+        return self.model_.predictor.decode(probabilities)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label = True
+        return tags
+
+
+class AutoRegressor(RegressorMixin, _AutoEstimator):
+    """`auto_pipeline` for one or several numeric targets, as a scikit-learn regressor.
+
+    It takes the frames that `auto_pipeline` takes, and picks their columns by name.
+
+    Args:
+        size, keep_rows: As in `auto_pipeline`.
+        random_state: As its `seed`.
+
+    Attributes:
+        model_: The Keras model, with its `interval`, `novelty`, `drift` and `export`.
+
+    Example:
+
+    >>> import keras_nntrf as nntrf
+    >>> x, _ = nntrf.datasets.make_doughnut(300, seed=0)
+    >>> regressor = nntrf.AutoRegressor(random_state=0).fit(x, x.sum(axis=1))
+    >>> regressor.predict([[0.5, 0.2]]).round(1).tolist()
+    [0.7]
+    """
+
+    def _read_targets(self, y: Any) -> tuple[Any, str]:
+        self._has_flat_targets = np.asarray(y).ndim == 1
+        return y, "regression"
+
+    def predict(self, X: Any) -> np.ndarray:
+        """In the shape that `y` had."""
+        found = self._outputs(X, "predictor")
+        return found[..., 0] if self._has_flat_targets else found
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags

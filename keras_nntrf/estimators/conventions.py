@@ -1,0 +1,49 @@
+"""What all the estimators share: scikit-learn's seeds, and its checks of arrays."""
+
+import contextlib
+import numbers
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from sklearn.base import BaseEstimator
+from sklearn.utils import check_random_state
+
+from keras_nntrf.data import columns
+from keras_nntrf.data.table import read_numeric
+
+ARRAY_RULES: dict[str, Any] = {
+    "accept_sparse": "csr",
+    "dtype": [np.float64, np.float32],
+    "ensure_all_finite": "allow-nan",
+}
+
+
+def seed_from(random_state: Any) -> int:
+    if isinstance(random_state, numbers.Integral):
+        return int(random_state)
+    return int(check_random_state(random_state).randint(2**31 - 1))
+
+
+@contextlib.contextmanager
+def restored_on_failure(estimator: BaseEstimator) -> Iterator[None]:
+    before = dict(vars(estimator))
+    try:
+        yield
+    except BaseException:
+        estimator.__dict__ = before
+        raise
+
+
+def as_layers_read(x: Any) -> Any:
+    """scikit-learn would drop an array's mask, and would take dates for numbers."""
+    if np.ma.isMaskedArray(x):
+        return read_numeric(x).x.astype(x.dtype if x.dtype == np.float32 else np.float64)
+    parts = columns.named_parts(x)
+    if parts is None and isinstance(x, np.ndarray) and x.dtype.kind in "mM":
+        return read_numeric(x).x  # which refuses them
+    if parts and (
+        dates := {c.name: c for c in columns.read_columns(parts) if c.kind in ("date", "duration")}
+    ):
+        read_numeric(dates)  # likewise
+    return x

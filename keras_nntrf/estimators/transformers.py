@@ -1,0 +1,228 @@
+"""The supervised reducers as scikit-learn transformers."""
+
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from keras_nntrf.backend import parallel
+from keras_nntrf.data import columns
+from keras_nntrf.data.options import FitOptions
+from keras_nntrf.data.sources import Source
+from keras_nntrf.data.table import Table, read_inputs, read_numeric, with_labels
+from keras_nntrf.data.targets import read_weights
+from keras_nntrf.estimators.conventions import (
+    ARRAY_RULES,
+    as_layers_read,
+    restored_on_failure,
+    seed_from,
+)
+from keras_nntrf.layers.deep_metric import DeepMetricLayer
+from keras_nntrf.layers.default_encoder import default_encoder
+from keras_nntrf.layers.nntrf import NNTrfLayer
+from keras_nntrf.layers.nonlinear import NonlinearLayer
+from keras_nntrf.layers.table_encoder import TableEncoder
+from keras_nntrf.layers.target_encoding import lacks_target_means
+from keras_nntrf.pipeline.chain import FittedStep
+from keras_nntrf.pipeline.layer_step import LayerStep
+from keras_nntrf.validation.folds import read_related, with_relations
+
+
+def _encoded(source: Source, task: str) -> tuple[TableEncoder, Table] | tuple[None, None]:
+    """An adapted encoder and the rows to train on, if `x` is a table that needs one."""
+    if columns.named_parts(columns.named_if_text(source.x)) is None:
+        return None, None
+    table = read_inputs(source.x, keep_columns=False)[0]
+    if (encoder := default_encoder(source.x, table)) is None:
+        return None, None
+    table = table.replace(weights=read_weights(source.sample_weight, len(table)))
+    fit = encoder.learn(table, FitOptions())
+    if lacks_target_means(fit):
+        labelled = with_labels(table, (len(table),), source, task)
+        table = with_relations(labelled, source.groups, source.cv)
+        fit = encoder.with_target_means(fit, table)
+    outputs = encoder.install(fit).transform_training_rows(table)
+    return encoder, Table(outputs.x, None, np.ones(len(table)), outputs.names, outputs.encoded)
+
+
+class _LayerTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
+    """Its settings are those of its layer, with `random_state` for `seed`."""
+
+    _layer_class: ClassVar[Any]
+
+    def fit(
+        self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None, cv: Any = None
+    ) -> Self:
+        """Adapt a new layer. If this fails, the transformer stays as it was.
+
+        A frame with text, categories or dates is read as `auto_pipeline` reads it, by `encoder_`.
+        The keywords are those of the layer's `adapt`. With scikit-learn's metadata routing, ask for
+        them by `set_fit_request(groups=True)`.
+        """
+        self._fit(Source(X, y, sample_weight, groups=groups, cv=cv))
+        return self
+
+    def fit_transform(
+        self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None, cv: Any = None
+    ) -> np.ndarray:
+        """Fit, and give each row the outputs of a fit that has not learned from it.
+
+        So this is not `fit(X, y).transform(X)`, in which the training rows look cleaner than new
+        rows will. A model that learned from those would be overconfident.
+        """
+        step, fitted = self._fit(Source(X, y, sample_weight, groups=groups, cv=cv))
+        return step.outputs_as_of_new_rows(fitted).astype(fitted.rows.x.dtype)
+
+    def _fit(self, source: Source) -> tuple[LayerStep, FittedStep]:
+        settings, (x, y) = self.get_params(deep=False), source[:2]
+        seed = seed_from(settings.pop("random_state"))
+        step = LayerStep(self._layer_class(**settings, seed=seed))
+        parallel.must_avoid_backend()
+        with restored_on_failure(self):
+            columns.warn_of_other_order(
+                x, y=y, sample_weight=source.sample_weight, groups=source.groups
+            )
+            encoder, table = _encoded(source, settings["task"])
+            y_rule = None if y is None else "no_validation"
+            if encoder is None:
+                values = validate_data(self, as_layers_read(x), y_rule, **ARRAY_RULES)
+                names = getattr(self, "feature_names_in_", None)
+                table = read_numeric(values).replace(names=None if names is None else tuple(names))
+            else:
+                validate_data(self, x, y_rule, skip_check_array=True)
+            rows = read_related(source._replace(x=table), step.layer.task, may_stream=False)
+            fitted = step.fit(rows, FitOptions(memory_budget=source.budget))
+        self.layer_, self.encoder_ = fitted.fitted, encoder
+        self._n_features_out = self.layer_.schema.num_outputs
+        return step, fitted
+
+    def transform(self, X: Any) -> np.ndarray:
+        """The layer's outputs."""
+        check_is_fitted(self)
+        if (encoder := getattr(self, "encoder_", None)) is not None:  # older pickles have none
+            x = encoder.transform_table(X).x
+        else:
+            x = validate_data(self, as_layers_read(X), reset=False, **ARRAY_RULES)
+        # In float64, so that a row's result does not depend on the rows around it.
+        return self.layer_.transform_array(read_numeric(x).x, "float64").astype(x.dtype)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        tags.input_tags.sparse = self._layer_class.takes_sparse
+        tags.target_tags.required = True
+        tags.target_tags.multi_output = True
+        tags.transformer_tags.preserves_dtype = ["float64", "float32"]
+        return tags
+
+
+class NNTrfTransformer(_LayerTransformer):
+    """Supervised dimensionality reduction for scikit-learn's pipelines and searches.
+
+    The settings are those of `NNTrfLayer`, with `random_state` for `seed`.
+
+    Attributes:
+        layer_: The adapted `NNTrfLayer`, ready for a Keras model.
+
+    Example:
+
+    >>> import keras_nntrf as nntrf
+    >>> x, y = nntrf.datasets.make_doughnut(500, num_noise=8, seed=0)
+    >>> nntrf.NNTrfTransformer(3, random_state=0).fit_transform(x, y).shape
+    (500, 3)
+    """
+
+    _layer_class = NNTrfLayer
+
+    def __init__(
+        self,
+        size: int | float | None = None,
+        *,
+        sigmoid: bool = False,
+        iterations: int = 100,
+        restarts: int = 5,
+        decay: float | str = "auto",
+        hidden_size: int | None = None,
+        standardize: bool = True,
+        rescale_output: bool = False,
+        task: str = "auto",
+        random_state: int | np.random.RandomState | None = None,
+    ) -> None:
+        self.size = size
+        self.sigmoid = sigmoid
+        self.iterations = iterations
+        self.restarts = restarts
+        self.decay = decay
+        self.hidden_size = hidden_size
+        self.standardize = standardize
+        self.rescale_output = rescale_output
+        self.task = task
+        self.random_state = random_state
+
+
+class NonlinearTransformer(_LayerTransformer):
+    """`NonlinearLayer` for scikit-learn's pipelines, with `random_state` for `seed`.
+
+    Attributes:
+        layer_: The adapted `NonlinearLayer`, ready for a Keras model.
+
+    Example:
+
+    >>> import keras_nntrf as nntrf
+    >>> x, y = nntrf.datasets.make_doughnut(500, num_noise=2, seed=0)
+    >>> nntrf.NonlinearTransformer(2, random_state=0).fit_transform(x, y).shape
+    (500, 2)
+    """
+
+    _layer_class = NonlinearLayer
+
+    def __init__(
+        self,
+        size: int | None = None,
+        *,
+        task: str = "auto",
+        random_state: int | np.random.RandomState | None = None,
+    ) -> None:
+        self.size = size
+        self.task = task
+        self.random_state = random_state
+
+
+class DeepMetricTransformer(_LayerTransformer):
+    """`DeepMetricLayer` for scikit-learn's pipelines, with `random_state` for `seed`.
+
+    Attributes:
+        layer_: The adapted `DeepMetricLayer`, ready for a Keras model.
+
+    Example:
+
+    >>> import keras_nntrf as nntrf
+    >>> x, y = nntrf.datasets.make_doughnut(2000, num_noise=2, seed=0)
+    >>> nntrf.DeepMetricTransformer(2, random_state=0).fit_transform(x, y).shape
+    (2000, 2)
+    """
+
+    _layer_class = DeepMetricLayer
+
+    def __init__(
+        self,
+        size: int | None = None,
+        *,
+        task: str = "auto",
+        hidden_size: int | str = "auto",
+        iterations: int | str = "auto",
+        batch_size: int | str = "auto",
+        learning_rate: float | str = "auto",
+        dropout: float | str = "auto",
+        random_state: int | np.random.RandomState | None = None,
+    ) -> None:
+        self.size = size
+        self.task = task
+        self.hidden_size = hidden_size
+        self.iterations = iterations
+        self.batch_size = batch_size
+        self.learning_rate = learning_rate
+        self.dropout = dropout
+        self.random_state = random_state
