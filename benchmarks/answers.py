@@ -160,7 +160,7 @@ def drift(data: Path) -> None:
 
 
 def transformers(data: Path) -> None:
-    """The first fold of every third set of the study, and of sonar."""
+    """The first fold of every third set of the study. The deep one is slow, and gets a few."""
     folder, rows = find(data, "dna").parent, []
     kinds = [nntrf.NonlinearTransformer, nntrf.NNTrfTransformer, nntrf.DeepMetricTransformer]
     for name in sorted({"sonar", *study_data.set_names(folder)[::3]}):
@@ -171,7 +171,7 @@ def transformers(data: Path) -> None:
             return probability_scores(trees.predict_proba(test), truth)["log_loss"]
 
         raw = log_loss(x, new)
-        for kind in kinds:
+        for kind in kinds[: 3 if name in ("sonar", "car", "dna") else 2]:
             reducer = kind(task="classification", random_state=0)
             ways = {"out of fold": reducer.fit_transform(x, y), "own": reducer.transform(x)}
             row, test = (
@@ -182,7 +182,6 @@ def transformers(data: Path) -> None:
                 row[f"{way}: log loss"] = log_loss(train, test)
                 row[f"{way}: KNN"] = 100 * KNeighborsClassifier().fit(train, y).score(test, truth)
             rows.append(row)
-            print(row, file=sys.stderr, flush=True)
     show(rows)
     show(pd.DataFrame(rows).groupby("transformer").mean(numeric_only=True).reset_index())
 
