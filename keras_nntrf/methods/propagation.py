@@ -9,9 +9,9 @@ Classes that wind around each other, such as rings, need the graph alone, and ma
 On a graph that is small enough, that is tried too, and taken if it is clearly better.
 
 A few labels cannot show whether the graph suits the classes. So its probabilities are averaged with
-those of a fit that has only the labelled rows, and take on that fit's shares of the classes. The
-two weights start equal, and move as far as held-out labelled rows give reason. Guessed labels are
-never the truth in that.
+those of a fit that has only the labelled rows. They first take on that fit's shares of the classes,
+and the fit takes on their confidence, so that both have a say. Only where held-out labelled rows
+clearly speak against the guesses are they not used. Guessed labels are never the truth in that.
 """
 
 import dataclasses
@@ -31,7 +31,6 @@ from keras_nntrf.data.relations import TRAINING, Relations
 from keras_nntrf.data.scaling import Scaling
 from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Classes, Targets
-from keras_nntrf.methods import stacking
 from keras_nntrf.methods.kernel.predictor import fit_predictor, prepare
 from keras_nntrf.methods.kernel.settings import KernelSettings
 from keras_nntrf.methods.principal_axes import axes_by_products, discriminant_axes
@@ -58,7 +57,8 @@ class PropagationSettings:
         fewest_to_judge: The labelled rows that a usual class needs for the guesses to be judged.
         least_significance: The normal deviate by which they must then beat chance.
         clear_loss: The standard errors by which they may trail the fit without guesses.
-        scaling_rounds: The rounds in which they take on its shares of the classes.
+        scaling_rounds: The steps in which the two are brought to equal shares and confidence.
+        sharpest: The highest power of that fit's probabilities.
         farthest: In standard deviations, how far that fit follows an unlabelled row.
     """
 
@@ -76,6 +76,7 @@ class PropagationSettings:
     least_significance: float = 2.0
     clear_loss: float = 2.0
     scaling_rounds: int = 30
+    sharpest: float = 300.0
     farthest: float = 100.0
 
 
@@ -137,12 +138,20 @@ def _guesses_or_objection(labeled: Table, unlabeled: Table) -> Guesses | str:
         graph = _graph(np.hstack([_unit_spread(points @ axes), _unit_spread(points)]))
         found = _scores(graph, points, known, sample.y)[len(sample) :]
     by_graph = scipy.special.softmax(max(fitted.slopes.mean(), 1.0) * found, axis=1)
-    by_graph = _with_shares(by_graph, alone.unlabeled.mean(axis=0))
-    both = [probabilities, alone.held_out]
-    weights = stacking.best_weights(both, folds.held, drop=False)
-    guessed = stacking.weighted_mean([by_graph, alone.unlabeled], weights).argmax(axis=1)
-    rows = _joined(labeled, unlabeled, guessed)
-    return Guesses(rows, folds.held, stacking.weighted_mean(both, weights))
+    without = _with_confidence(alone.unlabeled, by_graph.max(axis=1).mean())
+    guessed = (_with_shares(by_graph, without.mean(axis=0)) + without).argmax(axis=1)
+    held_out = (probabilities + alone.held_out) / 2
+    return Guesses(_joined(labeled, unlabeled, guessed), folds.held, held_out)
+
+
+def _with_confidence(probabilities: np.ndarray, least: float) -> np.ndarray:
+    """Sharpened until their usual largest one is that. On a few rows, a calibration can be flat."""
+    logits = np.log(probabilities.astype(np.float64))
+    for power in np.geomspace(1, SETTINGS.sharpest, SETTINGS.scaling_rounds):
+        found = scipy.special.softmax(power * logits, axis=1)
+        if found.max(axis=1).mean() >= least:
+            break
+    return found
 
 
 def _with_shares(probabilities: np.ndarray, shares: np.ndarray) -> np.ndarray:

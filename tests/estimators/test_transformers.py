@@ -7,8 +7,7 @@ from helpers import adapted, close, make_rows, make_table, slow_if
 from sklearn.base import clone
 from sklearn.compose import ColumnTransformer
 from sklearn.linear_model import LinearRegression, LogisticRegression
-from sklearn.metrics import log_loss
-from sklearn.model_selection import GridSearchCV
+from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
@@ -65,16 +64,16 @@ def test_is_the_layer():
     ],
     ids=["nntrf", "nonlinear", "deep_metric"],
 )
-def test_the_model_after_it_is_not_overconfident(transformer, rng):
-    x = rng.normal(size=(1200, 40))
-    y = x[:, 0] + rng.normal(size=1200) > 0
+def test_training_rows_look_no_easier_than_new_rows(transformer, rng):
+    x = rng.normal(size=(1200, 60))
+    y = x[:, :4].sum(axis=1) + rng.normal(size=1200) > 0
     out_of_fold = transformer.fit_transform(x[:200], y[:200])
     own, new = transformer.transform(x[:200]), transformer.transform(x[200:])
-    losses = [
-        log_loss(y[200:], LogisticRegression(C=100).fit(z, y[:200]).predict_proba(new))
-        for z in (out_of_fold, own)
-    ]
-    assert losses[0] < min(0.75, losses[1])
+
+    def ease(z, labels):
+        return cross_val_score(LogisticRegression(), z, labels, scoring="roc_auc").mean()
+
+    assert ease(out_of_fold, y[:200]) < ease(new, y[200:]) + 0.08 < ease(own, y[:200])
 
 
 @pytest.mark.parametrize(("noise", "is_own"), [(0.01, True), (1, False)])
