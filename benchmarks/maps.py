@@ -158,7 +158,7 @@ def harm_by_unlabeled(data: Path) -> None:
     for name in set_names(folder):
         x, y = prepared(folder, name)
         end = 2 * len(x) // 3
-        for seed in range(6, 12) if y.max() > 1 else ():
+        for seed in range(12, 18) if y.max() > 1 else ():
             order = np.random.default_rng(seed).permutation(end)
             known = np.concatenate([order[y[order] == c][:4] for c in np.unique(y)])
             row = {"set": name}

@@ -10,8 +10,8 @@ On a graph that is small enough, that is tried too, and taken if it is clearly b
 
 A few labels cannot show whether the graph suits the classes. So its probabilities are averaged with
 those of a fit that has only the labelled rows. They first take on that fit's shares of the classes,
-and the fit takes on their confidence, so that both have a say. Only where held-out labelled rows
-clearly speak against the guesses are they not used. Guessed labels are never the truth in that.
+which the graph would even out. Only where held-out labelled rows clearly speak against the guesses
+are they not used. Guessed labels are never the truth in that.
 """
 
 import dataclasses
@@ -27,16 +27,20 @@ from keras_nntrf import backend
 from keras_nntrf.backend import sparse
 from keras_nntrf.backend.chunking import map_chunks
 from keras_nntrf.data import sampling, sources
-from keras_nntrf.data.relations import TRAINING, Relations
+from keras_nntrf.data.relations import TRAINING, Relations, Upstream
 from keras_nntrf.data.scaling import Scaling
 from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Classes, Targets
-from keras_nntrf.methods.kernel.predictor import fit_predictor, prepare
+from keras_nntrf.methods import knn
+from keras_nntrf.methods.kernel.coordinates import coordinates, predicted, repeated_coordinates
+from keras_nntrf.methods.kernel.predictor import PredictorFit, fit_predictor, prepare
 from keras_nntrf.methods.kernel.settings import KernelSettings
+from keras_nntrf.methods.layout import lay_out
 from keras_nntrf.methods.principal_axes import axes_by_products, discriminant_axes
 from keras_nntrf.validation import calibration, scores
 from keras_nntrf.validation.inner_folds import InnerFolds
 from keras_nntrf.validation.neighbors import find_neighbors
+from keras_nntrf.validation.votes import tallies
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,8 +61,8 @@ class PropagationSettings:
         fewest_to_judge: The labelled rows that a usual class needs for the guesses to be judged.
         least_significance: The normal deviate by which they must then beat chance.
         clear_loss: The standard errors by which they may trail the fit without guesses.
-        scaling_rounds: The steps in which the two are brought to equal shares and confidence.
-        sharpest: The highest power of that fit's probabilities.
+        scaling_rounds: The rounds in which they take on its shares of the classes.
+        num_outputs: The most that its layout has.
         farthest: In standard deviations, how far that fit follows an unlabelled row.
     """
 
@@ -76,7 +80,7 @@ class PropagationSettings:
     least_significance: float = 2.0
     clear_loss: float = 2.0
     scaling_rounds: int = 30
-    sharpest: float = 300.0
+    num_outputs: int = 10
     farthest: float = 100.0
 
 
@@ -138,20 +142,10 @@ def _guesses_or_objection(labeled: Table, unlabeled: Table) -> Guesses | str:
         graph = _graph(np.hstack([_unit_spread(points @ axes), _unit_spread(points)]))
         found = _scores(graph, points, known, sample.y)[len(sample) :]
     by_graph = scipy.special.softmax(max(fitted.slopes.mean(), 1.0) * found, axis=1)
-    without = _with_confidence(alone.unlabeled, by_graph.max(axis=1).mean())
-    guessed = (_with_shares(by_graph, without.mean(axis=0)) + without).argmax(axis=1)
+    by_graph = _with_shares(by_graph, alone.unlabeled.mean(axis=0))
+    guessed = (by_graph + alone.unlabeled).argmax(axis=1)
     held_out = (probabilities + alone.held_out) / 2
     return Guesses(_joined(labeled, unlabeled, guessed), folds.held, held_out)
-
-
-def _with_confidence(probabilities: np.ndarray, least: float) -> np.ndarray:
-    """Sharpened until their usual largest one is that. On a few rows, a calibration can be flat."""
-    logits = np.log(probabilities.astype(np.float64))
-    for power in np.geomspace(1, SETTINGS.sharpest, SETTINGS.scaling_rounds):
-        found = scipy.special.softmax(power * logits, axis=1)
-        if found.max(axis=1).mean() >= least:
-            break
-    return found
 
 
 def _with_shares(probabilities: np.ndarray, shares: np.ndarray) -> np.ndarray:
@@ -261,9 +255,28 @@ def _fit_without_guesses(folds: InnerFolds, unlabeled: Table, points: np.ndarray
     held_out = np.zeros((len(sample), sample.y.width))
     held_out[fit.folds.held_positions] = fit.predictor.from_scores(fit.held_out)
     x = scaling.apply(x).clip(-SETTINGS.farthest, SETTINGS.farthest).astype(np.float32)
-    return _Probabilities(
-        held_out[folds.held_positions], map_chunks(backend.NUMPY, fit.predictor.predict, x)
-    )
+    by_kernel = map_chunks(backend.NUMPY, fit.predictor.predict, x)
+    return _Probabilities(held_out[folds.held_positions], (by_kernel + _by_neighbors(fit, x)) / 2)
+
+
+def _by_neighbors(fit: PredictorFit, x: np.ndarray) -> np.ndarray:
+    """As a `NonlinearLayer` and KNN predict. On a few rows, the kernel alone can be far worse."""
+    sample, predictor = fit.folds.sample, fit.predictor
+    size = min(SETTINGS.num_outputs, x.shape[1])
+    layout, held_out = lay_out(predicted(fit, repeated_coordinates(fit)), size, KernelSettings())
+
+    def outputs(rows: np.ndarray) -> np.ndarray:
+        return layout.apply(coordinates(predictor, predictor.blend.predict(rows)), rows)
+
+    own = outputs(sample.x)
+    as_new, is_judged = own.copy(), np.isin(np.arange(len(own)), fit.folds.held_positions)
+    as_new[fit.folds.held_positions] = held_out
+    upstream = Upstream(held_out=as_new, is_judged=is_judged)
+    choice = knn.choose(sample.with_inputs(own).replace(upstream=upstream), weightings=[False])
+    queries = map_chunks(backend.NUMPY, outputs, x)
+    neighbors = find_neighbors(choice.rows.x, queries, choice.k)
+    (tally,) = tallies(choice.rows, neighbors, [choice.k], None)
+    return choice.smoothing.predict(tally, queries, "classification")
 
 
 def _joined(labeled: Table, unlabeled: Table, guessed: np.ndarray) -> Table:
