@@ -1,6 +1,5 @@
 """`DriftRecord`, in which a pipeline keeps a summary of each column that it was adapted on."""
 
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
@@ -31,6 +30,7 @@ class DriftRecord(RecordLayer):
 
     @classmethod
     def of(cls, position: int, rows: Table, encoder: TableEncoder | None) -> Self:
+        """With an encoder, the rows have its `input_arrays`."""
         rows = rows.without_weightless_rows()
         if rows.targets is not None:
             rows = rows.without_class_weights()[0]
@@ -39,16 +39,16 @@ class DriftRecord(RecordLayer):
         else:
             least = encoder.min_frequency or 1
             least = np.ceil(least * len(rows)) if isinstance(least, float) else least
-            blocks, names = _of_table(encoder, rows, least), encoder.schema.names
+            blocks, names = _of_table(encoder, rows.x, least), encoder.schema.names
             width = encoder.schema.num_features
         weights = named_weights({"summary": Summary.of(blocks, rows.weights)})
         record, learned = cls(position), Learned(1, weights, Facts(is_sparse=rows.is_sparse))
         return record.install(record.as_fit(learned, width, names))
 
-    def of_table(self, rows: Any, encoder: TableEncoder) -> pd.DataFrame:
-        return self._compare(_of_table(encoder, rows))
-
-    def of_matrix(self, x: Any) -> pd.DataFrame:
+    def compare(self, x: Any, encoder: TableEncoder | None) -> pd.DataFrame:
+        """For a matrix, or for the encoder's `input_arrays`."""
+        if encoder is not None:
+            return self._compare(_of_table(encoder, x))
         if sparse.is_sparse(x) != self.schema.facts.is_sparse:
             x = x.toarray() if sparse.is_sparse(x) else scipy.sparse.csr_array(x)
         return self._compare(list(_of_matrix(x)))
@@ -68,14 +68,13 @@ def _of_matrix(x: Any) -> Iterator[Block]:
         yield Block(np.isnan(x), positions, are_flags=True)
 
 
-def _of_table(encoder: TableEncoder, rows: Any, least_count: float | None = None) -> list[Block]:
+def _of_table(
+    encoder: TableEncoder, arrays: dict[str, np.ndarray], least_count: float | None = None
+) -> list[Block]:
     """For training rows, `least_count` is the number of them that a category needs to be kept."""
-    with warnings.catch_warnings(action="ignore"):  # the comparison says more than they would
-        arrays = encoder.input_arrays(rows)
     blocks: list[Block] = []
     for source, (name, encoding) in enumerate(encoder.encodings().items()):
-        values = arrays[name].reshape(-1, encoding.input_width)
-        blocks += _of_column(values, encoding, source, least_count)
+        blocks += _of_column(arrays[name], encoding, source, least_count)
     return blocks
 
 

@@ -268,12 +268,14 @@ class TableEncoder(FrozenLayer):
         return columns.pick(parts, list(renamed))
 
     def input_arrays(self, x: Any) -> dict[str, np.ndarray]:
-        """Each column as a model takes it."""
-        return column_inputs.input_arrays(self._picked(x), self.encodings())
+        """Each column as a model takes it, in a matrix, and without any warning."""
+        with warnings.catch_warnings(action="ignore"):
+            arrays = column_inputs.input_arrays(self._picked(x), self.encodings())
+        return {name: values.reshape(-1, values.shape[-1]) for name, values in arrays.items()}
 
     def _checked_arrays(self, x: Any) -> dict[str, np.ndarray]:
-        """The same, with a warning of far dates and of empty columns."""
-        arrays = self.input_arrays(x)
+        """The same in the shape of the rows, with a warning of anything that is odd about them."""
+        arrays = column_inputs.input_arrays(self._picked(x), self.encodings())
         for name, encoding in self.encodings().items():
             if isinstance(encoding, Dates) and not self._has_warned_of_dates:
                 self._warn_of_far_dates(name, encoding.describe_far_dates(arrays[name][..., 0]))

@@ -35,7 +35,7 @@ from keras_nntrf.methods import novelty
 from keras_nntrf.pipeline import keras_layers
 from keras_nntrf.pipeline.chain import FittedStep, fit_steps
 from keras_nntrf.pipeline.coverage import CoverageRecord
-from keras_nntrf.pipeline.held_out import HeldOutRecord, Judged
+from keras_nntrf.pipeline.held_out import HeldOutRecord, Judged, RowKeys, row_keys
 from keras_nntrf.pipeline.keras_layers import KerasStep
 from keras_nntrf.pipeline.layer_step import LayerStep, flattened
 from keras_nntrf.pipeline.model import PipelineModel, model_of
@@ -202,13 +202,17 @@ class PipelineBuilder:
             if len(chain) > 1:
                 _warn_of_sample(rows, chain[0].rows)
         holds_rows = bool(holding_rows(self._layers))
-        records = Records(self._novelty(chain, position, holds_rows))
-        records.drift = self._drift(chain[0].rows, position)
+        start, own, encoder = self._own_columns(chain[0].rows, position)
+        held_out, coverage = None, None
         if is_predictor:
             judged = Judged.of(chain, has_class_weights=self.source.class_weight is not None)
-            records.held_out = HeldOutRecord.of(judged, num_rows, holds_rows)
-            records.coverage = CoverageRecord.of(chain, position, judged)
-        self._records = records
+            keys = RowKeys(row_keys(own.x), own.row_numbers)
+            held_out = HeldOutRecord.of(judged, keys, num_rows, holds_rows)
+            coverage = CoverageRecord.of(chain, position, judged)
+        drift = DriftRecord.of(start, own, encoder)
+        self._records = Records(
+            self._novelty(chain, position, holds_rows), held_out, coverage, drift
+        )
 
     def _fit(
         self,
@@ -246,16 +250,19 @@ class PipelineBuilder:
             weights = novelty.fit(rows, holds_rows)
         return None if weights is None else NoveltyLayer.of(position, weights, rows.names)
 
-    def _drift(self, rows: Table, position: int) -> DriftRecord:
-        """Of the user's own columns or, if a layer of Keras has read those, of these rows."""
+    def _own_columns(self, rows: Table, position: int) -> tuple[int, Table, TableEncoder | None]:
+        """The user's own columns, with the position of their step and any encoder there.
+
+        If a layer of Keras has read those, the `rows` at `position` stand in for them.
+        """
         first = self._layers[0]
         if not isinstance(first, FrozenLayer):
-            return DriftRecord.of(position, flattened(rows), None)
+            return position, flattened(rows), None
         if not isinstance(first, TableEncoder):
-            return DriftRecord.of(0, flattened(self._first_rows if position else rows), None)
+            return 0, flattened(self._first_rows if position else rows), None
         # An encoder that this builder has fitted takes on its weights only at the end.
         encoder = self.fitted[0].fitted if len(self.fitted) == len(self._layers) else first
-        return DriftRecord.of(0, self._first_rows, encoder)
+        return 0, self._first_rows.replace(x=encoder.input_arrays(self._first_rows)), encoder
 
     def model(self, is_automatic: bool = False) -> keras.Model:
         """Let the user's layers take on what their copies have learned, and join them."""

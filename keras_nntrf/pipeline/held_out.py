@@ -5,8 +5,12 @@ from typing import Any, NamedTuple, Self
 
 import keras
 import numpy as np
+import pandas as pd
+from pandas.util import hash_array
 
+from keras_nntrf.backend.chunking import chunks_of
 from keras_nntrf.data import sampling
+from keras_nntrf.data.hashing import content_hashes
 from keras_nntrf.data.relations import HELD_OUT
 from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Classes
@@ -18,6 +22,15 @@ from keras_nntrf.validation import repeats
 from keras_nntrf.validation.cross_fitting import HeldOut
 from keras_nntrf.validation.repeats import Repeats
 from keras_nntrf.validation.scores import Scoring
+
+_KEY_BITS = 44  # as many as `as_digits` keeps in float32
+
+
+class RowKeys(NamedTuple):
+    """By which the training rows are recognised."""
+
+    keys: np.ndarray
+    row_numbers: np.ndarray
 
 
 class Judged(NamedTuple):
@@ -52,9 +65,9 @@ class Judged(NamedTuple):
 
 
 class _Unsaved:
-    """Keeps arrays out of sight of Keras, which tracks a layer's tuples."""
+    """Keeps arrays out of sight of Keras, which tracks a layer's dicts."""
 
-    held_out: HeldOut | None = None
+    by_row: dict[str, np.ndarray] | None = None
 
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
@@ -71,27 +84,53 @@ class HeldOutRecord(RecordLayer):
         self._unsaved = _Unsaved()
 
     @classmethod
-    def of(cls, judged: Judged, num_rows: int, holds_rows: bool) -> Self:
+    def of(cls, judged: Judged, keys: RowKeys, num_rows: int, holds_rows: bool) -> Self:
         held, width = judged.rows, judged.rows.y.width
         held_out = HeldOut(held.row_numbers, judged.predictions.astype(np.float32))
         facts = Facts(held_out_score=judged.score)
-        weights = {"adapted": np.ones(1)}
-        record = cls(num_rows)
+        by_row = {
+            "numbers": as_digits(held_out.row_numbers),
+            "outputs": held_out.outputs,
+            "keys": as_digits(keys.keys),
+            "key_numbers": as_digits(keys.row_numbers),
+        }
+        record, weights = cls(num_rows), {"adapted": np.ones(1)}
         if holds_rows:
-            weights |= {"numbers": as_digits(held_out.row_numbers), "outputs": held_out.outputs}
+            weights |= by_row
         else:
-            record._unsaved.held_out = held_out
+            record._unsaved.by_row = by_row
         return record.install(record.as_fit(Learned(width, weights, facts), width, None))
 
+    def _by_row(self) -> dict[str, np.ndarray] | None:
+        weights = self.weight_values()
+        return weights if "outputs" in weights else self._unsaved.by_row
+
     def predictions(self) -> np.ndarray | None:
-        held_out, weights = self._unsaved.held_out, self.weight_values()
-        if "outputs" in weights:
-            held_out = HeldOut(from_digits(weights["numbers"]), weights["outputs"])
-        if held_out is None:
+        if (known := self._by_row()) is None:
             return None
         found = np.full((self.num_rows, self.schema.num_outputs), np.nan, np.float32)
-        found[held_out.row_numbers] = held_out.outputs
+        found[from_digits(known["numbers"])] = known["outputs"]
         return found
+
+    def row_numbers(self, keys: np.ndarray) -> np.ndarray | None:
+        """Those of the training rows with these `row_keys`, and -1 for any other row."""
+        if (known := self._by_row()) is None:
+            return None
+        stored, firsts = np.unique(from_digits(known["keys"]), return_index=True)
+        places = pd.Index(stored).get_indexer(keys)
+        return np.where(places < 0, -1, from_digits(known["key_numbers"])[firsts[places]])
+
+
+def row_keys(inputs: Any) -> np.ndarray:
+    """A hash of each row of a matrix, or of an encoder's `input_arrays`."""
+    hashes = np.zeros(1, np.uint64)
+    for part in inputs.values() if isinstance(inputs, dict) else [inputs]:
+        if part.dtype.kind == "f":
+            own = np.concatenate([content_hashes(part[rows], 0) for rows in chunks_of(part)])
+        else:
+            own = hash_array(part.ravel())
+        hashes = hash_array(hashes) + own
+    return (hashes >> np.uint64(64 - _KEY_BITS)).astype(np.int64)
 
 
 def _is_cross_fitted(chain: Sequence[FittedStep]) -> bool:

@@ -18,6 +18,7 @@ from keras_nntrf.layers.predictors import Predictor
 from keras_nntrf.layers.table_encoder import TableEncoder
 from keras_nntrf.layers.voting import RowPredictor
 from keras_nntrf.pipeline.coverage import CoverageLayer, CoverageRecord, side_by_side
+from keras_nntrf.pipeline.held_out import row_keys
 from keras_nntrf.pipeline.keras_layers import NamedColumns
 from keras_nntrf.pipeline.records import Records
 
@@ -183,13 +184,29 @@ class Questions(_Base):
         missing, above some value, in some category, or that have some word. `is_shifted` says
         whether chance cannot explain it. Shifted columns come first, and then the most distant.
         """
-        record, first = self.records().drift, self.pipeline_steps()[0]
+        record = self.records().drift
         if record is None or not record.is_adapted():
             raise _too_old("its training columns")
-        if isinstance(first, TableEncoder):
-            return record.of_table(rows, first)
-        x = self.through_steps(rows, record.position, functools.partial(_read_for, record))
-        return record.of_matrix(_as_matrix(x))
+        return record.compare(self._own_columns(rows), self.encoder)
+
+    def _own_columns(self, rows: Any) -> Any:
+        """Raw rows in the form in which the records have seen the training rows."""
+        if self.encoder is not None:
+            return self.encoder.input_arrays(rows)
+        record = self.records().drift
+        assert record is not None
+        read = functools.partial(_read_for, record)
+        return _as_matrix(self.through_steps(rows, record.position, read))
+
+    def training_row_numbers(self, rows: Any) -> np.ndarray | None:
+        """For each raw row, its place among the `held_out_predictions`, or -1 if it is a new row.
+
+        None if the model does not have those predictions.
+        """
+        record = self.records().held_out
+        if record is None or not record.is_adapted():
+            return None
+        return record.row_numbers(row_keys(self._own_columns(rows)))
 
     def _held_out(self, name: str) -> Any:
         record = self.records().held_out

@@ -1,23 +1,18 @@
 """The picture of a layer's outputs."""
 
-import itertools
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from matplotlib import colors, patheffects
 from matplotlib.axes import Axes
 
-from keras_nntrf.data import checks, sampling
+from keras_nntrf.data import checks
 from keras_nntrf.data.table import Table, read_matrix, require_dense
 from keras_nntrf.data.targets import Classes, Targets, read_targets
 from keras_nntrf.plots import style
-from keras_nntrf.validation import neighbors
+from keras_nntrf.plots.view import class_centers, class_names, most_telling, within_view
 
-_JUDGED_ROWS, _JUDGED_OUTPUTS = 2000, 12
-_MAX_TOLD_BY_COLOR, _MAX_NAMED = 10, 120
 _TAG_SIZE, _LETTER_WIDTH = 0.04, 0.014  # as shares of the panel
-_LONGEST_TAG = 20
 
 
 def embedding(
@@ -44,13 +39,9 @@ def embedding(
     generator = np.random.default_rng(0)
     points = np.column_stack([values[:, shown], generator.random(len(values))])[:, :2]
     centers = class_centers(points[has_label], targets) if isinstance(targets, Classes) else {}
-    low, high = _limits(points, centers)
-    is_outside = np.asarray(((points < low) | (points > high)).any(axis=1))
-    margin = 0.03 * np.ptp(points[~is_outside], axis=0)
-    low, high = points[~is_outside].min(axis=0) - margin, points[~is_outside].max(axis=0) + margin
-    points = np.clip(points, low, high)
+    points, is_outside = within_view(points, centers)
 
-    tags, entries = _class_names(targets) if isinstance(targets, Classes) else ({}, {})
+    tags, entries = class_names(targets) if isinstance(targets, Classes) else ({}, {})
     legend_width, legend_height = style.legend_size(list(entries.values()))
     height = max(4.8, legend_height)
     ax = style.axes(ax, 1.25 * height + max(legend_width, 1.2), height)
@@ -132,38 +123,6 @@ def _with_held_out(
     return np.vstack([z, more.x]), targets or more_targets, has_label
 
 
-def most_telling(z: np.ndarray, targets: Targets | None) -> list[int]:
-    """The two outputs in which neighbours agree most on the target, or that vary most."""
-    if z.shape[1] <= 2:
-        return list(range(z.shape[1]))
-    if targets is None or len(z) < 3:
-        return sorted(np.argsort(-z.var(axis=0))[:2].tolist())
-    rows = sampling.sample_positions(np.ones(len(z)), _JUDGED_ROWS)
-    z, values = z[rows] / (z.std(axis=0) + 1e-30), targets.values[rows]
-
-    def disagreement(outputs: Sequence[int]) -> float:
-        part = z[:, list(outputs)]
-        near = values[neighbors.nearest(part, part, min(6, len(z)))]
-        differences = near - values[:, None]
-        return float(np.mean(differences != 0 if isinstance(targets, Classes) else differences**2))
-
-    singles = sorted(range(z.shape[1]), key=lambda output: disagreement([output]))
-    return list(min(itertools.combinations(sorted(singles[:_JUDGED_OUTPUTS]), 2), key=disagreement))
-
-
-def class_centers(points: np.ndarray, targets: Classes) -> dict[int, np.ndarray]:
-    return {c: np.median(points[targets.values == c], axis=0) for c in np.unique(targets.values)}
-
-
-def _limits(points: np.ndarray, centers: dict[int, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    """A box around all but the outermost rows and around every class, with room to spare."""
-    outermost = 0 if len(points) < 20 else 1 + len(points) // 100
-    core = np.sort(points, axis=0)[[outermost, -1 - outermost]]
-    core = np.vstack([core, *centers.values()])
-    spare = np.where(np.ptp(core, axis=0) > 0, 0.5 * np.ptp(core, axis=0), np.inf)
-    return core.min(axis=0) - spare, core.max(axis=0) + spare
-
-
 def _coloring(targets: Targets | None, rows: np.ndarray) -> dict[str, Any]:
     assert targets is not None
     if isinstance(targets, Classes):
@@ -180,18 +139,6 @@ def _notes(points: np.ndarray, num_outside: int) -> list[str]:
         notes.append("These outputs repeat one direction, as linear ones often do for two")
         notes.append("classes. NonlinearLayer also shows how rows differ within a class.")
     return notes
-
-
-def _class_names(targets: Classes) -> tuple[dict[int, str], dict[int, str]]:
-    """By class, the tags on the panel and the legend's entries. Long names are tagged by number."""
-    largest = np.argsort(-np.bincount(targets.values), kind="stable")[:_MAX_NAMED]
-    names = {code: str(targets.classes[code]) for code in sorted(largest)}
-    if targets.width <= _MAX_TOLD_BY_COLOR:
-        return {code: style.short(name, _LONGEST_TAG) for code, name in names.items()}, names
-    if max(map(len, names.values())) <= 3:
-        return names, names
-    tags = {code: str(number) for number, code in enumerate(names, start=1)}
-    return tags, {code: f"{tags[code]}  {name}" for code, name in names.items()}
 
 
 def _draw_tags(ax: Axes, tags: dict[int, str], centers: dict[int, np.ndarray]) -> None:

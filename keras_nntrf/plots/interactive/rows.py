@@ -1,0 +1,119 @@
+"""What the page knows of its rows: their places and labels, and what the model says of them."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from keras_nntrf.data import columns
+from keras_nntrf.data.targets import Classes, read_targets
+from keras_nntrf.pipeline.model import PipelineModel
+
+NOVEL = 0.95
+_LARGE_ERRORS = 0.1  # the share of the rows whose numeric errors count as mistakes
+
+
+class Rows(NamedTuple):
+    """The rows of `x`, followed by those of the query. NaN stands for whatever is unknown.
+
+    Attributes:
+        labels, predictions: Numbers, or places among the `classes`.
+        is_training: Which rows the model has learned from. Their predictions are the held-out ones.
+    """
+
+    outputs: np.ndarray
+    is_query: np.ndarray
+    labels: np.ndarray
+    predictions: np.ndarray
+    confidence: np.ndarray
+    novelty: np.ndarray
+    is_training: np.ndarray
+    classes: np.ndarray | None
+
+    @classmethod
+    def of(cls, model: PipelineModel, parts: list[tuple[Any, Any]]) -> "Rows":
+        """For the `(x, y)` of the reference, and perhaps of a query."""
+        known = model.predictor and model.predictor.learned_target()
+        task, classes = (known.task, known.classes) if known else ("auto", None)
+        classes = list(classes) if classes and task == "classification" else None
+        found = []
+        for place, (x, y) in enumerate(parts):
+            outputs = model.embed(x)
+            if outputs.ndim != 2 or not len(outputs):
+                raise ValueError(
+                    f"`explore` needs some rows, but their outputs have shape {outputs.shape}."
+                )
+            labels = unknown = np.full(len(outputs), np.nan)
+            if y is not None:
+                columns.warn_of_other_order(x, y=y)
+                labels, classes = _read_labels(y, len(outputs), task, classes, is_query=place > 0)
+                task = "regression" if classes is None else "classification"
+            predictions, confidence, is_training = _predictions(model, x, len(outputs))
+            novelty = model.novelty(x) if model.has_novelty() else unknown
+            is_query = np.full(len(outputs), place > 0)
+            found.append((outputs, is_query, labels, predictions, confidence, novelty, is_training))
+        joined: Any = map(np.concatenate, zip(*found, strict=True))
+        return cls._make([*joined, None if classes is None else np.array(classes, object)])
+
+    @property
+    def errors(self) -> np.ndarray:
+        """The prediction less the label or, for classes, 1 where they differ."""
+        gaps = self.predictions - self.labels
+        return gaps if self.classes is None else np.abs(np.sign(gaps))
+
+    @property
+    def are_notable(self) -> np.ndarray:
+        """The mistakes and the novel rows."""
+        sizes, least = np.abs(self.errors), 0.0
+        if self.classes is None and not np.isnan(sizes).all():
+            least = np.nanquantile(sizes, 1 - _LARGE_ERRORS)
+        return (sizes > least) | (self.novelty > NOVEL)
+
+    @property
+    def targets(self) -> np.ndarray:
+        """Each row's label if it has one, and otherwise its prediction."""
+        return np.where(np.isnan(self.labels), self.predictions, self.labels)
+
+
+def _read_labels(
+    y: Any, num_rows: int, task: str, classes: list[Any] | None, is_query: bool
+) -> tuple[np.ndarray, list[Any] | None]:
+    """The labels, and the `classes` with any new ones added."""
+    labels = read_targets(y, task, (num_rows,))
+    if not isinstance(labels, Classes):
+        if labels.width > 1:
+            raise ValueError(
+                f"A colour shows one target, but `y` has {labels.width}. Leave it out."
+            )
+        return labels.values[:, 0], None
+    # By their text, so that a label 3 is the same as a label "3".
+    by_text = {columns.as_text(name): name for name in classes or ()}
+    given = {columns.as_text(name): name for name in labels.names}
+    # A query can be all of new classes, but those would still be text or numbers like the others.
+    could_be_new = is_query and {isinstance(name, str) for name in labels.names} == {
+        isinstance(name, str) for name in by_text.values()
+    }
+    if by_text and not by_text.keys() & given.keys() and not could_be_new:
+        raise ValueError(
+            f"`y` has the labels {columns.listing(labels.names, 3)}, but the model's classes are "
+            f"{columns.listing(classes or (), 3)}. Give the labels as they were in training."
+        )
+    by_text |= {text: name for text, name in given.items() if text not in by_text}
+    places = {text: place for place, text in enumerate(by_text)}
+    codes = np.array([places[columns.as_text(name)] for name in labels.names], float)
+    return codes[labels.values], list(by_text.values())
+
+
+def _predictions(model: PipelineModel, x: Any, num_rows: int) -> tuple[np.ndarray, ...]:
+    """With their confidence, and which rows the model has learned from."""
+    unknown, is_training = np.full(num_rows, np.nan), np.zeros(num_rows, bool)
+    if (predictor := model.predictor) is None:
+        return unknown, unknown, is_training
+    end = model.pipeline_steps().index(predictor) + 1
+    scores = np.array(model.through_steps(x, end), np.float64)
+    if (numbers := model.training_row_numbers(x)) is not None:
+        is_training = numbers >= 0
+        scores[is_training] = model.held_out_predictions[numbers[is_training]]
+    if predictor.learned_task == "classification":
+        confidence = scores.max(axis=1)
+        return scores.argmax(axis=1) + 0 * confidence, confidence, is_training
+    return scores[:, 0] if scores.shape[1] == 1 else unknown, unknown, is_training
