@@ -24,9 +24,7 @@ from keras_nntrf.data.sources import Source, read_source
 from keras_nntrf.data.stream import Rows, Stream
 from keras_nntrf.data.table import Table, read_matrix, with_labels, with_more_rows
 from keras_nntrf.data.targets import read_weights
-from keras_nntrf.layers.drift import DriftRecord
 from keras_nntrf.layers.frozen import FrozenLayer, holding_rows
-from keras_nntrf.layers.novelty import NoveltyLayer
 from keras_nntrf.layers.predictors import Predictor
 from keras_nntrf.layers.reducer import guide_from, sample_of_unlabeled
 from keras_nntrf.layers.table_encoder import TableEncoder
@@ -34,12 +32,14 @@ from keras_nntrf.layers.target_encoding import lacks_target_means
 from keras_nntrf.methods import novelty
 from keras_nntrf.pipeline import keras_layers
 from keras_nntrf.pipeline.chain import FittedStep, fit_steps
-from keras_nntrf.pipeline.coverage import CoverageRecord
-from keras_nntrf.pipeline.held_out import HeldOutRecord, Judged, RowKeys, row_keys
 from keras_nntrf.pipeline.keras_layers import KerasStep
 from keras_nntrf.pipeline.layer_step import LayerStep, flattened
 from keras_nntrf.pipeline.model import PipelineModel, model_of
 from keras_nntrf.pipeline.records import Records
+from keras_nntrf.pipeline.records.coverage import CoverageRecord
+from keras_nntrf.pipeline.records.drift import DriftRecord
+from keras_nntrf.pipeline.records.held_out import HeldOutRecord, Judged, RowKeys, row_keys
+from keras_nntrf.pipeline.records.novelty import NoveltyLayer
 from keras_nntrf.validation.folds import read_groups, read_related, with_relations
 
 _OPTIONS = {"verbose", "callbacks", "backup_dir", "validation_data", "unlabeled", "align_to"}

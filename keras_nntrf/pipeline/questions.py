@@ -13,14 +13,14 @@ from keras_nntrf.backend import sparse
 from keras_nntrf.compat import migrations
 from keras_nntrf.data.table import read_numeric
 from keras_nntrf.layers.frozen import FrozenLayer
-from keras_nntrf.layers.novelty import NoveltyLayer
 from keras_nntrf.layers.predictors import Predictor
 from keras_nntrf.layers.table_encoder import TableEncoder
 from keras_nntrf.layers.voting import RowPredictor
-from keras_nntrf.pipeline.coverage import CoverageLayer, CoverageRecord, side_by_side
-from keras_nntrf.pipeline.held_out import row_keys
 from keras_nntrf.pipeline.keras_layers import NamedColumns
 from keras_nntrf.pipeline.records import Records
+from keras_nntrf.pipeline.records.coverage import CoverageLayer, CoverageRecord, side_by_side
+from keras_nntrf.pipeline.records.held_out import row_keys
+from keras_nntrf.pipeline.records.novelty import NoveltyLayer
 
 PARTS = ("encoder", "reducer", "predictor")
 

@@ -26,7 +26,7 @@ from helpers import (
 )
 
 import keras_nntrf as nntrf
-from keras_nntrf.pipeline import onnx_export
+from keras_nntrf.pipeline.exports import onnx_export
 
 ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
 FILES = {"keras": "m.keras", "tf_saved_model": "m", "onnx": "m.onnx", "litert": "m.tflite"}

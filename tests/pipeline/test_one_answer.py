@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 import keras_nntrf as nntrf
 from keras_nntrf.backend import to_numpy
-from keras_nntrf.pipeline import probes
+from keras_nntrf.pipeline.exports import probes
 
 PLACES = [
     "İZMİR",

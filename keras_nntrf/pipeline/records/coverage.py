@@ -17,7 +17,7 @@ from keras_nntrf.methods import conformal
 from keras_nntrf.methods.conformal import Scores
 from keras_nntrf.methods.trees import Trees
 from keras_nntrf.pipeline.chain import FittedStep
-from keras_nntrf.pipeline.held_out import Judged
+from keras_nntrf.pipeline.records.held_out import Judged
 
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")

@@ -18,9 +18,9 @@ from keras_nntrf.data.columns.encodings import Words
 from keras_nntrf.layers.frozen import FrozenLayer
 from keras_nntrf.layers.predictors import Predictor
 from keras_nntrf.layers.table_encoder import TableEncoder
-from keras_nntrf.pipeline import export_checks
+from keras_nntrf.pipeline.exports import verification
+from keras_nntrf.pipeline.exports.served import OUTPUTS, Served
 from keras_nntrf.pipeline.questions import Questions
-from keras_nntrf.pipeline.served import OUTPUTS, Served
 
 
 def export(
@@ -41,7 +41,7 @@ def export(
     _require_support_for_text(served, format)
     if not checks.flag("keep_rows", keep_rows):
         _refuse_training_rows(served)
-    if format not in export_checks.RUNNERS:
+    if format not in verification.RUNNERS:
         keras.Model.export(
             served.as_keras_model(), filepath, format, False, input_signature, **options
         )
@@ -54,13 +54,13 @@ def export(
         else _uploading(filepath, is_folder) as path
     ):
         if format == "onnx":
-            from keras_nntrf.pipeline import onnx_export
+            from keras_nntrf.pipeline.exports import onnx_export
 
             onnx_export.write(served, describe(served), path, input_signature, **options)
         else:
             write = _write_saved_model if is_folder else _write_litert
             write(served, path, input_signature, **options)
-        export_checks.require_match(served, path, format, list(options))
+        verification.require_match(served, path, format, list(options))
 
 
 @contextlib.contextmanager

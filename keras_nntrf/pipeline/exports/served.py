@@ -7,8 +7,8 @@ import tensorflow as tf
 
 from keras_nntrf.layers.frozen import FrozenLayer, holding_rows
 from keras_nntrf.layers.voting import RowPredictor
-from keras_nntrf.pipeline.coverage import CoverageLayer, side_by_side
 from keras_nntrf.pipeline.questions import Questions
+from keras_nntrf.pipeline.records.coverage import CoverageLayer, side_by_side
 
 OUTPUTS = ("scores", "embedding", "novelty", "interval", "label_sets")
 

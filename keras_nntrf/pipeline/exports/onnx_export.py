@@ -16,7 +16,7 @@ import tensorflow as tf
 from keras_nntrf import backend
 from keras_nntrf.backend.text import SPACE
 from keras_nntrf.data.columns.encodings import TargetEncoded, Texts
-from keras_nntrf.pipeline.served import Served
+from keras_nntrf.pipeline.exports.served import Served
 
 try:
     import onnx

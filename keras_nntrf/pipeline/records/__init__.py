@@ -6,10 +6,10 @@ import keras
 
 from keras_nntrf import backend
 from keras_nntrf.backend import Tensor
-from keras_nntrf.layers.drift import DriftRecord
-from keras_nntrf.layers.novelty import NoveltyLayer
-from keras_nntrf.pipeline.coverage import CoverageRecord
-from keras_nntrf.pipeline.held_out import HeldOutRecord
+from keras_nntrf.pipeline.records.coverage import CoverageRecord
+from keras_nntrf.pipeline.records.drift import DriftRecord
+from keras_nntrf.pipeline.records.held_out import HeldOutRecord
+from keras_nntrf.pipeline.records.novelty import NoveltyLayer
 
 _RECORDS = ("novelty", "held_out", "coverage", "drift")
 

@@ -11,8 +11,8 @@ import tensorflow as tf
 from keras_nntrf import backend
 from keras_nntrf.backend import text
 from keras_nntrf.layers.voting import KNNLayer
-from keras_nntrf.pipeline.probes import NUM_PROBES, probe_inputs
-from keras_nntrf.pipeline.served import Served
+from keras_nntrf.pipeline.exports.probes import NUM_PROBES, probe_inputs
+from keras_nntrf.pipeline.exports.served import Served
 
 Arrays = dict[str, np.ndarray]
 
