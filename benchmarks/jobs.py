@@ -134,11 +134,11 @@ def tables(
 
 
 def held_out(data: Path) -> None:
-    """`held_out_score` beside the same score on new rows, for the tables of up to 10,000 rows."""
+    """`held_out_score` beside the same score on new rows, for the tables of up to 5,000 rows."""
     rows = []
     for name in (*TARGETS, *OTHER_TABLES, *SMALL_JOBS):
         x, y = job(data, name)
-        for train, test in FOLDS.split(x) if len(x) <= 10_000 else ():
+        for train, test in FOLDS.split(x) if len(x) <= 5000 else ():
             row, truth = {"job": name}, y.iloc[test]
             for way, keep_rows in {"": True, ", no rows": False}.items():
                 model = nntrf.auto_pipeline(

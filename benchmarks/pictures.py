@@ -23,8 +23,8 @@ METHODS = {
 
 
 def placed(name: str, train: np.ndarray, y_train: np.ndarray, test: np.ndarray) -> tuple:
-    reducer = METHODS[name]()
-    return reducer.fit_transform(train, y_train), reducer.transform(test)
+    reducer = METHODS[name]().fit(train, y_train)
+    return reducer.transform(train), reducer.transform(test)
 
 
 def scored(name: str, train, y_train, test, y_test) -> Rows:

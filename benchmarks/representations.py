@@ -67,7 +67,7 @@ def parity(data: Path) -> None:
     for train, y_train, test, y_test in splits(*load_digits(return_X_y=True)):
         for name, reducer in reducers(10).items():
             if name != "LDA":  # which has one output for two classes
-                z_train = reducer.fit_transform(train, y_train % 2)
+                z_train = reducer.fit(train, y_train % 2).transform(train)
                 accuracy = knn_accuracy(5, z_train, y_train, reducer.transform(test), y_test)
                 rows.append({"reducer": name, "accuracy": accuracy})
     show(pd.DataFrame(rows).groupby("reducer").mean().reset_index())
@@ -97,7 +97,7 @@ def decays(data: Path) -> None:
         scores = {}
         for decay in ("auto", 0.001, 0.01, 0.1, 1, 10, 30, 100):
             reducer = nntrf.NNTrfTransformer(decay=decay, random_state=0, **settings)
-            z_train, z_test = reducer.fit_transform(train, y_train), reducer.transform(test)
+            z_train, z_test = map(reducer.fit(train, y_train).transform, (train, test))
             if name == "communities":
                 scores[decay] = r2_score(y_test, knn_scores(k, z_train, y_train, z_test))
             else:

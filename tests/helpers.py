@@ -4,6 +4,7 @@ import subprocess
 import sys
 import textwrap
 import threading
+import zipfile
 from pathlib import Path
 
 import keras
@@ -198,3 +199,13 @@ def make_patients(num_patients=45, visits=6, seed=0):
     groups = np.arange(num_patients).repeat(visits)
     x = rng.normal(size=(num_patients, 12))[groups] + 0.1 * rng.normal(size=(len(groups), 12))
     return x, rng.permutation(np.arange(num_patients) % 2)[groups], groups
+
+
+def bytes_in(folder):
+    found = []
+    for file in filter(lambda path: path.is_file(), folder.rglob("*")):
+        found.append(file.read_bytes())
+        if zipfile.is_zipfile(file):
+            with zipfile.ZipFile(file) as archive:
+                found += map(archive.read, archive.namelist())
+    return b"".join(found)

@@ -16,6 +16,16 @@ pytestmark = pytest.mark.tensorflow
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 WITH_CODE = [page for page in PAGES if BLOCK.search(page.read_text("utf-8"))]
+# For each example, what stands before a number that it prints, and the least that this may be.
+RESULTS = {
+    "compare": {"nntrf": 0.9},
+    "convolutional": {"accuracy:": 0.9},
+    "deep_search": {"Held-out accuracy:": 0.85},
+    "digits": {"Network accuracy:": 0.9, "dimensions:": 0.85},
+    "map_questions": {"accuracy is": 80, "Flagged:": 50, "recognises": 60},
+    "quickstart": {"NonlinearLayer: held-out accuracy": 0.95},
+    "search": {"Held-out accuracy:": 0.92},
+}
 
 
 def name(path):
@@ -25,6 +35,7 @@ def name(path):
 @pytest.mark.parametrize("page", [slow_if(p.name != "README.md", p) for p in WITH_CODE], ids=name)
 def test_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     (tmp_path / "examples").symlink_to(ROOT / "examples")  # for the data, as in a clone
     exec(compile("\n".join(BLOCK.findall(page.read_text("utf-8"))), page.name, "exec"), {})
 
@@ -45,7 +56,9 @@ def test_links_lead_somewhere(page):
 def test_example_runs(script, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     runpy.run_path(str(script), run_name="__main__")
-    assert re.search(r"accuracy", capsys.readouterr().out)
+    printed = capsys.readouterr().out
+    for pattern, least in RESULTS[script.stem].items():
+        assert float(re.search(rf"{pattern} +([\d.]+)", printed)[1]) >= least, pattern
 
 
 @pytest.mark.slow

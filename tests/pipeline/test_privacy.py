@@ -1,13 +1,12 @@
 """Training rows and rare cells leave only on request. The tests search the files' bytes."""
 
 import pickle
-import zipfile
 
 import keras
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import LAYERS, X, Y, pipeline_of, skip_on_older_keras
+from helpers import LAYERS, X, Y, bytes_in, pipeline_of, skip_on_older_keras
 
 import keras_nntrf as nntrf
 from keras_nntrf.methods import novelty
@@ -17,16 +16,6 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 ON_TENSORFLOW = keras.backend.backend() == "tensorflow"
 FORMATS = {"tf_saved_model": "m", "onnx": "m.onnx"}
 FORMATS |= {"litert": "m.tflite"} if ON_TENSORFLOW else {}
-
-
-def bytes_in(folder):
-    found = []
-    for file in filter(lambda path: path.is_file(), folder.rglob("*")):
-        found.append(file.read_bytes())
-        if zipfile.is_zipfile(file):
-            with zipfile.ZipFile(file) as archive:
-                found += map(archive.read, archive.namelist())
-    return b"".join(found)
 
 
 def share_found(rows, content):
