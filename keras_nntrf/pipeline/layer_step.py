@@ -89,6 +89,8 @@ class LayerStep:
         layer's own. So it gets the out-of-fold ones, unless those hardly differ.
         """
         rows, own = fitted.rows, fitted.outputs().x
+        if not fitted.learns_from_labels:
+            return own
         given = self.outcome.learned.held_out or fitted.held_out
         fitted = dataclasses.replace(fitted, held_out=given)
         is_meant = (rows.weights > 0) & (rows.relations.sides is None)
