@@ -82,6 +82,8 @@ class _AutoEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
     def _rows(self, x: Any) -> Any:
         check_is_fitted(self)
         names = getattr(self, "feature_names_in_", None)
+        if isinstance(x, pd.Series) and names is not None and set(names) <= set(x.index):
+            return x.to_dict()  # one row of a frame
         if _is_table(x):
             return x
         if self.model_.encoder is None:
@@ -98,6 +100,7 @@ class _AutoEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         def outputs(inputs: Any) -> np.ndarray:
             found = steps[0].read_rows(inputs)
             steps[0].compute_output_shape(found.shape)  # which refuses another number of columns
+            found = found[None] if found.ndim == 1 else found  # a single row, such as a dict
             for step in steps:
                 found = step.transform_array(found, "float64")
             return found

@@ -180,6 +180,8 @@ class Boosting:
         if kind.has_random_thresholds:
             size |= {"extra_trees": True, "feature_fraction_bynode": SETTINGS.columns_if_random}
         own = {"eta": rate, "seed": self._seed}
+        if min(len(train) for train, _ in self.folds.splits) == 1:
+            own["bagging_freq"] = 0  # or a tree would get no row
         return dict(SETTINGS.parameters) | REPRODUCIBLE | objective | size | own
 
     def boosters(self) -> list[Any]:

@@ -68,7 +68,6 @@ class Scores(NamedTuple):
 
     quantiles: np.ndarray  # with a column for each numeric target, or else one
     num_rows: np.ndarray
-    limits: np.ndarray  # a row of the lowest and one of the highest values that a target can have
 
     @classmethod
     def of(cls, scores: np.ndarray, rows: Table) -> "Scores":
@@ -76,14 +75,16 @@ class Scores(NamedTuple):
         found = np.zeros((len(shares), scores.shape[1]))
         if len(rows):
             found = np.quantile(scores, shares, 0, weights=rows.weights, method="inverted_cdf")
-        values = rows.y.values if isinstance(rows.y, Numbers) else scores
-        has_other_sign = [(values < 0).any(axis=0), (values > 0).any(axis=0)]
-        limits = np.where(has_other_sign, [[-FLOAT32_MAX], [FLOAT32_MAX]], 0)
-        return cls(found, np.array([len(rows)]), limits)
+        return cls(found, np.array([len(rows)]))
 
     def thresholds(self, coverage: float, has_two_ends: bool) -> np.ndarray:
         """A row of the lowest and one of the highest scores that are accepted."""
         missed, count = (1 - coverage) / (1 + has_two_ends), int(self.num_rows[0])
+        if not count:
+            raise ValueError(
+                "A coverage needs rows that the model has not learned from, but it could hold none "
+                "out. Adapt on more rows that differ from each other."
+            )
         if count < (needed := math.ceil(round(1 / missed, 6)) - 1):
             raise ValueError(
                 f"A coverage of {coverage:g} needs {needed:,} held-out rows, but this model had "
@@ -128,6 +129,12 @@ def fit_intervals(held: Table) -> tuple[Scores, Trees | None]:
         return Scores.of(residuals, held), None
     scores = residuals[found.row_numbers] / found.outputs
     return Scores.of(scores, held.take(found.row_numbers)), _fit_sizes(rows)
+
+
+def limits_of(targets: np.ndarray) -> np.ndarray:
+    """A row of the lowest and one of the highest ends, which keep the training targets' sign."""
+    has_that_sign = [(targets < 0).any(axis=0), (targets > 0).any(axis=0)]
+    return np.where(has_that_sign, [[-FLOAT32_MAX], [FLOAT32_MAX]], 0)
 
 
 def interval(x: Tensor, thresholds: Tensor, limits: Tensor, trees: Trees | None) -> Tensor:

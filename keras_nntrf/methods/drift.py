@@ -31,12 +31,14 @@ class DriftSettings:
             from just above it, so that a value which many rows share is seen to move either way.
         rounding: How far below and above, as a share of the value.
         rows_for_quantiles: The size of the sample that they are taken from.
+        most_parts: Groups are pooled into this many parts, to see how much those differ.
         significance: The most that a clean batch risks of having any column flagged.
     """
 
     levels: tuple[float, ...] = (0.02, 0.1, 0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 0.98)
     rounding: float = 1e-5
     rows_for_quantiles: int = 2000
+    most_parts: int = 30
     significance: float = 0.05
 
 
@@ -71,15 +73,20 @@ class Summary(NamedTuple):
     asked: np.ndarray
 
     @classmethod
-    def of(cls, blocks: Sequence[Block], weights: np.ndarray) -> "Summary":
+    def of(
+        cls, blocks: Sequence[Block], weights: np.ndarray, groups: np.ndarray | None = None
+    ) -> "Summary":
         edges = np.concatenate([_edges(block).ravel() for block in blocks]).astype(np.float32)
         # Unequal weights tell as much as fewer rows would (Kish).
         weights = weights * weights.sum() / (weights @ weights)
-        return cls(edges, *_answers(blocks, edges, weights)[:2])
+        parts = np.zeros(len(weights), int) if groups is None else pd.factorize(groups)[0]
+        parts = parts % SETTINGS.most_parts
+        by_part = np.where(parts == np.arange(parts.max() + 1)[:, None], weights, 0)
+        return cls(edges, *_answers(blocks, edges, by_part)[:2])
 
     def compare(self, blocks: Sequence[Block]) -> pd.DataFrame:
         """A row for each of the user's columns, by position."""
-        yes, asked, sources = _answers(blocks, self.edges, np.ones(blocks[0].values.shape[0]))
+        yes, asked, sources = _answers(blocks, self.edges, np.ones((1, blocks[0].values.shape[0])))
         both_yes, both_asked = np.array([self.yes, yes]), np.array([self.asked, asked])
         shares = both_yes / np.maximum(both_asked, 1e-9)
         questions = pd.DataFrame(
@@ -115,26 +122,44 @@ def _edges(block: Block) -> np.ndarray:
 def _answers(
     blocks: Sequence[Block], edges: np.ndarray, weights: np.ndarray
 ) -> tuple[np.ndarray, ...]:
-    """For each question, the weight that says yes, the weight that answers, and its source."""
+    """For each question, the weight that says yes, the weight that answers, and its source.
+
+    `weights` has a row for each independent part of the rows.
+    """
     ends, found = np.cumsum([np.prod(block.shape_of_edges) for block in blocks]), []
     for block, own in zip(blocks, np.split(edges, ends[:-1]), strict=True):
-        yes, asked = _count(block, own.reshape(block.shape_of_edges), weights)
-        found.append([part.ravel() for part in np.broadcast_arrays(yes, asked, block.sources)])
+        yes, asked = np.broadcast_arrays(*_count(block, own.reshape(block.shape_of_edges), weights))
+        factors = _design_effects(yes, asked, is_one_column=np.ndim(block.sources) == 0)
+        totals = (counts.sum(axis=1) / factors for counts in (yes, asked))
+        found.append([part.ravel() for part in np.broadcast_arrays(*totals, block.sources)])
     return tuple(map(np.concatenate, zip(*found, strict=True)))
 
 
-def _count(block: Block, edges: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, Any]:
+def _design_effects(yes: np.ndarray, asked: np.ndarray, is_one_column: bool) -> Any:
+    """How many rows of a group tell as much about a column as one independent row does (Kish)."""
+    if (num_parts := yes.shape[1]) == 1:
+        return 1.0
+    total = asked.sum(axis=1)
+    shares = yes.sum(axis=1) / np.maximum(total, 1e-9)
+    observed = ((yes - shares[:, None] * asked) ** 2).sum(axis=1) * num_parts / (num_parts - 1)
+    axis = None if is_one_column else 0
+    return np.maximum(observed.sum(axis) / ((total * shares * (1 - shares)).sum(axis) + 1e-6), 1)
+
+
+def _count(block: Block, edges: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The weights that say yes and that answer, by edge, part and column."""
     values = block.values
     if sparse.is_sparse(values):
         answers = [(values.data != 0) & (values.data > edge[values.indices]) for edge in edges]
         flags = [values] if block.are_flags else [sparse.with_data(values, a) for a in answers]
-        return np.array([weights @ part for part in flags]), weights.sum()
-    yes, asked = np.zeros((max(len(edges), 1), values.shape[1])), np.zeros(values.shape[1])
+        return np.array([weights @ part for part in flags]), weights.sum(axis=1, keepdims=True)
+    asked = np.zeros((len(weights), values.shape[1]))
+    yes = np.zeros((max(len(edges), 1), *asked.shape))
     for rows in chunks_of(values):
         part = values[rows]
         flags = [part] if block.are_flags else [part > edge for edge in edges]
-        yes += [weights[rows] @ answers for answers in flags]
-        asked += weights[rows] @ ~np.isnan(part)
+        yes += [weights[:, rows] @ answers for answers in flags]
+        asked += weights[:, rows] @ ~np.isnan(part)
     return yes, asked
 
 

@@ -66,6 +66,7 @@ class NoveltySettings:
         rarest_blanks, blank_penalty: A row with fewer values than all but this share of the rows
             gets up to that penalty.
         range_penalty: What a value gets that lies a whole range outside its column's range.
+        date_scale: The factor on the scale of a date's outputs, since new rows are always later.
         floor: Is added to squared distances, whose mean is 2, since float32 resolves no less.
         tie: Scores that are this close count as equal.
         farthest: In standard deviations, so that squared distances stay within float32.
@@ -85,6 +86,7 @@ class NoveltySettings:
     rarest_blanks: float = 0.01
     blank_penalty: float = 100.0
     range_penalty: float = 30.0
+    date_scale: float = 10.0
     floor: float = 1e-5
     tie: float = 1e-3
     farthest: float = 1e6
@@ -200,7 +202,7 @@ def _fit_centers(rows: Table, rows_per_center: int, has_classes: bool) -> Arrays
     with warnings.catch_warnings(action="ignore"):  # the model's own layers have given these
         usual = without_outlying_inputs(rows.replace(weights=np.ones(len(rows))))
         blocks = blocks_of(rows)
-        scaling = _with_lighter_vectors(Scaling.for_network(usual), blocks, rows)
+        scaling = _balanced(Scaling.for_network(usual), blocks, rows)
     weights = scaling.weights("float32") | _kinds_of_columns(rows)
     num_columns = rows.x.shape[1]
     if num_columns <= SETTINGS.most_axes:
@@ -240,13 +242,13 @@ def _fit_centers(rows: Table, rows_per_center: int, has_classes: bool) -> Arrays
     return {name: np.asarray(value, np.float32) for name, value in weights.items()}
 
 
-def _with_lighter_vectors(scaling: Scaling, blocks: np.ndarray, rows: Table) -> Scaling:
-    """No vector may weigh more in a distance than all the table's other columns together."""
+def _balanced(scaling: Scaling, blocks: np.ndarray, rows: Table) -> Scaling:
+    """Dates weigh little in a distance, and a vector no more than all other columns together."""
+    factors = np.where(rows.are_of_kind(OutputKind.DAYS, OutputKind.CYCLE), SETTINGS.date_scale, 1)
     vectors, num_others = blocks[:, 1:], len(set(rows.sources or ())) - 1
-    if not vectors.size or not num_others:
-        return scaling
-    widths = vectors @ vectors.sum(axis=0)  # of each column's vector, or 0
-    factors = np.sqrt(np.maximum(widths / num_others, 1))
+    if vectors.size and num_others:
+        widths = vectors @ vectors.sum(axis=0)  # of each column's vector, or 0
+        factors = factors * np.sqrt(np.maximum(widths / num_others, 1))
     return dataclasses.replace(scaling, divisor=scaling.scale * factors)
 
 

@@ -203,6 +203,10 @@ class PipelineBuilder:
                 _warn_of_sample(rows, chain[0].rows)
         holds_rows = bool(holding_rows(self._layers))
         start, own, encoder = self._own_columns(chain[0].rows, position)
+        if isinstance(rows, Table):  # a new batch has no weights, but it would have the repeats
+            own = own.replace(weights=own.repeats)
+        if len(own) == len(chain[0].rows):
+            own = own.replace(relations=chain[0].rows.relations)
         held_out, coverage = None, None
         if is_predictor:
             judged = Judged.of(chain, has_class_weights=self.source.class_weight is not None)

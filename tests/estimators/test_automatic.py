@@ -48,6 +48,8 @@ def test_it_is_auto_pipeline_on_a_raw_table():
     close(loaded.predict_proba(new.iloc[:, ::-1]), model(new), 1e-4)
     close(loaded.transform(new.to_numpy()), model.embed(new), 1e-4)
     assert loaded.predict(new).tolist() == model.predictor.decode(model(new)).tolist()
+    for row in (new.iloc[0], new.iloc[0].to_dict()):
+        close(loaded.predict_proba(row), loaded.predict_proba(new[:1]))
     assert loaded.classes_.tolist() == ["no", "yes"] and list(loaded.feature_names_in_) == [*FRAME]
 
 

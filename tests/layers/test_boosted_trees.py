@@ -81,6 +81,10 @@ def test_larger_trees_need_five_rows_for_each_leaf(num_rows, leaves, rng, monkey
     assert layer.trees_values.shape[2] == 2 * leaves - 1
 
 
+def test_two_rows_give_their_mean():
+    close(adapted(nntrf.BoostedTreesLayer(seed=0), X[:2], [0.5, 1.5])(X[:1]), [[1]])
+
+
 def test_too_many_classes_are_refused(rng):
     with pytest.raises(ValueError, match="up to 100 classes"):
         labels = (np.arange(404) % 101).astype(str)

@@ -126,6 +126,12 @@ def test_a_time_splitter_gives_that_of_later_rows(rng):
     assert covered[0] < 0.3 and covered[1] > 0.65
 
 
+def test_the_sign_comes_from_all_training_rows(rng):
+    x = np.append(rng.uniform(0, 10, 75), rng.uniform(5, 10, 225))[:, None]
+    model = pipeline_of([nntrf.KNNLayer(3)], x, x[:, 0] - 4, cv=TimeSeriesSplit(3))
+    assert model.interval([[1.0]])[1] < -2
+
+
 def test_too_few_rows_are_refused_with_the_number_needed(classifier):
     few = pipeline_of([nntrf.KNNLayer(2)], X[:19], X[:19, 0] + 0.5)
     assert few.interval(X)[0].shape == (120,)
@@ -142,6 +148,7 @@ def test_the_wrong_question_is_named(regressor, classifier):
         "Ask for its `interval`": lambda: regressor.label_sets(X),
         "between 0 and 1": lambda: classifier.label_sets(X, 90),
         "ends in a predictor": lambda: pipeline_of([nntrf.PCALayer(2)], X).interval(X),
+        "could hold none": lambda: pipeline_of([network()], Y[:, None], Y > 0).label_sets([[0]]),
         "Adapt again": lambda: released.label_sets(X),
     }
     for message, ask in cases.items():

@@ -8,7 +8,18 @@ import pandas as pd
 import pytest
 import scipy.sparse
 import scipy.stats
-from helpers import FRAME, ROOT, X, Y, close, make_rows, make_table, pipeline_of, quick_layer
+from helpers import (
+    FRAME,
+    ROOT,
+    X,
+    Y,
+    close,
+    make_patients,
+    make_rows,
+    make_table,
+    pipeline_of,
+    quick_layer,
+)
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -71,7 +82,7 @@ def test_the_changed_column_comes_first(model, change):
 
 
 def test_the_days_after_the_training_are_no_change(model):
-    batch = orders(500, 1).assign(day=START + pd.Timedelta(days=310))
+    batch = orders(500, 1).assign(day=START + pd.to_timedelta(295 + np.arange(500) % 14, "D"))
     assert not model.drift(batch).is_shifted["day"]
 
 
@@ -98,12 +109,22 @@ def test_it_is_saved_and_holds_no_value_of_a_row(model):
     assert not np.isin(np.float32(orders(1500, 0).price), edges).any()
 
 
-def test_weights_count_but_class_weights_do_not():
+def test_only_weights_that_are_counts_count():
     x, y = make_rows(900)
     by_class = pipeline_of([quick_layer()], x, y, class_weight={1: 20})
     assert not by_class.drift(x).is_shifted.any()
+    by_value = pipeline_of([quick_layer()], x, y, sample_weight=np.exp(2 * x[:, 2]))
+    assert not by_value.drift(x).is_shifted.any()
     by_row = pipeline_of([quick_layer()], x, y, sample_weight=np.where(x[:, 2] > -3, 9, 1))
     assert by_row.drift(x).index[0] == 2 and by_row.drift(x).is_shifted[2]
+
+
+def test_a_groups_rows_tell_no_more_than_one_row_of_its_own_columns(rng):
+    x, y, groups = make_patients(30, 10)
+    model = pipeline_of([quick_layer()], x, y, groups=groups)
+    batches = rng.normal(size=(10, 300, 12))
+    assert sum(model.drift(batch).is_shifted.any() for batch in batches) <= 1
+    assert model.drift(batches[0] + 5 * np.eye(12)[3]).is_shifted[3]
 
 
 def test_sparse_rows(rng):

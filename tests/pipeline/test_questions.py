@@ -176,6 +176,14 @@ def test_a_time_splitter_does_not_blunt_novelty(rng):
     close(*found, 0.1)
 
 
+def test_later_dates_are_not_novel(rng):
+    frame = pd.DataFrame(rng.normal(size=(900, 3))).assign(
+        day=pd.date_range("2024", periods=900, freq="8h")
+    )
+    model = pipeline_of([nntrf.TableEncoder(), nntrf.KNNLayer()], frame[:750], frame[0][:750] > 0)
+    assert flagged(model, frame[750:]) < 0.12
+
+
 def test_a_released_model_says_to_adapt_again():
     released = keras.saving.load_model(ROOT / "tests/released/0.2.0/several_labels.keras")
     assert released.embed(X).shape == (120, 2)

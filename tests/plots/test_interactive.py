@@ -11,6 +11,7 @@ import pandas as pd
 import pytest
 from helpers import LAYERS, X, Y, close, make_rows, pipeline_of
 from sklearn.datasets import make_blobs
+from sklearn.model_selection import TimeSeriesSplit
 
 import keras_nntrf as nntrf
 
@@ -122,6 +123,17 @@ def test_labels_are_never_misread_in_silence():
         nntrf.plots.explore(model, table(X), NAMES[Y])
     with pytest.warns(UserWarning, match="different orders"):
         nntrf.plots.explore(model, table(X), pd.Series(Y)[::-1])
+
+
+def test_only_honest_errors_are_shown_and_labels_can_be_missing():
+    y, weights = np.where(np.arange(120) < 10, np.nan, X[:, 0] + 0.5), np.arange(120) >= 10
+    model = pipeline_of(
+        [LAYERS["nntrf"](), nntrf.KNNLayer()], X, y, sample_weight=weights, cv=TimeSeriesSplit(2)
+    )
+    rows = rows_of(nntrf.plots.explore(model, X, y, query=(X, y)))
+    is_query, has_error = rows.text.str.contains("query"), rows.text.str.contains("error")
+    assert rows.text.str.contains("prediction").all() and has_error[is_query].sum() == 110
+    assert has_error[~is_query].sum() == np.isfinite(model.held_out_predictions).sum() < 110
 
 
 def test_it_shows_what_there_is():

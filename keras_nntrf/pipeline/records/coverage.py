@@ -34,15 +34,16 @@ class CoverageRecord(RecordLayer):
     @classmethod
     def of(cls, chain: Sequence[FittedStep], start: int, judged: Judged) -> Self:
         """`start` is the position of the chain's first step."""
-        held, x, position, names, trees = judged.rows, judged.predictions, None, None, None
+        held, x, position, names = judged.rows, judged.predictions, None, None
         if isinstance(held.y, Numbers):
             if (place := _first_with_narrow_inputs(chain)) is not None:
                 inputs = chain[place].rows.as_new_rows().take(judged.is_held)
                 x, position, names = np.hstack([x, inputs.x]), start + place, inputs.names
             scores, trees = conformal.fit_intervals(held.with_inputs(x.astype(np.float32)))
+            weights = named_weights({"scores": scores, "trees": trees})
+            weights["limits"] = conformal.limits_of(chain[-1].rows.y.values)
         else:
-            scores = conformal.fit_sets(held, x)
-        weights = named_weights({"scores": scores, "trees": trees})
+            weights = named_weights({"scores": conformal.fit_sets(held, x)})
         learned = Learned(held.y.width, weights, Facts(target=Target(held.y.task)))
         record = cls(position)
         return record.install(record.as_fit(learned, x.shape[1], names))
@@ -61,7 +62,7 @@ class CoverageRecord(RecordLayer):
         scores, trees = stored_group(known, Scores, "scores"), stored_group(known, Trees, "trees")
         weights = {"thresholds": scores.thresholds(coverage, self.gives_intervals)}
         if self.gives_intervals:
-            weights |= {"limits": scores.limits, **named_weights({"trees": trees})}
+            weights |= {"limits": known["limits"], **named_weights({"trees": trees})}
         width = self.schema.num_outputs * (2 if self.gives_intervals else 1)
         return self.as_fit(Learned(width, weights), self.schema.num_features, None)
 

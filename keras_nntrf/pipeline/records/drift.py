@@ -41,7 +41,9 @@ class DriftRecord(RecordLayer):
             least = np.ceil(least * len(rows)) if isinstance(least, float) else least
             blocks, names = _of_table(encoder, rows.x, least), encoder.schema.names
             width = encoder.schema.num_features
-        weights = named_weights({"summary": Summary.of(blocks, rows.weights)})
+        weights = named_weights(
+            {"summary": Summary.of(blocks, rows.weights, rows.relations.groups)}
+        )
         record, learned = cls(position), Learned(1, weights, Facts(is_sparse=rows.is_sparse))
         return record.install(record.as_fit(learned, width, names))
 
@@ -91,8 +93,8 @@ def _of_column(
         yield Block(_words(values[:, 0], encoding), source, are_flags=True)
     elif isinstance(encoding, Dates):
         is_missing = values == dates.MISSING
-        # Time goes on, so dates that follow the training's are no change until they are far.
-        is_compared = ~(is_missing | encoding.follow_closely(values))
+        # Time goes on, so a batch of recent dates is no change.
+        is_compared = ~(is_missing | encoding.are_recent(values))
         yield Block(np.where(is_compared, values - float(encoding.start), np.nan), source)
         yield Block(is_missing, source, are_flags=True)
     else:

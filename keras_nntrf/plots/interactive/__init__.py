@@ -11,7 +11,7 @@ from keras_nntrf.plots import view
 from keras_nntrf.plots.interactive import names
 from keras_nntrf.plots.interactive.colorings import GRAY, Coloring, class_colors, colorings
 from keras_nntrf.plots.interactive.hover import texts
-from keras_nntrf.plots.interactive.rows import Rows
+from keras_nntrf.plots.interactive.rows import Rows, has_held_out_rows
 from keras_nntrf.plots.interactive.traces import Group, Traces
 
 if TYPE_CHECKING:
@@ -113,7 +113,7 @@ def _notes(model: PipelineModel, rows: Rows, shown: list[int]) -> list[dict[str,
     above = ""
     if rows.is_training.any():
         above = "Training rows show their held-out predictions."
-    elif model.predictor is not None and model.held_out_predictions is None:
+    elif model.predictor is not None and not has_held_out_rows(model):
         above = "Any training rows look better than new rows will."
     across, up, *_ = [*(f"output {index}" for index in shown), "random spread"]
     below = f"Across: {across}. Up: {up}." + " Diamonds: the query." * bool(rows.is_query.any())

@@ -54,12 +54,12 @@ def _model_lines(rows: Rows, row: int, error: float) -> list[str]:
     def target(value: float, digits: int | None) -> str:
         return amount(value, digits) if rows.classes is None else str(rows.classes[int(value)])
 
-    lines, name = [], "held-out prediction" if rows.is_training[row] else "prediction"
+    lines, name = [], "held-out prediction" if rows.is_held_out[row] else "prediction"
     if not np.isnan(label := rows.labels[row]):
         lines.append(f"label: {target(label, None)}")
     if not np.isnan(prediction := rows.predictions[row]):
         lines.append(f"{name}: {target(prediction, 6)}")
-    elif rows.is_training[row]:
+    if rows.is_training[row] and not rows.is_held_out[row]:
         lines.append("a training row that was not held out")
     if rows.classes is None and not np.isnan(error):
         lines.append(f"error: {'+' * bool(error > 0)}{amount(error, 4)}")

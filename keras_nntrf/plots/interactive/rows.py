@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from keras_nntrf.data import columns
-from keras_nntrf.data.targets import Classes, read_targets
+from keras_nntrf.data.targets import Classes, read_labels, read_targets
 from keras_nntrf.pipeline.model import PipelineModel
 
 NOVEL = 0.95
@@ -17,7 +17,8 @@ class Rows(NamedTuple):
 
     Attributes:
         labels, predictions: Numbers, or places among the `classes`.
-        is_training: Which rows the model has learned from. Their predictions are the held-out ones.
+        is_training: Which rows the model has learned from.
+        is_held_out: Which of those have their held-out predictions. The others show no error.
     """
 
     outputs: np.ndarray
@@ -27,6 +28,7 @@ class Rows(NamedTuple):
     confidence: np.ndarray
     novelty: np.ndarray
     is_training: np.ndarray
+    is_held_out: np.ndarray
     classes: np.ndarray | None
 
     @classmethod
@@ -47,10 +49,10 @@ class Rows(NamedTuple):
                 columns.warn_of_other_order(x, y=y)
                 labels, classes = _read_labels(y, len(outputs), task, classes, is_query=place > 0)
                 task = "regression" if classes is None else "classification"
-            predictions, confidence, is_training = _predictions(model, x, len(outputs))
+            predictions, confidence, *flags = _predictions(model, x, len(outputs), place > 0)
             novelty = model.novelty(x) if model.has_novelty() else unknown
             is_query = np.full(len(outputs), place > 0)
-            found.append((outputs, is_query, labels, predictions, confidence, novelty, is_training))
+            found.append((outputs, is_query, labels, predictions, confidence, novelty, *flags))
         joined: Any = map(np.concatenate, zip(*found, strict=True))
         return cls._make([*joined, None if classes is None else np.array(classes, object)])
 
@@ -58,6 +60,7 @@ class Rows(NamedTuple):
     def errors(self) -> np.ndarray:
         """The prediction less the label or, for classes, 1 where they differ."""
         gaps = self.predictions - self.labels
+        gaps[self.is_training & ~self.is_held_out] = np.nan
         return gaps if self.classes is None else np.abs(np.sign(gaps))
 
     @property
@@ -78,13 +81,14 @@ def _read_labels(
     y: Any, num_rows: int, task: str, classes: list[Any] | None, is_query: bool
 ) -> tuple[np.ndarray, list[Any] | None]:
     """The labels, and the `classes` with any new ones added."""
-    labels = read_targets(y, task, (num_rows,))
+    read = read_labels(y, (num_rows,), np.zeros(num_rows))  # so that some can be missing
+    labels, blanks = read_targets(read, task, (num_rows,)), np.where(read.is_labelled, 0, np.nan)
     if not isinstance(labels, Classes):
         if labels.width > 1:
             raise ValueError(
                 f"A colour shows one target, but `y` has {labels.width}. Leave it out."
             )
-        return labels.values[:, 0], None
+        return labels.values[:, 0] + blanks, None
     # By their text, so that a label 3 is the same as a label "3".
     by_text = {columns.as_text(name): name for name in classes or ()}
     given = {columns.as_text(name): name for name in labels.names}
@@ -100,20 +104,29 @@ def _read_labels(
     by_text |= {text: name for text, name in given.items() if text not in by_text}
     places = {text: place for place, text in enumerate(by_text)}
     codes = np.array([places[columns.as_text(name)] for name in labels.names], float)
-    return codes[labels.values], list(by_text.values())
+    return codes[labels.values] + blanks, list(by_text.values())
 
 
-def _predictions(model: PipelineModel, x: Any, num_rows: int) -> tuple[np.ndarray, ...]:
-    """With their confidence, and which rows the model has learned from."""
-    unknown, is_training = np.full(num_rows, np.nan), np.zeros(num_rows, bool)
+def _predictions(
+    model: PipelineModel, x: Any, num_rows: int, is_query: bool
+) -> tuple[np.ndarray, ...]:
+    """With their confidence, and `is_training` and `is_held_out` as in `Rows`."""
+    unknown, (is_training, is_held) = np.full(num_rows, np.nan), np.zeros((2, num_rows), bool)
     if (predictor := model.predictor) is None:
-        return unknown, unknown, is_training
+        return unknown, unknown, is_training, is_held
     end = model.pipeline_steps().index(predictor) + 1
     scores = np.array(model.through_steps(x, end), np.float64)
-    if (numbers := model.training_row_numbers(x)) is not None:
-        is_training = numbers >= 0
-        scores[is_training] = model.held_out_predictions[numbers[is_training]]
+    if not is_query and has_held_out_rows(model):
+        numbers = model.training_row_numbers(x)
+        assert numbers is not None
+        held_out, is_training = model.held_out_predictions[numbers], numbers >= 0
+        is_held = is_training & ~np.isnan(held_out[:, 0])
+        scores[is_held] = held_out[is_held]
     if predictor.learned_task == "classification":
-        confidence = scores.max(axis=1)
-        return scores.argmax(axis=1) + 0 * confidence, confidence, is_training
-    return scores[:, 0] if scores.shape[1] == 1 else unknown, unknown, is_training
+        return 1.0 * scores.argmax(axis=1), scores.max(axis=1), is_training, is_held
+    return scores[:, 0] if scores.shape[1] == 1 else unknown, unknown, is_training, is_held
+
+
+def has_held_out_rows(model: PipelineModel) -> bool:
+    found = model.held_out_predictions
+    return found is not None and not np.isnan(found).all()

@@ -86,12 +86,12 @@ class Dates(Encoding):
         first, last = (self.start + round(days * _DAY) for days in self.training_range[:2])
         return first, last, max(_FAR_SHARE * (last - first), _DAY)
 
-    def follow_closely(self, seconds: np.ndarray) -> np.ndarray:
-        """Which dates come after those of the training, but are not far."""
+    def are_recent(self, seconds: np.ndarray) -> np.ndarray:
+        """Which dates lie near the last one of the training, on either side."""
         if self.training_range is None:
             return np.zeros(seconds.shape, bool)
         _, last, reach = self._ends_and_reach()
-        return (seconds > last) & (seconds <= last + reach)
+        return (seconds > last - reach) & (seconds <= last + reach)
 
     def describe_far_dates(self, seconds: np.ndarray) -> str | None:
         """For a warning, if some dates lie far beyond those of the training."""
