@@ -77,6 +77,7 @@ class Upstream(_PerRow):
         is_judged: The rows that were held out. The others have their usual outputs in `held_out`.
         projection: After a `PCALayer`, the way back to its inputs.
         shown: After a `StackedLayer`, what its outputs say about the targets.
+        has_target_means: Whether the inputs of an earlier step had those of an encoder.
     """
 
     is_examined: bool = False
@@ -85,6 +86,7 @@ class Upstream(_PerRow):
     is_judged: np.ndarray | None = None
     projection: Projection | None = None
     shown: Shown | None = None
+    has_target_means: bool = False
 
     def map(self, function: Callable[[np.ndarray], np.ndarray]) -> Self:
         """With the function applied to both kinds of outputs."""

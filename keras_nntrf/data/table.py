@@ -97,6 +97,12 @@ class Table:
         return self.upstream is not None and self.upstream.held_out is not None
 
     @property
+    def has_target_means(self) -> bool:
+        """If so, a training row has out-of-fold values here, and comes back with others."""
+        is_inherited = self.upstream is not None and self.upstream.has_target_means
+        return is_inherited or bool(self.are_of_kind(OutputKind.TARGET_MEAN).any())
+
+    @property
     def can_be_judged(self) -> np.ndarray:
         """The rows whose `as_new_rows` inputs are known."""
         is_judged = None if self.upstream is None else self.upstream.is_judged

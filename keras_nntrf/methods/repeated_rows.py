@@ -71,6 +71,8 @@ class RepeatedRows(NamedTuple):
         sizes = np.bincount(repeats.sets, repeats.independent_counts)
         if before is not None:  # rows that a reducer has put together by their labels are no copies
             sizes[repeats.sets[before != before[repeats.leaders]]] = 0
+        if rows.has_target_means:  # so no query would be recognised
+            sizes[:] = 0
         kept = np.argsort(-sizes, kind="stable")[: min(capacity, (sizes > 1.5).sum())]
         if count := len(kept):
             means = repeats.totals(rows.weights)[kept].toarray()

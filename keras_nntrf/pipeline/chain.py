@@ -84,6 +84,7 @@ class FittedStep:
             earlier = earlier.replace(held_out=None)
         upstream = earlier.map(lambda x: self.transform(self.rows.replace(x=x)).x).replace(
             is_examined=earlier.is_examined or self.caps is not None,
+            has_target_means=self.rows.has_target_means,
             projection=self.projection,
             shown=self.shown,
         )

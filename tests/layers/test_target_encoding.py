@@ -107,6 +107,16 @@ def test_equal_rows_are_copies_unless_a_tenth_differ_in_their_targets(num_differ
     assert training_means(pd.concat([x, x]), twice).any() != are_copies
 
 
+def test_copies_that_no_query_would_match_do_not_count_in_the_totals(rng):
+    x = shops(100)[0].assign(w=rng.integers(1000, size=400))
+    x, y = pd.concat([x, *[x[:8]] * 4]), np.append(np.repeat([30, 1], [8, 392]), [30] * 32)
+    stack = nntrf.StackedLayer(members=[nntrf.MLPLayer(2, restarts=1)], task="regression", seed=0)
+    model = pipeline_of(
+        [nntrf.TableEncoder(target_encoding=True), stack, nntrf.KNNLayer("auto")], x, y
+    )
+    assert not model.predictor.repeated_shares.numpy().any()
+
+
 def test_many_classes_give_few_outputs():
     x = shops(300)[0]
     assert len(encoder_of(x, x.shop.str[:7]).output_names) == 12 + 1 + 12 + 1
