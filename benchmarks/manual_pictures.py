@@ -32,14 +32,14 @@ def run_page(page: str, names: list[str]) -> None:
 
 
 def photograph(page: Path, name: str) -> None:
-    """The page coloured by novelty, while hovering over its most novel query row."""
+    """The page coloured by novelty, while hovering over a seven."""
     options = webdriver.ChromeOptions()
     options.binary_location = shutil.which("chromium")
     flags = [
         "headless",
         "disable-background-networking",
         "disable-component-update",
-        "window-size=900,760",
+        "window-size=900,900",
     ]
     for flag in flags + ["no-sandbox"] * (os.geteuid() == 0):
         options.add_argument(f"--{flag}")
@@ -47,13 +47,15 @@ def photograph(page: Path, name: str) -> None:
         options, webdriver.ChromeService(shutil.which("chromedriver"))
     ) as browser:
         browser.get(page.resolve().as_uri())
-        browser.find_elements("css selector", ".updatemenu-button")[-1].click()
+        time.sleep(1)
+        buttons = browser.find_elements("css selector", ".updatemenu-button")
+        next(button for button in buttons if button.text == "novelty").click()
         time.sleep(1)
         browser.execute_script(
             "const plot = document.querySelector('.js-plotly-plot');"
-            "const novelty = plot.data[1].marker.color;"
-            "const pointNumber = novelty.indexOf(Math.max(...novelty));"
-            "Plotly.Fx.hover(plot, [{curveNumber: 1, pointNumber}]);"
+            "const hasSevens = trace => trace.hovertext?.[0].includes('label: 7');"
+            "const curveNumber = plot.data.findLastIndex(hasSevens);"
+            "Plotly.Fx.hover(plot, [{curveNumber, pointNumber: 0}]);"
         )
         time.sleep(1)
         browser.save_screenshot(IMAGES / f"{name}.png")
