@@ -222,10 +222,22 @@ def test_a_layer_that_lacks_todays_weights_is_not_adapted_again(name):
     close(layer(expected["x"]), expected[name], 1e-4)
 
 
-def test_a_model_of_format_3_answers_its_questions():
-    folder = ROOT / "tests/released/0.3.0"
+@pytest.mark.parametrize("version", ["0.3.0", "0.4.0"])
+def test_a_model_answers_its_questions(version):
+    folder = ROOT / "tests/released" / version
     expected, table = saved(folder), pd.read_json(folder / "published_table.json")
     model = keras.saving.load_model(folder / "published_table_pipeline.keras")
     close(model.novelty(table), expected["novelty"], 0.02)
     close(model.neighbors(table)[0], expected["neighbors"], 1e-3)
     close(model.reducer.class_importances, expected["class_importances"])
+    if "drift" in expected:
+        close(model.drift(table[:10]).distance.sort_index(), expected["drift"])
+        assert (model.label_sets(table, 0.8) == expected["label_sets"]).mean() > 0.95
+
+
+def test_the_pickled_regressor():
+    folder = ROOT / "tests/released/0.4.0"
+    expected, regressor = saved(folder), unpickled(folder, "regressor")
+    table = pd.read_json(folder / "table.json")
+    close(regressor.predict(table), expected["regressor"], 1e-3)
+    close(regressor.model_.interval(table), expected["interval"], 1e-3)

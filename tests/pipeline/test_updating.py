@@ -13,7 +13,7 @@ from keras_nntrf.pipeline.records.held_out import row_keys
 
 
 def traces_of(rows, targets, keys, model, folder):
-    """Whether the saved model has the rows' category, their targets, their hashes and their places."""
+    """Whether the saved model has the rows' category, targets, hashes and places."""
     folder.mkdir()
     model.save(folder / "m.keras")
     content, loaded = bytes_in(folder), keras.saving.load_model(folder / "m.keras")

@@ -85,7 +85,16 @@ keep(
     published,
 )
 expected["novelty"], expected["neighbors"] = model.novelty(published), model.neighbors(published)[0]
+expected["label_sets"] = model.label_sets(published, 0.8)
+expected["drift"] = model.drift(published[:10]).distance.sort_index().to_numpy()
 expected["class_importances"] = model.reducer.class_importances.to_numpy()
+
+regressor = nntrf.AutoRegressor(2, keep_rows=False, random_state=0).fit(table, table.Age**2)
+(folder / "regressor.pickle").write_bytes(pickle.dumps(regressor))
+expected["regressor"], expected["interval"] = (
+    regressor.predict(table),
+    regressor.model_.interval(table),
+)
 
 wide = pd.DataFrame(np.tile(x[:5], 76)).add_prefix("c")
 wide.to_json(folder / "wide_table.json", double_precision=15)
