@@ -100,7 +100,8 @@ class Table:
     def has_target_means(self) -> bool:
         """If so, a training row has out-of-fold values here, and comes back with others."""
         is_inherited = self.upstream is not None and self.upstream.has_target_means
-        return is_inherited or bool(self.are_of_kind(OutputKind.TARGET_MEAN).any())
+        kinds = (column.kind for column in self.encoded or ())
+        return is_inherited or OutputKind.TARGET_MEAN in kinds
 
     @property
     def can_be_judged(self) -> np.ndarray:

@@ -103,7 +103,8 @@ def test_compare_and_the_tuner_pass_them_on(keywords, inner_samples):
     search_with(one_trial(decay="auto", cv=keywords.get("cv", 3)), groups=keywords.get("groups"))
     assert len(inner_samples) > from_compare > 0
     field = "groups" if "groups" in keywords else "sides"
-    assert all(getattr(rows.relations, field) is not None for rows in inner_samples)
+    without = [rows for rows in inner_samples if getattr(rows.relations, field) is None]
+    assert len(without) == ("cv" in keywords)  # the winner's novelty follows no splitter
 
 
 def test_bad_groups_and_folds_are_named():

@@ -52,6 +52,13 @@ ANSWERS = np.where(Y == 1, "yes", "no")
 SEVERAL = np.column_stack([Y == 1, Y > 0]).astype(int)
 
 
+class InSampleTransformer(nntrf.NNTrfTransformer):
+    """The tuner's KNN stores the layer's own outputs, and not the out-of-fold ones."""
+
+    def fit_transform(self, X, y):
+        return self.fit(X, y).transform(X)
+
+
 @pytest.mark.parametrize(
     ("scoring", "y"),
     [
@@ -71,7 +78,7 @@ def test_any_scorer_matches_scikit_learn(scoring, y):
     methods = {"reducers": {"none": None}, "predictors": {"ours": nntrf.KNNLayer(), "peer": knn}}
     found = nntrf.compare(X, y, cv=SPLITS, scoring=scoring, verbose=0, **methods)
     close(found.score, run(make_pipeline(StandardScaler(), knn)).repeat(2))
-    reducer = nntrf.NNTrfTransformer(2, iterations=10, restarts=1, decay=1, random_state=0)
+    reducer = InSampleTransformer(2, iterations=10, restarts=1, decay=1, random_state=0)
     best = search_with(one_trial(k=5, cv=SPLITS, scoring=scoring), y=y).results().knn_score[0]
     assert best == pytest.approx(run(make_pipeline(reducer, knn)).mean(), abs=1e-5)
 
