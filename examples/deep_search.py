@@ -5,7 +5,7 @@ from sklearn.model_selection import train_test_split
 
 import keras_nntrf as nntrf
 
-x, y = nntrf.datasets.make_doughnut(6000, num_noise=8, rotate=True, seed=0)
+x, y = nntrf.datasets.make_doughnut(6000, num_noise=2, rotate=True, seed=0)
 x_train, x_test, y_train, y_test = train_test_split(x, y, random_state=0)
 x_fit, x_val, y_fit, y_val = train_test_split(x_train, y_train, random_state=0)
 
