@@ -1,3 +1,4 @@
+import functools
 import gc
 import os
 import sys
@@ -7,6 +8,8 @@ import keras
 import numpy as np
 import pytest
 from helpers import make_rows
+
+import keras_nntrf as nntrf
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=25, database=None
@@ -47,6 +50,15 @@ def pytest_runtest_setup(item):
 def rows():
     """Three classes in four columns."""
     return make_rows()
+
+
+@pytest.fixture
+def quick_members(monkeypatch):
+    """For tests that call `auto_pipeline` often, and whose subject is not its accuracy."""
+    network = functools.partial(nntrf.MLPLayer, 4, iterations=20, restarts=1, decay=0.01)
+    monkeypatch.setattr("keras_nntrf.pipeline.members.members_for", lambda *_, **__: [[network()]])
+    linear = functools.partial(nntrf.NNTrfLayer, iterations=5, restarts=1, decay=1)
+    monkeypatch.setattr("keras_nntrf.auto.NNTrfLayer", linear)
 
 
 @pytest.fixture

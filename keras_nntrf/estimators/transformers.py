@@ -200,7 +200,7 @@ class DeepMetricTransformer(_LayerTransformer):
 
     >>> import keras_nntrf as nntrf
     >>> x, y = nntrf.datasets.make_doughnut(2000, num_noise=2, seed=0)
-    >>> nntrf.DeepMetricTransformer(2, random_state=0).fit_transform(x, y).shape
+    >>> nntrf.DeepMetricTransformer(2, iterations=200).fit(x, y).transform(x).shape
     (2000, 2)
     """
 

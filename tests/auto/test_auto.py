@@ -81,7 +81,7 @@ def test_the_report(capsys):
     ]
 
 
-def test_whole_numbers_are_told_apart_unless_the_user_has_said(capsys, rng):
+def test_whole_numbers_are_told_apart_unless_the_user_has_said(capsys, rng, quick_members):
     x = rng.normal(size=(400, 3))
     counts = rng.poisson(np.exp(1 + 0.7 * x[:, 0]))
     assert fitted(x, counts, verbose=1).predictor.classes is None
@@ -102,7 +102,7 @@ def test_the_score_of_a_linear_reducer_is_an_honest_one(capsys, rng):
 
 
 @pytest.mark.tensorflow
-def test_plain_texts_and_datasets(tmp_path):
+def test_plain_texts_and_datasets(tmp_path, quick_members):
     texts = [f"{topic} number {i}" for i in range(30) for topic in ("lost card", "high fee")]
     fitted(texts, ["card", "fee"] * 30).save(tmp_path / "m.keras")
     model = keras.saving.load_model(tmp_path / "m.keras")

@@ -1,6 +1,5 @@
 """`AutoClassifier` and `AutoRegressor` in scikit-learn's checks and tools."""
 
-import functools
 import pickle
 
 import numpy as np
@@ -20,15 +19,6 @@ EXPECTED_FAILURES = {
         "Sparse rows train a network, whose float32 sums do not match to the check's 1e-7."
     )
 }
-
-
-@pytest.fixture
-def quick_members(monkeypatch):
-    """The estimators are the subject, and these tests fit hundreds of times."""
-    network = functools.partial(nntrf.MLPLayer, 4, iterations=20, restarts=1, decay=0.01)
-    monkeypatch.setattr("keras_nntrf.pipeline.members.members_for", lambda *_, **__: [[network()]])
-    linear = functools.partial(nntrf.NNTrfLayer, iterations=5, restarts=1, decay=1)
-    monkeypatch.setattr("keras_nntrf.auto.NNTrfLayer", linear)
 
 
 @pytest.mark.slow
