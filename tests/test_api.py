@@ -20,7 +20,7 @@ HOOKS |= {"read_columns", "refit", "require_free", "schema", "study", "takes_tex
 HOOKS |= {"transform_array", "transform_table", "unadapted_copy", "weight_values"}
 HOOKS |= {"input_dtypes", "with_categories_of", "call_on_array", "holds_rows"}
 HOOKS |= {"out_of_fold_means", "transform_training_rows", "with_target_means"}
-HOOKS |= {"input_arrays", "read_rows"}
+HOOKS |= {"input_arrays", "lookup_layers", "read_rows"}
 
 
 def signature(function):

@@ -98,9 +98,11 @@ def split(texts: np.ndarray, with_ngrams: bool) -> list[list[str]]:
 
 
 def vectorizer(vocabulary: Sequence[str]) -> keras.layers.TextVectorization:
-    return keras.layers.TextVectorization(
+    layer = keras.layers.TextVectorization(
         standardize=None, output_mode="multi_hot", vocabulary=list(vocabulary)
     )
+    layer.build((None, 1))  # or an export would refuse it until its first call
+    return layer
 
 
 def word_flags(layer: keras.layers.TextVectorization, values: Tensor, with_ngrams: bool) -> Tensor:

@@ -248,6 +248,10 @@ class TableEncoder(FrozenLayer):
         words = (encoding for encoding in planned.values() if isinstance(encoding, Words))
         self._vectorizers = [text.vectorizer(encoding.vocabulary) for encoding in words]
 
+    def lookup_layers(self) -> list[keras.Layer]:
+        """The layers of Keras that hold the vocabularies of the `text` columns."""
+        return list(self._vectorizers)
+
     def _assign(self, values: Mapping[str, np.ndarray], schema: Schema) -> None:
         super()._assign(values, schema)
         self._has_warned_of_dates = False

@@ -148,6 +148,9 @@ def _write_saved_model(served: Served, path: Path, input_signature: Any, **optio
         archive.add_endpoint("serve", _for_sparse_or_dense_rows(model, served.input_specs))
     else:
         archive.track_and_add_endpoint("serve", model, signature, **options)
+    if served.model.encoder is not None:
+        for layer in served.model.encoder.lookup_layers():  # which Keras 3.10 overlooks in a list
+            archive.track(layer)
     archive.add_endpoint("metadata", metadata)
     archive.write_out(str(path), verbose=False)
 
