@@ -87,6 +87,7 @@ def _guessed(examples: Sequence[str]) -> list[str]:
     with warnings.catch_warnings(action="ignore"):  # pandas warns when a value overrules `dayfirst`
         found = [guess_datetime_format(v, dayfirst) for v in examples for dayfirst in (False, True)]
     whole = [f for f in found if f and "%d" in f and "%Y" in f and not re.match("%Y.?%d", f)]
+    whole = [f for f in whole if not re.search(" [A-Z]+$", f)]  # pandas 2 skips a zone such as CST
     # One name covers ISO dates with and without their time, and its fractions.
     return ["ISO8601"] * any(f.startswith("%Y-%m-%d") for f in whole) + whole
 
