@@ -95,7 +95,7 @@ def test_whole_numbers_are_told_apart_unless_the_user_has_said(capsys, rng, quic
 
 
 def test_the_score_of_a_linear_reducer_is_an_honest_one(capsys, rng):
-    sparse = scipy.sparse.random_array((300, 200), density=0.1, format="csr", rng=rng)
+    sparse = scipy.sparse.random_array((300, 200), density=0.1, format="csr", random_state=rng)
     with pytest.warns(UserWarning, match="next to nothing|by heart|chance"):
         fitted(sparse, rng.integers(2, size=300), size=2, verbose=1)
     assert float(capsys.readouterr().out.split("accuracy: ")[1][:5]) < 0.62

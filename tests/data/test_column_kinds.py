@@ -7,7 +7,7 @@ import pandas as pd
 import polars as pl
 import pytest
 import tensorflow as tf
-from helpers import X, Y, adapted, close, pipeline_of
+from helpers import X, Y, adapted, close, pipeline_of, skip_on_older_keras
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -155,6 +155,8 @@ def test_a_rare_unit_is_not_stored_and_a_new_one_is_refused():
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("format", ["tf_saved_model", "onnx", "litert"])
 def test_they_export_with_a_whole_stack(format, tmp_path):
+    if format == "litert":
+        skip_on_older_keras("needs Keras's LiteRT export")
     x = FORMS["arrays"]().assign(
         day=DAYS.strftime("%Y%m%d").astype(int).repeat(2),
         mass=[f"{i} {['kg', 'lbs'][i % 2]}" for i in range(120)],

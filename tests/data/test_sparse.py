@@ -156,7 +156,7 @@ def test_search_and_compare(tmp_path):
 
 
 def test_memory_follows_the_non_zeros():
-    x, y = make_texts(8000, 8000)
+    x, y = make_texts(16_000, 16_000)
     adapted(quick_layer(), X, Y)
     tracemalloc.start()
     adapted(quick_layer(size=1, hidden_size=3, iterations=2), x, y)(x)
@@ -167,10 +167,12 @@ def test_memory_follows_the_non_zeros():
 
 @pytest.mark.tensorflow
 def test_unsorted_entries_and_single_rows(rng):
-    x = scipy.sparse.random_array((90, 12), density=0.4, format="coo", rng=rng, dtype="float32")
+    x = scipy.sparse.random_array(
+        (90, 12), density=0.4, format="coo", random_state=rng, dtype="float32"
+    )
     model = nntrf.adapt_pipeline([quick_layer()], x.tocsr(), np.arange(90) % 2, verbose=0)
     order, expected = rng.permutation(x.nnz), np.asarray(model(x.toarray()))
     unsorted = tf.SparseTensor(np.column_stack(x.coords)[order], x.data[order], x.shape)
     close(model.predict(unsorted, verbose=0), expected)
-    close(model.reducer(x.tocsr()[3]), expected[3])
+    close(model.reducer(scipy.sparse.coo_array(x.toarray()[3])), expected[3])
     close(model.reducer(tf.sparse.from_dense(x.toarray()[3])), expected[3])

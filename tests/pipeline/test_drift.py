@@ -128,7 +128,7 @@ def test_a_groups_rows_tell_no_more_than_one_row_of_its_own_columns(rng):
 
 
 def test_sparse_rows(rng):
-    x = scipy.sparse.random_array((600, 40), density=0.2, format="csr", rng=rng)
+    x = scipy.sparse.random_array((600, 40), density=0.2, format="csr", random_state=rng)
     model = pipeline_of([quick_layer()], x[:300], np.arange(300) % 2)
     assert not model.drift(x[300:]).is_shifted.any()
     found = model.drift(x[300:].toarray() * (np.arange(40) != 7))

@@ -134,7 +134,7 @@ def test_a_model_without_rows_keeps_none_for_novelty():
 
 
 def test_sparse_rows_and_unknown_categories(rng):
-    sparse = scipy.sparse.random_array((300, 80), density=0.1, format="csr", rng=rng)
+    sparse = scipy.sparse.random_array((300, 80), density=0.1, format="csr", random_state=rng)
     model = pipeline_of([LAYERS["nntrf"](), nntrf.KNNLayer()], sparse, np.arange(300) % 2)
     close(model.novelty(sparse[:20] * 1.5), model.novelty(sparse[:20].toarray() * 1.5), 0.02)
     frame, y = make_table(300)
