@@ -19,7 +19,7 @@ def clusters(count, rows_each, rng):
 
 @pytest.mark.slow
 def test_thousands_of_classes_do_as_well_as_plain_neighbours_in_little_memory(rng, monkeypatch):
-    quick = functools.partial(nntrf.DeepMetricLayer, iterations=20)
+    quick = functools.partial(nntrf.DeepMetricLayer, hidden_size=32, iterations=20)
     monkeypatch.setattr("keras_nntrf.auto.DeepMetricLayer", quick)
     x, y = clusters(1500, 5, rng)
     tracemalloc.start()
