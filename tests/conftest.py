@@ -41,14 +41,6 @@ def pytest_collection_finish(session):
     gc.set_threshold(20_000)  # tracing a graph makes very many small objects
 
 
-@pytest.fixture(autouse=True, scope="module")
-def freeze_survivors():
-    """The backends' caches grow, and every later collection would walk through them."""
-    yield
-    gc.collect()
-    gc.freeze()
-
-
 def pytest_runtest_setup(item):
     if item.get_closest_marker("tensorflow") and keras.backend.backend() != "tensorflow":
         pytest.skip("needs the TensorFlow backend")
