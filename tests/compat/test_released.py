@@ -241,3 +241,16 @@ def test_the_pickled_regressor():
     table = pd.read_json(folder / "table.json")
     close(regressor.predict(table), expected["regressor"], 1e-3)
     close(regressor.model_.interval(table), expected["interval"], 1e-3)
+
+
+@pytest.mark.parametrize(
+    "path", sorted(ROOT.glob("tests/released/0.4.0/readouts/*.keras")), ids=lambda path: path.stem
+)
+def test_a_predictor_that_reads_a_stacks_prediction_back(path):
+    """These mix that prediction with their own, or correct it for repeated rows."""
+    expected, model = saved(path.parent), keras.saving.load_model(path)
+    x, weights = expected[f"{path.stem}_x"], model.predictor.weight_values()
+    is_mixed = 0 < weights["readout_share"][0] < 1
+    assert is_mixed if "mixed" in path.stem else weights["repeated_shares"].any()
+    close(model(x), expected[path.stem], 1e-4)
+    close(model.predict(x, batch_size=8, verbose=0), expected[path.stem], 1e-4)
