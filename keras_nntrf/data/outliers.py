@@ -83,8 +83,13 @@ def without_outlying_inputs(table: Table) -> Table:
 
 
 def as_capped_upstream(table: Table) -> Table:
-    capped = table.upstream and table.upstream.capped
-    return table if capped is None else table.replace(x=capped)
+    """Give the rows the outputs that earlier steps have for them once their outliers are capped."""
+    if (capped := table.upstream and table.upstream.capped) is None:
+        return table
+    inputs = table.fold_inputs and table.fold_inputs.then(
+        lambda x: np.clip(x, np.fmin.reduce(capped), np.fmax.reduce(capped))
+    )
+    return table.replace(x=capped, fold_inputs=inputs)
 
 
 def _can_have_outliers(rows: Rows) -> bool:

@@ -154,6 +154,8 @@ def _sample_by_quota(rows: Rows, quotas: np.ndarray, seed: int) -> Table:
 
 def _distinct_rows(table: Table, quotas: np.ndarray, seed: int) -> Table:
     keys, labels = input_keys(table, seed), label_keys(table)
+    if table.fold_inputs is not None:  # or the many rows whose means are all 0 would be neighbours
+        keys = hash_array(keys + table.relations.copies)
     if table.relations.restrict_folds:  # so that no group comes first among all equal rows
         labels = hash_array(labels + keys)
     order = np.lexsort((labels, keys))

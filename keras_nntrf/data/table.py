@@ -16,6 +16,7 @@ from keras_nntrf.data.columns import EncodedColumn, OutputKind, spreadsheets
 from keras_nntrf.data.moments import Summary
 from keras_nntrf.data.relations import Relations, Upstream
 from keras_nntrf.data.sources import Source, read_source
+from keras_nntrf.data.target_means import FoldInputs
 from keras_nntrf.data.targets import (
     ALL_ZERO,
     NEEDS_CLASSES,
@@ -57,6 +58,7 @@ class Table:
     counts: np.ndarray | None = None  # see `repeats`
     relations: Relations = dataclasses.field(default_factory=Relations)
     upstream: Upstream | None = None
+    fold_inputs: FoldInputs | None = None  # if the inputs hold target means
     caps: Caps = dataclasses.field(default_factory=Caps)  # that have been applied
     row_numbers: np.ndarray = dataclasses.field(default_factory=lambda: np.empty(0, int))
     team: ClassVar[Team] = Team()
@@ -98,10 +100,9 @@ class Table:
 
     @property
     def has_target_means(self) -> bool:
-        """If so, a training row has out-of-fold values here, and comes back with others."""
+        """Whether a training row has ordered means here, and so comes back with other values."""
         is_inherited = self.upstream is not None and self.upstream.has_target_means
-        kinds = (column.kind for column in self.encoded or ())
-        return is_inherited or OutputKind.TARGET_MEAN in kinds
+        return is_inherited or self.fold_inputs is not None
 
     @property
     def can_be_judged(self) -> np.ndarray:
@@ -175,18 +176,35 @@ class Table:
     ) -> "Table":
         """The same rows with other columns, such as a layer's outputs."""
         names = names if encoded is None else tuple(column.name for column in encoded)
-        return self.replace(x=x, names=names, encoded=encoded, upstream=None)
+        return self.replace(x=x, names=names, encoded=encoded, upstream=None, fold_inputs=None)
 
     def map_inputs(self, function: Callable[[Any], Any]) -> "Table":
-        """With a function applied to `x`, and likewise to its held-out and capped forms."""
+        """Apply a function to `x`, and likewise to its held-out, capped and per-fold forms."""
         return self.replace(
-            x=function(self.x), upstream=self.upstream and self.upstream.map(function)
+            x=function(self.x),
+            upstream=self.upstream and self.upstream.map(function),
+            fold_inputs=self.fold_inputs and self.fold_inputs.then(function),
         )
 
     def as_new_rows(self) -> "Table":
-        """With the inputs that the rows would have if no earlier layer had learned from them."""
+        """Give the rows the inputs that they get from earlier layers which have not seen them."""
         held_out = self.upstream and self.upstream.held_out
-        return self.replace(x=self.x if held_out is None else held_out, upstream=None)
+        x = self.x if held_out is None else held_out
+        return self.replace(x=x, upstream=None, fold_inputs=None)
+
+    def training_side(self, train: np.ndarray) -> "Table":
+        """Return the rows at the positions `train`, with target means from no other side."""
+        rows, inputs = self.replace(upstream=None).take(train), self._inputs_of_fold(train)
+        return rows.replace(x=inputs.of(rows.row_numbers), fold_inputs=inputs) if inputs else rows
+
+    def held_out_side(self, train: np.ndarray, held: np.ndarray) -> "Table":
+        """Return the rows at the positions `held`, as new rows to a fit on those at `train`."""
+        rows, inputs = self.as_new_rows().take(held), self._inputs_of_fold(train)
+        return rows.replace(x=inputs.of(rows.row_numbers)) if inputs else rows
+
+    def _inputs_of_fold(self, train: np.ndarray) -> FoldInputs | None:
+        numbers, inputs = self.row_numbers, self.fold_inputs
+        return inputs and inputs.for_fold(numbers[train], np.delete(numbers, train))
 
     def with_classes(self, classes: np.ndarray) -> "Table":
         assert isinstance(self.targets, Classes)
@@ -224,14 +242,13 @@ class Table:
         return self.replace(weights=self.weights * factors[self.y.strata()])
 
     def with_caps(self, caps: Caps) -> "Table":
-        x, targets = self.x, self.targets
-        if caps.inputs is not None and self.is_sparse:
-            x = sparse.with_data(x, np.clip(x.data, *caps.inputs[:, x.indices]))
-        elif caps.inputs is not None:
-            x = np.clip(x, *caps.inputs.astype(x.dtype))
+        rows = self.replace(caps=caps)
+        if caps.inputs is not None:
+            clip = functools.partial(clipped, limits=caps.inputs)
+            rows = rows.replace(upstream=None).map_inputs(clip).replace(upstream=self.upstream)
         if caps.targets is not None:
-            targets = Numbers(np.clip(self.y.values, *caps.targets))
-        return self.replace(x=x, targets=targets, caps=caps)
+            rows = rows.replace(targets=Numbers(np.clip(self.y.values, *caps.targets)))
+        return rows
 
     def without_absent_classes(self) -> "Table":
         if not isinstance(self.targets, Classes):
@@ -247,6 +264,13 @@ class Table:
         if table.targets is not None:
             table.targets.require_variation()
         return table
+
+
+def clipped(x: Any, limits: np.ndarray) -> Any:
+    """Clip each column of a dense or sparse matrix to its `limits`, of shape `(2, columns)`."""
+    if sparse.is_sparse(x):
+        return sparse.with_data(x, np.clip(x.data, *limits[:, x.indices]))
+    return np.clip(x, *limits.astype(x.dtype))
 
 
 def with_more_rows(rows: Table, unlabeled: Table | None) -> Table:

@@ -12,7 +12,6 @@ from keras_nntrf.data import columns
 from keras_nntrf.data.options import FitOptions
 from keras_nntrf.data.sources import Source
 from keras_nntrf.data.table import Table, read_inputs, read_numeric, with_labels
-from keras_nntrf.data.targets import read_weights
 from keras_nntrf.estimators.conventions import (
     ARRAY_RULES,
     as_layers_read,
@@ -24,27 +23,22 @@ from keras_nntrf.layers.default_encoder import default_encoder
 from keras_nntrf.layers.nntrf import NNTrfLayer
 from keras_nntrf.layers.nonlinear import NonlinearLayer
 from keras_nntrf.layers.table_encoder import TableEncoder
-from keras_nntrf.layers.target_encoding import lacks_target_means
 from keras_nntrf.pipeline.chain import FittedStep
 from keras_nntrf.pipeline.layer_step import LayerStep
 from keras_nntrf.validation.folds import read_related, with_relations
 
 
 def _encoded(source: Source, task: str) -> tuple[TableEncoder, Table] | tuple[None, None]:
-    """An adapted encoder and the rows to train on, if `x` is a table that needs one."""
+    """Return an adapted encoder and the labelled rows, if `x` is a table that needs one."""
     if columns.named_parts(columns.named_if_text(source.x)) is None:
         return None, None
     table = read_inputs(source.x, keep_columns=False)[0]
     if (encoder := default_encoder(source.x, table)) is None:
         return None, None
-    table = table.replace(weights=read_weights(source.sample_weight, len(table)))
-    fit = encoder.learn(table, FitOptions())
-    if lacks_target_means(fit):
-        labelled = with_labels(table, (len(table),), source, task)
-        table = with_relations(labelled, source.groups, source.cv)
-        fit = encoder.with_target_means(fit, table)
-    outputs = encoder.install(fit).transform_training_rows(table)
-    return encoder, Table(outputs.x, None, np.ones(len(table)), outputs.names, outputs.encoded)
+    labelled = with_labels(table, (len(table),), source, task)
+    labelled = with_relations(labelled, source.groups, source.cv)
+    encoder.fit_rows(labelled, FitOptions())
+    return encoder, encoder.transform_training_rows(labelled)
 
 
 class _LayerTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
@@ -84,15 +78,15 @@ class _LayerTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
             columns.warn_of_other_order(
                 x, y=y, sample_weight=source.sample_weight, groups=source.groups
             )
-            encoder, table = _encoded(source, settings["task"])
             y_rule = None if y is None else "no_validation"
-            if encoder is None:
+            if columns.named_parts(columns.named_if_text(x)) is not None:
+                validate_data(self, x, y_rule, skip_check_array=True)
+            encoder, rows = _encoded(source, settings["task"])
+            if rows is None:
                 values = validate_data(self, as_layers_read(x), y_rule, **ARRAY_RULES)
                 names = getattr(self, "feature_names_in_", None)
                 table = read_numeric(values).replace(names=None if names is None else tuple(names))
-            else:
-                validate_data(self, x, y_rule, skip_check_array=True)
-            rows = read_related(source._replace(x=table), step.layer.task, may_stream=False)
+                rows = read_related(source._replace(x=table), step.layer.task, False).prototype
             fitted = step.fit(rows, FitOptions(memory_budget=source.budget))
         self.layer_, self.encoder_ = fitted.fitted, encoder
         self._n_features_out = self.layer_.schema.num_outputs

@@ -115,9 +115,8 @@ class DeepMetricLayer(IterativeLayer, WithHeldOutScore, Reducer):
         learned = Learned(
             plan.num_outputs, weights, facts, scored=fit.scored, gradients=fit.gradients
         )
-        if fit.held_out is None or not options.hold_out:
+        if (held := fit.held_out) is None or not options.hold_out:
             return learned
-        held = fit.sample.take(fit.held_out)
         return learned.replace(
             held_out=HeldOut(held.row_numbers, network.embed_array(fit.weights, held.x)),
             held_out_features=lambda: network.last_features(fit.weights, held.x),

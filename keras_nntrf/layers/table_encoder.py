@@ -11,7 +11,7 @@ import pandas as pd
 import scipy.sparse
 
 from keras_nntrf import backend
-from keras_nntrf.backend import Ops, Tensor, sparse, text
+from keras_nntrf.backend import Ops, Tensor, text
 from keras_nntrf.backend.chunking import row_chunks
 from keras_nntrf.backend.distribute import scope_of
 from keras_nntrf.data import checks, columns, sources
@@ -23,7 +23,7 @@ from keras_nntrf.data.options import FitOptions
 from keras_nntrf.data.sources import Source, read_source
 from keras_nntrf.data.stream import Rows
 from keras_nntrf.data.table import Table, read_raw_columns, with_labels
-from keras_nntrf.layers import column_inputs
+from keras_nntrf.layers import column_inputs, target_encoding
 from keras_nntrf.layers.base import Fit, Learned
 from keras_nntrf.layers.frozen import FrozenLayer, warn_of_half_precision
 from keras_nntrf.layers.schema import (
@@ -31,13 +31,7 @@ from keras_nntrf.layers.schema import (
     Schema,
     TablePlan,
 )
-from keras_nntrf.layers.target_encoding import (
-    LEARNED_KINDS,
-    lacks_target_means,
-    target_levels,
-    task_for_means,
-)
-from keras_nntrf.methods import target_means
+from keras_nntrf.layers.target_encoding import columns_with_means, lacks_target_means
 
 _CELLS_PER_BLOCK, _MOST_DENSE_CELLS = 2**20, 2**22
 _WIDE = 8  # outputs per column, from which a sparse matrix pays
@@ -71,7 +65,7 @@ class TableEncoder(FrozenLayer):
             marks them. With this or `text`, an ordered categorical also gives its rank.
         target_encoding: Whether a column of over 12 categories gives each one's count and mean
             target, and flags only for the commonest. `adapt` then needs `y`. A pipeline trains the
-            later layers on out-of-fold means, which a direct call on the training rows is not.
+            later layers on means that leave each row's own target out. A direct call does not.
 
     Example:
 
@@ -158,7 +152,7 @@ class TableEncoder(FrozenLayer):
         with scope_of(self.strategy):
             source = read_source(source)
         table = self.read_columns(source.x)
-        task = task_for_means(source, len(table)) if self.target_encoding else None
+        task = target_encoding.task_for_means(source, len(table)) if self.target_encoding else None
         source = source._replace(class_weight=None)
         self.fit_rows(with_labels(table, (len(table),), source, task), options)
 
@@ -198,11 +192,11 @@ class TableEncoder(FrozenLayer):
         assert plan is not None
         planned, weights = dict(zip(names, plan.encodings, strict=True)), {}
         if lacks_target_means(fit):
-            means = target_means.TargetMeans(rows)
-            for position, name, encoding, levels in target_levels(planned, rows):
-                planned[name] = dataclasses.replace(encoding, num_means=means.width)
-                size = encoding.shape_of_weight[0]
-                weights[_MEANS.format(position)] = means.by_level(levels, size)
+            means = target_encoding.target_means(planned, rows)
+            encoded = columns_with_means(planned).items()
+            for (name, encoding), cells in zip(encoded, means.columns, strict=True):
+                planned[name] = dataclasses.replace(encoding, num_means=means.values.shape[1])
+                weights[_MEANS.format(names.index(name))] = means.by_level(cells)
             complete = np.delete(np.array(names, object), fit.schema.facts.incomplete or [])
             fit = self._following(planned, plan.dropped, list(complete), weights)
         # A model's inputs, and the categories in its traced graphs, are fixed once it is built.
@@ -359,28 +353,11 @@ class TableEncoder(FrozenLayer):
         return table.with_inputs(matrix, encoded=self.encoded_columns())
 
     def transform_training_rows(self, rows: Table, as_sparse: bool = False) -> Table:
-        """As `transform_table`, but no row's target means have been learned from that row."""
-        outputs = self.transform_table(rows, as_sparse)
-        if rows.targets is None or (found := self.out_of_fold_means(rows)) is None:
+        """Encode labelled rows so that no row's target means are learned from its own target."""
+        outputs, planned = self.transform_table(rows, as_sparse), self.encodings()
+        if rows.targets is None or not columns_with_means(planned):
             return outputs
-        is_learned = outputs.are_of_kind(*LEARNED_KINDS)
-        if not as_sparse:
-            outputs.x[:, is_learned] = found
-            return outputs
-        places = scipy.sparse.eye_array(len(is_learned), format="csr")
-        kept = outputs.x.multiply(~is_learned)
-        return outputs.replace(
-            x=sparse.to_csr(kept + scipy.sparse.csr_array(found) @ places[is_learned])
-        )
-
-    def out_of_fold_means(self, rows: Table) -> np.ndarray | None:
-        """The outputs of the `LEARNED_KINDS` for labelled training rows. None if there are none."""
-        if not (encoded := list(target_levels(self.encodings(), rows))):
-            return None
-        means, splits = target_means.TargetMeans(rows), target_means.splits_of(rows)
-        return np.hstack(
-            [means.out_of_fold(levels, e.shape_of_weight[0], splits) for *_, e, levels in encoded]
-        )
+        return target_encoding.with_ordered_means(outputs, planned, rows)
 
     def model_inputs(self) -> dict[str, keras.KerasTensor]:
         pairs = zip(self.input_names.values(), self.encodings().values(), strict=True)

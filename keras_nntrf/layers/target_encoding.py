@@ -1,22 +1,26 @@
-"""What callers of a `TableEncoder` must know about the columns that it encodes by their targets."""
+"""Preparing labelled rows for the columns that a `TableEncoder` encodes by their targets."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import numpy as np
+import pandas as pd
 
 from keras_nntrf import backend
 from keras_nntrf.data.columns import OutputKind
 from keras_nntrf.data.columns.encodings import Encoding, TargetEncoded
+from keras_nntrf.data.hashing import input_keys, label_keys
+from keras_nntrf.data.relations import HELD_OUT, TRAINING, Relations
 from keras_nntrf.data.sources import Source
 from keras_nntrf.data.table import Table
+from keras_nntrf.data.target_means import Cells, FoldInputs, TargetMeans, averaged_values
 from keras_nntrf.data.targets import read_labels
 from keras_nntrf.layers.base import Fit
 
-LEARNED_KINDS = OutputKind.COUNT, OutputKind.TARGET_MEAN
+_DIFFERING_SHARE = 0.1  # of the sets of equal rows, in which copies may differ in their targets
 
 
 def task_for_means(source: Source, num_rows: int) -> str:
-    """Where no layer names a task, plain numbers are averaged as they are."""
+    """Choose the task where no layer names one. Plain numbers are averaged as they are."""
     stats = read_labels(source.y, (num_rows,), source.sample_weight).labels.stats
     return "classification" if stats.is_text or stats.is_categorical else "regression"
 
@@ -26,11 +30,68 @@ def lacks_target_means(fit: Fit) -> bool:
     return any(isinstance(found, TargetEncoded) and not found.num_means for found in planned)
 
 
-def target_levels(
-    planned: Mapping[str, Encoding], rows: Table
-) -> Iterator[tuple[int, str, TargetEncoded, np.ndarray]]:
-    """For each column with target means, its position, name and encoding, and the rows' levels."""
-    for position, (name, encoding) in enumerate(list(planned.items())):
-        if isinstance(encoding, TargetEncoded):
-            values = encoding.to_input(rows.x[name])
-            yield position, name, encoding, encoding.level_of(backend.NUMPY, values)
+def columns_with_means(planned: Mapping[str, Encoding]) -> dict[str, TargetEncoded]:
+    return {name: found for name, found in planned.items() if isinstance(found, TargetEncoded)}
+
+
+def target_means(planned: Mapping[str, Encoding], rows: Table) -> TargetMeans:
+    """Gather what the means need from labelled rows with raw columns."""
+    weights, sides = np.zeros(len(rows)), rows.relations.sides
+    weights[rows.weights > 0] = rows.without_weightless_rows().without_class_weights()[0].weights
+    units, cells = _ordered_units(rows), []
+    for name, encoding in columns_with_means(planned).items():
+        levels = encoding.level_of(backend.NUMPY, encoding.to_input(rows.x[name]))
+        cells.append(Cells.of(levels, encoding.shape_of_weight[0], units))
+    blocks = 0 * units if sides is None else np.unique(sides, axis=0, return_inverse=True)[1]
+    return TargetMeans(cells, averaged_values(rows.y), weights, units, blocks, weights.sum())
+
+
+def with_ordered_means(outputs: Table, planned: Mapping[str, Encoding], rows: Table) -> Table:
+    """Put ordered means in an encoder's `outputs` for its labelled `rows`, and prepare for folds.
+
+    Dense outputs are changed in place, since they may be a file on disk.
+    """
+    places = np.zeros(rows.row_numbers.max() + 1, int)
+    places[rows.row_numbers] = np.arange(len(rows))
+    # Rows can be equal by their means alone, so the raw columns say which are copies.
+    rows = rows.replace(relations=rows.relations.replace(copies=_copies(rows)))
+    is_learned = outputs.are_of_kind(OutputKind.COUNT, OutputKind.TARGET_MEAN)
+    inputs = FoldInputs(target_means(planned, rows), outputs.x, is_learned, places)
+    x = inputs.with_means(outputs.x, rows.row_numbers)
+    return outputs.replace(x=x, relations=rows.relations, fold_inputs=inputs)
+
+
+def _ordered_units(rows: Table) -> np.ndarray:
+    """Give each row its unit's place in the order, which is random unless a splitter shows time."""
+    groups, copies, sides = rows.relations.groups, rows.relations.copies, rows.relations.sides
+    keys = groups if groups is not None else copies
+    units = np.arange(len(rows)) if keys is None else pd.factorize(keys)[0]
+    if sides is not None and _goes_forward(sides):
+        return units
+    first_rows = np.unique(units, return_index=True)[1]
+    # A splitter by dates trains on the earliest rows most often.
+    num_trainings = 0 * first_rows if sides is None else (sides[first_rows] == TRAINING).sum(axis=1)
+    order = np.lexsort((np.random.default_rng(0).random(len(first_rows)), -num_trainings))
+    return np.argsort(order)[units]
+
+
+def _goes_forward(sides: np.ndarray) -> bool:
+    """Tell whether there are several folds, and each holds out only rows after its training."""
+    return sides.shape[1] > 1 and all(
+        np.flatnonzero(fold == TRAINING).max() < np.flatnonzero(fold == HELD_OUT).min()
+        for fold in sides.T
+    )
+
+
+def _copies(rows: Table) -> np.ndarray:
+    """Return a key that copies of a row share.
+
+    Equal rows whose targets often differ are separate observations, as in a table of few columns.
+    Taking them for copies would hold out whole categories.
+    """
+    keys, labels = input_keys(rows), label_keys(rows.replace(relations=Relations()))
+    has_weight = rows.weights > 0
+    by_set = pd.Series(labels[has_weight]).groupby(keys[has_weight]).agg(["size", "nunique"])
+    differ = by_set["nunique"][by_set["size"] > 1] > 1
+    are_observations = len(rows.x) == 1 or (len(differ) and differ.mean() > _DIFFERING_SHARE)
+    return np.arange(len(rows), dtype=np.uint64) if are_observations else keys

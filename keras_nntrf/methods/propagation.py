@@ -296,4 +296,4 @@ def _joined(labeled: Table, unlabeled: Table, guessed: np.ndarray) -> Table:
         labeled.relations.num_folds,
     )
     upstream = labeled.upstream and labeled.upstream.replace(capped=None)
-    return both.replace(relations=relations, upstream=upstream)
+    return both.replace(relations=relations, upstream=upstream, fold_inputs=None)

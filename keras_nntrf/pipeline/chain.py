@@ -48,8 +48,7 @@ class FittedStep:
         caps: Those that it has put on outliers. None if it has not looked for any.
         projection: For principal components, the way back to their inputs.
         shown: For a reducer that predicts, some of its outputs with their predictions.
-        transform_training_rows: For a step that gives the next one out-of-fold outputs to learn
-            from, as target encoding must.
+        transform_training_rows: For an encoder, which gives its training rows ordered means.
     """
 
     fitted: Any
@@ -72,7 +71,13 @@ class FittedStep:
         if self.learns_from_labels and rows.relations.copies is None:
             # Rows that only this step has made equal are no copies of each other.
             outputs = outputs.replace(relations=rows.relations.replace(copies=input_keys(rows)))
+        if not self.learns_from_labels and rows.fold_inputs is not None:
+            outputs = outputs.replace(fold_inputs=rows.fold_inputs.then(self._transform_matrix))
         return outputs.replace(upstream=self._upstream(outputs), caps=Caps())
+
+    def _transform_matrix(self, x: Any) -> Any:
+        rows = Table(x, None, np.ones(x.shape[0]), self.rows.names, self.rows.encoded)
+        return self.transform(rows).x
 
     def _upstream(self, outputs: Table) -> Upstream | None:
         if outputs.encoded and self.caps is None and self.held_out is None:
@@ -82,7 +87,7 @@ class FittedStep:
             earlier = earlier.replace(capped=self.rows.with_caps(self.caps).x)
         if self.held_out is not None:
             earlier = earlier.replace(held_out=None)
-        upstream = earlier.map(lambda x: self.transform(self.rows.replace(x=x)).x).replace(
+        upstream = earlier.map(self._transform_matrix).replace(
             is_examined=earlier.is_examined or self.caps is not None,
             has_target_means=self.rows.has_target_means,
             projection=self.projection,

@@ -221,4 +221,4 @@ def as_dense(rows: Table, layer: keras.Layer, budget: int | None) -> Table:
         raise ValueError(f"{cost} That is above `memory_budget`. {advice}")
     elif size > _NOTABLE_BYTES:
         warnings.warn(f"{cost} {advice}", stacklevel=2)
-    return rows.replace(x=rows.x.toarray())
+    return rows.map_inputs(lambda x: x.toarray())

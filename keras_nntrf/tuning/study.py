@@ -27,7 +27,7 @@ from keras_nntrf.data.table import Table, read_for_folds, read_inputs, read_nume
 from keras_nntrf.data.targets import read_targets, read_weights
 from keras_nntrf.layers.default_encoder import encode_fold, encoder_for_folds
 from keras_nntrf.layers.table_encoder import TableEncoder
-from keras_nntrf.layers.target_encoding import LEARNED_KINDS
+from keras_nntrf.layers.target_encoding import columns_with_means, with_ordered_means
 from keras_nntrf.methods.network.decay import DecayObjective, choose_decay
 from keras_nntrf.methods.network.reduction import Reduction, Transformation
 from keras_nntrf.methods.network.training import Problem, TrainingSettings
@@ -187,13 +187,12 @@ class Study:
                 else _categorical_columns(whole, encoder)
             )
             encoder = encoder.with_categories_of(read, labelled, encoder_name)
-        if whole is not None:
-            rows = _as_matrix_on_disk(
-                whole, encoder, encoder and encoder.out_of_fold_means(labelled)
-            )
-        else:
+        if whole is None:
             rows = labelled if encoder is None else encoder.transform_training_rows(labelled)
-        rows = rows.replace(relations=labelled.relations)
+        else:
+            rows = _as_matrix_on_disk(whole, encoder).replace(relations=labelled.relations)
+            if encoder is not None and columns_with_means(encoder.encodings()):
+                rows = with_ordered_means(rows, encoder.encodings(), labelled)
         return encoder, rows.with_class_weight(self.class_weight)
 
 
@@ -260,21 +259,15 @@ def _categorical_columns(whole: Table, encoder: TableEncoder) -> Iterator[column
 
 def _with_many_categories(whole: Table, encoder: TableEncoder | None) -> Table:
     """All rows, with only the columns that have target means. Those are held in memory."""
-    planned = {} if encoder is None else encoder.encodings()
-    names = [name for name, found in planned.items() if isinstance(found, TargetEncoded)]
+    names = [] if encoder is None else list(columns_with_means(encoder.encodings()))
     if not names:
         return whole
     (x,) = sources.join([(columns.pick(chunk, names),) for chunk in whole.x.chunks()])
     return whole.with_inputs(x, tuple(names))
 
 
-def _as_matrix_on_disk(
-    whole: Table, encoder: TableEncoder | None, means: np.ndarray | None
-) -> Table:
-    """All rows, checked and encoded, in a temporary file. Sparse ones are held in memory.
-
-    `means` are the encoder's out-of-fold ones.
-    """
+def _as_matrix_on_disk(whole: Table, encoder: TableEncoder | None) -> Table:
+    """Check and encode all rows into a temporary file. Sparse ones are held in memory."""
     parts = map(read_numeric if encoder is None else encoder.transform_table, whole.x.chunks())
     first = next(parts)
     matrices = (part.x for part in itertools.chain([first], parts))
@@ -282,13 +275,7 @@ def _as_matrix_on_disk(
         (matrix,) = sources.join([(values,) for values in matrices])
     else:
         with tempfile.TemporaryFile() as file:
-            start = 0
             for values in matrices:
-                if means is not None:
-                    values[:, first.are_of_kind(*LEARNED_KINDS)] = means[
-                        start : start + len(values)
-                    ]
-                start += len(values)
                 values.astype(first.x.dtype).tofile(file)
-            matrix = np.memmap(file, first.x.dtype, "r", shape=(len(whole), first.x.shape[1]))
+            matrix = np.memmap(file, first.x.dtype, "r+", shape=(len(whole), first.x.shape[1]))
     return whole.with_inputs(matrix, first.names, first.encoded)

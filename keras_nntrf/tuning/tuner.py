@@ -18,7 +18,9 @@ from keras_nntrf.backend.parallel import one_blas_thread
 from keras_nntrf.data import checks
 from keras_nntrf.data.options import FitOptions
 from keras_nntrf.data.reading import read_rows
-from keras_nntrf.data.sources import Source, read_source
+from keras_nntrf.data.sources import Source
+from keras_nntrf.data.stream import Rows
+from keras_nntrf.data.table import read_for_folds
 from keras_nntrf.layers.nntrf import NNTrfLayer
 from keras_nntrf.layers.table_encoder import TableEncoder
 from keras_nntrf.methods.network.fitting import load_training_code
@@ -336,11 +338,12 @@ class NNTrfTuner(keras_tuner.Tuner):
         by_class = (self._journal.header or {})["class_weight"]
         by_class = dict(by_class) if isinstance(by_class, list) else by_class
         source = Source(x, y, class_weight=by_class)
-        if isinstance(steps[0], TableEncoder):
-            source = read_source(source)
-            source = source._replace(x=steps[0].transform_table(source.x))
         layer = layer.unadapted_copy()
-        rows = read_rows(source, layer.task)
+        if isinstance(steps[0], TableEncoder):
+            table = read_for_folds(source, str(layer.task), keep_columns=True)
+            rows: Rows = steps[0].transform_training_rows(table)
+        else:
+            rows = read_rows(source, layer.task)
         layer.fit_rows(rows, FitOptions())
         return layer
 

@@ -53,13 +53,12 @@ def cross_fit(
     The rows must all have weight.
     """
     rows = sampling.in_tie_order(rows)
-    training_rows, new_rows = rows.replace(upstream=None), rows.as_new_rows()
     row_numbers, outputs = [], []
     for train, held in _fewest_folds(rows, num_folds, most_judged).splits:
         # The fit on all rows has warned already, and a fold can be too small for what that one did.
         with warnings.catch_warnings(action="ignore"), contextlib.suppress(ValueError):
-            transform = fit(training_rows.take(train).for_training())
-            outputs.append(transform(new_rows.take(held).x))
+            transform = fit(rows.training_side(train).for_training())
+            outputs.append(transform(rows.held_out_side(train, held).x))
             row_numbers.append(rows.row_numbers[held])
     return HeldOut(np.concatenate(row_numbers), np.concatenate(outputs)) if outputs else None
 

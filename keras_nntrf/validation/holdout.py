@@ -47,4 +47,5 @@ class Holdout:
             is_free &= ~np.isin(relations.groups, self.held.relations.groups)
         if relations.sides is not None:
             is_free &= relations.sides[:, -1] == TRAINING
-        return table.take(is_free)
+        rows, inputs = table.take(is_free), self.train.fold_inputs
+        return rows.replace(x=inputs.of(rows.row_numbers), fold_inputs=inputs) if inputs else rows

@@ -3,6 +3,7 @@
 They follow the `groups` and `cv` that travel with the rows, and keep equal rows together.
 
 After a supervised layer, the held-out side has that layer's out-of-fold outputs as its inputs.
+After target encoding, each fold has means from its own training rows.
 """
 
 import copy
@@ -15,7 +16,7 @@ import pandas as pd
 import scipy.sparse
 import scipy.stats
 
-from keras_nntrf.data import sampling
+from keras_nntrf.data import sampling, sources
 from keras_nntrf.data.relations import HELD_OUT, TRAINING
 from keras_nntrf.data.table import Table
 from keras_nntrf.validation import scores
@@ -126,16 +127,15 @@ class InnerFolds:
                 "another `cv` or `groups`, or more distinct rows."
             )
 
-    def _held_rows(self, positions: np.ndarray) -> Table:
-        rows = self.sample.as_new_rows().take(positions)
+    def _as_judged(self, rows: Table, positions: np.ndarray) -> Table:
         return rows.replace(weights=rows.weights * self._judging[positions])
 
     def sides(self, fold: int) -> tuple[Table, Table]:
-        """The training rows and the held-out rows of one fold."""
-        return self.sample.replace(upstream=None).take(self.splits[fold][0]), self.held_out(fold)
+        """Return the training rows and the held-out rows of one fold."""
+        return self.sample.training_side(self.splits[fold][0]), self.held_out(fold)
 
     def held_out(self, fold: int) -> Table:
-        return self._held_rows(self.splits[fold][1])
+        return self._as_judged(self.sample.held_out_side(*self.splits[fold]), self.splits[fold][1])
 
     def __len__(self) -> int:
         return len(self.splits)
@@ -148,7 +148,11 @@ class InnerFolds:
     @functools.cached_property
     def held(self) -> Table:
         """The held-out rows of all folds, one fold after the other."""
-        return self._held_rows(self.held_positions)
+        rows = self.sample.as_new_rows().take(self.held_positions)
+        if self.sample.fold_inputs is not None:
+            (x,) = sources.join([(self.held_out(fold).x,) for fold in range(len(self))])
+            rows = rows.replace(x=x)
+        return self._as_judged(rows, self.held_positions)
 
     def losses(self, predictions: np.ndarray) -> np.ndarray:
         """The squared error of each held-out row. Rare classes count as much as common ones."""

@@ -34,7 +34,7 @@ class DeepFit(NamedTuple):
     gradients: Callable[[Table, np.ndarray], np.ndarray]  # as in `Learned`
     record: TrainingRecord
     sample: Table  # of the rows, with the held-out ones among them
-    held_out: np.ndarray | None  # their places in it
+    held_out: Table | None  # those rows, with the inputs that new rows would have
 
 
 def fit(
@@ -102,7 +102,7 @@ def fit(
         lambda rows, signs: network.gradients(weights, rows.x, signs @ towards, scaling.spread),
         _record(validation, prototype, run),
         data.sample,
-        None if data.holdout is None else data.holdout.folds.held_positions,
+        None if data.holdout is None else data.holdout.held,
     )
 
 

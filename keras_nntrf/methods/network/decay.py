@@ -197,7 +197,7 @@ class _Trials:
         )
         if can_be_dense:
             # The same rows must train to the same bits, whether they came dense or sparse.
-            sample = sample.replace(x=sample.x.toarray()) if sample.is_sparse else sample
+            sample = sample.map_inputs(lambda x: x.toarray()) if sample.is_sparse else sample
             sample = sample.map_inputs(lambda x: whole.scaling.apply(x).astype(np.float32))
             unchanged = Scaling(np.zeros(sample.x.shape[1]), whole.scaling.varies.astype(float))
             scalings = Scalings(unchanged, scalings.outputs)
