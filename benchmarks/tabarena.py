@@ -68,15 +68,7 @@ def measure(data: Path, name: str, task: str, way: str, develop: bool) -> dict:
     if way != "ours":
         return row
     row["members"] = " ".join(f"{k[0]}={v:.2f}" for k, v in model.reducer.member_weights.items())
-    row["error_of_stack"] = error(y_test, stacks_own(model, x_test), model.predictor.classes)
     return row | predicting_ratios(model, x, y, task)
-
-
-def stacks_own(model, x: pd.DataFrame) -> np.ndarray:
-    """The stack's prediction, before it is laid out and read back by the predictor."""
-    stack, x = model.reducer, np.asarray(model.encoder(x) if model.encoder else x, float)
-    task, weights = stack.learned_target().task, stack.weight_values()
-    return stack._predict(stack._stored_members(), task, nntrf.backend.NUMPY, weights, x)
 
 
 def predicting_ratios(model, x: pd.DataFrame, y: pd.Series, task: str) -> dict:

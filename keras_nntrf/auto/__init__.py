@@ -23,6 +23,7 @@ from keras_nntrf.methods import novelty
 from keras_nntrf.pipeline.building import PipelineBuilder, building
 from keras_nntrf.pipeline.members import members_for
 from keras_nntrf.pipeline.model import PipelineModel
+from keras_nntrf.pipeline.stack_predictor import StackPredictor
 from keras_nntrf.pipeline.stacked import StackedLayer
 
 _BYTES_PER_CELL = 8
@@ -42,16 +43,16 @@ def auto_pipeline(
 ) -> keras.Model:
     """Choose an encoder, a reducer and a predictor for the data, and adapt them.
 
-    A table with text or dates gets a `TableEncoder`. The reducer is `StackedLayer` for dense rows
-    in memory, `DeepMetricLayer` for streams, and `NNTrfLayer` for sparse or very wide rows. The
-    predictor is `KNNLayer("auto")`. Nothing is searched.
+    A table with text or dates gets a `TableEncoder`. Dense rows in memory get a `StackedLayer`,
+    which gives both the scores and the embedding. Streams get `DeepMetricLayer`, and sparse or very
+    wide rows `NNTrfLayer`, each followed by `KNNLayer("auto")`. Nothing is searched.
 
     Args:
         x, y: As for `adapt_pipeline`. `x` can also be one column of texts.
         size: The number of the reducer's outputs. None is up to 10, or 32 for `NNTrfLayer`.
-        keep_rows: If False, the model holds no training rows. It then ends in an `MLPLayer`,
-            and has no `neighbors`. It stores no category, word or note of fewer than
-            five rows, or five `groups`. None is True, unless `align_to` is such a model.
+        keep_rows: If False, the model holds no training rows. It then has no `neighbors`, and
+            stores no category, word or note of fewer than five rows, or five `groups`.
+            None is True, unless `align_to` is such a model.
         task: `"classification"`, `"multilabel"`, `"regression"`, or `"auto"` to tell from `y`.
             Whole numbers are then amounts if near values behave alike on held-out rows.
         seed: An integer that fixes the result.
@@ -177,7 +178,9 @@ def _choose(
         reducer = DeepMetricLayer(size, task=task, seed=seed)
     else:
         members = "auto" if keep_rows else members_for(table, keep_rows=False)
-        reducer = StackedLayer(size, members=members, task=task, seed=seed)
+        return [
+            StackPredictor(StackedLayer(size, members=members, task=task, seed=seed), keep_rows)
+        ]
     if keep_rows:
         return [reducer, KNNLayer("auto", task=task)]
     return [reducer, MLPLayer(_HIDDEN_UNITS, task=task, seed=seed)]

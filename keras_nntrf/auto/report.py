@@ -41,7 +41,8 @@ def describe_choice(
     else:
         yield from _describe_columns(encoder)
     yield f"Target: {_describe_target(labelled)}"
-    kinds = (type(layer).__name__ for layer in filter(None, [encoder, *layers]))
+    shown = (getattr(layer, "stack", layer) for layer in filter(None, [encoder, *layers]))
+    kinds = (type(layer).__name__ for layer in shown)
     count = np.count_nonzero(rows.weights) if isinstance(rows, Table) else rows.summary.num_rows
     yield f"Layers for {count:,} rows: {', '.join(kinds)}"
 
@@ -79,10 +80,10 @@ def _describe_target(labelled: Labelled) -> str:
 
 
 def describe_rows_held(model: PipelineModel) -> str:
-    weights = model.predictor.weight_values()
-    if "positions" not in weights:
+    if (found := model.holder_of_neighbors()) is None:
         return "The model holds no training rows."
-    return f"The model holds all {len(weights['positions']):,} training rows, and so do its files."
+    count = found.schema.shapes["positions"][0]
+    return f"The model holds all {count:,} training rows, and so do its files."
 
 
 def name_score(model: PipelineModel) -> str:

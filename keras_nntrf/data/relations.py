@@ -58,14 +58,6 @@ class Projection:
 
 
 @dataclasses.dataclass(frozen=True)
-class Shown:
-    """A reducer's outputs for some rows, and its own predictions, which they are meant to show."""
-
-    outputs: np.ndarray
-    predictions: np.ndarray
-
-
-@dataclasses.dataclass(frozen=True)
 class Upstream(_PerRow):
     """Goes with inputs that are not the user's own columns, but an earlier step's outputs.
 
@@ -76,7 +68,6 @@ class Upstream(_PerRow):
             learned from it. They are what new rows will look like.
         is_judged: The rows that were held out. The others have their usual outputs in `held_out`.
         projection: After a `PCALayer`, the way back to its inputs.
-        shown: After a `StackedLayer`, what its outputs say about the targets.
         has_target_means: Whether the inputs of an earlier step had those of an encoder.
     """
 
@@ -85,7 +76,6 @@ class Upstream(_PerRow):
     held_out: np.ndarray | None = None
     is_judged: np.ndarray | None = None
     projection: Projection | None = None
-    shown: Shown | None = None
     has_target_means: bool = False
 
     def map(self, function: Callable[[np.ndarray], np.ndarray]) -> Self:

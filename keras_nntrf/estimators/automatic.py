@@ -95,7 +95,7 @@ class _AutoEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         """In float64, so that a row's result does not depend on the rows around it."""
         x, model = self._rows(x), self.model_
         start = int(model.encoder is not None)
-        steps = model.pipeline_steps()[start : model.position_of(part) + 1]
+        steps = model.steps_up_to(part)[start:]
 
         def outputs(inputs: Any) -> np.ndarray:
             found = steps[0].read_rows(inputs)

@@ -47,12 +47,12 @@ class Learned:
         held_out: Out-of-fold outputs, if they come with the fit.
         refit: Otherwise a pipeline fits a copy of the layer on each fold. This takes the place of
             that copy's `_learn`, for a layer that has made choices which the folds should keep.
-        scored: The predictions of numeric targets behind the layer's own `held_out_score`.
+        scored: The out-of-fold predictions behind the layer's own `held_out_score`.
         sample: For streamed rows, a sample of them that has the held-out ones.
         held_out_features: For a reducer, its last features behind `held_out`.
         gradients: For raw rows with a factor per target, the gradient of the sum of their scores
             times those factors, per standard deviation of each input.
-        predict: For a reducer whose outputs show its own prediction, that for raw rows.
+        part: The fit of a layer that this one holds.
         guessed: The rows that it has learned from, if some of their labels were guessed.
         review: Warns if the fit is of no use. It is too slow to run on folds.
     """
@@ -66,7 +66,7 @@ class Learned:
     sample: Table | None = None
     held_out_features: Callable[[], np.ndarray] | None = None
     gradients: Callable[[Table, np.ndarray], np.ndarray] | None = None
-    predict: Callable[[np.ndarray], np.ndarray] | None = None
+    part: "Fit | None" = None
     guessed: Table | None = None
     review: Callable[[], None] = lambda: None
 

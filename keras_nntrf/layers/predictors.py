@@ -10,6 +10,7 @@ import numpy as np
 import threadpoolctl
 
 from keras_nntrf.backend import Ops, Tensor
+from keras_nntrf.compat.readout import with_readout
 from keras_nntrf.data import checks, sampling
 from keras_nntrf.data.columns import labels_as_given, to_array
 from keras_nntrf.data.options import FitOptions
@@ -19,14 +20,13 @@ from keras_nntrf.data.stream import Rows
 from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Numbers
 from keras_nntrf.layers.base import Learned
-from keras_nntrf.layers.frozen import FrozenLayer, Weights, named_weights, stored_group
+from keras_nntrf.layers.frozen import FrozenLayer, Weights
 from keras_nntrf.layers.importances import WithImportances
 from keras_nntrf.layers.schema import Importances
 from keras_nntrf.layers.trained import TrainedLayer, dense, network_weights
 from keras_nntrf.methods.network import decay as decay_choice
 from keras_nntrf.methods.network.architecture import LayerWeights, forward
 from keras_nntrf.methods.network.training import Problem
-from keras_nntrf.methods.readout import Readout
 from keras_nntrf.methods.ridge import RidgePath, choose_ridge
 from keras_nntrf.validation import calibration, neighbors
 from keras_nntrf.validation.calibration import Calibration
@@ -278,30 +278,13 @@ class MLPLayer(TrainedLayer, Predictor, WithImportances):
         learned = self._trained(reduction, len(bias), weights, importances=importances)
         if self.judges_held_out_rows and rows.prototype.follows_supervised_layer and units is None:
             learned = _calibrated(learned, _calibration(problem, layers))
-        if self.judges_held_out_rows and isinstance(rows, Table) and (readout := Readout.of(rows)):
-            return self._with_readout(learned, rows, readout)
         return learned
-
-    def _with_readout(self, learned: Learned, rows: Table, readout: Readout) -> Learned:
-        sample = sampling.sample_rows(rows, _CALIBRATED_ROWS, seed=0, keep_shares=True)
-        folds = InnerFolds.all_held_out(sample.take(sample.can_be_judged).as_new_rows())
-        own = self._transform_with(self._fit_on(rows, learned))(folds.held.x)
-        added = named_weights({"readout": readout.with_best_share(own, folds)})
-        refit = learned.refit
-        assert refit is not None
-
-        def extended(fit: Learned) -> Learned:
-            return fit.replace(weights=fit.weights | added)
-
-        return extended(learned).replace(refit=lambda train: extended(refit(train)))
 
     def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
         last = "sigmoid" if self.learned_task == "multilabel" else "linear"
         outputs = dense(weights, standardized(ops, weights, x), "sigmoid", last)
         outputs = ops.softmax(outputs) if self.learned_task == "classification" else outputs
-        if (readout := stored_group(weights, Readout, "readout")) is None:
-            return outputs
-        return readout.mixed(outputs, ops.cast(x, self.variable_dtype), self.learned_task)
+        return with_readout(weights, outputs, ops.cast(x, self.variable_dtype), self.learned_task)
 
 
 def _calibration(problem: Problem, layers: list[LayerWeights]) -> Calibration:

@@ -11,7 +11,7 @@ from keras_nntrf.data.columns.encodings import Encoding
 from keras_nntrf.data.targets import Classes, Targets
 from keras_nntrf.methods.network.training import TrainingRecord
 
-FORMAT = 4
+FORMAT = 5
 
 Shapes = dict[str, tuple[int, ...]]
 

@@ -11,6 +11,7 @@ from keras_nntrf import backend
 from keras_nntrf.backend import Ops, Tensor
 from keras_nntrf.backend.chunking import row_chunks
 from keras_nntrf.backend.parallel import one_blas_thread
+from keras_nntrf.compat.readout import with_readout
 from keras_nntrf.data import checks, sampling
 from keras_nntrf.data.columns import label_as_text
 from keras_nntrf.data.hashing import content_hashes
@@ -34,7 +35,6 @@ from keras_nntrf.layers.schema import (
     Facts,
 )
 from keras_nntrf.methods import knn
-from keras_nntrf.methods.readout import Readout
 from keras_nntrf.methods.repeated_rows import RepeatedRows
 from keras_nntrf.validation import neighbors, votes
 from keras_nntrf.validation.votes import LeaveOneOut, Tally
@@ -130,7 +130,6 @@ class KNNLayer(RowPredictor):
         k: The number of neighbours. Rows at the same distance are taken in a fixed, random order.
             `"auto"` chooses it from 1 to 500 on held-out rows, and makes equal rows one neighbour.
             It also turns the shares into calibrated probabilities, none of which is 0.
-            After a `StackedLayer` it gives that layer's own prediction, unless votes do better.
             A second `adapt` keeps the k of the first.
         weights: `"uniform"`, or `"distance"` to divide each vote by its distance. None is uniform
             for a whole `k`, and chosen from the data for `"auto"`.
@@ -214,17 +213,13 @@ class KNNLayer(RowPredictor):
         def holding(choice: knn.Choice) -> Learned:
             weights = for_queries | _padded(self._row_weights(choice.rows), len(rows))
             weights |= named_weights({"smoothing": choice.smoothing, "repeated": choice.repeated})
-            weights |= named_weights({"readout": choice.readout})
             weights["by_distance"] = np.array([choice.by_distance])
             return Learned(rows.y.width, weights, Facts(k=choice.k))
 
         # Graphs that were traced with an earlier k would go on using it.
         kept_k = None if self._schema is None else self._schema.facts.k
         with one_blas_thread:
-            readout = None
-            if table.upstream is not None and table.upstream.shown is not None:
-                readout = Readout.of(table, self._scaling(table))
-            choice = knn.choose(rows, _WEIGHTINGS[self._weighting], kept_k, readout)
+            choice = knn.choose(rows, _WEIGHTINGS[self._weighting], kept_k)
         learned = holding(choice)
         return learned.replace(
             weights=self._with_positions(learned.weights, rows),
@@ -234,9 +229,6 @@ class KNNLayer(RowPredictor):
     def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
         queries = as_queries(ops, weights, x)
         is_traced = backend.needs_graph(queries) or backend.is_symbolic(weights["rows"])
-        readout = stored_group(weights, Readout, "readout")
-        if readout is not None and not is_traced and backend.to_numpy(readout.share)[0] == 1:
-            return with_repeated_rows(weights, readout.predict(queries, self.learned_task), queries)
         if (
             not is_traced
             and len(queries) >= (_FEW_QUERIES if ops is backend.NUMPY else _MANY_QUERIES)
@@ -253,8 +245,7 @@ class KNNLayer(RowPredictor):
         predictions = smoothing.predict(
             Tally(found[:, :-1], found[:, -1:]), queries, self.learned_task
         )
-        if readout is not None:
-            predictions = readout.mixed(predictions, queries, self.learned_task)
+        predictions = with_readout(weights, predictions, queries, self.learned_task)
         return with_repeated_rows(weights, predictions, queries)
 
     def _tally(self, ops: Ops, weights: Weights, distances: Tensor) -> Tensor:

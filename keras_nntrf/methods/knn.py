@@ -5,8 +5,7 @@ shares of the votes are smoothed towards the classes' base rates, so that none i
 
 After a supervised layer that is not enough. Its training rows lie in tight clusters, so a new row
 between two clusters gets all the votes of the nearer one. There the probabilities also draw on the
-distance to each class's mean, and are calibrated on that layer's out-of-fold outputs. After a
-stack, whose outputs show its prediction, the votes only stand beside a `Readout` of that.
+distance to each class's mean, and are calibrated on that layer's out-of-fold outputs.
 """
 
 import dataclasses
@@ -25,7 +24,6 @@ from keras_nntrf.data import sampling
 from keras_nntrf.data.relations import Relations
 from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Classes, Numbers
-from keras_nntrf.methods.readout import Readout
 from keras_nntrf.methods.repeated_rows import RepeatedRows
 from keras_nntrf.validation import calibration
 from keras_nntrf.validation.calibration import Calibration
@@ -108,7 +106,6 @@ class Choice(NamedTuple):
     by_distance: bool
     smoothing: Smoothing
     repeated: RepeatedRows
-    readout: Readout | None
 
     def with_rows(self, table: Table) -> "Choice":
         """The same settings and calibration with only these rows as neighbours, for a fold."""
@@ -116,15 +113,10 @@ class Choice(NamedTuple):
         if smoothing.means.any():
             smoothing = smoothing._replace(means=_class_means(rows) / smoothing.spread)
         k = min(self.k, len(rows))
-        return Choice(rows, k, self.by_distance, smoothing, RepeatedRows.of(table), self.readout)
+        return Choice(rows, k, self.by_distance, smoothing, RepeatedRows.of(table))
 
 
-def choose(
-    table: Table,
-    weightings: Sequence[bool],
-    kept_k: int | None = None,
-    readout: Readout | None = None,
-) -> Choice:
+def choose(table: Table, weightings: Sequence[bool], kept_k: int | None = None) -> Choice:
     """`weightings` are the values of `by_distance` to try. `kept_k` is a k that must stay."""
     plain, class_weights = table.without_class_weights()
     sample = _in_steady_order(sampling.sample_rows(plain, len(plain), seed=0))
@@ -147,19 +139,11 @@ def choose(
     smoothing, held_out = smoothing._replace(shifts=smoothing.shifts + np.log(class_weights)), None
     if len(folds):
         predictions = smoothing.predict(candidates[k, by_distance], folds.held.x, table.y.task)
-        if readout is not None:
-            weighted = folds.mapped(lambda part: part.with_class_factors(class_weights))
-            readout = readout.with_best_share(predictions, weighted)
-            predictions = readout.mixed(predictions, folds.held.x, table.y.task)
         held_out = HeldOut(folds.held.row_numbers, predictions)
-    choice = Choice(rows, k, by_distance, smoothing, RepeatedRows.of(table, held_out), readout)
+    choice = Choice(rows, k, by_distance, smoothing, RepeatedRows.of(table, held_out))
     if not (isinstance(table.y, Numbers) and table.follows_supervised_layer):
         return choice
-    if readout is not None and choice.repeated.shares.any():
-        choice = choice._replace(readout=_readout_keeping_totals(readout, choice.repeated, sample))
-    if readout is None or readout.share[0] < 1:
-        return _keeping_totals(choice, sample, kernel if by_distance else None)
-    return choice
+    return _keeping_totals(choice, sample, kernel if by_distance else None)
 
 
 def _in_steady_order(rows: Table) -> Table:
@@ -292,20 +276,13 @@ def _shrunk(plain: Smoothing, tally: Tally, held: Table) -> Smoothing:
     return plain._replace(slopes=plain.slopes * calibration.shrinkage(found, wanted, held.weights))
 
 
-def _readout_keeping_totals(readout: Readout, repeated: RepeatedRows, table: Table) -> Readout:
-    """Repeated rows answer in part from their own copies, whatever the readout says."""
-    queries = table.take(slice(SETTINGS.totalled_rows))
-    fixed, with_ones = (repeated.correct(0 * queries.y.values + v, queries.x) for v in (0, 1))
-    return readout.keeping_totals(queries, table.y.mean(table.weights), fixed, with_ones - fixed)
-
-
 def _keeping_totals(choice: Choice, table: Table, kernel: Kernel | None) -> Choice:
     """Corrected so that the predictions for the training rows add up to their targets.
 
     Rows with large targets lie apart, and are the neighbours of few others, so the sum falls short.
     Targets of one sign get a factor, which keeps that sign. The others get a shift.
     """
-    neighbors, k, _, smoothing, repeated, _ = choice
+    neighbors, k, _, smoothing, repeated = choice
     queries = table.take(slice(SETTINGS.totalled_rows))
     found = find_neighbors(neighbors.x, queries.x, min(k, len(neighbors)))
     parts = (Neighbors(found.positions[p], found.squares[p]) for p in row_chunks(len(queries), k))

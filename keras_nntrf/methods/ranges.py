@@ -18,7 +18,6 @@ from keras_nntrf.backend import Ops, Tensor, sparse
 from keras_nntrf.data.columns import OutputKind
 from keras_nntrf.data.scaling import standardized
 from keras_nntrf.data.table import Table
-from keras_nntrf.methods.readout import rounded_outwards
 
 _ROUNDING = 1e-4  # the share of a value by which it can move without having changed
 _FARTHEST = 1e6  # in standard deviations
@@ -97,3 +96,9 @@ def _with_inverse_widths(ends: np.ndarray) -> np.ndarray:
 
 def _excess(ops: Ops, values: Tensor, low: Tensor, high: Tensor, per_width: Tensor) -> Tensor:
     return ops.square(ops.clip(ops.maximum(low - values, values - high) * per_width, 0.0, 1.0))
+
+
+def rounded_outwards(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """Round ranges outwards to two digits of their width, so that no end is a row's exact value."""
+    step = 10 ** np.floor(np.log10(np.where(high > low, high - low, 1)) - 1)
+    return np.array([np.floor(low / step), np.ceil(high / step)]) * step

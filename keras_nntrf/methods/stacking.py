@@ -175,6 +175,45 @@ class Blend(NamedTuple):
         return ((predictions - self.origins) / self.units)[:, int(is_binary) :]
 
 
+class Sign(NamedTuple):
+    """Keeps the predictions of amounts, such as prices, on their side of 0, and their total."""
+
+    sides: Tensor  # for each target, 1 or -1 if its predictions must have that sign, or else 0
+    factors: Tensor  # which take off what that adds to the total
+
+    @classmethod
+    def of(cls, held_out: np.ndarray, weights: np.ndarray, targets: np.ndarray) -> "Sign":
+        """Hold a target to its sign if held-out predictions cross 0 and no training row does.
+
+        Otherwise 0 may be no bound at all, and a trend can go on through it.
+        """
+        sides = 1.0 * (targets >= 0).all(axis=0) - (targets <= 0).all(axis=0)
+        sides *= (held_out * sides < 0).any(axis=0)
+        before, after = weights @ held_out, weights @ cls(sides, 1.0).kept(held_out)
+        factors = np.divide(before, after, out=np.ones(len(sides)), where=before * after > 0)
+        return cls(sides, factors)
+
+    def kept(self, predictions: Tensor) -> Tensor:
+        ops = backend.ops_for(predictions)
+        return ops.where(predictions * self.sides < 0, 0 * predictions, predictions * self.factors)
+
+
+def with_likeliest(probabilities: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    """Swap two probabilities in each row, so that the row's entry in `classes` is the likeliest."""
+    rows, best, found = np.arange(len(classes)), probabilities.argmax(axis=1), probabilities.copy()
+    found[rows, classes], found[rows, best] = found[rows, best], found[rows, classes]
+    return found
+
+
+def tempering(probabilities: np.ndarray, held: Table) -> Calibration:
+    """Fit the calibration that `tempered` applies, on the probabilities of held-out rows."""
+    return calibration.calibrate([_logits(probabilities, held.y.task)], held, [0.5])
+
+
+def tempered(probabilities: Tensor, found: Calibration) -> Tensor:
+    return found.probabilities([_logits(probabilities, "classification")], "classification")
+
+
 def weighted_mean(predictions: Sequence[Tensor], weights: Tensor) -> Tensor:
     return sum(weights[place] * found for place, found in enumerate(predictions))
 

@@ -19,7 +19,7 @@ from keras_nntrf.data import columns, sources
 from keras_nntrf.data.backup import backing_up
 from keras_nntrf.data.options import FitOptions, Guide
 from keras_nntrf.data.reading import validation_parts
-from keras_nntrf.data.relations import Relations
+from keras_nntrf.data.relations import Relations, Upstream
 from keras_nntrf.data.sources import Source, read_source
 from keras_nntrf.data.stream import Rows, Stream
 from keras_nntrf.data.table import Table, read_matrix, with_labels, with_more_rows
@@ -29,6 +29,7 @@ from keras_nntrf.layers.predictors import Predictor
 from keras_nntrf.layers.reducer import guide_from, sample_of_unlabeled
 from keras_nntrf.layers.table_encoder import TableEncoder
 from keras_nntrf.layers.target_encoding import lacks_target_means
+from keras_nntrf.layers.voting import KNNLayer
 from keras_nntrf.methods import novelty
 from keras_nntrf.pipeline import keras_layers
 from keras_nntrf.pipeline.chain import FittedStep, fit_steps
@@ -40,6 +41,7 @@ from keras_nntrf.pipeline.records.coverage import CoverageRecord
 from keras_nntrf.pipeline.records.drift import DriftRecord
 from keras_nntrf.pipeline.records.held_out import HeldOutRecord, Judged, RowKeys, row_keys
 from keras_nntrf.pipeline.records.novelty import NoveltyLayer
+from keras_nntrf.pipeline.stack_predictor import StackPredictor
 from keras_nntrf.validation.folds import read_groups, read_related, with_relations
 
 _OPTIONS = {"verbose", "callbacks", "backup_dir", "validation_data", "unlabeled", "align_to"}
@@ -107,10 +109,11 @@ class PipelineBuilder:
         return None if record is None else record.schema.facts.held_out_score
 
     def embedding_as_of_new_rows(self) -> np.ndarray:
-        """For the training rows of a pipeline whose reducer is followed by its predictor."""
-        step = self._steps[-2]
+        """Return the reducer's out-of-fold outputs for the rows of an automatic pipeline."""
+        place = -1 if isinstance(self._layers[-1], StackPredictor) else -2
+        step = self._steps[place]
         assert isinstance(step, LayerStep)
-        return step.outputs_as_of_new_rows(self.fitted[-2])
+        return step.outputs_as_of_new_rows(self.fitted[place])
 
     def read_into_memory(self) -> None:
         """A dataset is read only here. Raises `BeyondMemory` if it can only be streamed."""
@@ -214,9 +217,21 @@ class PipelineBuilder:
             held_out = HeldOutRecord.of(judged, keys, num_rows, holds_rows)
             coverage = CoverageRecord.of(chain, position, judged)
         drift = DriftRecord.of(start, own, encoder)
-        self._records = Records(
-            self._novelty(chain, position, holds_rows), held_out, coverage, drift
-        )
+        novelty, neighbors = self._novelty(chain, position, holds_rows), self._neighbors()
+        self._records = Records(novelty, held_out, coverage, drift, neighbors)
+
+    def _neighbors(self) -> KNNLayer | None:
+        """Index the training rows' embedding, if it is no step on the way to the predictions."""
+        *before, last = self.fitted
+        if not (isinstance(last.fitted, StackPredictor) and last.fitted.holds_rows):
+            return None
+        rows = last.rows
+        if rows.fold_inputs is not None:  # a row is to be found where `embed` puts it
+            rows = before[-1].transform(before[-1].rows)
+        embedded = last.fitted.stack.transform_table(rows)
+        index = KNNLayer(1, task=rows.y.task, name="neighbors")
+        index.fit_rows(embedded.replace(upstream=Upstream(is_examined=True)), FitOptions())
+        return index
 
     def _fit(
         self,

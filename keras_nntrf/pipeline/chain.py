@@ -17,7 +17,7 @@ import pandas as pd
 
 from keras_nntrf.data.hashing import input_keys, label_keys, sums_of_words
 from keras_nntrf.data.options import FitOptions
-from keras_nntrf.data.relations import Projection, Shown, Upstream
+from keras_nntrf.data.relations import Projection, Upstream
 from keras_nntrf.data.stream import Rows
 from keras_nntrf.data.table import Caps, Table
 from keras_nntrf.validation.cross_fitting import HeldOut
@@ -47,7 +47,6 @@ class FittedStep:
         held_out: If so, its out-of-fold outputs. None if none were asked for, or no fold gave any.
         caps: Those that it has put on outliers. None if it has not looked for any.
         projection: For principal components, the way back to their inputs.
-        shown: For a reducer that predicts, some of its outputs with their predictions.
         transform_training_rows: For an encoder, which gives its training rows ordered means.
     """
 
@@ -59,7 +58,6 @@ class FittedStep:
     held_out: HeldOut | None = None
     caps: Caps | None = None
     projection: Projection | None = None
-    shown: Shown | None = None
     transform_training_rows: Callable[[Table], Table] | None = None
 
     def outputs(self) -> Table:
@@ -91,7 +89,6 @@ class FittedStep:
             is_examined=earlier.is_examined or self.caps is not None,
             has_target_means=self.rows.has_target_means,
             projection=self.projection,
-            shown=self.shown,
         )
         if self.held_out is None:
             return upstream

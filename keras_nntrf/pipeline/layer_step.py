@@ -11,11 +11,11 @@ import numpy as np
 from keras_nntrf.data import sampling
 from keras_nntrf.data.options import FitOptions
 from keras_nntrf.data.outliers import as_capped_upstream
-from keras_nntrf.data.relations import Shown, Upstream
+from keras_nntrf.data.relations import Upstream
 from keras_nntrf.data.sources import DEFAULT_MEMORY_BUDGET
 from keras_nntrf.data.stream import Rows, Stream
 from keras_nntrf.data.table import Table, with_more_rows
-from keras_nntrf.data.targets import Classes, read_targets
+from keras_nntrf.data.targets import read_targets
 from keras_nntrf.layers.base import Fit
 from keras_nntrf.layers.frozen import FrozenLayer
 from keras_nntrf.layers.predictors import Predictor
@@ -27,7 +27,6 @@ from keras_nntrf.validation.cross_fitting import HeldOut, Transform, cross_fit
 
 _REDUCER_FOLDS, _PREDICTOR_FOLDS = 3, 5
 _MOST_REFITTED_ROWS, _MOST_PREDICTED_ROWS = 30_000, 10_000
-_SHOWN_ROWS = 1000
 _HARMLESS_GAP = 0.01  # between own and out-of-fold outputs, as a share of their variance
 _FEWEST_SAMPLED, _NOTABLE_BYTES = 1000, 2e8
 
@@ -73,7 +72,6 @@ class LayerStep:
             self._held_out(copy, rows) if is_supervised and options.hold_out else None,
             self.outcome.caps,
             copy.projection(flattened(rows)) if isinstance(copy, PCALayer) else None,
-            self._shown(copy, rows),
         )
 
     def with_target_means(self, planned: FittedStep, rows: Table) -> FittedStep:
@@ -88,6 +86,11 @@ class LayerStep:
         Such a model knows of only one set of outputs, and would trust the tight clusters of the
         layer's own. So it gets the out-of-fold ones, unless those hardly differ.
         """
+        if (part := self.outcome.learned.part) is not None:
+            step, stack = LayerStep(self.layer), fitted.fitted.stack
+            step.outcome = part
+            changes = {"fitted": stack, "transform": stack.transform_table, "held_out": None}
+            return step.outputs_as_of_new_rows(dataclasses.replace(fitted, **changes))
         rows, own = fitted.rows, fitted.outputs().x
         if not fitted.learns_from_labels:
             return own
@@ -127,17 +130,6 @@ class LayerStep:
             unlabeled = options.unlabeled and options.unlabeled.map_inputs(lambda x: x.toarray())
             options = options.replace(memory_budget=None, unlabeled=unlabeled)
         return rows, options
-
-    def _shown(self, copy: FrozenLayer, rows: Table) -> Shown | None:
-        if (predict := self.outcome.learned.predict) is None:
-            return None
-        x = sampling.sample_rows(rows.without_weightless_rows(), _SHOWN_ROWS, seed=0).x
-        x = x.toarray() if rows.is_sparse else x
-        predictions = np.zeros((len(x), rows.y.width))
-        # The reducer knows no class whose rows all have weight 0.
-        is_known = rows.y.totals(rows.weights) > 0 if isinstance(rows.y, Classes) else slice(None)
-        predictions[:, is_known] = predict(x)
-        return Shown(copy.transform_array(x, copy.variable_dtype), predictions)
 
     def _held_out(self, copy: FrozenLayer, rows: Table) -> HeldOut | None:
         """Those that came with the fit, or else those of copies that are fitted on folds."""

@@ -46,7 +46,8 @@ class PipelineModel(Questions):
     def _hold_steps(self) -> None:
         """Keep its layers from being adapted again while this model lives."""
         for layer in steps_of(self):
-            layer.pipelines.add(self)
+            for held in (layer, getattr(layer, "stack", layer)):
+                held.pipelines.add(self)
 
     def in_order(self, x: Any) -> Any:
         """`x` as the model's inputs."""

@@ -21,6 +21,7 @@ from keras_nntrf.pipeline.records import Records
 from keras_nntrf.pipeline.records.coverage import CoverageLayer, CoverageRecord, side_by_side
 from keras_nntrf.pipeline.records.held_out import row_keys
 from keras_nntrf.pipeline.records.novelty import NoveltyLayer
+from keras_nntrf.pipeline.stack_predictor import StackPredictor
 
 PARTS = ("encoder", "reducer", "predictor")
 
@@ -57,22 +58,31 @@ class Questions(_Base):
         if name not in PARTS:
             fallback: Any = getattr(super(), "__getattr__", super().__getattribute__)
             return fallback(name)
-        position = self.position_of(name)
-        return None if position is None else self.pipeline_steps()[position]
+        steps = self.steps_up_to(name)
+        return steps[-1] if steps else None
 
-    def position_of(self, part: str) -> int | None:
-        """Of several reducers or predictors, that of the last."""
-        steps = enumerate(self.pipeline_steps())
-        return max((position for position, step in steps if _part_of(step) == part), default=None)
+    def steps_up_to(self, part: str) -> list[keras.Layer]:
+        """List the layers that take raw rows to a part's outputs. Empty if there is no such part.
+
+        Of several reducers or predictors, the last one counts.
+        """
+        steps = self.pipeline_steps()
+        if part == "reducer" and isinstance(steps[-1], StackPredictor):
+            return [*steps[:-1], steps[-1].stack]
+        ends = (place + 1 for place, step in enumerate(steps) if _part_of(step) == part)
+        return steps[: max(ends, default=0)]
 
     def through_steps(
-        self, rows: Any, end: int, finish: Callable[[Any], Any] = backend.to_numpy
+        self,
+        rows: Any,
+        steps: Sequence[keras.Layer] | int,
+        finish: Callable[[Any], Any] = backend.to_numpy,
     ) -> Any:
-        """`finish` of what the steps before `end` make of raw rows.
+        """Pass raw rows through some first steps, or that many of them, and then through `finish`.
 
         After an encoder they go a block at a time, so `finish` must give arrays that can be joined.
         """
-        steps = self.pipeline_steps()[:end]
+        steps = self.pipeline_steps()[:steps] if isinstance(steps, int) else steps
         if not steps or not isinstance(steps[0], TableEncoder):
             is_ours = isinstance(self.pipeline_steps()[0], FrozenLayer)
             return finish(through(steps, rows if is_ours else self.in_order(rows)))
@@ -83,26 +93,33 @@ class Questions(_Base):
 
     def embed(self, rows: Any) -> np.ndarray:
         """The reducer's outputs for raw rows."""
-        return self.through_steps(rows, self.require_reducer() + 1)
+        return self.through_steps(rows, self.require_reducer())
 
-    def require_reducer(self) -> int:
-        if (position := self.position_of("reducer")) is None:
+    def require_reducer(self) -> list[keras.Layer]:
+        """List the layers that take raw rows to the embedding."""
+        if not (steps := self.steps_up_to("reducer")):
             raise ValueError("This model has no reducer, so it has no embedding.")
-        return position
+        return steps
+
+    def holder_of_neighbors(self) -> RowPredictor | None:
+        voters = [step for step in self.pipeline_steps() if isinstance(step, RowPredictor)]
+        return voters[-1] if voters else self.records().neighbors
 
     def neighbors(self, rows: Any, k: int = 5) -> tuple[np.ndarray, np.ndarray]:
         """The distances and positions of each row's `k` nearest training rows, nearest first.
 
-        They are nearest as the model's `KNNLayer` sees them. The positions count in the data as it
-        was passed, so `frame.iloc[positions[0]]` has the cases that are most like the first row.
+        They are nearest in the embedding, or as the model's `KNNLayer` sees them. The positions
+        count in the data as it was passed, so `frame.iloc[positions[0]]` has the cases that are
+        most like the first row.
         """
-        for position, step in reversed(list(enumerate(self.pipeline_steps()))):
-            if isinstance(step, RowPredictor):
-                return self.through_steps(rows, position, functools.partial(step.neighbors, k=k))
-        raise ValueError(
-            "This model holds no rows that it could name as neighbours. End the pipeline with a "
-            "`KNNLayer`, or search the outputs of `embed` yourself."
-        )
+        if (holder := self.holder_of_neighbors()) is None:
+            raise ValueError(
+                "This model holds no rows that it could name as neighbours. End the pipeline with "
+                "a `KNNLayer`, or search the outputs of `embed` yourself."
+            )
+        steps = self.pipeline_steps()
+        before = steps[: steps.index(holder)] if holder in steps else self.require_reducer()
+        return self.through_steps(rows, before, functools.partial(holder.neighbors, k=k))
 
     def novelty(self, rows: Any) -> np.ndarray:
         """For each row, the share of ordinary held-out rows that look less strange.

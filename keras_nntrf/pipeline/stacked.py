@@ -3,7 +3,6 @@
 Its members are chains of layers, so it lives above the other layers.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -42,9 +41,12 @@ from keras_nntrf.methods.layout import (
     explained_share,
     lay_out,
 )
-from keras_nntrf.methods.stacking import Blend, weighted_mean
+from keras_nntrf.methods.propagation import Guesses
+from keras_nntrf.methods.stacking import Blend, Sign, weighted_mean
+from keras_nntrf.methods.trend import Trend
 from keras_nntrf.pipeline import members as member
 from keras_nntrf.pipeline.members import FittedMember
+from keras_nntrf.validation.calibration import Calibration
 from keras_nntrf.validation.cross_fitting import HeldOut
 from keras_nntrf.validation.inner_folds import InnerFolds
 from keras_nntrf.validation.scores import Scoring
@@ -167,8 +169,7 @@ class StackedLayer(WithHeldOutScore, WithTrainingResult, Reducer):
             self._warn_of_no_signal("the principal components of `x`")
         kept, blend = judged.members, judged.blend
         descriptions = [own.description for own in kept]
-        weights = inputs | named_weights({"blend": blend}) | _weights_of(kept)
-        predict = functools.partial(self._predict, descriptions, task, backend.NUMPY, weights)
+        weights = inputs | named_weights({"blend": blend, "sign": judged.sign}) | _weights_of(kept)
 
         def standardized(part: Table) -> Table:
             part = part.with_class_factors(class_weights)
@@ -178,7 +179,10 @@ class StackedLayer(WithHeldOutScore, WithTrainingResult, Reducer):
             squares = [own.gradients(part, factors) ** 2 for own in kept]
             return np.sqrt(weighted_mean(squares, blend.weights))
 
-        placed = judged.to_place(predict(judged.folds.sample.x), standardized)
+        if task == "regression":
+            weights |= named_weights({"trend": Trend.of(standardized(rows))})
+        own = self._predict(descriptions, task, backend.NUMPY, weights, judged.folds.sample.x)
+        placed = judged.to_place(own, standardized)
         size, held = checks.resolve_size(self.size, rows.x.shape[1]), placed.folds.held
         with one_blas_thread:
             layout, outputs = lay_out(placed, size, _LAYOUT)
@@ -197,19 +201,42 @@ class StackedLayer(WithHeldOutScore, WithTrainingResult, Reducer):
             scored=HeldOut(held.row_numbers, judged.held_out),
             held_out_features=lambda: np.hstack([placed.held_out, held.x]),
             gradients=gradients,
-            predict=predict,
         )
 
     def _predict(
         self, members: Sequence[str], task: str, ops: Ops, weights: Weights, x: Tensor
     ) -> Tensor:
-        found = []
+        trend, found = stored_group(weights, Trend, "trend"), []
+        within = x if trend is None else trend.within_range(x, weights["mean"], weights["scale"])
         for position, description in enumerate(members):
             start = f"member{position}_"
             own = {k.removeprefix(start): v for k, v in weights.items() if k.startswith(start)}
-            found.append(member.predict(description, self.variable_dtype, ops, own, x))
+            found.append(member.predict(description, self.variable_dtype, ops, own, within))
         blend = stored_group(weights, Blend, "blend")
-        return blend.calibrated(weighted_mean(found, blend.weights), task)
+        predictions = blend.calibrated(weighted_mean(found, blend.weights), task)
+        if trend is not None:
+            predictions = predictions + trend.beyond_range(capped_inputs(ops, weights, x))
+        sign = stored_group(weights, Sign, "sign")
+        return predictions if sign is None else sign.kept(predictions)
+
+    def scores(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
+        """Return the stack's probabilities or numbers for a float matrix, using only `ops`."""
+        task = self.learned_target().task
+        predictions = self._predict(self._stored_members(), task, ops, weights, x)
+        tempering = stored_group(weights, Calibration, "tempering")
+        return predictions if tempering is None else stacking.tempered(predictions, tempering)
+
+    def _judged_on_labels(self, learned: Learned, guesses: Guesses) -> Learned:
+        """Also make the probabilities as sure as the guesses were right on held-out rows."""
+        held, members = guesses.held, learned.facts.members or []
+        found = self._predict(members, held.y.task, backend.NUMPY, learned.weights, held.x)
+        found = stacking.with_likeliest(found, guesses.probabilities.argmax(axis=1))
+        tempering = stacking.tempering(found, held)
+        learned = learned.replace(
+            weights=learned.weights | named_weights({"tempering": tempering}),
+            scored=HeldOut(held.row_numbers, stacking.tempered(found, tempering)),
+        )
+        return super()._judged_on_labels(learned, guesses)
 
     def _coordinates(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
         task = self.learned_target().task
@@ -237,6 +264,7 @@ class _Judged(NamedTuple):
 
     members: list[FittedMember]  # that have weight
     blend: Blend
+    sign: Sign | None
     folds: InnerFolds
     held_out: np.ndarray  # the stack's predictions for `folds.held`
     trust: Trust
@@ -263,7 +291,11 @@ def _weigh(
     blend = Blend.of(shares[shares > 0], mean, folds, calibrate)
     blend = blend._replace(shifts=blend.shifts + np.log(class_weights))
     kept = [own for own, share in zip(members, shares, strict=True) if share > 0]
-    return _Judged(kept, blend, folds, blend.calibrated(mean, rows.y.task), trust)
+    held_out, sign = blend.calibrated(mean, rows.y.task), None
+    if rows.y.task == "regression":
+        sign = Sign.of(held_out, folds.held.weights, rows.y.values)
+        held_out = sign.kept(held_out)
+    return _Judged(kept, blend, sign, folds, held_out, trust)
 
 
 def _weights_of(members: Sequence[FittedMember]) -> Arrays:

@@ -38,14 +38,11 @@ class Served:
     @property
     def steps(self) -> list[keras.Layer]:
         """Those that the outputs need. The others stay out of the file."""
-        steps, ends = self.model.pipeline_steps(), [0]
-        if "embedding" in self.outputs:
-            ends.append(self.model.require_reducer() + 1)
-        if "novelty" in self.outputs:
-            ends.append(self.model.require_novelty().position)
         if self.predicts:
-            ends.append(len(steps))
-        return steps[: max(ends)]
+            return self.model.pipeline_steps()
+        if "embedding" in self.outputs:
+            return self.model.require_reducer()
+        return self.model.pipeline_steps()[: self.model.require_novelty().position]
 
     def unrequested_holders_of_rows(self) -> list[str]:
         """The parts of the file that would hold training rows.
@@ -96,7 +93,9 @@ class Served:
             x = inputs[position + 1] = step(x)
         found = {"scores": x}
         if "embedding" in self.outputs:
-            found["embedding"] = inputs[self.model.require_reducer() + 1]
+            *before, reducer = self.model.require_reducer()
+            is_step, position = reducer in self.steps, len(before)
+            found["embedding"] = inputs[position + 1] if is_step else reducer(inputs[position])
         if "novelty" in self.outputs:
             novelty = self.model.require_novelty()
             found["novelty"] = novelty(inputs[novelty.position])[..., 0]

@@ -6,18 +6,20 @@ import keras
 
 from keras_nntrf import backend
 from keras_nntrf.backend import Tensor
+from keras_nntrf.layers.voting import KNNLayer
 from keras_nntrf.pipeline.records.coverage import CoverageRecord
 from keras_nntrf.pipeline.records.drift import DriftRecord
 from keras_nntrf.pipeline.records.held_out import HeldOutRecord
 from keras_nntrf.pipeline.records.novelty import NoveltyLayer
 
-_RECORDS = ("novelty", "held_out", "coverage", "drift")
+_RECORDS = ("novelty", "held_out", "coverage", "drift", "neighbors")
 
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
 class Records(keras.Layer):
     """Ends a model's graph, and passes its outputs on. So Keras saves and clones the records.
 
+    `neighbors` holds the training rows' embedding, for a model whose predictor does not.
     `is_automatic` says whether `auto_pipeline` has chosen the layers. It is None if unknown.
     """
 
@@ -27,13 +29,14 @@ class Records(keras.Layer):
         held_out: HeldOutRecord | None = None,
         coverage: CoverageRecord | None = None,
         drift: DriftRecord | None = None,
+        neighbors: KNNLayer | None = None,
         is_automatic: bool | None = None,
         **kwargs: Any,
     ) -> None:
         kwargs.setdefault("name", "keras_nntrf_records")  # which no input is likely to have
         super().__init__(dtype="float32", autocast=False, **kwargs)
         self.novelty, self.held_out, self.coverage, self.drift = novelty, held_out, coverage, drift
-        self.is_automatic = is_automatic
+        self.neighbors, self.is_automatic = neighbors, is_automatic
         self.supports_masking = self.built = True
 
     def compute_output_spec(self, inputs: Any) -> Any:
@@ -49,5 +52,7 @@ class Records(keras.Layer):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
-        records = {name: keras.saving.deserialize_keras_object(config[name]) for name in _RECORDS}
+        records = {
+            name: keras.saving.deserialize_keras_object(config.get(name)) for name in _RECORDS
+        }
         return cls(**records, is_automatic=config["is_automatic"], name=config["name"])

@@ -1,0 +1,18 @@
+"""The readout in files of format 4, whose predictor reads a stack's prediction from its outputs."""
+
+from collections.abc import Mapping
+
+from keras_nntrf import backend
+from keras_nntrf.backend import Tensor
+
+
+def with_readout(weights: Mapping[str, Tensor], own: Tensor, x: Tensor, task: str) -> Tensor:
+    """Mix a predictor's `own` predictions for the rows `x` with its readout, if it has one."""
+    if "readout_kernel" not in weights:
+        return own
+    ops, limits, share = backend.ops_for(x), weights["readout_limits"], weights["readout_share"]
+    found = backend.matmul(ops, x, weights["readout_kernel"]) + weights["readout_bias"]
+    found = ops.minimum(ops.maximum(found, limits[0]), limits[1])
+    if task == "classification":
+        found = found / ops.sum(found, axis=1, keepdims=True)
+    return share * found + (1 - share) * own

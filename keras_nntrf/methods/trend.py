@@ -1,0 +1,74 @@
+"""Continuing a linear trend beyond the training rows, where trees and kernels level off.
+
+A value beyond its column's range is split in two. The members of a stack get the end of the range,
+and the rest is multiplied by a slope. That slope is the column's in a linear regression, as far as
+the quarter of the rows nearest to that end confirms it.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from keras_nntrf import backend
+from keras_nntrf.backend import Tensor
+from keras_nntrf.data.table import Table
+
+_CLEAR_SLOPE, _SLACK = 4, 2  # in standard errors
+_OUTER_SHARE = 0.25
+_MOST_ROWS, _ROWS_PER_TERM, _RIDGE = 10_000, 3, 1e-3
+
+
+class Trend(NamedTuple):
+    """The trends of numeric targets in standardised columns, as arrays or tensors."""
+
+    ends: Tensor  # (2, columns): the lowest and the highest training values
+    slopes: Tensor  # (2, columns, targets): below and above those
+
+    @classmethod
+    def of(cls, rows: Table) -> "Trend":
+        """Find the trends in standardised rows that are in random order."""
+        ends = np.array([rows.x.min(axis=0), rows.x.max(axis=0)], np.float64)
+        slopes, rows = np.zeros((*ends.shape, rows.y.width)), rows.take(slice(_MOST_ROWS))
+        x = rows.x.astype(np.float64)
+        low, high = np.quantile(x, [_OUTER_SHARE, 1 - _OUTER_SHARE], axis=0)
+        can_go_on = ((x > ends[0]) & (x < ends[1])).any(axis=0)  # which a flag cannot
+        count = np.count_nonzero(can_go_on)
+        if not count or len(x) < _ROWS_PER_TERM * (x.shape[1] + 2 * count):
+            return cls(ends, slopes)
+        overall = _regression(x, rows)[0][can_go_on]
+        # With a bend at each quartile, the outer terms' coefficients are the outer slopes.
+        outer = np.minimum(x - low, 0)[:, can_go_on], np.maximum(x - high, 0)[:, can_go_on]
+        inner = np.where(can_go_on, np.clip(x, low, high), x)
+        found = _regression(np.hstack([*outer, inner]), rows)
+        local, errors = (values[: 2 * count].reshape(2, count, -1) for values in found)
+        is_clear = local * np.sign(overall) > _CLEAR_SLOPE * errors
+        size = np.minimum(np.abs(overall), np.abs(local) + _SLACK * errors)
+        slopes[:, can_go_on] = is_clear * np.sign(overall) * size
+        return cls(ends, slopes)
+
+    def within_range(self, x: Tensor, mean: Tensor, scale: Tensor) -> Tensor:
+        """Move each raw value whose column's trend goes on back to the end of its range."""
+        ops, dtype = backend.ops_for(x), backend.dtype_of(x)
+        goes_on = ops.sum(ops.square(self.slopes), axis=2) > 0
+        ends = ops.cast(mean, dtype) + ops.cast(self.ends * scale, dtype)
+        x = ops.where(goes_on[0], ops.where(x < ends[0], ends[0], x), x)
+        return ops.where(goes_on[1], ops.where(x > ends[1], ends[1], x), x)
+
+    def beyond_range(self, standardized: Tensor) -> Tensor:
+        """Return what the trends add to the predictions, with shape `(rows, targets)`."""
+        ops = backend.ops_for(standardized)
+        below = ops.minimum(standardized - self.ends[0], 0.0)
+        above = ops.maximum(standardized - self.ends[1], 0.0)
+        return backend.matmul(ops, below, self.slopes[0]) + backend.matmul(
+            ops, above, self.slopes[1]
+        )
+
+
+def _regression(x: np.ndarray, rows: Table) -> tuple[np.ndarray, np.ndarray]:
+    """Return the least-squares coefficients and their standard errors, `(terms, targets)` each."""
+    shares = rows.weights / rows.weights.mean()
+    x, y = ((v - np.average(v, 0, shares)) * np.sqrt(shares)[:, None] for v in (x, rows.y.values))
+    inverse = np.linalg.inv(x.T @ x + _RIDGE * np.eye(x.shape[1]))
+    coefficients = inverse @ (x.T @ y)
+    variances = ((y - x @ coefficients) ** 2).sum(axis=0) / (len(x) - x.shape[1])
+    return coefficients, np.sqrt(np.outer(np.diag(inverse), variances))
