@@ -1,4 +1,4 @@
-"""Tensors on TensorFlow, JAX and PyTorch: what a value is, and which operations can compute on it.
+"""Helpers to inspect, convert and compute on the tensors of TensorFlow, JAX and PyTorch.
 
 The layers write their arithmetic once, against an `ops` argument. That is `keras.ops` in a model,
 and a stand-in with the same names on NumPy arrays or inside `tf.data`. TensorFlow is imported only
@@ -21,7 +21,7 @@ from keras_nntrf.backend.sparse import Standardized
 Tensor = Any
 Ops = Any  # `keras.ops`, `NUMPY` or `tensorflow_ops()`
 
-# For each type of half precision, its relative step and its largest value.
+# The relative rounding error and the largest value of each half-precision type.
 HALF_FLOATS = {"float16": (2.0**-11, 65_504.0), "bfloat16": (2.0**-8, 3e38)}
 
 
@@ -94,7 +94,7 @@ def on_torch() -> bool:
 
 
 def is_torch_tensor(value: Any) -> bool:
-    """Whether `value` is a PyTorch tensor, whichever backend Keras is using."""
+    """Tell whether `value` is a PyTorch tensor, whichever backend Keras is using."""
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
 
@@ -124,7 +124,7 @@ def has_accelerator() -> bool:
 
 
 def matmul(ops: Ops, a: Tensor, b: Tensor) -> Tensor:
-    """A matrix product in full float32. By default, a GPU would keep only three digits."""
+    """Multiply matrices in full float32, where a GPU would by default keep only three digits."""
     if isinstance(a, Standardized):
         return a @ b
     if ops is NUMPY or not has_accelerator():
@@ -141,13 +141,13 @@ def matmul(ops: Ops, a: Tensor, b: Tensor) -> Tensor:
 
 
 def is_tensor(value: Any) -> bool:
-    """Whether `value` can be computed on as it is."""
+    """Tell whether `value` is a tensor of Keras or its backend, or one that `tf.data` traces."""
     is_of_keras = isinstance(value, keras.KerasTensor) or keras.ops.is_tensor(value)
     return is_of_keras or is_foreign_graph_tensor(value)
 
 
 def is_symbolic(value: Any) -> bool:
-    """Whether `value` is being traced, so that it has no numbers to read."""
+    """Tell whether `value` is being traced, and so has no numbers to read."""
     if _is_tf(value, "SparseTensor"):
         value = value.values
     if _is_tf(value, "Tensor"):
@@ -157,7 +157,7 @@ def is_symbolic(value: Any) -> bool:
 
 
 def needs_graph(value: Any) -> bool:
-    """Whether NumPy must not compute on `value`, since it is traced or PyTorch records its use."""
+    """Tell whether `value` is traced or tracked by autograd, so NumPy must not compute on it."""
     return is_symbolic(value) or (is_torch_tensor(value) and (value.requires_grad or value.is_meta))
 
 
@@ -166,7 +166,7 @@ def dtype_of(value: Tensor) -> str:
 
 
 def plain_variable_names() -> contextlib.AbstractContextManager[Any]:
-    """A scope in which TensorFlow names variables without their layer's unique name.
+    """Return a scope in which TensorFlow names variables without their layer's unique name.
 
     It keeps 30 kB for every name that it has ever seen, so many fits would fill the memory.
     """
@@ -180,7 +180,7 @@ def plain_variable_names() -> contextlib.AbstractContextManager[Any]:
 
 
 def ignoring_autocast(value: Tensor) -> contextlib.AbstractContextManager[Any]:
-    """A scope in which PyTorch multiplies in the tensors' own precision."""
+    """Return a scope that turns off PyTorch's autocast on the device of `value`."""
     torch = sys.modules.get("torch")
     if torch is None or not is_torch_tensor(value) or value.is_meta:
         return contextlib.nullcontext()
@@ -189,7 +189,7 @@ def ignoring_autocast(value: Tensor) -> contextlib.AbstractContextManager[Any]:
 
 @contextlib.contextmanager
 def with_gradients() -> Iterator[None]:
-    """A scope in which PyTorch can train, whatever the caller has turned off."""
+    """Let PyTorch train inside the block, even under `no_grad`, inference mode or CPU autocast."""
     if not on_torch():
         yield
         return
@@ -212,13 +212,13 @@ def widest_float() -> str:
 
 
 def to_tensor(values: np.ndarray) -> Tensor:
-    """A float array as a tensor, in float64 if it is and the backend can."""
+    """Convert a float array to a tensor, keeping float64 if the backend supports it."""
     dtype = widest_float() if values.itemsize == 8 else values.dtype.name
     return keras.ops.convert_to_tensor(values.astype(dtype, copy=False), dtype)
 
 
 def to_numpy(value: Any) -> np.ndarray:
-    """For a tensor of any backend, on any device."""
+    """Convert a tensor of any backend, on any device, to a NumPy array."""
     if not is_torch_tensor(value):
         return np.asarray(value.numpy() if _is_tf(value, "Tensor") else value)
     value = value.detach().cpu()
@@ -230,19 +230,19 @@ def is_ragged(value: Any) -> bool:
 
 
 def is_foreign_graph_tensor(value: Any) -> bool:
-    """Whether `tf.data` is tracing `value` while Keras computes with another backend."""
+    """Tell whether `tf.data` is tracing `value` while Keras computes with another backend."""
     return not on_tensorflow() and _is_tf(value, "Tensor", "SparseTensor") and is_symbolic(value)
 
 
 def ops_for(value: Any) -> Ops:
-    """`keras.ops`, or a stand-in where Keras's own would fail on `value` or convert it."""
+    """Return `keras.ops`, or a stand-in if `value` is a NumPy array or is traced by `tf.data`."""
     if isinstance(value, np.ndarray):
         return NUMPY
     return tensorflow_ops() if is_foreign_graph_tensor(value) else keras.ops
 
 
 def value_now(variable: keras.Variable) -> np.ndarray | None:
-    """A weight's numbers. None while a trace hides them."""
+    """Return a weight's value as an array, or None while tracing hides it."""
     value = variable.value
     if not on_tensorflow():
         is_hidden = is_symbolic(value) or (on_torch() and value.is_meta)
@@ -256,7 +256,7 @@ def value_now(variable: keras.Variable) -> np.ndarray | None:
 
 
 def holds_nan(variable: keras.Variable) -> bool | None:
-    """Whether a weight is NaN now; None while a trace hides its value."""
+    """Tell whether a weight contains NaN, or return None while tracing hides its value."""
     value = value_now(variable)
     return None if value is None else bool(np.isnan(value).any())
 

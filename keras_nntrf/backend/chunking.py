@@ -1,4 +1,4 @@
-"""Working on a chunk of rows at a time, so that temporary arrays stay small."""
+"""Helpers that process rows in chunks, so that temporary arrays stay small."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,18 +14,18 @@ _MAX_ROWS = 1024
 
 
 def row_chunks(num_rows: int, width: int, cells: int = _CHUNK_CELLS) -> Iterator[slice]:
-    """Slices of rows, each with at most `cells` values if a row has `width` of them."""
+    """Yield slices of rows that hold at most `cells` values each, at `width` values per row."""
     step = max(1, cells // width)
     return (slice(start, start + step) for start in range(0, num_rows, step))
 
 
 def chunks_of(x: Any, width: int = 1, cells: int = _CHUNK_CELLS) -> Iterator[slice]:
-    """The same for a matrix, whose rows count as at least `width` wide. Sparse zeros are free."""
+    """Yield row slices of `x` of about `cells` stored values, counting at least `width` a row."""
     return row_chunks(x.shape[0], max(width, x.size // x.shape[0], 1), cells)
 
 
 def map_rows(function: Callable[[Tensor], Tensor], x: Tensor, chunk: int) -> Tensor:
-    """As `map_chunks`, but arrays go in threads. In a graph, the batch stays whole."""
+    """Apply `function` to chunks of rows, in threads for an array. A traced batch stays whole."""
     if backend.is_symbolic(x):
         return function(x)
     if not isinstance(x, np.ndarray):
@@ -40,7 +40,7 @@ def map_rows(function: Callable[[Tensor], Tensor], x: Tensor, chunk: int) -> Ten
 def map_chunks(
     ops: Ops, function: Callable[[Tensor], Tensor], x: Tensor, chunk: int = _MAX_ROWS
 ) -> Tensor:
-    """Apply a function to at most `chunk` rows at a time, in a loop that exports can hold."""
+    """Apply `function` to at most `chunk` rows at a time, in a loop that can be exported."""
     count, chunk = x.shape[0], int(np.clip(chunk, 1, _MAX_ROWS))
     if isinstance(count, int) and count <= chunk:
         return function(x)

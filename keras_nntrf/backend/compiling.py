@@ -1,4 +1,4 @@
-"""Compiling: with Numba for the processor, and with XLA for an accelerator.
+"""Compilation with Numba for the CPU, and with XLA for an accelerator.
 
 Numba is imported only once something trains, so that loading and calling a layer stay quick.
 """
@@ -21,7 +21,7 @@ _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy"}
 
 
 def compiled(signature: Any, **options: Any) -> Callable[[Any], Any]:
-    """Compile a function now, for these types alone, or load it from Numba's cache."""
+    """Return a decorator that compiles for `signature` at once, or loads from Numba's cache."""
     import numba
 
     if getattr(numba.config, "DISABLE_JIT", False):
@@ -41,7 +41,7 @@ def compiled(signature: Any, **options: Any) -> Callable[[Any], Any]:
             try:
                 return jit(signature, cache=True)(function)
             except Exception:  # a damaged file can raise anything
-                with contextlib.suppress(RuntimeError, OSError):  # no folder may take the cache
+                with contextlib.suppress(RuntimeError, OSError):  # no cache folder is writable
                     folder = Path(str(jit(cache=True)(function).stats.cache_path))
                     for file in folder.glob(f"*.{name}-*"):
                         file.unlink()
@@ -51,14 +51,14 @@ def compiled(signature: Any, **options: Any) -> Callable[[Any], Any]:
 
 
 def inner(**options: Any) -> Callable[[Any], Any]:
-    """Mark a function that compiled code calls."""
+    """Return a decorator that compiles a function to be called only from compiled code."""
     import numba
 
     return numba.njit(**_OPTIONS, **_NO_WRAPPERS, **options)
 
 
 def announced(verbose: int) -> contextlib.AbstractContextManager[Any]:
-    """A block that says so once if Numba compiles in it, unless `verbose` is 0."""
+    """Return a scope that prints one notice if Numba compiles in it, unless `verbose` is 0."""
     from numba.core import event
 
     class Announcer(event.Listener):
@@ -75,11 +75,11 @@ def announced(verbose: int) -> contextlib.AbstractContextManager[Any]:
     return event.install_listener("numba:compile", Announcer())
 
 
-Device = Any  # TensorFlow's name for one, or JAX's object
+Device = Any  # a TensorFlow device name or a JAX device
 
 
 def accelerator_in_use(device: Device = None) -> Device | None:
-    """The given device, or else the one that this thread computes on. None if that is a CPU."""
+    """Return the accelerator that `device` names or this thread uses, or None for a CPU."""
     if not backend.has_accelerator():
         return None
     parallel.refuse_if_forked("Training with a GPU in sight")
@@ -95,7 +95,7 @@ def accelerator_in_use(device: Device = None) -> Device | None:
 
 
 def on_device(device: Device) -> contextlib.AbstractContextManager[Any]:
-    """A device's scope. It holds for one thread, so each thread must enter it."""
+    """Return a scope that places computations on `device`. Each thread must enter its own."""
     if backend.on_tensorflow():
         return sys.modules["tensorflow"].device(device)
     return sys.modules["jax"].default_device(device)
@@ -116,7 +116,7 @@ _without_tf32 = SharedSetting(_tf32_off)
 
 
 def compile_with_gradient(function: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, Tensor]]:
-    """A program for the function's value, and its gradient with respect to the first argument."""
+    """Compile `function` to give its value and its gradient for the first argument."""
     if backend.on_tensorflow():
         return _for_tensorflow(function)
     import jax

@@ -1,4 +1,4 @@
-"""The devices and workers of a `tf.distribute` strategy, and what they exchange."""
+"""The devices and workers of a `tf.distribute` strategy, and communication between workers."""
 
 import contextlib
 import json
@@ -12,7 +12,7 @@ from keras_nntrf.backend import parallel
 
 
 def current_strategy() -> Any:
-    """The strategy whose scope this thread is in, or None."""
+    """Return the `tf.distribute` strategy whose scope this thread is in, or None."""
     if not backend.on_tensorflow():
         return None
     import tensorflow as tf
@@ -21,23 +21,23 @@ def current_strategy() -> Any:
 
 
 def scope_of(strategy: Any) -> contextlib.AbstractContextManager[Any]:
-    """The scope that a layer or model was made in, unless the caller is in one already."""
+    """Return the scope of `strategy`, or a no-op if it has one replica or a scope is active."""
     if strategy is None or strategy.num_replicas_in_sync == 1 or current_strategy() is not None:
         return contextlib.nullcontext()
     return strategy.scope()
 
 
 def outside_strategy(make_model: Callable[[], Any]) -> Any:
-    """A model without variables, made where no strategy's scope applies.
+    """Build a model that has no variables outside the scope of any strategy.
 
-    It still trains under the scope that `fit` is called in. But a model that was made inside one
-    has its first batch averaged over the replicas, which fails for sparse rows and across workers.
+    The model still trains under the scope that `fit` is called in. One built inside a scope has its
+    first batch averaged over the replicas, which fails for sparse rows and across workers.
     """
     return make_model() if current_strategy() is None else parallel.in_new_thread(make_model)
 
 
 def for_workers_to_average(logs: dict[str, Any]) -> dict[str, Any]:
-    """A step's logs. Across workers Keras averages each along an axis, so it must have one."""
+    """Add an axis to each log value if there are several workers, as Keras averages along one."""
     strategy = current_strategy()
     if strategy is None or strategy.num_replicas_in_sync == len(strategy.extended.worker_devices):
         return logs
@@ -45,10 +45,10 @@ def for_workers_to_average(logs: dict[str, Any]) -> dict[str, Any]:
 
 
 class Team:
-    """The `size` workers that share a fit, and this one's `devices`. By default, just this process.
+    """The `size` workers that share a fit, and this worker's `devices`. By default, one process.
 
     Every worker must make the same calls in the same order. The calls take a function, so that
-    an error on one worker is raised on all, and nobody is left waiting.
+    an error on one worker is raised on all, and none is left waiting.
     """
 
     def __init__(self, strategy: Any = None) -> None:
@@ -98,7 +98,7 @@ class Team:
             ) from error
 
     def gather(self, compute: Callable[[], Any]) -> list[Any]:
-        """Every worker's result, by rank. It travels as JSON, since anyone could send a pickle."""
+        """Return every worker's `compute()` by rank. Results go as JSON, as pickle is unsafe."""
         if self.size == 1:
             return [compute()]
         failure = None
@@ -122,7 +122,7 @@ class Team:
         return [reply["result"] for reply in replies]
 
     def first(self, compute: Callable[[], Any]) -> Any:
-        """The result of the first worker, which alone calls the function."""
+        """Call `compute` on the first worker only, and return its result on every worker."""
         return self.gather(compute if self.rank == 0 else lambda: None)[0]
 
     def require_same(self, settings: dict[str, Any]) -> None:
@@ -134,7 +134,7 @@ class Team:
         return bool(self.sum(lambda: np.array([float(bool(compute()))]), 1)[0])
 
     def sum(self, compute: Callable[[], np.ndarray], length: int) -> np.ndarray:
-        """The sum of the workers' vectors of that length, in one reduction."""
+        """Sum the workers' vectors of shape `(length,)` in one reduction."""
         if self.size == 1:
             return compute()
         packed, failure = np.zeros(length + 1), None

@@ -1,4 +1,4 @@
-"""Files that stay whole through a kill, and folders that one job uses at a time."""
+"""Atomic file writes, and locks that let one job at a time use a folder."""
 
 import contextlib
 import os
@@ -15,10 +15,10 @@ _URL = re.compile(r"[a-z][a-z0-9+]+:/")  # a `Path` has dropped the second slash
 
 @contextlib.contextmanager
 def replacing(given: Any, is_folder: bool = False) -> Iterator[Path]:
-    """A path of the same name to write to. If the block ends well, its files take their places.
+    """Yield a scratch path to write to, and move its files to `given` if the block succeeds.
 
-    They get the permissions of those that they replace. In a folder, files that the block has not
-    written stay. Writers of one path take turns, and each clears what a killed one has left.
+    New files get the permissions of the files they replace. In a folder, files that the block has
+    not written stay. Writers of one path take turns, and each clears what a killed one has left.
     """
     path = Path(given).resolve()
     home = path if is_folder else path.parent
@@ -49,26 +49,26 @@ def replacing(given: Any, is_folder: bool = False) -> Iterator[Path]:
 
 
 def _has_no_room_beside(folder: Path) -> bool:
-    """Whether files could not be moved into the folder from its parent, as into a mounted one."""
+    """Tell whether `folder` is a mount point or has a parent that is not writable."""
     return folder.exists() and (os.path.ismount(folder) or not os.access(folder.parent, os.W_OK))
 
 
 def in_order_of_arrival(paths: Iterable[Path]) -> list[Path]:
-    """A server loads a SavedModel as soon as its main file exists, so that comes last."""
+    """Sort paths with `saved_model.pb` last, since a server loads a model once that exists."""
     return sorted(paths, key=lambda path: (path.name == "saved_model.pb", path))
 
 
 def _copy_permissions(earlier: Path, new: Path) -> None:
     if earlier.exists():
         shutil.copymode(earlier, new)
-        # Only some users may give a file away, and on Windows none.
+        # Only some users may change a file's owner, and on Windows none.
         with contextlib.suppress(PermissionError, AttributeError):
             os.chown(new, -1, earlier.stat().st_gid)
             os.chown(new, earlier.stat().st_uid, -1)
 
 
 def _swap(entries: list[Path], home: Path, old: Path) -> None:
-    """Move the earlier entries to `old`, and the new ones home. If that fails, all moves back."""
+    """Move `entries` into `home` and the files they replace into `old`. Undo all on failure."""
     leaving = [(home / entry.name, old / entry.name) for entry in reversed(entries)]
     with contextlib.ExitStack() as undo:
         for source, place in [*leaving, *((entry, home / entry.name) for entry in entries)]:
@@ -96,7 +96,7 @@ def local_folder(name: str, given: Any) -> Path | None:
 
 @contextlib.contextmanager
 def locked(folder: Path | None, job: str) -> Iterator[None]:
-    """Keep other jobs of that kind out of the folder. The system frees it if the process dies."""
+    """Lock `folder` against other jobs of the same kind. The lock is freed if the process dies."""
     if folder is None:
         yield
         return
@@ -113,10 +113,10 @@ def locked(folder: Path | None, job: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _holding(lock_file: Path, wait: bool) -> Iterator[None]:
-    """A lock that leaves no file behind."""
+    """Hold a file lock inside the block, and delete the lock file afterwards."""
     with filelock.FileLock(lock_file).acquire(blocking=wait):
         try:
             yield
         finally:
-            with contextlib.suppress(OSError):  # on Windows, releasing it deletes it
+            with contextlib.suppress(OSError):  # on Windows, releasing the lock deletes the file
                 lock_file.unlink()

@@ -1,4 +1,4 @@
-"""Working in parallel: threads, the number of BLAS's own threads, and forked processes."""
+"""Thread pools, limits on BLAS threads, and the detection of forked processes."""
 
 import collections
 import concurrent.futures
@@ -29,9 +29,9 @@ def thread_map(
     min_threads: int = 1,
     exact_threads: int = 0,
 ) -> Iterator[Result]:
-    """Like `map`, in threads. Results keep their order, so that sums of them are reproducible.
+    """Map `function` over `items` in threads, and keep the order so that sums are reproducible.
 
-    Unlike `Executor.map`, it reads only a few items ahead, so `items` can be larger than memory.
+    Unlike `Executor.map`, this reads only a few items ahead, so `items` can be larger than memory.
     """
     if isinstance(items, list) and len(items) == 1:
         yield function(items[0])
@@ -49,7 +49,7 @@ def thread_map(
 
 
 class SharedSetting:
-    """A change to the whole process, which the first thread in makes and the last out undoes."""
+    """A process-wide setting, applied by the first thread to enter and undone by the last."""
 
     def __init__(self, change: Callable[[], contextlib.AbstractContextManager[Any]]) -> None:
         self._change, self._undo = change, contextlib.ExitStack()
@@ -77,7 +77,7 @@ def _blas_libraries() -> threadpoolctl.ThreadpoolController:
 
 @functools.cache
 def blas_is_quick_on_small_matrices() -> bool:
-    """OpenBLAS has special code for small matrices on processors with AVX-512."""
+    """Tell whether OpenBLAS has its fast code for small matrices, which needs AVX-512."""
     processors = {library.get("architecture") for library in _blas_libraries().info()}
     return bool(processors & {"SkylakeX", "Cooperlake", "SapphireRapids"})
 
@@ -114,12 +114,12 @@ def note_use() -> int:
 
 
 def is_forked() -> bool:
-    """Whether this process was forked after the backend had been used."""
+    """Tell whether this process was forked after the backend had been used."""
     return bool(note_use.cache_info().currsize) and note_use() != os.getpid()
 
 
 def must_avoid_backend() -> bool:
-    """Whether NumPy must compute. TensorFlow still holds and copies values, the others do not."""
+    """Tell whether a fork forces NumPy to compute. Raise after a fork on JAX and PyTorch."""
     if not backend.on_tensorflow():
         refuse_if_forked("On JAX and PyTorch, every layer")
     return is_forked()

@@ -1,4 +1,4 @@
-"""Sparse matrices: SciPy's, and the backends' sparse tensors."""
+"""Operations on SciPy's sparse matrices and the backends' sparse tensors."""
 
 import dataclasses
 import sys
@@ -37,7 +37,7 @@ def is_sparse(value: Any) -> bool:
 
 
 def to_csr(value: Any) -> scipy.sparse.csr_array:
-    """A float matrix with each entry stored once, in order. It may share the caller's memory."""
+    """Convert to a float CSR matrix in canonical format, which may share the caller's memory."""
     if _is_tensorflows(value) or _is_jaxs(value):
         data = np.asarray(value.data if _is_jaxs(value) else value.values)
         value = scipy.sparse.coo_array(
@@ -75,7 +75,7 @@ def to_tensorflow(matrix: scipy.sparse.csr_array) -> Any:
 
 
 def as_matrix(tensor: Any) -> Any:
-    """A sparse tensor with two axes. A single row, as an unbatched dataset gives it, gains one."""
+    """Return a sparse tensor as a matrix, adding an axis to the single row of a dataset."""
     if len(tensor.shape) == 1 and _is_tensorflows(tensor):
         return sys.modules["tensorflow"].sparse.expand_dims(tensor, 0)
     if len(tensor.shape) != 2:
@@ -84,7 +84,7 @@ def as_matrix(tensor: Any) -> Any:
 
 
 def map_entries(matrix: Any, function: Callable[[Any, Any], Any]) -> Any:
-    """The matrix with new entries, which are a function of the old ones and their columns."""
+    """Return `matrix` with its stored values replaced by `function(values, column_indices)`."""
     if scipy.sparse.issparse(matrix):
         return with_data(matrix, function(matrix.data, matrix.indices))
     if _is_jaxs(matrix):
@@ -94,7 +94,7 @@ def map_entries(matrix: Any, function: Callable[[Any, Any], Any]) -> Any:
 
 
 def fill_missing(ops: Any, matrix: Any, fill: Any) -> Any:
-    """The matrix with each NaN replaced by its column's `fill`."""
+    """Return `matrix` with each NaN replaced by its column's value in `fill`, `(columns,)`."""
     if scipy.sparse.issparse(matrix):
         is_missing = np.isnan(matrix.data)
         if not is_missing.any():
@@ -109,7 +109,7 @@ def fill_missing(ops: Any, matrix: Any, fill: Any) -> Any:
 
 
 def clipped(ops: Any, matrix: Any, low: Any, high: Any) -> tuple[Any, Any]:
-    """The matrix with each column within its limits, as a sparse matrix and a row to add to it."""
+    """Clip each column to its limits. Return a sparse matrix and a dense row to add to it."""
     offset = ops.minimum(ops.maximum(0 * low, low), high)  # what becomes of a zero
 
     def within(data: Any, columns: Any) -> Any:
@@ -126,13 +126,13 @@ def _product(matrix: Any, dense: Any) -> Any:
 
 
 def row_sums(matrix: Any, per_column: Any) -> Any:
-    """As a column. `per_column` is any dense vector of the matrix's width and type."""
+    """Return the row sums, `(rows, 1)`. `per_column` only supplies the width and the dtype."""
     return _product(matrix, 1 + 0 * per_column[:, None])
 
 
 @dataclasses.dataclass(frozen=True)
 class Standardized:
-    """Stands for `(matrix - center) * factor` in products, so that the matrix stays sparse."""
+    """A lazy `(matrix - center) * factor` for use in products, which keeps the matrix sparse."""
 
     matrix: Any
     center: Any
@@ -144,7 +144,7 @@ class Standardized:
         return _product(self.matrix, scaled) - self.center[None] @ scaled
 
     def recentered(self) -> "Standardized":
-        """For SciPy's matrices: with columns that have no zeros centred, which spares digits."""
+        """Centre the fully stored columns of a SciPy matrix directly, which is more precise."""
         matrix = self.matrix
         is_full = np.bincount(matrix.indices, minlength=matrix.shape[1]) == matrix.shape[0]
         if not is_full.any():
@@ -153,7 +153,7 @@ class Standardized:
         return Standardized(centered, self.center * ~is_full, self.factor)
 
     def squared_lengths(self) -> Any:
-        """Those of the rows, as a column."""
+        """Return the squared Euclidean norm of each standardised row, `(rows, 1)`."""
         factors = (self.factor * self.factor)[:, None]
         squares = _product(map_entries(self.matrix, lambda values, _: values * values), factors)
         mixed = _product(self.matrix, self.center[:, None] * factors)
@@ -164,7 +164,7 @@ class Standardized:
 
 
 def weighted_sums(ops: Any, function: Callable[[Any, Any], Any], x: Any, kernel: Any) -> Any:
-    """`function(values, columns) @ kernel` over all cells of a sparse matrix, with its zeros."""
+    """Compute `function(values, columns) @ kernel` over all cells of a sparse `x`, zeros too."""
     of_zeros = function(0 * kernel[:, 0], ops.arange(kernel.shape[0]))
 
     def beyond_a_zero(values: Any, columns: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Text in tensors, which only TensorFlow has."""
+"""Operations on string tensors, which only TensorFlow has."""
 
 import re
 import sys
@@ -32,7 +32,7 @@ def from_integers(values: Tensor) -> Tensor:
 
 
 def _lowered(values: Tensor) -> Tensor:
-    """As Python does it. TensorFlow follows the locale, so Turkish letters are lowered first."""
+    """Lower the case as Python does. TensorFlow follows the locale, so "İ" and ASCII go first."""
     strings = sys.modules["tensorflow"].strings
     return strings.lower(strings.lower(strings.regex_replace(values, "İ", "İ".lower())), "utf-8")
 
@@ -43,7 +43,7 @@ def stripped_and_lowered(values: Tensor) -> Tensor:
 
 
 def lookup(values: Tensor, places: Mapping[str, int]) -> Tensor:
-    """Each value's place, or -1. It searches sorted hashes, so an export needs no table."""
+    """Map each string to its index in `places`, or -1, without a table that exports would need."""
     tf = sys.modules["tensorflow"]
 
     def hashed(texts: Tensor) -> Tensor:
@@ -61,14 +61,14 @@ def lookup(values: Tensor, places: Mapping[str, int]) -> Tensor:
 def parse_on_host(
     parse: Callable[[np.ndarray], Any], values: Tensor, dtype: str, width: int
 ) -> Tensor:
-    """Call Python from a `tf.data` pipeline. An export cannot hold this."""
+    """Call the Python function `parse` from a `tf.data` pipeline. This cannot be exported."""
     tf = sys.modules["tensorflow"]
     parsed = tf.numpy_function(lambda given: np.asarray(parse(given), dtype), [values], dtype)
     return tf.ensure_shape(parsed, (*values.shape[:-1], width))
 
 
 def _ngrams(values: Tensor) -> list[Tensor]:
-    """Texts of all pairs and triples of characters, in the scripts that have no spaces.
+    """Extract the character bigrams and trigrams of scripts that are written without spaces.
 
     Matches cannot overlap, so each offset from the start of a run gets a text of its own.
     """
@@ -79,7 +79,7 @@ def _ngrams(values: Tensor) -> list[Tensor]:
 
 
 def _spaced_words(values: Tensor, with_ngrams: bool) -> Tensor:
-    """In lower case, with spaces between the words. Keras's own step knows only ASCII.
+    """Lower the case and put spaces between words. Keras's own standardisation knows only ASCII.
 
     Chinese and Japanese have no spaces, so each of their characters counts as a word.
     """
@@ -92,7 +92,7 @@ def _spaced_words(values: Tensor, with_ngrams: bool) -> Tensor:
 
 
 def split(texts: np.ndarray, with_ngrams: bool) -> list[list[str]]:
-    """The words of each text, as `word_flags` will see them."""
+    """Split each text into words exactly as `word_flags` does."""
     spaced = _spaced_words(to_tensor(texts), with_ngrams).numpy()
     return [words.decode().split() for words in spaced]
 
@@ -106,10 +106,10 @@ def vectorizer(vocabulary: Sequence[str]) -> keras.layers.TextVectorization:
 
 
 def word_flags(layer: keras.layers.TextVectorization, values: Tensor, with_ngrams: bool) -> Tensor:
-    """For texts with a last axis of length 1, whether each has each word of the vocabulary."""
+    """Flag which words of the vocabulary each text has: `(..., 1)` to `(..., words)`."""
     tf = sys.modules["tensorflow"]
     words = _spaced_words(tf.reshape(values, (-1, 1)), with_ngrams)
-    flags = layer(words)[:, 1:]  # the first is for other words
+    flags = layer(words)[:, 1:]  # the first column is for unknown words
     if len(values.shape) == 2:
         return flags
     return tf.reshape(flags, tf.concat([tf.shape(values)[:-1], flags.shape[1:]], 0))
