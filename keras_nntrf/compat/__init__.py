@@ -1,1 +1,1 @@
-"""Keeping what earlier releases stored usable."""
+"""Compatibility with the files that earlier releases saved."""

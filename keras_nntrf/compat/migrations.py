@@ -1,4 +1,4 @@
-"""Reading what earlier releases stored: old module paths in pickles, and older formats."""
+"""Readers for what earlier releases saved: old module paths in pickles, and older formats."""
 
 import functools
 import importlib
@@ -33,7 +33,7 @@ OLD_MODULES = {
 
 
 def register_old_modules() -> None:
-    """Let each old path be imported. Its new module is loaded only when a name is asked for."""
+    """Make each old module path importable. The new module loads when a class is looked up."""
     for old, new in OLD_MODULES.items():
         name = f"keras_nntrf.{old}"
         module = sys.modules.setdefault(name, ModuleType(name))
@@ -48,7 +48,7 @@ def _look_up(module: str, name: str) -> type:
 
 
 def facts(schema: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
-    """A stored schema's facts. Up to format 3 they were one flat dict, and not yet records."""
+    """Return a saved schema's facts as records. Up to format 3 they were one flat dict."""
     old = schema["facts"]
     if schema["format"] >= 4:
         return old
@@ -57,7 +57,7 @@ def facts(schema: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, A
     }
     new["is_sparse"] = old.get("sparse", False)
     if "classes" in old or "softmax" in old:
-        # Format 1 told its two tasks apart by the classes, and format 2's layout by its softmax.
+        # Format 1 marks classification by its classes, and format 2's layout by its softmax.
         has_classes = old.get("classes") is not None or old.get("softmax")
         new["target"] = {
             "task": old.get("task", "classification" if has_classes else "regression"),
@@ -85,7 +85,7 @@ def facts(schema: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, A
 
 
 def _encoding(saved: Any, is_declared: bool) -> dict[str, Any]:
-    """A column's encoding by field name. Format 1 stored a list of three fields."""
+    """Return a column's saved encoding as a dict of fields. Format 1 stored a list of three."""
     if isinstance(saved, dict):
         return {"has_missing" if name == "has_gaps" else name: v for name, v in saved.items()}
     kind, categories, has_missing = saved
@@ -96,13 +96,13 @@ def _encoding(saved: Any, is_declared: bool) -> dict[str, Any]:
 
 
 def frequent_rows(weights: Mapping[str, Any]) -> tuple[Any, ...] | None:
-    """The fields of `RepeatedRows` from format 3, which stored up to three whole rows."""
+    """Read the fields of `RepeatedRows` from format 3, which stored up to three whole rows."""
     names = [f"frequent_{field}" for field in ("points", "targets", "trust", "reach")]
     return (None, *(weights[name] for name in names)) if names[0] in weights else None
 
 
 def novelty_record(folder: str | None) -> tuple[int, dict[str, np.ndarray]] | None:
-    """The position and weights of a `NoveltyLayer`, which format 3 kept among a model's assets."""
+    """Read a `NoveltyLayer`'s position and weights from the assets of a format 3 model."""
     if folder is None or not (path := Path(folder, "novelty.npz")).exists():
         return None
     with np.load(path) as file:
@@ -111,10 +111,10 @@ def novelty_record(folder: str | None) -> tuple[int, dict[str, np.ndarray]] | No
 
 
 def snapshot(saved: dict[str, np.ndarray], backup_format: int) -> dict[str, np.ndarray]:
-    """What a training can use of a backup.
+    """Return the part of a backup from which a training can resume.
 
-    Before format 3 the loss could differ from today's, which makes the history of L-BFGS useless.
-    Such a backup gives only the weights that each restart had reached.
+    Before format 3 the loss could differ, which makes the history of L-BFGS useless. Such a
+    backup gives only the weights that each restart had reached.
     """
     if backup_format < 3 and "point" in saved:
         return {"starting_weights": saved["point"]}
@@ -122,7 +122,7 @@ def snapshot(saved: dict[str, np.ndarray], backup_format: int) -> dict[str, np.n
 
 
 def hypermodel_attributes(state: dict[str, Any]) -> dict[str, Any]:
-    """The attributes of a pickled hypermodel, which version 0.1.0 named differently."""
+    """Rename the attributes of a hypermodel that version 0.1.0 pickled."""
     if "_drawn_seed" in state:
         state |= {"drawn_seed": state.pop("_drawn_seed"), "_has_default_k": False}
     return state
