@@ -1,1 +1,1 @@
-"""From the containers that users have to checked rows."""
+"""Reading and checking of users' data: arrays, frames, dicts and datasets."""

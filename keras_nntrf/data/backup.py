@@ -1,4 +1,4 @@
-"""Saving a training as it goes, so that a killed one can resume.
+"""Checkpoints from which a killed training can resume.
 
 A backup holds the training's whole state, with the settings and a fingerprint of
 the data. It is resumed only by the same training, and is deleted when that ends.
@@ -26,7 +26,7 @@ FORMAT = 3
 
 
 class Backup:
-    """One training's file, which only the first worker touches. Without a folder, a no-op."""
+    """One training's checkpoint file, used by the first worker only. A no-op without a folder."""
 
     def __init__(self, folder: Path | None = None, stem: str = "nntrf_backup") -> None:
         self._path = None if folder is None else folder / f"{stem}.npz"
@@ -35,11 +35,11 @@ class Backup:
         self._team: Team | None = None  # set once the file is known to be this training's
 
     def part(self, name: str) -> "Backup":
-        """The backup of a further training in the same job."""
+        """Return a separate backup for a further training in the same job."""
         if self._path is None:
             return self
         part = Backup(self._path.parent, f"{self._path.stem}_{name}")
-        part._header["settings"] = self._header["settings"]  # it goes on from this one's result
+        part._header["settings"] = self._header["settings"]  # a part depends on this training
         self._parts.append(part)
         return part
 
@@ -63,14 +63,14 @@ class Backup:
         )
 
     def draw_seed(self, seed: int | None) -> int:
-        """A seed for choices made before the training, which a resumed one must repeat."""
+        """Return `seed`, or else the seed saved in the backup, or else a new random one."""
         saved = self.read() if seed is None else None
         drawn = checks.draw_seed(saved[0].get("drawn_seed") if saved else seed)
         self._header["drawn_seed"] = drawn
         return drawn
 
     def resume(self, rows: Rows, settings: dict[str, Any]) -> Snapshot | None:
-        """The state saved by a training on the same rows with the same settings, if any."""
+        """Return the saved state or None. Raise if it is from other rows or other settings."""
         assert self._path is not None
         path = self._path
         data = rows.total(training_fingerprint).tolist()
@@ -115,7 +115,7 @@ class Backup:
 
 @contextlib.contextmanager
 def backing_up(backup_dir: Any) -> Iterator[Backup]:
-    """A job's backup. The files go if the block ends well."""
+    """Lock `backup_dir` and yield a job's `Backup`. Delete its files if the block succeeds."""
     folder, team = local_folder("backup_dir", backup_dir), Team(current_strategy())
     with contextlib.ExitStack() as held:
         team.first(lambda: held.enter_context(locked(folder, "training")))

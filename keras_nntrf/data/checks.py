@@ -70,7 +70,7 @@ def size(value: Any) -> int | float | None:
 
 
 def optional_size(value: Any) -> int | None:
-    """A number of outputs or hidden units. Fits hold matrices of that number squared."""
+    """Check a number of outputs or hidden units. It is limited, as memory grows by its square."""
     if (found := optional_count("size", value)) is not None and found > MAX_SIZE:
         raise ValueError(f"`size` can be at most {MAX_SIZE:,}. Received: {found:,}")
     return found
@@ -83,7 +83,7 @@ def names(name: str, value: Any) -> tuple[str, ...] | None:
 
 
 def shared_task(tasks: Iterable[str | None]) -> str:
-    """The first task that is named. Whole numbers fit several, so it holds for all layers."""
+    """Return the first explicit task among the layers' `tasks`, or "auto" if there is none."""
     return next((task for task in tasks if task not in (None, "auto")), None) or "auto"
 
 
@@ -112,7 +112,7 @@ def seed(value: Any) -> int | None:
 
 
 def draw_seed(value: int | None) -> int:
-    """The seed to use. Python's generator fills in, so `keras.utils.set_random_seed` applies."""
+    """Return `value`, or else a random seed that follows `keras.utils.set_random_seed`."""
     return random.getrandbits(32) if value is None else value
 
 

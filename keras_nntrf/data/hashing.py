@@ -21,7 +21,7 @@ def _factors(count: int) -> np.ndarray:
 
 
 def sums_of_words(x: Any) -> np.ndarray:
-    """A quick hash of each row's bits."""
+    """Hash the bits of each row of `x` quickly, to 64-bit integers of shape `(rows,)`."""
     if scipy.sparse.issparse(x):
         entries = hash_array(hash_array(x.data.astype(np.float64)) + x.indices.astype(np.uint64))
         running = np.append(np.uint64(0), np.cumsum(entries * (x.data != 0)))
@@ -31,7 +31,7 @@ def sums_of_words(x: Any) -> np.ndarray:
 
 
 def row_hashes(x: Any, labels: np.ndarray | None, weights: np.ndarray) -> np.ndarray:
-    """64 bits per row, which depend on every bit of its values, its label and its weight."""
+    """Hash each row to 64 bits that depend on every bit of its values, label and weight."""
     hashes = sums_of_words(x)
     for column in (weights, *([] if labels is None else labels.reshape(len(weights), -1).T)):
         plain = column.astype(object if column.dtype.kind in "OU" else np.float64)
@@ -40,7 +40,7 @@ def row_hashes(x: Any, labels: np.ndarray | None, weights: np.ndarray) -> np.nda
 
 
 def content_hashes(x: Any, seed: int) -> np.ndarray:
-    """A random number per row, the same in float32 and float64, sparse and dense, for any NaN."""
+    """Hash each row with a seed, alike for float32 and float64, sparse and dense, and any NaN."""
     if scipy.sparse.issparse(x):
         words = _canonical(x.data).view(np.uint32)
         running = np.append(np.uint64(0), np.cumsum(words * _factors(x.shape[1])[x.indices]))
@@ -56,12 +56,12 @@ def _canonical(values: np.ndarray) -> np.ndarray:
 
 
 def fingerprint(hashes: np.ndarray) -> np.ndarray:
-    """The number of rows and two sums. Those of several chunks add up without overflow."""
+    """Reduce row hashes to their count and two sums, which add over chunks without overflow."""
     return np.array([len(hashes), (hashes >> 40).sum(), (hashes & 0xFFFFFF).sum()], np.int64)
 
 
 def training_fingerprint(table: Table) -> np.ndarray:
-    """A fingerprint that is the same for rows in any order, batches or float type."""
+    """Return a table's fingerprint, which ignores the row order, batching and float type."""
     labels = None if table.targets is None else table.y.as_given()
     # Class weights depend on the order of a sum, in float64's last digits.
     weights = table.weights.astype(np.float32)
@@ -69,7 +69,7 @@ def training_fingerprint(table: Table) -> np.ndarray:
 
 
 def ordered_digest(table: Table) -> str:
-    """For rows that are split by position: it depends on their order, and on columns' names."""
+    """Return a table's SHA-256 digest, which depends on the row order and the column names."""
     digest = hashlib.sha256()
     if table.needs_encoder:
         digest.update(repr([(c.name, c.kind, c.categorical) for c in table.x.values()]).encode())
@@ -92,13 +92,13 @@ def ordered_digest(table: Table) -> str:
 
 
 def checksum(values: Any) -> int:
-    """A sum of the values' hashes, so that the checksums of parts add up to that of the whole."""
+    """Sum the values' hashes, so that the checksums of parts add up to that of the whole."""
     flat = values.data if scipy.sparse.issparse(values) else np.asarray(values).ravel()
     return int((hash_array(flat) >> 32).sum())
 
 
 def input_keys(table: Table, seed: int = 0) -> np.ndarray:
-    """`content_hashes` of a table's rows. Raw columns count by their distinct values."""
+    """Hash the inputs of each row of a table, `(rows,)`. Raw columns are factorised first."""
     x = table.x
     if table.needs_encoder:
         x = np.column_stack(list(map(_distinct_numbers, x.values())))
@@ -111,7 +111,7 @@ def _distinct_numbers(column: columns.Column) -> np.ndarray:
 
 
 def label_keys(table: Table) -> np.ndarray:
-    """A hash of each row's targets, and of what decides its fold."""
+    """Hash each row's targets together with the relations that decide its fold, `(rows,)`."""
     relations = table.relations
     known = [
         part for part in (relations.groups, relations.sides, relations.copies) if part is not None

@@ -10,14 +10,14 @@ from keras_nntrf.backend.chunking import chunks_of
 
 
 class Moments(NamedTuple):
-    """The statistics of each column, without its missing values.
+    """The weighted statistics of each column, without its missing values.
 
-    Values are measured from one of the column's own, so a constant column has a variance of just 0.
+    Values are measured from one of the column's own, so a constant column's variance is exactly 0.
     """
 
     origin: np.ndarray  # NaN for an empty column
     weight: np.ndarray
-    offset: np.ndarray  # of the mean from the origin
+    offset: np.ndarray  # the mean minus the origin
     squares: np.ndarray  # the sum of squared distances from the mean
     low: np.ndarray  # NaN for an empty column, as is `high`
     high: np.ndarray
@@ -36,7 +36,7 @@ class Moments(NamedTuple):
         def total(terms: np.ndarray) -> np.ndarray:
             return np.einsum("i,ij->j", weights, terms)  # BLAS would round by its number of threads
 
-        x = np.asfortranarray(x)  # sums down a column are fastest where it lies together
+        x = np.asfortranarray(x)  # column sums are fastest in column-major order
         present, is_zero = ~np.isnan(x), x == 0
         origin = x[present.argmax(axis=0), np.arange(x.shape[1])].astype(np.float64)
         values = np.where(present, x - origin, 0.0)
@@ -79,11 +79,11 @@ class Moments(NamedTuple):
 
     @classmethod
     def add_arrays(cls, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        """`plus`, for moments as arrays with a row per field."""
+        """Merge two `Moments` that are given as arrays of shape `(fields, columns)`."""
         return np.array(cls(*first).plus(cls(*second)))
 
     def times(self, factor: float | np.ndarray) -> "Moments":
-        """With every row's weight multiplied."""
+        """Return the moments that result if every row's weight is multiplied by `factor`."""
         return self._replace(
             weight=self.weight * factor, squares=self.squares * factor, zeros=self.zeros * factor
         )
@@ -98,7 +98,7 @@ class Moments(NamedTuple):
 
 
 class Summary(NamedTuple):
-    """What training needs to know in advance about rows of positive weight."""
+    """The count, weights and moments of the rows of positive weight, known before training."""
 
     num_rows: int
     weight: float

@@ -1,4 +1,4 @@
-"""What the caller of a fit asks for, besides the rows to learn from."""
+"""The options of a fit, apart from the rows to learn from."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -13,10 +13,10 @@ from keras_nntrf.data.table import Table
 
 
 class Guide(NamedTuple):
-    """What is known of the earlier reducer that `align_to` names."""
+    """The outputs, classes and size of the earlier reducer that `align_to` names."""
 
     outputs: Callable[[Table], np.ndarray]
-    classes: Sequence[Any] | None  # that it has learned
+    classes: Sequence[Any] | None
     size: int
 
 

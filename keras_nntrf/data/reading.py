@@ -1,4 +1,4 @@
-"""Reading training data as a `Table` if it is small and in one place, and otherwise as a `Stream`.
+"""Reading of training data as a `Table` if it is small and in one place, or else as a `Stream`.
 
 A stream begins with one pass, the `Survey`, which finds its statistics and classes. The surveys of
 chunks add up to that of a worker, and those of the workers to that of all the data.
@@ -38,7 +38,7 @@ MAX_CLASSES = 10_000
 
 
 class Shape(NamedTuple):
-    """What all chunks and all workers must have in common."""
+    """The layout of the data, which all chunks and all workers must share."""
 
     num_features: int
     is_sparse: bool
@@ -97,7 +97,7 @@ class Survey(NamedTuple):
         )
 
     def to_lists(self) -> list[Any]:
-        """For JSON, whose keys could only be text."""
+        """Convert the survey to lists for JSON, whose dict keys could only be text."""
         return [*self[:4], list(self.classes.items()), list(self.summaries.items())]
 
     @classmethod
@@ -148,7 +148,7 @@ class _WorkerData:
         return self._source.holding(sources.join(read))
 
     def _as_batch(self) -> Batch:
-        """Arrays that can be cut into chunks."""
+        """Return the in-memory data as one batch, `(x, y, weights)`, that can be sliced."""
         x, y, sample_weight, *_ = self._source
         if isinstance(x, Table):
             self.reader, x = dataclasses.replace(self.reader, names=x.names), x.x
@@ -160,7 +160,7 @@ class _WorkerData:
         return x, y, sample_weight
 
     def survey(self, task: str) -> Survey | None:
-        """The first pass. None if there are no rows."""
+        """Make the first pass over this worker's data. Return None if there are no rows."""
         if self._dataset is None:
             self._first_pass = [self._as_batch()]
         rest = iter(self._first_pass)
@@ -183,7 +183,7 @@ class _WorkerData:
 
 
 def read_rows(source: Source, task: str | None) -> Rows:
-    """Like `read_table`, for code that can work a chunk at a time and on several replicas."""
+    """Read `source` as a `Table`, or as a `Stream` if it is over budget or has several replicas."""
     team, budget, class_weight = Team(current_strategy()), source.budget, source.class_weight
     pairs = class_weight.items() if isinstance(class_weight, Mapping) else [(class_weight, 0)]
     team.require_same({"task": task, "class_weight": sorted(f"{c}: {w}" for c, w in pairs)})
@@ -267,7 +267,7 @@ def _to_stream(
 
 
 def stream_if_needed(table: Table, budget: int) -> Rows:
-    """The table as a stream, if it exceeds the budget or must be spread over several devices."""
+    """Return `table`, or a stream of it if it exceeds the budget or there are several replicas."""
     if Team(current_strategy()).is_one_replica and sources.num_bytes(table.x) <= budget:
         return table
     y, task = (None, None) if table.targets is None else (table.y.as_given(), table.y.task)
@@ -277,14 +277,14 @@ def stream_if_needed(table: Table, budget: int) -> Rows:
 
 
 def validation_parts(data: Any) -> Batch:
-    """`(x, y, weights)` in memory."""
+    """Read `validation_data` into memory as `(x, y, weights)`."""
     if isinstance(data, tuple | list) and len(data) not in (2, 3):
         raise ValueError("`validation_data` must be `(x, y)`, `(x, y, weight)` or a dataset.")
     return read_source(Source(*data) if isinstance(data, tuple | list) else Source(data))[:3]
 
 
 def read_validation(data: Any, train: Table, if_unseen: str, dropped: Sequence[str] = ()) -> Table:
-    """`validation_data` in the columns and classes of `train`. Unseen classes come last."""
+    """Read `validation_data` in the columns and classes of `train`. Unseen classes come last."""
     x, y, weights = validation_parts(data)
     is_matrix, names = not train.needs_encoder, train.names
     if names and (parts := columns.named_parts(x)) is not None:

@@ -1,4 +1,4 @@
-"""Preparing columns for training: standardising them, and filling missing values."""
+"""Standardisation of columns, and the filling of their missing values."""
 
 import dataclasses
 import warnings
@@ -14,16 +14,16 @@ from keras_nntrf.data.moments import Moments
 from keras_nntrf.data.stream import Rows
 from keras_nntrf.data.table import Table
 
-# Of all columns with one mean and range, that of two values varies most. This is a share of that.
+# A column is nearly two-valued above this share of the most variance its mean and range allow.
 _NEARLY_TWO_VALUES = 0.7
-_WIDEST_STEP = 2.5  # between those two values, once they are scaled
+_WIDEST_STEP = 2.5  # the largest scaled distance between such a column's two values
 _UNLIMITED = 1e30
-_MARGIN = 3  # in standard deviations, how far beyond the training rows a column is followed
+_MARGIN = 3  # in standard deviations, how far beyond the training range a query is clipped
 
 
 @dataclasses.dataclass(frozen=True)
 class Scaling:
-    """How raw columns become a network's inputs: `(x - center) / scale`, missing ones at `fill`."""
+    """The standardisation of columns: `(x - center) / scale`, with `fill` for missing values."""
 
     mean: np.ndarray
     spread: np.ndarray
@@ -60,7 +60,7 @@ class Scaling:
 
     @classmethod
     def for_network(cls, rows: Rows, standardize: bool = True) -> "Scaling":
-        """As `of`, but no column of 0 and 1 is scaled, and sparse, rare ones share a scale."""
+        """Scale as `of` does, but no 0/1 column, and give rare sparse columns a common scale."""
         scaling, moments = cls.of(rows, standardize), rows.summary.columns
         divisor, is_rare = scaling.spread, scaling.varies & (2 * moments.zeros > moments.weight)
         if rows.prototype.is_sparse_by_nature and is_rare.any():
@@ -75,7 +75,7 @@ class Scaling:
 
     @classmethod
     def for_kernel(cls, rows: Rows) -> "Scaling":
-        """As `for_network`, but the odd row with a column's second value stays near the others."""
+        """Scale as `for_network` does, but limit the step in a nearly two-valued column."""
         scaling, moments = cls.for_network(rows), rows.summary.columns
         widest_variance = (moments.high - moments.mean) * (moments.mean - moments.low)
         has_two_values = scaling.spread**2 > _NEARLY_TWO_VALUES * widest_variance
@@ -84,7 +84,7 @@ class Scaling:
 
     @classmethod
     def centered(cls, rows: Rows, standardize: bool) -> "Scaling":
-        """A scaling that subtracts the mean even if it does not standardise."""
+        """Return a scaling that subtracts the mean even if it does not standardise."""
         scaling = cls.of(rows)
         if standardize:
             return scaling
@@ -92,7 +92,7 @@ class Scaling:
 
     @property
     def fill(self) -> np.ndarray:
-        """What takes the place of each column's missing values."""
+        """The value that replaces each column's missing values."""
         if self.blanks is None:
             return self.mean
         return np.where(np.isnan(self.blanks), self.mean, self.blanks)
@@ -111,7 +111,7 @@ class Scaling:
         return np.where(self.varies & self.standardize, divisor, 1.0)
 
     def shares_a_unit(self, moments: Moments) -> bool:
-        """Whether nearly all columns have about the same range, as pixels and embeddings do."""
+        """Tell whether nearly all columns have about one range, as pixels and embeddings do."""
         if not self.varies.any():
             return False
         low, high = np.quantile((moments.high - moments.low)[self.varies], [0.1, 1])
@@ -119,11 +119,11 @@ class Scaling:
 
     @property
     def pooled_scale(self) -> np.ndarray:
-        """For such columns. At variance 1, a mostly dark pixel would outweigh the others."""
+        """The scales, raised to their upper quartile so a mostly dark pixel does not dominate."""
         return np.maximum(self.scale, np.quantile(self.scale[self.varies], 0.75))
 
     def apply(self, x: Any) -> Any:
-        """Standardised rows. Columns that did not vary in training are zero."""
+        """Standardise `x`, `(rows, columns)`. Columns that did not vary in training become 0."""
         if sparse.is_sparse(x):
             filled = sparse.fill_missing(None, x, self.fill)
             return sparse.Standardized(filled, self.center, self.varies / self.scale).recentered()
@@ -135,19 +135,19 @@ class Scaling:
         return result
 
     def weights(self, dtype: str) -> dict[str, np.ndarray]:
-        """The weights that `standardized` takes."""
+        """Return the layer weights `mean`, `scale` and `fill` that `standardized` takes."""
         rounded = self.center.astype(dtype)
         return {"mean": rounded, "scale": self.scale, "fill": self.fill - rounded}
 
     def rounding_error(self, dtype: str) -> np.ndarray:
-        """What `standardized` gives above `apply`, because a large mean was rounded to `dtype`."""
+        """Return how far `standardized` exceeds `apply` once the mean is rounded to `dtype`."""
         return (self.center - self.center.astype(dtype)) / self.scale
 
     def limits(self, rows: Rows, dtype: str) -> np.ndarray:
-        """The lowest and highest values that `standardized` is to give, as its weight `limits`.
+        """Return the bounds, `(2, columns)`, to which `standardized` clips its result.
 
-        Queries are capped as the training rows were, and otherwise somewhat beyond those rows. Or
-        a column that hardly varied would swamp all others as soon as it moved.
+        Queries are capped as the training rows were, or else somewhat beyond their range. Without
+        bounds, a column that hardly varied would swamp all others as soon as it moved.
         """
         moments = rows.summary.columns
         low, high = np.fmin(moments.low, self.fill), np.fmax(moments.high, self.fill)
@@ -161,16 +161,16 @@ class Scaling:
     def fold(
         self, layers: Sequence[tuple[np.ndarray, np.ndarray]], dtype: str
     ) -> tuple[dict[str, np.ndarray], list[tuple[np.ndarray, np.ndarray]]]:
-        """The `weights`, and dense layers whose first bias makes up for the `rounding_error`."""
+        """Return the `weights`, and `layers` with the first bias offsetting `rounding_error`."""
         (kernel, bias), *rest = layers
         return self.weights(dtype), [(kernel, bias - self.rounding_error(dtype) @ kernel), *rest]
 
 
 def _with_blanks_of_ticked_columns(rows: Rows) -> tuple[Moments, np.ndarray | None]:
-    """The columns' moments once those blanks are filled in, and the values that fill them.
+    """Fill the missing values of tick-box columns. Return the new moments and the fill values.
 
-    A ticked column has one value, and is blank elsewhere. Its mean would make it constant, so its
-    blanks count as 0, or as 1 if the tick itself is 0.
+    A tick-box column has one value, and is missing elsewhere. Its mean would make it constant, so
+    its missing values count as 0, or as 1 if the tick itself is 0.
     """
     moments, total = rows.summary.columns, rows.summary.weight
     is_ticked = (moments.low == moments.high) & (moments.weight < total * (1 - 1e-9))
@@ -182,7 +182,7 @@ def _with_blanks_of_ticked_columns(rows: Rows) -> tuple[Moments, np.ndarray | No
 
 
 def _is_only_rounding(moments: Moments) -> np.ndarray:
-    """Which columns span only a few steps of float32 or of float64, as sums that should be 1 do."""
+    """Flag the columns that vary only by float rounding, as sums that should be 1 do."""
     size, span = np.abs(moments.mean), moments.high - moments.low
     step = size * np.finfo(np.float32).eps
     # Float32 cannot vary by less than half a step, and large whole numbers are counts or codes.
@@ -191,7 +191,7 @@ def _is_only_rounding(moments: Moments) -> np.ndarray:
 
 
 def needs_float64(rows: Rows) -> bool:
-    """Whether any column that counts as varying varies too finely for float32."""
+    """Tell whether any column has real variation that is too fine for float32."""
     moments = rows.summary.columns
     steps = np.abs(moments.mean) * np.finfo(np.float32).eps
     is_fine = (steps > columns.NOTABLE_ROUNDING * moments.deviation) & ~_is_only_rounding(moments)
@@ -214,9 +214,9 @@ def no_limits(num_features: int) -> np.ndarray:
 
 
 def standardized(ops: Ops, weights: Mapping[str, Tensor], x: Tensor) -> Tensor:
-    """`(x - mean) / scale` in the weights' dtype, with `fill` for a missing `x - mean`.
+    """Compute `(x - mean) / scale` in the weights' dtype, with `fill` for a missing `x - mean`.
 
-    If the weights have `limits`, the result stays within those.
+    If `weights` has `limits`, the result is clipped to them.
     """
     if sparse.is_sparse(x):
         filled = sparse.fill_missing(ops, x, weights["fill"] + weights["mean"])

@@ -1,4 +1,4 @@
-"""Reading a `tf.data.Dataset`, `PyDataset` or `DataLoader` as batches, and joining those.
+"""Reading, slicing and joining of batches from a `tf.data.Dataset`, `PyDataset` or `DataLoader`.
 
 A batch is `(x, y, weights)` as the user gave it, not yet checked. Each part is None, an array, a
 sparse matrix, a column or a dict of columns. The three are always read together, because a
@@ -35,7 +35,7 @@ Batch = tuple[Any, ...]
 
 
 def read_part(given: Any, what: str) -> Any:
-    """One part, in a form that can be cut and joined without losing names or types."""
+    """Read `x`, `y` or the weights in a form that keeps names and types when sliced or joined."""
     if given is None:
         return None
     if sparse.is_sparse(given):
@@ -64,7 +64,7 @@ def length(part: Any) -> int:
 
 
 def num_bytes(part: Any) -> int:
-    """The memory that a part will take: at least 4 bytes a value, plus a sparse value's index."""
+    """Estimate a part's memory: at least 4 bytes per value, and 4 more for a sparse index."""
     return sum(
         array.size * (max(4, array.dtype.itemsize) + 4 * sparse.is_sparse(array))
         for array in arrays_in(part)
@@ -121,7 +121,6 @@ def is_dataset(value: Any) -> bool:
 
 
 def is_loader(value: Any) -> bool:
-    """Whether it is PyTorch's `DataLoader`."""
     module = sys.modules.get("torch.utils.data")
     return module is not None and isinstance(value, module.DataLoader)
 
@@ -135,7 +134,7 @@ def is_distributed(dataset: Any) -> bool:
 
 
 def ends(dataset: Any) -> bool | None:
-    """Whether the dataset has a last element. None if only reading it can tell."""
+    """Tell whether a `tf.data` dataset is finite, or return None if only reading it can tell."""
     import tensorflow as tf
 
     length = int((dataset.cardinality or -2) if is_distributed(dataset) else dataset.cardinality())
@@ -177,7 +176,7 @@ def yields_single_rows(dataset: Any) -> bool:
 
 
 def elements(dataset: Any, steps: int | None, regroup: int | None) -> Iterator[Any]:
-    """The first `steps` elements, `regroup` at a time if given. If distributed, this worker's."""
+    """Iterate over this worker's first `steps` elements, in batches of `regroup` if given."""
     import tensorflow as tf
 
     parallel.refuse_if_forked("Reading a `tf.data.Dataset`")
@@ -217,7 +216,7 @@ class Source(NamedTuple):
         return checks.optional_count("memory_budget", self.memory_budget) or DEFAULT_MEMORY_BUDGET
 
     def holding(self, batch: Batch) -> "Source":
-        """The source once its dataset has been read."""
+        """Return this source with its dataset replaced by `batch`, which was read from it."""
         x, y, weights = batch
         if isinstance(y, np.ndarray) and y.dtype == object:  # TensorFlow has made bytes of text
             y = dataclasses.replace(columns.read_column("y", y), given_as=None)
@@ -290,7 +289,7 @@ class DatasetBatches:
         return hasattr(self._source.dataset, "__len__") or None
 
     def end_epoch(self, is_streamed: bool) -> None:
-        """Tell a `PyDataset` that it has been read, unless its rows must stay as they are."""
+        """Call a `PyDataset`'s `on_epoch_end`, unless it is streamed and must not change."""
         if not self._is_keras:
             return
         if not is_streamed:
@@ -364,7 +363,7 @@ class DatasetBatches:
         return batch
 
     def _are_columns(self, x: tuple[Any, ...], y: Any) -> bool:
-        """Whether a tuple holds columns, as in `tf.data`. In a `PyDataset` it could hold rows."""
+        """Tell whether the tuple `x` holds columns, as in `tf.data`, or a `PyDataset`'s rows."""
         if self._tuples_are_columns is None:
             num_rows = length(read_part(y, "The dataset"))
             if y is None or np.shape(x[0])[:1] == (len(x),):
@@ -381,7 +380,7 @@ def _collates_by_default(loader: Any) -> bool:
 
 
 def _uncollated(part: Any) -> Any:
-    """Of rows that are Python lists, a `DataLoader` makes a list with a tensor for each column."""
+    """Stack the per-column tensors that a `DataLoader` makes of rows that are Python lists."""
     is_list = isinstance(part, list | tuple) and len(part) > 0
     are_columns = is_list and all(is_torch_tensor(p) and p.ndim == 1 for p in part)
     return _stacked(tuple(part)) if are_columns else part
@@ -396,7 +395,7 @@ def _stacked(parts: tuple[Any, ...]) -> np.ndarray:
 
 @contextlib.contextmanager
 def finishing_pass_on_error(source: Any) -> Iterator[None]:
-    """Workers read a distributed dataset together, so one that fails must still finish the pass."""
+    """Finish the pass over a distributed dataset on an error, or the other workers would hang."""
     try:
         yield
     except Exception:
@@ -406,7 +405,7 @@ def finishing_pass_on_error(source: Any) -> Iterator[None]:
 
 
 def open_dataset(source: Source) -> DatasetBatches | None:
-    """None if `x` is no dataset."""
+    """Check the arguments, and return the batches of `source.x`, or None if it is no dataset."""
     x, y, sample_weight, *_ = source
     columns.warn_of_other_order(x, y=y, sample_weight=sample_weight, groups=source.groups)
     steps = checks.optional_count("steps", source.steps)
@@ -425,7 +424,7 @@ def open_dataset(source: Source) -> DatasetBatches | None:
 
 
 def read_ahead(source: DatasetBatches, budget: int) -> list[Batch] | Iterator[Batch]:
-    """All batches in a list if they fit. Otherwise an iterator that goes on with the same pass."""
+    """Return all batches as a list if they fit in `budget` bytes, and else as an iterator."""
     rest, size = iter(source), 0
     held: collections.deque[Batch] = collections.deque()
     for batch in rest:
@@ -439,11 +438,11 @@ def read_ahead(source: DatasetBatches, budget: int) -> list[Batch] | Iterator[Ba
 
 
 class BeyondMemory(ValueError):
-    """The data can only be streamed."""
+    """The error for data that must be held in memory but exceeds the budget."""
 
 
 def read_source(source: Source) -> Source:
-    """The same data with `x`, `y` and the weights apart. Only a dataset has to be read for that."""
+    """Read a source's dataset into `x`, `y` and weights in memory. Arrays stay as they are."""
     budget, dataset = source.budget, open_dataset(source)
     if Team(current_strategy()).size > 1:
         raise ValueError(

@@ -35,11 +35,11 @@ def chunk_hashes(chunk: Table) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True)
 class Reader:
-    """How a source's batches become chunks: tables whose targets are still `RawLabels`."""
+    """The converter of a source's batches to chunks: tables whose targets are still `RawLabels`."""
 
     labelled: bool
     names: tuple[str, ...] | None = None
-    checked: bool = False  # by an earlier pass, whose fingerprint this one must match
+    checked: bool = False  # whether an earlier pass has checked these rows
 
     def read(self, pieces: list[Batch], start: int) -> Table:
         x, y, weights = sources.join(pieces)
@@ -62,7 +62,7 @@ class Reader:
         max_rows: int | None = None,
         min_threads: int = 1,
     ) -> Iterator[Result]:
-        """The function of each chunk's index and content."""
+        """Regroup `batches` into chunks, and yield `function(index, chunk)` for each."""
 
         def work(item: tuple[int, tuple[list[Batch], int]]) -> list[Result]:
             index, (pieces, start) = item
@@ -88,7 +88,7 @@ def rows_per_chunk(num_features: int) -> int:
 
 
 def _regrouped(batches: Iterable[Batch], max_rows: int) -> Iterator[tuple[list[Batch], int]]:
-    """Each chunk's pieces of batches, with the number of rows before it."""
+    """Yield the slices of batches that make up each chunk, with the number of rows before it."""
     pending: list[Batch] = []
     start = count = 0
     for batch in batches:
@@ -99,7 +99,7 @@ def _regrouped(batches: Iterable[Batch], max_rows: int) -> Iterator[tuple[list[B
             rows = slice(first, min(length, first + max(1, step - count)))
             pending.append(tuple(_cut(part, rows) for part in batch))
             count, first = count + rows.stop - first, rows.stop
-            # Half a chunk at the end of a batch goes alone, which saves copying it to fill it up.
+            # Half a chunk at the end of a batch is yielded alone, since filling it would copy it.
             if count >= step or (first == length and 2 * count >= step):
                 yield pending, start
                 pending, start, count = [], start + count, 0
@@ -118,7 +118,7 @@ def _checked_length(batch: Batch) -> int:
 
 
 def _step(x: Any, max_rows: int) -> int:
-    """How many entries of the first axis make a chunk."""
+    """Return how many entries of the first axis of `x` make a chunk."""
     arrays = sources.arrays_in(x)
     if sparse.is_sparse(x):
         return min(max_rows, rows_per_chunk(1 + x.size // max(1, x.shape[0])))
@@ -147,14 +147,14 @@ class Shard:
     reader: Reader
     fingerprint: np.ndarray
     budget: int  # in bytes
-    fits: bool  # in that budget
+    fits: bool  # whether the rows fit in the budget
     copies: int = 1  # workers that were given these same rows, and divide them
     copy: int = 0  # this worker's place among those
 
 
 @dataclasses.dataclass(frozen=True)
 class Stream:
-    """Like a `Table`, but read a chunk at a time. `prototype` shows its columns and classes."""
+    """Training rows that are read in chunks. `prototype` is an empty table of the same layout."""
 
     shard: Shard
     team: Team
@@ -168,14 +168,14 @@ class Stream:
 
     @property
     def chunk_rows(self) -> int:
-        """The size of a chunk, such that each device gets about as many."""
+        """The rows per chunk, chosen so that each device gets about as many chunks."""
         num_rows, devices = max(1, int(self.shard.fingerprint[0])), len(self.team.devices)
         width = 1 if self.prototype.is_sparse else self.prototype.x.shape[1]
         rounds = -(-num_rows // (devices * rows_per_chunk(width)))
         return -(-num_rows // (devices * rounds))
 
     def map(self, function: Callable[[int, Table], Result]) -> Iterator[Result]:
-        """One pass over this worker's rows: the function of each chunk's index and content."""
+        """Pass once over this worker's rows, and yield `function(index, chunk)` per chunk."""
         shard, seen = self.shard, np.zeros_like(self.shard.fingerprint)
 
         def work(index: int, chunk: Table) -> tuple[np.ndarray, list[Result]]:
@@ -216,7 +216,7 @@ class Stream:
     def total(
         self, function: Callable[[Table], np.ndarray], combine: Any = np.add, width: int = 1
     ) -> np.ndarray:
-        """As `Table.total`, over all workers."""
+        """Reduce `function(chunk)` with `combine` over all chunks of all workers."""
 
         def on_this_worker() -> list[np.ndarray]:
             total: list[np.ndarray] = []  # stays empty on a worker without rows
@@ -232,7 +232,7 @@ class Stream:
         return self.total(lambda chunk: chunk.class_sizes)
 
     def with_caps(self, caps: Caps) -> "Stream":
-        """The capped rows, whose statistics take another pass."""
+        """Return the stream with outliers capped, taking one pass to update its statistics."""
         capped = dataclasses.replace(self, caps=caps)
         summary, num_columns = self.summary, self.prototype.x.shape[1]
 
@@ -249,7 +249,7 @@ class Stream:
         return dataclasses.replace(self, prototype=self.prototype.with_classes(classes))
 
     def of_this_worker(self) -> "Stream":
-        """This worker's rows alone, which it can read without waiting for the others."""
+        """Return a stream of this worker's rows alone, which does not wait for other workers."""
         return dataclasses.replace(self, team=Team())
 
     def without_absent_classes(self) -> "Stream":

@@ -21,7 +21,7 @@ from keras_nntrf.data.columns import FLOAT32_MAX, amounts, spreadsheets
 
 @dataclasses.dataclass(frozen=True)
 class Targets:
-    """The targets of some rows. Unless a kind says otherwise, `values` has a column for each."""
+    """The base class of targets. `values` is `(rows, targets)` unless a subclass says otherwise."""
 
     values: np.ndarray
     task: ClassVar[str]
@@ -33,26 +33,26 @@ class Targets:
 
     @property
     def names(self) -> list[Any] | None:
-        """What each column of `matrix` stands for, if that has a name."""
+        """The names of the classes or labels, or None for numeric targets."""
         return None
 
     def take(self, rows: np.ndarray | slice) -> Self:
         return dataclasses.replace(self, values=self.values[rows])
 
     def as_given(self) -> np.ndarray:
-        """`y` as scikit-learn takes it."""
+        """Return `y` in the form that scikit-learn takes."""
         return self.values[:, 0] if self.width == 1 else self.values
 
     def matrix(self) -> np.ndarray:
-        """What a perfect predictor gives: a column per class or target."""
+        """Return the targets as a matrix, `(rows, width)`, which is one-hot for classes."""
         return self.values
 
     def mean(self, row_weights: np.ndarray) -> np.ndarray:
-        """That of each column of `matrix`."""
+        """Return the weighted mean of each class indicator or target, `(width,)`."""
         return np.average(self.values, axis=0, weights=row_weights)
 
     def strata(self) -> np.ndarray:
-        """The group of each row, such that a sample should keep the groups' proportions."""
+        """Return each row's stratum for stratified sampling, `(rows,)`."""
         return np.zeros(len(self.values), int)
 
     def require_variation(self) -> None:
@@ -66,10 +66,10 @@ class Numbers(Targets):
 
 @dataclasses.dataclass(frozen=True)
 class Classes(Targets):
-    """`values` has one index into `classes` for each row."""
+    """Class targets. `values` holds each row's index into `classes`, and has shape `(rows,)`."""
 
     classes: np.ndarray
-    were_columns: bool = False  # of one-hot rows
+    were_columns: bool = False  # whether `y` came as one-hot rows
     given_as: str | None = None  # as in `Column`
     task = "classification"
 
@@ -82,13 +82,13 @@ class Classes(Targets):
         return list(self.classes.tolist())
 
     def among(self, classes: np.ndarray) -> "Classes":
-        """The same labels as indices into other classes. A label that is not among them gets -1."""
+        """Re-index the labels into `classes`. A label that is not among them gets -1."""
         places = {columns.label_as_text(c): index for index, c in enumerate(classes.tolist())}
         moved = np.array([places.get(label, -1) for label in self.names])
         return dataclasses.replace(self, values=moved[self.values], classes=classes)
 
     def by_label(self, given: Any) -> Any:
-        """A user's dict by class, in which one-hot columns may also go by their positions."""
+        """Key a user's per-class dict by label. One-hot columns may be given by position."""
         if not isinstance(given, Mapping):
             return given
         if not self.were_columns or given.keys() <= {*self.names}:
@@ -96,7 +96,7 @@ class Classes(Targets):
         return {dict(enumerate(self.names)).get(key, key): value for key, value in given.items()}
 
     def totals(self, row_weights: np.ndarray) -> np.ndarray:
-        """Each class's weight."""
+        """Return the total weight of each class, `(classes,)`."""
         return np.bincount(self.values, row_weights, minlength=self.width)
 
     def mean(self, row_weights: np.ndarray) -> np.ndarray:
@@ -121,7 +121,7 @@ class Classes(Targets):
 
 @dataclasses.dataclass(frozen=True)
 class Labels(Targets):
-    """Several labels, each 0 or 1."""
+    """Multilabel targets: `values` is `(rows, labels)`, and holds 0 or 1."""
 
     columns: tuple[Any, ...] | None = None
     task = "multilabel"
@@ -144,15 +144,15 @@ _MAX_PLAIN_CLASSES, _MIN_ROWS_PER_CLASS = 50, 5
 
 
 class LabelStats(NamedTuple):
-    """The statistics of `y` from which its task is told. Those of several chunks add up."""
+    """The statistics of `y` from which the task is inferred. They add up over chunks."""
 
     num_columns: int
-    names: Sequence[Any] | None  # of several columns
+    names: Sequence[Any] | None  # the column names, if there are several
     is_text: bool
     is_categorical: bool
     has_fractions: bool = False
     is_binary: bool = False
-    fewest_ones: int = 0  # in a row of several columns
+    fewest_ones: int = 0  # the fewest ones in a row, with several columns
     most_ones: int = 0
 
     def plus(self, other: "LabelStats") -> "LabelStats":
@@ -170,7 +170,7 @@ class LabelStats(NamedTuple):
         return task in ("auto", "classification") and (self.num_columns == 1 or is_one_hot)
 
     def choose_task(self, task: str, classes: Sequence[Any], num_rows: int) -> str:
-        """The task for these labels. `classes` are their distinct values, if they could be such."""
+        """Infer or check the task. `classes` lists the distinct labels, if they may be classes."""
         if self.is_text and (task in ("regression", "multilabel") or self.num_columns > 1):
             raise ValueError("`y` is text, which can only be one column of class labels.")
         if self.could_be_classes(task):
@@ -205,7 +205,7 @@ def _question_many_classes(num_classes: int, num_rows: int) -> None:
 
 
 def _warn_of_amounts_as_labels(classes: Sequence[str]) -> None:
-    """Plain digits are left alone, since codes look like that."""
+    """Warn if many text labels look like amounts. Plain digits pass, since they may be codes."""
     if len(classes) <= _MAX_UNQUESTIONED_CLASSES:
         return
     found = amounts.parse_all(label for label in classes if not label.strip().isdigit())
@@ -277,19 +277,19 @@ class RawLabels(Targets):
 
 
 class ReadLabels(NamedTuple):
-    """`y` once it has been read. It can stand in for `y`, so that no caller need read it again."""
+    """The checked labels, which can be passed as `y` so that they are not read again."""
 
     labels: RawLabels
-    is_labelled: np.ndarray  # the rows that have them
+    is_labelled: np.ndarray  # which rows have a label
 
 
 def num_scores(targets: Targets) -> int:
-    """One for each class or target, except that one score tells two classes apart."""
+    """Return the number of scores to predict: one per class or target, but one for two classes."""
     return 1 if isinstance(targets, Classes) and targets.width == 2 else targets.width
 
 
 def warn_of_unlabeled_class(classes: Sequence[Any], sizes: np.ndarray) -> None:
-    """scikit-learn and UMAP take -1 for "no label". `classes` are in order."""
+    """Warn if most labels are -1, scikit-learn's mark for no label. `classes` must be sorted."""
     if len(classes) > 2 and classes[0] == -1 and 2 * sizes[0] > sizes.sum():
         warnings.warn(
             "Most labels in `y` are -1, which is a class here like any other. If it means that a "
@@ -320,7 +320,7 @@ def read_targets(
 def read_labels(
     y: Any, row_shape: tuple[int, ...], sample_weight: Any, x: Any = None
 ) -> ReadLabels:
-    """The labels as a checked matrix. Rows of weight 0 need none."""
+    """Read and check `y` as a matrix of labels. Only rows of weight 0 may lack a label."""
     if y is None:
         raise ValueError(
             "There are no labels. Pass `y`, or a dataset of `(x, y)` or `(x, y, weight)`."
@@ -366,7 +366,7 @@ def _check_shape(shape: tuple[int, ...], row_shape: tuple[int, ...]) -> None:
 
 
 def _label_column(y: Any) -> tuple[columns.Column, tuple[Any, ...] | None]:
-    """All of `y` as one column, and the names of its parts if it has several."""
+    """Read `y` as one `Column`, and return it with the names of its parts if it has several."""
     parts = columns.named_parts(y)
     if parts is None:
         return columns.read_column("y", y), None
@@ -407,7 +407,7 @@ def read_sample_weights(sample_weight: Any, num_rows: int) -> np.ndarray:
 
 
 def read_weights(sample_weight: Any, num_rows: int) -> np.ndarray:
-    """As `read_sample_weights`, for all the rows of the data, of which some must have weight."""
+    """Read the sample weights of all the data, `(rows,)`, and raise if all are zero."""
     weights = read_sample_weights(sample_weight, num_rows)
     if not weights.any():
         raise ValueError(ALL_ZERO)
@@ -415,7 +415,7 @@ def read_weights(sample_weight: Any, num_rows: int) -> np.ndarray:
 
 
 def class_factors(class_weight: Any, targets: Classes, totals: np.ndarray) -> np.ndarray:
-    """The factor that `class_weight` gives each class, if the classes have these total weights."""
+    """Return each class's factor from `class_weight`, given the classes' total weights."""
     if isinstance(class_weight, str) and class_weight == "balanced":
         share = totals.sum() / max(np.count_nonzero(totals), 1)
         return np.divide(share, totals, out=np.zeros(len(totals)), where=totals > 0)
@@ -430,7 +430,7 @@ def class_factors(class_weight: Any, targets: Classes, totals: np.ndarray) -> np
 def per_class(
     name: str, given: Mapping[Any, float], targets: Classes, default: float | None
 ) -> np.ndarray:
-    """A dict's amounts in the order of the classes."""
+    """Check a dict from label to number, and return its values in the order of the classes."""
     labels, given = targets.names, targets.by_label(given)
     if unknown := [label for label in given if label not in labels]:
         raise ValueError(

@@ -1,8 +1,8 @@
-"""Frames and dicts as named columns of a known kind, and their values as text.
+"""Reading of frames and dicts as named columns of a known kind, and of their values as text.
 
-In this folder, `planning` decides what each column is, `vocabularies` which values are kept, and
-`encodings` turns it into numbers. The other modules read amounts, dates and the debris of
-spreadsheets for them.
+In this package, `planning` decides what each column is, `vocabularies` which values are kept, and
+`encodings` turns a column into numbers. The other modules parse amounts, dates and vectors, and
+detect the title and total rows of spreadsheets.
 """
 
 import collections
@@ -51,7 +51,7 @@ _KIND_OF_INFERRED = {
 
 @dataclasses.dataclass(frozen=True)
 class Column:
-    """One column.
+    """One named column of a user's table, with the kind of its values.
 
     `kind` is "number", "boolean", "text", "date", "duration", "vector", "empty" or "mixed". The
     values of a column of vectors have one more axis than the others'.
@@ -70,14 +70,14 @@ class Column:
         return self.values.shape[:-1] if self.kind == "vector" else self.values.shape
 
     def as_vectors(self) -> "Column":
-        """For numbers whose last axis is that of a vector."""
+        """Return a numeric column as one of vectors, which lie along its last axis."""
         return dataclasses.replace(self, values=self.numbers(), kind="vector")
 
     def take(self, rows: np.ndarray | slice) -> "Column":
         return dataclasses.replace(self, values=self.values[rows])
 
     def numbers(self) -> np.ndarray:
-        """The values as float64, with NaN where they are missing."""
+        """Return the values as float64, with NaN where they are missing."""
         if self.kind == "empty":
             return np.full(self.values.shape, np.nan)
         if self.values.dtype == object:
@@ -86,12 +86,12 @@ class Column:
 
 
 class OutputKind(enum.Enum):
-    """What one of an encoder's outputs says about its column."""
+    """The meaning of one output column of an encoder."""
 
     NUMBER = enum.auto()
-    DAYS = enum.auto()  # since the first date
+    DAYS = enum.auto()  # days since the first date
     CYCLE = enum.auto()  # the sine or cosine of a date's place in the year, week or day
-    RANK = enum.auto()  # of an ordered category
+    RANK = enum.auto()  # the rank of an ordered category
     CATEGORY = enum.auto()  # 1 for one category, or for the rare ones together
     WORD = enum.auto()  # 1 if the text has the word
     COUNT = enum.auto()  # the log of how often a category occurs
@@ -100,7 +100,7 @@ class OutputKind(enum.Enum):
 
 
 class EncodedColumn(NamedTuple):
-    """One of an encoder's outputs. Its name is only for people to read."""
+    """One output column of an encoder. Its `name` is for display only."""
 
     name: str
     source: str  # the column of the user's table
@@ -108,14 +108,14 @@ class EncodedColumn(NamedTuple):
 
 
 def listing(items: Iterable[Any], limit: int = 8) -> str:
-    """A short list for an error message."""
+    """Format the first `limit` items for a message, and count the rest."""
     shown = [repr(item.item() if isinstance(item, np.generic) else item) for item in items]
     more = f" and {len(shown) - limit} more" if len(shown) > limit else ""
     return ", ".join(shown[:limit]) + more
 
 
 def to_array(value: Any, what: str) -> np.ndarray:
-    """`value` as a dense array whose missing entries are still recognisable."""
+    """Convert `value` to a dense array that keeps missing values. `what` names it in errors."""
     if sparse.is_sparse(value) or backend.is_ragged(value):
         raise ValueError(
             f"{what} is sparse or ragged, which is not supported. Make it dense first, for "
@@ -146,12 +146,12 @@ def _level_name(level: Any) -> str:
 
 
 def label_as_text(label: Any) -> Any:
-    """Bytes and the bins of `pd.cut` as the text that they are read as. Other labels stay."""
+    """Convert a label to text if it is bytes or a bin of `pd.cut`. Other labels stay."""
     return _level_name(label) if isinstance(label, bytes | pd.Interval) else label
 
 
 def labels_as_given(names: Sequence[Any], given_as: str | None) -> np.ndarray:
-    """Undoes `label_as_text` for a column's labels."""
+    """Convert labels back to the bytes or intervals that `label_as_text` turned into text."""
     if given_as is None:
         return np.array(names)
     if given_as == "bytes":
@@ -168,7 +168,7 @@ def _interval(name: str) -> pd.Interval:
 
 
 def _as_series(source: Any) -> Any:
-    """A column of a frame library as a narwhals series. Anything else stays as it is."""
+    """Wrap a column of a frame library as a narwhals series. Anything else stays as it is."""
     if isinstance(source, np.ndarray):
         return source
     pyarrow = sys.modules.get("pyarrow")
@@ -221,7 +221,7 @@ def read_column(name: str, source: Any) -> Column:
 
 
 def _stacked_vectors(name: str, values: np.ndarray, is_series: bool) -> np.ndarray | None:
-    """A row for each cell, if the cells are lists of numbers. A missing one is all NaN."""
+    """Stack cells that are lists of numbers to `(rows, width)`. Return None for other cells."""
     if is_series and values.ndim == 2 and values.shape[1] > 1 and values.dtype.kind in "iuf":
         return values.astype(np.float64)
     if values.dtype != object or values.ndim != 1:
@@ -250,7 +250,7 @@ def stack_vectors(name: str, cells: Sequence[np.ndarray], is_present: np.ndarray
 
 
 def named_parts(x: Any) -> dict[str, Any] | None:
-    """The columns of a frame or dict by name, unread. None for any other container."""
+    """Return the raw columns of a frame or dict by name, or None for any other container."""
     if isinstance(x, Mapping) and not sparse.is_sparse(x):  # SciPy's `dok_array` is a dict
         names, parts = list(x), list(x.values())
     elif isinstance(x, pd.DataFrame):
@@ -265,14 +265,14 @@ def named_parts(x: Any) -> dict[str, Any] | None:
 
 
 def is_one_column_of_text(x: Any) -> bool:
-    """Whether `x` is a plain list, array or series of texts."""
+    """Tell whether `x` is a flat list, array or series that holds text."""
     is_vector = isinstance(x, np.ndarray) and x.ndim == 1
     is_column = is_vector or is_series(x) or isinstance(x, list | tuple)
     return is_column and any(isinstance(value, str | bytes) for value in x)
 
 
 def named_if_text(x: Any) -> Any:
-    """`x` itself, except that a plain list of texts becomes a table of one column."""
+    """Wrap a flat list of texts as a table of one column. Any other `x` stays as it is."""
     return {TEXT_COLUMN: x} if is_one_column_of_text(x) else x
 
 
@@ -283,7 +283,7 @@ def _refuse_repeats(names: Iterable[Any]) -> None:
 
 
 def pick(parts: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
-    """The named parts in the given order. Others are ignored."""
+    """Select the columns `names` in that order, and raise if any is missing."""
     missing = [name for name in names if name not in parts]
     if missing:
         raise ValueError(
@@ -335,18 +335,18 @@ def refuse_huge(x: Any, names: Sequence[str] | None) -> None:
 
 
 def could_number_rows(values: np.ndarray) -> bool:
-    """Row numbers can have holes, in a part of a table. Measurements this dense would repeat."""
+    """Tell whether `values` look like row numbers: distinct integers with few gaps."""
     if values.ndim != 1 or len(values) < _FEWEST_NUMBERED or not np.ptp(values) < 2 * len(values):
         return False
     return bool((values == values.round()).all()) and len(np.unique(values)) == len(values)
 
 
 def could_be_digit_dates(column: Column) -> bool:
-    """Whether all values are dates such as 20240311, of which there are enough to be sure."""
+    """Tell whether a column holds only dates such as 20240311, and enough of them to be sure."""
     if column.kind not in ("number", "text") or column.categorical:
         return False
     present = column.values[~pd.isna(column.values)]
-    first = as_text(present[:1].tolist()[0]).strip()  # which rules out nearly all columns
+    first = as_text(present[:1].tolist()[0]).strip()  # this rules out nearly all columns
     if first and not (_DIGIT_DATE.fullmatch(first) or is_placeholder(first)):
         return False
     cells = (as_text(value).strip() for value in pd.unique(present).tolist())
@@ -357,7 +357,7 @@ def could_be_digit_dates(column: Column) -> bool:
 
 
 def row_number_columns(read: Sequence[Column]) -> list[str]:
-    """Those that only number the rows. Years do not, and nor do columns without any others."""
+    """Name the columns that look like row numbers and not years, unless all columns do."""
     plain = {c.name: c.numbers() for c in read if c.kind == "number" and not c.categorical}
     found = [name for name, values in plain.items() if could_number_rows(values)]
     found = [
@@ -367,20 +367,20 @@ def row_number_columns(read: Sequence[Column]) -> list[str]:
 
 
 def rounding_to_float32(values: np.ndarray) -> np.ndarray:
-    """The most that each column would lose."""
+    """Return each column's largest error from rounding to float32."""
     return np.nanmax(np.abs(values - values.astype(np.float32)), axis=0, initial=0)
 
 
 def needs_float64(values: np.ndarray) -> bool:
-    """Whether float32 would round away a notable part of how a column varies, as of Unix times."""
+    """Tell whether float32 would lose a notable part of a column's variation, as of Unix times."""
     present = values[~np.isnan(values)]
     if not len(present) or np.ptp(present) <= 32 * np.spacing(np.abs(present).max()):
-        return False  # which is constant but for rounding
+        return False  # the column is constant except for rounding
     return bool(rounding_to_float32(present) > NOTABLE_ROUNDING * present.std())
 
 
 def warn_of_other_order(x: Any, **others: Any) -> None:
-    """Rows are paired by position, where a user of pandas may expect their index to count."""
+    """Warn if `x` and another pandas argument have the same index in different orders."""
     indexed = pd.DataFrame | pd.Series
     for name, other in others.items():
         if isinstance(x, indexed) and isinstance(other, indexed) and len(x) == len(other):
@@ -395,7 +395,7 @@ def warn_of_other_order(x: Any, **others: Any) -> None:
 
 
 def require_rows(columns: Sequence[Column]) -> tuple[int, ...]:
-    """The shape of columns that must be flat and not empty."""
+    """Return the columns' shape, `(rows,)`, and raise if they are empty or not flat."""
     shape = columns[0].row_shape
     if len(shape) != 1 or shape[0] == 0:
         raise ValueError(f"`x` has no rows of single values: its columns have shape {shape}.")
@@ -420,12 +420,12 @@ def as_text(value: Any) -> str:
 
 
 def with_ascii_digits(value: str) -> str:
-    """pandas reads no other script's digits."""
+    """Replace the digits of other scripts, which pandas cannot parse, with ASCII digits."""
     return value if value.isascii() else re.sub(r"\d", lambda digit: str(int(digit[0])), value)
 
 
 def per_value(function: Callable[[Any], Any], values: np.ndarray, for_missing: Any) -> np.ndarray:
-    """The function of each value, which is called once for each distinct one."""
+    """Map `function` over `values`, calling it once per distinct value that is not missing."""
     flat = values.ravel()
     # With a None among them, pandas compares whole strings. Otherwise it stops at a NUL.
     codes, distinct = pd.factorize(np.append(flat, [None]) if flat.dtype == object else flat)
@@ -436,17 +436,17 @@ def per_value(function: Callable[[Any], Any], values: np.ndarray, for_missing: A
 
 
 def as_texts(column: Column) -> np.ndarray:
-    """The values as `str` objects, with "" for missing ones."""
+    """Return a column's values as `str` objects, with "" for missing values."""
     return per_value(as_text, column.values, "")
 
 
 def folded(value: str) -> str:
-    """A spelling without its case, surrounding spaces and Unicode form, to compare by."""
+    """Normalise the case, surrounding spaces and Unicode form of a text, for comparisons."""
     return unicodedata.normalize("NFKC", _SURROUNDING_SPACE.sub("", value).lower())
 
 
 def spellings(value: str) -> tuple[str, ...]:
-    """The value in lower case and without surrounding spaces, in each form that people type.
+    """Return a text, stripped and in lower case, in six Unicode forms that people type.
 
     Besides the normal forms, Indian keyboards join a letter with its dot, and Vietnamese ones join
     all marks but the tone.
@@ -470,7 +470,7 @@ def are_blank(values: np.ndarray) -> np.ndarray:
 
 
 def is_placeholder(text: str) -> bool:
-    """Whether a cell among numbers or dates stands for a missing value, as `?` and `#REF!` do."""
+    """Tell whether a cell stands for a missing number or date, as `?` and `#REF!` do."""
     return _PLACEHOLDER.fullmatch(text) is not None
 
 

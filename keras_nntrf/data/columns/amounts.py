@@ -1,4 +1,4 @@
-"""Numbers that are written as text: with a unit, with separators, or negative in brackets.
+"""Parsing of numbers that are written as text: with a unit, with separators, or in brackets.
 
 A cell is taken apart into its sign, its digits and its unit. The whole column then decides which
 mark is the decimal one, and pandas converts the digits.
@@ -48,7 +48,7 @@ _DIGITS_BY_DECIMAL_MARK = {
 
 
 class Amount(NamedTuple):
-    """One cell. `digits` still has its separators."""
+    """A number written as text, split into its parts. `digits` still has its separators."""
 
     sign: str  # "", "+", "-", or "()" as in accounts
     digits: str
@@ -58,7 +58,7 @@ class Amount(NamedTuple):
 
     @classmethod
     def of(cls, text: str) -> "Amount | None":
-        """None if the text is no amount."""
+        """Parse `text` as an amount, or return None if it is not one."""
         found = _AMOUNT.fullmatch(columns.with_ascii_digits(text).translate(_SPELLINGS))
         if found is None or not any(
             p.fullmatch(found["digits"]) for p in _DIGITS_BY_DECIMAL_MARK.values()
@@ -85,12 +85,12 @@ class Amount(NamedTuple):
         return _DIGITS_BY_DECIMAL_MARK[decimal].fullmatch(self.digits) is not None
 
     def plain(self, decimal: str) -> str:
-        """As pandas reads a number."""
+        """Write the number as pandas parses it, given the column's decimal mark."""
         digits = re.sub(rf"[^\d{decimal}]", "", self.digits).replace(",", ".")
         return "-" * (self.sign in ("-", "()")) + digits + self.exponent
 
     def needs_unit(self, unit: str) -> bool:
-        """Whether this is a bare number that could be on another scale than that unit's."""
+        """Tell whether this is a non-zero number that lacks `unit`, which is not a currency."""
         return not (self.unit or is_currency(unit) or set(self.digits) <= set("0.,"))
 
 
@@ -99,7 +99,7 @@ def is_currency(unit: str) -> bool:
 
 
 def unit_key(unit: str) -> str:
-    """A unit without its plural and its case. "m" and "M" stay apart, as milli and mega."""
+    """Strip a unit's plural and case, for comparisons. "m" (milli) and "M" (mega) stay apart."""
     unit = unit.rstrip(".")
     if len(unit) <= 2 and unit[:1] in "mM":
         return unit
@@ -107,12 +107,12 @@ def unit_key(unit: str) -> str:
 
 
 def parse_all(texts: Iterable[str]) -> dict[str, Amount]:
-    """Those of the texts that are amounts."""
+    """Return the `Amount` of each text that parses as one, by text."""
     return {text: amount for text in texts if (amount := Amount.of(text)) is not None}
 
 
 def units_of(amounts: Mapping[str, Amount]) -> dict[str, str]:
-    """For each unit, a cell that has it. Bare numbers count as a unit where they could be one."""
+    """Map each unit to an example cell. Bare numbers of an unclear scale count as the unit ""."""
     by_key = {unit_key(a.unit): (a.unit, text) for text, a in amounts.items() if a.unit}
     units = dict(by_key.values())
     first = next(iter(units), "")
@@ -121,7 +121,7 @@ def units_of(amounts: Mapping[str, Amount]) -> dict[str, str]:
 
 
 def decimal_mark(name: str, amounts: Mapping[str, Amount]) -> str | None:
-    """The column's decimal mark. None if no cell has a point or a comma."""
+    """Infer a column's decimal mark: None if no cell has one, and an error if it is ambiguous."""
     marked = {text: a for text, a in amounts.items() if "." in a.digits or "," in a.digits}
     if not marked:
         return None
@@ -137,7 +137,7 @@ def decimal_mark(name: str, amounts: Mapping[str, Amount]) -> str | None:
             f"Column {name!r} mixes decimal points and decimal commas, as in "
             f"{listing(misfits.values())}. Correct the cells of one kind."
         )
-    # Every mark now has three digits after it, as in "1,240".
+    # Here every mark has three digits after it, as in "1,240".
     example, amount = next(iter(marked.items()))
     marks = {mark for other in marked.values() for mark in ".," if mark in other.digits}
     if (marks == {"."} and not amount.unit) or (marks == {","} and _commas_group(amounts.values())):
@@ -153,7 +153,7 @@ def decimal_mark(name: str, amounts: Mapping[str, Amount]) -> str | None:
 
 
 def _commas_group(amounts: Collection[Amount]) -> bool:
-    """Whether commas must separate thousands: beside smaller numbers, in accounts or in dollars."""
+    """Tell whether commas separate thousands, judging by small numbers, brackets or currency."""
     without_comma = [amount.digits for amount in amounts if "," not in amount.digits]
     if any(digits.strip("0") for digits in without_comma) and max(map(len, without_comma)) <= 3:
         return True
@@ -167,9 +167,10 @@ def to_numbers(
     known: Collection[str],
     takes_notes: bool,
 ) -> np.ndarray:
-    """A column of text as floats. `known` are the cells that have counted as missing before.
+    """Parse a column of text as floats, with NaN for missing values. No unit is converted.
 
-    With `takes_notes` there were others too, so any text may be a note. No unit is converted.
+    `known` lists the cells that counted as missing in `adapt`. With `takes_notes` that list is
+    incomplete, so any other text may count as missing too.
     """
     texts = columns.stripped_texts(column)
     codes, distinct = pd.factorize(texts.ravel())

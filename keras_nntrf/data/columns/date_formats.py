@@ -1,4 +1,4 @@
-"""Finding the one format in which a column of text holds dates, months or times of day."""
+"""Detection of the format in which a column of text holds dates, months or times of day."""
 
 import datetime
 import re
@@ -22,7 +22,7 @@ _CLOCK = re.compile(
     r"(?P<half>(?(minutes)(?: ?[ap]\.?m\.?)?| ?[ap]\.?m\.?))$",
     re.IGNORECASE,
 )
-# What pandas does not guess, by the shape that a value must have.
+# The formats that pandas does not guess, keyed by the pattern that a value must match.
 _FORMATS_BY_SHAPE = {
     r"\d\d?/\d\d?/\d\d": ("%d/%m/%y", "%m/%d/%y", "%y/%m/%d"),
     r"\d\d?-\d\d?-\d\d": ("%d-%m-%y", "%m-%d-%y", "%y-%m-%d"),
@@ -39,11 +39,11 @@ _NEAR_FUTURE = 15  # years
 
 class DateFormat(NamedTuple):
     pattern: str
-    first_year: int | None = None  # of the hundred that a year of two digits is among
+    first_year: int | None = None  # the start of the 100 years that two-digit years fall in
 
 
 def find_format(name: str, distinct: Sequence[str]) -> DateFormat | None:
-    """None if the texts are not dates, and an error if their format is unclear."""
+    """Find the date format of a column's texts: None if they are no dates, an error if unclear."""
     values = [simplified(t) for t in distinct if not columns.is_placeholder(t)]
     likely = [value for value in values if len(value) < 60 and _COULD_BE_DATE.search(value)]
     if not likely or 2 * len(likely) < len(values) or _are_seasons(values):
@@ -77,13 +77,13 @@ def _warn(message: str) -> None:
 
 
 def _are_seasons(values: Sequence[str]) -> bool:
-    """Whether they are like "2009-10", which is no month."""
+    """Tell whether all values are seasons such as "2009-10", which only look like months."""
     found = (re.fullmatch(r"(\d{4})[-/](\d\d)", value) for value in values)
     return all(pair and (int(pair[1]) + 1) % 100 == int(pair[2]) for pair in found)
 
 
 def _guessed(examples: Sequence[str]) -> list[str]:
-    """The formats with a day and a whole year that pandas finds."""
+    """Return the formats with a day and a four-digit year that pandas guesses for `examples`."""
     with warnings.catch_warnings(action="ignore"):  # pandas warns when a value overrules `dayfirst`
         found = [guess_datetime_format(v, dayfirst) for v in examples for dayfirst in (False, True)]
     whole = [f for f in found if f and "%d" in f and "%Y" in f and not re.match("%Y.?%d", f)]
@@ -107,7 +107,7 @@ def _candidates(examples: Sequence[str]) -> list[str]:
 
 
 def _month_formats(value: str) -> list[str]:
-    """For a year and a month's name, in either order and with anything between them."""
+    """Return the formats that could fit a year and a month's name, in either order."""
     if not _YEAR_AND_MONTH.fullmatch(value) or "%" in value:
         return []
     return [
@@ -123,7 +123,7 @@ def _format_of_clock(clock: re.Match[str]) -> str:
 
 
 def _report_misfits(name: str, values: list[str], parsed: dict[str, pd.DatetimeIndex]) -> None:
-    """Say so if the values are mostly dates or times, though no one format fits them all."""
+    """Warn or raise if the values are mostly dates or times, but no one format fits them all."""
     if all(re.fullmatch(r"\d+:\d\d(:\d\d)?(\.\d+)?", value) for value in values):
         return _warn(
             f"Column {name!r} holds values such as {values[-1]!r}, which are no times of day. If "
@@ -151,14 +151,14 @@ def _report_misfits(name: str, values: list[str], parsed: dict[str, pd.DatetimeI
 def _with_likelier_place_of_year(
     name: str, example: str, fitting: dict[str, pd.DatetimeIndex]
 ) -> dict[str, pd.DatetimeIndex]:
-    """Of the readings of "19/01/15", either those with the year first or those with it last."""
+    """Keep the formats with the year either first or last, for dates such as "19/01/15"."""
     year_first = {f: dates for f, dates in fitting.items() if f.startswith("%y")}
     year_last = {f: dates for f, dates in fitting.items() if f not in year_first}
     if not (year_first and year_last):
         return fitting
 
     def plausibility(readings: dict[str, pd.DatetimeIndex]) -> tuple[bool, bool]:
-        """Real days spread over the month, and real dates are seldom years ahead."""
+        """Score a reading: real days spread over the month, and are seldom years ahead."""
         dates = next(iter(readings.values()))
         has_spread = np.ptp(dates.day) >= _MOST_OF_A_MONTH
         return has_spread, has_spread and dates.year.max() <= datetime.date.today().year + 1
@@ -174,9 +174,9 @@ def _with_likelier_place_of_year(
 
 
 def _first_year(name: str, years: np.ndarray) -> int:
-    """For two-digit years as pandas reads them, from 1969 to 2068, the century that fits better.
+    """Choose the start of the 100 years that a column's two-digit years fall in.
 
-    The years are put in the shortest run that holds them all, so 55 and 75 are 20 years apart.
+    pandas has put `years` in 1969 to 2068. Here they span the shortest range that holds them all.
     """
     this_year, short = datetime.date.today().year, np.sort(years % 100)
     gaps = np.diff(short, prepend=short[-1] - 100)

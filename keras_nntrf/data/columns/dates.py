@@ -1,4 +1,4 @@
-"""Dates as whole seconds since 1970 on the local clock. pandas does all the parsing.
+"""Conversion of dates to whole seconds since 1970 in local time. pandas does all the parsing.
 
 Whatever holds them, dates are first read as `LocalTimes`: what each one's own clock shows, and that
 clock's offset from UTC. So no value depends on its container, or on the rows around it.
@@ -44,14 +44,14 @@ class LocalTimes(NamedTuple):
         return 0 < self.is_zoned.sum() < self.clock.notna().sum()
 
     def on_clock_of(self, zone: str) -> pd.DatetimeIndex:
-        """Values without a zone stay as they read."""
+        """Convert the times to the time zone `zone`. Times without a zone stay as they are."""
         offsets = np.nan_to_num(self.offsets).astype("timedelta64[s]")
         moved = (self.clock - offsets).tz_localize("UTC").tz_convert(zone).tz_localize(None)
         return moved.where(self.is_zoned, self.clock)
 
 
 def split_offset(text: str) -> tuple[str, float]:
-    """The text without its offset from UTC, and that in seconds. NaN if it has none."""
+    """Split a date's text from its UTC offset, which is in seconds, or NaN if there is none."""
     if (found := _WITH_OFFSET.fullmatch(text)) is None:
         return text, np.nan
     rest, hours, minutes = found.groups("0")
@@ -60,12 +60,12 @@ def split_offset(text: str) -> tuple[str, float]:
 
 
 def simplified(text: str) -> str:
-    """Without what `strptime` has no code for, as in "2nd of April" and "Sept"."""
+    """Remove what `strptime` has no code for, as in "2nd of April" and "Sept"."""
     return _BEYOND_STRPTIME.sub("", columns.with_ascii_digits(text))
 
 
 def parse(texts: Sequence[str], date_format: str) -> LocalTimes:
-    """NaT where a text does not fit. A time of day is on the first day of 1970."""
+    """Parse texts as dates, with NaT where one does not fit. Times of day get 1 January 1970."""
     # Under any format, pandas would read "today" and "now" as the present moment.
     texts = [simplified(text) if re.search(r"\d", text) else "" for text in texts]
     parts = list(map(split_offset, texts))
@@ -97,12 +97,12 @@ def _first_month_of_quarter(text: str) -> str:
 
 
 def holds_times(column: Column) -> bool:
-    """Whether the values are Python's times of day."""
+    """Tell whether a column holds `datetime.time` objects."""
     return column.kind == "mixed" and pd.api.types.infer_dtype(column.values.ravel()) == "time"
 
 
 def read(column: Column, date_format: str | None, known: Collection[str] = ()) -> LocalTimes:
-    """`known` are the cells that have counted as missing before."""
+    """Read a column as dates. `known` lists the cells that counted as missing in `adapt`."""
     values = column.values.ravel()
     if holds_times(column):
         on_first_day = functools.partial(datetime.datetime.combine, datetime.date(1970, 1, 1))
@@ -141,7 +141,7 @@ def _read_texts(column: Column, date_format: str, known: Collection[str]) -> Loc
 
 
 def zone_of(column: Column, times: LocalTimes) -> str | None:
-    """The name of the dates' zone. It is UTC if they have several, or only offsets in text."""
+    """Name the dates' time zone: None without one, UTC for several or for offsets in text."""
     if not times.is_zoned.any():
         return None
     if times.is_mixed:
@@ -164,7 +164,7 @@ def zone_of(column: Column, times: LocalTimes) -> str | None:
 
 
 def _name_of_zone(zone: Any) -> str:
-    """A name that pandas knows. dateutil's zones show only a file, and fixed offsets a number."""
+    """Name a time zone so that pandas accepts it, also one of dateutil or a fixed offset."""
     names = [str(zone), *re.findall(r"tzfile\('(?:.*zoneinfo/)?(.+)'\)", repr(zone))]
     if isinstance(zone, datetime.tzinfo) and (offset := zone.utcoffset(None)) is not None:
         names.append(str(datetime.timezone(offset)))
@@ -178,7 +178,7 @@ def _name_of_zone(zone: Any) -> str:
 
 
 def to_seconds(name: str, times: LocalTimes, zone: str | None) -> np.ndarray:
-    """Dates that have a zone are moved to `zone`. Without one, all are taken as they read."""
+    """Return seconds since 1970 in `zone`, or in each date's local time if `zone` is None."""
     if zone is None and times.is_zoned.any():
         warnings.warn(
             f"Column {name!r} had no zone in `adapt`, but now has a zone or offset. Each date is "
@@ -198,9 +198,9 @@ def to_seconds(name: str, times: LocalTimes, zone: str | None) -> np.ndarray:
 
 
 def from_digits(ops: Ops, values: Tensor) -> Tensor:
-    """Seconds, for integers that are either the seconds of whole days or dates such as 20240311.
+    """Convert integer dates such as 20240311 to seconds, and pass on values that are seconds.
 
-    Only the seconds end in 00. This counts years from March, so that a leap day comes last.
+    Only the seconds of whole days end in 00. Years start in March here, so a leap day comes last.
     """
 
     def quotient(dividend: Tensor, divisor: int) -> Tensor:
@@ -217,7 +217,7 @@ def from_digits(ops: Ops, values: Tensor) -> Tensor:
 
 
 def within_century(times: LocalTimes, first_year: int) -> LocalTimes:
-    """Dates whose years had two digits, moved to the hundred years from `first_year` on."""
+    """Move dates that had two-digit years into the 100 years from `first_year` on."""
     clock = times.clock
     for is_outside, years in [
         (clock.year < first_year, 100),

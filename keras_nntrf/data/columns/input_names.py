@@ -1,4 +1,4 @@
-"""Users' column names as the names of a model's inputs, which every export must accept."""
+"""Conversion of column names to input names that every export format accepts."""
 
 import keyword
 import re
@@ -20,7 +20,7 @@ def _plain(name: str, position: int) -> str:
 
 
 def signature_names(names: Sequence[str]) -> list[str]:
-    """ASCII identifiers that differ even without case. Names that are already so come first."""
+    """Turn names into ASCII identifiers that differ even without case. Valid names win a clash."""
     result = [_plain(name, position) for position, name in enumerate(names)]
     wanted, taken = {name.lower() for name in result}, set()
     for index in sorted(range(len(names)), key=lambda i: result[i] != names[i]):

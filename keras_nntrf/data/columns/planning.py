@@ -1,7 +1,7 @@
-"""Deciding what each column of a table is, and so how it is encoded.
+"""The rules that decide what each column of a table is, and so how it is encoded.
 
-`RULES` is the whole decision: each column gets the verdict of the first rule that has one. What has
-one sensible reading gets it. What has two gets an error, or a warning that names the reading taken.
+Each column is decided by the first of the `RULES` that applies. An ambiguous column gets an error,
+or a warning that names the reading taken.
 """
 
 import collections
@@ -37,22 +37,22 @@ from keras_nntrf.data.columns.vocabularies import Vocabularies, spelling_groups
 
 LEFT_OUT = Encoding("left out")
 
-_ID_SHARE = 0.9  # of distinct values among the present ones
+_ID_SHARE = 0.9  # a column with a larger share of distinct values holds ids
 _ID_MIN_ROWS = 20
 _FEW_LEVELS, _ROWS_PER_LEVEL = 10, 3
-_MOST_UNITS = 5  # more different words after the numbers are names, as in addresses
+_MOST_UNITS = 5  # more distinct words after the numbers are names, as in addresses
 _SEPARATORS = ";\t|"
 _FREE_TEXT_WORDS = 4
 _ROWS_PER_MEAN = 10
 _EXACT_IN_FLOAT32 = 2**24
-_CODE = re.compile(r"0\d+|\d{16,}")  # whose leading zeros or last digits a number would lose
+_CODE = re.compile(r"0\d+|\d{16,}")  # as a number, a code would lose zeros or last digits
 
 
 class Planner(Vocabularies):
-    """Applies the `RULES` to a table."""
+    """The chooser of each column's encoding, which applies the `RULES` to a table."""
 
     def plan_all(self, read: Sequence[Column]) -> dict[str, Encoding]:
-        """The encodings of the columns that are kept. One error lists all that are unclear."""
+        """Choose the encodings of the columns to keep. One error lists all ambiguous columns."""
         spreadsheets.refuse_extra_headers([c for c in read if c.name not in self.declared])
         encodings, problems = {}, []
         for column in read:
@@ -96,7 +96,7 @@ class Planner(Vocabularies):
 
 @dataclasses.dataclass(frozen=True)
 class _Candidate:
-    """A column, with what the rules ask about it."""
+    """A column whose encoding is being chosen, with the properties that the rules test."""
 
     column: Column
     planner: Planner
@@ -117,14 +117,14 @@ class _Candidate:
 
     @functools.cached_property
     def counts(self) -> collections.Counter[str]:
-        """How often each value occurs, as text. Missing values are not counted."""
+        """The count of each value as text, without missing values."""
         counts = collections.Counter(columns.as_texts(self.column).ravel())
         counts.pop("", None)
         return counts
 
     @functools.cached_property
     def cells(self) -> collections.Counter[str]:
-        """The same without surrounding spaces, and so without blank cells."""
+        """The count of each value after stripping spaces, without blank cells."""
         cells: collections.Counter[str] = collections.Counter()
         for value, count in self.counts.items():
             cells[value.strip()] += count
@@ -132,7 +132,7 @@ class _Candidate:
         return cells
 
     def is_distinct_in(self, share: float) -> bool:
-        """Whether it has more different values than this share of its cells."""
+        """Tell whether the distinct values exceed `share` of the cells, given enough rows."""
         total = self.counts.total()
         return total >= _ID_MIN_ROWS and len(self.counts) > share * total
 
@@ -142,7 +142,7 @@ class _Candidate:
 
     @property
     def usual_words(self) -> float:
-        """In a script without spaces, about three characters make a word."""
+        """The median number of words in a value. Three characters make one in unspaced scripts."""
         lengths = [len(v.split()) + len(UNSPACED.findall(v)) // 3 for v in self.counts]
         return float(np.median(lengths or [0]))
 
@@ -233,14 +233,14 @@ def _dates_in_text(c: _Candidate) -> Encoding | None:
     try:
         found = date_formats.find_format(c.name, list(c.cells))
     except ValueError:
-        if c.column.categorical:  # which is the way out that the error advises
+        if c.column.categorical:  # the error's advice was to make it categorical
             return None
         raise
     return found and _plan_dates(c, found)
 
 
 def _amounts_in_text(c: _Candidate) -> Encoding | None:
-    """Numbers with a few units or none, perhaps with some placeholders and a few notes."""
+    """Plan a text column of numbers, which may have a few units, placeholders and notes."""
     if c.column.categorical:
         return None
     cells = {text: n for text, n in c.cells.items() if not columns.is_placeholder(text)}
@@ -312,7 +312,7 @@ def _text_categories(c: _Candidate) -> Encoding:
     return c.planner.categories(c.column, "text")
 
 
-# A rule gives an encoding or `LEFT_OUT`, passes by giving None, or raises if the column is unclear.
+# A rule returns an encoding, `LEFT_OUT` or None (no verdict), or raises if the column is unclear.
 RULES: tuple[Callable[[_Candidate], Encoding | None], ...] = (
     _named_as_text,
     _vectors,
@@ -368,7 +368,7 @@ def _warn_of_row_numbers(name: str, values: np.ndarray) -> None:
 
 
 def _fits_float32(values: np.ndarray) -> bool:
-    """Whether codes stay apart, also from unseen ones, in a float32 input."""
+    """Tell whether float32 keeps numeric codes apart from each other and from unseen codes."""
     distinct = np.unique(values[~np.isnan(values)])
     if (np.abs(distinct) >= _EXACT_IN_FLOAT32).any():
         return False

@@ -1,4 +1,4 @@
-"""Recognising the rows that a spreadsheet has besides its data: titles, units, blanks and totals.
+"""Detection of a spreadsheet's rows that are not data: titles, units, blanks and totals.
 
 They are not removed, since `x` and `y` must stay in step. The messages say how to leave them out.
 """
@@ -50,7 +50,7 @@ def refuse_extra_headers(read: Sequence[Column]) -> None:
 
 
 def _first_full_row(read: Sequence[Column]) -> int | None:
-    """The first row with a name in every column, if it comes early."""
+    """Find the first row with text in every column, or return None if none is near the top."""
     for row in range(min(_MOST_TITLE_ROWS, len(read[0].values))):
         cells = [column.values[row] for column in read]
         if all(isinstance(cell, str) and cell.strip() for cell in cells):
@@ -59,7 +59,7 @@ def _first_full_row(read: Sequence[Column]) -> int | None:
 
 
 def _words_among_numbers(column: Column) -> np.ndarray | None:
-    """For a column of numbers with a few words, which rows hold those. None for other columns."""
+    """Flag the rows that hold words in a mostly numeric column. Return None for other columns."""
 
     def is_number(text: str) -> bool:
         return amounts.Amount.of(text) is not None
@@ -77,7 +77,7 @@ def _words_among_numbers(column: Column) -> np.ndarray | None:
 
 
 def _row_of_words(read: Sequence[Column], words: dict[str, np.ndarray]) -> int | None:
-    """A row that has words in the columns of numbers, and no number in any of them."""
+    """Find a row that has words in the numeric columns and no number in any, or return None."""
     if not words:
         return None
     counts = np.sum(list(words.values()), axis=0)
@@ -92,7 +92,7 @@ def _row_of_words(read: Sequence[Column], words: dict[str, np.ndarray]) -> int |
 
 
 def advice_on_missing_labels(rows: np.ndarray, num_rows: int, x: Any) -> str:
-    """What to do about the rows that lack a label. `x` is as the user gave it."""
+    """Return an error's advice on the `rows` that lack a label. `x` is as the user gave it."""
     parts = columns.named_parts(x) or {}
     is_blank = np.full(len(rows), bool(parts))
     for name, part in parts.items():

@@ -12,7 +12,7 @@ _NUMPY_SCALAR = re.compile(r"np\.\w+\(([^()]*)\)")
 
 
 def read(column: Column) -> np.ndarray | None:
-    """The vectors, with NaN for a missing one. None if the column holds something else."""
+    """Read a column's vectors, `(rows, width)`, NaN if missing. Return None for other columns."""
     if column.kind != "text":
         return column.values if column.kind == "vector" else None
     texts = columns.stripped_texts(column).ravel()
@@ -27,7 +27,7 @@ def read(column: Column) -> np.ndarray | None:
 
 
 def _parse(name: str, text: str) -> np.ndarray | None:
-    """A list as Python, JSON or NumPy writes it. Brackets must match, unlike in a bin's name."""
+    """Parse a list as Python, JSON or NumPy writes it. Return None for a bin such as "(1, 2]"."""
     if text[0] + text[-1] not in ("[]", "()", "{}") or not (
         found := _LIST.fullmatch(_NUMPY_SCALAR.sub(r"\1", text))
     ):

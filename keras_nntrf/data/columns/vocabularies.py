@@ -1,4 +1,4 @@
-"""Choosing which of a column's categories, words, units and notes an encoder keeps."""
+"""The choice of the categories, words, units and missing-value notes that an encoder keeps."""
 
 import collections
 import dataclasses
@@ -26,16 +26,16 @@ from keras_nntrf.data.columns.encodings import (
     Words,
 )
 
-_COMMON_SHARE = 0.001  # of the rows, which a category needs if there are too many
+_COMMON_SHARE = 0.001  # the share of the rows that a category needs if there are too many
 _FEWEST_FLAGS, _FLAGGED_SHARE = 12, 0.01  # with target encoding, which categories keep a flag
-_MOST_LEVELS = 100_000  # that get target means of their own
+_MOST_LEVELS = 100_000  # the most categories that get target means of their own
 
 
 @dataclasses.dataclass(frozen=True)
 class Vocabularies:
     """A `TableEncoder`'s settings, and the encodings that they give for a column of known kind."""
 
-    declared: Sequence[str]  # the columns that the user vouches for as categorical
+    declared: Sequence[str]  # the columns that the user declared categorical
     max_categories: int
     min_frequency: int | float | None
     text: Sequence[str] | str | None
@@ -56,7 +56,7 @@ class Vocabularies:
         return dataclasses.replace(encoding, missing_cells=kept)
 
     def _frequent(self, rows: Iterable[Iterable[Any]]) -> set[Any]:
-        """Of the values that each row has, those that reach `min_frequency`."""
+        """Return the values that occur in at least `min_frequency` rows, or groups if given."""
         holders, num_rows = collections.defaultdict(set), 0
         for num_rows, values in enumerate(rows, 1):
             for value in values:
@@ -77,7 +77,7 @@ class Vocabularies:
     def quantity(
         self, column: Column, units: Iterable[str], found: Mapping[str, amounts.Amount]
     ) -> Quantity:
-        """`found` has the amount in each cell that holds one."""
+        """Build the encoding of a column with several units. `found` maps cells to amounts."""
         cells = columns.stripped_texts(column).ravel()
         frequent = self._frequent(
             [amounts.unit_key(found[cell].unit)] if cell in found else [] for cell in cells
@@ -86,7 +86,7 @@ class Vocabularies:
         return Quantity("quantity", tuple(kept), has_unlisted_notes=set(kept) != set(units))
 
     def replan(self, column: Column, encoding: Encoding) -> Encoding:
-        """The encoding that reads a column in the same way, but knows only these rows' values."""
+        """Learn an encoding's categories, words or date range anew from `column`'s values."""
         if isinstance(encoding, TargetEncoded):
             return self._with_target_means(column, self._levels(column, encoding.levels.kind))
         if isinstance(encoding, Codes):
@@ -100,7 +100,7 @@ class Vocabularies:
         return encoding
 
     def categories(self, column: Column, kind: str) -> Encoding:
-        """The encoding of a column whose kind has already been decided."""
+        """Build the one-hot or target encoding of a categorical column of the given `kind`."""
         if self.target_encoding and column.order is None:
             levels = self._levels(column, kind)
             are_few = len(levels.categories) + levels.has_rare <= self._fewest_flags
@@ -152,7 +152,7 @@ class Vocabularies:
         return Texts("text", tuple(common), has_missing, has_rare, is_declared=is_declared)
 
     def _common(self, counts: collections.Counter[Any], cells: np.ndarray) -> list[Any]:
-        """The categories that get an output of their own, in order."""
+        """Return the sorted categories that get an output of their own."""
         common = sorted(counts)
         if self.min_frequency is not None:
             frequent = self._frequent([cell] for cell in cells.tolist())
@@ -165,7 +165,7 @@ class Vocabularies:
 
 
 def spelling_groups(counts: collections.Counter[str]) -> list[list[str]]:
-    """The values in groups that are one category, each with its commonest spelling first."""
+    """Group the values that are spellings of one category, the commonest spelling first."""
     groups = collections.defaultdict(list)
     for value in sorted(counts, key=lambda value: (-counts[value], value)):
         groups[columns.folded(value)].append(value)

@@ -1,4 +1,4 @@
-"""How each kind of column enters a model, and which outputs it becomes there."""
+"""The encodings, which turn each kind of column into a model's input and then into numbers."""
 
 import dataclasses
 from typing import Any

@@ -1,4 +1,4 @@
-"""What every encoding of a column has."""
+"""The base class of the column encodings."""
 
 import dataclasses
 from typing import Any
@@ -17,16 +17,16 @@ MISSING_OUTPUT = ("=<missing>", OutputKind.MISSING)
 
 @dataclasses.dataclass(frozen=True)
 class Encoding:
-    """One column's part of the output."""
+    """The way in which one column becomes a model's input, and then numeric outputs."""
 
     kind: str
 
     def outputs(self, source: str) -> list[EncodedColumn]:
-        """What `encode` gives, for a column of that name."""
+        """Describe the outputs of `encode` for the column named `source`."""
         return [EncodedColumn(source + suffix, source, kind) for suffix, kind in self._suffixes()]
 
     def _suffixes(self) -> list[tuple[str, OutputKind]]:
-        """For each output, what its name adds to the column's, and its kind."""
+        """Return each output's kind, with the suffix that its name adds to the column's."""
         raise NotImplementedError
 
     def input_dtype(self, floats: str) -> str:
@@ -34,18 +34,18 @@ class Encoding:
 
     @property
     def input_width(self) -> int:
-        """The length of its input's last axis."""
+        """The length of the input's last axis."""
         return 1
 
     def to_input(self, column: Column) -> np.ndarray:
-        """The column as a model takes it, but without a last axis of length 1."""
+        """Convert a column to a model's input: `(rows,)`, or `(rows, input_width)` if wider."""
         raise NotImplementedError
 
     def encode(self, ops: Ops, values: Tensor, dtype: str) -> Tensor:
-        """The outputs for such an input, as an array or tensor that has that last axis."""
+        """Compute the outputs, `(rows, outputs)`, from the input, `(rows, input_width)`."""
         raise NotImplementedError
 
 
 def describing(default: Any) -> Any:
-    """A field that tells how to read a column, and may change when a layer is adapted again."""
+    """Declare a parsing option as a field that equality ignores, so a new `adapt` may change it."""
     return dataclasses.field(default=default, compare=False, kw_only=True)

@@ -34,8 +34,8 @@ class Codes(Encoding):
 
     categories: tuple[Any, ...]
     has_missing: bool
-    has_rare: bool = False  # which unseen values then count as
-    ranks: tuple[int, ...] | None = None  # of ordered categories, for a last output
+    has_rare: bool = False  # if so, unseen values count as rare
+    ranks: tuple[int, ...] | None = None  # if ordered, each category's rank, as a last output
 
     def _suffixes(self) -> list[tuple[str, OutputKind]]:
         found = [(f"={category}", OutputKind.CATEGORY) for category in self.categories]
@@ -62,7 +62,7 @@ class Codes(Encoding):
             )
 
     def places(self, ops: Ops, values: Tensor) -> Tensor:
-        """For each value 0 if it is missing, its category's number from 1, or -1 if it has none."""
+        """Return each value's category index from 1, with 0 if missing and -1 if unknown."""
         codes, values = np.array(self.categories, np.float32), ops.cast(values, "float32")
         if not len(codes):
             return ops.cast(ops.isnan(values), "int32") - 1
@@ -77,7 +77,7 @@ class Codes(Encoding):
         return is_known * (ops.minimum(found, len(codes)) + 1) + is_missing - 1
 
     def _matches(self, ops: Ops, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Whether each value is each category, and whether it is missing."""
+        """Return one-hot flags, `(rows, categories)`, and missing-value flags, `(rows, 1)`."""
         codes = np.array(self.categories, np.float32)
         return ops.equal(ops.cast(values, "float32"), codes), ops.isnan(values)
 
@@ -116,7 +116,7 @@ class Texts(Codes):
         return {value: place for place, value in enumerate(self.options)}
 
     def folded_options(self) -> list[tuple[str, ...]]:
-        """The options in each Unicode form, since a graph cannot normalise what it is given.
+        """Return the options in each Unicode form, since a graph cannot normalise its input.
 
         Empty if spellings must match exactly.
         """
@@ -161,13 +161,13 @@ class Texts(Codes):
 
 @dataclasses.dataclass(frozen=True)
 class TargetEncoded(Encoding):
-    """Many categories: flags for the commonest, and then each one's count and target means.
+    """Target encoding: flags for the commonest categories, then a count and target means.
 
-    Those come from a weight of the layer, which has a row for each `level_of` a value.
+    The counts and means come from a weight of the layer, whose rows `level_of` indexes.
     """
 
     levels: Codes
-    flagged: tuple[int, ...]  # levels
+    flagged: tuple[int, ...]  # the levels that get a flag
     num_means: int = 0  # until the targets are known
 
     @property
@@ -187,7 +187,7 @@ class TargetEncoded(Encoding):
         return self.levels.to_input(column)
 
     def level_of(self, ops: Ops, values: Tensor) -> Tensor:
-        """As `Codes.places`, but with a last level for rare and unseen values."""
+        """Return each value's row in the weight: 0 if missing, the last if rare or unseen."""
         places = self.levels.places(ops, values)
         return ops.where(places < 0, places + self.shape_of_weight[0], places)
 
@@ -200,14 +200,14 @@ class TargetEncoded(Encoding):
 
 @dataclasses.dataclass(frozen=True)
 class Words(Encoding):
-    """An output per common word, which is 1 where the text has it. The layer looks them up."""
+    """A bag of words: one output per common word, which is 1 where the text has the word."""
 
     vocabulary: tuple[str, ...]
-    has_ngrams: bool = False  # of characters, for scripts without spaces
+    has_ngrams: bool = False  # character n-grams, for scripts without spaces
 
     @classmethod
     def of(cls, texts: Sequence[set[str]], most: int, has_ngrams: bool) -> "Words":
-        """For the words of each row."""
+        """Build a vocabulary of at most `most` common words from each row's set of words."""
         counts = collections.Counter(word for found in texts for word in found)
         fewest = np.clip(_SHARE_OF_WORD * len(texts), *_FEWEST_ROWS_OF_WORD)
         common = [word for word in sorted(counts) if counts[word] >= fewest]

@@ -25,7 +25,7 @@ def read_numbers(
     known: tuple[str, ...] = (),
     takes_notes: bool = False,
 ) -> np.ndarray:
-    """The values of a column that held numbers or booleans in `adapt`, with NaN if missing."""
+    """Read a column that held numbers or booleans in `adapt` as floats, with NaN if missing."""
     if column.kind in columns.NUMERIC_KINDS:
         return column.numbers()
     if column.kind == "duration":
@@ -39,7 +39,7 @@ def read_numbers(
 
 @dataclasses.dataclass(frozen=True)
 class Number(Encoding):
-    """Passed on as it is, and perhaps with an output that is 1 where it is missing.
+    """A numeric column that is passed through, optionally with a missing-value indicator.
 
     A column that float32 cannot resolve enters as float64, and has its `origin` subtracted.
     """
@@ -50,7 +50,7 @@ class Number(Encoding):
     unit: str = describing("")  # this and the next three are for numbers that come as text
     decimal: str | None = describing(None)
     missing_cells: tuple[str, ...] = describing(())
-    has_unlisted_notes: bool = describing(False)  # that were too rare to be stored
+    has_unlisted_notes: bool = describing(False)  # some were too rare to be stored
 
     def _suffixes(self) -> list[tuple[str, OutputKind]]:
         return [("", OutputKind.NUMBER)] + [MISSING_OUTPUT] * self.has_indicator
@@ -59,7 +59,7 @@ class Number(Encoding):
         return floats if self.origin is None else "float64"
 
     def describe_two_readings(self, column: Column) -> str | None:
-        """For a warning, if the column has lost the notation that it had in `adapt`."""
+        """Return a warning's text if a column has lost its percent signs or decimal commas."""
         is_share = self.unit in ("%", "‰")
         if column.kind == "number":
             numbers = column.numbers()
@@ -97,12 +97,12 @@ class Number(Encoding):
 
 @dataclasses.dataclass(frozen=True)
 class Quantity(Encoding):
-    """An amount in one of several units. It enters as the number and the place of its unit."""
+    """An amount in one of several units. Its input is the number and the index of its unit."""
 
     units: tuple[str, ...]
     decimal: str | None = describing(None)
     missing_cells: tuple[str, ...] = describing(())
-    has_unlisted_notes: bool = describing(False)  # or units, that were too rare to be stored
+    has_unlisted_notes: bool = describing(False)  # some notes or units were too rare to store
 
     def _suffixes(self) -> list[tuple[str, OutputKind]]:
         flags = ((f"={unit or '<no unit>'}", OutputKind.CATEGORY) for unit in self.units)

@@ -18,12 +18,12 @@ from keras_nntrf.data.columns.encodings.base import Encoding, describing
 _DAY = 86_400
 CYCLES = {"year": 31_556_952, "week": 7 * _DAY, "day": _DAY}  # in seconds
 _CYCLE_MARGIN = 0.02  # the share of a cycle by which a date may lie outside the covered part
-_FAR_SHARE = 0.2  # of the training dates' span, by which a date must miss them to be far
+_FAR_SHARE = 0.2  # a date is far beyond this share of the training dates' span
 
 
 @dataclasses.dataclass(frozen=True)
 class Dates(Encoding):
-    """The days since `start`, and the sine and cosine of each cycle. They enter as seconds."""
+    """Dates as days since `start`, with a sine and cosine per cycle. The input is in seconds."""
 
     date_format: str | None
     zone: str | None
@@ -50,7 +50,7 @@ class Dates(Encoding):
         return dates.to_seconds(column.name, times, self.zone).reshape(column.values.shape)
 
     def as_seconds(self, ops: Ops, values: Tensor) -> Tensor:
-        """Dates that were whole numbers such as 20240311 can also enter a model as those."""
+        """Convert inputs such as 20240311 to seconds, if the column had that format."""
         return dates.from_digits(ops, values) if self.date_format == columns.DIGIT_DATES else values
 
     def with_range_of(self, seconds: np.ndarray) -> "Dates":
@@ -63,10 +63,10 @@ class Dates(Encoding):
         return dataclasses.replace(self, training_range=found)
 
     def within_range(self, ops: Ops, outputs: Tensor, training_range: Tensor) -> Tensor:
-        """The outputs of `encode`, without what the training dates say nothing about.
+        """Restrict the outputs of `encode` to the range that the training dates cover.
 
-        The days stop at both ends of the range. In a part of a cycle that the range has not
-        covered, such as the winter after a first summer, the waves take their means.
+        The days are clipped to that range. In a part of a cycle that the range does not cover,
+        such as the winter after a first summer, the sine and cosine take their means.
         """
         days, first, last = outputs[..., :1], training_range[0], training_range[1]
         parts = [ops.where(days < first, first, ops.where(days > last, last, days))]
@@ -81,20 +81,20 @@ class Dates(Encoding):
         return ops.concatenate(parts, -1)
 
     def _ends_and_reach(self) -> tuple[int, int, float]:
-        """The first and the last training date, and how far beyond them a date is far."""
+        """Return the first and last training date, and the distance that is far, in seconds."""
         assert self.training_range is not None
         first, last = (self.start + round(days * _DAY) for days in self.training_range[:2])
         return first, last, max(_FAR_SHARE * (last - first), _DAY)
 
     def are_recent(self, seconds: np.ndarray) -> np.ndarray:
-        """Which dates lie near the last one of the training, on either side."""
+        """Flag the dates that lie near the last training date, on either side."""
         if self.training_range is None:
             return np.zeros(seconds.shape, bool)
         _, last, reach = self._ends_and_reach()
         return (seconds > last - reach) & (seconds <= last + reach)
 
     def describe_far_dates(self, seconds: np.ndarray) -> str | None:
-        """For a warning, if some dates lie far beyond those of the training."""
+        """Return a warning's text if some dates lie far outside the training range."""
         if self.training_range is None:
             return None
         (first, last, reach), present = self._ends_and_reach(), seconds[seconds != dates.MISSING]
@@ -117,5 +117,5 @@ class Dates(Encoding):
 
 
 def _whole_days(ops: Ops, seconds: Tensor, dtype: str) -> Tensor:
-    """Days since 1970. LiteRT cannot divide 64-bit integers, so this divides floats."""
+    """Convert seconds to whole days. LiteRT cannot divide 64-bit integers, so this uses floats."""
     return ops.round((ops.cast(seconds, dtype) - ops.cast(seconds % _DAY, dtype)) / _DAY)
