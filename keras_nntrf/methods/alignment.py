@@ -1,4 +1,4 @@
-"""Keeping the layout of an earlier reducer when a new one is fitted.
+"""Alignment of a newly fitted reducer's outputs with the layout of an earlier one.
 
 Every reducer's outputs are linear in its last features: its columns, its predictions or its last
 hidden layer. So a new fit can be moved onto the earlier layout without training again.
@@ -28,17 +28,16 @@ from keras_nntrf.validation.neighbors import find_neighbors, squared_distances
 
 @dataclasses.dataclass(frozen=True)
 class AlignmentSettings:
-    """The method's constants.
+    """The constants of the alignment.
 
     Attributes:
         free_movement: A movement that needs no correction. Movements are root mean square
             distances, as a share of the earlier outputs' spread.
         slight_movement, slight_loss: Up to this movement, a correction may cost that much accuracy
             or R².
-        clear_loss: What it may cost to avoid a larger one.
+        clear_loss: The accuracy or R² that a correction may cost to avoid a larger movement.
         notable_movement: A larger movement gets a warning.
-        num_rows, num_neighbors: The size of the sample, and the neighbours that judge each of its
-            rows.
+        num_rows, num_neighbors: The size of the sample, and the neighbours that predict each row.
         ridges: The penalties to choose from, as multiples of the features' mean sum of squares.
         most_dense_features: More features get an iterative solver.
     """
@@ -58,7 +57,7 @@ SETTINGS = AlignmentSettings()
 
 
 class OutputMap(NamedTuple):
-    """The new outputs are `outputs @ rotation + features @ kernel + bias`."""
+    """A map to aligned outputs: `outputs @ rotation + features @ kernel + bias`."""
 
     rotation: np.ndarray
     kernel: np.ndarray
@@ -69,7 +68,7 @@ class OutputMap(NamedTuple):
 
 
 def align(rows: Table, outputs: np.ndarray, features: Any, guide: Guide) -> OutputMap:
-    """For a sample of the training rows, with the new fit's outputs and last features."""
+    """Fit the map from the new `outputs` and last `features` of `rows` to `guide`'s layout."""
     earlier, is_old = guide.outputs(rows).astype(np.float64), _is_of_earlier_class(rows, guide)
     rotation, shift = _procrustes(outputs[is_old], earlier[is_old])
     turned = outputs @ rotation + shift
@@ -111,7 +110,7 @@ def _is_of_earlier_class(rows: Table, guide: Guide) -> np.ndarray:
 
 
 def _procrustes(outputs: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The scaled rotation and the shift that bring the outputs nearest, at the same spread."""
+    """Return the scaled rotation and shift that best map `outputs` to `wanted`, at its spread."""
     own, other = outputs - outputs.mean(axis=0), wanted - wanted.mean(axis=0)
     scale = (np.linalg.norm(other) or 1.0) / (np.linalg.norm(own) or 1.0)
     rotation = scale * scipy.linalg.orthogonal_procrustes(own, other)[0]
@@ -121,7 +120,7 @@ def _procrustes(outputs: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np
 def _with_free_places(
     earlier: np.ndarray, turned: np.ndarray, labels: np.ndarray, is_old: np.ndarray
 ) -> np.ndarray:
-    """The earlier outputs, with each new class as far from the others as those usually are."""
+    """Return the earlier outputs, with each new class placed a typical gap from the others."""
     centers = np.array([np.median(earlier[labels == c], axis=0) for c in np.unique(labels[is_old])])
     gap = 4 * np.sqrt(earlier[is_old].var(axis=0).sum())
     if len(centers) > 1:
@@ -141,7 +140,7 @@ def _with_free_places(
 
 
 def _regress(features: Any, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The coefficients and the bias. Sparse or very many features get an iterative solver."""
+    """Fit a linear regression, iteratively if sparse or wide. Return its kernel and bias."""
     if isinstance(features, np.ndarray) and features.shape[1] <= SETTINGS.most_dense_features:
         features = features.astype(np.float64)
         path = RidgePath(Table(features, Numbers(targets), np.ones(len(targets))))
@@ -159,7 +158,7 @@ def _regress(features: Any, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray
 
 
 def _neighbor_losses(rows: Table, outputs: np.ndarray) -> np.ndarray:
-    """Each row's loss when its nearest other rows predict it, in points of accuracy or R²."""
+    """Return each row's leave-one-out KNN loss, `(rows,)`, in units of accuracy or R²."""
     others = find_neighbors(outputs, outputs, min(SETTINGS.num_neighbors + 1, len(rows))).positions[
         :, 1:
     ]

@@ -1,4 +1,4 @@
-"""Whether a batch of rows differs from the training rows, column by column.
+"""Drift detection: whether a batch of rows differs from the training rows, column by column.
 
 Each column is summed up by questions that a row answers with yes or no. Is the value missing? Is it
 above this quantile? Is it this category, or one never seen? Does the text have this word? Only how
@@ -24,15 +24,15 @@ from keras_nntrf.data.columns import FLOAT32_MAX
 
 @dataclasses.dataclass(frozen=True)
 class DriftSettings:
-    """The method's constants.
+    """The constants of the drift test.
 
     Attributes:
         levels: The quantiles of a numeric column. Each gives a question from just below and one
             from just above it, so that a value which many rows share is seen to move either way.
-        rounding: How far below and above, as a share of the value.
-        rows_for_quantiles: The size of the sample that they are taken from.
+        rounding: The distance of those questions from the quantile, as a share of its value.
+        rows_for_quantiles: The size of the sample that the quantiles are taken from.
         most_parts: Groups are pooled into this many parts, to see how much those differ.
-        significance: The most that a clean batch risks of having any column flagged.
+        significance: The highest probability that a batch without drift has any column flagged.
     """
 
     levels: tuple[float, ...] = (0.02, 0.1, 0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 0.98)
@@ -46,7 +46,7 @@ SETTINGS = DriftSettings()
 
 
 class Block(NamedTuple):
-    """Values that get the same kind of question.
+    """A block of columns that all get one kind of yes-or-no question.
 
     Attributes:
         values: A dense or sparse matrix. A row with NaN does not answer.
@@ -60,13 +60,13 @@ class Block(NamedTuple):
 
     @property
     def shape_of_edges(self) -> tuple[int, int]:
-        """A column has a question for each of its edges."""
+        """The shape of the thresholds, `(edges, columns)`. Each threshold is one question."""
         count = 2 if sparse.is_sparse(self.values) else 2 * len(SETTINGS.levels)
         return 0 if self.are_flags else count, self.values.shape[1]
 
 
 class Summary(NamedTuple):
-    """Flat arrays, with the blocks one after the other."""
+    """The training rows' thresholds and yes-or-no counts, as flat arrays over all blocks."""
 
     edges: np.ndarray
     yes: np.ndarray  # for each question, the number of rows
@@ -85,7 +85,7 @@ class Summary(NamedTuple):
         return cls(edges, *_answers(blocks, edges, by_part)[:2])
 
     def compare(self, blocks: Sequence[Block]) -> pd.DataFrame:
-        """A row for each of the user's columns, by position."""
+        """Test a batch for drift. Return `distance` and `is_shifted` per column of the user."""
         yes, asked, sources = _answers(blocks, self.edges, np.ones((1, blocks[0].values.shape[0])))
         both_yes, both_asked = np.array([self.yes, yes]), np.array([self.asked, asked])
         shares = both_yes / np.maximum(both_asked, 1e-9)
@@ -122,7 +122,7 @@ def _edges(block: Block) -> np.ndarray:
 def _answers(
     blocks: Sequence[Block], edges: np.ndarray, weights: np.ndarray
 ) -> tuple[np.ndarray, ...]:
-    """For each question, the weight that says yes, the weight that answers, and its source.
+    """Return per question the weight that says yes, the weight that answers, and its column.
 
     `weights` has a row for each independent part of the rows.
     """
@@ -136,7 +136,7 @@ def _answers(
 
 
 def _design_effects(yes: np.ndarray, asked: np.ndarray, is_one_column: bool) -> Any:
-    """How many rows of a group tell as much about a column as one independent row does (Kish)."""
+    """Estimate Kish's design effect: how many grouped rows are worth one independent row."""
     if (num_parts := yes.shape[1]) == 1:
         return 1.0
     total = asked.sum(axis=1)
@@ -147,7 +147,7 @@ def _design_effects(yes: np.ndarray, asked: np.ndarray, is_one_column: bool) -> 
 
 
 def _count(block: Block, edges: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The weights that say yes and that answer, by edge, part and column."""
+    """Sum the weights that say yes, `(edges, parts, columns)`, and those that answer at all."""
     values = block.values
     if sparse.is_sparse(values):
         answers = [(values.data != 0) & (values.data > edge[values.indices]) for edge in edges]
@@ -164,7 +164,7 @@ def _count(block: Block, edges: np.ndarray, weights: np.ndarray) -> tuple[np.nda
 
 
 def _p_values(yes: np.ndarray, asked: np.ndarray) -> np.ndarray:
-    """Of a 2 by 2 table for each question. Both arguments have a row for each of the samples."""
+    """Return each question's G-test p-value. `yes` and `asked` are `(2 samples, questions)`."""
     observed = np.array([yes, np.maximum(asked - yes, 0)], np.float64) + 1e-9
     totals = observed.sum(axis=(0, 1))
     expected = observed.sum(axis=0, keepdims=True) * observed.sum(axis=1, keepdims=True) / totals

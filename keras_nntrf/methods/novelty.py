@@ -1,4 +1,4 @@
-"""How strange a row is, as the share of ordinary held-out rows that look less so.
+"""Novelty scores: the share of ordinary held-out rows that look less strange than a given row.
 
 A row is strange if it is far from the nearest centre. The centres are training rows or, for a model
 that must hold none, the means of a few. The distance is taken in three metrics:
@@ -51,25 +51,25 @@ METRICS = ("euclidean", "fisher", "local")
 
 @dataclasses.dataclass(frozen=True)
 class NoveltySettings:
-    """The method's constants.
+    """The constants of the novelty score.
 
     Attributes:
-        rows_per_mean: In a model that must hold no rows, the fewest distinct rows in a centre. If
-            there are groups, it counts those.
+        rows_per_mean: In a model that must hold no rows, the fewest distinct rows in a centre. With
+            groups, the fewest groups.
         most_rows, most_axes: The size of the sample of rows, and the most principal axes.
         num_folds, enough_held_out: Of this many folds, as many are used as hold out that many rows.
         num_quantiles: The number of steps in which the held-out scores are kept.
         target_bins: The number of classes that numeric targets are cut into.
-        shrinkage: That of the covariances behind the two learned metrics.
+        shrinkage: The shrinkage of the covariances behind the two learned metrics.
         class_density, local_density, other_class: The exponents in a distance of the centres'
             spacing in its class, of their spacing nearby, and of the distance to another class.
         rarest_blanks, blank_penalty: A row with fewer values than all but this share of the rows
             gets up to that penalty.
-        range_penalty: What a value gets that lies a whole range outside its column's range.
+        range_penalty: The penalty for a value that lies a whole range outside its column's range.
         date_scale: The factor on the scale of a date's outputs, since new rows are always later.
-        floor: Is added to squared distances, whose mean is 2, since float32 resolves no less.
+        floor: A term added to squared distances, whose mean is 2, as float32 resolves no less.
         tie: Scores that are this close count as equal.
-        farthest: In standard deviations, so that squared distances stay within float32.
+        farthest: The clip in standard deviations that keeps squared distances within float32.
     """
 
     rows_per_mean: int = 5
@@ -96,7 +96,7 @@ SETTINGS = NoveltySettings()
 
 
 def fit(rows: Rows, may_hold_rows: bool) -> Arrays | None:
-    """The weights for `novelty`. None if there are too few distinct rows."""
+    """Fit the weights that `novelty` takes, or return None if there are too few distinct rows."""
     has_classes = isinstance(rows.prototype.targets, Classes)
     if isinstance(rows, Table):
         rows = rows.without_weightless_rows()
@@ -126,7 +126,7 @@ def fit(rows: Rows, may_hold_rows: bool) -> Arrays | None:
 
 
 def novelty(ops: Ops, weights: Mapping[str, Tensor], x: Tensor) -> Tensor:
-    """For raw rows, a column of shares from 0 to 1."""
+    """Return the novelty of raw rows, `(rows, 1)`, as shares from 0 to 1."""
     starts, ends = weights["quantiles"][:-1], weights["quantiles"][1:]
     passed = (_scores(ops, weights, x) - starts - SETTINGS.tie) / ops.maximum(
         ends - starts, SETTINGS.tie
@@ -139,7 +139,7 @@ def _scores(ops: Ops, weights: Mapping[str, Tensor], x: Tensor) -> Tensor:
     total = SETTINGS.blank_penalty * ops.square(
         ops.maximum(1 - _num_values(ops, weights, x) * weights["per_value"], 0.0)
     )
-    if "range_columns" in weights:  # which format 3 lacks
+    if "range_columns" in weights:  # format 3 has no ranges
         ranges = Ranges(*(weights[f"range_{field}"] for field in Ranges._fields))
         total += SETTINGS.range_penalty * ranges.excess(ops, weights, x)
     for name in METRICS:
@@ -158,7 +158,7 @@ def _scores(ops: Ops, weights: Mapping[str, Tensor], x: Tensor) -> Tensor:
 
 
 def _project(ops: Ops, weights: Mapping[str, Tensor], x: Tensor) -> tuple[Tensor, Tensor]:
-    """The rows along the principal axes, and the squared length of what those leave out."""
+    """Project rows on the principal axes. Return the points and the squared residual lengths."""
     scaled = standardized(ops, weights, x)
     if isinstance(scaled, sparse.Standardized):
         lengths = scaled.squared_lengths()
@@ -171,7 +171,7 @@ def _project(ops: Ops, weights: Mapping[str, Tensor], x: Tensor) -> tuple[Tensor
 
 
 def _num_values(ops: Ops, weights: Mapping[str, Tensor], x: Tensor) -> Tensor:
-    """How many numbers each row has, and how many of its categories and words are known."""
+    """Count each row's non-missing numbers and known categories and words, `(rows, 1)`."""
     if not sparse.is_sparse(x):
         values = ops.cast(x, "float32")
         counts = weights["is_number"] + weights["is_flag"] * ops.minimum(ops.abs(values), 1.0)
@@ -190,7 +190,7 @@ def _num_values(ops: Ops, weights: Mapping[str, Tensor], x: Tensor) -> Tensor:
 
 
 def _in_bins(targets: np.ndarray) -> Classes:
-    """Numbers or several labels as classes, along the direction in which they vary most."""
+    """Bin numeric or multilabel targets into classes, along their first principal axis."""
     scaled = (targets - targets.mean(axis=0)) / (targets.std(axis=0) + 1e-30)
     places = scaled @ principal_axes(scaled, 1)[0][:, 0]
     edges = np.quantile(places, np.linspace(0, 1, SETTINGS.target_bins + 1)[1:-1])
@@ -198,8 +198,8 @@ def _in_bins(targets: np.ndarray) -> Classes:
 
 
 def _fit_centers(rows: Table, rows_per_center: int, has_classes: bool) -> Arrays:
-    """All the weights but the quantiles."""
-    with warnings.catch_warnings(action="ignore"):  # the model's own layers have given these
+    """Fit the scaling, ranges, metrics and centres: all of the weights except the quantiles."""
+    with warnings.catch_warnings(action="ignore"):  # the model's own layers have warned
         usual = without_outlying_inputs(rows.replace(weights=np.ones(len(rows))))
         blocks = blocks_of(rows)
         scaling = _balanced(Scaling.for_network(usual), blocks, rows)
@@ -243,26 +243,26 @@ def _fit_centers(rows: Table, rows_per_center: int, has_classes: bool) -> Arrays
 
 
 def _balanced(scaling: Scaling, blocks: np.ndarray, rows: Table) -> Scaling:
-    """Dates weigh little in a distance, and a vector no more than all other columns together."""
+    """Rescale so that dates weigh little in distances, and a vector at most as all the rest."""
     factors = np.where(rows.are_of_kind(OutputKind.DAYS, OutputKind.CYCLE), SETTINGS.date_scale, 1)
     vectors, num_others = blocks[:, 1:], len(set(rows.sources or ())) - 1
     if vectors.size and num_others:
-        widths = vectors @ vectors.sum(axis=0)  # of each column's vector, or 0
+        widths = vectors @ vectors.sum(axis=0)  # the width of each column's vector, or 0
         factors = factors * np.sqrt(np.maximum(widths / num_others, 1))
     return dataclasses.replace(scaling, divisor=scaling.scale * factors)
 
 
 def _kinds_of_columns(rows: Table) -> Arrays:
-    """Which columns hold a value even at 0, and which only otherwise, as a category's does."""
+    """Flag the numeric columns, in which 0 is a value, and the indicator columns."""
     is_flag = rows.are_of_kind(OutputKind.CATEGORY, OutputKind.WORD) | rows.is_sparse_by_nature
     return {"is_number": ~is_flag & ~rows.are_of_kind(OutputKind.MISSING), "is_flag": is_flag}
 
 
 def _metrics(points: np.ndarray, labels: np.ndarray) -> Arrays:
-    """Each as a matrix, scaled so that the points have a total variance of 1."""
+    """Return the linear map of each of the `METRICS`, scaled to a total variance of 1."""
     axes, ratios = discriminant_axes(points, labels, SETTINGS.shrinkage)
     fisher = axes * np.sqrt(ratios / (1 + ratios) + 0.02)
-    steps = np.zeros_like(points)  # to the nearest row of the same class
+    steps = np.zeros_like(points)  # offsets from the nearest row of the same class
     for members in _by_class(labels):
         squares = _among((points[members] @ fisher).astype(np.float32))
         steps[members] = points[members] - points[members[squares.argmin(axis=1)]]
@@ -280,14 +280,14 @@ def _by_class(labels: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def _among(points: np.ndarray) -> np.ndarray:
-    """The squared distances, with infinity from each point to itself."""
+    """Return the pairwise squared distances, with infinity on the diagonal."""
     squares = squared_distances(points, points)
     np.fill_diagonal(squares, np.inf)
     return squares
 
 
 def _densities(centers: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """A factor on each centre's squared distance, which is larger where centres lie close."""
+    """Return a factor on each centre's squared distance, larger where the centres are dense."""
     count = min(3, len(centers) - 1)
     if not count:
         return np.ones(1)
@@ -300,7 +300,7 @@ def _densities(centers: np.ndarray, labels: np.ndarray) -> np.ndarray:
 def _near_rows(
     points: np.ndarray, labels: np.ndarray, units: np.ndarray, size: int
 ) -> list[tuple[np.ndarray, int]]:
-    """Sets of near rows from at least `size` units, and their classes. Small ones are pooled."""
+    """Cluster each class's rows, `size` or more groups each. Return (indices, class) pairs."""
     units_of_class = pd.Series(units).groupby(labels).transform("nunique").to_numpy()
     labels = np.where(units_of_class >= size, labels, -1)
     pending = [members for members in _by_class(labels) if len(np.unique(units[members])) >= size]
@@ -323,6 +323,6 @@ def _near_rows(
 
 
 def _rows_until(units: np.ndarray, count: int) -> int:
-    """How many of the first rows have that many units. More than all, if they have fewer."""
+    """Count the first rows that cover `count` distinct groups, or `len(units) + 1` if none do."""
     firsts = np.sort(np.unique(units, return_index=True)[1])
     return int(firsts[count - 1]) + 1 if len(firsts) >= count else len(units) + 1

@@ -1,4 +1,4 @@
-"""Principal and discriminant axes, for the methods that need them along the way."""
+"""Principal and discriminant axes, as helpers for other methods."""
 
 from typing import Any
 
@@ -23,14 +23,14 @@ def _singular_vectors(rows: np.ndarray, count: int) -> tuple[np.ndarray, np.ndar
 
 
 def principal_axes(rows: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """The top right singular vectors as columns, and their singular values, padded with zeros."""
+    """Return the top right singular vectors, `(columns, count)`, and their values, zero-padded."""
     axes, lengths = _singular_vectors(rows, count)
     # Rounding must not give weight to a column that is all zero.
     return (axes.T * rows.any(axis=0)).T, lengths
 
 
 def axes_by_products(rows: Any, num_columns: int, count: int, rounds: int = 8) -> np.ndarray:
-    """Up to `count` axes of the centred rows, by subspace iteration.
+    """Find up to `count` principal axes, `(columns, count)`, by subspace iteration.
 
     It needs only products with the rows, so they can be a `sparse.Standardized`.
     """
@@ -45,9 +45,9 @@ def axes_by_products(rows: Any, num_columns: int, count: int, rounds: int = 8) -
 def axes_of_ratio(
     signal: np.ndarray, noise: np.ndarray, shrinkage: float, count: int | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The axes along which the signal's rows vary most against the noise's, and those ratios.
+    """Find the axes that maximise the signal-to-noise variance ratio, and return the ratios too.
 
-    The noise gets that share of its mean variance added, and then has variance 1 along each axis.
+    The noise gets `shrinkage` times its mean variance added, then has variance 1 along each axis.
     """
     width, covariance = noise.shape[1], (noise.T @ noise).astype(np.float64)
     floor = shrinkage * covariance.diagonal().mean() + 1e-6 * (signal**2).sum() / width + 1e-30
@@ -60,7 +60,7 @@ def axes_of_ratio(
 def discriminant_axes(
     points: np.ndarray, labels: np.ndarray, shrinkage: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Fisher's axes, with the ratios of the variance between classes to that within them."""
+    """Return Fisher's discriminant axes, and their ratios of between- to within-class variance."""
     means = pd.DataFrame(points).groupby(labels).transform("mean").to_numpy()
     between, within = means - points.mean(axis=0), points - means
     return axes_of_ratio(between / len(points) ** 0.5, within / len(points) ** 0.5, shrinkage)

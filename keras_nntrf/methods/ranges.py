@@ -24,7 +24,7 @@ _FARTHEST = 1e6  # in standard deviations
 
 
 def blocks_of(rows: Table) -> np.ndarray:
-    """A column of 0 and 1 for each vector, and one for all other numbers together."""
+    """Return a 0/1 matrix, `(columns, blocks)`: a block per vector, and one for other numbers."""
     is_number = np.full(rows.x.shape[1], not rows.is_sparse_by_nature)
     codes = np.zeros(len(is_number), int)
     if rows.sources is not None:
@@ -36,7 +36,7 @@ def blocks_of(rows: Table) -> np.ndarray:
 
 
 class Ranges(NamedTuple):
-    """On arrays or tensors, for columns that are standardised by a model's `weights`.
+    """The training ranges of the standardised columns and block lengths, as arrays or tensors.
 
     `columns` and `lengths` have rows for the low ends, the high ends, and 1 over the widths.
     """
@@ -60,18 +60,18 @@ class Ranges(NamedTuple):
         return found._replace(lengths=_with_inverse_widths(ends))
 
     def excess(self, ops: Ops, weights: Mapping[str, Tensor], x: Tensor) -> Tensor:
-        """A column with the sum of the squared excesses, each as a share of its range, up to 1."""
+        """Sum the squared out-of-range distances, `(rows, 1)`, each in range widths up to 1."""
         of_columns, lengths = self._measure(ops, weights, x)
         of_lengths = _excess(ops, lengths, *(self.lengths[row] for row in range(3)))
         return ops.sum(ops.concatenate([of_columns, of_lengths], 1), axis=1, keepdims=True)
 
     def _measure(self, ops: Ops, weights: Mapping[str, Tensor], x: Tensor) -> tuple[Tensor, Tensor]:
-        """For each block, its columns' excess, and the logs of its two lengths."""
+        """Return each block's out-of-range excess, and its log lengths from the mean and from 0."""
         mean, scale = weights["mean"], weights["scale"]
         scaled = standardized(ops, weights, x)
 
         def block_sums(function: Callable[..., Tensor], *per_column: Tensor) -> Tensor:
-            """Those of a function of each standardised value, and of its column's entries."""
+            """Sum `function(standardised values, *per_column)` in each block, `(rows, blocks)`."""
             if not isinstance(scaled, sparse.Standardized):
                 return backend.matmul(ops, function(scaled, *per_column), self.blocks)
 

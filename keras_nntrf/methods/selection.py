@@ -28,12 +28,12 @@ class SelectionSettings:
     """The constants of both selectors.
 
     Attributes:
-        starting_columns: The most in a first mask, on average. Half of thousands would be too many.
-        error_floor: Is added to both errors, so that a full error of zero gives finite ratios.
+        starting_columns: The most columns in a mask of the first generation, on average.
+        error_floor: A term added to both errors, so that their ratio stays finite.
         most_folds: The verification rows are some of up to this many folds.
         judged_rows, ks: The rows and numbers of neighbours with which KNN judges a selection.
-        notable_cost, clear_cost: The accuracy or R², and the standard errors, that it may cost
-            without a warning.
+        notable_cost, clear_cost: The accuracy or R², and the standard errors, that a selection
+            may cost without a warning.
     """
 
     starting_columns: int = 30
@@ -60,7 +60,7 @@ class Breeding:
 @dataclasses.dataclass(frozen=True)
 class Evolved:
     best: np.ndarray
-    frequencies: np.ndarray  # of each position in the last generation
+    frequencies: np.ndarray  # each position's share in the last generation
     evaluations: int
 
 
@@ -100,7 +100,7 @@ def evolve(
 
 
 def selection_odds(values: np.ndarray) -> np.ndarray:
-    """Odds in proportion to the fitness above a floor, one standard deviation below the mean.
+    """Return selection probabilities in proportion to the fitness above a floor, mean - std.
 
     Without a floor, errors that differ by a percent would be picked almost equally often.
     """
@@ -125,7 +125,7 @@ def _offspring(
 def verification_split(
     table: Table, share: float, generator: np.random.Generator
 ) -> tuple[Table, Table]:
-    """The rows to train on, and about that share of them held out."""
+    """Split a table into training rows and about `share` of held-out rows."""
     num_folds = fractions.Fraction(share).limit_denominator(SETTINGS.most_folds).denominator
     shuffled = table.take(generator.permutation(len(table)))
     folds = InnerFolds(shuffled, num_folds if num_folds > 1 else SETTINGS.most_folds)
@@ -141,7 +141,7 @@ def verification_split(
 def error_ratios(
     problem: Problem, layers: list[LayerWeights], table: Table, groups: np.ndarray
 ) -> np.ndarray:
-    """For each group of columns, the root mean square error without it, over that with all."""
+    """Return for each column group the RMSE with the group at its mean, over the full RMSE."""
     x, kernel = problem.scaling.apply(table.x), layers[0].kernel  # an unavailable column is zero
     is_numeric = problem.scalings.outputs is not None
     truth = problem.scalings.wanted_outputs(table) if is_numeric else table.y.matrix()
@@ -158,7 +158,7 @@ def error_ratios(
 
 
 def warn_if_costly(table: Table, scaling: Scaling, kept: np.ndarray) -> None:
-    """Compare KNN on the kept columns and on all, each with the k that suits it best."""
+    """Warn if KNN is clearly worse on the `kept` columns than on all, each at its best k."""
     sample = sampling.sample_rows(table, SETTINGS.judged_rows, seed=0)
     if len(sample) <= SETTINGS.ks[-1]:
         return

@@ -20,21 +20,21 @@ _MISSING_GOES_LEFT = 2  # a bit of LightGBM's `decision_type`
 
 
 def depth_for(num_leaves: int) -> int:
-    """The limit on a tree's depth. Small trees are balanced. Large ones can follow long rules."""
+    """Return a tree's depth limit: balanced up to 64 leaves, and 5 deeper for longer rules."""
     balanced = (num_leaves - 1).bit_length()
     return balanced if num_leaves <= 64 else balanced + 5
 
 
 class Trees(NamedTuple):
-    """On arrays or tensors. All but `fills` have the axes (outputs, rounds, nodes).
+    """Boosted trees as arrays or tensors. All fields but `fills` are `(outputs, rounds, nodes)`.
 
     A row is followed as two copies side by side. Its missing values are very low in the first, and
     very high in the second, so a split sends them left or right by the copy that it reads.
     """
 
     fills: Tensor  # what stands for a missing value in the two copies
-    features: Tensor  # the place that a node reads in those
-    thresholds: Tensor  # up to which a row goes left
+    features: Tensor  # the column that a node reads in the two copies
+    thresholds: Tensor  # a row goes left up to this value
     children: Tensor  # with a last axis of left and right, as places among all nodes
     values: Tensor
 
@@ -42,10 +42,10 @@ class Trees(NamedTuple):
     def from_lightgbm(
         cls, models: Sequence[str], shape: tuple[int, int, int], fills: np.ndarray
     ) -> "Trees":
-        """From `model_to_string` of one booster for all outputs, or of one for each.
+        """Parse LightGBM's `model_to_string` of one booster for all outputs, or of one for each.
 
-        `shape` has the numbers of outputs, rounds and leaves. `fills` is NaN for a column whose
-        missing values the trees have learned about.
+        `shape` is `(outputs, rounds, leaves)`. `fills` is NaN for a column whose missing values
+        the trees have learned about.
         """
         num_outputs, num_rounds, num_leaves = shape
         nodes = num_outputs, num_rounds, 2 * num_leaves - 1
@@ -65,7 +65,7 @@ class Trees(NamedTuple):
         return trees
 
     def _fill(self, tree: tuple[int, int], fields: dict[str, str]) -> None:
-        """LightGBM numbers the splits from 0 upwards, and the leaves from -1 downwards."""
+        """Copy in one tree. LightGBM numbers its splits from 0 up, and its leaves from -1 down."""
 
         def read(name: str, kind: type) -> np.ndarray:
             return np.array(fields[name].split(), kind)
@@ -95,7 +95,7 @@ class Trees(NamedTuple):
 
 
 class FlatTrees(NamedTuple):
-    """`Trees` in the form in which they are followed."""
+    """The arrays of `Trees` flattened to one node axis, for prediction."""
 
     fills: Tensor
     features: Tensor
@@ -105,7 +105,7 @@ class FlatTrees(NamedTuple):
     shape: tuple[int, ...]
 
     def _walk(self, x: Tensor) -> Iterator[Tensor]:
-        """The node of each row in each tree, at the roots and after each step."""
+        """Yield each row's node in each tree, `(rows, trees)`, at the roots and after each step."""
         ops, (num_outputs, num_rounds, num_nodes) = backend.ops_for(x), self.shape
         index = _index_type(ops)
         copies = [ops.where(ops.isnan(x), self.fills[side], x) for side in (0, 1)]
@@ -121,12 +121,12 @@ class FlatTrees(NamedTuple):
             yield nodes
 
     def predict(self, x: Tensor) -> Tensor:
-        """For each output, the sum of its trees."""
+        """Sum the leaf values of each output's trees, `(rows, outputs)`."""
         ops, (*_, leaves) = backend.ops_for(x), self._walk(x)
         return ops.sum(ops.reshape(ops.take(self.values, leaves), (-1, *self.shape[:2])), axis=2)
 
     def contributions(self, x: np.ndarray, factors: np.ndarray) -> np.ndarray:
-        """What each column adds to the sum of a row's outputs times its `factors`.
+        """Attribute each row's outputs, weighted by `factors`, to its columns: `(rows, columns)`.
 
         A split's column gets the change in the mean value on the way to the next node (Saabas).
         """
@@ -144,7 +144,7 @@ def _index_type(ops: Ops) -> str:
 
 
 def _rounded_down(thresholds: np.ndarray) -> np.ndarray:
-    """In float32, such that every value of that type stays on its side."""
+    """Round thresholds down to float32, so that every float32 value stays on its side."""
     thresholds = np.clip(thresholds, -_HIGHEST_THRESHOLD, _HIGHEST_THRESHOLD)
     nearest = thresholds.astype(np.float32)
     return np.where(nearest > thresholds, np.nextafter(nearest, np.float32(-np.inf)), nearest)

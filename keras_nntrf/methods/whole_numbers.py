@@ -1,4 +1,4 @@
-"""Telling whether whole numbers in `y` are amounts, such as prices, or the codes of classes.
+"""A test of whether whole numbers in `y` are amounts, such as prices, or the codes of classes.
 
 A small forest learns the values as if they were classes, and is asked about held-out rows. If they
 are amounts, it mistakes a row's value for the next one far more often than for a distant one. If
@@ -19,20 +19,20 @@ from keras_nntrf.validation.neighbors import find_neighbors
 
 @dataclasses.dataclass(frozen=True)
 class WholeNumberSettings:
-    """The method's constants.
+    """The constants of the test for amounts.
 
     Attributes:
         num_rows: The size of the sample.
-        fewest_values: Of fewer, the codes of classes are too often in a telling order by chance.
+        fewest_values: Fewer values are classes, as codes would too often look ordered by chance.
         most_single_rows: The share of the rows whose value may occur once, if they are classes.
         many_values: More values than this are amounts if nothing else tells.
-        most_values: Of more, a forest would take too much memory, and nearest neighbours judge.
-        same_over_next, least_same: For codes, how many times as often those must have the same
-            value as the next one, and for what share of the rows.
-        num_trees, rows_per_leaf, num_folds: Those of the forest.
-        num_shuffles, significance, centering_rounds: Those of the permutation test.
-        least_likeness, least_likeness_of_codes: How alike the next value must be for amounts, and
-            for amounts that are numbered like codes.
+        most_values: More values are judged by nearest neighbours, as a forest needs much memory.
+        same_over_next, least_same: For codes, how many times as often a neighbour must have a
+            row's own value as an adjacent one, and for what share of the rows.
+        num_trees, rows_per_leaf, num_folds: The settings of the forest.
+        num_shuffles, significance, centering_rounds: The settings of the permutation test.
+        least_likeness, least_likeness_of_codes: The `_likeness` that amounts must exceed, and
+            amounts that are numbered like codes.
     """
 
     num_rows: int = 4000
@@ -56,7 +56,7 @@ SETTINGS = WholeNumberSettings()
 
 
 def are_amounts(sample: Table) -> bool:
-    """For rows in random order, whose targets are one column of whole numbers."""
+    """Tell whether a column of whole-number targets holds amounts. `sample` must be shuffled."""
     values, ranks, counts = np.unique(
         sample.y.values[:, 0], return_inverse=True, return_counts=True
     )
@@ -77,9 +77,9 @@ def are_amounts(sample: Table) -> bool:
 
 
 def _neighbors_share_values(sample: Table, ranks: np.ndarray) -> bool:
-    """For too many values for a forest: is a row's nearest one of the same value, or of the next?
+    """Tell whether a row's nearest neighbour has its value far more often than an adjacent one.
 
-    Among amounts, it has one of the two next values at least as often as the same.
+    Such values are class codes. Among amounts, an adjacent value is at least as common.
     """
     x = Scaling.of(sample).apply(sample.x)
     steps = [
@@ -91,7 +91,7 @@ def _neighbors_share_values(sample: Table, ranks: np.ndarray) -> bool:
 
 
 def _confusions(sample: Table, ranks: np.ndarray) -> np.ndarray:
-    """For each value, the sum of its held-out rows' predicted probabilities for every value."""
+    """Return a forest's out-of-fold confusion matrix of probabilities, `(values, values)`."""
     # Imported here, since it takes long and few programs need it.
     from sklearn.ensemble import ExtraTreesClassifier
 
@@ -118,15 +118,13 @@ def _steps_apart(order: np.ndarray) -> np.ndarray:
 
 
 def _order_is_significant(confusions: np.ndarray) -> bool:
-    """A permutation test: do mistakes go to nearer values in their own order than in others?"""
+    """Test by permutation whether mistakes go to nearer values than under a random order."""
     chance, generator = _by_chance(confusions), np.random.default_rng(0)
     # On a log scale, so that rare values count too, and perfectly separate ones cannot dominate.
     excess = np.log((confusions + 0.1) / (chance + 0.1))
     is_mistake = 1 - np.eye(len(chance))
-    for axis in (
-        0,
-        1,
-    ) * SETTINGS.centering_rounds:  # some values are just mistaken more than others
+    # Centre the rows and columns, since some values are just mistaken more than others.
+    for axis in (0, 1) * SETTINGS.centering_rounds:
         excess -= (excess * is_mistake).sum(axis, keepdims=True) / (len(chance) - 1)
     orders = [generator.permutation(len(chance)) for _ in range(SETTINGS.num_shuffles)]
     own, *others = ((excess * _steps_apart(o)).sum() for o in [np.arange(len(chance)), *orders])
@@ -134,9 +132,9 @@ def _order_is_significant(confusions: np.ndarray) -> bool:
 
 
 def _likeness(confusions: np.ndarray) -> float:
-    """1 if the next value is predicted as readily as a row's own, and 0 if as a distant one.
+    """Score how readily the adjacent value is predicted, from 0 (a distant one) to 1 (the true).
 
-    Codes are often sorted by kind, which makes their order significant. Their likeness stays low.
+    Codes are often sorted by kind, which makes their order significant. Their score stays low.
     """
     steps, chance = _steps_apart(np.arange(len(confusions))), _by_chance(confusions)
     own, near, far = (

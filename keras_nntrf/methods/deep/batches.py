@@ -23,11 +23,11 @@ from keras_nntrf.validation.repeats import Repeats
 # A row's unit is its group, or its set of equal rows. float32 holds this many numbers exactly.
 _NUM_UNITS = 2**24
 
-Sampler = Callable[[np.random.Generator], np.ndarray]  # of the positions of one batch
+Sampler = Callable[[np.random.Generator], np.ndarray]  # draws the row indices of one batch
 
 
 def _strata(table: Table) -> np.ndarray:
-    """Each row's class or, with several labels, its rarest one."""
+    """Return each row's stratum, `(rows,)`: its class or, with several labels, its rarest one."""
     if not isinstance(table.y, Labels):
         return table.y.strata()
     values = table.y.values
@@ -36,7 +36,7 @@ def _strata(table: Table) -> np.ndarray:
 
 
 def neighborhoods(points: np.ndarray, size: int, generator: np.random.Generator) -> np.ndarray:
-    """Sets of near points, as the leaves of a random projection tree. Each is a row of positions.
+    """Split points by a random projection tree. Return row indices, `(leaves, leaf size)`.
 
     A leaf has from `size` to twice as many points, or all of them if they are fewer.
     """
@@ -52,7 +52,7 @@ def neighborhoods(points: np.ndarray, size: int, generator: np.random.Generator)
 
 
 class Pool:
-    """Rows to draw batches from. The table has distinct rows, with standardised targets."""
+    """The distinct rows, with standardised targets, from which batches are drawn."""
 
     def __init__(self, table: Table, settings: DeepSettings) -> None:
         table = table.replace(weights=table.weights * Repeats(table).tempering())
@@ -67,11 +67,11 @@ class Pool:
         self._weights = (table.weights / (self._totals / self._sizes)[strata]).astype(np.float32)
 
     def rows(self, positions: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray]:
-        """The inputs, the targets with each row's unit, and the weights."""
+        """Return the inputs, the targets with a last column of group ids, and the weights."""
         return self._x[positions], self._y[positions], self._weights[positions]
 
     def by_class(self, batch_size: int) -> Sampler:
-        """Draws a few classmates at a time, so that a row has some even among a thousand classes.
+        """Return a sampler that draws several rows per class, so that each row has classmates.
 
         Classes are drawn in proportion to their weight, but a rare one more often.
         """
@@ -84,7 +84,7 @@ class Pool:
         count = math.ceil(batch_size / classmates)
 
         def draw(generator: np.random.Generator) -> np.ndarray:
-            # Evenly spaced, so that a class gets its due in every batch.
+            # Systematic sampling, so that each class gets its share of every batch.
             spots = (generator.permutation(count) + generator.random()) / count
             strata = np.searchsorted(bounds, spots).repeat(classmates)[:batch_size]
             return self._order[starts[strata] + generator.integers(sizes[strata])]
@@ -94,7 +94,7 @@ class Pool:
     def by_neighborhood(
         self, batch_size: int, num_blocks: int, weights: Arrays, generator: np.random.Generator
     ) -> Sampler:
-        """Draws blocks of rows that the network now places near each other.
+        """Return a sampler of blocks of rows that the current network places near each other.
 
         In a random block a row's nearest neighbour is much farther than it will be among all rows,
         so the network would not learn the fine structure that numeric targets often have.
@@ -113,14 +113,14 @@ class Pool:
 
 
 class Batches(keras.utils.PyDataset):
-    """An epoch's batches. Each follows from the seed and its number, so a training can resume."""
+    """An epoch's batches. Each depends only on the seed and its index, so a training can resume."""
 
     def __init__(self, pool_of: Callable[[int], Pool], run: Run) -> None:
         super().__init__()
         self._pool_of, self._run = pool_of, run
 
     def go_to(self, epoch: int, weights: Arrays) -> None:
-        """Called from the main thread, since drawing a pool reads the user's dataset."""
+        """Prepare an epoch's batches. Call it in the main thread, as it may read a dataset."""
         run, seed = self._run, [self._run.seed, self._run.team.rank, epoch]
         pool = self._pool_of(epoch)
         if run.has_neighborhoods:
@@ -142,7 +142,7 @@ class Batches(keras.utils.PyDataset):
         return x, y, weights
 
     def for_fit(self) -> Any:
-        """On TensorFlow a plain dataset, since the prefetching that Keras adds is slow to end."""
+        """Return the batches for `fit`: on TensorFlow without prefetching, as it is slow to end."""
         if not backend.on_tensorflow():
             return self
         import tensorflow as tf

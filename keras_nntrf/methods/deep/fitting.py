@@ -1,4 +1,4 @@
-"""The method from end to end: hold some rows out, train on the others, and judge the outcome."""
+"""The fit of a `DeepMetricLayer`: hold some rows out, train on the others, and score the result."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -29,7 +29,7 @@ class DeepFit(NamedTuple):
     weights: Arrays
     held_out_score: float
     scored: HeldOut | None  # for numeric targets, the predictions behind that score
-    has_learned: bool  # more than chance could explain
+    has_learned: bool  # whether the held-out predictions beat chance
     column_effects: np.ndarray
     gradients: Callable[[Table, np.ndarray], np.ndarray]  # as in `Learned`
     record: TrainingRecord
@@ -107,14 +107,14 @@ def fit(
 
 
 def _votes(train: Table, queries: np.ndarray) -> np.ndarray:
-    """The predictions of nearest neighbours whose votes are weighted by distance."""
+    """Predict `queries` by distance-weighted nearest neighbours, `(queries, targets)`."""
     k = min(DeepSettings.neighbors_for_score, math.isqrt(len(train)))
     (tally,) = votes.tallies(train, find_neighbors(train.x, queries, k), [k], votes.closeness)
     return tally.shares
 
 
 def _center_and_rotation(outputs: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The centre, and the rotation to uncorrelated outputs. Neither changes any distance."""
+    """Return the outputs' weighted mean, and the rotation that decorrelates them."""
     center = np.average(outputs, axis=0, weights=weights)
     axes = principal_axes((outputs - center) * np.sqrt(weights)[:, None], outputs.shape[1])[0]
     largest = np.take_along_axis(axes, np.abs(axes).argmax(axis=0)[None], axis=0)

@@ -20,17 +20,17 @@ _EXCLUDED = -1e30
 
 
 class Batch(NamedTuple):
-    """Embedded rows with what the loss needs to know of them."""
+    """A batch of embedded rows, with their targets, weights and groups."""
 
     points: Tensor
-    targets: Tensor  # a matrix
+    targets: Tensor  # (rows, targets)
     weights: Tensor
-    units: Tensor  # a number per row. Rows with the same one do not vote for each other.
+    units: Tensor  # a group id per row. Rows of one group do not vote for each other
 
 
 def row_losses(rows: Batch, task: str) -> Tensor:
-    """The loss of each row's prediction by the others, or 0 if nothing can predict it."""
-    points = rows.points - ops.stop_gradient(ops.mean(rows.points, axis=0))  # which spares digits
+    """Return the loss of predicting each row from the others, `(rows,)`, or 0 if none can."""
+    points = rows.points - ops.stop_gradient(ops.mean(rows.points, axis=0))  # centred for precision
     squares = squared_distances(points, points)
     distances = ops.sqrt(ops.maximum(squares, _LEAST_SQUARE))
     has_weight = rows.weights > 0
@@ -68,12 +68,12 @@ def row_losses(rows: Batch, task: str) -> Tensor:
 
 
 def _labels(targets: Tensor) -> Tensor:
-    """Each row's class, from a column of classes or from one-hot rows."""
+    """Return each row's class, `(rows,)`, from a column of classes or from one-hot rows."""
     return targets[:, 0] if targets.shape[1] == 1 else ops.argmax(targets, axis=1)
 
 
 def _kind_of(targets: Tensor) -> tuple[Tensor, Tensor]:
-    """Whether the targets are classes, and whether they are all 0 or 1."""
+    """Return two flags: whether the targets are classes, and whether they are all 0 or 1."""
     are_binary = ops.all(ops.logical_or(ops.equal(targets, 0), ops.equal(targets, 1)))
     if targets.shape[1] == 1:
         return ops.all(ops.equal(targets, ops.round(targets))), are_binary
@@ -82,7 +82,7 @@ def _kind_of(targets: Tensor) -> tuple[Tensor, Tensor]:
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
 class SoftNeighborLoss(keras.losses.Loss):
-    """Trains any model's outputs for nearest neighbours.
+    """A loss that trains any model's outputs for nearest-neighbour prediction.
 
     Each row is predicted by the other rows of its batch. Their votes are in proportion to
     `weight * exp(-distance)`, with Euclidean distances between the outputs. A row's loss is the log
@@ -118,7 +118,7 @@ class SoftNeighborLoss(keras.losses.Loss):
         self.task = checks.task(task)
 
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tensor:
-        # Keras shows `call` no weights, but here they also weigh the votes. So they go with `y`.
+        # Keras passes `call` no weights, but the votes need them, so they travel with `y`.
         targets = ops.cast(ops.convert_to_tensor(y_true), self.dtype)
         if len(targets.shape) == 1:
             targets = targets[:, None]
@@ -143,11 +143,11 @@ class SoftNeighborLoss(keras.losses.Loss):
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
 class DrawnBatchLoss(SoftNeighborLoss):
-    """The same loss for the batches that `DeepMetricLayer` draws.
+    """The `SoftNeighborLoss` for the batches that `DeepMetricLayer` draws.
 
-    The last column of `y` holds each row's unit, so that copies of a row and rows of one group
+    The last column of `y` holds each row's group id, so that copies of a row and rows of one group
     cannot give away each other's label. A batch is cut into `num_blocks` equal parts, and rows
-    vote within their part. Those small matrices of distances stay in the processor's cache.
+    vote within their part, which keeps the distance matrices in the CPU's cache.
     """
 
     def __init__(self, task: str, num_blocks: int = 1, **kwargs: Any) -> None:

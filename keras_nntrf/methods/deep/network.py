@@ -45,7 +45,7 @@ _ROWS_PER_CHUNK, _ROWS_FOR_QUANTILES = 1024, 20_000
 def shapes(
     num_features: int, size: int, hidden_size: int, settings: DeepSettings
 ) -> dict[str, tuple[int, ...]]:
-    """The first kernels give the first hidden layer, and beside it the linear map."""
+    """Return the weights' shapes. The input kernels feed the hidden layer and a skip connection."""
     found = scaling_shapes(num_features) | dict.fromkeys(
         ("offset", "varies", "gain"), (num_features,)
     )
@@ -68,7 +68,7 @@ def _squashed(ops: Ops, values: Tensor) -> Tensor:
 
 
 def _columns(ops: Ops, weights: Weights, x: Tensor) -> Tensor:
-    """The scaled and clipped columns. Many sparse ones stay sparse."""
+    """Scale and softly clip the columns of `x`. Sparse input without cosines stays sparse."""
     scaled, offset, varies = standardized(ops, weights, x), weights["offset"], weights["varies"]
     if isinstance(scaled, sparse.Standardized) and "frequency" in weights:
         dtype = keras.backend.standardize_dtype(offset.dtype)
@@ -88,7 +88,7 @@ def _columns(ops: Ops, weights: Weights, x: Tensor) -> Tensor:
 
 def _cosines(ops: Ops, weights: Weights, columns: Tensor) -> Tensor:
     gain = weights["gain"]
-    if "numeric" in weights:  # in training, columns of 0 and 1 are spared their useless cosines
+    if "numeric" in weights:  # in training, binary columns get no cosines
         columns, gain = (ops.take(part, weights["numeric"], axis=-1) for part in (columns, gain))
     waves = ops.cos(ops.expand_dims(columns, -1) * weights["frequency"] + weights["phase"])
     return ops.reshape(waves * ops.expand_dims(gain, -1), (-1, weights["cosine_kernel"].shape[0]))
@@ -125,7 +125,7 @@ def embed(
     matmul: Callable[..., Tensor] = backend.matmul,
     dropout: Callable[[Tensor], Tensor] = _unchanged,
 ) -> Tensor:
-    """The outputs for raw rows."""
+    """Compute the network's outputs, `(rows, size)`, from raw rows, `(rows, columns)`."""
     sums = _first_layer(ops, weights, x, matmul, dropout)
     hidden_size = weights["hidden_bias"].shape[0]
     first, linear = ops.split(sums, [hidden_size], axis=1)
@@ -140,7 +140,7 @@ def embed_array(weights: Arrays, x: Any) -> np.ndarray:
 
 
 def input_weights(scaling: Scaling, sample: Table, is_robust: bool, dtype: str) -> Arrays:
-    """The weights that prepare the columns, which training leaves alone."""
+    """Return the untrained weights that centre and scale columns, by quantiles if `is_robust`."""
     center, scale = scaling.center, scaling.scale
     if is_robust:
         low, first, median, third, high = _quantiles(scaling, sample)
@@ -169,7 +169,7 @@ def initial_weights(
     settings: DeepSettings,
     seed: int,
 ) -> Arrays:
-    """Random weights to train. Binary columns get no cosines, and `"numeric"` lists the rest."""
+    """Draw the starting weights. Only the non-binary columns, listed in "numeric", get cosines."""
     generator, (num_features, units) = np.random.default_rng(seed), sizes["input_kernel"]
     numeric = np.flatnonzero(scaling.varies & (sample.summary.columns.non_binary > 0))
     count = sizes["frequency"][1] * len(numeric) if "frequency" in sizes else 0
@@ -199,7 +199,7 @@ def initial_weights(
 
 
 def with_all_cosines(weights: Arrays, sizes: Mapping[str, tuple[int, ...]]) -> Arrays:
-    """The same network in shapes that do not depend on which columns are numeric."""
+    """Pad the cosine weights with zeros, so that their shapes cover the binary columns too."""
     full = {name: value for name, value in weights.items() if name != "numeric"}
     for name in sizes.keys() & {"frequency", "phase", "cosine_kernel"}:
         full[name] = np.zeros(sizes[name], np.float32)
@@ -210,7 +210,7 @@ def with_all_cosines(weights: Arrays, sizes: Mapping[str, tuple[int, ...]]) -> A
 
 
 def with_mapped_outputs(weights: Arrays, center: np.ndarray, axes: np.ndarray) -> Arrays:
-    """The network whose outputs are `(outputs - center) @ axes`."""
+    """Return the weights of a network whose outputs are `(outputs - center) @ axes`."""
     mapped, hidden_size = dict(weights), len(weights["hidden_bias"])
     mapped["output_kernel"] = weights["output_kernel"] @ axes
     for name in weights.keys() & {"input_kernel", "cosine_kernel", "input_bias"}:
@@ -221,7 +221,7 @@ def with_mapped_outputs(weights: Arrays, center: np.ndarray, axes: np.ndarray) -
 
 
 def as_principal_components(weights: Arrays, sample: Table) -> Arrays:
-    """The network whose outputs are the principal components of its scaled columns."""
+    """Return the weights of a network that outputs its scaled columns' principal components."""
     columns = _columns(backend.NUMPY, weights, sample.x)
     num_features, size = sample.x.shape[1], weights["output_kernel"].shape[1]
     axes = axes_by_products(columns, num_features, size)
@@ -232,7 +232,7 @@ def as_principal_components(weights: Arrays, sample: Table) -> Arrays:
 
 
 def _hidden_sums(weights: Arrays, x: Any) -> tuple[np.ndarray, np.ndarray]:
-    """What the units of the two hidden layers get."""
+    """Return the pre-activations of the two hidden layers, each `(rows, hidden_size)`."""
     first = _first_layer(backend.NUMPY, weights, x, backend.matmul)[
         :, : len(weights["hidden_bias"])
     ]
@@ -247,7 +247,7 @@ def _silu_slope(sums: np.ndarray) -> np.ndarray:
 
 
 def last_features(weights: Arrays, x: Any) -> np.ndarray:
-    """The second hidden layer and, in a narrow table, the columns and their cosines.
+    """Return the second hidden layer and, for a narrow table, the columns and their cosines.
 
     The outputs are linear in these, and `with_added_outputs` adds to that map.
     """
@@ -260,7 +260,7 @@ def last_features(weights: Arrays, x: Any) -> np.ndarray:
 
 
 def with_added_outputs(weights: Arrays, kernel: np.ndarray, bias: np.ndarray) -> Arrays:
-    """The network whose outputs have `last_features @ kernel + bias` added."""
+    """Return the weights of a network with `last_features @ kernel + bias` added to its outputs."""
     added, hidden_size = dict(weights), len(weights["hidden_bias"])
     of_hidden, of_columns, of_cosines = np.split(
         kernel, [hidden_size, hidden_size + len(weights["gain"])]
@@ -274,7 +274,7 @@ def with_added_outputs(weights: Arrays, kernel: np.ndarray, bias: np.ndarray) ->
 
 
 def gradients(weights: Arrays, x: Any, directions: np.ndarray, spreads: np.ndarray) -> np.ndarray:
-    """How far each row moves along its direction of the outputs, per deviation of each column."""
+    """Return the slopes, `(rows, columns)`, of the outputs along `directions`, per column std."""
     ops = backend.NUMPY
     first_slopes, second_slopes = map(_silu_slope, _hidden_sums(weights, x))
     by_second = directions @ weights["output_kernel"].T * second_slopes
@@ -288,17 +288,17 @@ def gradients(weights: Arrays, x: Any, directions: np.ndarray, spreads: np.ndarr
 
 
 def _deviations(weights: Arrays, spreads: np.ndarray) -> np.ndarray:
-    """Those of the columns as the first layer gets them."""
+    """Convert the raw columns' standard deviations to the scale that the first layer sees."""
     return (
         _squashed(backend.NUMPY, spreads / weights["scale"]) * weights["gain"] * weights["varies"]
     )
 
 
 def column_effects(weights: Arrays, sample: Table, spreads: np.ndarray) -> np.ndarray:
-    """How far the outputs move per standard deviation of each column, as a root mean square.
+    """Return the root mean square change of the outputs per standard deviation of each column.
 
-    A column acts through its features. Each adds its variance times its mean squared gradient.
-    `spreads` are the deviations of the raw columns.
+    Each feature of a column adds its variance times its mean squared gradient. `spreads` holds the
+    standard deviations of the raw columns.
     """
     ops = backend.NUMPY
     first_slopes, second_slopes = map(_silu_slope, _hidden_sums(weights, sample.x))
@@ -322,13 +322,13 @@ def column_effects(weights: Arrays, sample: Table, spreads: np.ndarray) -> np.nd
 
 
 def _quick_matmul(ops: Ops, a: Tensor, b: Tensor) -> Tensor:
-    """For training, in which a GPU may round as it does for any Keras model."""
+    """Multiply matrices at the backend's default precision, which is enough for training."""
     return a @ b if isinstance(a, sparse.Standardized) else ops.matmul(a, b)
 
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
 class Network(keras.Model):
-    """The network while it trains. It takes raw rows, and is what callbacks see as their model."""
+    """The network as a Keras model of raw rows, which `fit` trains and callbacks see."""
 
     def __init__(self) -> None:
         super().__init__(name="deep_metric_network", dtype="float32", autocast=False)

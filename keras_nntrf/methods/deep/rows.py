@@ -1,4 +1,4 @@
-"""From rows in any order and of any number to held-out rows, and pools of rows to train on.
+"""The split of any number of rows into held-out rows and pools of rows to train on.
 
 A pool is a sample of distinct rows that fits in memory. Usually one pool holds all the rows.
 Otherwise a new one is drawn now and then, in a pass over the data. So the order of the rows does
@@ -56,7 +56,7 @@ class TrainingRows:
         self._pools: dict[int, Pool] = {}
 
     def _rows_in(self, num_bytes: float | None) -> int:
-        """How many rows a pool may have, in the memory budget and in `num_bytes`."""
+        """Return how many rows a pool may have within the memory budget and `num_bytes`."""
         rows, most = self._rows, self._settings.max_pool_rows
         if not isinstance(rows, Stream):
             return most
@@ -99,7 +99,7 @@ class TrainingRows:
         self._pools[number] = Pool(table, self._settings)
 
     def _with_shared_rows(self, own: Table) -> Table:
-        """A worker's own rows may lack classes. The shared ones supply them, in the true shares."""
+        """Add the shared sample to a worker's rows, and reweight to the true class shares."""
         both = sampling.joined([own, self.train])
         strata, width = both.y.strata(), both.y.width
         wanted = np.bincount(self.train.y.strata(), self.train.weights, width)

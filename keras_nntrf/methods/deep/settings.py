@@ -1,4 +1,4 @@
-"""The constants of the method behind `DeepMetricLayer`, and how `"auto"` follows from the data."""
+"""The constants of `DeepMetricLayer`'s method, and the choice of its `"auto"` settings."""
 
 import dataclasses
 import math
@@ -12,7 +12,7 @@ _SMALLEST_BLOCK = 64
 
 
 class Schedule(NamedTuple):
-    """What a user can set of a training. Each is a number or `"auto"`."""
+    """The training settings that a user can choose. Each is a number or `"auto"`."""
 
     iterations: int | str
     batch_size: int | str
@@ -22,21 +22,21 @@ class Schedule(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class DeepSettings:
-    """The method's constants.
+    """The constants of `DeepMetricLayer`'s method.
 
     Attributes:
         num_cosines: How many cosines each numeric column gives.
         max_columns_with_cosines: Wider tables get none, since they would cost more than they earn.
         lowest_frequency, highest_frequency: The bounds of the starting frequencies, per
             interquartile range. Few rows get less than the highest, since they would overfit.
-        spike_frequency_factor: How much higher those are in a column that is mostly one value. Its
-            scale is its standard deviation, which says little about the detail in the other values.
+        spike_frequency_factor: The factor on the frequencies of a column that is mostly one value,
+            whose standard deviation says little about the detail in its other values.
         binary_gain: Binary columns vary little, so their starting weights are this much larger.
-        weight_decay, beta_2: Those of AdamW.
+        weight_decay, beta_2: The settings of AdamW.
         warmup_share: The share of the iterations in which the learning rate rises.
         num_epochs: How often the held-out rows are judged, and callbacks are called.
         patience: Training ends after this many epochs in a row that are clearly below the best.
-        block_size: A row is predicted by the rows of its own block. A batch has up to 8 blocks.
+        block_size: The rows in a block, which predict each other. A batch has up to 8 blocks.
         classmates: Rows of a class are drawn this many at a time.
         least_class_share: The share of a batch that a rare class gets.
         neighborhood_rows: For numeric targets, each block is a neighbourhood among this many rows.
@@ -44,13 +44,13 @@ class DeepSettings:
             lose their overall order by it. Their blocks are drawn at random.
         max_rows_with_dropout: With more rows than this, a table with cosines gets no dropout.
         max_pool_rows: The most rows that batches are drawn from at one time.
-        least_significance: The normal deviate by which held-out predictions must beat chance.
+        least_significance: The z-score by which held-out predictions must beat chance.
         rows_for_importances: The rows that give the importances, or else principal components.
         neighbors_for_score: The neighbours whose votes give `held_out_score`.
         min_pool_rows: The fewest rows in a pool, whatever the memory budget.
         max_shared_bytes: The size of the sample that workers send each other.
-        copies_of_pool: How many are in memory while the next one is drawn.
-        uses_of_pool: How often each of its rows is drawn, on average, before the next pool.
+        copies_of_pool: How many pools are in memory while the next one is drawn.
+        uses_of_pool: How often a pool's row is drawn, on average, before the next pool.
         clear_loss: The standard errors by which an epoch is clearly below the best.
         exploded: Outputs this far apart let only the nearest row vote, so nothing is learned.
         num_voters, num_neighbors: The training rows that predict the held-out ones after an epoch,
@@ -94,7 +94,7 @@ class DeepSettings:
         return self.num_cosines if num_features <= self.max_columns_with_cosines else 0
 
     def frequencies(self, num_rows: int, task: str) -> np.ndarray:
-        """Those that a column starts with. A numeric target overfits sooner than classes do."""
+        """Return the cosines' starting frequencies: lower for regression, which overfits sooner."""
         highest = np.sqrt(num_rows) / (90 if task == "regression" else 45)
         highest = np.clip(highest, 4 * self.lowest_frequency, self.highest_frequency)
         return np.geomspace(self.lowest_frequency, highest, self.num_cosines)
@@ -105,7 +105,7 @@ class DeepSettings:
     def schedule(
         self, given: Schedule, num_rows: int, is_binary: np.ndarray, task: str
     ) -> Schedule:
-        """`given`, with a number in place of each `"auto"`. `is_binary` has a flag per column."""
+        """Replace each `"auto"` in `given` with a number. `is_binary` has a flag per column."""
         iterations = np.clip(min(11 * np.sqrt(num_rows), 1200 + num_rows / 150), 100, 20_000)
         has_few_rows = num_rows <= self.max_rows_with_dropout
         batch_size, rate, dropout = 512, 0.02, 0.2 if has_few_rows else 0.0
@@ -121,7 +121,7 @@ class DeepSettings:
 
 @dataclasses.dataclass(frozen=True)
 class Run:
-    """All that is fixed in one training. `schedule` holds only numbers."""
+    """The fixed settings of one training. Its `schedule` has no `"auto"` left."""
 
     schedule: Schedule
     settings: DeepSettings
@@ -157,7 +157,7 @@ class Run:
 
     @property
     def batch_size(self) -> int:
-        """Rounded up, so that the blocks are equal."""
+        """The batch size, rounded up to a multiple of `num_blocks`."""
         return self.num_blocks * math.ceil(int(self.schedule.batch_size) / self.num_blocks)
 
     @property

@@ -1,4 +1,4 @@
-"""Training the network with Keras's `fit`, and the callbacks that watch over it."""
+"""The training of the network with Keras's `fit`, and its callbacks."""
 
 from typing import Any
 
@@ -25,7 +25,7 @@ _FEWEST_STEPS_FOR_GRAPH = 30
 
 
 def soft_predictions(voters: Table, queries: np.ndarray) -> np.ndarray:
-    """The predictions that the loss judges, from each query's nearest voters."""
+    """Predict `queries` from their nearest `voters`, with the loss's weights `exp(-distance)`."""
     found = find_neighbors(voters.x, queries, min(DeepSettings.num_neighbors, len(voters)))
     (tally,) = votes.tallies(
         voters, found, [DeepSettings.num_neighbors], kernel=_falling_exponentially
@@ -39,7 +39,7 @@ def _falling_exponentially(squares: np.ndarray) -> np.ndarray:
 
 
 class Validation(keras.callbacks.Callback):
-    """Adds `val_loss` to the logs, stops once the network overfits, and leaves the best weights.
+    """A callback that logs `val_loss`, stops early on overfitting and restores the best weights.
 
     The best epoch is the last one whose squared error is within a standard error of the least. The
     log loss would end a training early, since it rises with overconfidence while the neighbours
@@ -55,7 +55,7 @@ class Validation(keras.callbacks.Callback):
         self.state: Snapshot = {"loss": np.empty(0), "val_loss": np.empty(0), "worse": np.array(0)}
 
     def predictions(self, weights: Arrays) -> np.ndarray:
-        """For the held-out rows."""
+        """Predict the held-out rows with `weights`, and raise if the training has diverged."""
         points = embed_array(weights, self._voters.x)
         if not np.abs(points - np.median(points, axis=0)).mean() < DeepSettings.exploded:
             raise FloatingPointError(
@@ -105,7 +105,7 @@ class Validation(keras.callbacks.Callback):
 
 
 class Progress(keras.callbacks.Callback):
-    """Comes after all others: it turns to the next batches, saves the backup and moves the bar."""
+    """The last callback: it prepares each epoch's batches, saves the backup and moves the bar."""
 
     def __init__(
         self,
@@ -140,12 +140,12 @@ class Progress(keras.callbacks.Callback):
 
 
 def _variables(model: Network) -> list[keras.Variable]:
-    """All that a resumed training needs: the weights, and the state of dropout and of AdamW."""
+    """List the variables needed to resume: the weights, and the state of dropout and of AdamW."""
     return [*model.trainable_variables, *model.non_trainable_variables, *model.optimizer.variables]
 
 
 def _execution(run: Run) -> dict[str, Any]:
-    """How Keras should run the steps. A few steps run eagerly, since tracing takes a second."""
+    """Choose `compile`'s execution options. A few steps run eagerly, as tracing takes a second."""
     if not backend.on_tensorflow():  # PyTorch's compiler would take longer than the training
         return {"jit_compile": backend.on_jax()}
     is_alone = run.team.is_one_replica
@@ -186,7 +186,7 @@ def _compiled(start: Arrays, run: Run) -> Network:
 
 
 def refuse_rate_callbacks(callbacks: Any) -> None:
-    """Keras's own would fail only after an epoch, since the optimiser has a schedule."""
+    """Raise for callbacks that set the learning rate, which would fail only after an epoch."""
     for callback in keras.tree.flatten(callbacks or []):
         if isinstance(
             callback, keras.callbacks.ReduceLROnPlateau | keras.callbacks.LearningRateScheduler
@@ -205,7 +205,7 @@ def train(
     options: FitOptions,
     saved: Snapshot | None,
 ) -> Arrays:
-    """The best weights. `saved` is the backup to go on from."""
+    """Train from the weights `start`, or resume from `saved`, and return the best weights."""
     model, epochs = _compiled(start, run), run.num_epochs
     if saved is not None:
         for index, variable in enumerate(_variables(model)):

@@ -24,7 +24,7 @@ from keras_nntrf.data.targets import Classes, Numbers
 
 
 def row_losses(loss: str, outputs: Tensor, y: Tensor) -> Tensor:
-    """Each row's loss, as a column. For "softmax", `y` is a column of class indices."""
+    """Return each row's loss, `(rows, 1)`. For "softmax", `y` is a column of class indices."""
     if loss == "softmax":
         is_class = ops.equal(y, ops.arange(outputs.shape[-1], dtype="float32"))
         terms = ops.where(is_class, -ops.log_softmax(outputs), 0.0)
@@ -36,7 +36,7 @@ def row_losses(loss: str, outputs: Tensor, y: Tensor) -> Tensor:
 
 
 def to_predictions(loss: str, outputs: np.ndarray) -> np.ndarray:
-    """Standardised numbers, or a probability per class or label. One output gives two classes."""
+    """Convert outputs to probabilities, except for regression. One logit gives two classes."""
     if loss == "softmax":
         return scipy.special.softmax(outputs, axis=1)
     if loss == "logistic":
@@ -45,9 +45,9 @@ def to_predictions(loss: str, outputs: np.ndarray) -> np.ndarray:
 
 
 def loss_of_best_constant(rows: Rows) -> float:
-    """The summed loss of predicting the same for every row."""
+    """Return the summed loss of the best constant prediction."""
     targets, weight = rows.prototype.y, rows.summary.weight
-    if isinstance(targets, Numbers):  # which are standardised
+    if isinstance(targets, Numbers):  # numeric targets are standardised
         return weight * targets.width
     totals = rows.total(lambda chunk: chunk.weights @ chunk.y.matrix(), width=targets.width)
     shares = np.clip(totals / weight, 0, 1)
@@ -74,7 +74,7 @@ def forward(layers: Sequence[LayerWeights], activations: Sequence[str], x: Tenso
 
 
 class Network(NamedTuple):
-    """Layer widths from inputs to outputs, and the loss: "logistic", "softmax" or "squared".
+    """A dense network's layer widths and its loss: "logistic", "softmax" or "squared".
 
     Hidden layers are sigmoid, except those whose indices are in `linear`. In the vector of
     parameters each layer has a row per unit, with the bias last.
@@ -101,7 +101,7 @@ class Network(NamedTuple):
 
     @property
     def num_free_outputs(self) -> int:
-        """The probabilities of C classes can differ in only C - 1 ways."""
+        """The outputs' degrees of freedom, which for a softmax over C classes are C - 1."""
         return self.widths[-1] - (self.loss == "softmax")
 
     @property
@@ -136,19 +136,19 @@ class Network(NamedTuple):
         return to_predictions(self.loss, forward(layers, self.activations, x))
 
     def summed_loss(self, parameters: Tensor, x: Tensor, y: Tensor, row_weights: Tensor) -> Tensor:
-        """The loss without decay, on tensors."""
+        """Return the weighted sum of the rows' losses as a tensor, without weight decay."""
         outputs = forward(self.unpack(parameters), self.activations, x)
         return keras.ops.sum(row_weights * row_losses(self.loss, outputs, y))
 
 
 @dataclasses.dataclass(frozen=True)
 class Scalings:
-    """How raw rows become a network's inputs, and the outputs that it should give."""
+    """The scalings of a network's inputs and of its targets."""
 
     inputs: Scaling
     outputs: Scaling | None = None  # only numbers are scaled
 
     def wanted_outputs(self, table: Table) -> np.ndarray:
-        """Class indices or standardised numbers, or for a table without targets its inputs."""
+        """Return the training targets as a matrix, or the inputs if the table has no targets."""
         values = table.x if table.targets is None else table.y.values.reshape(len(table), -1)
         return values if self.outputs is None else self.outputs.apply(values)

@@ -22,13 +22,13 @@ from keras_nntrf.methods.network.architecture import Network, Scalings
 
 
 class Engine(Protocol):
-    """Holds training rows."""
+    """An object that holds training rows, and computes a network's loss and gradient on them."""
 
     def evaluate(self, network: Network, points: np.ndarray) -> np.ndarray:
-        """For each row of float32 parameters, the summed loss followed by its gradient."""
+        """Return the loss and gradient, `(runs, 1 + parameters)`, at each row of `points`."""
 
     def compiled_job(self, network: Network) -> Any:
-        """For small work, a job with which compiled code can evaluate by itself. Otherwise None."""
+        """Return a job that compiled code can evaluate alone, or None unless the work is small."""
 
 
 _CELLS_PER_CALL, _MAX_ROWS_PER_CALL = 2**26, 2**20
@@ -48,7 +48,7 @@ def _padded(values: np.ndarray) -> Tensor:
 
 
 class AcceleratorEngine:
-    """Keeps the standardised rows on the device."""
+    """An engine that keeps the standardised rows on a GPU, where the backend differentiates."""
 
     def __init__(self, table: Table, scalings: Scalings, device: Device) -> None:
         self._device, self._parts = device, []
@@ -76,7 +76,7 @@ class AcceleratorEngine:
 
 
 class SummedEngine:
-    """One pass and one exchange between the workers serve all points.
+    """An engine that sums over a stream's chunks and workers, in one pass for all points.
 
     Every worker runs the solver, whose arithmetic is the same on any processor.
     """
@@ -116,11 +116,11 @@ MIN_WORK_PER_CALL, MIN_WORK = 5e6, 5e10
 
 
 class Engines:
-    """The engines for some rows. Each is made on first use, and serves every network."""
+    """The engines for one set of rows. Each is made on first use, and serves every network."""
 
     def __init__(self, rows: Rows, scalings: Scalings) -> None:
         self._rows, self._scalings = rows, scalings
-        # Looked up now, since other threads do not see the caller's device scope.
+        # Looked up here, since other threads do not see the caller's device scope.
         self._accelerators = [compiling.accelerator_in_use(d) for d in rows.team.devices]
         self._made: dict[bool, Engine] = {}
 

@@ -1,4 +1,4 @@
-"""The method from end to end, as a user runs it: choose the decay, train, and report on the way.
+"""The fit of a network from end to end: choose the weight decay, train, and report progress.
 
 The training reports to observers. Those for the progress bar, the validation loss and Keras's
 callbacks are here, and the one that saves it is in `backup.py`.
@@ -27,7 +27,7 @@ _LOOKS_LEARNED = 0.2  # as a share of the loss of a constant prediction
 
 
 def load_training_code(verbose: int) -> None:
-    """Get the solver ready. If that takes compiling, say so unless `verbose` is 0."""
+    """Import the solver, and print a notice if it must be compiled, unless `verbose` is 0."""
     with compiling.announced(verbose):
         from keras_nntrf.methods.network import lbfgs  # noqa: F401
 
@@ -91,7 +91,7 @@ def _warn_of_small_weights(problem: Problem, decay: float) -> None:
 
 
 def _logs(training: Training) -> dict[str, float]:
-    """The latest losses, under Keras's names."""
+    """Return the best run's latest `loss` and any `val_loss`, as Keras's logs."""
     latest = {"loss": training.ranked()[0].loss}
     if training.validation_curve:
         latest["val_loss"] = training.validation_curve[-1]
@@ -99,7 +99,7 @@ def _logs(training: Training) -> dict[str, float]:
 
 
 class ProgressBar(Observer):
-    """Keras's progress bar, which is full only once the last training is done."""
+    """An observer that shows Keras's progress bar, which fills only after the last training."""
 
     def __init__(self, verbose: int) -> None:
         self._verbose, self._done, self._values = verbose, 0, [("loss", 0.0)]
@@ -118,9 +118,9 @@ class ProgressBar(Observer):
 
 
 class ValidationLoss(Observer):
-    """Adds the best run's loss after every iteration to the training's `validation_curve`.
+    """An observer that appends the best run's validation loss to the `validation_curve`.
 
-    It has no decay, and is scaled to the training rows' weight, so that both losses compare.
+    The loss has no decay, and is scaled to the training rows' weight, so that both losses compare.
     """
 
     needs_every_iteration = True
@@ -144,7 +144,7 @@ class ValidationLoss(Observer):
 
 
 class Callbacks(Observer):
-    """Shows callbacks the best run so far in `model`, or in a new one.
+    """An observer that runs Keras callbacks, and shows them the best run in a Keras model.
 
     All calls go through the team, so that a callback's error on one worker ends the fit on all.
     """

@@ -1,4 +1,4 @@
-"""The processor's compiled code: a network's loss and its gradient, a block of rows at a time.
+"""Compiled CPU code for a network's loss and its gradient, a block of rows at a time.
 
 A block is laid out as (units, rows). So every loop runs along the rows and is vectorised, and the
 block stays in the cache from the first layer to the last gradient. Shapes are ordinary arguments,
@@ -21,12 +21,12 @@ _LOGISTIC, _SOFTMAX = LOSSES.index("logistic"), LOSSES.index("softmax")
 # What the compiled code knows of a layer.
 LAYER = np.dtype(
     [
-        ("start", int),  # of its parameters, which are a row per unit with the bias last
+        ("start", int),  # the offset of its parameters: a row per unit, with the bias last
         ("units", int),
-        ("width", int),  # of such a row
+        ("width", int),  # the length of such a row
         ("top", int),  # its first row among the activations of all layers
         ("is_sigmoid", int),
-        ("uses_blas", int),  # for its products, in place of the loops below
+        ("uses_blas", int),  # whether BLAS computes its products, and not the loops below
     ]
 )
 
@@ -43,7 +43,7 @@ _EXP2_SERIES = tuple(float32(np.log(2) ** n / np.prod(range(1, n + 1))) for n in
 
 @_step
 def _exp(x: float32) -> float32:
-    """Within 2e-6 of exp(x) for |x| up to 30. The library's own would stop the vectorising."""
+    """Approximate exp(x) to 2e-6 for |x| up to 30, in a form that the compiler can vectorise."""
     x = -_EXP_LIMIT if x < -_EXP_LIMIT else x
     x = _EXP_LIMIT if x > _EXP_LIMIT else x
     power = x * _LOG2_E
@@ -57,7 +57,7 @@ def _exp(x: float32) -> float32:
 
 @_step
 def _log(x: float32) -> float32:
-    """For x of at least 1: its binary exponent, plus the series of 2 artanh for the rest."""
+    """Approximate log(x) for x >= 1, from its binary exponent and a series for the mantissa."""
     bits = float32(x).view(int32)
     exponent = (bits >> 23) - 127
     mantissa = int32(bits - (exponent << 23)).view(float32)
@@ -70,7 +70,7 @@ def _log(x: float32) -> float32:
 
 @_step
 def _squared_error(z: np.ndarray, y: np.ndarray, weights: np.ndarray) -> float32:
-    """Like the other two losses, it returns the sum and overwrites `z` with the derivative."""
+    """Return the summed squared error, and overwrite `z`, `(units, rows)`, with its derivative."""
     total = _ZERO
     for unit in range(z.shape[0]):
         for row in range(z.shape[1]):
@@ -96,7 +96,7 @@ def _logistic_loss(z: np.ndarray, y: np.ndarray, weights: np.ndarray) -> float32
 
 @_step
 def _softmax_loss(z: np.ndarray, y: np.ndarray, weights: np.ndarray, spare: np.ndarray) -> float32:
-    """`y` is one row of class indices."""
+    """Return the summed log loss of class indices `y`, and overwrite `z` with its derivative."""
     num_classes, num_rows = z.shape
     largest, sums, margins = spare[0], spare[1], spare[2]
     for row in range(num_rows):
@@ -152,7 +152,7 @@ def _kernel(point: np.ndarray, layer: np.record) -> np.ndarray:
 
 @_step
 def _multiply(kernel: np.ndarray, inputs: np.ndarray, result: np.ndarray) -> None:
-    """`result = kernel @ inputs`. Taking inputs in groups saves most of the writing to `result`.
+    """Set `result = kernel @ inputs`, taking inputs in groups to save writes to `result`.
 
     Callers pass `kernel[::1]`, which has the same type when transposed, so this compiles once.
     """
@@ -177,7 +177,7 @@ def _multiply(kernel: np.ndarray, inputs: np.ndarray, result: np.ndarray) -> Non
 
 @_step
 def _add_gradient(delta: np.ndarray, inputs: np.ndarray, gradient: np.ndarray) -> None:
-    """`gradient += delta @ inputs.T`, for two units and four inputs at a time.
+    """Add `delta @ inputs.T` to `gradient`, for two units and four inputs at a time.
 
     Their eight sums stay in registers. At an edge the last unit or input is repeated and ignored.
     """
@@ -205,7 +205,7 @@ def _add_gradient(delta: np.ndarray, inputs: np.ndarray, gradient: np.ndarray) -
 def _add_gradient_by_blas(
     delta: np.ndarray, inputs: np.ndarray, gradient: np.ndarray, spare: np.ndarray
 ) -> None:
-    """The same, in parts that fit in `spare`."""
+    """Add `delta @ inputs.T` to `gradient` with BLAS, in parts that fit in `spare`."""
     units, width = len(delta), len(inputs)
     step = len(spare) // units
     for first in range(0, width, step):
@@ -229,7 +229,7 @@ class Job(NamedTuple):
     activations: np.ndarray  # of all layers for one block, with a row of ones below each layer's
     deltas: np.ndarray  # the loss's derivatives with respect to those layers' sums
     spare: np.ndarray
-    # For sparse rows the caller multiplies: `x` brings the first layer's sums and takes its deltas.
+    # With sparse rows, `x` holds the first layer's pre-activations and receives its deltas.
     has_first_sums: bool
 
 
@@ -295,7 +295,7 @@ def evaluate(job: Job, points: np.ndarray, totals: np.ndarray) -> None:
 
 @compiled((numba.types.Array(numba.float32, 2, "C", readonly=True), _MATRIX, _BLOCKS))
 def standardize_into_blocks(rows: np.ndarray, terms: np.ndarray, blocks: np.ndarray) -> None:
-    """Standardise rows into blocks. Each column has its four `terms`. The padding is zero."""
+    """Standardise `rows` into zero-padded `blocks`. `terms` is `(columns, 4)`."""
     block_size = blocks.shape[2]
     for block in range(len(blocks)):
         part = rows[block * block_size : (block + 1) * block_size]

@@ -1,4 +1,4 @@
-"""The three-layer network as an ordinary Keras model, and reading a hidden layer out of any model.
+"""The three-layer network as a Keras model, and the extraction of a hidden layer from any model.
 
 `build_mlp` gives users this model, and callbacks are shown the training through one.
 """
@@ -28,7 +28,7 @@ def _add_statistics(layer: keras.Layer, width: int, *names: str) -> None:
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
 class Standardize(keras.Layer):
-    """Fills missing values and, if `enabled`, standardises. Without statistics it does nothing."""
+    """A layer that fills missing values and, if `enabled`, standardises. Unfitted, a no-op."""
 
     def __init__(self, enabled: bool, names: Sequence[str] | None = None, **kwargs: Any) -> None:
         super().__init__(**{**kwargs, "autocast": False})
@@ -49,7 +49,7 @@ class Standardize(keras.Layer):
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
 class TargetUnits(keras.Layer):
-    """Takes standardised predictions back to the targets' own units."""
+    """A layer that converts standardised predictions back to the targets' own units."""
 
     def build(self, input_shape: tuple[int, ...]) -> None:
         _add_statistics(self, input_shape[-1], "mean", "scale")
@@ -60,7 +60,7 @@ class TargetUnits(keras.Layer):
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
 class TwoClasses(keras.Layer):
-    """Turns the probability of the second class into one column per class."""
+    """A layer that turns the probability of the second class into one column per class."""
 
     def call(self, inputs: Tensor) -> Tensor:
         return ops.concatenate([1 - inputs, inputs], axis=-1)
@@ -135,7 +135,7 @@ def load_weights(model: keras.Model, problem: Problem, layers: list[LayerWeights
 
 
 def read_layers(model: keras.Model, problem: Problem) -> list[LayerWeights]:
-    """Undoes `load_weights`."""
+    """Read a model's dense layers in the form that `load_weights` was given."""
     dense = [layer for layer in model.layers if isinstance(layer, keras.layers.Dense)]
     (kernel, bias), *rest = [LayerWeights(*map(np.float64, d.get_weights())) for d in dense]
     return [LayerWeights(kernel, bias + problem.scaling.rounding_error("float32") @ kernel), *rest]
@@ -223,7 +223,7 @@ def _statistics(front: keras.Layer | None, width: int) -> dict[str, np.ndarray]:
 
 
 def _chain(model: keras.Model) -> Iterator[Any]:
-    """The operations that follow one another from the input, with nested models opened."""
+    """Yield a model's operations in order from its input, with nested models expanded."""
     for step in model.layers if isinstance(model, keras.Sequential) else _functional_chain(model):
         if isinstance(step, keras.Model):
             yield from _chain(step)
@@ -252,7 +252,7 @@ def _functional_chain(model: keras.Model) -> Iterator[Any]:
 
 
 def _producers(node: Any) -> Iterator[str]:
-    """The names of the operations whose outputs a serialised call takes."""
+    """Yield the names of the operations whose outputs a serialised call takes."""
     if isinstance(node, dict) and "keras_history" in node:
         yield node["keras_history"][0]
     elif isinstance(node, dict | list | tuple):

@@ -24,7 +24,7 @@ RUNNING, NEGLIGIBLE, CONVERGED, DIVERGED, SEARCH_FAILED = range(5)
 _SUFFICIENT_DECREASE, _CURVATURE = 1e-4, 0.9  # c1 and c2 of the Wolfe conditions (3.6)
 _MAX_TRIALS = 16
 _PATIENCE = 3  # a single step can look flat by rounding alone
-_RESOLUTION = 2.0**-24  # float32's, in which the loss is computed
+_RESOLUTION = 2.0**-24  # the resolution of float32, in which the loss is computed
 _LARGEST = float(np.finfo(np.float32).max)
 
 SCALARS = np.dtype(
@@ -32,19 +32,19 @@ SCALARS = np.dtype(
         ("loss", float),  # at `point`, decay included
         ("iteration", int),  # -1 until the starting point has been evaluated
         ("status", int),
-        ("flat_iterations", int),  # in a row, in which the loss has not fallen
+        ("flat_iterations", int),  # consecutive iterations in which the loss has not fallen
         ("num_pairs", int),  # remembered since the history was last cleared
-        ("scale", float),  # of the initial inverse Hessian
+        ("scale", float),  # the scale of the initial inverse Hessian
         ("step", float),  # the length of the current trial, as a multiple of `direction`
         ("short_step", float),  # the previous trial's, if that was too short, and otherwise 0
-        ("num_trials", int),  # in the current line search
+        ("num_trials", int),  # trials in the current line search
         ("has_overshot", int),  # whether any of them was too long
     ]
 )
 
 
 class State(NamedTuple):
-    """All that a run needs to go on. The histories are rings of the latest pairs."""
+    """The state of one L-BFGS run. The histories are ring buffers of the latest pairs."""
 
     point: np.ndarray
     gradient: np.ndarray
@@ -84,21 +84,21 @@ def _dot(a: np.ndarray, b: np.ndarray) -> float:
 
 @inner()
 def _assign(target: np.ndarray, factor: float, vector: np.ndarray) -> None:
-    """`target[:] = factor * vector`. NumPy's notation takes Numba seconds to compile."""
+    """Set `target[:] = factor * vector` in a loop, which Numba compiles seconds faster."""
     for i in range(len(target)):
         target[i] = np.float32(factor) * vector[i]
 
 
 @inner()
 def _add(target: np.ndarray, factor: float, vector: np.ndarray) -> None:
-    """`target += factor * vector`."""
+    """Add `factor * vector` to `target` in place."""
     for i in range(len(target)):
         target[i] += np.float32(factor) * vector[i]
 
 
 @inner()
 def _choose_direction(state: State, run: np.record) -> None:
-    """Minus the gradient times the inverse Hessian, by the two-loop recursion (algorithm 7.4)."""
+    """Set the quasi-Newton search direction by the two-loop recursion (algorithm 7.4)."""
     direction, alphas, newest = state.direction, state.alphas, run.num_pairs - 1
     oldest = max(0, run.num_pairs - HISTORY)
     _assign(direction, -1.0, state.gradient)
@@ -128,7 +128,7 @@ def _remember_pair(state: State, run: np.record, slope_rise: float) -> None:
 
 @inner()
 def _judge_trial(run: np.record, loss: float, start_slope: float, slope: float) -> bool:
-    """Whether the trial meets the Wolfe conditions (3.6). If not, this sets the next step.
+    """Tell whether the trial meets the Wolfe conditions (3.6), and if not set the next step.
 
     The step grows while the slope stays steep. After an overshoot, enough decrease will do.
     """
@@ -153,7 +153,7 @@ def _judge_trial(run: np.record, loss: float, start_slope: float, slope: float) 
 
 @inner()
 def _is_at_minimum(state: State, run: np.record, start_slope: float) -> bool:
-    """Whether a whole step would change the loss or the point by little more than rounding."""
+    """Tell whether a full step would change the loss or the point by little more than rounding."""
     length, size = _dot(state.direction, state.direction), _dot(state.point, state.point)
     return abs(start_slope) <= 1e-5 * abs(run.loss) or length <= 1e-12 * size
 
@@ -183,7 +183,7 @@ TELL = numba.boolean(STATE, numba.float64[::1], numba.float64, numba.float64)
 
 @compiled(TELL)
 def tell(state: State, values: np.ndarray, decay: float, negligible_loss: float) -> bool:
-    """Take in the loss and then the gradient at the trial, and say whether the run moved there."""
+    """Advance a run with `values`, the trial's loss and gradient. Return whether it moved."""
     run = state.scalars[0]
     loss = values[0] + decay * _dot(state.trial, state.trial)
     for i in range(len(state.trial)):
@@ -235,7 +235,7 @@ def _descend(
     decay: float,
     negligible_loss: float,
 ) -> int:
-    """Fill `losses` with those of the next iterations, and return how many there were."""
+    """Iterate until `losses` is full or the run stops, and return the number of iterations."""
     run, count = state.scalars[0], 0
     while count < len(losses) and not run.status:
         for i in range(values.shape[1]):
@@ -256,19 +256,19 @@ _EVALUATE, _TELL = (
 
 
 class Run:
-    """One descent from a starting point."""
+    """One L-BFGS run from a starting point."""
 
     def __init__(self, point: np.ndarray, decay: float, negligible_loss: float) -> None:
         self.state, self._limits = start(point), (decay, negligible_loss)
         self.curve: list[float] = []  # the loss at the start, and after each iteration
 
     def tell(self, values: np.ndarray) -> None:
-        """Take in the loss and the gradient at `state.trial`."""
+        """Advance the run with `values`: the loss and then the gradient at `state.trial`."""
         if tell(self.state, values, *self._limits):
             self.curve.append(float(self.state.scalars["loss"][0]))
 
     def descend(self, job: fused.Job, until: int) -> None:
-        """Run to that iteration in compiled code. On a small job, Python would be too slow."""
+        """Run to iteration `until` in compiled code, as Python is too slow for a small job."""
         trial = self.state.trial[None]
         values = np.empty((1, 1 + trial.size))
         while self.is_short_of(until):

@@ -1,4 +1,4 @@
-"""The engines for rows in memory, on the processor.
+"""The CPU engines for rows in memory.
 
 They lay the standardised rows out in blocks that fit the cache, and hand those to `fused.py`.
 """
@@ -18,13 +18,13 @@ from keras_nntrf.methods.network.architecture import Network, Scalings
 
 _VECTOR = 16  # float32 numbers in the widest register, and in a cache line
 _WORK_PER_SEGMENT = 2**24  # rows x parameters: a few milliseconds, which pay for a thread
-_SMALL_PRODUCT = 1200  # results up to which OpenBLAS multiplies without first copying its inputs
+_SMALL_PRODUCT = 1200  # the largest result that OpenBLAS computes without copying its inputs
 _LARGE_LAYER = 64  # units and inputs from which BLAS keeps up with our own loops
 _MIN_SEGMENTS, _MAX_SEGMENTS = 4, 64
 
 
 def _aligned(*shape: int) -> np.ndarray:
-    """An empty float32 array that starts on a cache line, which speeds products up by a fifth."""
+    """Allocate a float32 array that starts on a cache line, which speeds products up by a fifth."""
     size = math.prod(shape)
     memory = np.empty(size + _VECTOR, np.float32)
     start = -memory.ctypes.data // 4 % _VECTOR
@@ -32,7 +32,7 @@ def _aligned(*shape: int) -> np.ndarray:
 
 
 def _block_size(num_rows: int, num_features: int) -> int:
-    """Enough rows to pay for a block's fixed costs, and few enough to stay in the cache."""
+    """Choose the rows per block: enough to pay its fixed costs, and few enough for the cache."""
     limit = 512 if num_features < 16 else 256 if num_features < 100 else 128
     num_blocks = -(-num_rows // limit)
     return -(-num_rows // (num_blocks * _VECTOR)) * _VECTOR
@@ -45,7 +45,7 @@ def _as_blocks(values: np.ndarray, block_size: int) -> np.ndarray:
 
 
 def _standardized_blocks(x: np.ndarray, scaling: Scaling, block_size: int) -> np.ndarray:
-    """`scaling.apply(x)` in blocks, each with a last row of ones."""
+    """Standardise `x` into `(blocks, columns + 1, block_size)`, with a last row of ones."""
     num_features = x.shape[1]
     blocks = _aligned(-(-len(x) // block_size), num_features + 1, block_size)
     blocks[:, num_features] = 1
@@ -63,7 +63,7 @@ def _standardized_blocks(x: np.ndarray, scaling: Scaling, block_size: int) -> np
 
 
 def _uses_blas(units: int, width: int) -> bool:
-    """Most BLAS code first copies its inputs, which triples the time of a small product."""
+    """Tell whether a layer should use BLAS, whose copying can triple a small product's time."""
     return min(units, width) >= _LARGE_LAYER or blas_is_quick_on_small_matrices()
 
 
@@ -84,13 +84,13 @@ def _job(
 def _outputs_and_weights(
     table: Table, scalings: Scalings, block_size: int
 ) -> tuple[np.ndarray, ...]:
-    """The wanted outputs and the row weights in blocks. Rows that only pad a block weigh 0."""
+    """Return the targets and the row weights in blocks. Padding rows have weight 0."""
     row_weights = _as_blocks(table.weights[:, None], block_size).reshape(-1, block_size)
     return _as_blocks(scalings.wanted_outputs(table), block_size), row_weights
 
 
 class ProcessorEngine:
-    """Keeps dense rows in blocks for the compiled code."""
+    """A CPU engine that keeps dense rows in blocks for the compiled code."""
 
     def __init__(self, table: Table, scalings: Scalings, threaded: bool = True) -> None:
         block_size = _block_size(*table.x.shape)
@@ -99,7 +99,7 @@ class ProcessorEngine:
         self._threaded = threaded
 
     def _segments(self, network: Network) -> list[slice]:
-        """The blocks for each thread. The number of cores must not change them, or sums would."""
+        """Divide the blocks among threads, regardless of the cores so that sums reproduce."""
         num_blocks, work = len(self._x), self._row_weights.size * network.num_parameters
         count = min(work // _WORK_PER_SEGMENT, num_blocks, _MAX_SEGMENTS)
         step = -(-num_blocks // count) if count >= _MIN_SEGMENTS and self._threaded else num_blocks
@@ -121,7 +121,7 @@ class ProcessorEngine:
 
 
 class SparseEngine:
-    """SciPy takes the first layer's two products, and the compiled code does the rest."""
+    """A CPU engine for sparse rows, in which SciPy computes the first layer's two products."""
 
     def __init__(self, table: Table, scalings: Scalings, threaded: bool = True) -> None:
         x = scalings.inputs.apply(table.x)

@@ -35,7 +35,7 @@ _WORK_PER_STEP = 4e9  # rows x parameters x evaluations: under a second, so that
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
-    """A network with its rows. Where these have no targets, it learns to reproduce them."""
+    """A network with its training rows. Without targets, it learns to reproduce its inputs."""
 
     network: Network
     rows: Rows
@@ -48,7 +48,7 @@ class Problem:
 
     @classmethod
     def supervised(cls, rows: Rows, size: int, standardize: bool) -> "Problem":
-        """The paper's three-layer network for the rows' targets."""
+        """Set up the three-layer network of Valls et al. for the targets of `rows`."""
         targets, target_scaling = rows.prototype.y, None
         network = Network.three_layer(rows.prototype.x.shape[1], size, targets.width, targets.task)
         if isinstance(targets, Numbers) and rows.summary.targets:
@@ -61,7 +61,7 @@ class Problem:
         return self.scalings.inputs
 
     def with_hidden(self, *widths: int, linear: tuple[int, ...] = ()) -> "Problem":
-        """The same rows for a network with other hidden layers."""
+        """Return the problem with the same rows and hidden layers of the given widths."""
         inputs, *_, outputs = self.network.widths
         network = Network((inputs, *widths, outputs), self.network.loss, linear)
         return dataclasses.replace(self, network=network)
@@ -101,7 +101,7 @@ class TrainingResult:
 
 @dataclasses.dataclass(frozen=True)
 class TrainingRecord:
-    """What a layer stores of a `TrainingResult`, in the types of JSON."""
+    """The stored form of a `TrainingResult`, in JSON types."""
 
     losses: list[float | None]  # None for a restart that diverged
     classes: list[Any] | None
@@ -134,14 +134,14 @@ class TrainingSettings(NamedTuple):
 
 
 class Training:
-    """Runs that can be advanced to any iteration, and later on from there."""
+    """A network's runs, one per restart, which can be paused at any iteration and continued."""
 
     def __init__(
         self, problem: Problem, starts: Sequence[np.ndarray], decay: float, iterations: int
     ) -> None:
         self.problem, self.decay, self.iterations = problem, decay, iterations
-        self.iteration = 0  # which all runs have reached, unless they ended before
-        self.is_stopped = False  # by a callback
+        self.iteration = 0  # all runs have reached this one, unless they ended before
+        self.is_stopped = False  # whether a callback stopped the training
         self.replacement: list[LayerWeights] | None = None  # weights that a callback restored
         self.validation_curve: list[float] = []  # the best run's, if anything measures it
         # Workers share the first one's starting points, which may be unseeded or rounded apart.
@@ -150,7 +150,7 @@ class Training:
         self._jobs = [self._engine.compiled_job(problem.network) for _ in starts]
 
     def start_from(self, starts: Iterable[np.ndarray]) -> None:
-        """Begin a run at each of these weights."""
+        """Begin one run at each parameter vector in `starts`."""
         from keras_nntrf.methods.network.lbfgs import Run  # imports Numba
 
         negligible_loss = _NEGLIGIBLE_LOSS * min(1.0, float(self.problem.rows.summary.heaviest))
@@ -158,7 +158,7 @@ class Training:
 
     @classmethod
     def with_restarts(cls, problem: Problem, given: TrainingSettings) -> "Training":
-        """Runs from random weights. The decay must have been chosen."""
+        """Start a training from random weights. `given.decay` must be a number, not "auto"."""
         network, seed, starts = problem.network, checks.draw_seed(given.seed), []
         for restart in range(given.restarts):
             starts.append(network.draw(seed, restart))
@@ -182,7 +182,7 @@ class Training:
 
     def _stride(self) -> int:
         rows, network = self.problem.rows, self.problem.network
-        if isinstance(rows, Stream):  # whose source may be slow
+        if isinstance(rows, Stream):  # a stream's source may be slow
             return 1
         filled_rows = 1 + rows.x.size // rows.x.shape[1]  # of a sparse matrix, the non-zeros count
         work = filled_rows * network.num_parameters * len(self.runs)
@@ -216,7 +216,7 @@ class Training:
         return self.is_stopped or self.iteration >= self.iterations or not is_running
 
     def ranked(self) -> list["Run"]:
-        """The runs that did not diverge, best first."""
+        """Return the runs that did not diverge, best first, and raise if there are none."""
         runs = sorted((run for run in self.runs if run.loss < np.inf), key=lambda run: run.loss)
         if not runs:
             raise FloatingPointError(
@@ -226,7 +226,7 @@ class Training:
         return runs
 
     def networks(self) -> list[list[LayerWeights]]:
-        """The runs' current weights, best first."""
+        """Return the current layer weights of each run, best first."""
         if self.replacement is not None:
             return [self.replacement]
         unpack = self.problem.network.unpack
@@ -236,7 +236,7 @@ class Training:
         return self.networks()[0]
 
     def record(self) -> TrainingRecord:
-        """For a training that has ended. Warns if it went wrong."""
+        """Summarise a finished training, and warn if runs diverged or nothing was learned."""
         self._warn_if_nothing_is_learned()
         reasons = [run.stop_reason for run in self.runs]
         if self.is_stopped and self.iteration < self.iterations:
@@ -256,7 +256,7 @@ class Training:
         )
 
     def explained_share(self) -> float:
-        """The share of a constant prediction's loss that the best run saves on its rows."""
+        """Return the share of a constant prediction's training loss that the best run saves."""
         best = self.ranked()[0]
         penalty = self.decay * float(best.state.point @ best.state.point)
         return 1 - (best.loss - penalty) / (loss_of_best_constant(self.problem.rows) or np.inf)
@@ -277,7 +277,7 @@ class Training:
 
 
 class Observer:
-    """Is shown the trainings of one `adapt`, one after the other, as they advance in steps.
+    """The base class of hooks that follow each training of one `adapt` step by step.
 
     An `epoch` counts the iterations of all those trainings, from 0.
     """
@@ -285,7 +285,7 @@ class Observer:
     needs_every_iteration = False
 
     def begin(self, settings: TrainingSettings, epochs: int) -> None:
-        """Called once the decay has been chosen."""
+        """Prepare for up to `epochs` iterations, once the weight decay has been chosen."""
 
     def before_training(self, training: Training) -> None:
         pass
@@ -294,10 +294,10 @@ class Observer:
         pass
 
     def after_step(self, training: Training, epoch: int) -> None:
-        """`epoch` is the last one that any run has completed."""
+        """Handle the end of a step. `epoch` is the last one that any run has completed."""
 
     def after_last_training(self) -> None:
-        """Called before its outcome is used, if it is known that no further training follows."""
+        """Handle the end of a training that is known to be the last, before its result is used."""
 
     def end(self) -> None:
-        """Called only if all has gone well."""
+        """Finish after a successful fit. A fit that raises does not call this."""
