@@ -1,4 +1,4 @@
-"""Turning a predictor's scores into probabilities, as judged on rows that it did not train on.
+"""Calibration of a predictor's scores into probabilities, fitted on held-out rows.
 
 This is Platt's scaling with several features: the logits are a weighted sum of them and of the
 classes' log shares. A feature has a column per class or label, and one slope for all of those.
@@ -26,7 +26,7 @@ _FREEDOM = 0.3  # the prior deviation of a class's stretch, for each unit of its
 
 
 class Calibration(NamedTuple):
-    """On arrays or tensors."""
+    """The slopes and shifts that turn a predictor's features into logits, as arrays or tensors."""
 
     slopes: Tensor  # a row per feature, and a column per class or label
     shifts: Tensor  # one per class or label
@@ -35,7 +35,7 @@ class Calibration(NamedTuple):
         return sum(self.slopes[i] * feature for i, feature in enumerate(features)) + self.shifts
 
     def probabilities(self, features: Sequence[Tensor], task: str) -> Tensor:
-        """None is exactly 0, since no amount of data rules a class out."""
+        """Return calibrated probabilities, `(rows, classes)`, which are never exactly 0."""
         ops, logits = backend.ops_for(features[0]), self.logits(features)
         if task == "multilabel":
             found, width = ops.sigmoid(logits), 2
@@ -44,28 +44,28 @@ class Calibration(NamedTuple):
         return found * (1 - _LEAST_PROBABILITY) + _LEAST_PROBABILITY / width
 
     def with_class_weights(self, factors: np.ndarray) -> "Calibration":
-        """By Bayes's rule, for classes that are that many times as common."""
+        """Adjust by Bayes's rule for classes that are `factors` times as common."""
         return self._replace(shifts=self.shifts + np.log(factors))
 
 
 def log_odds(function: Callable[[Tensor], Tensor], shares: Tensor, task: str) -> Tensor:
-    """A feature from a function such as the log. A label has its absence as a second class."""
+    """Return `function(shares)`, such as the log, minus `function(1 - shares)` if multilabel."""
     return function(shares) - function(1 - shares) if task == "multilabel" else function(shares)
 
 
 def base_rates(targets: Targets, weights: np.ndarray) -> np.ndarray:
-    """The share of each class or label, with one more row that is spread over all."""
+    """Return the weighted share of each class or label, smoothed by one evenly spread row."""
     even = 0.5 if isinstance(targets, Labels) else 1 / targets.width
     return (targets.mean(weights) * len(weights) + even) / (len(weights) + 1)
 
 
 def log_loss(probabilities: np.ndarray, rows: Table) -> float:
-    """The weighted sum over the rows."""
+    """Return the weighted sum of the rows' log losses."""
     return float(rows.weights @ losses_by_row(probabilities, rows))
 
 
 def losses_by_row(predictions: np.ndarray, rows: Table) -> np.ndarray:
-    """The log loss or, for numeric targets, the squared error in standard deviations."""
+    """Return each row's log loss or, for numeric targets, its standardised squared error."""
     if isinstance(rows.y, Classes):
         return -np.log(np.take_along_axis(predictions, rows.y.values[:, None], axis=1))[:, 0]
     if isinstance(rows.y, Labels):
@@ -75,7 +75,7 @@ def losses_by_row(predictions: np.ndarray, rows: Table) -> np.ndarray:
 
 
 def shrinkage(found: np.ndarray, wanted: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """For centred numbers, the factor from 0 to 1 that best fits each column to its targets."""
+    """Return the least-squares factor, from 0 to 1, from each centred column to its target."""
     return np.clip((weights @ (found * wanted)) / (weights @ found**2 + 1e-300), 0, 1)
 
 
@@ -86,10 +86,10 @@ def shared_slopes(slopes: Sequence[float], width: int) -> Calibration:
 def calibrate(
     features: Sequence[np.ndarray], rows: Table, start: Sequence[float], among: Table | None = None
 ) -> Calibration:
-    """The calibration with the least log loss on held-out rows. No slope is negative.
+    """Fit the calibration with the least log loss on held-out `rows`. No slope is negative.
 
-    If they are only some `among` more rows, those give the classes' shares. A class that happens
-    to have no held-out row would otherwise be ruled out.
+    Each feature is `(rows, classes)`. If `rows` is a part of the table `among`, that table gives
+    the class shares, so that a class without held-out rows is not ruled out.
     """
     loss, among = _LogLoss(rows), among or rows
     prior = log_odds(np.log, base_rates(among.y, among.weights), rows.y.task)
@@ -110,7 +110,7 @@ def calibrate(
 def _vector_scaled(
     shared: Calibration, logits: np.ndarray, loss: "_LogLoss", freedom: np.ndarray
 ) -> Calibration:
-    """With a stretch and a shift for each class, under a normal prior of deviation `freedom`."""
+    """Add a stretch and a shift per class, under a normal prior of standard deviation `freedom`."""
     # A stretch leaves a class's mean logit among its own and the other rows about where it was.
     own, others = (
         (side * logits).sum(axis=0) / side.sum(axis=0) for side in (loss.truth, 1 - loss.truth)
@@ -141,7 +141,7 @@ class _LogLoss:
     def __init__(self, rows: Table) -> None:
         self.rates = base_rates(rows.y, rows.weights)
         self.num_rows = np.minimum(rows.repeats, np.median(rows.repeats)).sum()
-        # A little doubt about every label keeps the slopes finite on classes that do not overlap.
+        # Label smoothing keeps the slopes finite on classes that do not overlap.
         doubt = 1 / (self.num_rows + 1)
         self.truth = (1 - doubt) * rows.y.matrix() + doubt * self.rates
         self._shares, self._are_labels = (

@@ -1,4 +1,4 @@
-"""Splitting rows into folds as a user's `cv` and `groups` ask, and noting both for inner folds."""
+"""The folds that a user's `cv` and `groups` ask for, and their record for inner folds."""
 
 import contextlib
 import dataclasses
@@ -51,7 +51,7 @@ def read_groups(groups: Any, num_rows: int) -> np.ndarray:
 
 
 def split(cv: Any, samples: Table, groups: Any, seed: int) -> list[Split]:
-    """Training and validation indices, without the rows of zero weight."""
+    """Return each fold's training and validation indices, without the rows of zero weight."""
     targets = samples.y
     if groups is not None:
         if isinstance(cv, list):
@@ -79,7 +79,7 @@ def split(cv: Any, samples: Table, groups: Any, seed: int) -> list[Split]:
 
 
 def _with_copies_together(splits: list[Split], samples: Table) -> list[Split]:
-    """The same folds, with each copy of a row moved to that row's fold."""
+    """Move each copy of a row to the fold of the original, unless a fold would be left empty."""
     positions, table = np.flatnonzero(samples.weights), samples.without_weightless_rows()
     repeats = Repeats(table)
     if not repeats.exist or repeats.are_exhaustive:
@@ -125,7 +125,7 @@ def _indices(given: Any, samples: Table) -> np.ndarray:
 
 
 def with_relations(table: Table, groups: Any, cv: Any) -> Table:
-    """The table with the `groups` and `cv` of an `adapt`, checked and noted for its inner folds."""
+    """Check the `groups` and `cv` of an `adapt`, and attach them to the table for inner folds."""
     cv = None if cv is None else checked_cv(cv)
     numbers = None if groups is None else pd.factorize(read_groups(groups, len(table)))[0]
     relations = Relations(numbers, num_folds=cv if isinstance(cv, int) else None)
@@ -153,10 +153,10 @@ def _count_folds(cv: Any, table: Table, groups: Any) -> int:
 
 
 def nested(train: Table, groups: Any, cv: Any) -> Table:
-    """The training side of an outer fold, whose inner folds follow the same `groups` and `cv`.
+    """Attach `groups` and `cv` to an outer fold's training rows, for its inner folds to follow.
 
     A number of folds says nothing about the rows, and is not passed on. Nor is a splitter that
-    makes many folds, or that cannot split this side, as a list of indices cannot.
+    makes many folds or cannot split these rows, or a list of indices.
     """
     is_splitter = not isinstance(cv, int | list | selection.PredefinedSplit)
     with contextlib.suppress(ValueError, IndexError):
@@ -168,7 +168,7 @@ def nested(train: Table, groups: Any, cv: Any) -> Table:
 
 
 def read_related(source: sources.Source, task: str | None, may_stream: bool) -> Rows:
-    """The rows of an `adapt`, with its `groups` and `cv`."""
+    """Read the rows of an `adapt` as a table or stream, with its `groups` and `cv` attached."""
     cv = None if source.cv is None else checked_cv(source.cv)
     if not may_stream:
         return with_relations(read_table(source, task), source.groups, cv)

@@ -24,26 +24,26 @@ from keras_nntrf.data import sampling
 from keras_nntrf.data.hashing import sums_of_words
 
 CHUNK_CELLS = 2**21
-_FEW_PAIRS = 20_000  # of a query and a row, which are quicker to compare than to organise
+_FEW_PAIRS = 20_000  # so few query-row pairs are quicker to compare than to index
 _FEW_COLUMNS = 20  # in more, a tree visits most rows anyway
 _MANY_NEIGHBORS = 0.05  # as a share of the rows, above which no search beats comparing all
 _TRIAL_QUERIES = 32
 _MANY_ROWS = 4096  # fewer fit in the cache, and are too few to group
 _ROWS_PER_BLOCK, _QUERIES_PER_BLOCK = 1024, 256
 
-# Gets float64 queries and a count. Gives their smallest squared distances in order, and those rows.
+# Maps float64 queries and a count to the sorted smallest squared distances and their row indices.
 Search = Callable[[np.ndarray, int], tuple[np.ndarray, np.ndarray]]
 
 
 class Neighbors(NamedTuple):
-    """For each query, its nearest rows in order."""
+    """The nearest rows of each query, nearest first. Both fields are `(queries, k)`."""
 
     positions: Tensor
-    squares: Tensor  # of the distances
+    squares: Tensor  # the squared distances
 
 
 def squared_distances(points: Tensor, centers: Tensor) -> Tensor:
-    """From each point to each centre, by one matrix product. It works on arrays and on tensors.
+    """Return squared distances, `(points, centers)`, by one product of arrays or tensors.
 
     The expansion `|a|² - 2 a·b + |b|²` loses digits for close points, unless they are near 0.
     """
@@ -58,7 +58,7 @@ def squared_distances(points: Tensor, centers: Tensor) -> Tensor:
 def over_distances(
     ops: Ops, queries: Tensor, rows: Tensor, reduce: Callable[[Tensor], Tensor]
 ) -> Tensor:
-    """`reduce` of the squared distances from queries to rows, a few queries at a time."""
+    """Apply `reduce` to the squared distances, `(queries, rows)`, a few queries at a time."""
     num_rows, width = rows.shape
     if backend.widest_float() == "float64" and not backend.is_symbolic(queries):
         dtype, precise = keras.backend.standardize_dtype(rows.dtype), ops.cast(rows, "float64")
@@ -78,12 +78,12 @@ def over_distances(
 
 
 def _rounding(dtype: Any) -> float:
-    """The share by which two distances can differ and still count as equal."""
+    """Return the relative difference up to which two distances count as equal."""
     return 8 * float(np.finfo(keras.backend.standardize_dtype(dtype)).eps)
 
 
 def nearest_by_distances(ops: Ops, distances: Tensor, k: int) -> Neighbors:
-    """As `find_neighbors`, inside a model."""
+    """Pick each query's `k` nearest rows from a tensor of distances, `(queries, rows)`."""
     kth = -ops.top_k(-distances, k)[0][:, k - 1 :]
     is_tied = ops.abs(distances - kth) <= _rounding(distances.dtype) * kth
     negated, positions = ops.top_k(-ops.where(is_tied, kth, distances), k)
@@ -95,10 +95,7 @@ def nearest(rows: np.ndarray, queries: np.ndarray, k: int) -> np.ndarray:
 
 
 def find_neighbors(rows: np.ndarray, queries: np.ndarray, k: int) -> Neighbors:
-    """Each query's `k` nearest rows.
-
-    Of rows whose distances are equal but for rounding, earlier ones come first.
-    """
+    """Find each query's `k` nearest rows. Among ties up to rounding, earlier rows come first."""
     # No row after its k-th copy can be chosen. A tree cannot split copies, and there can be many.
     usable = np.flatnonzero(sampling.ranks_in_groups(sums_of_words(rows + 0.0)) < k)
     # Centring keeps the products' rounding small. An outlier would drag a plain mean away.
@@ -107,7 +104,7 @@ def find_neighbors(rows: np.ndarray, queries: np.ndarray, k: int) -> Neighbors:
     result = Neighbors(np.empty((len(queries), k), int), np.empty((len(queries), k)))
 
     def settle(part: np.ndarray, count: int) -> np.ndarray:
-        """Fill in these queries from `count` rows each, and return those that need more."""
+        """Search `count` rows for the queries `part`, and return the ones that need more."""
         squares, found = search(queries[part], count)
         is_further = np.diff(squares) > _rounding(rows.dtype) * squares[:, 1:]
         tied = ~is_further.all(axis=1)
@@ -132,7 +129,7 @@ def find_neighbors(rows: np.ndarray, queries: np.ndarray, k: int) -> Neighbors:
 def _choose_search(
     rows: np.ndarray, queries: np.ndarray, count: int
 ) -> tuple[Search, np.ndarray, int]:
-    """The quickest search, the order in which it should get the queries, and how many at a time."""
+    """Choose the fastest search. Return it with the order of the queries and the chunk size."""
     in_order = np.arange(len(queries))
     if len(rows) * len(queries) <= _FEW_PAIRS or _MANY_NEIGHBORS * len(rows) < count:
         return functools.partial(_compare_all, rows), in_order, 1 + CHUNK_CELLS // count
@@ -152,7 +149,7 @@ def _choose_search(
 
 
 def _smallest(values: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's `count` smallest values in order, and their columns."""
+    """Return each row's `count` smallest values in order, and their column indices."""
     found = np.argpartition(values, count - 1, axis=1)[:, :count]
     found = np.take_along_axis(found, np.argsort(np.take_along_axis(values, found, 1)), 1)
     return np.take_along_axis(values, found, 1), found
@@ -174,7 +171,7 @@ def _compare_all(
 
 
 def _order_by_place(points: np.ndarray) -> np.ndarray:
-    """An order in which near points follow each other, so that a tree finds them in the cache."""
+    """Order points so that near ones follow each other, which keeps a tree in the cache."""
     if len(points) < _MANY_ROWS:
         return np.arange(len(points))
     return scipy.spatial.KDTree(points, 256, compact_nodes=False, balanced_tree=False).indices
@@ -189,7 +186,7 @@ class _Tree:
         self._tree = scipy.spatial.KDTree(rotated[self._order], 24, balanced_tree=False)
 
     def is_selective(self, queries: np.ndarray, count: int) -> bool:
-        """Whether the box around a query's neighbours usually holds few enough other rows."""
+        """Tell whether the box around a query's neighbours usually holds few enough other rows."""
         if len(self._order) < _MANY_ROWS:
             return True
         trials = queries[:: max(1, len(queries) // _TRIAL_QUERIES)] @ self.axes
@@ -203,7 +200,7 @@ class _Tree:
 
 
 class _Groups:
-    """Compares all pairs in float32, but keeps only the least distance to each group of rows.
+    """An exact search that compares all pairs in float32, and keeps each group's least distance.
 
     The nearest rows lie in the nearest groups, so only those are measured exactly. A query for
     which float32's rounding could have hidden a nearer row is compared again in float64.

@@ -27,7 +27,7 @@ ScoreFunction = Callable[[np.ndarray, np.ndarray, np.ndarray], float]
 
 
 def _totals(y: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> list[np.ndarray]:
-    """Per class, the weight that is right, that belongs to it, and that is predicted as it."""
+    """Return per class the weight of its true positives, of its rows, and of its predictions."""
     predicted, width = scores.argmax(axis=1), max(scores.shape[1], y.max() + 1)
     pairs = ((y, weights * (predicted == y)), (y, weights), (predicted, weights))
     return [np.bincount(labels, mass, width) for labels, mass in pairs]
@@ -49,7 +49,7 @@ def _f1_macro(y: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> float:
 
 
 def _roc_auc(y: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> float:
-    """Each class against the rest, averaged over the classes that occur."""
+    """Return the one-vs-rest ROC AUC, averaged over the classes that occur."""
     present = np.unique(y)
     if len(present) < 2:
         raise ValueError("ROC AUC needs two classes among the validation rows of every fold.")
@@ -63,7 +63,7 @@ def _roc_auc(y: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> float:
 
 
 def _negative_log_loss(y: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> float:
-    """Unlike scikit-learn's, it takes folds that lack a class."""
+    """Return minus the mean log loss. Unlike scikit-learn's, it accepts folds that lack a class."""
     if not are_probabilities(scores):
         raise ValueError("`neg_log_loss` needs a predictor that gives probabilities.")
     is_right = y[:, None] == np.arange(scores.shape[1])
@@ -101,7 +101,7 @@ def _f1_per_label(y: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> flo
 
 
 def _roc_auc_per_label(y: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> float:
-    """Averaged over the labels that have both values."""
+    """Return the ROC AUC, averaged over the labels that have both values."""
     varies = np.ptp(y, axis=0) > 0
     return float(
         sklearn.metrics.roc_auc_score(y[:, varies], scores[:, varies], sample_weight=weights)
@@ -144,14 +144,14 @@ def checked(scoring: Any) -> Any:
 
 
 def describe(scoring: Any) -> str | None:
-    """A scorer's name as a search stores it. It is the same in every process."""
+    """Return a scorer's name as a search stores it, which is the same in every process."""
     if scoring is None or isinstance(scoring, str):
         return scoring
     return re.sub(r" at 0x\w+", "", getattr(scoring, "__name__", None) or repr(scoring))
 
 
 def from_description(text: str | None) -> Any:
-    """Undoes `describe`. A custom scorer was not stored, so its stand-in raises when used."""
+    """Restore a scorer from `describe`'s text. A custom one becomes a stand-in that raises."""
     if text is None or text in sklearn.metrics.get_scorer_names():
         return text
 
@@ -163,7 +163,7 @@ def from_description(text: str | None) -> Any:
 
 
 def may_rank(scoring: Any) -> bool:
-    """Whether a scorer may need probabilities or ranks, and not only the predicted labels."""
+    """Tell whether a scorer may need probabilities or ranks, and not only the predicted labels."""
     if isinstance(scoring, str):
         return bool(_RANKING.search(scoring))
     return scoring is not None and "response_method='predict'" not in repr(scoring)
@@ -171,7 +171,7 @@ def may_rank(scoring: Any) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Scoring:
-    """A name or a scorer that suits the task."""
+    """A scorer, or the name of one, that suits the task."""
 
     given: Any
     task: str
@@ -197,7 +197,7 @@ class Scoring:
         weights: np.ndarray,
         decisions: np.ndarray | None = None,
     ) -> float:
-        """The score of predictions that have a column per class or target.
+        """Score the predictions `scores`, of shape `(rows, classes)` or `(rows, targets)`.
 
         `decisions`, of the same shape, are for a predictor that does not take the highest score.
         """
@@ -216,10 +216,7 @@ class Scoring:
         )
 
     def try_out(self, targets: Targets, weights: np.ndarray) -> float:
-        """The score of fixed, random predictions.
-
-        It shows before any training whether a scorer works, and tells apart two of one name.
-        """
+        """Score fixed random predictions, to check a scorer and to tell apart two of one name."""
         if isinstance(self.given, str) and self.given in BY_TASK[self.task]:
             return 0.0
         # Uneven chances, so that scorers for different classes do not tie.
@@ -232,7 +229,7 @@ class Scoring:
 
 
 class _Regressor(sklearn.base.RegressorMixin, sklearn.base.BaseEstimator):
-    """What a scorer gets as its estimator. The `X` that goes with it holds the rows' numbers."""
+    """A stand-in regressor that gives a scorer stored predictions. `X` holds row numbers."""
 
     def __init__(self, targets: Targets, scores: np.ndarray, decisions: np.ndarray) -> None:
         self.targets, self.scores, self.decisions = targets, scores, decisions
@@ -242,7 +239,7 @@ class _Regressor(sklearn.base.RegressorMixin, sklearn.base.BaseEstimator):
 
 
 class _Classifier(sklearn.base.ClassifierMixin, sklearn.base.BaseEstimator):
-    """As `_Regressor`, for classes or several labels."""
+    """A stand-in classifier that gives a scorer stored predictions. `X` holds row numbers."""
 
     def __init__(self, targets: Targets, scores: np.ndarray, decisions: np.ndarray) -> None:
         self.targets, self.decisions = targets, decisions
@@ -272,7 +269,7 @@ class _Classifier(sklearn.base.ClassifierMixin, sklearn.base.BaseEstimator):
 
 
 def standardized_targets(targets: Targets, row_weights: np.ndarray) -> Targets:
-    """Numbers standardised, so that each target counts the same. Other kinds stay as they are."""
+    """Standardise numeric targets, so that each counts the same. Other kinds stay as they are."""
     if not isinstance(targets, Numbers):
         return targets
     scaling = Scaling.from_moments(Moments.of(targets.values, row_weights))
@@ -280,11 +277,10 @@ def standardized_targets(targets: Targets, row_weights: np.ndarray) -> Targets:
 
 
 def target_scales(targets: Targets, row_weights: np.ndarray) -> np.ndarray:
-    """A factor on the errors in each class or label, with which a rare one counts like the others.
+    """Return a factor on each class's or target's errors, so that rare ones count like others.
 
-    It goes as one over the deviation of the class's indicator, or of a numeric target. A squared
-    error that is weighted so is still least for the true probabilities, which would not hold for
-    weights on the rows.
+    The factor goes as one over the standard deviation of the class's indicator or of the target.
+    Unlike row weights, it leaves the squared error least for the true probabilities.
     """
     if isinstance(targets, Numbers):
         return 1 / Scaling.from_moments(Moments.of(targets.values, row_weights)).scale
@@ -295,12 +291,12 @@ def target_scales(targets: Targets, row_weights: np.ndarray) -> np.ndarray:
 
 
 def squared_errors(targets: Targets, predictions: np.ndarray) -> np.ndarray:
-    """Each row's squared error. With classes, this is the Brier score."""
+    """Return each row's squared error, `(rows,)`. With classes, this is the Brier score."""
     return ((predictions - targets.matrix()) ** 2).sum(axis=1)
 
 
 def mistakes(targets: Targets, predictions: np.ndarray) -> np.ndarray:
-    """For each row, whether its class is wrong, or else its mean squared error."""
+    """Return each row's 0/1 loss for classes, or else its mean squared error, `(rows,)`."""
     if isinstance(targets, Classes):
         return (predictions.argmax(axis=1) != targets.values).astype(float)
     return squared_errors(targets, predictions) / targets.width

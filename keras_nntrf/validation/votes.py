@@ -28,13 +28,13 @@ class Tally(NamedTuple):
     """The votes for each query."""
 
     shares: Tensor  # the weighted mean of the neighbours' targets
-    num_votes: Tensor  # a column: how many equal votes would be as reliable
+    num_votes: Tensor  # (queries, 1): the effective sample size
 
 
 def closeness(squares: Tensor, resolution: Tensor = 0.0) -> Tensor:
-    """One over each neighbour's distance, as a share of the nearest one's.
+    """Return inverse-distance weights, `(queries, k)`, relative to the nearest neighbour's.
 
-    Distances below `resolution` count as that, so that rounding cannot decide their weights.
+    Distances are raised to at least `resolution`, so that rounding cannot decide their weights.
     """
     ops = backend.ops_for(squares)
     squares = ops.maximum(squares, resolution * resolution)
@@ -43,7 +43,7 @@ def closeness(squares: Tensor, resolution: Tensor = 0.0) -> Tensor:
 
 
 def resolution_of(rows: Table) -> float:
-    """A distance far above what rounding does to a query. An earlier layer rounds much more."""
+    """Return a distance safely above a query's rounding error, which an earlier layer raises."""
     spread = np.median(np.linalg.norm(rows.x - np.median(rows.x, axis=0), axis=1))
     return float(spread * (_RESOLUTION_OF_OUTPUTS if rows.upstream else _RESOLUTION))
 
@@ -54,7 +54,7 @@ def tallies(
     ks: Sequence[int],
     kernel: Kernel | None = None,
 ) -> Iterator[Tally]:
-    """For each of the rising `ks`, the votes of that many neighbours, or of all that were found.
+    """Yield the votes of the k nearest neighbours found, for each k in the increasing `ks`.
 
     `kernel` gives the weights of the votes from the squared distances.
     """
@@ -76,12 +76,12 @@ def tallies(
 
 
 def knn_predictions(train: Table, queries: np.ndarray, ks: Sequence[int]) -> Iterator[np.ndarray]:
-    """For each of the rising `ks`, the weighted mean target of each query's k nearest rows."""
+    """Yield the KNN predictions, `(queries, targets)`, for each k in the increasing `ks`."""
     return (tally.shares for tally in tallies(train, find_neighbors(train.x, queries, ks[-1]), ks))
 
 
 def leave_one_out_predictions(table: Table, ks: Sequence[int]) -> Iterator[np.ndarray]:
-    """The same for the table's own rows, each without its own vote."""
+    """Yield the table's leave-one-out KNN predictions, `(rows, targets)`, for each k in `ks`."""
     found = find_neighbors(table.x, table.x, ks[-1] + 1)
     is_own = found.positions == np.arange(len(table))[:, None]
     others = np.argsort(is_own, axis=1, kind="stable")[:, :-1]
@@ -90,7 +90,7 @@ def leave_one_out_predictions(table: Table, ks: Sequence[int]) -> Iterator[np.nd
 
 
 class LeaveOneOut:
-    """The error of a Gaussian kernel's prediction of rows from all rows not related to them.
+    """The leave-one-out error of Gaussian kernel regression, which also leaves related rows out.
 
     It is half the squared error of the class probabilities, which is the error rate when they are
     0 or 1, but tells near misses apart. For regression it is that of the standardised targets.
@@ -117,7 +117,7 @@ class LeaveOneOut:
         self._related = [np.packbits(related(judged[part])) for part in self._parts]
 
     def errors(self, x: np.ndarray, queries: np.ndarray, smoothings: Iterable[float]) -> np.ndarray:
-        """The error for each bandwidth. `queries` are the centred rows `x`, as new rows."""
+        """Return the error per bandwidth. `queries` is the centred `x`, encoded as new rows."""
         smoothings = list(smoothings)
         totals = np.zeros(len(smoothings))
         for part, related in zip(self._parts, self._related, strict=True):
