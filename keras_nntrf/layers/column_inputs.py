@@ -1,4 +1,4 @@
-"""Bringing the columns that an adapted `TableEncoder` is given to the form of a model's inputs."""
+"""Conversion of the columns given to an adapted `TableEncoder` into a model's inputs."""
 
 import functools
 import warnings
@@ -19,7 +19,7 @@ from keras_nntrf.layers.frozen import as_column, warn_of_half_precision
 def input_arrays(
     parts: Mapping[str, Any], planned: Mapping[str, Encoding]
 ) -> dict[str, np.ndarray]:
-    """Each of the planned columns as a model takes it, with a last axis."""
+    """Convert each planned column to a model's input, of shape `(rows, input_width)`."""
     wide = {n: _as_vectors(n, parts[n], e) for n, e in planned.items() if e.input_width > 1}
     arrays = {}
     for column in columns.read_columns({**parts, **wide}):
@@ -37,7 +37,7 @@ def input_arrays(
 
 
 def input_tensor(name: str, encoding: Encoding, part: Tensor, floats: str) -> Tensor:
-    """As `input_arrays`, for one column of a graph. `floats` is the layer's type."""
+    """Reshape and cast one column's tensor to a model's input. `floats` is the layer's dtype."""
     ops = backend.ops_for(part)
     given, wanted = backend.dtype_of(part), encoding.input_dtype(floats)
     width = encoding.input_width
@@ -62,7 +62,7 @@ def input_tensor(name: str, encoding: Encoding, part: Tensor, floats: str) -> Te
 
 
 def _as_vectors(name: str, part: Any, encoding: Encoding) -> columns.Column:
-    """Numbers are vectors if their last axis fits. A flat list of amounts could fit by chance."""
+    """Read a column, as vectors if its last axis fits the encoding. Flat amounts stay numbers."""
     column = columns.read_column(name, part)
     fits = column.values.shape[-1:] == (encoding.input_width,)
     is_flat = column.values.ndim == 1 and not isinstance(encoding, Vector)
@@ -76,14 +76,14 @@ def _parsed(name: str, encoding: Encoding, texts: np.ndarray) -> np.ndarray:
 
 
 def are_missing(values: np.ndarray) -> np.ndarray:
-    """For a column as a model takes it."""
+    """Flag the missing values of a column that is already a model's input."""
     if values.dtype == object:
         return values == ""
     return values == dates.MISSING if values.dtype.kind == "i" else np.isnan(values)
 
 
 def is_complete(column: columns.Column, encoding: Encoding) -> bool:
-    with warnings.catch_warnings(action="ignore"):  # planning has given them
+    with warnings.catch_warnings(action="ignore"):  # planning has already warned
         return not are_missing(encoding.to_input(column)).any()
 
 

@@ -1,4 +1,4 @@
-"""Which columns a layer's prediction relies on: over all rows, and for each class."""
+"""The importances of a layer's columns, over all rows and for each class."""
 
 import dataclasses
 from collections.abc import Callable
@@ -63,7 +63,7 @@ class WithImportances(FrozenLayer):
 
     @property
     def column_importances(self) -> pd.Series:
-        """`feature_importances` for the table's columns, behind a `TableEncoder` or `PCALayer`.
+        """The importances of the original table's columns, behind a `TableEncoder` or `PCALayer`.
 
         The squares of a column's shares are added up, less what each further output would get by
         chance. So having many categories is no gain.
@@ -82,7 +82,7 @@ class WithImportances(FrozenLayer):
 
     @property
     def class_importances(self) -> pd.DataFrame:
-        """`column_importances` for each class: what its own rows' score for it relies on.
+        """The column importances per class: what the score for a class relies on in its rows.
 
         The frame has a column for each class. Beyond a class's 200 largest shares, the rest are 0.
         """
@@ -98,7 +98,7 @@ class WithImportances(FrozenLayer):
 def root_mean_squares(
     gradients: Callable[[Table, np.ndarray], np.ndarray], rows: Table
 ) -> np.ndarray:
-    """Those of each column's `gradients`, for all targets together. The rows are shuffled."""
+    """Return the root mean square gradient per column, `(columns,)`. `rows` must be shuffled."""
     sample = rows.take(slice(_ROWS_FOR_SQUARES))
     signs = random_signs((len(sample), sample.y.width), np.random.default_rng(0))
     return np.sqrt(np.average(gradients(sample, signs) ** 2, axis=0, weights=sample.weights))
@@ -107,7 +107,7 @@ def root_mean_squares(
 def _completed(
     own: Importances, rows: Rows, gradients: Callable[[Table, np.ndarray], np.ndarray]
 ) -> Importances:
-    """With the importances for each class, and those of the columns before a `PCALayer`."""
+    """Add the importances per class, and those of the columns before a `PCALayer`, to `own`."""
     prototype = rows.prototype
     projection = prototype.upstream.projection if prototype.upstream else None
     if projection is None and not isinstance(prototype.y, Classes):

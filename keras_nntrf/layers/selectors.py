@@ -34,14 +34,14 @@ from keras_nntrf.validation.votes import LeaveOneOut
 
 
 def column_groups(table: Table) -> np.ndarray:
-    """A number per column, the same for those that encode one categorical column."""
+    """Return a group id per column, shared by the columns that encode one original column."""
     if table.sources is None:
         return np.arange(table.x.shape[1])
     return pd.factorize(np.array(table.sources, object))[0]
 
 
 class Selector(FrozenLayer):
-    """Outputs the selected columns as they are, with missing values at their training mean.
+    """A reducer that outputs selected columns unchanged, with training means for missing values.
 
     In `adapt_pipeline` and `compare`, an encoded categorical column is kept or dropped whole.
     """
@@ -54,7 +54,7 @@ class Selector(FrozenLayer):
 
     @property
     def selected_names(self) -> list[str] | None:
-        """The kept columns' names, if known. After a `TableEncoder`, those of the table."""
+        """The kept columns' names, if known. After a `TableEncoder`, the original table's names."""
         known = self._require_adapted()
         names = known.facts.sources or known.names
         return None if names is None else list(dict.fromkeys(names[i] for i in self.selected))
@@ -77,7 +77,7 @@ class Selector(FrozenLayer):
     def _selecting(
         self, table: Table, scaling: Scaling, keep: np.ndarray, scores: np.ndarray
     ) -> tuple[int, dict[str, np.ndarray]]:
-        """The number of outputs and the weights, for an entry per group of columns."""
+        """Return the output count and the weights, from `keep` and `scores` per column group."""
         groups = column_groups(table)
         indices = np.flatnonzero(keep[groups])
         if not keep.all():
@@ -102,7 +102,7 @@ class Selector(FrozenLayer):
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
 class GeneticSelectionLayer(Selector):
-    """Keeps the columns that Holland's genetic algorithm finds best for a PNN.
+    """A selector that keeps the columns that Holland's genetic algorithm finds best for a PNN.
 
     A mask's fitness is minus the sum of a PNN's leave-one-out error on its columns and `penalty`
     for each of them. `scores` is the share of the last generation that has each column.
@@ -212,7 +212,7 @@ class GeneticSelectionLayer(Selector):
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
 class SensitivitySelectionLayer(Selector, TrainedLayer):
-    """Keeps the columns that a trained three-layer network misses when they are unavailable.
+    """A selector that keeps the columns without which a trained network's error grows most.
 
     Each column in turn is set to its training mean, and the network's root mean square error is
     divided by its error with all columns, on the training rows and on held-out verification rows.
@@ -261,7 +261,7 @@ class SensitivitySelectionLayer(Selector, TrainedLayer):
 
     @property
     def ratios(self) -> np.ndarray:
-        """For each input column, the error ratio on the training and on the verification rows."""
+        """The error ratios on the training and the verification rows, `(columns, 2)`."""
         return np.array(self._selection().ratios)
 
     def _plan(self, num_features: int) -> Schema | None:

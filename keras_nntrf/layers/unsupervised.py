@@ -28,7 +28,7 @@ class Invertible(FrozenLayer):
     """A reducer that has an `inverse`. A subclass gives `_reconstruct`."""
 
     def _reconstruct(self, ops: Ops, weights: Weights, z: Tensor) -> Tensor:
-        """The standardised rows for a matrix of outputs, less their mean."""
+        """Map outputs `z`, `(rows, size)`, back to standardised rows, `(rows, columns)`."""
         raise NotImplementedError
 
     def inverse(self, z: Any) -> Tensor:
@@ -36,7 +36,7 @@ class Invertible(FrozenLayer):
 
         def in_units(ops: Ops, weights: Weights, z: Tensor) -> Tensor:
             centered = self._reconstruct(ops, weights, ops.cast(z, self.variable_dtype))
-            # Except in a ticked column, `fill` is what the stored mean has lost to rounding.
+            # Except in a tick-box column, `fill` is what the stored mean has lost to rounding.
             mean, fill = weights["mean"], weights["fill"]
             lost = ops.where(ops.abs(fill) < 1e-6 * ops.abs(mean), fill, 0 * fill)
             return centered * weights["scale"] + lost + mean
@@ -48,7 +48,7 @@ class Invertible(FrozenLayer):
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
 class PCALayer(Invertible):
-    """Projects on the principal components, as fitted by scikit-learn. It needs no labels.
+    """A projection on the principal components, as fitted by scikit-learn. It needs no labels.
 
     Args:
         size: The number of components, or the share of the variance that they must explain.
@@ -84,7 +84,7 @@ class PCALayer(Invertible):
         return self.shares.numpy().astype(np.float64)
 
     def projection(self, rows: Table) -> Projection:
-        """The way back from the components to these, its training rows."""
+        """Return the loadings of the components on the columns of the training `rows`."""
         weights = self.weight_values()
         per_deviation = rows.summary.columns.deviation / weights["scale"]
         loadings = weights["kernel"] * per_deviation[:, None] / (weights["deviations"] + 1e-30)
