@@ -22,14 +22,14 @@ from keras_nntrf.tuning.oracle import JournalOracle, setting_of
 from keras_nntrf.tuning.space import TrialSettings
 
 HEARTBEAT_SECONDS = 2.0
-SILENCE_SECONDS = 30.0  # after which a worker's trials go to the others
-PATIENCE_SECONDS = 120.0  # after which one side gives up on the other
+SILENCE_SECONDS = 30.0  # a worker that is silent this long loses its trials
+PATIENCE_SECONDS = 120.0  # one side gives up on the other after this long
 FIRST_WORKER_SECONDS = 600.0
 _PAUSE_SECONDS = 0.1
 
 
 def role() -> str | None:
-    """This process's part in a distributed search, by KerasTuner's environment variables."""
+    """Return "chief", "worker" or None, according to KerasTuner's environment variables."""
     if "KERASTUNER_ORACLE_IP" not in os.environ:
         return None
     return "chief" if "chief" in os.environ["KERASTUNER_TUNER_ID"] else "worker"
@@ -49,8 +49,8 @@ def unwrap(trial: Trial) -> dict[str, Any]:
 class Chief(keras_tuner.Oracle):
     """The oracle that KerasTuner's server shows to the workers.
 
-    All trials that share a training go to one worker. Workers wait until the
-    last trial has ended, so that they can take over from one that dies.
+    All trials that share a training go to one worker. Workers wait until the last trial has ended,
+    so that they can take over from one that dies.
     """
 
     def __init__(self, oracle: JournalOracle, journal: Journal) -> None:
@@ -107,7 +107,7 @@ class Chief(keras_tuner.Oracle):
         return self._exhausted and not self._open
 
     def get_trial(self, trial_id: str) -> Trial:
-        """A greeting or heartbeat, with a worker's id. One that has left wants the next search."""
+        """Answer worker `trial_id`'s heartbeat with the header, or nothing once it has left."""
         with self._answering(worker := trial_id):
             return wrap({} if worker in self._left else {"header": self._journal.header})
 
@@ -183,10 +183,10 @@ class Chief(keras_tuner.Oracle):
 
 
 class Worker:
-    """Takes its trials from the chief, and waits only so long for it.
+    """A worker's connection to the chief, which takes trials and times out if the chief is gone.
 
-    KerasTuner's client would wait an hour for a chief that has left. `finished` is asked meanwhile
-    for the journal of a search that is complete, and told whether time is up.
+    KerasTuner's client would wait an hour. While this one waits, it calls `finished(time_is_up)`,
+    which returns the journal if the search is complete.
     """
 
     def __init__(
@@ -200,7 +200,7 @@ class Worker:
         self._records: list[Record] | None = None  # all workers', once the search is over
 
     def _ask(self, call: Callable[[], dict[str, Any] | None]) -> dict[str, Any]:
-        """The chief's reply. The call is repeated while it fails or returns None."""
+        """Return the chief's reply, repeating `call` while it fails or returns None."""
         deadline = time.monotonic() + PATIENCE_SECONDS
         reply = _in_background(call)
         while True:
@@ -231,7 +231,7 @@ class Worker:
 
     @contextlib.contextmanager
     def joined(self) -> Iterator[Record]:
-        """The header of the chief's search. The chief hears a heartbeat until the block ends."""
+        """Join the chief's search, yield its header, and send heartbeats until the block ends."""
         # A chief skips a finished search, and may be serving its script's next one by now.
         reply, over = self._read_finished(False) or self._ask(self._greet), threading.Event()
 
@@ -270,7 +270,7 @@ class Worker:
 
 
 def _in_background(call: Callable[[], Any]) -> concurrent.futures.Future[Any]:
-    """Not in an executor, whose threads would keep the process from ending."""
+    """Run `call` in a daemon thread. An executor's threads would keep the process from ending."""
     future: concurrent.futures.Future[Any] = concurrent.futures.Future()
 
     def run() -> None:

@@ -51,7 +51,7 @@ class Journal:
             self.winner["sha256"] = _digest(saved) if _is_whole(saved) else None
 
     def begin(self, header: Record, keep: bool) -> None:
-        """Start writing, after the earlier trials if `keep`."""
+        """Rewrite the journal with `header`, and with the earlier trials and winner if `keep`."""
         header = {"format": FORMAT, **header}
         trials, winner = (self.trials, self.winner) if keep else ({}, None)
         if self._folder is not None:
@@ -91,7 +91,7 @@ class Journal:
         return path.read_bytes() if path.exists() else b""
 
     def load_winner(self, trial_id: str) -> keras.Model | None:
-        """A copy of the saved model, if it is that trial's and is still as this search saved it."""
+        """Load a copy of the winning model, or None if it is another trial's or has changed."""
         if self.winner is None or trial_id != self.winner["winner"]:
             return None
         if self._folder is None:

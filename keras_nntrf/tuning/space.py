@@ -15,7 +15,7 @@ def knn_objective() -> keras_tuner.Objective:
 
 
 class TrialSettings(NamedTuple):
-    """One trial."""
+    """The hyperparameters of one trial."""
 
     size: int
     iterations: int
@@ -25,7 +25,7 @@ class TrialSettings(NamedTuple):
 
     @classmethod
     def from_values(cls, values: Mapping[str, Any]) -> "TrialSettings":
-        """The setting behind KerasTuner's values. Undoes `to_values`."""
+        """Read a setting from KerasTuner's values. This is the inverse of `Space.to_values`."""
         decay = values["decay"]
         return cls(
             int(values["size"]),
@@ -37,7 +37,7 @@ class TrialSettings(NamedTuple):
 
     @property
     def training_key(self) -> tuple[Any, ...]:
-        """Settings with the same key share one training."""
+        """A key that is equal for the settings that share one training."""
         return self.hidden_units, self.decay, self.decay == "auto" and self.hidden_size is None
 
     @property
@@ -50,7 +50,7 @@ class TrialSettings(NamedTuple):
 
     @property
     def cost(self) -> tuple[Any, ...]:
-        """What breaks ties between equal scores."""
+        """A sort key that breaks ties between equal scores in favour of the cheaper setting."""
         return self.size, self.hidden_size or 0, self.iterations, self.sigmoid, str(self.decay)
 
 
@@ -84,7 +84,7 @@ class Space:
         )
 
     def grid(self) -> list[TrialSettings]:
-        """Every valid setting, with those that share a training together."""
+        """List every valid setting, keeping together those that share a training."""
         options = (self.hidden_size, self.decay, self.size, self.iterations, self.sigmoid)
         every = (
             TrialSettings(size, iterations, sigmoid, decay, hidden_size)
@@ -93,7 +93,7 @@ class Space:
         return [setting for setting in every if setting.is_valid]
 
     def _encoded(self, name: str, value: Any) -> Any:
-        """A value as KerasTuner can hold it: a `Choice` has one type only, and no None."""
+        """Convert a value for KerasTuner, whose `Choice` has one type only and no None."""
         if name == "decay" and "auto" in self.decay:
             return str(value)
         return 0 if value is None else value

@@ -40,7 +40,7 @@ _LEAST = {"size": 1, "iterations": 1, "decay": 0, "hidden_size": 1}
 
 
 class NNTrfTuner(keras_tuner.Tuner):
-    """Searches an `NNTrfHyperModel`, with one training per size, decay and fold.
+    """A tuner that searches an `NNTrfHyperModel`, with one training per size, decay and fold.
 
     Args:
         hypermodel: The space. By default that of the search in `directory`, or `NNTrfHyperModel()`.
@@ -119,7 +119,7 @@ class NNTrfTuner(keras_tuner.Tuner):
         return "(memory)" if self._folder is None else str(self._folder)
 
     def save(self) -> None:
-        """Nothing is left to save: each trial is written as it ends."""
+        """Do nothing, since each trial is written as it ends."""
 
     def reload(self) -> None:
         """Read the folder again, for example while another process is searching."""
@@ -219,7 +219,7 @@ class NNTrfTuner(keras_tuner.Tuner):
                 self._oracle.reload()
 
     def _finished_journal(self, time_is_up: bool) -> Journal | None:
-        """The folder's search, if a chief would find nothing to hand out, or has had its time."""
+        """Return the saved journal if all trials succeeded, or ended and time is up. Else None."""
         journal = Journal(self._folder)
         if time_is_up or not self._overwrite:
             journal.read()
@@ -227,7 +227,7 @@ class NNTrfTuner(keras_tuner.Tuner):
         return journal if len(ended) >= self._oracle.max_trials else None
 
     def _begin(self, study: Study) -> bool:
-        """Start the journal, and say whether it goes on from an earlier search."""
+        """Start the journal, and return whether it continues an earlier search."""
         header = self._journal.header
         same = header is not None and header["data"] == study.digest
         if header is not None and not same and self._folder and not self._overwrite:
@@ -282,7 +282,7 @@ class NNTrfTuner(keras_tuner.Tuner):
         self._journal.save_winner(winner.trial_id, self.load_model(winner), k_scores)
 
     def _k_scores(self, trial: Trial) -> list[Record] | None:
-        """Each k's score, which is kept for the winner alone."""
+        """Return the score for each k if `trial` is the saved winner, and else None."""
         saved = self._journal.winner or {}
         return saved.get("k_scores") if saved.get("winner") == trial.trial_id else None
 
@@ -312,11 +312,11 @@ class NNTrfTuner(keras_tuner.Tuner):
         return self.hypermodel.refit(self._study, setting_of(trial), trial.hyperparameters["k"])
 
     def get_best_models(self, num_models: int = 1) -> list[keras.Model]:
-        """The best pipelines, refitted on all rows: an encoder if needed, the layer, then KNN."""
+        """Return the best pipelines, refitted on all rows: any encoder, the layer, then KNN."""
         return [self.load_model(trial) for trial in self._best_trials(num_models)]
 
     def get_best_hyperparameters(self, num_trials: int = 1) -> list[keras_tuner.HyperParameters]:
-        """The best settings, each with its best `k`."""
+        """Return the best settings, each with its best `k`."""
         best = []
         for trial in self._best_trials(num_trials):
             best.append(copy.deepcopy(trial.hyperparameters))
@@ -324,7 +324,7 @@ class NNTrfTuner(keras_tuner.Tuner):
         return best
 
     def get_best_layer(self, x: Any = None, y: Any = None) -> NNTrfLayer:
-        """The best `NNTrfLayer`, refitted on all rows of the search, or on `x` and `y` if given.
+        """Return the best `NNTrfLayer`, refitted on the search's rows, or on `x` and `y` if given.
 
         The search's `class_weight` applies to `x` and `y` too.
         If the search used an encoder, the layer takes the outputs of the best model's encoder.
@@ -348,7 +348,7 @@ class NNTrfTuner(keras_tuner.Tuner):
         return layer
 
     def results(self) -> pd.DataFrame:
-        """A row per ended trial, best first: its setting, best `k`, score, and `std` over folds."""
+        """Return a row per ended trial, best first: setting, best `k`, score, `std` over folds."""
         trials = self._oracle.get_best_trials(len(self._oracle.trials)) + self._failed_trials()
         rows = [
             {
