@@ -14,7 +14,7 @@ __all__ = ["add_noise_features", "make_doughnut"]
 def make_doughnut(
     num_samples: int = 10_000, *, num_noise: int = 0, rotate: bool = False, seed: int | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Points uniform on the unit square, of class 1 between 0.2 and 0.4 from its centre.
+    """Draw points uniformly on the unit square, of class 1 from 0.2 to 0.4 off its centre.
 
     Args:
         num_samples: The number of rows.
@@ -50,7 +50,7 @@ def add_noise_features(
         raise ValueError(f"`x` must have shape (rows, columns). Received: {values.shape}")
     if rotate and np.isnan(values).any():
         raise ValueError("`x` has missing values, which a rotation would spread. Fill them first.")
-    # A stream of its own: the same seed in `make_doughnut` must not repeat the points as noise.
+    # A separate random stream, or the seed of `make_doughnut` would repeat its points as noise.
     generator = np.random.default_rng([checks.draw_seed(checks.seed(seed)), 1])
     return _with_noise(values, num_noise, checks.amount("scale", scale), rotate, generator)
 

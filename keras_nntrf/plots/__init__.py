@@ -1,4 +1,4 @@
-"""Pictures of outputs, predictions and fits. All but `explore` return matplotlib's axes."""
+"""Plots of outputs, predictions and fits. All but `explore` return matplotlib's axes."""
 
 try:
     import matplotlib  # noqa: F401

@@ -1,4 +1,4 @@
-"""The picture of a layer's outputs."""
+"""The scatter plot of a layer's outputs."""
 
 from typing import Any
 
@@ -18,7 +18,7 @@ _TAG_SIZE, _LETTER_WIDTH = 0.04, 0.014  # as shares of the panel
 def embedding(
     z: Any, y: Any = None, *, task: str = "auto", held_out: Any = None, ax: Axes | None = None
 ) -> Axes:
-    """Scatter the two most telling outputs, coloured by class or on a scale of the target.
+    """Scatter the two most informative outputs, coloured by class or on a scale of the target.
 
     Each class is named where it lies, by a number if there are over 10. Rows that lie far from all
     the others are drawn as crosses at the edge.
@@ -79,7 +79,7 @@ def embedding(
 def _looks(
     is_later: np.ndarray, is_outside: np.ndarray, has_label: np.ndarray
 ) -> list[tuple[np.ndarray, dict[str, Any]]]:
-    """Each kind of row with its markers. Many held-out rows get small ones, to hide nothing."""
+    """Return a mask and marker style per kind of row. Many held-out rows get small markers."""
     size = np.clip(20_000 / len(is_later), 2.5, 25)
     pale = {"alpha": 0.3 if size > 5 else 0.45} if is_later.any() else {}
     later_size = np.clip(5000 / max(is_later.sum(), 1), 0.7, max(size, 9))
@@ -109,7 +109,7 @@ def _read(z: Any, y: Any, task: str) -> tuple[Table, Targets | None]:
 def _with_held_out(
     z: np.ndarray, targets: Targets | None, held_out: Any, task: str
 ) -> tuple[np.ndarray, Targets | None, np.ndarray]:
-    """All the rows, the targets of those that have some, and which those are."""
+    """Append the held-out rows. Return all outputs, the targets, and a mask of labelled rows."""
     held_out = held_out if isinstance(held_out, tuple | list) else (held_out, None)
     if len(held_out) != 2:
         raise ValueError("`held_out` must be `(z, y)`, in which `y` can be None.")
@@ -142,7 +142,7 @@ def _notes(points: np.ndarray, num_outside: int) -> list[str]:
 
 
 def _draw_tags(ax: Axes, tags: dict[int, str], centers: dict[int, np.ndarray]) -> None:
-    """Each tag at the free spot nearest above its class, with a line to it if that is far."""
+    """Draw each class's tag at the nearest free spot above it, with a line if that is far."""
     low, high = np.array([ax.get_xlim(), ax.get_ylim()]).T
     spots = np.mgrid[0.02:0.99:0.005, 0.02:0.99:0.005].reshape(2, -1).T
     halo = [patheffects.withStroke(linewidth=2.5, foreground="white")]

@@ -1,4 +1,4 @@
-"""Pictures of what an `adapt`, a search or `compare` found."""
+"""Plots of the results of `adapt`, a search or `compare`."""
 
 from typing import Any
 
@@ -81,7 +81,7 @@ def importances(layer: Any, *, top: int = 20, ax: Axes | None = None) -> Axes:
 
 
 def _best_for_each_value(results: pd.DataFrame, setting: str) -> pd.DataFrame:
-    """For trials that are sorted best first."""
+    """Return the best score for each value of `setting`. `results` must be sorted best first."""
     if setting == "k" and "k_scores" in results.attrs:
         results = pd.DataFrame(results.attrs["k_scores"])
     best = results.drop_duplicates(setting)

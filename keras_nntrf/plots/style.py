@@ -1,4 +1,4 @@
-"""What the pictures share."""
+"""The axes, colours and legends that the plots share."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -37,7 +37,7 @@ def _legend_columns(count: int) -> int:
 
 
 def legend_size(labels: Sequence[Any]) -> tuple[float, float]:
-    """About the inches that `legend` needs."""
+    """Estimate the width and height in inches that `legend` needs."""
     if not labels:
         return 0, 0
     points = 10 if len(labels) <= _MAX_IN_LARGE_TYPE else 7

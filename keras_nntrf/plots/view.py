@@ -1,4 +1,4 @@
-"""What a map of outputs shows: which two of them, how far out, and under which names."""
+"""The choice of a map's two outputs, its axis limits and its class names."""
 
 import itertools
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ _LONGEST_TAG = 20
 
 
 def most_telling(z: np.ndarray, targets: Targets | None) -> list[int]:
-    """The two outputs in which neighbours agree most on the target, or that vary most."""
+    """Choose the two outputs in which neighbours agree most on the target, or that vary most."""
     if z.shape[1] <= 2:
         return list(range(z.shape[1]))
     if targets is None or len(z) < 3:
@@ -41,7 +41,7 @@ def class_centers(points: np.ndarray, targets: Classes) -> dict[int, np.ndarray]
 def within_view(
     points: np.ndarray, centers: dict[int, np.ndarray]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The points with the far ones moved to the edge, and which those are."""
+    """Move outliers to the edge of the view. Return the points and a mask of the moved ones."""
     low, high = _limits(points, centers)
     is_outside = np.asarray(((points < low) | (points > high)).any(axis=1))
     inside = points[~is_outside]
@@ -50,7 +50,7 @@ def within_view(
 
 
 def _limits(points: np.ndarray, centers: dict[int, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    """A box around all but the outermost rows and around every class, with room to spare."""
+    """Return a padded box, `(low, high)`, around the class centres and all but outlying rows."""
     outermost = 0 if len(points) < 20 else 1 + len(points) // 100
     core = np.sort(points, axis=0)[[outermost, -1 - outermost]]
     core = np.vstack([core, *centers.values()])
@@ -59,7 +59,7 @@ def _limits(points: np.ndarray, centers: dict[int, np.ndarray]) -> tuple[np.ndar
 
 
 def class_names(targets: Classes, most: int = _MAX_NAMED) -> tuple[dict[int, str], dict[int, str]]:
-    """By class, the tags on the panel and the legend's entries. Long names are tagged by number."""
+    """Return the map's tags and the legend's entries by class. Long names may become numbers."""
     largest = np.argsort(-np.bincount(targets.values), kind="stable")[:most]
     names = {code: str(targets.classes[code]) for code in sorted(largest)}
     if targets.width <= _MAX_TOLD_BY_COLOR:

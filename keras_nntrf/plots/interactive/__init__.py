@@ -1,4 +1,4 @@
-"""A model's map as a Plotly figure, in which each row can be looked at."""
+"""An interactive Plotly map of a model's outputs, with details of each row on hover."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -27,7 +27,7 @@ _UPLOADS = ["sendChartToCloud", "sendDataToCloud", "editInChartStudio"]
 def explore(
     model: Any, x: Any, y: Any = None, *, query: Any = None, hover: Sequence[Any] | None = None
 ) -> "Figure":
-    """The two most telling outputs of a pipeline's reducer, as an interactive Plotly figure.
+    """Plot the two most informative outputs of a pipeline's reducer as an interactive figure.
 
     Hovering over a row shows its label, prediction, confidence and novelty. Buttons switch the
     colour between label, prediction, mistakes and novelty. A click in the legend hides a class, and
@@ -82,7 +82,7 @@ def explore(
 
 
 def _targets(rows: Rows) -> tuple[np.ndarray, Targets | None]:
-    """Which rows have a label or a prediction, and those."""
+    """Return a mask of the rows that have a label or a prediction, and their targets."""
     has_target = ~np.isnan(rows.targets)
     values = rows.targets[has_target]
     if not len(values):
@@ -98,7 +98,7 @@ def _ranges(points: np.ndarray) -> np.ndarray:
 
 
 def _groups(rows: Rows, entries: dict[int, str]) -> list[Group]:
-    """A row without a label goes with its predicted class."""
+    """Group the rows into legend entries. An unlabelled row goes with its predicted class."""
     if not entries:
         groups = [Group("rows", GRAY, ~rows.is_query), Group("query", GRAY, rows.is_query)]
     else:
@@ -109,7 +109,7 @@ def _groups(rows: Rows, entries: dict[int, str]) -> list[Group]:
 
 
 def _notes(model: PipelineModel, rows: Rows, shown: list[int]) -> list[dict[str, Any]]:
-    """One line above the map and one below. Plotly's titles would move with a colour bar."""
+    """Return the annotations above and below the map. Titles would move with a colour bar."""
     above = ""
     if rows.is_training.any():
         above = "Training rows show their held-out predictions."
@@ -162,7 +162,7 @@ def _layout(ranges: np.ndarray, num_entries: int) -> dict[str, Any]:
 
 
 def _color_bar(coloring: Coloring) -> dict[str, Any]:
-    """What Plotly's `relayout` takes."""
+    """Return the arguments of Plotly's `relayout` that show or hide the colour bar."""
     if (bar := coloring.bar) is None:
         return {"coloraxis.showscale": False}
     return {

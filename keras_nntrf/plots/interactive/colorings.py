@@ -24,7 +24,7 @@ class Bar(NamedTuple):
 
 
 class Coloring(NamedTuple):
-    colors: np.ndarray  # of each row
+    colors: np.ndarray  # one per row
     bar: Bar | None  # None if the colours are those of the classes
 
 
@@ -34,7 +34,7 @@ def class_colors(rows: Rows) -> np.ndarray:
 
 
 def colorings(rows: Rows) -> dict[str, Coloring]:
-    """Those that can be shown, by name."""
+    """Return the colourings that the rows allow, by the name of their button."""
     found = {}
     for name, values in {"label": rows.labels, "prediction": rows.predictions}.items():
         if np.isnan(values).all():
@@ -67,7 +67,7 @@ def _mistakes(errors: np.ndarray, are_numbers: bool) -> Coloring:
 
 
 def _on_scale(title: str, values: np.ndarray, low: float, high: float, scale: Any) -> Coloring:
-    """An end of the bar says so if some values lie beyond it."""
+    """Colour `values` on a scale from `low` to `high`. The bar marks ends that are exceeded."""
     steps = np.linspace(0, 1, 101)
     colors = np.array([to_hex(color) for color in scale(steps)])
     shares = np.clip((values - low) / (high - low), 0, 1) if high > low else 0 * values + 0.5

@@ -1,4 +1,4 @@
-"""The text that appears over a row."""
+"""The hover text of the rows in the interactive map."""
 
 import html
 import textwrap
@@ -12,25 +12,25 @@ from keras_nntrf.data import columns
 from keras_nntrf.plots.interactive.rows import Rows
 
 _USUAL_COLUMNS, _MOST_COLUMNS = 5, 20
-_MOST_LINES = 24  # for the columns. Plotly draws no box that is higher than the figure
-_LINE_LENGTH = 36  # which fits a phone
+_MOST_LINES = 24  # lines for the columns, as Plotly draws no box higher than the figure
+_LINE_LENGTH = 36  # fits a phone
 _MISSING = "<i>missing</i>"
 
 
 def literal(text: Any) -> str:
-    """Plotly renders tags and entities, and in a notebook what stands between dollar signs."""
+    """Escape text so that Plotly renders neither HTML nor mathematics between dollar signs."""
     return html.escape(str(text), quote=False).replace("$", "&#36;")
 
 
 def amount(value: float, digits: int | None = None) -> str:
-    """Without an exponent. `digits` rounds to that many significant ones."""
+    """Format a number without an exponent, rounded to `digits` significant digits if given."""
     text = np.format_float_positional(abs(value), digits, fractional=False, trim="-")
     whole, point, fraction = text.partition(".")
     return f"{'-' * bool(value < 0)}{int(whole):,}{point}{fraction}"
 
 
 def texts(rows: Rows, parts: Sequence[Any], names: Sequence[Any] | None) -> np.ndarray:
-    """`parts` are the raw rows of the reference and of any query."""
+    """Return each row's hover text. `parts` holds the raw `x` and, if any, the raw query."""
     if names is not None and len(names) > _MOST_COLUMNS:
         raise ValueError(
             f"`hover` names {len(names)} columns, but the box has room for {_MOST_COLUMNS}."
@@ -65,7 +65,7 @@ def _model_lines(rows: Rows, row: int, error: float) -> list[str]:
         lines.append(f"error: {'+' * bool(error > 0)}{amount(error, 4)}")
     if not np.isnan(rows.confidence[row]):
         lines.append(f"confidence: {rows.confidence[row]:.2f}")
-    if not (np.isnan(rows.novelty[row]) or rows.is_training[row]):  # which is its own nearest row
+    if not (np.isnan(rows.novelty[row]) or rows.is_training[row]):  # its own nearest neighbour
         lines.append(f"novelty: {rows.novelty[row]:.2f}")
     return [_wrapped(line, 2) for line in lines]
 
@@ -80,7 +80,7 @@ def _wrapped(text: str, most_lines: int) -> str:
 
 
 def _cell_lines(cells: dict[str, str | None]) -> list[str]:
-    """A long text gets the lines that the columns after it do not need."""
+    """Format a row's cells as lines. A long text gets the room that later cells do not need."""
     found, room = [], _MOST_LINES
     for place, (name, cell) in enumerate(cells.items(), 1):
         text = _wrapped(f"{name}: {cell or ''}", room - (len(cells) - place))
@@ -105,7 +105,7 @@ def _shown_columns(
 
 
 def _as_texts(column: columns.Column) -> np.ndarray:
-    """None for a missing value."""
+    """Format a column's values for display, with None for missing values."""
     values = column.values
     if column.kind == "vector":
         return np.array([f"{values.shape[1]} numbers", None])[1 * np.isnan(values).all(axis=1)]

@@ -1,4 +1,4 @@
-"""Placing the classes' names on the map, where they cover neither a row nor each other.
+"""The placement of class names on the map, where they cover neither a row nor each other.
 
 The places are found for the smallest map that a screen will show. On a larger one the rows move
 apart while the names keep their size, so those stay clear.
@@ -14,13 +14,13 @@ from keras_nntrf.plots.interactive.hover import literal
 SMALLEST_MAP = 320, 480  # its width and height. All sizes are in pixels
 _FONT_SIZE, _LETTER_WIDTH, _LINE_HEIGHT = 10, 7, 14
 _ROW_SIZE = 10
-_FARTHEST = 80  # from its class. A name with no room so near is only in the legend
+_FARTHEST = 80  # a name with no room this near its class is only in the legend
 
 
 def annotations(
     points: np.ndarray, ranges: np.ndarray, centers: dict[int, np.ndarray], tags: dict[int, str]
 ) -> list[dict[str, Any]]:
-    """Plotly's. `ranges` has a row for the low ends of both axes, and one for the high ends."""
+    """Place the class names as Plotly annotations. `ranges` is `[[x0, y0], [x1, y1]]`."""
     per_pixel = (ranges[1] - ranges[0]) / SMALLEST_MAP
     is_taken = np.zeros(SMALLEST_MAP, bool)
     is_taken[tuple(((points - ranges[0]) / per_pixel).astype(int).T)] = True
@@ -42,7 +42,7 @@ def annotations(
 
 
 def _annotation(text: str, center: np.ndarray, place: np.ndarray) -> dict[str, Any]:
-    """With a thin line from its place to the centre of its class."""
+    """Return a Plotly annotation at `place`, with a thin line to its class's `center`."""
     return {
         "text": literal(text),
         "x": center[0],

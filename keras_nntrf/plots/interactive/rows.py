@@ -1,4 +1,4 @@
-"""What the page knows of its rows: their places and labels, and what the model says of them."""
+"""The rows of the interactive map: their outputs, labels, predictions and novelty."""
 
 from typing import Any, NamedTuple
 
@@ -16,9 +16,9 @@ class Rows(NamedTuple):
     """The rows of `x`, followed by those of the query. NaN stands for whatever is unknown.
 
     Attributes:
-        labels, predictions: Numbers, or places among the `classes`.
+        labels, predictions: Numbers, or indices into `classes`.
         is_training: Which rows the model has learned from.
-        is_held_out: Which of those have their held-out predictions. The others show no error.
+        is_held_out: Which training rows have held-out predictions. The others show no error.
     """
 
     outputs: np.ndarray
@@ -33,7 +33,7 @@ class Rows(NamedTuple):
 
     @classmethod
     def of(cls, model: PipelineModel, parts: list[tuple[Any, Any]]) -> "Rows":
-        """For the `(x, y)` of the reference, and perhaps of a query."""
+        """Run `model` on `parts`: the `(x, y)` of the main rows and, if any, of the query."""
         known = model.predictor and model.predictor.learned_target()
         task, classes = (known.task, known.classes) if known else ("auto", None)
         classes = list(classes) if classes and task == "classification" else None
@@ -58,14 +58,14 @@ class Rows(NamedTuple):
 
     @property
     def errors(self) -> np.ndarray:
-        """The prediction less the label or, for classes, 1 where they differ."""
+        """The prediction minus the label or, for classes, 1 where they differ."""
         gaps = self.predictions - self.labels
         gaps[self.is_training & ~self.is_held_out] = np.nan
         return gaps if self.classes is None else np.abs(np.sign(gaps))
 
     @property
     def are_notable(self) -> np.ndarray:
-        """The mistakes and the novel rows."""
+        """A mask of the mispredicted and the novel rows."""
         sizes, least = np.abs(self.errors), 0.0
         if self.classes is None and not np.isnan(sizes).all():
             least = np.nanquantile(sizes, 1 - _LARGE_ERRORS)
@@ -80,7 +80,7 @@ class Rows(NamedTuple):
 def _read_labels(
     y: Any, num_rows: int, task: str, classes: list[Any] | None, is_query: bool
 ) -> tuple[np.ndarray, list[Any] | None]:
-    """The labels, and the `classes` with any new ones added."""
+    """Read `y` as numbers or class indices, NaN if missing, and extend `classes` by new ones."""
     read = read_labels(y, (num_rows,), np.zeros(num_rows))  # so that some can be missing
     labels, blanks = read_targets(read, task, (num_rows,)), np.where(read.is_labelled, 0, np.nan)
     if not isinstance(labels, Classes):
@@ -110,7 +110,7 @@ def _read_labels(
 def _predictions(
     model: PipelineModel, x: Any, num_rows: int, is_query: bool
 ) -> tuple[np.ndarray, ...]:
-    """With their confidence, and `is_training` and `is_held_out` as in `Rows`."""
+    """Return the predictions, their confidence, `is_training` and `is_held_out`, each `(rows,)`."""
     unknown, (is_training, is_held) = np.full(num_rows, np.nan), np.zeros((2, num_rows), bool)
     if (predictor := model.predictor) is None:
         return unknown, unknown, is_training, is_held

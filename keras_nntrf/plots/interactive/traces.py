@@ -24,7 +24,7 @@ class Group(NamedTuple):
 
 
 class Traces:
-    """Ordinary rows are drawn first, then those of the query, and then mistakes and novel rows.
+    """The map's Plotly traces: ordinary rows first, then the query, then mistakes and novel rows.
 
     Attributes:
         data: The traces. The last one has no rows, and carries the colour bar.
@@ -88,7 +88,7 @@ class Traces:
         return empty | {"name": name, "legendgroup": str(place), "marker": {"size": 9}}
 
     def recoloring(self, coloring: Coloring) -> tuple[dict[str, Any], list[int]]:
-        """What Plotly's `restyle` takes: the colours, and the traces that get them."""
+        """Return the arguments of Plotly's `restyle`: the colours, and their traces' indices."""
         colors = [_one_if_equal(coloring.colors[chosen]) for _, chosen in self._drawn]
         colors += [GRAY if coloring.bar else group.color for group in self._groups]
         last = len(self.data) - 1
