@@ -29,6 +29,7 @@ class FitOptions:
         unlabeled: More rows for a reducer, which have no targets.
         align_to: The earlier layout that a reducer is to keep.
         hold_out: Whether to hold rows out even if there is `validation_data`, as a pipeline needs.
+        output_layer: The kernel and the bias from which a network's output layer is to start.
     """
 
     verbose: Any = 0
@@ -39,6 +40,7 @@ class FitOptions:
     unlabeled: Any = None
     align_to: Guide | None = None
     hold_out: bool = False
+    output_layer: tuple[np.ndarray, np.ndarray] | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "verbose", checks.verbosity(self.verbose))

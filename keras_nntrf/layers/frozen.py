@@ -72,10 +72,12 @@ class FrozenLayer(AdaptableLayer):
             return self._transform_with(self._fit_on(rows, whole.learned.refit(rows)))
         return self._transform_with(self._fit_on(rows, self._learn_with(rows)))
 
-    def _learn_with(self, rows: Table, **changes: Any) -> Learned:
+    def _learn_with(self, rows: Table, output_layer: Any = None, **changes: Any) -> Learned:
         """A quiet `_learn` with other settings, which draws no seed from Python's generator."""
         seed = {"seed": 0} if getattr(self, "seed", 0) is None else {}
-        return self.unadapted_copy(**seed, **changes)._learn(rows, FitOptions())
+        return self.unadapted_copy(**seed, **changes)._learn(
+            rows, FitOptions(output_layer=output_layer)
+        )
 
     def _stand_in(self, fit: Fit) -> Self:
         """A copy without Keras's variables, which computes with the weights that it is given."""

@@ -12,6 +12,7 @@ from keras_nntrf.data.options import FitOptions, Guide
 from keras_nntrf.data.scaling import no_limits, scaling_shapes, standardized
 from keras_nntrf.data.stream import Rows
 from keras_nntrf.data.table import Table
+from keras_nntrf.data.targets import Classes
 from keras_nntrf.layers.base import Learned
 from keras_nntrf.layers.frozen import TrainableCopy, Weights
 from keras_nntrf.layers.reducer import Arrays, Reducer
@@ -21,10 +22,11 @@ from keras_nntrf.layers.schema import (
 )
 from keras_nntrf.layers.trained import TrainedLayer, dense, network_weights
 from keras_nntrf.methods.alignment import OutputMap
+from keras_nntrf.methods.network.architecture import LayerWeights
 from keras_nntrf.methods.network.decay import DecayObjective
 from keras_nntrf.methods.network.fitting import train_network
 from keras_nntrf.methods.network.keras_model import extract
-from keras_nntrf.methods.network.reduction import Transformation
+from keras_nntrf.methods.network.reduction import Reduction, Transformation
 from keras_nntrf.methods.network.training import Problem
 
 
@@ -171,6 +173,18 @@ class NNTrfLayer(TrainedLayer, Reducer):
                 weights |= self._output_range(rows, found)
         importances = Importances(chance_share=by_chance)
         return self._trained(reduction, len(found.layer.bias), weights, importances=importances)
+
+    def _output_layer_for_fold(self, whole: Reduction, rows: Table) -> LayerWeights:
+        """Lead a fold to the local minimum of the whole fit, so that their outputs match.
+
+        The output layer holds where the classes lie. What a network learns of single rows is in its
+        hidden layer, which starts afresh.
+        """
+        (kernel, bias), known = whole.training.layers()[-1], whole.problem.rows.prototype.y
+        if not isinstance(known, Classes) or known.width == 2:
+            return LayerWeights(kernel, bias)
+        is_present = np.isin(known.classes, rows.y.as_given())
+        return LayerWeights(kernel[:, is_present], bias[is_present])
 
     def _require_alignable(self, guide: Guide, num_features: int) -> None:
         if self.sigmoid or self.rescale_output:

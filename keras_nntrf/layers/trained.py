@@ -174,7 +174,8 @@ class TrainedLayer(IterativeLayer):
         def refit(rows: Table) -> Learned:
             # The loss is a sum over the rows, of which a fold has only a part.
             share = min(rows.weights.sum() / total_weight, 1)
-            return self._learn_with(rows, decay=record.decay * share, restarts=1)
+            start = self._output_layer_for_fold(reduction, rows)
+            return self._learn_with(rows, start, decay=record.decay * share, restarts=1)
 
         return Learned(
             num_outputs,
@@ -184,6 +185,10 @@ class TrainedLayer(IterativeLayer):
             gradients=reduction.gradients,
             review=functools.partial(warn_of_memorizing, reduction),
         )
+
+    def _output_layer_for_fold(self, whole: Reduction, rows: Table) -> LayerWeights | None:
+        """Return the output layer from which a fold's training starts, or None for a random one."""
+        return None
 
 
 def fit_with_restarts(

@@ -59,7 +59,9 @@ def train_network(
     with one_blas_thread:
         decay = choose_decay(problem, settings.decay, objective)
         _warn_of_small_weights(problem, decay)
-        reduction = Reduction(problem, settings._replace(decay=decay), (), observers)
+        reduction = Reduction(
+            problem, settings._replace(decay=decay), (), observers, options.output_layer
+        )
         transformation = reduction.fit(size)
     return reduction, transformation
 

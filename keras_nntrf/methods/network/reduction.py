@@ -57,10 +57,11 @@ class Reduction:
         settings: TrainingSettings,
         earlier: Sequence[int] = (),
         observers: Sequence[Observer] = (),
+        output_layer: tuple[np.ndarray, np.ndarray] | None = None,
     ) -> None:
         self.problem, self.settings, self._observers = problem, settings, observers
         self._epochs_done, self._will_refine = 0, False
-        self.training = Training.with_restarts(problem, settings)
+        self.training = Training.with_restarts(problem, settings, output_layer)
         self._stops = sorted({*earlier, settings.iterations})
         self._networks: dict[int, list[list[LayerWeights]]] = {}
         self._roots: dict[int, np.ndarray] = {}

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from keras_nntrf.methods.network.lbfgs import Run
 
 _NEGLIGIBLE_LOSS = 1e-4
+_BESIDE_OUTPUT_LAYER = 0.1  # shrinks the first layer, so that a given output layer leads it
 LEAST_EXPLAINED = 0.02  # as a share of the loss of a constant prediction
 _WORK_PER_STEP = 4e9  # rows x parameters x evaluations: under a second, so that Ctrl-C is heard
 
@@ -157,13 +158,22 @@ class Training:
         self.runs = [Run(np.asarray(start), self.decay, negligible_loss) for start in starts]
 
     @classmethod
-    def with_restarts(cls, problem: Problem, given: TrainingSettings) -> "Training":
-        """Start a training from random weights. `given.decay` must be a number, not "auto"."""
+    def with_restarts(
+        cls,
+        problem: Problem,
+        given: TrainingSettings,
+        output_layer: tuple[np.ndarray, np.ndarray] | None = None,
+    ) -> "Training":
+        """Start runs from random weights, apart from any `output_layer`, with the chosen decay."""
         network, seed, starts = problem.network, checks.draw_seed(given.seed), []
         for restart in range(given.restarts):
             starts.append(network.draw(seed, restart))
+            first, *_, last = network.unpack(starts[-1])
             # A constant column gets no gradient, so weights that start at zero stay there.
-            network.unpack(starts[-1])[0].kernel[~problem.scaling.varies] = 0
+            first.kernel[~problem.scaling.varies] = 0
+            if output_layer is not None and output_layer[0].shape == last.kernel.shape:
+                last.kernel[:], last.bias[:] = output_layer
+                first.kernel[:] *= _BESIDE_OUTPUT_LAYER
         return cls(problem, starts, float(given.decay), given.iterations)
 
     def run(self, until: int, observers: Sequence["Observer"], first_epoch: int) -> None:
