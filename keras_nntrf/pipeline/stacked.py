@@ -25,6 +25,7 @@ from keras_nntrf.layers.frozen import (
     in_numpy_if_eager,
     named_weights,
     stored_group,
+    with_repeated_rows,
 )
 from keras_nntrf.layers.importances import root_mean_squares
 from keras_nntrf.layers.kernel_ridge import capped_inputs, input_weights, require_within_limits
@@ -42,6 +43,7 @@ from keras_nntrf.methods.layout import (
     lay_out,
 )
 from keras_nntrf.methods.propagation import Guesses
+from keras_nntrf.methods.repeated_rows import RepeatedRows
 from keras_nntrf.methods.stacking import Blend, Sign, weighted_mean
 from keras_nntrf.methods.trend import Trend
 from keras_nntrf.pipeline import members as member
@@ -62,7 +64,8 @@ class StackedLayer(WithHeldOutScore, WithTrainingResult, Reducer):
     is calibrated, and laid out as `NonlinearLayer` lays out its own prediction. A member without
     weight is not stored, and a second `adapt` fits only those that the first has kept.
 
-    The layer holds training rows if a member does. It takes dense rows in memory, with up to 5,000
+    The layer holds training rows if a member that it has tried does. A repeated row is then
+    predicted from its copies too. It takes dense rows in memory, with up to 5,000
     columns, and 1,000 classes or targets.
 
     Args:
@@ -130,7 +133,9 @@ class StackedLayer(WithHeldOutScore, WithTrainingResult, Reducer):
     @property
     def holds_rows(self) -> bool:  # type: ignore[override]
         known = self._stored_members() or self.members
-        return isinstance(known, str) or any(map(member.holds_rows, known))
+        if isinstance(known, str) or (self._schema and "repeated_points" in self._schema.shapes):
+            return True
+        return any(map(member.holds_rows, known))
 
     @property
     def member_weights(self) -> pd.Series:
@@ -188,6 +193,11 @@ class StackedLayer(WithHeldOutScore, WithTrainingResult, Reducer):
             layout, outputs = lay_out(placed, size, _LAYOUT)
         effects = root_mean_squares(gradients, rows)
         weights = weights | named_weights({"layout": layout})
+        if self.holds_rows:
+            repeated = RepeatedRows.of(
+                standardized(rows), HeldOut(held.row_numbers, judged.held_out)
+            )
+            weights |= named_weights({"repeated": repeated})
         weights["reliance"] = effects / (effects.sum() or 1)
 
         score = Scoring.for_task(None, task).of_predictions(held.y, judged.held_out, held.weights)
@@ -223,6 +233,7 @@ class StackedLayer(WithHeldOutScore, WithTrainingResult, Reducer):
         """Return the stack's probabilities or numbers for a float matrix, using only `ops`."""
         task = self.learned_target().task
         predictions = self._predict(self._stored_members(), task, ops, weights, x)
+        predictions = with_repeated_rows(weights, predictions, capped_inputs(ops, weights, x))
         tempering = stored_group(weights, Calibration, "tempering")
         return predictions if tempering is None else stacking.tempered(predictions, tempering)
 
