@@ -64,9 +64,8 @@ class StackedLayer(WithHeldOutScore, WithTrainingResult, Reducer):
     is calibrated, and laid out as `NonlinearLayer` lays out its own prediction. A member without
     weight is not stored, and a second `adapt` fits only those that the first has kept.
 
-    The layer holds training rows if a member that it has tried does. A repeated row is then
-    predicted from its copies too. It takes dense rows in memory, with up to 5,000
-    columns, and 1,000 classes or targets.
+    The layer holds training rows if a member does, or if `members` is "auto". It takes dense rows
+    in memory, with up to 5,000 columns, and 1,000 classes or targets.
 
     Args:
         size: The number of outputs. None is the number of columns, up to 10.
@@ -193,11 +192,9 @@ class StackedLayer(WithHeldOutScore, WithTrainingResult, Reducer):
             layout, outputs = lay_out(placed, size, _LAYOUT)
         effects = root_mean_squares(gradients, rows)
         weights = weights | named_weights({"layout": layout})
-        if self.holds_rows:
-            repeated = RepeatedRows.of(
-                standardized(rows), HeldOut(held.row_numbers, judged.held_out)
-            )
-            weights |= named_weights({"repeated": repeated})
+        scored = HeldOut(held.row_numbers, judged.held_out)
+        if self.members == "auto" or any(map(member.holds_rows, descriptions)):
+            weights |= named_weights({"repeated": RepeatedRows.of(standardized(rows), scored)})
         weights["reliance"] = effects / (effects.sum() or 1)
 
         score = Scoring.for_task(None, task).of_predictions(held.y, judged.held_out, held.weights)
@@ -208,7 +205,7 @@ class StackedLayer(WithHeldOutScore, WithTrainingResult, Reducer):
             weights,
             Facts(held_out_score=score, members=descriptions, training=training),
             held_out=HeldOut(held.row_numbers, outputs),
-            scored=HeldOut(held.row_numbers, judged.held_out),
+            scored=scored,
             held_out_features=lambda: np.hstack([placed.held_out, held.x]),
             gradients=gradients,
         )

@@ -147,18 +147,34 @@ def learn_metric(
     settings: KernelSettings,
     generator: np.random.Generator,
 ) -> np.ndarray:
-    """The AGOP metric of the rows' features, or only its diagonal. `odds` are for centres."""
+    """Learn the AGOP metric of the features, or only its diagonal. `odds` are for the centres."""
     metric = euclidean_metric(rows.x)
-    for _ in range(settings.metric_steps):
-        points = apply_metric(metric, rows.x)
-        centers = points[pick_centers(odds, settings.metric_centers, generator)]
-        equations = NormalEquations.of(kernel_values(points, centers), rows)
-        (solution,) = equations.solve(distances_among(centers), [settings.metric_ridge])
-        fit = KernelRidge(metric, centers, *solution)
-        gradients = fit.gradients(rows.x, random_signs(rows.y.values.shape, generator))
-        gradients *= np.sqrt(rows.weights, dtype=np.float32)[:, None]
+    for _ in range(settings.scale_steps if is_diagonal else settings.matrix_steps):
+        if is_diagonal:
+            used, centers = rows, rows.x[pick_centers(odds, settings.scale_centers, generator)]
+            fit = _smooth_fit(rows, metric, apply_metric(metric, centers), settings.scale_ridge)
+        else:
+            used = rows.take(pick_centers(odds, settings.matrix_rows, generator))
+            fit = _exact_fit(used, metric, settings.matrix_ridge)
+        gradients = fit.gradients(used.x, random_signs(used.y.values.shape, generator))
+        gradients *= np.sqrt(used.weights, dtype=np.float32)[:, None]
         metric = _normalized(_root_of_products(gradients, is_diagonal, settings), rows.x)
     return metric
+
+
+def _smooth_fit(rows: Table, metric: np.ndarray, centers: np.ndarray, ridge: float) -> KernelRidge:
+    equations = NormalEquations.of(kernel_values(apply_metric(metric, rows.x), centers), rows)
+    return KernelRidge(metric, centers, *equations.solve(distances_among(centers), [ridge])[0])
+
+
+def _exact_fit(rows: Table, metric: np.ndarray, ridge: float) -> KernelRidge:
+    """Fit with every row as a centre. A smoother fit would miss the faint directions."""
+    points, mean = apply_metric(metric, rows.x), rows.y.mean(rows.weights)
+    system = cauchy(distances_among(points))
+    system[np.diag_indices_from(system)] += ridge / rows.weights + KernelSettings.jitter
+    factor = scipy.linalg.cho_factor(system.T, True, overwrite_a=True, check_finite=False)
+    kernel = scipy.linalg.cho_solve(factor, rows.y.values - mean, check_finite=False)
+    return KernelRidge(metric, points, kernel.astype(np.float32), mean)
 
 
 def pool_metrics(

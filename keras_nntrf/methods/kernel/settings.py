@@ -29,8 +29,9 @@ class KernelSettings(LayoutSettings):
         error_weighted_centers: Whether rows that are predicted badly are likelier as centres.
         scale_rare_classes: Whether errors in rare classes count more in all those choices.
         min_share: A feature map with a smaller share of the blend is not worth fitting.
-        metric_steps: The number of times that a learned metric is refined.
-        metric_centers, metric_ridge: The settings of the quick regression in each such step.
+        matrix_steps: The number of times that a Mahalanobis metric is refined.
+        matrix_rows, matrix_ridge: The settings of the exact regression in each such step.
+        scale_steps, scale_centers, scale_ridge: The same for the scales of the bins.
         max_metric_rank: The most directions that a Mahalanobis metric keeps.
         total_bins: The number of bins that the piecewise-linear encoding shares among the columns.
         bins_per_column: The fewest and the most bins that one column gets.
@@ -57,9 +58,12 @@ class KernelSettings(LayoutSettings):
     error_weighted_centers: bool = True
     scale_rare_classes: bool = True
     min_share: float = 0.1
-    metric_steps: int = 3
-    metric_centers: int = 200
-    metric_ridge: float = 0.1
+    matrix_steps: int = 5
+    matrix_rows: int = 1000
+    matrix_ridge: float = 0.01
+    scale_steps: int = 3
+    scale_centers: int = 200
+    scale_ridge: float = 0.1
     max_metric_rank: int = 64
     total_bins: int = 512
     bins_per_column: tuple[int, int] = (2, 24)
