@@ -8,15 +8,14 @@ import pandas as pd
 from keras_nntrf import backend
 from keras_nntrf.data.columns import OutputKind
 from keras_nntrf.data.columns.encodings import Encoding, TargetEncoded
-from keras_nntrf.data.hashing import input_keys, label_keys
-from keras_nntrf.data.relations import HELD_OUT, TRAINING, Relations
+from keras_nntrf.data.hashing import input_keys
+from keras_nntrf.data.relations import HELD_OUT, TRAINING
 from keras_nntrf.data.sources import Source
 from keras_nntrf.data.table import Table
 from keras_nntrf.data.target_means import Cells, FoldInputs, TargetMeans, averaged_values
 from keras_nntrf.data.targets import read_labels
 from keras_nntrf.layers.base import Fit
-
-_DIFFERING_SHARE = 0.1  # of the sets of equal rows, in which copies may differ in their targets
+from keras_nntrf.validation.repeats import Repeats
 
 
 def task_for_means(source: Source, num_rows: int) -> str:
@@ -89,9 +88,5 @@ def _copies(rows: Table) -> np.ndarray:
     Equal rows whose targets often differ are separate observations, as in a table of few columns.
     Taking them for copies would hold out whole categories.
     """
-    keys, labels = input_keys(rows), label_keys(rows.replace(relations=Relations()))
-    has_weight = rows.weights > 0
-    by_set = pd.Series(labels[has_weight]).groupby(keys[has_weight]).agg(["size", "nunique"])
-    differ = by_set["nunique"][by_set["size"] > 1] > 1
-    are_observations = len(rows.x) == 1 or (len(differ) and differ.mean() > _DIFFERING_SHARE)
-    return np.arange(len(rows), dtype=np.uint64) if are_observations else keys
+    are_observations = len(rows.x) == 1 or Repeats(rows.without_weightless_rows()).are_observations
+    return np.arange(len(rows), dtype=np.uint64) if are_observations else input_keys(rows)

@@ -4,160 +4,185 @@ Each held-out row gets a score for how far its prediction missed. A new row is e
 those, so its own score stays below their quantile as often as that quantile says (Vovk, Gammerman
 and Shafer).
 
-For a class, the score is the probability that the true one got, which gives the smallest sets
-(Sadinle, Lei and Wasserman). For several labels it is the least probability of a true one.
+For a class, the score is the probability that the true one got, and each class has a quantile of
+its own (Sadinle, Lei and Wasserman). For several labels it is the least probability of a true one.
 
-For a number, the score is the residual over its expected size (Papadopoulos). Small boosted trees
-learn that size from the prediction and the columns, and are cross-fitted too. Each end of the
-interval has its own quantile, so skewed residuals make it lopsided.
+For a number, the score is the residual over its expected size (Papadopoulos), which is cross-fitted
+too. Each end of the interval has its own quantile, so skewed residuals make it lopsided.
 """
 
-import dataclasses
+import functools
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+import scipy.stats
 
 from keras_nntrf import backend
 from keras_nntrf.backend import Tensor
-from keras_nntrf.backend.chunking import map_rows
 from keras_nntrf.data.columns import FLOAT32_MAX
 from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Classes, Numbers
-from keras_nntrf.methods.boosting import REPRODUCIBLE
-from keras_nntrf.methods.trees import Trees, depth_for
-from keras_nntrf.validation.cross_fitting import cross_fit
+from keras_nntrf.methods.error_sizes import Unseen, expected_sizes, fit_sizes
+from keras_nntrf.methods.trees import Trees
+from keras_nntrf.validation.cross_fitting import Transform, cross_fit
 
-
-@dataclasses.dataclass(frozen=True)
-class ConformalSettings:
-    """The method's constants.
-
-    Attributes:
-        num_steps: The number of steps in which the scores' quantiles are kept.
-        most_columns: The trees look at the first inputs of a step that are no wider than this.
-        most_targets: With more, an interval has the same width in every row.
-        least_size: Is added to each residual's size, as a share of their mean. No size is then 0.
-        num_folds, num_rounds, num_leaves, parameters: Those of the trees.
-        rounding: The share of a probability that another runtime's rounding may take.
-    """
-
-    num_steps: int = 1000
-    most_columns: int = 500
-    most_targets: int = 10
-    least_size: float = 0.03
-    num_folds: int = 4
-    num_rounds: int = 120
-    num_leaves: int = 8
-    parameters: tuple[tuple[str, Any], ...] = (
-        ("objective", "gamma"),
-        ("eta", 0.08),
-        ("min_data_in_leaf", 25),
-        ("extra_trees", True),
-    )
-    rounding: float = 1e-6
-
-
-SETTINGS = ConformalSettings()
-_ROWS_PER_CHUNK = 512
+_NUM_STEPS = 1000  # in which the scores' quantiles are kept
+_MOST_TARGETS = 10  # that get trees
+_LEAST_SIZE = 0.03  # is added to each residual's size, as a share of the usual one
+_NUM_FOLDS = 4
+_ROUNDING = 1e-6  # the share of a probability that another runtime's rounding may take
+_STORED_PRECISION = 0.02  # of a residual, so that a file has no row's own
 
 
 class Scores(NamedTuple):
-    """What the held-out rows have shown."""
+    """The quantiles of held-out rows' scores, and the effective number of those rows."""
 
-    quantiles: np.ndarray  # with a column for each numeric target, or else one
-    num_rows: np.ndarray
+    quantiles: np.ndarray  # (steps, columns)
+    num_rows: np.ndarray  # (1,), or (columns,) if each column has other rows
 
     @classmethod
-    def of(cls, scores: np.ndarray, rows: Table) -> "Scores":
-        shares = np.linspace(0, 1, SETTINGS.num_steps + 1)
-        found = np.zeros((len(shares), scores.shape[1]))
-        if len(rows):
-            found = np.quantile(scores, shares, 0, weights=rows.weights, method="inverted_cdf")
-        return cls(found, np.array([len(rows)]))
+    def of(cls, scores: np.ndarray, rows: Table, num_steps: int = _NUM_STEPS) -> "Scores":
+        """Summarise scores of shape `(rows, columns)`."""
+        if not len(rows):
+            return cls(np.zeros((num_steps + 1, scores.shape[1])), np.zeros(1))
+        shares = np.linspace(0, 1, num_steps + 1)
+        found = np.quantile(scores, shares, 0, weights=rows.weights, method="inverted_cdf")
+        return cls(found, np.array([_effective_rows(scores, rows)]))
 
     def thresholds(self, coverage: float, has_two_ends: bool) -> np.ndarray:
-        """A row of the lowest and one of the highest scores that are accepted."""
+        """Return a row of the lowest and one of the highest scores that are accepted."""
         missed, count = (1 - coverage) / (1 + has_two_ends), int(self.num_rows[0])
         if not count:
             raise ValueError(
                 "A coverage needs rows that the model has not learned from, but it could hold none "
                 "out. Adapt on more rows that differ from each other."
             )
-        if count < (needed := math.ceil(round(1 / missed, 6)) - 1):
+        if count < (needed := _rows_needed(missed)):
             raise ValueError(
                 f"A coverage of {coverage:g} needs {needed:,} held-out rows, but this model had "
-                f"{count:,}. Ask for a lower coverage, or adapt on more distinct rows."
+                f"{count:,}. Rows count for less if their weights differ much, or if those of a "
+                "group miss alike. Ask for a lower coverage, or adapt on more distinct rows."
             )
-        # The new row could be the most extreme of all, so it counts among them.
-        rank = math.floor(round(missed * (count + 1), 6))
-        step = max(math.ceil(rank / count * SETTINGS.num_steps) - 1, 0)
+        step = _step(missed, count, len(self.quantiles) - 1)
         return self.quantiles[[step, -1 - step]]
 
+    def thresholds_by_class(self, coverage: float, overall: float) -> np.ndarray:
+        """Return each class's lowest accepted score. Classes with too few rows share theirs."""
+        missed, counts, num_steps = 1 - coverage, self.num_rows, len(self.quantiles) - 1
+        steps = [_step(missed, count, num_steps) for count in counts]
+        own, are_few = self.quantiles[steps, np.arange(len(counts))], counts < _rows_needed(missed)
+        if total := counts[are_few].sum():
+            pooled = self.quantiles[:, are_few]
+            weights = np.broadcast_to(counts[are_few], pooled.shape)
+            share = _step(missed, total, num_steps) / num_steps
+            overall = np.quantile(pooled, share, weights=weights, method="inverted_cdf")
+        return np.where(are_few, overall, own)
 
-def fit_sets(held: Table, probabilities: np.ndarray) -> Scores:
-    """For held-out rows and their predictions."""
-    if isinstance(held.y, Classes):
-        scores = np.take_along_axis(probabilities, held.y.values[:, None], axis=1)
-    else:
+
+def _rows_needed(missed: float) -> int:
+    return math.ceil(round(1 / missed, 6)) - 1
+
+
+def _step(missed: float, count: float, num_steps: int) -> int:
+    """Find the stored quantile below which a new row falls at most as often as `missed`."""
+    # The new row could be the most extreme of all, so it counts among them.
+    rank = math.floor(round(missed * (count + 1), 6))
+    return max(math.ceil(rank / max(count, 1) * num_steps) - 1, 0)
+
+
+def _effective_rows(scores: np.ndarray, rows: Table) -> int:
+    """Count the independent rows of equal weight that would give quantiles as exactly (Kish)."""
+    shares, groups = rows.weights / rows.weights.sum(), rows.relations.groups
+    variance = shares @ shares
+    if groups is not None:
+        between = np.bincount(groups, shares) @ np.bincount(groups, shares)
+        ranks = scipy.stats.rankdata(scores.astype(np.float32), axis=0)
+        likeness = max(
+            _likeness(v, shares, groups) for v in (*ranks.T, *abs(ranks - ranks.mean()).T)
+        )
+        variance += likeness * (between - variance)
+    return round(1 / variance)
+
+
+def _likeness(values: np.ndarray, shares: np.ndarray, groups: np.ndarray) -> float:
+    """Estimate the share of the values' variance that lies between groups, from 0 to 1."""
+    sizes = np.bincount(groups, shares)
+    means = np.bincount(groups, shares * values)[groups] / sizes[groups]
+    total, within = (shares @ (values - mean) ** 2 for mean in (shares @ values, means))
+    freedom = 1 - shares**2 @ (1 / sizes[groups])
+    if total * freedom < 1e-9:
+        return 1.0
+    return float(np.clip(1 - within / freedom / (total / (1 - shares @ shares)), 0, 1))
+
+
+def fit_sets(held: Table, probabilities: np.ndarray) -> tuple[Scores, Scores | None]:
+    """Return the scores of all held-out rows and, for classes, those with a column per class."""
+    if not isinstance(held.y, Classes):
         scores = np.where(held.y.values, probabilities, 1).min(axis=1, keepdims=True)
-    return Scores.of(scores, held)
+        return Scores.of(scores, held), None
+    scores = np.take_along_axis(probabilities, held.y.values[:, None], axis=1)
+    num_steps = min(_NUM_STEPS, 2 * held.class_sizes.max() + 2)
+    members = (held.y.values == code for code in range(held.y.width))
+    by_class = [Scores.of(scores[is_own], held.take(is_own), num_steps) for is_own in members]
+    return Scores.of(scores, held), Scores(*map(np.hstack, zip(*by_class, strict=True)))
 
 
 def label_sets(probabilities: Tensor, thresholds: Tensor) -> Tensor:
-    return probabilities >= thresholds[0] * (1 - SETTINGS.rounding)
+    return probabilities >= thresholds[0] * (1 - _ROUNDING)
+
+
+def usual_sizes(residuals: np.ndarray) -> np.ndarray:
+    """Return each target's mean absolute residual, in which an outlier counts for little."""
+    if not len(residuals):
+        return np.ones(residuals.shape[1])
+    sizes = np.abs(residuals)
+    usual = np.minimum(sizes, np.quantile(sizes, 0.98, axis=0, method="lower")).mean(axis=0)
+    return np.where(usual > 0, usual, 1)
 
 
 def fit_intervals(held: Table) -> tuple[Scores, Trees | None]:
-    """The columns of the held-out rows begin with their predictions."""
-    residuals = held.y.values - held.x[:, : held.y.width]
-    if held.y.width > SETTINGS.most_targets or not len(held):
-        return Scores.of(residuals, held), None
-    usual = np.abs(residuals).mean(axis=0)
-    sizes = np.abs(residuals) / np.where(usual > 0, usual, 1) + SETTINGS.least_size
-    rows = held.replace(targets=Numbers(sizes), row_numbers=np.arange(len(held)))
+    """Fit the sizes, and score the held-out rows, whose columns begin with their predictions."""
+    residuals, trees = held.y.values - held.x[:, : held.y.width], None
+    if held.y.width <= _MOST_TARGETS and len(held):
+        sizes = np.abs(residuals) / usual_sizes(residuals) + _LEAST_SIZE
+        # A splitter may have held out only one set of rows, which then needs folds of its own.
+        relations = held.relations.replace(sides=None)
+        rows = held.replace(targets=Numbers(sizes), row_numbers=np.arange(len(held)))
 
-    def fit(train: Table) -> Callable[[np.ndarray], np.ndarray]:
-        trees = _fit_sizes(train)
-        return lambda x: _sizes(trees, x)
+        def fit(train: Table) -> Transform:
+            return functools.partial(expected_sizes, fit_sizes(train))
 
-    # A splitter may have held out only one set of rows, which then needs folds of its own.
-    shuffled = rows.replace(relations=rows.relations.replace(sides=None))
-    found = cross_fit(rows, fit, SETTINGS.num_folds) or cross_fit(shuffled, fit, SETTINGS.num_folds)
-    if found is None:
-        return Scores.of(residuals, held), None
-    scores = residuals[found.row_numbers] / found.outputs
-    return Scores.of(scores, held.take(found.row_numbers)), _fit_sizes(rows)
+        found = cross_fit(rows, fit, _NUM_FOLDS)
+        if found := found or cross_fit(rows.replace(relations=relations), fit, _NUM_FOLDS):
+            residuals = residuals[found.row_numbers] / found.outputs
+            held, trees = held.take(found.row_numbers), fit_sizes(rows)
+    scores = Scores.of(residuals, held)
+    with np.errstate(divide="ignore"):
+        logs = np.ceil(np.log(np.abs(scores.quantiles)) / _STORED_PRECISION) * _STORED_PRECISION
+    return scores._replace(quantiles=np.sign(scores.quantiles) * np.exp(logs)), trees
 
 
 def limits_of(targets: np.ndarray) -> np.ndarray:
-    """A row of the lowest and one of the highest ends, which keep the training targets' sign."""
+    """Return a row of the lowest and one of the highest ends, which keep the targets' sign."""
     has_that_sign = [(targets < 0).any(axis=0), (targets > 0).any(axis=0)]
     return np.where(has_that_sign, [[-FLOAT32_MAX], [FLOAT32_MAX]], 0)
 
 
-def interval(x: Tensor, thresholds: Tensor, limits: Tensor, trees: Trees | None) -> Tensor:
-    """The lower ends and then the upper ones, for rows that begin with their predictions."""
-    ops, predictions = backend.ops_for(x), x[:, : thresholds.shape[1]]
-    sizes = 1.0 if trees is None else _sizes(trees, x)
-    ends = (predictions + sizes * thresholds[end] for end in (0, 1))
-    return ops.concatenate([ops.minimum(ops.maximum(v, limits[0]), limits[1]) for v in ends], 1)
-
-
-def _fit_sizes(rows: Table) -> Trees:
-    import lightgbm
-
-    size = {"num_leaves": SETTINGS.num_leaves, "max_depth": depth_for(SETTINGS.num_leaves)}
-    parameters = dict(SETTINGS.parameters) | REPRODUCIBLE | size
-    models, weights = [], rows.weights / rows.weights.mean()
-    for sizes in rows.y.values.T:
-        data = lightgbm.Dataset(rows.x, sizes.astype(np.float32), weight=weights)
-        booster = lightgbm.train(parameters, data, SETTINGS.num_rounds, keep_training_booster=True)
-        models.append(booster.model_to_string())
-    shape = rows.y.width, SETTINGS.num_rounds, SETTINGS.num_leaves
-    return Trees.from_lightgbm(models, shape, np.full(rows.x.shape[1], np.nan))
-
-
-def _sizes(trees: Trees, x: Tensor) -> Tensor:
-    return backend.ops_for(x).exp(map_rows(trees.flattened().predict, x, _ROWS_PER_CHUNK))
+def interval(
+    x: Tensor, thresholds: Tensor, limits: Tensor, trees: Trees | None, unseen: Unseen | None
+) -> Tensor:
+    """Return the lower ends and then the upper ones, for rows that begin with their predictions."""
+    ops, width = backend.ops_for(x), thresholds.shape[1]
+    predictions, sizes = x[:, :width], 1.0 if trees is None else expected_sizes(trees, x)
+    ends = [predictions + sizes * thresholds[end] for end in (0, 1)]
+    if unseen is None:
+        return ops.concatenate([ops.minimum(ops.maximum(v, limits[0]), limits[1]) for v in ends], 1)
+    # What is unseen can move the target either way, however lopsided the usual errors are.
+    widening = ops.sqrt(sizes * sizes + unseen.added_variance(x[:, width:])) - sizes
+    margin = widening * (thresholds[1] - thresholds[0]) / 2
+    # A trend that has gone on through 0 shows that 0 is no limit.
+    low = ops.where(predictions < limits[0], -FLOAT32_MAX + 0 * predictions, limits[0])
+    high = ops.where(predictions > limits[1], FLOAT32_MAX + 0 * predictions, limits[1])
+    ends = [ends[0] - margin, ends[1] + margin]
+    return ops.concatenate([ops.minimum(ops.maximum(v, low), high) for v in ends], 1)

@@ -101,6 +101,22 @@ class RepeatedRows(NamedTuple):
         return own[:, :-1] + (1 - own[:, -1:]) * predictions
 
 
+def leaving_one_out(
+    rows: Table, repeats: Repeats, unseen: np.ndarray, fitted: np.ndarray
+) -> np.ndarray:
+    """Estimate each row's prediction by a fit that has seen its copies, but not the row itself.
+
+    `unseen` are the predictions of fits without any of the copies, and `fitted` those of the fit on
+    all rows. How far that has moved towards the copies' mean shows how much each one counts.
+    """
+    sizes, truth = repeats.sizes[repeats.sets, None], rows.y.matrix()
+    means = repeats.totals(rows.repeats).toarray()[repeats.sets] / sizes
+    gaps = means - unseen
+    moved = ((fitted - unseen) * gaps).sum(axis=1) / ((gaps**2).sum(axis=1) + 1e-30)
+    own_part = moved.clip(0, 1)[:, None] * (truth - means) / np.maximum(sizes - 1, 1)
+    return np.where(sizes > 1, fitted - own_part, unseen)
+
+
 def _best_strength(
     rows: Table, repeats: Repeats, kept: np.ndarray, held_out: HeldOut | None
 ) -> float:

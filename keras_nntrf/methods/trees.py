@@ -7,7 +7,7 @@ number of steps in every tree, and no step needs a branch.
 import itertools
 import re
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -39,25 +39,37 @@ class Trees(NamedTuple):
     values: Tensor
 
     @classmethod
-    def from_lightgbm(
-        cls, models: Sequence[str], shape: tuple[int, int, int], fills: np.ndarray
-    ) -> "Trees":
-        """Parse LightGBM's `model_to_string` of one booster for all outputs, or of one for each.
+    def empty(cls, shape: tuple[int, int, int], fills: np.ndarray) -> "Trees":
+        """Make trees that predict 0, for a `shape` of `(outputs, rounds, leaves)`.
 
-        `shape` is `(outputs, rounds, leaves)`. `fills` is NaN for a column whose missing values
-        the trees have learned about.
+        `fills` is NaN for a column whose missing values the trees will learn about.
         """
-        num_outputs, num_rounds, num_leaves = shape
-        nodes = num_outputs, num_rounds, 2 * num_leaves - 1
+        nodes = *shape[:2], 2 * shape[2] - 1
         extremes = np.array([[-FLOAT32_MAX], [FLOAT32_MAX]])
-        trees = cls(
+        return cls(
             np.where(np.isnan(fills), extremes, fills),
             np.zeros(nodes, int),
             np.full(nodes, FLOAT32_MAX, np.float32),
             np.arange(np.prod(nodes)).reshape(*nodes, 1).repeat(2, axis=-1),
             np.zeros(nodes),
         )
-        outputs_each = num_outputs // len(models)
+
+    def copy_in(self, place: tuple[int, int], tree: Any, values: np.ndarray) -> None:
+        """Copy in the `tree_` of one of scikit-learn's estimators, with a value for each node."""
+        splits, root = np.flatnonzero(tree.children_left >= 0), self.children[place][0, 0]
+        reads_high = tree.missing_go_to_left[splits] == 0
+        self.values[place][: len(values)] = values
+        self.features[place][splits] = tree.feature[splits] + self.fills.shape[1] * reads_high
+        self.thresholds[place][splits] = _rounded_down(tree.threshold[splits])
+        self.children[place][splits] = root + np.c_[tree.children_left, tree.children_right][splits]
+
+    @classmethod
+    def from_lightgbm(
+        cls, models: Sequence[str], shape: tuple[int, int, int], fills: np.ndarray
+    ) -> "Trees":
+        """Parse LightGBM's `model_to_string` of one booster for all outputs, or of one for each."""
+        trees = cls.empty(shape, fills)
+        outputs_each = shape[0] // len(models)
         for first, model in enumerate(models):
             for number, text in enumerate(model.split("\nTree=")[1:]):
                 round_, output = divmod(number, outputs_each)

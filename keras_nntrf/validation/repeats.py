@@ -14,7 +14,8 @@ import pandas as pd
 import scipy.sparse
 import scipy.stats
 
-from keras_nntrf.data.hashing import input_keys
+from keras_nntrf.data.hashing import input_keys, label_keys
+from keras_nntrf.data.relations import Relations
 from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Classes
 
@@ -28,6 +29,7 @@ class RepeatSettings:
         heaviest_share: Or this share of all rows, if that is more.
         fewest_distinct: Fewer distinct rows cannot show how a fit does on rows never seen.
         many_copies: Between these numbers of copies of a usual row, `familiarity` goes from 0 to 1.
+        differing_share: The share of the sets of equal rows in which copies may differ in targets.
         significance: The p-value below which the targets differ between sets of equal rows.
     """
 
@@ -35,6 +37,7 @@ class RepeatSettings:
     heaviest_share: float = 0.01
     fewest_distinct: int = 20
     many_copies: tuple[float, float] = (5, 15)
+    differing_share: float = 0.1
     significance: float = 1e-3
 
 
@@ -63,6 +66,13 @@ class Repeats:
     def leaders(self) -> np.ndarray:
         """For each row, the position of the first row of its set."""
         return np.unique(self.sets, return_index=True)[1][self.sets]
+
+    @property
+    def are_observations(self) -> bool:
+        """Whether equal rows often differ in their targets, as mere copies would not."""
+        labels = label_keys(self._table.replace(relations=Relations()))
+        kinds = pd.Series(labels).groupby(self.sets).nunique()[np.bincount(self.sets) > 1]
+        return bool((kinds > 1).mean() > SETTINGS.differing_share)
 
     def tempering(self, heaviest_share: float = SETTINGS.heaviest_share) -> np.ndarray:
         """A factor on each row's weight, which keeps one huge set from outweighing the others."""

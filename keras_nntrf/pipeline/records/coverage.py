@@ -9,15 +9,20 @@ import numpy as np
 from keras_nntrf import backend
 from keras_nntrf.backend import Ops, Tensor
 from keras_nntrf.data import checks
+from keras_nntrf.data.scaling import Scaling
+from keras_nntrf.data.table import Caps
 from keras_nntrf.data.targets import Numbers
 from keras_nntrf.layers.base import Fit, Learned
 from keras_nntrf.layers.frozen import FrozenLayer, RecordLayer, Weights, named_weights, stored_group
 from keras_nntrf.layers.schema import Facts, Target
 from keras_nntrf.methods import conformal
 from keras_nntrf.methods.conformal import Scores
+from keras_nntrf.methods.error_sizes import Unseen
 from keras_nntrf.methods.trees import Trees
 from keras_nntrf.pipeline.chain import FittedStep
 from keras_nntrf.pipeline.records.held_out import Judged
+
+_MOST_COLUMNS = 2000
 
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
@@ -33,17 +38,21 @@ class CoverageRecord(RecordLayer):
 
     @classmethod
     def of(cls, chain: Sequence[FittedStep], start: int, judged: Judged) -> Self:
-        """`start` is the position of the chain's first step."""
+        """Calibrate on a chain's held-out rows. `start` is the position of its first step."""
+        judged = judged.as_new_rows_repeat(chain[-1])
         held, x, position, names = judged.rows, judged.predictions, None, None
-        if isinstance(held.y, Numbers):
-            if (place := _first_with_narrow_inputs(chain)) is not None:
+        if not isinstance(held.y, Numbers):
+            scores, by_class = conformal.fit_sets(held, x)
+            weights = named_weights({"scores": scores, "classes": by_class})
+        else:
+            weights = {"limits": conformal.limits_of(chain[-1].rows.y.values)}
+            if (place := _step_with_inputs(chain)) is not None and len(held):
                 inputs = chain[place].rows.as_new_rows().take(judged.is_held)
+                inputs = inputs.map_inputs(lambda x: x.toarray()) if inputs.is_sparse else inputs
+                weights |= named_weights({"unseen": _unseen(chain[place], judged)})
                 x, position, names = np.hstack([x, inputs.x]), start + place, inputs.names
             scores, trees = conformal.fit_intervals(held.with_inputs(x.astype(np.float32)))
-            weights = named_weights({"scores": scores, "trees": trees})
-            weights["limits"] = conformal.limits_of(chain[-1].rows.y.values)
-        else:
-            weights = named_weights({"scores": conformal.fit_sets(held, x)})
+            weights |= named_weights({"scores": scores, "trees": trees})
         learned = Learned(held.y.width, weights, Facts(target=Target(held.y.task)))
         record = cls(position)
         return record.install(record.as_fit(learned, x.shape[1], names))
@@ -63,16 +72,36 @@ class CoverageRecord(RecordLayer):
         weights = {"thresholds": scores.thresholds(coverage, self.gives_intervals)}
         if self.gives_intervals:
             weights |= {"limits": known["limits"], **named_weights({"trees": trees})}
+            weights |= named_weights({"unseen": stored_group(known, Unseen, "unseen")})
+        elif (by_class := stored_group(known, Scores, "classes")) is not None:
+            overall = weights["thresholds"][0, 0]
+            weights["thresholds"] = by_class.thresholds_by_class(coverage, overall)[None]
         width = self.schema.num_outputs * (2 if self.gives_intervals else 1)
         return self.as_fit(Learned(width, weights), self.schema.num_features, None)
 
 
-def _first_with_narrow_inputs(chain: Sequence[FittedStep]) -> int | None:
+def _step_with_inputs(chain: Sequence[FittedStep]) -> int | None:
+    """Find the first step whose inputs are few enough to set the intervals' widths."""
     for place, rows in enumerate(step.rows for step in chain):
-        is_narrow = not rows.is_sparse and rows.x.shape[1] <= conformal.SETTINGS.most_columns
+        is_narrow = not rows.is_sparse_by_nature and rows.x.shape[1] <= _MOST_COLUMNS
         if is_narrow and len(rows) == len(chain[-1].rows):
             return place
     return None
+
+
+def _unseen(step: FittedStep, judged: Judged) -> Unseen:
+    """Describe a step's inputs. A column's effect is its importance, or else its correlation."""
+    rows, has_weight = step.rows.without_weightless_rows(), step.rows.weights > 0
+    offsets = judged.predictions - judged.predictions.mean(axis=0, dtype=np.float64)
+    spreads = conformal.usual_sizes(offsets)
+    rows = rows.map_inputs(lambda x: x.toarray()) if rows.is_sparse else rows
+    rows = rows.with_caps(step.caps or Caps())
+    effects = step.fitted.weight_values().get("reliance") if step.learns_from_labels else None
+    if effects is None:
+        x = Scaling.from_moments(rows.summary.columns).apply(rows.x[judged.is_held[has_weight]])
+        effects = np.linalg.norm(x.T @ (offsets / spreads), axis=1)
+    errors = conformal.usual_sizes(judged.rows.y.values - judged.predictions)
+    return Unseen.of(rows, effects, (spreads / errors) ** 2)
 
 
 class CoverageLayer(FrozenLayer):
@@ -90,8 +119,8 @@ class CoverageLayer(FrozenLayer):
         x = ops.cast(x, "float32")
         if "limits" not in weights:
             return ops.cast(conformal.label_sets(x, weights["thresholds"]), "float32")
-        trees = stored_group(weights, Trees, "trees")
-        return conformal.interval(x, weights["thresholds"], weights["limits"], trees)
+        parts = stored_group(weights, Trees, "trees"), stored_group(weights, Unseen, "unseen")
+        return conformal.interval(x, weights["thresholds"], weights["limits"], *parts)
 
 
 def side_by_side(parts: Sequence[Tensor]) -> Tensor:

@@ -17,6 +17,7 @@ from keras_nntrf.data.targets import Classes
 from keras_nntrf.layers.base import Learned
 from keras_nntrf.layers.frozen import RecordLayer, as_digits, from_digits
 from keras_nntrf.layers.schema import Facts
+from keras_nntrf.methods.repeated_rows import leaving_one_out
 from keras_nntrf.pipeline.chain import FittedStep
 from keras_nntrf.validation import repeats
 from keras_nntrf.validation.cross_fitting import HeldOut
@@ -62,6 +63,24 @@ class Judged(NamedTuple):
             if are_enough:
                 score = Scoring.for_task(None, rows.y.task).of_predictions(held.y, found, weights)
         return cls(is_held, held, found, score)
+
+    def as_new_rows_repeat(self, last: FittedStep) -> "Judged":
+        """Give equal rows the predictions that one more such row would get from the `last` step.
+
+        The folds hold equal rows out together. But if those are separate observations, as in a
+        table of few categories, new rows will repeat them, and get far better predictions.
+        """
+        rows = last.rows.without_weightless_rows()
+        repeats, has_weight = Repeats(rows), last.rows.weights > 0
+        if rows.relations.restrict_folds or not repeats.are_observations:
+            return self
+        is_held, judged = self.is_held[has_weight], self
+        found = np.tile(rows.y.mean(rows.weights), (len(rows), 1))
+        found[is_held] = self.predictions
+        if repeats.are_exhaustive:
+            is_held, judged = ~is_held, self._replace(is_held=has_weight, rows=rows)
+        fitted = last.transform(rows).x
+        return judged._replace(predictions=leaving_one_out(rows, repeats, found, fitted)[is_held])
 
 
 class _Unsaved:
