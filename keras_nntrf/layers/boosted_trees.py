@@ -69,6 +69,11 @@ class BoostedTreesLayer(WithHeldOutScore, WithImportances, Predictor):
         self.task = checks.task(task)
         self.seed = checks.seed(seed)
 
+    def _check_rows(self, rows: Rows) -> None:
+        if problem := boosting.loading_problem():
+            raise ImportError(f"BoostedTreesLayer cannot be adapted, since {problem}")
+        super()._check_rows(rows)
+
     def _protected(self, rows: Rows) -> Rows:
         return cap_outliers(rows, inputs=False)  # a split goes only by the order of the values
 

@@ -67,6 +67,18 @@ SETTINGS = BoostingSettings()
 REPRODUCIBLE = {"num_threads": 1, "deterministic": True, "force_row_wise": True, "verbosity": -1}
 
 
+def loading_problem() -> str | None:
+    """Say why LightGBM cannot be loaded and what to install, or return None if it can."""
+    try:
+        import lightgbm  # noqa: F401
+    except OSError as error:
+        return (
+            "LightGBM cannot be loaded. It needs the system's OpenMP library: run `brew install "
+            f"libomp` on macOS, or `apt-get install libgomp1` on Debian or Ubuntu. Cause: {error}"
+        )
+    return None
+
+
 def predictions_from(sums: Tensor, found: Calibration, task: str) -> Tensor:
     """For numbers, the calibration has the spread and the mean of each target."""
     if task == "regression":
@@ -195,7 +207,8 @@ class Boosting:
             num_boost_round=self._final_rounds,
             keep_training_booster=True,
         )
-        return list(thread_map(train, _datasets(self.folds.sample)))
+        # Never in the caller's thread, where LightGBM would keep our verbosity for later calls.
+        return list(thread_map(train, iter(_datasets(self.folds.sample))))
 
     def trees(self, fills: np.ndarray) -> Trees:
         models = [booster.model_to_string() for booster in self.boosters()]

@@ -23,7 +23,7 @@ from keras_nntrf.layers.predictors import MLPLayer, Predictor
 from keras_nntrf.layers.schema import Schema
 from keras_nntrf.layers.table_encoder import TableEncoder
 from keras_nntrf.layers.voting import KNNLayer
-from keras_nntrf.methods import stacking
+from keras_nntrf.methods import boosting, stacking
 from keras_nntrf.methods.network.training import TrainingRecord
 from keras_nntrf.pipeline.chain import fit_steps
 from keras_nntrf.pipeline.layer_step import LayerStep
@@ -49,6 +49,9 @@ def members_for(rows: Table, keep_rows: bool) -> list[Member]:
         and num_numeric <= _MOST_SPLIT_COLUMNS
         and num_numeric * num_scores(rows.y) <= _MOST_SPLIT_WORK
     )
+    if suits_trees and (problem := boosting.loading_problem()):
+        warnings.warn(f"The fit goes on without boosted trees, since {problem}", stacklevel=2)
+        suits_trees = False
     suits_kernel = keep_rows and kernel_ridge.is_within_limits(rows)
     members: list[Member] = []
     if suits_kernel:

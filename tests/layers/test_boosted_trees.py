@@ -1,5 +1,8 @@
 """Boosted trees as tensors, against LightGBM's own predictions."""
 
+import functools
+import sys
+
 import lightgbm
 import numpy as np
 import onnxruntime
@@ -111,3 +114,31 @@ def test_loads_and_runs_without_lightgbm(tmp_path):
     """
     run_python(code, cwd=tmp_path)
     close(np.load(tmp_path / "found.npy"), model(X))
+
+
+@pytest.fixture
+def without_openmp(monkeypatch, tmp_path):
+    (tmp_path / "lightgbm.py").write_text("raise OSError('Library not loaded: libomp.dylib')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "lightgbm")
+
+
+def test_without_openmp_the_layer_says_what_to_install(without_openmp):
+    with pytest.raises(ImportError, match="brew install libomp.*libgomp1.*libomp.dylib"):
+        adapted(nntrf.BoostedTreesLayer(), X, Y)
+
+
+@pytest.mark.parametrize("keep_rows", [True, False])
+def test_without_openmp_a_stack_goes_on_without_trees(keep_rows, without_openmp, monkeypatch):
+    quick = functools.partial(nntrf.DeepMetricLayer, hidden_size=8, iterations=6)
+    monkeypatch.setattr("keras_nntrf.pipeline.members.DeepMetricLayer", quick)
+    with pytest.warns(UserWarning, match="without boosted trees.*libgomp1"):
+        model = nntrf.auto_pipeline(X, Y, keep_rows=keep_rows, seed=0, verbose=0)
+    assert np.mean(model.predictor.decode(model(X)) == Y) > 0.8
+
+
+def test_a_fit_does_not_mute_the_users_lightgbm(capsys):
+    lightgbm.train({"verbosity": 0}, lightgbm.Dataset(X, Y), 1)
+    adapted(nntrf.BoostedTreesLayer(seed=0), X, Y)
+    lightgbm.train({"misspelt": 1}, lightgbm.Dataset(X, Y), 1)
+    assert "Unknown parameter: misspelt" in capsys.readouterr().out
