@@ -73,6 +73,17 @@ def tensorflow_ops() -> Ops:
     )
 
 
+@functools.cache
+def _torch_onnx_ops() -> Ops:
+    """Return `keras.ops` with a `take` and a `top_k` that PyTorch can export to ONNX."""
+
+    def take(x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
+        return x[(slice(None),) * (axis % x.ndim) + (indices.long(),)]
+
+    own = {"take": take, "top_k": sys.modules["torch"].topk}
+    return types.SimpleNamespace(**vars(keras.ops) | own)
+
+
 def require_supported() -> None:
     if keras.backend.backend() not in ("tensorflow", "jax", "torch"):
         raise RuntimeError(
@@ -127,7 +138,8 @@ def matmul(ops: Ops, a: Tensor, b: Tensor) -> Tensor:
     """Multiply matrices in full float32, where a GPU would by default keep only three digits."""
     if isinstance(a, Standardized):
         return a @ b
-    if ops is NUMPY or not has_accelerator():
+    # What JAX traces on a processor may be exported to a GPU.
+    if ops is NUMPY or not (has_accelerator() or (on_jax() and ops is keras.ops)):
         return ops.matmul(a, b)
     if on_tensorflow() or is_foreign_graph_tensor(a):
         # TensorFlow has only a global switch, which is the user's to set.
@@ -156,9 +168,18 @@ def is_symbolic(value: Any) -> bool:
     return isinstance(value, keras.KerasTensor) or bool(jax and isinstance(value, jax.core.Tracer))
 
 
+def is_traced_by_torch(value: Any) -> bool:
+    """Tell whether PyTorch is recording the operations on `value`, to export or compile them."""
+    if not is_torch_tensor(value):
+        return False
+    torch = sys.modules["torch"]
+    return bool(torch.jit.is_tracing() or torch.compiler.is_compiling())
+
+
 def needs_graph(value: Any) -> bool:
     """Tell whether `value` is traced or tracked by autograd, so NumPy must not compute on it."""
-    return is_symbolic(value) or (is_torch_tensor(value) and (value.requires_grad or value.is_meta))
+    is_tracked = is_torch_tensor(value) and (value.requires_grad or value.is_meta)
+    return is_tracked or is_symbolic(value) or is_traced_by_torch(value)
 
 
 def dtype_of(value: Tensor) -> str:
@@ -189,12 +210,12 @@ def ignoring_autocast(value: Tensor) -> contextlib.AbstractContextManager[Any]:
 
 @contextlib.contextmanager
 def with_gradients() -> Iterator[None]:
-    """Let PyTorch train inside the block, even under `no_grad`, inference mode or CPU autocast."""
+    """Let PyTorch train inside the block, even under `no_grad`, inference mode or autocast."""
     if not on_torch():
         yield
         return
     torch = sys.modules["torch"]
-    with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
+    with torch.inference_mode(False), torch.enable_grad(), ignoring_autocast(keras.ops.zeros(())):
         yield
 
 
@@ -235,9 +256,11 @@ def is_foreign_graph_tensor(value: Any) -> bool:
 
 
 def ops_for(value: Any) -> Ops:
-    """Return `keras.ops`, or a stand-in if `value` is a NumPy array or is traced by `tf.data`."""
+    """Return `keras.ops`, or a stand-in if `value` is a NumPy array or is traced outside Keras."""
     if isinstance(value, np.ndarray):
         return NUMPY
+    if is_traced_by_torch(value) and sys.modules["torch"].onnx.is_in_onnx_export():
+        return _torch_onnx_ops()
     return tensorflow_ops() if is_foreign_graph_tensor(value) else keras.ops
 
 

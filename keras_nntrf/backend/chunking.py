@@ -42,7 +42,8 @@ def map_chunks(
 ) -> Tensor:
     """Apply `function` to at most `chunk` rows at a time, in a loop that can be exported."""
     count, chunk = x.shape[0], int(np.clip(chunk, 1, _MAX_ROWS))
-    if isinstance(count, int) and count <= chunk:
+    # PyTorch would unroll the loop, and so fix the number of rows.
+    if backend.is_traced_by_torch(x) or (isinstance(count, int) and count <= chunk):
         return function(x)
     if not backend.is_symbolic(x):
         return ops.concatenate([function(x[rows]) for rows in row_chunks(count, 1, chunk)], 0)

@@ -102,7 +102,7 @@ class Trees(NamedTuple):
         )
         thresholds, values = (ops.reshape(v, (-1,)) for v in (self.thresholds, self.values))
         return FlatTrees(
-            self.fills, features, thresholds, children, values, tuple(self.values.shape)
+            self.fills, features, thresholds, children, values, tuple(map(int, self.values.shape))
         )
 
 

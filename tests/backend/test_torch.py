@@ -1,14 +1,16 @@
 """PyTorch's tensors, loaders and modules. Run with KERAS_BACKEND=torch."""
 
 import types
+from unittest import mock
 
 import keras
 import numpy as np
+import onnxruntime
 import pytest
-from helpers import LAYERS, REDUCERS, X, Y, adapted, close, make_table, pipeline_of
+from helpers import LAYERS, REDUCERS, X, Y, adapted, close, make_table, pipeline_of, wrap
 
 import keras_nntrf as nntrf
-from keras_nntrf.backend import on_device_of
+from keras_nntrf.backend import on_device_of, with_gradients
 
 if keras.backend.backend() != "torch":
     pytest.skip("needs the PyTorch backend", allow_module_level=True)
@@ -83,3 +85,34 @@ def test_inputs_follow_the_layer_to_its_device():
     layer = adapted(LAYERS["nntrf"](), X, Y)
     moved = on_device_of(types.SimpleNamespace(value=torch.empty(1, device="meta")), layer(X))
     assert moved.is_meta
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_traced_layer_follows_its_inputs_at_any_number_of_rows(name):
+    layer, x = adapted(LAYERS[name](), X, Y), torch.tensor(X, dtype=torch.float32)
+    traced = torch.jit.trace(torch.nn.Sequential(layer), x[:40], check_trace=False)
+    for rows in (x[40:80], x[-3:], x.repeat(5, 1)):
+        close(traced(rows), layer(rows), 1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", LAYERS)
+def test_a_users_own_model_exports_to_onnx(name, tmp_path):
+    model, x = wrap(adapted(LAYERS[name](), X, Y), keras.layers.Dense(2)), X.astype("float32")
+    expected = model.predict(x, verbose=0)
+    model.export(tmp_path / "own.onnx", format="onnx", verbose=False)
+    session = onnxruntime.InferenceSession(tmp_path / "own.onnx")
+    close(session.run(None, {session.get_inputs()[0].name: x})[0], expected, 1e-3)
+
+
+def test_training_turns_off_autocast_on_the_device_of_keras(monkeypatch):
+    on_gpu = mock.Mock(torch.Tensor, is_meta=False, device=torch.device("cuda"))
+    monkeypatch.setattr(keras.ops, "zeros", lambda _: on_gpu)
+    torch.set_autocast_enabled("cuda", True)
+    try:
+        with with_gradients():
+            assert not torch.is_autocast_enabled("cuda")
+        assert torch.is_autocast_enabled("cuda")
+    finally:
+        torch.set_autocast_enabled("cuda", False)

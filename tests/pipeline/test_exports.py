@@ -248,3 +248,14 @@ def test_what_would_be_wrong_or_unreadable_is_refused(tmp_path):
         with pytest.raises(ValueError, match="LiteRT lacks"):
             refused.export(path, "litert")
     assert [file.read_text() for file in tmp_path.iterdir()] == ["earlier"]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(keras.backend.backend() != "jax", reason="needs the JAX backend")
+def test_a_saved_model_from_jax_is_for_processors_and_gpus(tmp_path):
+    pipeline_of([LAYERS["nntrf"](), LAYERS["mlp"]()], FRAME, Y).export(tmp_path / "served")
+    graph = tf.saved_model.load(tmp_path / "served").serve.concrete_functions[0].graph
+    functions = graph.as_graph_def().library.function
+    nodes = [*graph.as_graph_def().node, *(node for f in functions for node in f.node_def)]
+    platforms = {tuple(n.attr["platforms"].list.s) for n in nodes if n.op == "XlaCallModule"}
+    assert platforms == {(b"CPU", b"CUDA")}

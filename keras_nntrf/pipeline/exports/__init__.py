@@ -142,6 +142,9 @@ def _write_saved_model(served: Served, path: Path, input_signature: Any, **optio
         }
         tf.saved_model.save(module, str(path), signatures)
         return
+    if backend.on_jax():  # which would otherwise compile only for this machine's kind of device
+        platforms = {"native_serialization_platforms": ("cpu", "cuda")}
+        options["jax2tf_kwargs"] = platforms | (options.get("jax2tf_kwargs") or {})
     archive, model = keras.export.ExportArchive(), served.as_keras_model()
     if input_signature is None and served.inputs[0].sparse and backend.on_tensorflow():
         archive.track(model)
