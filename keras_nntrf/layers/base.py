@@ -9,6 +9,7 @@ import contextlib
 import dataclasses
 import gc
 import inspect
+import traceback
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -98,6 +99,19 @@ def _arguments_of(kind: Any) -> list[str]:
     return [name for name in names if name not in _KERAS_ARGUMENTS]
 
 
+def _is_set_by_parent() -> bool:
+    """Tell whether a parent is passing its `trainable` down, as it also does when it is loaded."""
+    frames = traceback.walk_stack(inspect.currentframe())
+    return any(frame.f_code is keras.Layer.trainable.fset.__code__ for frame, _ in frames)
+
+
+def _can_be_read(layer: keras.Layer, name: str) -> bool:
+    try:
+        return hasattr(layer, name)
+    except ValueError:
+        return False
+
+
 class AdaptableLayer(keras.Layer):
     """A layer that learns in `adapt` and never in `fit`.
 
@@ -120,17 +134,26 @@ class AdaptableLayer(keras.Layer):
             raise ValueError(
                 f"`dtype` must be float32, float64 or a mixed policy. Received: {dtype!r}"
             )
-        if kwargs.get("trainable") and not self._trainable_names:
-            warnings.warn(
-                f"`trainable=True` has no effect: {type(self).__name__} learns only in `adapt`. "
-                "For a layer that `fit` goes on training, use a reducer's `to_trainable()`.",
-                stacklevel=2,
-            )
+        if kwargs.get("trainable"):
+            self.trainable = True
         self.supports_masking = True
         self._schema: Schema | None = None
         self._seen_adapted = False
         self.pipelines: weakref.WeakSet[keras.Model] = weakref.WeakSet()  # that hold this layer
         self.strategy = current_strategy()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "trainable" and value and not (self._trainable_names or _is_set_by_parent()):
+            warnings.warn(
+                f"`trainable=True` has no effect: {type(self).__name__} learns only in `adapt`. "
+                "For a layer that `fit` goes on training, use a reducer's `to_trainable()`.",
+                stacklevel=2,
+            )
+        super().__setattr__(name, value)
+
+    def __dir__(self) -> list[str]:
+        """List the attributes. `torch.jit.trace` reads all, so none may raise on PyTorch."""
+        return [n for n in super().__dir__() if not backend.on_torch() or _can_be_read(self, n)]
 
     def get_settings(self) -> dict[str, Any]:
         """The arguments of the constructor, without Keras's. Each is kept under its own name."""
@@ -408,5 +431,6 @@ class AdaptableLayer(keras.Layer):
         if schema is not None:
             layer._schema = Schema.from_json(schema, config)
             layer.build((None, layer._schema.num_features))
-        layer.trainable = trainable
+        if not trainable:
+            layer.trainable = False
         return layer

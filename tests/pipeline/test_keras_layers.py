@@ -56,6 +56,18 @@ def test_trainable_true_points_to_the_copy(recwarn):
         nntrf.NNTrfLayer(trainable=True)
 
 
+def test_setting_trainable_warns_unless_a_parent_passes_it_down(tmp_path, recwarn):
+    layer = adapted(nntrf.PCALayer(2), X)
+    model = keras.Sequential([keras.Input((4,)), layer])
+    model.trainable = False
+    model.trainable = True
+    model.save(tmp_path / "model.keras")
+    keras.saving.load_model(tmp_path / "model.keras")
+    assert layer.trainable and not [found for found in recwarn if "trainable" in str(found.message)]
+    with pytest.warns(UserWarning, match="to_trainable"):
+        layer.trainable = True
+
+
 def test_repr_shows_changed_settings_and_the_state():
     layer = nntrf.NNTrfLayer(2, seed=0, name="z")
     assert repr(layer) == "<NNTrfLayer(size=2, seed=0) name=z, not adapted>"
