@@ -3,6 +3,7 @@
 A small forest learns the values as if they were classes, and is asked about held-out rows. If they
 are amounts, it mistakes a row's value for the next one far more often than for a distant one. If
 they are codes, their order means nothing, and its mistakes are spread without regard to it.
+If it learns too little to tell, the values' frequencies decide: those of counts have one peak.
 """
 
 import dataclasses
@@ -33,6 +34,8 @@ class WholeNumberSettings:
         num_shuffles, significance, centering_rounds: The settings of the permutation test.
         least_likeness, least_likeness_of_codes: The `_likeness` that amounts must exceed, and
             amounts that are numbered like codes.
+        weak_kappa: Below this agreement beyond chance (Cohen's kappa), one peak means amounts.
+        root_noise: How far the square roots of two equal frequencies can differ by chance.
     """
 
     num_rows: int = 4000
@@ -50,6 +53,8 @@ class WholeNumberSettings:
     centering_rounds: int = 3
     least_likeness: float = 0.35
     least_likeness_of_codes: float = 0.5
+    weak_kappa: float = 0.1
+    root_noise: float = 1.5
 
 
 SETTINGS = WholeNumberSettings()
@@ -68,12 +73,24 @@ def are_amounts(sample: Table) -> bool:
     if len(values) > SETTINGS.most_values and not sample.is_sparse:
         return not _neighbors_share_values(sample, ranks)
     confusions = _confusions(sample, ranks)
+    hits, lucky_hits = np.trace(confusions), np.trace(_by_chance(confusions))
+    is_weak = hits - lucky_hits < SETTINGS.weak_kappa * (confusions.sum() - lucky_hits)
+    if is_weak and np.ptp(values) < 2 * len(values) and _has_one_peak(values, counts):
+        return True
     if _order_is_significant(confusions):
         least = SETTINGS.least_likeness_of_codes if looks_like_codes else SETTINGS.least_likeness
         return _likeness(confusions) > least
     # If `x` cannot predict the values, many that are not numbered like codes count as amounts.
-    can_tell_apart = np.trace(confusions) > 2 * np.trace(_by_chance(confusions))
+    can_tell_apart = hits > 2 * lucky_hits
     return len(values) > SETTINGS.many_values and not looks_like_codes and not can_tell_apart
+
+
+def _has_one_peak(values: np.ndarray, counts: np.ndarray) -> bool:
+    """Tell whether the `counts` of the sorted `values` have a clear peak, and no clear dip."""
+    roots = np.sqrt(np.bincount((values - values[0]).astype(int), counts))
+    rims = np.minimum(np.maximum.accumulate(roots), np.maximum.accumulate(roots[::-1])[::-1])
+    is_peaked = counts.max() > 2 * counts.min() and np.ptp(roots) > 2 * SETTINGS.root_noise
+    return bool(is_peaked and (rims - roots).max() < SETTINGS.root_noise)
 
 
 def _neighbors_share_values(sample: Table, ranks: np.ndarray) -> bool:

@@ -45,3 +45,20 @@ def test_codes_that_are_sorted_by_kind_stay_classes(rng):
     y = np.arange(2000) % 20
     x = 3 * np.eye(5)[y // 4] @ rng.normal(size=(5, 12)) + rng.normal(size=(20, 12))[y] * 2
     assert not verdict(x + rng.normal(size=x.shape), y)
+
+
+@pytest.mark.parametrize("mean", [1, 2.5, 12])
+def test_counts_that_are_hard_to_predict_are_amounts(mean):
+    for rng in map(np.random.default_rng, range(3)):
+        x = rng.uniform(size=(400, 3))
+        assert verdict(x, rng.binomial(40, mean / 40 * (0.9 + 0.2 * x[:, 1])))
+
+
+@pytest.mark.parametrize("sizes", [[60] * 7, [150, 20, 90, 10, 130, 40]])
+def test_unpredictable_codes_without_one_peak_are_classes(sizes, rng):
+    y = rng.permutation(np.arange(len(sizes)).repeat(sizes))
+    assert not verdict(rng.normal(size=(len(y), 3)), y)
+
+
+def test_predictable_codes_with_one_peak_are_classes():
+    assert not verdict(*make_blobs([200, 100, 50, 25, 12, 10], 8, random_state=0))
