@@ -20,14 +20,12 @@ from keras_nntrf.data import columns
 from keras_nntrf.estimators.conventions import (
     ARRAY_RULES,
     as_layers_read,
+    as_table,
+    column_names,
     restored_on_failure,
     seed_from,
 )
 from keras_nntrf.pipeline.building import PipelineBuilder
-
-
-def _is_table(x: Any) -> bool:
-    return columns.named_parts(columns.named_if_text(x)) is not None
 
 
 class _AutoEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
@@ -64,7 +62,8 @@ class _AutoEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
     def _fit(self, x: Any, y: Any, **keywords: Any) -> PipelineBuilder:
         with restored_on_failure(self):
             y_rule = None if y is None else "no_validation"
-            if _is_table(x):
+            self._columns = column_names(x)
+            if self._columns is not None:
                 validate_data(self, x, y_rule, skip_check_array=True)
             else:
                 x = as_layers_read(x)
@@ -84,12 +83,9 @@ class _AutoEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         names = getattr(self, "feature_names_in_", None)
         if isinstance(x, pd.Series) and names is not None and set(names) <= set(x.index):
             return x.to_dict()  # one row of a frame
-        if _is_table(x):
-            return x
-        if self.model_.encoder is None:
+        if self.model_.encoder is None and column_names(x) is None:
             return validate_data(self, as_layers_read(x), reset=False, **ARRAY_RULES)
-        # As elsewhere in scikit-learn, an array has a frame's columns in their order.
-        return pd.DataFrame(x, columns=names).infer_objects()
+        return as_table(self, x)
 
     def _outputs(self, x: Any, part: str) -> np.ndarray:
         """In float64, so that a row's result does not depend on the rows around it."""
@@ -128,7 +124,8 @@ class AutoClassifier(ClassifierMixin, _AutoEstimator):
 
     Attributes:
         model_: The Keras model, with its `label_sets`, `novelty`, `drift` and `export`.
-        classes_: The classes, in the order of the columns of `predict_proba`.
+        classes_: The classes, in the order of the columns of `predict_proba`. For exactly two
+            labels it has a row `[0, 1]` for each, or scikit-learn would take them for two classes.
 
     Example:
 
@@ -149,7 +146,9 @@ class AutoClassifier(ClassifierMixin, _AutoEstimator):
 
     @property
     def classes_(self) -> np.ndarray:
-        return self.model_.predictor.classes
+        predictor = self.model_.predictor
+        has_two_labels = predictor.learned_task == "multilabel" and len(predictor.classes) == 2
+        return np.array([[0, 1], [0, 1]]) if has_two_labels else predictor.classes
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """A column for each class or label."""

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from sklearn.base import BaseEstimator
 from sklearn.utils import check_random_state
 
@@ -33,6 +34,24 @@ def restored_on_failure(estimator: BaseEstimator) -> Iterator[None]:
     except BaseException:
         estimator.__dict__ = before
         raise
+
+
+def column_names(x: Any) -> list[str] | None:
+    """Return the names of a table's columns, or None if `x` is an array."""
+    parts = columns.named_parts(columns.named_if_text(x))
+    return None if parts is None else list(parts)
+
+
+def as_table(estimator: BaseEstimator, x: Any) -> Any:
+    """Name an array's columns as those of the table in `fit`, in order. A table stays as it is."""
+    if column_names(x) is not None:
+        return x
+    # scikit-learn records only names that are all text, and older pickles have no others.
+    names = getattr(estimator, "_columns", getattr(estimator, "feature_names_in_", None))
+    frame = pd.DataFrame(x).infer_objects()
+    if names is not None and frame.shape[1] != len(names):
+        raise ValueError(f"X has {frame.shape[1]} columns, but `fit` had {columns.listing(names)}.")
+    return frame if names is None else frame.set_axis(names, axis=1)
 
 
 def as_layers_read(x: Any) -> Any:

@@ -15,6 +15,8 @@ from keras_nntrf.data.table import Table, read_inputs, read_numeric, with_labels
 from keras_nntrf.estimators.conventions import (
     ARRAY_RULES,
     as_layers_read,
+    as_table,
+    column_names,
     restored_on_failure,
     seed_from,
 )
@@ -30,7 +32,7 @@ from keras_nntrf.validation.folds import read_related, with_relations
 
 def _encoded(source: Source, task: str) -> tuple[TableEncoder, Table] | tuple[None, None]:
     """Return an adapted encoder and the labelled rows, if `x` is a table that needs one."""
-    if columns.named_parts(columns.named_if_text(source.x)) is None:
+    if column_names(source.x) is None:
         return None, None
     table = read_inputs(source.x, keep_columns=False)[0]
     if (encoder := default_encoder(source.x, table)) is None:
@@ -79,7 +81,8 @@ class _LayerTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
                 x, y=y, sample_weight=source.sample_weight, groups=source.groups
             )
             y_rule = None if y is None else "no_validation"
-            if columns.named_parts(columns.named_if_text(x)) is not None:
+            self._columns = column_names(x)
+            if self._columns is not None:
                 validate_data(self, x, y_rule, skip_check_array=True)
             encoder, rows = _encoded(source, settings["task"])
             if rows is None:
@@ -96,7 +99,7 @@ class _LayerTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
         """The layer's outputs."""
         check_is_fitted(self)
         if (encoder := getattr(self, "encoder_", None)) is not None:  # older pickles have none
-            x = encoder.transform_table(X).x
+            x = encoder.transform_table(as_table(self, X)).x
         else:
             x = validate_data(self, as_layers_read(X), reset=False, **ARRAY_RULES)
         # In float64, so that a row's result does not depend on the rows around it.

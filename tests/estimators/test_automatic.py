@@ -8,7 +8,14 @@ import pytest
 import sklearn
 from helpers import X, Y, close, make_patients, make_table
 from sklearn.inspection import partial_dependence, permutation_importance
-from sklearn.model_selection import GridSearchCV, GroupKFold, cross_val_score, cross_validate
+from sklearn.metrics import get_scorer, roc_auc_score
+from sklearn.model_selection import (
+    GridSearchCV,
+    GroupKFold,
+    cross_val_predict,
+    cross_val_score,
+    cross_validate,
+)
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import keras_nntrf as nntrf
@@ -86,3 +93,24 @@ def test_a_failed_fit_changes_nothing(quick_members):
     with pytest.raises(ValueError, match="constant"):
         fitted.fit(X, np.ones((120, 2)))
     np.testing.assert_array_equal(fitted.predict(FRAME), before)
+
+
+@pytest.mark.parametrize("names", [[4, 3, 2, 1, 0], [*FRAME]])
+def test_an_array_has_the_columns_of_the_frame_in_order(names, quick_members):
+    frame = FRAME.set_axis(names, axis=1)
+    reducer = nntrf.NNTrfTransformer(2, iterations=5, decay=1)
+    for estimator in (nntrf.AutoClassifier(), reducer):
+        estimator.fit(frame, ANSWERS)
+        close(estimator.transform(frame.to_numpy()), estimator.transform(frame))
+        with pytest.raises(ValueError, match="X has 4 columns"):
+            estimator.transform(frame.to_numpy()[:, 1:])
+
+
+@pytest.mark.parametrize("num_labels", [2, 3])
+def test_scikit_learn_scores_several_labels(num_labels, quick_members):
+    labels = pd.DataFrame(np.median(X, axis=0) < X, columns=[*"abcd"]).iloc[:, :num_labels]
+    fitted = nntrf.AutoClassifier(random_state=0).fit(X, labels)
+    expected = roc_auc_score(labels, fitted.predict_proba(X))
+    assert get_scorer("roc_auc")(fitted, X, labels) == expected
+    assert get_scorer("f1_macro")(fitted, X, labels) > 0.7
+    assert cross_val_predict(fitted, X, labels, cv=2, method="predict_proba").shape == labels.shape
