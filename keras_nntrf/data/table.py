@@ -385,7 +385,9 @@ def read_inputs(x: Any, keep_columns: bool) -> tuple[Table, tuple[int, ...]]:
     read = {column.name: column for column in columns.read_columns(parts)}
     needs_encoder = keep_columns or any(map(_needs_encoder, read.values()))
     if not (needs_encoder or columns.row_number_columns(list(read.values()))):
-        return read_matrix(read)
+        matrix, shape = read_matrix(read)
+        spreadsheets.refuse_totals(dict(zip(read, matrix.x.T, strict=False)))
+        return matrix, shape
     table = read_raw_columns(read)
     return table, (len(table),)
 

@@ -219,8 +219,8 @@ def test_a_header_among_shuffled_rows_is_found():
     ("end", "message"),
     [
         (",,,\n,,,\n", "blank in `x` too"),
-        ("Total,652.5,200,\n", "Row 30 is the last one.*totals"),
-        (",,,\nTotal,652.5,200,\n", "Row 31 is the last one.*others are blank"),
+        ("Total,,,\n", "Row 30 is the last one.*totals"),
+        (",,,\nTotal,,,\n", "Row 31 is the last one.*others are blank"),
         ("t0,1,2,\nt1,2,3,y\n", "Drop those rows, or give"),
     ],
 )
@@ -233,3 +233,42 @@ def test_full_width_digits_are_numbers():
     encoder, cells = nntrf.TableEncoder(), {"km": ["0.5", "\uff11\uff0e\uff16", "2.25"]}
     encoder.adapt(cells)
     np.testing.assert_allclose(encoder(cells), [[0.5], [1.6], [2.25]], rtol=1e-6)
+
+
+def ledger(spell=str):
+    """Twelve lines of a file, and a line of their totals."""
+    rows = np.array([[17 * i % 23 + 0.25, 5 * i % 7 + 1] for i in range(12)])
+    lines = [f"{'ab'[i % 2]},{spell(cost)},{count}" for i, (cost, count) in enumerate(rows)]
+    return lines, f"All,{spell(rows[:, 0].sum())},{rows[:, 1].sum()}"
+
+
+def read_lines(lines):
+    return pd.read_csv(io.StringIO("\n".join(["shop,cost,count", *lines])))
+
+
+@pytest.mark.parametrize("spell", [str, "${:.2f}".format])
+@pytest.mark.parametrize("row", [0, 5, 12])
+def test_a_row_of_totals_is_named(spell, row):
+    lines, totals = ledger(spell)
+    adapted(nntrf.TableEncoder(), read_lines(lines))
+    with pytest.raises(ValueError, match=f"Row {row} holds the sums.*'cost', 'count'"):
+        adapted(nntrf.TableEncoder(), read_lines([*lines[:row], totals, *lines[row:]]))
+
+
+def test_a_row_of_totals_is_named_in_a_table_that_needs_no_encoder():
+    lines, totals = ledger()
+    with pytest.raises(ValueError, match="Row 12 holds the sums"):
+        nntrf.auto_pipeline(read_lines([*lines, totals])[["cost"]], np.arange(13) / 2)
+
+
+@pytest.mark.parametrize("line", ["-----,----,-----", "-,-,-", "=====,,", "—, —, —"])
+def test_a_row_of_dashes_is_named(line):
+    with pytest.raises(ValueError, match="Row 0 holds only dashes"):
+        adapted(nntrf.TableEncoder(), read_lines([line, *ledger()[0]]))
+
+
+def test_rows_that_only_resemble_totals_or_dashes_are_data():
+    with pytest.warns(UserWarning, match="count as missing"):
+        adapted(nntrf.TableEncoder(), read_lines([*ledger()[0], "-,-,-", "a,-,3", ",,"]))
+    adapted(nntrf.TableEncoder(), {"dose": 2.0 ** np.arange(14)})
+    adapted(nntrf.TableEncoder(), {"visits": [0, 1, 1, 0, 1, 3]})

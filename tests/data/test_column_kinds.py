@@ -176,3 +176,21 @@ def test_years_among_seasons_are_categories_if_they_repeat():
         assert "y:mean" in adapted(encoder, {"y": years}, np.arange(150) % 2).output_names
     with pytest.raises(ValueError, match="mostly look like numbers"):
         adapted(encoder.unadapted_copy(), {"y": years[1:]}, np.arange(149) % 2)
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda frame: frame,
+        pl.DataFrame.to_dict,
+        pl.DataFrame.to_arrow,
+        lambda frame: frame.to_pandas(use_pyarrow_extension_array=True),
+    ],
+    ids=["polars", "dict", "arrow", "pandas"],
+)
+def test_the_fields_of_a_struct_are_columns(convert):
+    boxes = [{"size": {"w": 1.5, "h": 4.0}, "kind": "bag"}, {"size": {"w": 2.5, "h": 3.0}}]
+    encoder = adapted(nntrf.TableEncoder(), convert(pl.DataFrame({"box": boxes * 3})))
+    assert encoder.output_names[:3] == ["box.size.w", "box.size.h", "box.kind=bag"]
+    turned = pl.DataFrame({"box": [{"kind": "bag", "size": {"h": 9.0, "w": 7.0}}]})
+    close(encoder(convert(turned)), [[7, 9, 1, 0]])

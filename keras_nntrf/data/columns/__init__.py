@@ -12,7 +12,7 @@ import re
 import sys
 import unicodedata
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import narwhals as nw
@@ -260,8 +260,20 @@ def named_parts(x: Any) -> dict[str, Any] | None:
         names, parts = frame.columns, [column.to_native() for column in frame.iter_columns()]
     else:
         return None
-    _refuse_repeats(names)
-    return dict(zip(map(str, names), parts, strict=True))
+    fields = [f for name, part in zip(names, parts, strict=True) for f in _fields(str(name), part)]
+    _refuse_repeats(name for name, _ in fields)
+    return dict(fields)
+
+
+def _fields(name: str, part: Any) -> Iterator[tuple[str, Any]]:
+    """Yield a column with its name, or each field of a struct with a name such as "place.lat"."""
+    dtype = part.dtype if hasattr(part, "dtype") else getattr(part, "type", None)
+    if isinstance(dtype, np.dtype) or not str(dtype).lower().startswith("struct"):
+        yield name, part
+        return
+    series = _as_series(part)
+    for field in series.dtype.fields:
+        yield from _fields(f"{name}.{field.name}", series.struct.field(field.name).to_native())
 
 
 def is_one_column_of_text(x: Any) -> bool:

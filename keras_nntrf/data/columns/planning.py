@@ -55,13 +55,15 @@ class Planner(Vocabularies):
         """Choose the encodings of the columns to keep. One error lists all ambiguous columns."""
         spreadsheets.refuse_extra_headers([c for c in read if c.name not in self.declared])
         encodings, problems = {}, []
+        numbers: dict[str, np.ndarray] = {}
         for column in read:
             try:
-                if (encoding := self._plan(column)) is not LEFT_OUT:
+                if (encoding := self._plan(column, numbers)) is not LEFT_OUT:
                     encodings[column.name] = encoding
             except ValueError as error:
                 override = ' If these are its categories, convert it with `.astype("category")`.'
                 problems.append(f"{error}{override * _Candidate(column, self).holds_text}")
+        spreadsheets.refuse_totals(numbers)
         if problems:
             raise ValueError("\n".join(problems))
         if len(read) == 1 and (separator := re.search(f"[{_SEPARATORS}]", read[0].name)):
@@ -79,13 +81,14 @@ class Planner(Vocabularies):
             )
         return encodings
 
-    def _plan(self, column: Column) -> Encoding:
+    def _plan(self, column: Column, parsed: dict[str, np.ndarray]) -> Encoding:
+        """Choose a column's encoding. If it holds numbers, add them to `parsed`."""
         candidate = _Candidate(column, self)
         encoding = next(filter(None, (rule(candidate) for rule in RULES)))
         if self.min_frequency and isinstance(encoding, Number | Quantity | Dates):
             encoding = self.without_rare_notes(column, encoding)
         if isinstance(encoding, Number) and not encoding.was_empty:
-            numbers = encoding.to_input(column)
+            numbers = parsed[column.name] = encoding.to_input(column)
             has_indicator = self.missing_indicators and bool(np.isnan(numbers).any())
             origin = (
                 float(np.nanmedian(numbers).round()) if columns.needs_float64(numbers) else None

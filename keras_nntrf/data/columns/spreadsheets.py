@@ -3,8 +3,9 @@
 They are not removed, since `x` and `y` must stay in step. The messages say how to leave them out.
 """
 
+import collections
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,16 +15,24 @@ from keras_nntrf.data import columns
 from keras_nntrf.data.columns import Column, amounts, listing
 
 _NAMELESS = re.compile(r"Unnamed: \d+|_duplicated_\d+|")  # as pandas and polars call such columns
+_DASHES = re.compile(r"[-\u2010-\u2015\u2500=_*+:|\s]*")
 _MOST_TITLE_ROWS = 10
-_FEWEST_NUMBERS = 4
+_ROUNDING_OF_TOTALS = 1e-3
+_FEWEST_NUMBERS, _FEWEST_SUMMED = 4, 5
 _JUDGED_ROWS = 200
+_HOW_TO_DROP = "Drop it, and its label, or read the file with `skiprows=` or `skipfooter=`."
 
 
 def refuse_extra_headers(read: Sequence[Column]) -> None:
-    """Raise if a title was taken for the header, or if a header or its units are among the rows."""
+    """Raise if a title was taken for the header, or if a row holds a header, units or dashes."""
     texts = [c for c in read if c.kind in ("text", "mixed") and c.values.ndim == 1]
     if not texts:
         return
+    if len(read) > 1 and (dashes := _rows_of_dashes(read, texts)):
+        raise ValueError(
+            f"Row {listing(dashes)} holds only dashes or the like, so it seems to be a line drawn "
+            f"across the table. {_HOW_TO_DROP}"
+        )
     words = {c.name: found for c in texts if (found := _words_among_numbers(c)) is not None}
     row = _row_of_words(read, words)
     num_nameless = sum(_NAMELESS.fullmatch(column.name) is not None for column in read)
@@ -47,6 +56,40 @@ def refuse_extra_headers(read: Sequence[Column]) -> None:
             "header or a row of units. Drop it. If it lies under the header, read the file with "
             "`skiprows=[1]`. If a title lies above it, set `skiprows=` to the lines to skip."
         )
+
+
+def _rows_of_dashes(read: Sequence[Column], texts: Sequence[Column]) -> list[int]:
+    """Find the rows of only dashes and blanks, unless other rows use those dashes as values."""
+    rows = np.arange(len(texts[0].values))
+    for column in (*texts, *read):  # the first leaves few rows to look at
+        cells = column.values[rows]
+        are_dashes = [isinstance(cell, str) and bool(_DASHES.fullmatch(cell)) for cell in cells]
+        rows = rows[pd.isna(cells).all(tuple(range(1, cells.ndim))) | np.array(are_dashes, bool)]
+    if not len(rows):
+        return []
+    used = {cell for c in texts for cell in np.delete(c.values, rows) if isinstance(cell, str)}
+    marks = {row: {c.values[row] for c in texts if isinstance(c.values[row], str)} for row in rows}
+    return [int(row) for row, found in marks.items() if "".join(found - used).strip()]
+
+
+def refuse_totals(numbers: Mapping[str, np.ndarray]) -> None:
+    """Raise if half of a row's `numbers` are the sums of the other rows, by column."""
+    sums = collections.defaultdict(list)
+    for name, values in numbers.items():
+        sizes = np.abs(values := np.nan_to_num(values))
+        row = int(sizes.argmax())
+        is_sum = abs(values.sum() - 2 * values.flat[row]) < _ROUNDING_OF_TOTALS * sizes.flat[row]
+        # A few small counts can add up by chance, and a series that doubles always does.
+        if is_sum and np.count_nonzero(sizes) > _FEWEST_SUMMED and sizes.max() / 2 not in sizes:
+            sums[row].append(name)
+    for row, names in sums.items():
+        filled = sum(abs(values.flat[row]) > 0 for values in numbers.values())
+        is_last = not any(np.isfinite(v.flat[row + 1 :]).any() for v in numbers.values())
+        if 2 * len(names) >= filled and (len(names) > 1 or is_last):
+            raise ValueError(
+                f"Row {row} holds the sums of the other rows in {listing(names, 4)}, so it seems "
+                f"to be a row of totals. {_HOW_TO_DROP}"
+            )
 
 
 def _first_full_row(read: Sequence[Column]) -> int | None:
