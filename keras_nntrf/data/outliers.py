@@ -54,6 +54,8 @@ def cap_outliers(rows: AnyRows, *, inputs: bool = True, targets: bool = True) ->
     )
     if caps.inputs is not None and prototype.upstream is None:
         is_odd = np.isfinite(caps.inputs).any(axis=0) & ~_is_long_tail(rows, caps.inputs)
+        # An encoder has computed these, so the user has no value to correct.
+        is_odd &= ~prototype.are_of_kind(OutputKind.COUNT, OutputKind.TARGET_MEAN)
         if is_odd.any():
             _warn_of_outliers(f"Columns {prototype.column_listing(is_odd)} hold")
     if caps.targets is not None:

@@ -1,5 +1,7 @@
 """Which large values are taken for errors, and which are true."""
 
+import warnings
+
 import numpy as np
 import pytest
 import scipy.sparse
@@ -140,3 +142,12 @@ def test_a_column_is_followed_for_three_deviations_beyond_the_rows(rng):
     )
     for given in (rows, scipy.sparse.csr_array(rows)):
         np.testing.assert_allclose(layer(given), (within - mean) / scale @ kernel + bias, 1e-4)
+
+
+def test_the_counts_of_categories_are_not_reported_as_outliers(rng, quick_members):
+    shops = np.append(np.arange(297) % 20, [20, 21, 22])
+    x = {"shop": [f"s{shop}" for shop in shops], "size": rng.uniform(size=300)}
+    y, weights = x["size"] + shops % 3, np.full(300, 500)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*a few outliers")
+        nntrf.auto_pipeline(x, y, sample_weight=weights, seed=0, verbose=0)
