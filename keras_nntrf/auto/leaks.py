@@ -16,7 +16,7 @@ import pandas as pd
 from keras_nntrf.auto.report import name_score
 from keras_nntrf.data import columns
 from keras_nntrf.data.columns import Column
-from keras_nntrf.data.columns.encodings import Dates
+from keras_nntrf.data.columns.encodings import Dates, Encoding, Number
 from keras_nntrf.data.options import FitOptions
 from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Classes
@@ -38,7 +38,8 @@ class LeakSettings:
         fewest_rows: Among fewer rows, a column can match the targets by chance.
         fewest_ids: A column with fewer values is an ordinary category.
         fixed_share: The share of the targets' variance that an id must explain.
-        serial_share: The same for the row before, in the order of time.
+        own_share: How much more of it than the next value explains, if it is a number.
+        serial_share: The share for the row before, in the order of time.
         sorted_share: The share of the steps between rows that must go the same way in time.
         held_share: The share of the ids or dates that the second fit is scored on.
         clear_gap, clear_errors: By how much that score must be lower, and by how many standard
@@ -48,6 +49,7 @@ class LeakSettings:
     fewest_rows: int = 20
     fewest_ids: int = 20
     fixed_share: float = 0.8
+    own_share: float = 0.2
     serial_share: float = 0.2
     sorted_share: float = 0.98
     held_share: float = 0.25
@@ -123,11 +125,19 @@ def suspects(table: Table, encoder: TableEncoder | None, rows: Table) -> Iterato
     """
     if rows.relations.restrict_folds or len(rows) < 2 * SETTINGS.fewest_ids:
         return
-    dates = {} if encoder is None else _dates(table.x, encoder)
-    ids = {name: _as_ids(values) for name, values in raw_columns(table).items()}
+    raw = raw_columns(table)
+    dates = {} if encoder is None else _read_as(Dates, table.x, encoder)
+    numbers = raw if encoder is None else _read_as(Number, table.x, encoder)
+    ids = {name: _as_ids(values) for name, values in (raw | numbers).items()}
     sets = Repeats(rows).sets
     shares = {name: _fixed_share(codes, rows, sets) for name, codes in ids.items() if len(codes)}
-    if shares and max(shares.values()) > SETTINGS.fixed_share:
+    shares = {
+        name: share
+        for name, share in shares.items()
+        if share > SETTINGS.fixed_share
+        and (name not in numbers or share - _next_share(numbers[name], rows) > SETTINGS.own_share)
+    }
+    if shares:
         name = max(shares, key=shares.__getitem__)
         places = np.random.default_rng(0).permutation(ids[name].max() + 1)
         yield Suspect(name, False, places[ids[name]] < SETTINGS.held_share * len(places))
@@ -139,10 +149,12 @@ def suspects(table: Table, encoder: TableEncoder | None, rows: Table) -> Iterato
             return
 
 
-def _dates(read: dict[str, Column], encoder: TableEncoder) -> dict[str, np.ndarray]:
+def _read_as(
+    kind: type[Encoding], read: dict[str, Column], encoder: TableEncoder
+) -> dict[str, np.ndarray]:
     planned = encoder.encodings().items()
     with warnings.catch_warnings(action="ignore"):  # the encoder has given them
-        return {name: e.to_input(read[name]) for name, e in planned if isinstance(e, Dates)}
+        return {name: e.to_input(read[name]) for name, e in planned if isinstance(e, kind)}
 
 
 def _as_ids(values: np.ndarray) -> np.ndarray:
@@ -169,11 +181,20 @@ def _share_in_common(rows: Table, first: np.ndarray, second: np.ndarray) -> floa
 
 def _fixed_share(ids: np.ndarray, rows: Table, sets: np.ndarray) -> float:
     """For pairs of rows with one id. Equal rows share a fold anyway, so they are no such pairs."""
-    order = np.argsort(ids, kind="stable")
+    # In random order, or the rows of a file that is sorted by its targets would always agree.
+    order = np.lexsort((np.random.default_rng(0).random(len(ids)), ids))
     is_pair = (np.diff(ids[order]) == 0) & (np.diff(sets[order]) != 0)
     if is_pair.sum() < SETTINGS.fewest_ids:
         return 0.0
     return _share_in_common(rows, order[:-1][is_pair], order[1:][is_pair])
+
+
+def _next_share(values: np.ndarray, rows: Table) -> float:
+    """Score pairs of rows with adjacent values, which are alike for a measurement but not an id."""
+    order = np.lexsort((np.random.default_rng(0).random(len(values)), values))
+    order = order[~np.isnan(values[order])]
+    nexts = np.searchsorted(values[order], values[order], side="right")
+    return _share_in_common(rows, order[nexts < len(order)], order[nexts[nexts < len(order)]])
 
 
 def _serial_share(rows: Table) -> float:

@@ -6,12 +6,12 @@ import warnings
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import close
+from helpers import adapted, close
 from sklearn.model_selection import TimeSeriesSplit
 
 import keras_nntrf as nntrf
 from keras_nntrf.auto import leaks
-from keras_nntrf.data.table import Table
+from keras_nntrf.data.table import Table, read_inputs
 from keras_nntrf.data.targets import Numbers
 
 
@@ -157,3 +157,23 @@ def test_an_id_needs_enough_values_and_must_fix_most_of_the_target(num_ids, nois
     y = (effects / effects.std())[ids] + noise * rng.normal(size=1000)
     rows = Table(np.column_stack([ids, rng.normal(size=1000)]), Numbers(y[:, None]), np.ones(1000))
     assert bool(list(leaks.suspects(rows, None, rows))) == is_suspect
+
+
+def suspect_names(x, y):
+    table = read_inputs(x, keep_columns=False)[0]
+    encoder = adapted(nntrf.TableEncoder(), x) if table.needs_encoder else None
+    rows = table.replace(targets=Numbers(y[:, None] * 1.0))
+    return [suspect.name for suspect in leaks.suspects(table, encoder, rows)]
+
+
+@pytest.mark.parametrize("spell", [int, float, "{} cm".format])
+def test_a_measurement_is_no_id_but_the_same_numbers_in_another_order_are(spell, frame, rng):
+    heights = rng.integers(40, size=240)
+    for y in (np.sin(heights / 6), heights > 25):
+        assert suspect_names(frame.assign(n=list(map(spell, heights))), y) == []
+        assert suspect_names(frame.assign(n=list(map(spell, rng.permutation(40)[heights]))), y)
+
+
+def test_rows_in_the_order_of_their_targets_make_no_id(rng):
+    x = pd.DataFrame({"day": [f"d{i}" for i in rng.integers(25, size=1000)]})
+    assert suspect_names(x.assign(a=rng.normal(size=1000)), np.arange(1000) > 500) == []
