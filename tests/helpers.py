@@ -121,9 +121,9 @@ LAYERS = {
 REDUCERS = ["nntrf", "nonlinear", "deep_metric"]
 
 
-def slow_if(is_slow, value):
-    """A test's parameter."""
-    return pytest.param(value, marks=[pytest.mark.slow] if is_slow else [])
+def slow_if(is_slow, *values):
+    """A test's parameters."""
+    return pytest.param(*values, marks=[pytest.mark.slow] if is_slow else [])
 
 
 def wrap(*layers):

@@ -49,6 +49,7 @@ def test_the_rule(chosen, tmp_path):
     assert chosen(*frame, keep_rows=False) == "TableEncoder StackedLayer MLPLayer"
 
 
+@pytest.mark.usefixtures("quick_members")
 def test_it_is_the_pipeline_that_one_would_write_by_hand(capsys):
     frame, y = make_table()
     encoder = nntrf.TableEncoder(text="auto", missing_indicators=True)
@@ -121,12 +122,14 @@ def test_a_stream_of_amounts_gives_a_model_without_rows(rng):
     assert np.abs(model.predict(x, verbose=0)[:, 0] - prices).mean() < 30
 
 
+@pytest.mark.usefixtures("quick_members")
 def test_an_update_takes_the_size_and_task_of_the_earlier_model():
     earlier = fitted(X[:100], Y[:100], size=2, task="regression")
     updated = fitted(X, Y, align_to=earlier)
     assert (updated.embed(X).shape, updated.predictor.classes) == ((120, 2), None)
 
 
+@pytest.mark.usefixtures("quick_members")
 def test_bad_input_is_named_and_the_advice_works():
     frame = pd.DataFrame({"a": X[:, 0], "code": [f"0{i % 12}" for i in range(120)]})
     with pytest.raises(ValueError, match='astype\\("category"\\)'):
@@ -140,6 +143,7 @@ def test_bad_input_is_named_and_the_advice_works():
         fitted(X, Y, epochs=3)
 
 
+@pytest.mark.usefixtures("quick_members")
 def test_several_whole_numbers_are_amounts_and_amounts_as_text_are_questioned():
     assert fitted(X, X[:, :2].round()).predictor.task == "regression"
     prices = [f"${1000 + 7 * (i % 40):,}" for i in range(120)]

@@ -43,12 +43,14 @@ def test_also_in_an_array_and_among_several_targets(frame):
         auto(frame.to_numpy(), np.column_stack([frame.a**2, frame.b]))
 
 
+@pytest.mark.usefixtures("quick_members")
 def test_classes_under_other_names_are_named(frame):
     y = np.digitize(frame.a, [-1, 1])
     with pytest.warns(UserWarning, match="'grade' hold the classes"):
         auto(frame.assign(grade=np.array(list("cab"))[y]), y, task="classification")
 
 
+@pytest.mark.usefixtures("quick_members")
 @pytest.mark.parametrize("first", [0, 1, 5001])
 def test_row_numbers_are_left_out(first, frame):
     x, y = frame.assign(row=np.arange(240) + first), np.arange(240) >= 120
@@ -61,6 +63,7 @@ def test_row_numbers_are_left_out(first, frame):
     assert quietly(x.assign(row=x.row + 0.5), y).held_out_score > 0.9
 
 
+@pytest.mark.usefixtures("quick_members")
 @pytest.mark.filterwarnings("ignore:.*looks like an id")
 def test_years_and_a_lone_column_stay(frame):
     steps = np.arange(240)
@@ -85,6 +88,7 @@ def test_an_id_that_fixes_the_target_has_two_scores(as_text, frame, rng):
         assert auto(x, y[shops], groups=x["shop"]).held_out_score < 0.3
 
 
+@pytest.mark.usefixtures("quick_members")
 def test_an_id_is_no_concern_if_new_ones_do_as_well(frame, rng):
     sizes = rng.integers(20, 70, 240)
     assert quietly(frame.assign(size=sizes), np.sqrt(sizes)).held_out_score > 0.9
@@ -103,11 +107,13 @@ def test_rows_in_the_order_of_time_have_two_scores(step, frame, rng):
     assert not any("order of" in str(w.message) for w in said)
 
 
+@pytest.mark.usefixtures("quick_members")
 def test_time_is_no_concern_if_other_columns_tell_the_target(frame):
     x = frame.assign(sold=pd.date_range("2021-03-01", periods=240), a=np.sin(np.arange(240) / 4))
     assert quietly(x, 3 * x.a).held_out_score > 0.9
 
 
+@pytest.mark.usefixtures("quick_members")
 @pytest.mark.parametrize(
     "values",
     [
@@ -123,6 +129,7 @@ def test_the_advice_on_unclear_columns_works(values, frame):
     assert {f"c={value}" for value in values} & set(model.encoder.output_names)
 
 
+@pytest.mark.usefixtures("quick_members")
 def test_the_advice_on_ids_works(frame):
     x = frame.assign(c=[f"k{i}" for i in range(240)])
     with pytest.warns(UserWarning, match=r'left out.*astype\("category"\)'):

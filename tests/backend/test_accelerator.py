@@ -34,6 +34,7 @@ def fit(x=X, y=Y, **keywords):
     return adapted(nntrf.NNTrfLayer(2, iterations=8, restarts=3, decay=1, seed=0), x, y, **keywords)
 
 
+@pytest.mark.also_on_jax
 def test_large_work_goes_to_the_accelerator_and_gives_the_same_training(pretended, monkeypatch):
     expected = fit()
     assert not pretended

@@ -59,14 +59,16 @@ def read_dataset(_):
     nntrf.PCALayer(2).adapt(tf.data.Dataset.from_tensors(X))
 
 
+@pytest.mark.also_on_jax
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_pool_works_or_says_to_spawn():
-    names = [name for name in LAYERS if name != "deep_metric"]
+    on_tensorflow = keras.backend.backend() == "tensorflow"
+    names = [name for name in LAYERS if name != "deep_metric"] if on_tensorflow else ["nntrf"]
     expected = [outputs(name) for name in names]
     gc.collect()  # a child that frees an earlier test's dataset iterator crashes in TensorFlow
     with multiprocessing.get_context("fork").Pool(2) as pool:
         refused = [predict, read_dataset, train_with_keras]
-        if keras.backend.backend() == "tensorflow":
+        if on_tensorflow:
             for found, wanted in zip(
                 pool.map_async(outputs, names).get(120), expected, strict=True
             ):

@@ -17,6 +17,8 @@ if keras.backend.backend() != "torch":
 
 import torch
 
+pytestmark = pytest.mark.every_backend
+
 
 @pytest.mark.parametrize("name", ["nntrf", "nonlinear", "knn"])
 def test_tensors_and_loaders_give_what_arrays_do(name):

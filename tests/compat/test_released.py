@@ -35,6 +35,7 @@ def release(request, tmp_path):
     return shutil.copytree(request.param, tmp_path / "copy")
 
 
+@pytest.mark.every_backend
 @pytest.mark.parametrize("path", MODELS, ids=lambda path: f"{path.parent.name}/{path.stem}")
 def test_models(path):
     expected = saved(path.parent)
@@ -222,6 +223,7 @@ def test_a_layer_that_lacks_todays_weights_is_not_adapted_again(name):
     close(layer(expected["x"]), expected[name], 1e-4)
 
 
+@pytest.mark.every_backend
 @pytest.mark.parametrize("version", ["0.3.0", "0.4.0"])
 def test_a_model_answers_its_questions(version):
     folder = ROOT / "tests/released" / version

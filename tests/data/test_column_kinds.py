@@ -150,22 +150,26 @@ def test_a_rare_unit_is_not_stored_and_a_new_one_is_refused():
         adapted(nntrf.TableEncoder(), x)({"m": ["5 oz"]})
 
 
-@pytest.mark.slow
-@pytest.mark.tensorflow
-@pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("format", ["tf_saved_model", "onnx", "litert"])
-def test_they_export_with_a_whole_stack(format, tmp_path):
-    if format == "litert":
-        skip_on_older_keras("needs Keras's LiteRT export")
+@pytest.fixture(scope="module")
+def whole_stack():
     x = FORMS["arrays"]().assign(
         day=DAYS.strftime("%Y%m%d").astype(int).repeat(2),
         mass=[f"{i} {['kg', 'lbs'][i % 2]}" for i in range(120)],
         code=pd.Categorical(np.arange(120) % 21),
     )
+    return nntrf.auto_pipeline(x, Y, seed=0, verbose=0)
+
+
+@pytest.mark.slow
+@pytest.mark.tensorflow
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("format", ["tf_saved_model", "onnx", "litert"])
+def test_they_export_with_a_whole_stack(whole_stack, format, tmp_path):
+    if format == "litert":
+        skip_on_older_keras("needs Keras's LiteRT export")
     path = tmp_path / {"onnx": "m.onnx", "litert": "m.tflite"}.get(format, "m")
-    model = nntrf.auto_pipeline(x, Y, seed=0, verbose=0)
     # The export compares the file with the model, and keeps it only if they agree.
-    model.export(path, format, verbose=False, outputs=["scores", "embedding"], keep_rows=True)
+    whole_stack.export(path, format, verbose=False, outputs=["scores", "embedding"], keep_rows=True)
     assert path.exists()
 
 

@@ -255,6 +255,7 @@ def test_durations_are_seconds():
     close(outputs(pd.Series(pd.to_timedelta(["1min", "2h"]))), [[60], [7200]])
 
 
+@pytest.mark.also_on_jax
 def test_a_weekly_pattern_is_learned_saved_and_served(tmp_path):
     frame = pd.DataFrame({"when": MOMENTS.dt.strftime("%b %d, %Y %H:%M")})
     y = MOMENTS.dt.day_of_week >= 5

@@ -118,6 +118,7 @@ def test_datasets_streams_and_backups(budget, tmp_path):
         close(next(iter(mapped))[0], expected(X), 1e-4)
 
 
+@pytest.mark.also_on_jax
 def test_a_keras_model_trains_on_it():
     fitted = adapted(quick_layer(), X, Y)
     inputs = keras.Input((400,), sparse=True)

@@ -78,6 +78,7 @@ SOURCES = {
 }
 
 
+@pytest.mark.also_on_jax
 @pytest.mark.parametrize("name", SOURCES)
 def test_every_source_matches_the_fit_in_memory(name, tmp_path):
     data = SOURCES[name](tmp_path)

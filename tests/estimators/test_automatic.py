@@ -37,6 +37,7 @@ def test_scikit_learns_checks(estimator, check, quick_members):
     check(estimator)
 
 
+@pytest.mark.usefixtures("quick_members")
 def test_it_is_auto_pipeline_on_a_raw_table():
     weights = np.arange(120) % 3
     fitted = nntrf.AutoClassifier(2, random_state=3).fit(FRAME, ANSWERS, weights)

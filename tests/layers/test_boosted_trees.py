@@ -5,7 +5,6 @@ import sys
 
 import lightgbm
 import numpy as np
-import onnxruntime
 import pytest
 from helpers import X, Y, adapted, close, pipeline_of, run_python, wrap
 from hypothesis import given, settings
@@ -92,13 +91,6 @@ def test_too_many_classes_are_refused(rng):
     with pytest.raises(ValueError, match="up to 100 classes"):
         labels = (np.arange(404) % 101).astype(str)
         adapted(nntrf.BoostedTreesLayer(), rng.normal(size=(404, 2)), labels)
-
-
-@pytest.mark.slow
-def test_onnx(tmp_path):
-    model, x = pipeline_of([nntrf.BoostedTreesLayer(seed=0)], X, Y), np.float32(X)
-    model.export(tmp_path / "m.onnx", "onnx", verbose=False)
-    close(onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, {"features": x})[0], model(x))
 
 
 @pytest.mark.subprocess

@@ -1,5 +1,10 @@
-"""What holds for every layer that takes numbers."""
+"""What holds for every layer that takes numbers.
 
+What the base class does is tested on three layers. What rests on a layer's own `_learn` or
+`_transform` is tested on all of them.
+"""
+
+import functools
 import pickle
 import random
 
@@ -14,15 +19,33 @@ from scipy.spatial.distance import pdist
 import keras_nntrf as nntrf
 from keras_nntrf.backend import to_numpy
 
+THREE = ["nntrf", "knn", "kernel_ridge"]
+three_layers = pytest.mark.parametrize("name", THREE)
+every_layer = pytest.mark.parametrize("name", [slow_if(n == "deep_metric", n) for n in LAYERS])
+# For tests that train again: the three are quick, and run on every backend.
+every_training = pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=pytest.mark.every_backend if name in THREE else pytest.mark.slow)
+        for name in LAYERS
+    ],
+)
 
-@pytest.fixture(params=[slow_if(name == "deep_metric", name) for name in LAYERS], scope="module")
-def make(request):
-    return LAYERS[request.param]
+
+@functools.cache
+def fitted(name):
+    return adapted(LAYERS[name](), FRAME, Y)
 
 
-@pytest.fixture(scope="module")
-def layer(make):
-    return adapted(make(), FRAME, Y)
+@pytest.fixture
+def make(name):
+    return LAYERS[name]
+
+
+@pytest.fixture
+def layer(name):
+    """Tests share it, so none may change it."""
+    return fitted(name)
 
 
 class Parent(keras.Model):
@@ -42,14 +65,19 @@ class Parent(keras.Model):
 
 
 @pytest.mark.slow
+@pytest.mark.every_backend
+@three_layers
 def test_composes_in_every_kind_of_model(layer):
     inputs = keras.Input((4,))
     for model in (wrap(layer), keras.Model(inputs, layer(inputs)), Parent(layer)):
         close(model.predict(X, batch_size=50, verbose=0), layer(X))
 
 
+@pytest.mark.every_backend
+@every_layer
 def test_acts_on_the_last_axis(layer):
     expected = np.asarray(layer(X))
+    close(layer.transform_array(X, "float32"), expected, 1e-4)  # NumPy's answer
     close(layer(X[0]), expected[0])
     close(layer(X.reshape(2, 6, 10, 4)), expected.reshape(2, 6, 10, -1))
     assert tuple(layer(X[:0]).shape) == (0, expected.shape[1])
@@ -58,6 +86,8 @@ def test_acts_on_the_last_axis(layer):
     close(model.predict(X.reshape(12, 10, 4), verbose=0), expected.reshape(12, 10, -1))
 
 
+@pytest.mark.every_backend
+@three_layers
 def test_takes_named_columns_in_any_order(layer):
     shuffled = FRAME[FRAME.columns[::-1]].assign(extra="text")
     for given in (shuffled, pl.from_pandas(shuffled), shuffled.to_dict("list")):
@@ -67,6 +97,7 @@ def test_takes_named_columns_in_any_order(layer):
     close(layer(tensors), layer(X))
 
 
+@every_layer
 def test_wrong_columns_are_named(layer):
     with pytest.raises(ValueError, match="takes 4 columns"):
         layer(X[:, :1])
@@ -76,14 +107,22 @@ def test_wrong_columns_are_named(layer):
         layer(FRAME.drop(columns="año"))
 
 
+@pytest.mark.every_backend
+@every_layer
 def test_a_missing_value_is_the_training_mean(layer):
     incomplete, filled = X.copy(), X.copy()
     incomplete[::2, 1], filled[::2, 1] = np.nan, X[:, 1].mean()
     close(layer(incomplete), layer(filled), 1e-4)
 
 
-@pytest.mark.parametrize("parts", [1, 2, 3])
-@pytest.mark.parametrize("batched", [False, True])
+@pytest.mark.every_backend
+@pytest.mark.parametrize(
+    ("name", "parts", "batched"),
+    [
+        *(("nntrf", parts, batched) for parts in (1, 2, 3) for batched in (False, True)),
+        *(slow_if(name not in THREE, name, 2, False) for name in LAYERS if name != "nntrf"),
+    ],
+)
 def test_maps_over_a_dataset(layer, parts, batched):
     given = (X, Y, Y / 2)[:parts]
     data = tf.data.Dataset.from_tensor_slices(given if parts > 1 else X)
@@ -93,6 +132,8 @@ def test_maps_over_a_dataset(layer, parts, batched):
         close(actual, expected)
 
 
+@pytest.mark.every_backend
+@three_layers
 def test_maps_over_a_dataset_of_dicts(layer):
     data = tf.data.Dataset.from_tensor_slices(dict(FRAME))
     close(next(iter(data.batch(120).map(layer))), layer(X))
@@ -100,6 +141,8 @@ def test_maps_over_a_dataset_of_dicts(layer):
 
 
 @pytest.mark.slow
+@pytest.mark.every_backend
+@three_layers
 def test_stays_frozen(layer):
     before = layer.get_weights()
     model = wrap(layer, keras.layers.Dense(3, "softmax"))
@@ -110,6 +153,8 @@ def test_stays_frozen(layer):
     np.testing.assert_equal(layer.get_weights(), before)
 
 
+@pytest.mark.every_backend
+@three_layers
 def test_use_before_adapt_is_an_error(make, layer):
     with pytest.raises(ValueError, match="`adapt`"):
         make()(X)
@@ -124,6 +169,7 @@ def test_use_before_adapt_is_an_error(make, layer):
     close(clone.predict(X, verbose=0), layer(X))
 
 
+@three_layers
 @pytest.mark.tensorflow
 def test_export_and_xla_before_adapt_are_errors(layer, tmp_path):
     clone = keras.models.clone_model(wrap(layer))
@@ -133,6 +179,8 @@ def test_export_and_xla_before_adapt_are_errors(layer, tmp_path):
         tf.function(clone, jit_compile=True)(X)
 
 
+@pytest.mark.every_backend
+@three_layers
 def test_a_failed_adapt_changes_nothing(make, monkeypatch):
     layer = adapted(make(), FRAME, Y)
     before, config, learn = layer(X), layer.get_config(), type(layer)._learn
@@ -159,6 +207,7 @@ def test_a_failed_adapt_changes_nothing(make, monkeypatch):
     assert layer.get_config() == config
 
 
+@every_training
 def test_adapting_again_starts_afresh(make, layer):
     again = adapted(make(), X + 3, Y)
     model = wrap(again)
@@ -171,6 +220,7 @@ def test_adapting_again_starts_afresh(make, layer):
         assert np.corrcoef(pdist(to_numpy(again(X))), pdist(to_numpy(layer(X))))[0, 1] > 0.9
 
 
+@every_training
 def test_weights_count_as_repeated_rows(make, rng):
     if isinstance(make(), nntrf.KNNLayer | nntrf.RBFLayer | nntrf.GeneticSelectionLayer):
         pytest.skip("copies of a row are separate neighbours, and separate k-means seeds")
@@ -179,6 +229,7 @@ def test_weights_count_as_repeated_rows(make, rng):
     close(weighted(X), adapted(make(), X.repeat(counts, 0), Y.repeat(counts))(X), 5e-3)
 
 
+@every_training
 def test_leaves_inputs_and_global_state_alone(make, capfd):
     x = X.copy()
     x[0, 0] = np.nan
@@ -190,11 +241,13 @@ def test_leaves_inputs_and_global_state_alone(make, capfd):
     assert capfd.readouterr().out == ""
 
 
+@every_training
 def test_ignores_a_global_mixed_policy(make, layer, mixed_policy):
     close(adapted(make(), X, Y)(X), layer(X))
     assert keras.config.dtype_policy().name == "mixed_float16"
 
 
+@every_training
 @pytest.mark.tensorflow
 def test_float64(make, layer):
     outputs = adapted(make(dtype="float64"), X, Y)(X)
@@ -202,6 +255,8 @@ def test_float64(make, layer):
     close(outputs, layer(X), 1e-4)
 
 
+@pytest.mark.every_backend
+@every_layer
 @pytest.mark.filterwarnings("error:.*build")
 def test_loads_inside_a_subclassed_model(layer, tmp_path):
     model = Parent(layer)
@@ -213,8 +268,8 @@ def test_loads_inside_a_subclassed_model(layer, tmp_path):
 
 @pytest.mark.subprocess
 def test_round_trips_in_a_fresh_process(tmp_path):
-    for name, make in LAYERS.items():
-        layer = adapted(make(), FRAME, Y)
+    for name in LAYERS:
+        layer = fitted(name)
         model = wrap(layer)
         model.save(tmp_path / f"{name}.keras")
         model.save_weights(tmp_path / f"{name}.weights.h5")
@@ -242,8 +297,8 @@ def test_savedmodel_runs_without_the_package(tmp_path):
     x = np.float32(X)
     x[1, 1] = np.nan
     np.save(tmp_path / "x", x)
-    for name, make in LAYERS.items():
-        model = wrap(adapted(make(), X, Y))
+    for name in LAYERS:
+        model = wrap(fitted(name))
         model.export(tmp_path / name, verbose=False)
         np.save(tmp_path / name, model(x))
     code = """
@@ -259,16 +314,19 @@ def test_savedmodel_runs_without_the_package(tmp_path):
     run_python(code, *LAYERS, cwd=tmp_path)
 
 
+@every_training
 def test_a_constant_column_is_ignored_for_good(make):
     layer = adapted(make(), np.where([0, 0, 0, 1], 7.1, X), Y)
     close(layer(X), layer(np.where([0, 0, 0, 1], 7.1, X)))
 
 
+@every_training
 def test_rows_of_zero_weight_do_not_count(make, layer):
     x, y, weights = np.vstack([X + 50, X]), np.tile(Y, 2), np.repeat([0, 1], 120)
     close(adapted(make(), x, y, sample_weight=weights)(X), layer(X), 1e-4)
 
 
+@every_layer
 def test_bad_input(make):
     cases = {
         "no rows": (X[:0], Y[:0]),
@@ -282,6 +340,7 @@ def test_bad_input(make):
             adapted(make(), *data)
 
 
+@every_training
 def test_a_column_that_is_ticked_or_blank_counts_as_ones_and_zeros(make):
     ticked, filled = (
         np.column_stack([np.where(Y == 1, 1, blank), X[:, 1:]]) for blank in (np.nan, 0)
@@ -291,6 +350,8 @@ def test_a_column_that_is_ticked_or_blank_counts_as_ones_and_zeros(make):
     assert not np.allclose(layer(ticked), layer(np.nan_to_num(ticked, nan=1)), atol=0.01)
 
 
+@pytest.mark.every_backend
+@three_layers
 def test_half_precision_from_a_subclassed_parent_is_named(make):
     with pytest.warns(UserWarning, match="float16"):
         Parent(adapted(make(), X + 20_000, Y), dtype="mixed_float16")(np.float32(X + 20_000))

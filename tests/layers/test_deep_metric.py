@@ -47,6 +47,7 @@ def layer():
     return adapted(deep_layer(3), *TRAIN)
 
 
+@pytest.mark.also_on_jax
 def test_neighbors_get_better_and_the_score_says_how_good(layer):
     score = knn_score(layer, TRAIN, NEW)
     assert knn_score(lambda x: x, TRAIN, NEW) < 0.85 and score > 0.95
@@ -191,6 +192,7 @@ def test_divergence_is_an_error_that_changes_nothing(rate):
     np.testing.assert_equal(layer.get_weights(), before)
 
 
+@pytest.mark.also_on_jax
 def test_a_backup_resumes_exactly(tmp_path):
     def interrupt():
         raise KeyboardInterrupt
@@ -213,7 +215,7 @@ def test_a_callback_can_stop_it():
     assert (result.iterations, result.stop_reasons) == ((100,), ("callback",))
 
 
-@pytest.mark.parametrize("num_words", [60, 600])
+@pytest.mark.parametrize("num_words", [60, pytest.param(600, marks=pytest.mark.also_on_jax)])
 def test_sparse_rows(num_words, rng):
     y = np.arange(900) % 3
     words = np.column_stack(

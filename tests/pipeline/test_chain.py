@@ -30,6 +30,7 @@ class LDALayer(FrozenLayer):
         return ops.matmul(ops.cast(x, "float32") - weights["center"], weights["axes"])
 
 
+@pytest.mark.also_on_jax
 def test_a_fit_and_a_transform_make_a_reducer(tmp_path):
     model = pipeline_of([LDALayer(2), nntrf.KNNLayer("auto")], X, Y)
     new, truth = make_rows(900, seed=1)
@@ -49,6 +50,7 @@ def test_such_a_reducer_is_cross_fitted(rng):
     assert model.held_out_score < 0.65
 
 
+@pytest.mark.usefixtures("quick_members")
 def test_auto_pipeline_plans_its_columns_once(monkeypatch):
     calls, learn = [], nntrf.TableEncoder.learn
     monkeypatch.setattr(nntrf.TableEncoder, "learn", lambda *a: calls.append(1) or learn(*a))
@@ -56,6 +58,7 @@ def test_auto_pipeline_plans_its_columns_once(monkeypatch):
     assert len(calls) == 1
 
 
+@pytest.mark.usefixtures("quick_members")
 def test_every_entry_point_makes_the_same_encoder(rng, monkeypatch):
     y = np.arange(120) % 2
     words = np.array(["cold soup at table", "fine soup at table"])[y]

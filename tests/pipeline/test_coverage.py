@@ -156,6 +156,7 @@ def test_the_wrong_question_is_named(regressor, classifier):
             ask()
 
 
+@pytest.mark.also_on_jax
 def test_a_saved_model_without_rows_gives_the_same(regressor, classifier):
     new, loaded = prices(20, 1)[0], pickle.loads(pickle.dumps(regressor))
     assert loaded.held_out_predictions is None
@@ -165,6 +166,7 @@ def test_a_saved_model_without_rows_gives_the_same(regressor, classifier):
     assert (pickle.loads(pickle.dumps(classifier)).label_sets(X) == classifier.label_sets(X)).all()
 
 
+@pytest.mark.every_backend
 @pytest.mark.slow
 def test_exports_serve_them(regressor, classifier, tmp_path):
     new = prices(20, 1)[0]

@@ -101,6 +101,7 @@ def test_a_question_gets_scipys_g_test(counts):
     close(drift._p_values(table[:, :1], table.sum(axis=1, keepdims=True)), [expected])
 
 
+@pytest.mark.also_on_jax
 def test_it_is_saved_and_holds_no_value_of_a_row(model):
     batch = orders(100, 1).assign(price=1.0)
     loaded = pickle.loads(pickle.dumps(model))

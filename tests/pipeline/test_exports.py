@@ -1,6 +1,7 @@
-"""Every layer in every format: the file runs and matches Keras, or the export is refused."""
+"""Models in each format: the file runs and matches Keras, or the export is refused."""
 
 import functools
+import itertools
 import json
 import pickle
 import resource
@@ -39,8 +40,9 @@ def dated_table():
     return frame, y
 
 
+@functools.cache
 def pipeline(name):
-    """A model and rows for it, with missing values and values that it has not seen."""
+    """A shared model, and rows for it with missing values and values that it has not seen."""
     if name in LAYERS:
         model = nntrf.adapt_pipeline([LAYERS[name]()], FRAME, Y, verbose=0)
         return model, (FRAME + 0.1).mask(np.eye(120, 4, dtype=bool))
@@ -100,10 +102,16 @@ def loaded_pipeline(name):
     return pickle.loads(pickle.dumps(model)), frame, model
 
 
-@pytest.mark.parametrize("format", FILES)
+# `test_contract.py` has every layer in a `.keras` file and in a SavedModel.
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "name",
-    [pytest.param(name, marks=pytest.mark.slow) for name in LAYERS] + ["table", "text table"],
+    ("name", "format"),
+    [
+        *itertools.product(LAYERS, ["onnx", "litert"]),
+        *itertools.product(["stacked", "text table"], ["keras", "tf_saved_model"]),
+        *itertools.product(["text table"], ["onnx", "litert"]),
+        *(pytest.param("table", format, marks=pytest.mark.every_backend) for format in FILES),
+    ],
 )
 def test_a_loaded_model_runs_or_is_refused(name, format, tmp_path):
     model, frame, fresh = loaded_pipeline(name)
@@ -131,6 +139,7 @@ def test_a_searched_model_exports_in_every_format(tmp_path):
         close(run(named_inputs(FRAME + 0.1, model, format)), model(FRAME + 0.1), 1e-4)
 
 
+@pytest.mark.every_backend
 @pytest.mark.parametrize("format", ["tf_saved_model", "onnx", *["litert"] * ON_TENSORFLOW])
 def test_the_embedding_and_novelty_are_served(format, tmp_path):
     skip_if_keras_lacks(format)
@@ -152,7 +161,7 @@ def test_the_embedding_and_novelty_are_served(format, tmp_path):
 
 
 def test_a_file_that_differs_from_the_model_is_not_kept(tmp_path, monkeypatch):
-    model, _ = pipeline("nntrf")
+    model = pipeline_of([LAYERS["nntrf"]()], FRAME, Y)
     write = onnx_export.write
 
     def of_other_weights(served, *arguments):

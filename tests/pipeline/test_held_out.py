@@ -121,11 +121,13 @@ def test_too_few_rows_have_no_score(capsys, rng):
     assert without_predictor.held_out_score is without_predictor.held_out_predictions is None
 
 
+@pytest.mark.usefixtures("quick_members")
 def test_the_report_says_when_new_rows_may_be_copies(capsys):
     nntrf.auto_pipeline(np.vstack([X, X[:40]]), np.append(Y, Y[:40]), seed=0)
     assert "50% of the rows are equal to another" in capsys.readouterr().out
 
 
+@pytest.mark.every_backend
 def test_both_records_travel_with_files_and_weights(tmp_path):
     model = pipeline_of([LAYERS["nntrf"](), nntrf.KNNLayer()], X, Y)
     model.save(tmp_path / "m.keras")
@@ -160,6 +162,7 @@ def test_an_export_has_only_the_records_that_it_serves(tmp_path):
     assert model.require_novelty().centers.numpy()[:3].tobytes() not in written
 
 
+@pytest.mark.every_backend
 def test_format_3s_novelty_becomes_weights(tmp_path):
     path = ROOT / "tests/released/0.3.0/several_labels.keras"
     model = keras.saving.load_model(path)

@@ -27,6 +27,7 @@ TEXTS = [f"{who} {what} my card" for who in ("I", "we", "they") for what in ("lo
 TOPICS = ["loss", "find"] * 15
 
 
+@pytest.mark.every_backend
 @pytest.mark.parametrize("name", ["nntrf", "nntrf_rescaled", "nntrf_wide"])
 def test_a_trainable_copy_starts_equal_trains_and_saves(name, tmp_path):
     frozen, incomplete = adapted(LAYERS[name](), FRAME, Y), np.where(np.eye(120, 4), np.nan, X)
@@ -109,6 +110,7 @@ def test_a_feature_space_comes_first(tmp_path, capsys):
     close(keras.saving.load_model(tmp_path / "m.keras")(frame.iloc[:, ::-1]), model(frame))
 
 
+@pytest.mark.every_backend
 def test_normalization_is_adapted_and_a_frame_keeps_its_names(tmp_path):
     layers = [keras.layers.Normalization(), nntrf.PCALayer(2, standardize=False)]
     model = nntrf.adapt_pipeline(layers, FRAME)
@@ -117,11 +119,13 @@ def test_normalization_is_adapted_and_a_frame_keeps_its_names(tmp_path):
     close(found, adapted(nntrf.PCALayer(2), X)(X), 1e-3)
 
 
+@pytest.mark.every_backend
 def test_given_statistics_stay():
     layers = [nntrf.PCALayer(2), keras.layers.Normalization(mean=1, variance=4)]
     close(nntrf.adapt_pipeline(layers, X)(X), (layers[0](X) - 1) / 2)
 
 
+@pytest.mark.every_backend
 def test_a_backbone_takes_images(rng):
     images = (
         rng.integers(100, size=(120, 4, 4, 3), dtype="uint8")
@@ -149,6 +153,7 @@ def test_word_numbers_are_refused():
         nntrf.adapt_pipeline([keras.layers.TextVectorization(), nntrf.NNTrfLayer()], TEXTS, TOPICS)
 
 
+@pytest.mark.every_backend
 @pytest.mark.parametrize("width", [3, 30])
 def test_knn_gives_the_same_by_tree_and_in_a_graph_despite_ties(width, rng):
     x, y = rng.integers(3, size=(700, width)).astype("float32"), rng.integers(3, size=700)
@@ -164,6 +169,7 @@ def test_knn_gives_the_same_by_tree_and_in_a_graph_despite_ties(width, rng):
     close(keras.Sequential([keras.Input((width,)), knn]).predict(x[400:], verbose=0), expected)
 
 
+@pytest.mark.every_backend
 def test_a_wide_table_acts_as_a_functional_model(rng, tmp_path):
     frame = pd.DataFrame(np.hstack([make_rows()[0], rng.normal(size=(120, 300))]))
     layers = [nntrf.TableEncoder(), nntrf.PCALayer(2), nntrf.PNNLayer()]

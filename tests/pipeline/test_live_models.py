@@ -47,6 +47,7 @@ def test_a_layer_is_free_once_its_model_is_gone_and_in_ones_own_model():
     assert np.mean(layers[1].decode(own(X + 3)) == Y) > 0.8
 
 
+@pytest.mark.also_on_jax
 def test_no_rows_give_no_predictions():
     model = pipeline_of(steps(), LETTERED.assign(kind="a"), Y)
     for empty in (LETTERED.assign(kind="a")[:0], {name: [] for name in [*"abcd", "kind"]}):

@@ -12,8 +12,6 @@ import pandas as pd
 import pytest
 import tensorflow as tf
 from helpers import LAYERS, adapted, close, pipeline_of, run_python
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import keras_nntrf as nntrf
 from keras_nntrf.backend import to_numpy
@@ -66,15 +64,14 @@ def assert_all_give(expected, model, x, tolerance=1e-3):
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@settings(max_examples=5)
-@given(st.sets(st.sampled_from(list(COLUMNS)), min_size=2, max_size=4), st.integers(0, 99))
-def test_tables_with_demanding_columns(kinds, seed):
-    rng = np.random.default_rng(seed)
+@pytest.mark.parametrize("kinds", [list(COLUMNS)[::2], list(COLUMNS)[1::2]], ids=", ".join)
+def test_tables_with_demanding_columns(kinds, rng):
     x = pd.DataFrame({kind: COLUMNS[kind](rng.permutation(48)) for kind in sorted(kinds)})
     model = pipeline_of([nntrf.TableEncoder(), nntrf.PNNLayer(smoothing=1)], x, rng.normal(size=48))
     assert_all_give(to_numpy(model(x)), model, x)
 
 
+@pytest.mark.also_on_jax
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("with_encoder", [False, True])
 def test_each_row_is_told_from_the_next(with_encoder):
@@ -88,6 +85,7 @@ def test_each_row_is_told_from_the_next(with_encoder):
     assert len(np.unique(drawn)) > 16 and np.nanmax(np.abs(drawn - 1.72e12)) < 1e3
 
 
+@pytest.mark.also_on_jax
 def test_an_array_of_large_whole_numbers():
     x = COLUMNS["above 32 bits"](np.arange(30))[:, None]
     model = pipeline_of([nntrf.KNNLayer(1)], x, np.arange(30) + 0.5)

@@ -35,6 +35,7 @@ def pipeline(layers, x=X, y=Y, **kwargs):
     return nntrf.adapt_pipeline(layers, x, y, verbose=0, **kwargs)
 
 
+@pytest.mark.every_backend
 def test_adapts_each_layer_on_the_one_before():
     weights, history = Y + 1.0, keras.callbacks.History()
     reducer, knn = pair()
@@ -53,6 +54,7 @@ def test_adapts_each_layer_on_the_one_before():
     close(next(iter(data.batch(120).map(model)))[0], expected)
 
 
+@pytest.mark.every_backend
 def test_frames_are_taken_by_name():
     frame = pd.DataFrame(X, columns=list("dcba"))
     model, shuffled = pipeline(pair(), frame), frame[list("abcd")].assign(note="text")
@@ -180,6 +182,7 @@ def test_columns_named_like_keras_arguments(tmp_path):
     close(next(iter(serve(**nntrf.to_inputs(frame, model)).values())), model(frame))
 
 
+@pytest.mark.every_backend
 @pytest.mark.skipif(keras.backend.backend() == "tensorflow", reason="text enters the graph here")
 def test_text_is_looked_up_before_the_graph():
     encoder, reducer, knn = steps = [nntrf.TableEncoder(), *pair()]
@@ -194,6 +197,7 @@ def test_a_task_that_one_layer_names_holds_for_all():
     assert pipeline(layers).output_shape == (None, 1)
 
 
+@pytest.mark.every_backend
 def test_evaluate_and_build_mlp_go_by_name_too():
     frame = pd.DataFrame(X, columns=list("dcba"))
     model, mlp, shuffled = (
@@ -239,6 +243,7 @@ def test_a_search_takes_columns_named_like_its_layers(rows):
     assert np.mean(np.asarray(tuner.get_best_models()[0](table)).argmax(axis=1) == y) > 0.8
 
 
+@pytest.mark.every_backend
 def test_every_method_takes_columns_by_name():
     space, hp = nntrf.NNTrfHyperModel(**SMALL), keras_tuner.HyperParameters()
     space.fit(hp, trial := space.build(hp), LETTERED, Y)

@@ -36,6 +36,7 @@ def test_an_automatic_model_is_refused(automatic, output, is_loaded, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.also_on_jax
 def test_on_request_the_file_has_them(automatic, tmp_path):
     automatic.export(tmp_path / "m", keep_rows=True, verbose=False)
     assert share_found(automatic.predictor.rows.numpy(), bytes_in(tmp_path)) > 0.9
@@ -61,6 +62,7 @@ def test_kernel_layers_are_refused(name, tmp_path):
         pipeline_of([LAYERS[name]()], X, Y).export(tmp_path / "m")
 
 
+@pytest.mark.usefixtures("quick_members")
 def test_the_report_counts_the_rows(capsys):
     nntrf.auto_pipeline(X, Y, sample_weight=np.arange(120) >= 20)
     assert "holds all 100 training rows" in capsys.readouterr().out

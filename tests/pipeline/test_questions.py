@@ -21,6 +21,7 @@ from keras_nntrf.methods import novelty
 DIGITS, DIGIT_LABELS = load_digits(return_X_y=True)
 
 
+@pytest.mark.every_backend
 @pytest.mark.parametrize("reducer", REDUCERS)
 def test_raw_rows_get_the_same_answers_after_saving(reducer, tmp_path):
     frame, y = make_table()

@@ -122,6 +122,7 @@ def test_a_member_without_weight_is_not_stored(rng):
     close(pickle.loads(pickle.dumps(layer))(x), layer(x))
 
 
+@pytest.mark.also_on_jax
 @pytest.mark.parametrize("last", [lambda: nntrf.KNNLayer("auto"), lambda: nntrf.MLPLayer(2)])
 def test_the_predictor_after_it_gives_its_own_prediction(last):
     member, (new, _) = nntrf.MLPLayer(3, restarts=1, decay=1, seed=0), make_rows(seed=1)

@@ -96,6 +96,7 @@ def test_the_score_is_that_of_the_shipped_model_even_when_saturated():
     assert tuner.results().knn_score[0] == pytest.approx(expected, abs=0.005)
 
 
+@pytest.mark.also_on_jax
 def test_the_best_is_refitted_on_all_rows(tuner, capsys):
     best, row = tuner.get_best_hyperparameters()[0].values, tuner.results().iloc[0]
     assert best.pop("hidden_size") is None

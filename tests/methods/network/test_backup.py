@@ -75,6 +75,7 @@ def test_each_stage_resumes_without_repeating_work(budget, saves, tmp_path):
     assert not any(tmp_path.iterdir())
 
 
+@pytest.mark.also_on_jax
 def test_order_and_budget_may_change(tmp_path):
     data = tf.data.Dataset.from_tensor_slices((X.astype("float32"), Y)).shuffle(120).batch(7)
     interrupt(lambda **k: adapted(layer(), data, memory_budget=100, backup_dir=tmp_path, **k))

@@ -41,6 +41,7 @@ def test_keeps_the_lowest_summed_cross_entropy_plus_decay(rows, rng, classes):
     assert model.get_layer("output").units == (1 if classes == 2 else 3)
 
 
+@pytest.mark.also_on_jax
 def test_regression_predicts_in_the_targets_units(rows):
     x = rows[0]
     y = np.column_stack([1000 + 50 * x[:, 0], 0.001 * x[:, 1]])
