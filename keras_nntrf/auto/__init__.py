@@ -1,5 +1,6 @@
 """`auto_pipeline`: the layers that suit the data, chosen by a fixed rule and then adapted."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -7,10 +8,11 @@ import keras
 
 from keras_nntrf.auto import leaks, many_classes, report
 from keras_nntrf.auto.task import Labelled, with_task
-from keras_nntrf.data import checks, columns, sources
+from keras_nntrf.data import checks, columns, privacy, sources
+from keras_nntrf.data.hashing import input_keys
 from keras_nntrf.data.sources import BeyondMemory
 from keras_nntrf.data.stream import Rows, Stream
-from keras_nntrf.data.table import Table, read_inputs
+from keras_nntrf.data.table import Table, clipped, read_inputs
 from keras_nntrf.data.targets import read_labels
 from keras_nntrf.layers.deep_metric import DeepMetricLayer
 from keras_nntrf.layers.default_encoder import default_encoder
@@ -19,7 +21,6 @@ from keras_nntrf.layers.kernel_ridge import MAX_COLUMNS, MAX_TARGETS
 from keras_nntrf.layers.nntrf import NNTrfLayer
 from keras_nntrf.layers.predictors import MLPLayer
 from keras_nntrf.layers.voting import KNNLayer
-from keras_nntrf.methods import novelty
 from keras_nntrf.pipeline.building import PipelineBuilder, building
 from keras_nntrf.pipeline.members import members_for
 from keras_nntrf.pipeline.model import PipelineModel
@@ -27,7 +28,6 @@ from keras_nntrf.pipeline.stack_predictor import StackPredictor
 from keras_nntrf.pipeline.stacked import StackedLayer
 
 _BYTES_PER_CELL = 8
-_FEWEST_HOLDERS = novelty.SETTINGS.rows_per_mean  # of whatever a model without rows stores
 _OUTPUTS_FOR_WIDE_ROWS, _HIDDEN_UNITS = 32, 32
 
 
@@ -51,7 +51,7 @@ def auto_pipeline(
         x, y: As for `adapt_pipeline`. `x` can also be one column of texts.
         size: The number of the reducer's outputs. None is up to 10, or 32 for `NNTrfLayer`.
         keep_rows: If False, the model holds no training rows. It then has no `neighbors`, and
-            stores no category, word or note of fewer than five rows, or five `groups`.
+            stores no category, word or number that rests on fewer than five rows.
             None is True, unless `align_to` is such a model.
         task: `"classification"`, `"multilabel"`, `"regression"`, or `"auto"` to tell from `y`.
             Whole numbers are then amounts if near values behave alike on held-out rows.
@@ -102,6 +102,8 @@ def build_automatically(
             raw, labelled = None, _streamed_rows(builder, task, refusal)
         else:
             raw, labelled = _encoded_rows(builder, task, keep_rows)
+        if not keep_rows:
+            labelled = labelled._replace(rows=_without_rare_values(labelled.rows))
         many_classes.refuse_too_many(labelled.rows)
         layers = _choose(labelled.rows, size, keep_rows, seed, builder.source.budget)
         encoder = builder.fitted[0].fitted if builder.fitted else None
@@ -138,17 +140,27 @@ def _encoded_rows(builder: PipelineBuilder, task: str, keep_rows: bool) -> tuple
     table, row_shape = read_inputs(source.x, keep_columns=False)
     labels = read_labels(source.y, row_shape, source.sample_weight, source.x)
     builder.source = source._replace(y=labels)
-    if (
-        encoder := default_encoder(source.x, table, None if keep_rows else _FEWEST_HOLDERS)
-    ) is None:
+    fewest = None if keep_rows else privacy.FEWEST_HOLDERS
+    if (encoder := default_encoder(source.x, table, fewest)) is None:
         builder.begin([], 0)
     else:
-        builder.begin([encoder], 1, table.x, None if keep_rows else source.groups)
+        builder.begin([encoder], 1, table.x, fewest or 1)
     rows_for = functools.partial(builder.labelled, builder.outputs())
     labelled = with_task(rows_for, labels.labels, task, source.class_weight)
     leaks.refuse_target_among(leaks.raw_columns(table), labelled.rows.prototype)
     assert isinstance(labelled.rows, Table)
     return table, labelled._replace(rows=builder.with_target_means(labelled.rows))
+
+
+def _without_rare_values(rows: Rows) -> Rows:
+    """Mark the rows for a model that holds none, and erase the values that too few of them have."""
+    relations = rows.prototype.relations.replace(fewest_holders=privacy.FEWEST_HOLDERS)
+    if isinstance(rows, Stream):
+        return dataclasses.replace(rows, prototype=rows.prototype.replace(relations=relations))
+    used = rows.without_weightless_rows()
+    holders = privacy.holders_of(input_keys(used), used.relations.groups)
+    limits = privacy.erasing_limits(used.x, holders)
+    return rows.replace(relations=relations).map_inputs(lambda x: clipped(x, limits))
 
 
 def _streamed_rows(builder: PipelineBuilder, task: str, refusal: BeyondMemory) -> Labelled:

@@ -110,6 +110,11 @@ def novelty_record(folder: str | None) -> tuple[int, dict[str, np.ndarray]] | No
     return int(weights.pop("about")[0]), weights
 
 
+def drift_weights(weights: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Complete a drift record's weights. Format 4 has its thresholds in float32 alone."""
+    return {"summary_rests": np.zeros(1)} | weights
+
+
 def snapshot(saved: dict[str, np.ndarray], backup_format: int) -> dict[str, np.ndarray]:
     """Return the part of a backup from which a training can resume.
 

@@ -33,12 +33,14 @@ class Relations(_PerRow):
         sides: From a user's splitter, a column per fold with `TRAINING`, `HELD_OUT` or 0.
         num_folds: From a user's `cv`, if that is a number.
         copies: After a supervised step, a key that rows share if they were equal before it.
+        fewest_holders: The number of rows that a stored value must rest on. See `privacy`.
     """
 
     groups: np.ndarray | None = None
     sides: np.ndarray | None = None
     num_folds: int | None = None
     copies: np.ndarray | None = None
+    fewest_holders: int = 1
 
     @property
     def restrict_folds(self) -> bool:

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from keras_nntrf.backend import Ops, Tensor, sparse
-from keras_nntrf.data import columns
+from keras_nntrf.data import columns, privacy
 from keras_nntrf.data.moments import Moments
 from keras_nntrf.data.stream import Rows
 from keras_nntrf.data.table import Table
@@ -66,6 +66,7 @@ class Scaling:
         if rows.prototype.is_sparse_by_nature and is_rare.any():
             # Scaled to variance 1, a rare word would outweigh the common ones.
             typical = np.median(np.maximum(moments.high, -moments.low)[is_rare])
+            typical = _coarse(typical, rows)
             divisor = np.where(is_rare, np.maximum(divisor, typical), divisor)
         if scaling.blanks is not None:
             divisor = np.where(
@@ -79,7 +80,9 @@ class Scaling:
         scaling, moments = cls.for_network(rows), rows.summary.columns
         widest_variance = (moments.high - moments.mean) * (moments.mean - moments.low)
         has_two_values = scaling.spread**2 > _NEARLY_TWO_VALUES * widest_variance
-        least = np.where(has_two_values, (moments.high - moments.low) / _WIDEST_STEP, 0)
+        least = np.where(
+            has_two_values, _coarse(moments.high - moments.low, rows) / _WIDEST_STEP, 0
+        )
         return dataclasses.replace(scaling, divisor=np.maximum(scaling.scale, least))
 
     @classmethod
@@ -156,7 +159,7 @@ class Scaling:
         if rows.caps.inputs is not None:
             limits = np.clip(limits, *rows.caps.inputs)
         scaled = (limits - self.center.astype(dtype)) / self.scale
-        return np.clip(scaled, *no_limits(1))
+        return np.clip(np.where(self.varies, _coarse(scaled, rows), scaled), *no_limits(1))
 
     def fold(
         self, layers: Sequence[tuple[np.ndarray, np.ndarray]], dtype: str
@@ -164,6 +167,11 @@ class Scaling:
         """Return the `weights`, and `layers` with the first bias offsetting `rounding_error`."""
         (kernel, bias), *rest = layers
         return self.weights(dtype), [(kernel, bias - self.rounding_error(dtype) @ kernel), *rest]
+
+
+def _coarse(extremes: Any, rows: Rows) -> Any:
+    """Round extremes up to powers of two, if the rows' values must not be stored."""
+    return privacy.rounded_up(extremes) if rows.prototype.relations.fewest_holders > 1 else extremes
 
 
 def _with_blanks_of_ticked_columns(rows: Rows) -> tuple[Moments, np.ndarray | None]:

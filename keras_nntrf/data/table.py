@@ -282,10 +282,10 @@ def with_more_rows(rows: Table, unlabeled: Table | None) -> Table:
     joined = Table(
         x, None, weights, rows.names, rows.encoded, upstream=rows.upstream and Upstream()
     )
-    if (groups := rows.relations.groups) is None:
-        return joined
     # Any of the rows without a label could be of a group that is known, so they add no other.
-    return joined.replace(relations=Relations(np.pad(groups, (0, len(unlabeled)), "edge")))
+    if (groups := rows.relations.groups) is not None:
+        groups = np.pad(groups, (0, len(unlabeled)), "edge")
+    return joined.replace(relations=Relations(groups, fewest_holders=rows.relations.fewest_holders))
 
 
 def read_numeric(x: Any, names: Sequence[str] | None = None) -> Table:

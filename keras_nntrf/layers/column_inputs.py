@@ -1,7 +1,6 @@
 """Conversion of the columns given to an adapted `TableEncoder` into a model's inputs."""
 
 import functools
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -83,14 +82,12 @@ def are_missing(values: np.ndarray) -> np.ndarray:
 
 
 def is_complete(column: columns.Column, encoding: Encoding) -> bool:
-    with warnings.catch_warnings(action="ignore"):  # planning has already warned
-        return not are_missing(encoding.to_input(column)).any()
+    return not are_missing(columns.quietly(encoding.to_input, column)).any()  # planning has warned
 
 
 def _warn_of_two_readings(name: str, description: str | None) -> None:
     if description is not None:
-        warnings.warn(
+        columns.warn(
             f"Column {name!r} held {description}. If that is wrong, write it as in `adapt`, and "
-            "read the file with `dtype=str`.",
-            stacklevel=2,
+            "read the file with `dtype=str`."
         )

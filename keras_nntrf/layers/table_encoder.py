@@ -14,11 +14,12 @@ from keras_nntrf import backend
 from keras_nntrf.backend import Ops, Tensor, text
 from keras_nntrf.backend.chunking import row_chunks
 from keras_nntrf.backend.distribute import scope_of
-from keras_nntrf.data import checks, columns, sources
+from keras_nntrf.data import checks, columns, privacy, sources
 from keras_nntrf.data.columns import EncodedColumn
 from keras_nntrf.data.columns.encodings import Dates, Encoding, TargetEncoded, Words
 from keras_nntrf.data.columns.input_names import signature_names
 from keras_nntrf.data.columns.planning import Planner
+from keras_nntrf.data.hashing import input_keys
 from keras_nntrf.data.options import FitOptions
 from keras_nntrf.data.sources import Source, read_source
 from keras_nntrf.data.stream import Rows
@@ -111,10 +112,10 @@ class TableEncoder(FrozenLayer):
         given = super().get_settings()
         return {key: list(v) if isinstance(v, tuple) else v for key, v in given.items()}
 
-    def _planner(self, groups: np.ndarray | None = None) -> Planner:
+    def _planner(self, groups: np.ndarray | None = None, is_private: bool = False) -> Planner:
         limits = self.max_categories, self.min_frequency
         flags = self.missing_indicators, self.target_encoding
-        return Planner(self.categorical or (), *limits, self.text, *flags, groups)
+        return Planner(self.categorical or (), *limits, self.text, *flags, groups, is_private)
 
     def _table_plan(self) -> TablePlan:
         plan = self.schema.facts.plan
@@ -173,7 +174,9 @@ class TableEncoder(FrozenLayer):
                     f"`{setting}` names columns that are not in `x`: {columns.listing(unknown)}."
                 )
         kept = [column for name, column in parts.items() if name not in (self.drop or ())]
-        planned = self._planner(table.relations.groups).plan_all(kept)
+        groups, is_private = table.relations.groups, table.relations.fewest_holders > 1
+        groups = privacy.holders_of(input_keys(table), groups) if is_private else groups
+        planned = self._planner(groups, is_private).plan_all(kept)
         if not planned:
             raise ValueError("No column of `x` is left: all look like ids or free text.")
         complete = [
@@ -196,7 +199,9 @@ class TableEncoder(FrozenLayer):
             encoded = columns_with_means(planned).items()
             for (name, encoding), cells in zip(encoded, means.columns, strict=True):
                 planned[name] = dataclasses.replace(encoding, num_means=means.values.shape[1])
-                weights[_MEANS.format(names.index(name))] = means.by_level(cells)
+                weights[_MEANS.format(names.index(name))] = target_encoding.stored(
+                    means, cells, rows
+                )
             complete = np.delete(np.array(names, object), fit.schema.facts.incomplete or [])
             fit = self._following(planned, plan.dropped, list(complete), weights)
         # A model's inputs, and the categories in its traced graphs, are fixed once it is built.
@@ -267,8 +272,7 @@ class TableEncoder(FrozenLayer):
 
     def input_arrays(self, x: Any) -> dict[str, np.ndarray]:
         """Each column as a model takes it, in a matrix, and without any warning."""
-        with warnings.catch_warnings(action="ignore"):
-            arrays = column_inputs.input_arrays(self._picked(x), self.encodings())
+        arrays = columns.quietly(column_inputs.input_arrays, self._picked(x), self.encodings())
         return {name: values.reshape(-1, values.shape[-1]) for name, values in arrays.items()}
 
     def _checked_arrays(self, x: Any) -> dict[str, np.ndarray]:

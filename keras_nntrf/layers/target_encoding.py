@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from keras_nntrf import backend
+from keras_nntrf.data import privacy
 from keras_nntrf.data.columns import OutputKind
 from keras_nntrf.data.columns.encodings import Encoding, TargetEncoded
 from keras_nntrf.data.hashing import input_keys
@@ -43,6 +44,16 @@ def target_means(planned: Mapping[str, Encoding], rows: Table) -> TargetMeans:
         cells.append(Cells.of(levels, encoding.shape_of_weight[0], units))
     blocks = 0 * units if sides is None else np.unique(sides, axis=0, return_inverse=True)[1]
     return TargetMeans(cells, averaged_values(rows.y), weights, units, blocks, weights.sum())
+
+
+def stored(means: TargetMeans, cells: Cells, rows: Table) -> np.ndarray:
+    """Return a column's counts and means by level. A level with too few holders is as unseen."""
+    if (fewest := rows.relations.fewest_holders) == 1:
+        return means.by_level(cells)
+    holders = pd.Series(privacy.holders_of(input_keys(rows), rows.relations.groups))
+    counts = holders.where(rows.weights > 0).groupby(cells.levels[cells.of_rows]).nunique()
+    is_common = np.isin(np.arange(cells.num_levels), counts.index[counts >= fewest])
+    return np.where(is_common[:, None], means.by_level(cells), 0)
 
 
 def with_ordered_means(outputs: Table, planned: Mapping[str, Encoding], rows: Table) -> Table:

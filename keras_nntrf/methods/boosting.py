@@ -13,6 +13,7 @@ import numpy as np
 from keras_nntrf import backend
 from keras_nntrf.backend import Tensor
 from keras_nntrf.backend.parallel import thread_map
+from keras_nntrf.data import privacy
 from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Classes, num_scores
 from keras_nntrf.methods.trees import Trees, depth_for
@@ -37,6 +38,7 @@ class BoostingSettings:
         highest_rate: The limit on the final fit's learning rate.
         num_folds, rows_for_size: The folds, and the held-out rows that suffice to choose the size.
         columns_if_random: The share of the columns that a node tries with random thresholds.
+        fewest_in_leaf: The fewest rows in a leaf, unless the rows' `fewest_holders` is more.
         parameters: LightGBM's other parameters.
     """
 
@@ -52,8 +54,8 @@ class BoostingSettings:
     num_folds: int = 5
     rows_for_size: int = 3000
     columns_if_random: float = 0.7
+    fewest_in_leaf: int = 3
     parameters: tuple[tuple[str, Any], ...] = (
-        ("min_data_in_leaf", 3),
         ("min_data_in_bin", 1),
         ("feature_fraction_bynode", 0.35),
         ("bagging_fraction", 0.8),
@@ -192,6 +194,7 @@ class Boosting:
         if kind.has_random_thresholds:
             size |= {"extra_trees": True, "feature_fraction_bynode": SETTINGS.columns_if_random}
         own = {"eta": rate, "seed": self._seed}
+        own["min_data_in_leaf"] = max(SETTINGS.fewest_in_leaf, sample.relations.fewest_holders)
         if min(len(train) for train, _ in self.folds.splits) == 1:
             own["bagging_freq"] = 0  # or a tree would get no row
         return dict(SETTINGS.parameters) | REPRODUCIBLE | objective | size | own
@@ -207,8 +210,10 @@ class Boosting:
             num_boost_round=self._final_rounds,
             keep_training_booster=True,
         )
+        rows = self.folds.sample  # pooled, since a threshold lies halfway between two values
+        x = np.apply_along_axis(privacy.pooled, 0, rows.x, rows.relations.fewest_holders)
         # Never in the caller's thread, where LightGBM would keep our verbosity for later calls.
-        return list(thread_map(train, iter(_datasets(self.folds.sample))))
+        return list(thread_map(train, iter(_datasets(rows.replace(x=x)))))
 
     def trees(self, fills: np.ndarray) -> Trees:
         models = [booster.model_to_string() for booster in self.boosters()]

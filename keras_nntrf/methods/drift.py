@@ -19,6 +19,7 @@ import scipy.stats
 
 from keras_nntrf.backend import sparse
 from keras_nntrf.backend.chunking import chunks_of
+from keras_nntrf.data import privacy
 from keras_nntrf.data.columns import FLOAT32_MAX
 
 
@@ -29,14 +30,18 @@ class DriftSettings:
     Attributes:
         levels: The quantiles of a numeric column. Each gives a question from just below and one
             from just above it, so that a value which many rows share is seen to move either way.
-        rounding: The distance of those questions from the quantile, as a share of its value.
+        rounding, gap_share: The distance of those questions from the quantile is the smaller of
+            two shares: of its value, for float32's rounding, and of the quantiles' narrowest gap.
+        resolution: The share of a value below which the stored thresholds cannot resolve it.
         rows_for_quantiles: The size of the sample that the quantiles are taken from.
         most_parts: Groups are pooled into this many parts, to see how much those differ.
         significance: The highest probability that a batch without drift has any column flagged.
     """
 
     levels: tuple[float, ...] = (0.02, 0.1, 0.2, 0.35, 0.5, 0.65, 0.8, 0.9, 0.98)
-    rounding: float = 1e-5
+    rounding: float = 2e-7
+    gap_share: float = 0.01
+    resolution: float = 1e-13
     rows_for_quantiles: int = 2000
     most_parts: int = 30
     significance: float = 0.05
@@ -52,11 +57,13 @@ class Block(NamedTuple):
         values: A dense or sparse matrix. A row with NaN does not answer.
         sources: For each of its columns or for all, the position of the user's column.
         are_flags: Whether each value is an answer already.
+        has_unknown: Whether the flags are of categories, and the first is for unknown ones.
     """
 
     values: Any
     sources: np.ndarray | int
     are_flags: bool = False
+    has_unknown: bool = False
 
     @property
     def shape_of_edges(self) -> tuple[int, int]:
@@ -69,53 +76,62 @@ class Summary(NamedTuple):
     """The training rows' thresholds and yes-or-no counts, as flat arrays over all blocks."""
 
     edges: np.ndarray
+    rests: np.ndarray  # what float32 has rounded off the edges, which matters at a large offset
     yes: np.ndarray  # for each question, the number of rows
     asked: np.ndarray
 
     @classmethod
     def of(
-        cls, blocks: Sequence[Block], weights: np.ndarray, groups: np.ndarray | None = None
+        cls, blocks: Sequence[Block], weights: np.ndarray, keys: np.ndarray, groups: Any = None
     ) -> "Summary":
-        edges = np.concatenate([_edges(block).ravel() for block in blocks]).astype(np.float32)
+        """Summarise the training rows, given each one's weight, hash and group."""
+        distinct = np.unique(privacy.holders_of(keys), return_index=True)[1]
+        exact = np.concatenate([_edges(block, distinct).ravel() for block in blocks])
+        edges = exact.astype(np.float32)
+        rests = (exact - edges).astype(np.float32)
         # Unequal weights tell as much as fewer rows would (Kish).
         weights = weights * weights.sum() / (weights @ weights)
         parts = np.zeros(len(weights), int) if groups is None else pd.factorize(groups)[0]
         parts = parts % SETTINGS.most_parts
         by_part = np.where(parts == np.arange(parts.max() + 1)[:, None], weights, 0)
-        return cls(edges, *_answers(blocks, edges, by_part)[:2])
+        return cls(edges, rests, *_answers(blocks, edges.astype(float) + rests, by_part)[:2])
 
-    def compare(self, blocks: Sequence[Block]) -> pd.DataFrame:
+    def compare(self, blocks: Sequence[Block]) -> tuple[np.ndarray, np.ndarray]:
         """Test a batch for drift. Return `distance` and `is_shifted` per column of the user."""
-        yes, asked, sources = _answers(blocks, self.edges, np.ones((1, blocks[0].values.shape[0])))
+        edges = self.edges.astype(float) + self.rests
+        yes, asked, sources = _answers(blocks, edges, np.ones((1, blocks[0].values.shape[0])))
         both_yes, both_asked = np.array([self.yes, yes]), np.array([self.asked, asked])
+        # Any share of unknown values is ordinary between the training rows' and new rows'.
+        for block in (block for block in blocks if block.has_unknown):
+            first, *known = np.flatnonzero(sources == block.sources)
+            own = self.asked[first] - both_yes[0, known].sum()
+            found = self.asked[first] * yes[first] / asked[first]
+            both_yes[0, first] = np.clip(found, own, self.yes[first])
         shares = both_yes / np.maximum(both_asked, 1e-9)
-        questions = pd.DataFrame(
-            {
-                "distance": np.abs(shares[0] - shares[1]) * both_asked.all(axis=0),
-                "p_value": _p_values(both_yes, both_asked),
-            }
-        ).groupby(sources)
-        allowed = SETTINGS.significance / (questions.ngroups * questions.size())
-        is_shifted = questions.p_value.min() < allowed
-        return pd.DataFrame({"distance": questions.distance.max(), "is_shifted": is_shifted})
+        # In NumPy, since pandas' `groupby` changes the warning filters of the whole process.
+        sizes = np.bincount(sources)
+        allowed = SETTINGS.significance / (len(sizes) * sizes[sources])
+        distances = np.zeros(len(sizes))
+        np.maximum.at(distances, sources, np.abs(shares[0] - shares[1]) * both_asked.all(axis=0))
+        return distances, np.bincount(sources, _p_values(both_yes, both_asked) < allowed) > 0
 
 
-def _edges(block: Block) -> np.ndarray:
+def _edges(block: Block, distinct: np.ndarray) -> np.ndarray:
+    """Choose a block's thresholds from the rows at the positions `distinct`."""
     values = block.values
     if block.are_flags:
         return np.empty(block.shape_of_edges)
     if sparse.is_sparse(values):  # whether there is an entry, and whether it is above their mean
-        entries = sparse.with_data(values, np.nan_to_num(values.data))
-        means = entries.sum(axis=0) / np.maximum((entries != 0).sum(axis=0), 1)
+        entries = sparse.with_data(values, np.nan_to_num(values.data).astype(float))[distinct]
+        counts = (entries != 0).sum(axis=0)
+        means = entries.sum(axis=0) / np.where(counts < privacy.FEWEST_HOLDERS, np.inf, counts)
         return np.array([np.full(len(means), -FLOAT32_MAX), means * (1 + SETTINGS.rounding)])
-    chosen = np.random.default_rng(0).permutation(len(values))[: SETTINGS.rows_for_quantiles]
-    ordered = np.sort(values[chosen].astype(np.float64), axis=0)  # with NaN last
-    last = np.maximum((~np.isnan(ordered)).sum(axis=0) - 1, 0)
-    below = np.outer(SETTINGS.levels, last).astype(int)
-    # Halfway between two rows, so that no single row's value is stored.
-    pair = [np.take_along_axis(ordered, np.minimum(below + step, last), 0) for step in (0, 1)]
-    quantiles = np.nan_to_num(np.mean(pair, axis=0))
-    margin = SETTINGS.rounding * np.abs(quantiles) + np.finfo(np.float32).tiny
+    chosen = np.random.default_rng(0).permutation(distinct)[: SETTINGS.rows_for_quantiles]
+    quantiles = np.nan_to_num(privacy.quantiles(values[chosen], SETTINGS.levels))
+    least, most = np.multiply.outer([SETTINGS.resolution, SETTINGS.rounding], np.abs(quantiles))
+    gaps = np.diff(quantiles, axis=0)
+    narrowest = gaps.min(axis=0, where=gaps > least[1:], initial=np.inf)
+    margin = np.clip(SETTINGS.gap_share * narrowest, least, most) + np.finfo(np.float32).tiny
     return np.vstack([quantiles - margin, quantiles + margin]).clip(-FLOAT32_MAX, FLOAT32_MAX)
 
 

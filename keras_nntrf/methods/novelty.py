@@ -26,7 +26,7 @@ import pandas as pd
 
 from keras_nntrf import backend
 from keras_nntrf.backend import Ops, Tensor, sparse
-from keras_nntrf.data import sampling
+from keras_nntrf.data import privacy, sampling
 from keras_nntrf.data.columns import OutputKind
 from keras_nntrf.data.outliers import without_outlying_inputs
 from keras_nntrf.data.scaling import Scaling, standardized
@@ -72,7 +72,7 @@ class NoveltySettings:
         farthest: The clip in standard deviations that keeps squared distances within float32.
     """
 
-    rows_per_mean: int = 5
+    rows_per_mean: int = privacy.FEWEST_HOLDERS
     most_rows: int = 2500
     most_axes: int = 64
     num_folds: int = 5
@@ -118,9 +118,8 @@ def fit(rows: Rows, may_hold_rows: bool) -> Arrays | None:
         for train, held in map(folds.sides, range(len(folds)))
     ]
     shares = np.linspace(0, 1, SETTINGS.num_quantiles + 1)
-    quantiles = np.quantile(
-        np.concatenate(held_out), shares, weights=folds.held.weights, method="inverted_cdf"
-    )
+    scores = privacy.pooled(np.concatenate(held_out), relations.fewest_holders)
+    quantiles = np.quantile(scores, shares, weights=folds.held.weights, method="inverted_cdf")
     weights = _fit_centers(folds.sample, rows_per_center, has_classes)
     return weights | {"quantiles": quantiles.astype(np.float32)}
 

@@ -296,4 +296,5 @@ def _joined(labeled: Table, unlabeled: Table, guessed: np.ndarray) -> Table:
         labeled.relations.num_folds,
     )
     upstream = labeled.upstream and labeled.upstream.replace(capped=None)
+    relations = relations.replace(fewest_holders=labeled.relations.fewest_holders)
     return both.replace(relations=relations, upstream=upstream, fold_inputs=None)

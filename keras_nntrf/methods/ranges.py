@@ -15,6 +15,7 @@ import pandas as pd
 
 from keras_nntrf import backend
 from keras_nntrf.backend import Ops, Tensor, sparse
+from keras_nntrf.data import privacy
 from keras_nntrf.data.columns import OutputKind
 from keras_nntrf.data.scaling import standardized
 from keras_nntrf.data.table import Table
@@ -47,16 +48,19 @@ class Ranges(NamedTuple):
 
     @classmethod
     def of(cls, rows: Table, weights: Mapping[str, np.ndarray], blocks: np.ndarray) -> "Ranges":
-        moments, mean, scale = rows.summary.columns, weights["mean"], weights["scale"]
-        is_counted = blocks.any(axis=1) & (moments.weight > 0)
-        low, high = np.where(is_counted, [moments.low, moments.high], 0)
+        is_counted, mean, scale = blocks.any(axis=1), weights["mean"], weights["scale"]
+        ends, count = np.zeros((2, len(blocks))), rows.relations.fewest_holders
+        x = rows.x[:, is_counted].toarray() if rows.is_sparse else rows.x[:, is_counted]
+        ends[:, is_counted] = privacy.quantiles(x, [0, 1], count)
+        is_counted &= ~np.isnan(ends[0])
+        low, high = np.nan_to_num(ends)
         ends = np.where(low < high, rounded_outwards(low, high), low)
         ends += np.outer([-1, 1], _ROUNDING * np.maximum(np.abs(low), np.abs(high)) + 1e-9)
         columns = _with_inverse_widths((ends - mean) / scale)
         columns[2] *= is_counted
         found = cls(np.float32(columns), np.float32(blocks), None)
         lengths = found._measure(backend.NUMPY, weights, rows.x)[1]
-        ends = np.array([lengths.min(axis=0) - 0.01, lengths.max(axis=0) + 0.01])
+        ends = privacy.quantiles(lengths, [0, 1], count) + np.array([[-0.01], [0.01]])
         return found._replace(lengths=_with_inverse_widths(ends))
 
     def excess(self, ops: Ops, weights: Mapping[str, Tensor], x: Tensor) -> Tensor:

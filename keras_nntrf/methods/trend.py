@@ -11,6 +11,7 @@ import numpy as np
 
 from keras_nntrf import backend
 from keras_nntrf.backend import Tensor
+from keras_nntrf.data import privacy
 from keras_nntrf.data.table import Table
 
 _CLEAR_SLOPE, _SLACK = 4, 2  # in standard errors
@@ -21,13 +22,13 @@ _MOST_ROWS, _ROWS_PER_TERM, _RIDGE = 10_000, 3, 1e-3
 class Trend(NamedTuple):
     """The trends of numeric targets in standardised columns, as arrays or tensors."""
 
-    ends: Tensor  # (2, columns): the lowest and the highest training values
+    ends: Tensor  # (2, columns): the lowest and the highest training values, or means of a few
     slopes: Tensor  # (2, columns, targets): below and above those
 
     @classmethod
     def of(cls, rows: Table) -> "Trend":
         """Find the trends in standardised rows that are in random order."""
-        ends = np.array([rows.x.min(axis=0), rows.x.max(axis=0)], np.float64)
+        ends = np.nan_to_num(privacy.quantiles(rows.x, [0, 1], rows.relations.fewest_holders))
         slopes, rows = np.zeros((*ends.shape, rows.y.width)), rows.take(slice(_MOST_ROWS))
         x = rows.x.astype(np.float64)
         low, high = np.quantile(x, [_OUTER_SHARE, 1 - _OUTER_SHARE], axis=0)

@@ -126,19 +126,21 @@ class PipelineBuilder:
         return read_related(self.source, task, may_stream=True)
 
     def begin(
-        self, layers: Sequence[keras.Layer], count: int, x: Any = None, groups: Any = None
+        self, layers: Sequence[keras.Layer], count: int, x: Any = None, fewest_holders: int = 1
     ) -> None:
         """Read `x` as the first of the layers takes it, and fit that many, which need no labels.
 
-        `x` is the source's own, if the caller has read it already. With `groups`, an encoder's
-        `min_frequency` counts those and not rows.
+        `x` is the source's own, if the caller has read it already. `fewest_holders` is as in
+        `Relations`. Above 1, an encoder's `min_frequency` counts the source's groups, if any.
         """
         first, x = next(iter(layers), None), self.source.x if x is None else x
         if first is not None and not isinstance(first, FrozenLayer):
             self._inputs = keras_layers.model_inputs(first, x)
         self._first_rows = self._read_inputs(first, x)
-        if groups is not None:
-            relations = Relations(read_groups(groups, len(self._first_rows)))
+        if fewest_holders > 1:
+            groups, num_rows = self.source.groups, len(self._first_rows)
+            groups = None if groups is None else read_groups(groups, num_rows)
+            relations = Relations(groups, fewest_holders=fewest_holders)
             self._first_rows = self._first_rows.replace(relations=relations)
         if not isinstance(first, TableEncoder):
             names = [given.name for given in keras.tree.flatten(self._inputs) if given is not None]

@@ -128,7 +128,8 @@ def with_relations(table: Table, groups: Any, cv: Any) -> Table:
     """Check the `groups` and `cv` of an `adapt`, and attach them to the table for inner folds."""
     cv = None if cv is None else checked_cv(cv)
     numbers = None if groups is None else pd.factorize(read_groups(groups, len(table)))[0]
-    relations = Relations(numbers, num_folds=cv if isinstance(cv, int) else None)
+    num_folds, fewest = cv if isinstance(cv, int) else None, table.relations.fewest_holders
+    relations = Relations(numbers, num_folds=num_folds, fewest_holders=fewest)
     if table.targets is None or (groups is None and cv is None):
         return table
     if numbers is not None:

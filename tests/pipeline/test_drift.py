@@ -1,6 +1,8 @@
 """Which column of a batch differs from the training rows."""
 
 import pickle
+import sys
+import warnings
 
 import keras
 import numpy as np
@@ -92,6 +94,50 @@ def test_the_distance_is_that_of_kolmogorov_and_smirnov():
     found = pipeline_of([quick_layer()], x, y).drift(batch)
     assert found.index[found.is_shifted].tolist() == [2]
     close(found.distance.sort_index(), scipy.stats.ks_2samp(x, batch).statistic, 0.03)
+
+
+@pytest.mark.filterwarnings("ignore:Columns .* vary too little")
+@pytest.mark.parametrize("has_encoder", [False, True])
+def test_a_large_offset_leaves_that_distance_alone(has_encoder, rng):
+    offsets = {"seconds": 1.7e9, "millis": -1.7e12, "latitude": 47.4, "unset": 1.7e9}
+    units = np.array([30, 5, 1e-5, 30])
+    x, batch = (
+        pd.DataFrame(units * rng.normal(shift, size=(1500, 4)), columns=list(offsets)) + offsets
+        for shift in (0, 0.8)
+    )
+    x.loc[:99, "unset"] = batch.loc[:99, "unset"] = 0
+    steps = [*[nntrf.TableEncoder()] * has_encoder, quick_layer()]
+    model = pickle.loads(pickle.dumps(pipeline_of(steps, x, x.seconds > 1.7e9)))
+    found = model.drift(batch).loc[list(offsets)]
+    close(found.distance.to_numpy(), scipy.stats.ks_2samp(x, batch).statistic, 0.04)
+    assert found.is_shifted.all() and not model.drift(x).distance.any()
+
+
+@pytest.mark.parametrize("min_frequency", [None, 3])
+def test_many_categories_are_no_drift_of_the_training_rows(min_frequency, rng):
+    x, new = (pd.DataFrame({"sku": rng.integers(500, size=900)}) for _ in range(2))
+    encoder = nntrf.TableEncoder(categorical=["sku"], min_frequency=min_frequency)
+    model = pipeline_of([encoder, quick_layer()], x, x.sku % 2)
+    assert model.drift(x).distance.max() < 1e-6
+    for batch in (x[:300], pd.concat([x[:450], new[:450]])):
+        assert not model.drift(batch).is_shifted.any()
+    assert model.drift(new + 500).is_shifted.all()
+
+
+def test_no_question_touches_the_warning_filters(model, monkeypatch):
+    batch, callers, real = orders(50, 1).assign(plan="gift"), set(), warnings.catch_warnings
+
+    def spy(**settings):
+        callers.add(sys._getframe(1).f_globals["__name__"].partition(".")[0])
+        return real(**settings)
+
+    with real(action="error"), monkeypatch.context() as patch:
+        patch.setattr(warnings, "catch_warnings", spy)
+        model.drift(batch)  # which says nothing of the unseen plans
+        for question in (model.embed, model.novelty):
+            with pytest.raises(UserWarning, match="'plan' are unseen"):
+                question(batch)
+    assert "keras_nntrf" not in callers
 
 
 @given(st.lists(st.integers(1, 500), min_size=4, max_size=4))

@@ -6,6 +6,7 @@ detect the title and total rows of spreadsheets.
 """
 
 import collections
+import contextvars
 import dataclasses
 import enum
 import re
@@ -23,6 +24,8 @@ from keras_nntrf import backend
 from keras_nntrf.backend import sparse
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+_IS_QUIET = contextvars.ContextVar("is_quiet", default=False)
 
 TEXT_COLUMN = "text"
 _FEWEST_NUMBERED, _YEARS = 20, range(1500, 2101)
@@ -490,10 +493,22 @@ def stripped_texts(column: Column) -> np.ndarray:
     return per_value(lambda value: as_text(value).strip(), column.values, "")
 
 
+def warn(message: str) -> None:
+    """Warn of a column's values, unless they are being read `quietly`."""
+    if not _IS_QUIET.get():
+        warnings.warn(message, stacklevel=3)
+
+
+def quietly(read: Callable[..., Any], *args: Any) -> Any:
+    """Call a function that reads columns, and silence its calls of `warn` in this thread only."""
+    context = contextvars.copy_context()
+    context.run(_IS_QUIET.set, True)
+    return context.run(read, *args)
+
+
 def warn_of_missing_cells(name: str, cells: Sequence[str], among: str) -> None:
     if cells:
-        warnings.warn(
+        warn(
             f"Column {name!r} holds {listing(cells)} among its {among}. Those cells count as "
-            "missing values. To confirm that, list them in `read_csv`'s `na_values=`.",
-            stacklevel=2,
+            "missing values. To confirm that, list them in `read_csv`'s `na_values=`."
         )

@@ -7,7 +7,6 @@ clock's offset from UTC. So no value depends on its container, or on the rows ar
 import datetime
 import functools
 import re
-import warnings
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -180,16 +179,14 @@ def _name_of_zone(zone: Any) -> str:
 def to_seconds(name: str, times: LocalTimes, zone: str | None) -> np.ndarray:
     """Return seconds since 1970 in `zone`, or in each date's local time if `zone` is None."""
     if zone is None and times.is_zoned.any():
-        warnings.warn(
+        columns.warn(
             f"Column {name!r} had no zone in `adapt`, but now has a zone or offset. Each date is "
-            "taken as its own clock shows it. If `adapt` had another clock, convert to that first.",
-            stacklevel=2,
+            "taken as its own clock shows it. If `adapt` had another clock, convert to that first."
         )
     elif times.is_mixed:
-        warnings.warn(
+        columns.warn(
             f"Column {name!r} has dates with a zone or offset and dates without. Those without are "
-            f"taken to be in {zone}, as in `adapt`.",
-            stacklevel=2,
+            f"taken to be in {zone}, as in `adapt`."
         )
     dates = times.clock if zone is None else times.on_clock_of(zone)
     return np.where(

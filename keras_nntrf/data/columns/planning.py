@@ -16,7 +16,7 @@ import numpy as np
 import pandas as pd
 
 from keras_nntrf.backend.text import UNSPACED
-from keras_nntrf.data import columns
+from keras_nntrf.data import columns, privacy
 from keras_nntrf.data.columns import (
     Column,
     amounts,
@@ -44,6 +44,7 @@ _MOST_UNITS = 5  # more distinct words after the numbers are names, as in addres
 _SEPARATORS = ";\t|"
 _FREE_TEXT_WORDS = 4
 _ROWS_PER_MEAN = 10
+_STEPS_PER_SPAN = 20  # at most, in the grid to which a private range of dates is rounded
 _EXACT_IN_FLOAT32 = 2**24
 _CODE = re.compile(r"0\d+|\d{16,}")  # as a number, a code would lose zeros or last digits
 
@@ -93,6 +94,10 @@ class Planner(Vocabularies):
             origin = (
                 float(np.nanmedian(numbers).round()) if columns.needs_float64(numbers) else None
             )
+            if origin and self.is_private:
+                origin = float(
+                    np.nan_to_num(privacy.quantiles(numbers[:, None], 0.5)).round().item()
+                )
             return dataclasses.replace(encoding, has_indicator=has_indicator, origin=origin)
         return encoding
 
@@ -340,7 +345,9 @@ def _plan_dates(c: _Candidate, found: date_formats.DateFormat | None) -> Dates:
     zone = dates.zone_of(c.column, dates.read(c.column, pattern))
     encoding = Dates("date", pattern, zone, 0, (), first_year=first_year, missing_cells=missing)
     seconds = encoding.to_input(c.column).ravel()
-    present = seconds[seconds != dates.MISSING]
+    ends = present = seconds[seconds != dates.MISSING]
+    if c.planner.is_private and c.planner.groups is not None:
+        present, ends = _private_dates(seconds, c.planner.groups)
     moments = pd.DatetimeIndex(present.astype("datetime64[s]"))
     has_days = pattern is None or "%d" in pattern or pattern == "ISO8601"
     places = {
@@ -349,8 +356,19 @@ def _plan_dates(c: _Candidate, found: date_formats.DateFormat | None) -> Dates:
         "day": moments - moments.normalize(),
     }
     cycles = tuple(cycle for cycle, place in places.items() if place.nunique() > 1)
-    encoding = dataclasses.replace(encoding, start=int(min(present, default=0)), cycles=cycles)
-    return encoding if dates.is_time_of_day(pattern) else encoding.with_range_of(present)
+    encoding = dataclasses.replace(encoding, start=int(min(ends, default=0)), cycles=cycles)
+    return encoding if dates.is_time_of_day(pattern) else encoding.with_range_of(present, ends)
+
+
+def _private_dates(seconds: np.ndarray, holders: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the dates without those that too few rows stand behind, and their range, rounded."""
+    values = np.where(seconds == dates.MISSING, np.nan, seconds)
+    kept = np.clip(values, *privacy.erasing_limits(values[:, None], holders))
+    if not len(kept := kept[~np.isnan(kept)]):
+        return seconds[:0], seconds[:0]
+    step = max(privacy.rounded_up(np.ptp(kept) / _STEPS_PER_SPAN).item(), 1)
+    ends = step * np.array([np.floor(kept.min() / step), np.ceil(kept.max() / step)])
+    return kept.astype(np.int64), ends.astype(np.int64)
 
 
 def _warn_of_partial_amounts(name: str, found: dict[str, Any], notes: list[str]) -> None:

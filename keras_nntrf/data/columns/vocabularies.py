@@ -42,6 +42,7 @@ class Vocabularies:
     missing_indicators: bool
     target_encoding: bool
     groups: np.ndarray | None = None  # if given, `min_frequency` counts these and not rows
+    is_private: bool = False  # whether no row's number or date may be stored either
 
     def without_rare_notes(self, column: Column, encoding: Number | Quantity | Dates) -> Encoding:
         if not encoding.missing_cells:
@@ -134,7 +135,8 @@ class Vocabularies:
         plain = bool if kind == "boolean" else lambda v: int(v) if v.is_integer() else v
         codes = collections.Counter(map(plain, numbers[~np.isnan(numbers)].tolist()))
         common = sorted(codes) if kind == "boolean" else self._common(codes, numbers)
-        return Codes(kind, tuple(common), codes.total() < len(numbers), len(common) < len(codes))
+        flags = codes.total() < len(numbers), len(common) < len(codes)
+        return Codes(kind, tuple(common), *flags, rare_share=_rare_share(codes, common))
 
     def _texts(self, column: Column) -> Texts:
         cells = columns.as_texts(column).ravel()
@@ -148,8 +150,8 @@ class Vocabularies:
             for blank in [value for value in counts if not columns.folded(value)]:
                 has_missing = counts.pop(blank) > 0
         common = self._common(counts, cells)
-        has_rare = len(common) < len(counts)
-        return Texts("text", tuple(common), has_missing, has_rare, is_declared=is_declared)
+        flags, share = (has_missing, len(common) < len(counts)), _rare_share(counts, common)
+        return Texts("text", tuple(common), *flags, rare_share=share, is_declared=is_declared)
 
     def _common(self, counts: collections.Counter[Any], cells: np.ndarray) -> list[Any]:
         """Return the sorted categories that get an output of their own."""
@@ -162,6 +164,10 @@ class Vocabularies:
             common = [value for value in common if counts[value] >= least]
             common = sorted(common, key=lambda value: -counts[value])[: self.max_categories - 1]
         return sorted(common)
+
+
+def _rare_share(counts: collections.Counter[Any], common: Iterable[Any]) -> float:
+    return round(1 - sum(map(counts.__getitem__, common)) / max(counts.total(), 1), 2)
 
 
 def spelling_groups(counts: collections.Counter[str]) -> list[list[str]]:

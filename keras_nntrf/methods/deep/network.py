@@ -18,6 +18,7 @@ from keras_nntrf import backend
 from keras_nntrf.backend import Ops, Tensor, sparse
 from keras_nntrf.backend.chunking import row_chunks
 from keras_nntrf.backend.distribute import for_workers_to_average
+from keras_nntrf.data import privacy
 from keras_nntrf.data.scaling import Scaling, scaling_shapes, standardized
 from keras_nntrf.data.table import Table
 from keras_nntrf.methods.deep.settings import DeepSettings
@@ -158,7 +159,9 @@ def input_weights(scaling: Scaling, sample: Table, is_robust: bool, dtype: str) 
 def _quantiles(scaling: Scaling, sample: Table) -> np.ndarray:
     x = sample.take(slice(_ROWS_FOR_QUANTILES)).x
     x = x.toarray() if sample.is_sparse else x
-    return np.quantile(np.where(np.isnan(x), scaling.fill, x), [0.05, 0.25, 0.5, 0.75, 0.95], 0)
+    x, levels = np.where(np.isnan(x), scaling.fill, x), [0.05, 0.25, 0.5, 0.75, 0.95]
+    count = sample.relations.fewest_holders
+    return np.quantile(x, levels, 0) if count == 1 else privacy.quantiles(x, levels, count)
 
 
 def initial_weights(

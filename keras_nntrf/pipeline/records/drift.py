@@ -10,6 +10,7 @@ import scipy.sparse
 
 from keras_nntrf import backend
 from keras_nntrf.backend import sparse, text
+from keras_nntrf.compat import migrations
 from keras_nntrf.data.columns import dates
 from keras_nntrf.data.columns.encodings import Codes, Dates, Encoding, TargetEncoded, Words
 from keras_nntrf.data.table import Table
@@ -18,6 +19,7 @@ from keras_nntrf.layers.frozen import RecordLayer, named_weights, stored_group
 from keras_nntrf.layers.schema import Facts
 from keras_nntrf.layers.table_encoder import TableEncoder
 from keras_nntrf.methods.drift import Block, Summary
+from keras_nntrf.pipeline.records.held_out import row_keys
 
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
@@ -41,9 +43,8 @@ class DriftRecord(RecordLayer):
             least = np.ceil(least * len(rows)) if isinstance(least, float) else least
             blocks, names = _of_table(encoder, rows.x, least), encoder.schema.names
             width = encoder.schema.num_features
-        weights = named_weights(
-            {"summary": Summary.of(blocks, rows.weights, rows.relations.groups)}
-        )
+        summary = Summary.of(blocks, rows.weights, row_keys(rows.x), rows.relations.groups)
+        weights = named_weights({"summary": summary})
         record, learned = cls(position), Learned(1, weights, Facts(is_sparse=rows.is_sparse))
         return record.install(record.as_fit(learned, width, names))
 
@@ -58,9 +59,13 @@ class DriftRecord(RecordLayer):
     def _compare(self, blocks: Sequence[Block]) -> pd.DataFrame:
         if not blocks[0].values.shape[0]:
             raise ValueError("`drift` compares a batch of rows, but this one has none.")
-        found = stored_group(self.weight_values(), Summary, "summary").compare(blocks)
-        found.index = pd.Index(self.schema.names or found.index, name="column")
-        return found.sort_values(["is_shifted", "distance"], ascending=False, kind="stable")
+        weights = migrations.drift_weights(self.weight_values())
+        distances, flags = stored_group(weights, Summary, "summary").compare(blocks)
+        order = np.lexsort((-distances, ~flags))
+        names = pd.Index(self.schema.names or np.arange(len(order)), name="column")
+        return pd.DataFrame(
+            {"distance": distances[order], "is_shifted": flags[order]}, names[order]
+        )
 
 
 def _of_matrix(x: Any) -> Iterator[Block]:
@@ -87,7 +92,8 @@ def _of_column(
     if isinstance(encoding, TargetEncoded):
         encoding = encoding.levels
     if isinstance(encoding, Codes):
-        yield Block(_categories(values[:, 0], encoding, least_count), source, are_flags=True)
+        flags = _categories(values[:, 0], encoding, least_count)
+        yield Block(flags, source, are_flags=True, has_unknown=True)
     elif isinstance(encoding, Words):
         yield Block(np.vectorize(len, [float])(values), source)
         yield Block(_words(values[:, 0], encoding), source, are_flags=True)

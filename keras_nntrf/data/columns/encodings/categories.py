@@ -5,12 +5,12 @@ import dataclasses
 import functools
 import math
 import re
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import scipy.stats
 
 from keras_nntrf import backend
 from keras_nntrf.backend import Ops, Tensor, text
@@ -25,7 +25,7 @@ from keras_nntrf.data.columns.encodings.base import MISSING_OUTPUT, Encoding, de
 from keras_nntrf.data.columns.encodings.numbers import read_numbers
 
 _FEWEST_ROWS_OF_WORD, _SHARE_OF_WORD = (2, 5), 0.005
-_MOSTLY_UNSEEN, _MIN_JUDGED_ROWS = 0.9, 10
+_MOSTLY_UNSEEN, _MIN_JUDGED_ROWS, _BY_CHANCE = 0.9, 10, 1e-6
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +36,7 @@ class Codes(Encoding):
     has_missing: bool
     has_rare: bool = False  # if so, unseen values count as rare
     ranks: tuple[int, ...] | None = None  # if ordered, each category's rank, as a last output
+    rare_share: float = describing(1.0)  # of the values in `adapt`
 
     def _suffixes(self) -> list[tuple[str, OutputKind]]:
         found = [(f"={category}", OutputKind.CATEGORY) for category in self.categories]
@@ -52,13 +53,17 @@ class Codes(Encoding):
         return numbers
 
     def _warn_if_mostly_unseen(self, name: str, present: np.ndarray, is_known: np.ndarray) -> None:
-        can_tell = self.categories and not self.has_rare and len(present) >= _MIN_JUDGED_ROWS
-        if can_tell and np.mean(~is_known) >= _MOSTLY_UNSEEN:
-            warnings.warn(
+        count, unseen, usual = len(present), np.sum(~is_known), self.rare_share * self.has_rare
+        is_odd = count >= _MIN_JUDGED_ROWS and unseen >= _MOSTLY_UNSEEN * count > usual * count
+        if (
+            is_odd
+            and self.categories
+            and scipy.stats.binom.sf(unseen - 1, count, usual) < _BY_CHANCE
+        ):
+            columns.warn(
                 f"Nearly all values of column {name!r} are unseen, such as "
                 f"{listing(pd.unique(present[~is_known]), 3)}, so it has no effect. In `adapt` it "
-                f"held {listing(self.categories, 3)}.",
-                stacklevel=2,
+                f"held {listing(self.categories, 3)}."
             )
 
     def places(self, ops: Ops, values: Tensor) -> Tensor:
@@ -134,11 +139,10 @@ class Texts(Codes):
         is_known = columns.per_value(known.__contains__, present, False).astype(bool)
         has_unseen_numbers = column.kind in ("number", "boolean") and not is_known.all()
         if has_unseen_numbers and not all(re.fullmatch(r"0|[1-9]\d*", c) for c in self.categories):
-            warnings.warn(
+            columns.warn(
                 f"Column {column.name!r} held text in `adapt`, but now holds numbers, of which "
                 f"{listing(sorted(set(present[~is_known])))} count as unseen. Read it with "
-                "`dtype=str`.",
-                stacklevel=2,
+                "`dtype=str`."
             )
         else:
             self._warn_if_mostly_unseen(column.name, present, is_known)

@@ -53,12 +53,13 @@ class Dates(Encoding):
         """Convert inputs such as 20240311 to seconds, if the column had that format."""
         return dates.from_digits(ops, values) if self.date_format == columns.DIGIT_DATES else values
 
-    def with_range_of(self, seconds: np.ndarray) -> "Dates":
+    def with_range_of(self, seconds: np.ndarray, ends: np.ndarray | None = None) -> "Dates":
+        """Return the encoding with the range of these dates, or else that of `ends`."""
         present = seconds[seconds != dates.MISSING]
         if not len(present):
             return self
-        outputs = self.encode(backend.NUMPY, present[:, None], "float64")
-        days, means = outputs[:, 0], outputs[:, 1:].mean(axis=0)
+        means = self.encode(backend.NUMPY, present[:, None], "float64")[:, 1:].mean(axis=0)
+        days = ((present if ends is None else ends) - self.start) / _DAY
         found = float(days.min()), float(days.max()), *means.tolist()
         return dataclasses.replace(self, training_range=found)
 

@@ -1,0 +1,77 @@
+"""Statistics for a model that must store no single row's value.
+
+The rows of such a model carry `Relations.fewest_holders`. Values that fewer rows stand behind are
+erased before any layer learns. What would be one row's value, such as an extreme, a quantile or a
+threshold, comes from the means of that many neighbouring values, or is rounded coarsely.
+"""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import scipy.sparse
+
+from keras_nntrf.backend import sparse
+
+FEWEST_HOLDERS = 5
+
+
+def holders_of(keys: np.ndarray, groups: np.ndarray | None = None) -> np.ndarray:
+    """Number each row's holder: its group, or else the set of rows with the same hash in `keys`.
+
+    Where most rows repeat another, as in a table of few levels, they are separate observations.
+    """
+    codes, distinct = pd.factorize(keys if groups is None else groups)
+    return codes if groups is not None or 2 * len(distinct) > len(keys) else np.arange(len(keys))
+
+
+def _count_holders(flags: Any, holders: np.ndarray) -> np.ndarray:
+    """Count the distinct holders of the flagged rows in each column of a dense or sparse matrix."""
+    rows = scipy.sparse.csr_array((np.ones(len(holders), bool), (holders, np.arange(len(holders)))))
+    return (rows @ flags != 0).sum(axis=0)
+
+
+def erasing_limits(x: Any, holders: np.ndarray) -> np.ndarray:
+    """Return limits, `(2, columns)`, for a clip that erases what too few holders stand behind.
+
+    A column in which too few differ from the rest becomes constant, and one that too few have
+    becomes missing. Even a mean and a deviation would give those values away.
+    """
+    if holders.max() < 2 * FEWEST_HOLDERS - 1:  # so few groups that hardly a column would be left
+        holders = np.arange(len(holders))
+    is_sparse = sparse.is_sparse(x)
+    sample = x[: 2 * FEWEST_HOLDERS].toarray() if is_sparse else x
+    usual = np.nan_to_num(quantiles(sample, 0.5, 1)[0])
+    gaps = x.data - usual[x.indices] if is_sparse else x - usual
+    num_others, num_usual = (
+        _count_holders(sparse.with_data(x, flags) if is_sparse else flags, holders)
+        for flags in (np.abs(gaps) > 0, gaps == 0)
+    )
+    kept = np.where((num_usual >= FEWEST_HOLDERS) | (is_sparse & (usual == 0)), usual, np.nan)
+    return np.where(num_others < FEWEST_HOLDERS, kept, [[-np.inf], [np.inf]])
+
+
+def quantiles(x: np.ndarray, levels: Any, count: int = FEWEST_HOLDERS) -> np.ndarray:
+    """Return quantiles, `(levels, columns)`, each the mean of `count` neighbouring values.
+
+    They are NaN for a column with fewer values.
+    """
+    ordered = np.pad(np.sort(x, axis=0), ((0, count), (0, 0)), constant_values=np.nan)
+    starts = np.outer(levels, np.maximum((~np.isnan(x)).sum(axis=0) - count, 0)).astype(int)
+    runs = np.array([np.take_along_axis(ordered, starts + i, 0) for i in range(count)], np.float64)
+    return runs[0] + (runs - runs[0]).mean(axis=0)  # which keeps a shared value exact
+
+
+def pooled(values: np.ndarray, count: int) -> np.ndarray:
+    """Move each value of a column to the nearest mean of a run of `count` or more sorted values."""
+    if count == 1 or not (num_runs := np.count_nonzero(~np.isnan(values)) // count):
+        return values
+    means = quantiles(values[:, None], np.linspace(0, 1, num_runs), count)[:, 0]
+    nearest = means[np.searchsorted((means[1:] + means[:-1]) / 2, values)]
+    return np.where(np.isnan(values), values, nearest.astype(values.dtype))
+
+
+def rounded_up(values: Any, bits: int = 1) -> np.ndarray:
+    """Round numbers away from 0 to `bits` binary digits, by default to a power of two."""
+    fractions, exponents = np.frexp(values)
+    return np.ldexp(np.sign(fractions) * np.ceil(np.abs(fractions) * 2**bits), exponents - bits)
