@@ -1,7 +1,6 @@
 """Cross-validating reducers under predictors."""
 
 import time
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 import pandas as pd
 import sklearn.base
 
+from keras_nntrf.backend.warning import warn
 from keras_nntrf.data import checks, columns, sources
 from keras_nntrf.data.options import FitOptions
 from keras_nntrf.data.outliers import cap_outliers
@@ -140,7 +140,7 @@ def compare(
     results = pd.DataFrame(rows, columns=_COLUMNS).astype({"score": float, "num_outputs": "Int64"})
     if len(errors := results["error"].dropna()):
         message = f"{len(errors)} of {total} fits failed; see the `error` column. {errors.iloc[0]}"
-        warnings.warn(message, stacklevel=2)
+        warn(message)
     results.attrs["scoring"] = scoring.name
     return results
 
@@ -219,7 +219,7 @@ def _under_predictors(
             row["num_outputs"] = train.x.shape[1]
             try:
                 (predictor,) = fit_steps([step], train, options)
-                row["score"] = _score(predictor.fitted, test, scoring)
+                row["score"] = _score(predictor.adapted_copy(), test, scoring)
             except Exception as error:
                 row["error"] = f"{type(error).__name__}: {error}"
         yield {**row, "seconds": reducing + time.perf_counter() - start}

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 
@@ -22,6 +22,7 @@ from keras_nntrf.layers.nntrf import NNTrfLayer
 from keras_nntrf.layers.predictors import MLPLayer
 from keras_nntrf.layers.voting import KNNLayer
 from keras_nntrf.pipeline.building import PipelineBuilder, building
+from keras_nntrf.pipeline.chain import FittedStep
 from keras_nntrf.pipeline.members import members_for
 from keras_nntrf.pipeline.model import PipelineModel
 from keras_nntrf.pipeline.stack_predictor import StackPredictor
@@ -36,7 +37,9 @@ def auto_pipeline(
     y: Any = None,
     *,
     size: int | None = None,
+    target_weight: float = 0.5,
     keep_rows: bool | None = None,
+    quick: bool = False,
     task: str = "auto",
     seed: int | None = None,
     **adapt_kwargs: Any,
@@ -50,9 +53,12 @@ def auto_pipeline(
     Args:
         x, y: As for `adapt_pipeline`. `x` can also be one column of texts.
         size: The number of the reducer's outputs. None is up to 10, or 32 for `NNTrfLayer`.
+        target_weight: How much the labels shape a stack's embedding: at 0 not at all, and at 1 it
+            shows little but the prediction. It does not change the scores.
         keep_rows: If False, the model holds no training rows. It then has no `neighbors`, and
             stores no category, word or number that rests on fewer than five rows.
             None is True, unless `align_to` is such a model.
+        quick: Whether to fit a rougher stack in a fraction of the time.
         task: `"classification"`, `"multilabel"`, `"regression"`, or `"auto"` to tell from `y`.
             Whole numbers are then amounts if near values behave alike on held-out rows.
         seed: An integer that fixes the result.
@@ -70,68 +76,82 @@ def auto_pipeline(
     >>> model.predictor.decode(model([[0.5, 0.5], [0.5, 0.8]])).tolist()
     [0, 1]
     """
-    return build_automatically(x, y, size, keep_rows, task, seed, adapt_kwargs)[0]
+    request = Request(size, target_weight, keep_rows, quick, task, seed)
+    return build_automatically(x, y, request, adapt_kwargs)[0]
+
+
+class Request(NamedTuple):
+    """The arguments of `auto_pipeline` that choose the layers."""
+
+    size: int | None
+    target_weight: float
+    keep_rows: bool | None
+    quick: bool
+    task: str
+    seed: int | None
+
+    def completed(self, earlier: Any) -> "Request":
+        """Check the arguments, and fill those that are open from the model that is `align_to`."""
+        size, keep_rows, task = (
+            checks.optional_size(self.size),
+            self.keep_rows,
+            checks.task(self.task),
+        )
+        if isinstance(earlier, PipelineModel) and earlier.reducer is not None:
+            size = size or earlier.reducer.schema.num_outputs
+            if task == "auto" and earlier.predictor is not None:
+                task = earlier.predictor.learned_task
+            if keep_rows is None and earlier.predictor is not None:
+                keep_rows = bool(holding_rows(earlier.pipeline_steps()))
+        keep_rows = keep_rows is None or checks.flag("keep_rows", keep_rows)
+        weight, quick = (
+            checks.proportion("target_weight", self.target_weight),
+            checks.flag("quick", self.quick),
+        )
+        return Request(size, weight, keep_rows, quick, task, checks.seed(self.seed))
 
 
 def build_automatically(
-    x: Any,
-    y: Any,
-    size: int | None,
-    keep_rows: bool | None,
-    task: str,
-    seed: int | None,
-    adapt_kwargs: dict[str, Any],
-) -> tuple[keras.Model, PipelineBuilder]:
-    """`auto_pipeline`'s model, and the builder, which still has the training rows."""
-    size, task, seed = checks.optional_size(size), checks.task(task), checks.seed(seed)
+    x: Any, y: Any, request: Request, adapt_kwargs: dict[str, Any]
+) -> tuple[keras.Model, FittedStep]:
+    """Build `auto_pipeline`'s model, and return it with the step that has fitted its reducer."""
+    request = request.completed(adapt_kwargs.get("align_to"))
     verbose = checks.verbosity(adapt_kwargs.pop("verbose", "auto"))
-    earlier = adapt_kwargs.get("align_to")
-    if isinstance(earlier, PipelineModel) and earlier.reducer is not None:
-        size = size or earlier.reducer.schema.num_outputs
-        if task == "auto" and earlier.predictor is not None:
-            task = earlier.predictor.learned_task
-        if keep_rows is None and earlier.predictor is not None:
-            keep_rows = bool(holding_rows(earlier.pipeline_steps()))
-    keep_rows = keep_rows is None or checks.flag("keep_rows", keep_rows)
-
-    adapt_kwargs["unlabeled"] = columns.named_if_text(adapt_kwargs.get("unlabeled"))
-    with building(x, y, {**adapt_kwargs, "verbose": 0}) as builder:
+    unlabeled = adapt_kwargs["unlabeled"] = columns.named_if_text(adapt_kwargs.get("unlabeled"))
+    with building(x, y, {**adapt_kwargs, "verbose": 0}, request.quick) as builder:
         try:
             builder.read_into_memory()
         except BeyondMemory as refusal:
-            raw, labelled = None, _streamed_rows(builder, task, refusal)
+            raw, labelled = None, _streamed_rows(builder, request.task, refusal)
         else:
-            raw, labelled = _encoded_rows(builder, task, keep_rows)
-        if not keep_rows:
-            labelled = labelled._replace(rows=_without_rare_values(labelled.rows))
-        many_classes.refuse_too_many(labelled.rows)
-        layers = _choose(labelled.rows, size, keep_rows, seed, builder.source.budget)
-        encoder = builder.fitted[0].fitted if builder.fitted else None
+            raw, labelled = _encoded_rows(builder, request.task, bool(request.keep_rows))
+        rows = labelled.rows if request.keep_rows else _without_rare_values(labelled.rows)
+        many_classes.refuse_too_many(rows)
+        layers = _choose(rows, request, builder.source.budget)
         if verbose:
+            encoder = builder.front[0].adapted_copy() if builder.front else None
             print(*report.describe_choice(labelled, encoder, layers), sep="\n", flush=True)
-        before_reducer = builder.branch()
-        builder.add(layers, labelled.rows)
-        is_free = keep_rows and size is None and adapt_kwargs["unlabeled"] is None
-        if is_free and many_classes.plain_neighbors_beat(builder.held_out_score, labelled.rows):
-            builder, layers = before_reducer, many_classes.plain_layers(labelled.rows)
+        chain, is_weighted = builder.fit(layers, rows), builder.source.class_weight is not None
+        is_free = request.keep_rows and request.size is None and unlabeled is None
+        if is_free and many_classes.plain_neighbors_beat(chain, rows, is_weighted):
+            layers = many_classes.plain_layers(rows)
             if verbose:
                 print(report.describe_plain_layers(layers), flush=True)
-            builder.add(layers, labelled.rows)
-        model = builder.model(is_automatic=True)
+            chain = builder.fit(layers, rows)
+        model = builder.model(chain, rows, is_automatic=True)
     if verbose:
-        rows, is_weighted = builder.fitted[-1].rows, builder.source.class_weight is not None
         print(
             *report.describe_members(model),
-            *report.describe_score(model, rows, is_weighted),
+            *report.describe_score(model, chain[-1].rows, is_weighted),
             sep="\n",
         )
         print(report.describe_rows_held(model))
     if raw is not None and model.held_out_score is not None:
-        assert isinstance(labelled.rows, Table)
-        rows = builder.with_raw_columns(labelled.rows)
-        for suspect in leaks.suspects(raw, encoder, rows):
-            leaks.warn_of_second_score(suspect, layers, rows, model)
-    return model, builder
+        assert isinstance(rows, Table)
+        rows = builder.with_raw_columns(rows)
+        for suspect in leaks.suspects(raw, model.encoder, rows):
+            leaks.warn_of_second_score(suspect, layers, rows, model, request.quick)
+    return model, chain[0]
 
 
 def _encoded_rows(builder: PipelineBuilder, task: str, keep_rows: bool) -> tuple[Table, Labelled]:
@@ -175,11 +195,9 @@ def _streamed_rows(builder: PipelineBuilder, task: str, refusal: BeyondMemory) -
     return with_task(builder.stream, labels, task, source.class_weight)
 
 
-def _choose(
-    rows: Rows, size: int | None, keep_rows: bool, seed: int | None, budget: int
-) -> list[FrozenLayer]:
+def _choose(rows: Rows, request: Request, budget: int) -> list[FrozenLayer]:
     """The whole rule. `docs/choosing.md` has it as a table, with the measurements behind it."""
-    table = rows.prototype
+    table, size, keep_rows, seed = rows.prototype, request.size, request.keep_rows, request.seed
     task, num_columns = table.y.task, table.x.shape[1]
     is_wide = table.is_sparse_by_nature or num_columns > MAX_COLUMNS
     is_streamed = isinstance(rows, Stream) or len(table) * num_columns * _BYTES_PER_CELL > budget
@@ -189,10 +207,10 @@ def _choose(
     elif is_wide or is_streamed or table.y.width > MAX_TARGETS:
         reducer = DeepMetricLayer(size, task=task, seed=seed)
     else:
-        members = "auto" if keep_rows else members_for(table, keep_rows=False)
-        return [
-            StackPredictor(StackedLayer(size, members=members, task=task, seed=seed), keep_rows)
-        ]
+        members = "auto" if keep_rows else members_for(table, False, request.quick)
+        weight = request.target_weight
+        stack = StackedLayer(size, members=members, target_weight=weight, task=task, seed=seed)
+        return [StackPredictor(stack, bool(keep_rows))]
     if keep_rows:
         return [reducer, KNNLayer("auto", task=task)]
     return [reducer, MLPLayer(_HIDDEN_UNITS, task=task, seed=seed)]

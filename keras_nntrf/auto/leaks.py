@@ -6,7 +6,6 @@ more without some ids or the last dates, and both scores are given if they clear
 """
 
 import dataclasses
-import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +13,7 @@ import numpy as np
 import pandas as pd
 
 from keras_nntrf.auto.report import name_score
+from keras_nntrf.backend.warning import quietly, warn
 from keras_nntrf.data import columns
 from keras_nntrf.data.columns import Column
 from keras_nntrf.data.columns.encodings import Dates, Encoding, Number
@@ -27,7 +27,7 @@ from keras_nntrf.pipeline.chain import fit_steps
 from keras_nntrf.pipeline.layer_step import LayerStep
 from keras_nntrf.pipeline.model import PipelineModel
 from keras_nntrf.validation import scores
-from keras_nntrf.validation.repeats import Repeats
+from keras_nntrf.validation.equal_rows import EqualRows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,14 +87,13 @@ def refuse_target_among(raw: dict[Any, np.ndarray], rows: Table) -> None:
             )
             if len(rows) >= SETTINGS.fewest_rows:
                 raise ValueError(message)
-            warnings.warn(message, stacklevel=4)
+            warn(message)
     if isinstance(rows.y, Classes) and len(rows) >= max(SETTINGS.fewest_rows, 2 * rows.y.width):
         classes = pd.factorize(rows.y.values)[0]
         if renamed := [name for name, values in raw.items() if _splits_alike(values, classes)]:
-            warnings.warn(
+            warn(
                 f"Columns {columns.listing(renamed)} hold the classes of `y` under other names, so "
-                "the model will only copy them. Remove them, unless new rows really have them.",
-                stacklevel=4,
+                "the model will only copy them. Remove them, unless new rows really have them."
             )
 
 
@@ -129,7 +128,7 @@ def suspects(table: Table, encoder: TableEncoder | None, rows: Table) -> Iterato
     dates = {} if encoder is None else _read_as(Dates, table.x, encoder)
     numbers = raw if encoder is None else _read_as(Number, table.x, encoder)
     ids = {name: _as_ids(values) for name, values in (raw | numbers).items()}
-    sets = Repeats(rows).sets
+    sets = EqualRows(rows).sets
     shares = {name: _fixed_share(codes, rows, sets) for name, codes in ids.items() if len(codes)}
     shares = {
         name: share
@@ -153,7 +152,7 @@ def _read_as(
     kind: type[Encoding], read: dict[str, Column], encoder: TableEncoder
 ) -> dict[str, np.ndarray]:
     planned = encoder.encodings().items()
-    with warnings.catch_warnings(action="ignore"):  # the encoder has given them
+    with quietly():  # the encoder has given them
         return {name: e.to_input(read[name]) for name, e in planned if isinstance(e, kind)}
 
 
@@ -202,7 +201,11 @@ def _serial_share(rows: Table) -> float:
 
 
 def warn_of_second_score(
-    suspect: Suspect, layers: Sequence[FrozenLayer], rows: Table, model: PipelineModel
+    suspect: Suspect,
+    layers: Sequence[FrozenLayer],
+    rows: Table,
+    model: PipelineModel,
+    is_quick: bool,
 ) -> None:
     """Both scores must differ clearly, and so must those of the same rows under both fits.
 
@@ -214,10 +217,10 @@ def warn_of_second_score(
     has_shuffled = ~np.isnan(held_out[new.row_numbers, 0])
     if has_shuffled.sum() < SETTINGS.fewest_rows / 2 or (train.y.values == train.y.values[0]).all():
         return
-    with warnings.catch_warnings(action="ignore"):  # the first fit has given those that matter
+    with quietly():  # the first fit has given those that matter
         steps = [LayerStep(layer.unadapted_copy()) for layer in layers]
         train, outputs = encode_fold(model.encoder, train, new)
-        for step in fit_steps(steps, train, FitOptions()):
+        for step in fit_steps(steps, train, FitOptions(is_quick=is_quick)):
             outputs = step.transform(outputs)
     scoring, both = scores.Scoring.for_task(None, rows.y.task), new.take(has_shuffled)
     strict, shuffled = outputs.x[has_shuffled], held_out[both.row_numbers]
@@ -228,7 +231,7 @@ def warn_of_second_score(
     is_clear = excess.mean() > SETTINGS.clear_errors * excess.std() / np.sqrt(len(excess))
     second = scoring.of_predictions(new.y, outputs.x, new.weights)
     if min(gap, model.held_out_score - second) > SETTINGS.clear_gap and is_clear:
-        warnings.warn(_describe(suspect, name_score(model), second), stacklevel=4)
+        warn(_describe(suspect, name_score(model), second))
 
 
 def _describe(suspect: Suspect, score: str, second: float) -> str:

@@ -1,5 +1,7 @@
 """Many classes, of which a reducer may see too few rows to beat their plain nearest neighbours."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from keras_nntrf.data import sampling
@@ -10,6 +12,8 @@ from keras_nntrf.data.targets import Classes
 from keras_nntrf.layers.frozen import FrozenLayer
 from keras_nntrf.layers.unsupervised import PCALayer
 from keras_nntrf.layers.voting import KNNLayer
+from keras_nntrf.pipeline.chain import FittedStep
+from keras_nntrf.pipeline.records.held_out import HeldOutRows
 from keras_nntrf.validation.inner_folds import InnerFolds
 from keras_nntrf.validation.neighbors import find_neighbors
 
@@ -27,11 +31,13 @@ def refuse_too_many(rows: Rows) -> None:
         )
 
 
-def plain_neighbors_beat(score: float | None, rows: Rows) -> bool:
-    """Whether a held-out row's nearest neighbour has its class clearly more often than `score`."""
+def plain_neighbors_beat(chain: Sequence[FittedStep], rows: Rows, has_class_weights: bool) -> bool:
+    """Tell whether a held-out row's nearest neighbour is right clearly more often than a chain."""
     if not isinstance(rows, Table) or rows.is_sparse or not isinstance(rows.y, Classes):
         return False
-    if score is None or rows.y.width <= _FEW_CLASSES:
+    if rows.y.width <= _FEW_CLASSES:
+        return False
+    if (score := HeldOutRows.of(chain, has_class_weights).score) is None:
         return False
     plain = rows.without_weightless_rows().without_class_weights()[0]
     sample = sampling.sample_rows(plain, len(plain), seed=0)

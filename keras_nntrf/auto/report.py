@@ -13,7 +13,7 @@ from keras_nntrf.layers.frozen import FrozenLayer
 from keras_nntrf.layers.table_encoder import TableEncoder
 from keras_nntrf.pipeline.model import PipelineModel
 from keras_nntrf.pipeline.stacked import StackedLayer
-from keras_nntrf.validation.repeats import Repeats
+from keras_nntrf.validation.equal_rows import EqualRows
 from keras_nntrf.validation.scores import Scoring
 
 _NAMES_SHOWN = 5
@@ -105,8 +105,8 @@ def describe_score(model: PipelineModel, rows: Table, has_class_weights: bool) -
         baseline = Scoring.for_task(None, targets.task).of_predictions(targets, constant, weights)
     name = _SCORE_NAMES[targets.task]
     yield f"Held-out {name}: {model.held_out_score:.3f}, where a constant gets {baseline:z.3f}"
-    repeats = Repeats(rows.replace(counts=np.ones(len(rows))))
-    if (share := np.mean(repeats.sizes[repeats.sets] > 1)) > _NOTABLE_REPEATS:
+    equal = EqualRows(rows.replace(counts=np.ones(len(rows))))
+    if (share := np.mean(equal.sizes[equal.sets] > 1)) > _NOTABLE_REPEATS:
         yield (
             f"{share:.0%} of the rows are equal to another. The score is for rows unlike all of "
             "these, and is too low if new rows will repeat them."

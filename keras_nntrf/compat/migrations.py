@@ -96,7 +96,7 @@ def _encoding(saved: Any, is_declared: bool) -> dict[str, Any]:
 
 
 def frequent_rows(weights: Mapping[str, Any]) -> tuple[Any, ...] | None:
-    """Read the fields of `RepeatedRows` from format 3, which stored up to three whole rows."""
+    """Read the fields of `CopyCorrection` from format 3, which stored up to three whole rows."""
     names = [f"frequent_{field}" for field in ("points", "targets", "trust", "reach")]
     return (None, *(weights[name] for name in names)) if names[0] in weights else None
 

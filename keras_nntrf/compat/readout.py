@@ -11,6 +11,7 @@ def with_readout(weights: Mapping[str, Tensor], own: Tensor, x: Tensor, task: st
     if "readout_kernel" not in weights:
         return own
     ops, limits, share = backend.ops_for(x), weights["readout_limits"], weights["readout_share"]
+    x = ops.cast(x, backend.dtype_of(own))
     found = backend.matmul(ops, x, weights["readout_kernel"]) + weights["readout_bias"]
     found = ops.minimum(ops.maximum(found, limits[0]), limits[1])
     if task == "classification":

@@ -120,3 +120,13 @@ def verbosity(value: Any) -> int:
     if value not in ("auto", 0, 1, 2):
         raise ValueError(f'`verbose` must be "auto", 0, 1 or 2. Received: {value!r}')
     return 1 if value == "auto" else int(value)
+
+
+def proportion(name: str, value: Any) -> float:
+    if amount(name, value) > 1:
+        raise ValueError(f"`{name}` must be a number from 0 to 1. Received: {value!r}")
+    return float(value)
+
+
+class TooLittleData(ValueError):
+    """The rows are too few, or too much alike, for a fit. A fold that raises this is left out."""

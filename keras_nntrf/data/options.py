@@ -29,6 +29,7 @@ class FitOptions:
         unlabeled: More rows for a reducer, which have no targets.
         align_to: The earlier layout that a reducer is to keep.
         hold_out: Whether to hold rows out even if there is `validation_data`, as a pipeline needs.
+        is_quick: Whether to give up some accuracy for a much shorter fit.
         output_layer: The kernel and the bias from which a network's output layer is to start.
     """
 
@@ -40,6 +41,7 @@ class FitOptions:
     unlabeled: Any = None
     align_to: Guide | None = None
     hold_out: bool = False
+    is_quick: bool = False
     output_layer: tuple[np.ndarray, np.ndarray] | None = None
 
     def __post_init__(self) -> None:

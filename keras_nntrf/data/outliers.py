@@ -11,7 +11,6 @@ columns tell which rows have them, or if the tail of the other values leads up t
 """
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -20,6 +19,7 @@ import scipy.sparse
 from sklearn.ensemble import RandomForestRegressor
 
 from keras_nntrf.backend import sparse
+from keras_nntrf.backend.warning import ignoring_library_warnings, warn
 from keras_nntrf.data import sampling, sources
 from keras_nntrf.data.columns import OutputKind
 from keras_nntrf.data.moments import Moments
@@ -86,8 +86,9 @@ def without_outlying_inputs(table: Table) -> Table:
 
 def as_capped_upstream(table: Table) -> Table:
     """Give the rows the outputs that earlier steps have for them once their outliers are capped."""
-    if (capped := table.upstream and table.upstream.capped) is None:
+    if table.upstream is None or table.upstream.capped is None:
         return table
+    capped = table.upstream.capped
     inputs = table.fold_inputs and table.fold_inputs.then(
         lambda x: np.clip(x, np.fmin.reduce(capped), np.fmax.reduce(capped))
     )
@@ -155,7 +156,7 @@ def _farthest_explained(sample: Table, target: int, sign: int, cap: float) -> fl
     forest = RandomForestRegressor(
         _NUM_TREES, max_features=min(x.shape[1], _COLUMNS_PER_SPLIT), oob_score=True, random_state=0
     )
-    with warnings.catch_warnings(action="ignore"):  # of the odd row that no tree has left out
+    with ignoring_library_warnings():  # of the odd row that no tree has left out
         forest.fit(_for_trees(x), np.arange(x.shape[0]) < len(suspects))
     values = sign * suspects.y.values[:, target]
     outwards = np.argsort(values)
@@ -236,10 +237,9 @@ def _marks_extreme_targets(rows: Rows, chosen: np.ndarray, caps: np.ndarray) -> 
 
 
 def _warn_of_outliers(subject: str) -> None:
-    warnings.warn(
+    warn(
         f"{subject} a few outliers, far from all the others. For training they are capped at "
-        "the range of the others. If they are errors or mean 'unknown', correct them.",
-        stacklevel=3,
+        "the range of the others. If they are errors or mean 'unknown', correct them."
     )
 
 

@@ -75,3 +75,29 @@ def rounded_up(values: Any, bits: int = 1) -> np.ndarray:
     """Round numbers away from 0 to `bits` binary digits, by default to a power of two."""
     fractions, exponents = np.frexp(values)
     return np.ldexp(np.sign(fractions) * np.ceil(np.abs(fractions) * 2**bits), exponents - bits)
+
+
+def near_rows(
+    points: np.ndarray, units: np.ndarray, size: int = FEWEST_HOLDERS
+) -> list[np.ndarray]:
+    """Split rows into clusters of `size` or more distinct `units`, and return their positions."""
+    found, pending = [], [np.arange(len(points))]
+    while pending:
+        members = pending.pop()
+        offsets = points[members] - points[members].mean(axis=0)
+        farthest = offsets[(offsets**2).sum(axis=1).argmax()]
+        along = offsets @ (offsets.T @ (offsets @ farthest))  # about the first principal axis
+        members = members[np.argsort(along)]
+        first = _rows_until(units[members], size)
+        last = len(members) - _rows_until(units[members[::-1]], size)
+        if first > last:
+            found.append(members)
+        else:
+            pending += np.split(members, [np.clip((along < 0).sum(), first, last)])
+    return found
+
+
+def _rows_until(units: np.ndarray, count: int) -> int:
+    """Count the first rows that cover `count` distinct groups, or `len(units) + 1` if none do."""
+    firsts = np.sort(np.unique(units, return_index=True)[1])
+    return int(firsts[count - 1]) + 1 if len(firsts) >= count else len(units) + 1

@@ -7,7 +7,6 @@ chunks add up to that of a worker, and those of the workers to that of all the d
 import dataclasses
 import functools
 import itertools
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +14,7 @@ import numpy as np
 import scipy.sparse
 
 from keras_nntrf.backend.distribute import Team, current_strategy
+from keras_nntrf.backend.warning import warn
 from keras_nntrf.data import columns, sources
 from keras_nntrf.data.hashing import fingerprint
 from keras_nntrf.data.moments import Summary
@@ -312,5 +312,5 @@ def read_validation(data: Any, train: Table, if_unseen: str, dropped: Sequence[s
         message = f"`validation_data` has classes that are not in `y`: {columns.listing(unseen)}."
         if len(unseen) == len(given):
             raise ValueError(message)
-        warnings.warn(f"{message} Their rows {if_unseen}.", stacklevel=2)
+        warn(f"{message} Their rows {if_unseen}.")
     return held_out.with_classes(np.array(labels + unseen))

@@ -161,7 +161,9 @@ def _distinct_rows(table: Table, quotas: np.ndarray, seed: int) -> Table:
     order = np.lexsort((labels, keys))
     keys, labels = keys[order], labels[order]
     starts = np.flatnonzero(np.append(True, (keys[1:] != keys[:-1]) | (labels[1:] != labels[:-1])))
-    weights, counts = (np.add.reduceat(v[order], starts) for v in (table.weights, table.repeats))
+    weights, counts = (
+        np.add.reduceat(v[order], starts) for v in (table.weights, table.observations)
+    )
     firsts = order[starts]
     judged_first = np.argsort(~table.can_be_judged[firsts], kind="stable")
     chosen = take_quotas(judged_first, table.y.strata()[firsts], quotas)
@@ -186,7 +188,7 @@ def in_tie_order(table: Table) -> Table:
 
 
 def _per_row(table: Table) -> tuple[np.ndarray, ...]:
-    return table.y.values, table.weights, table.repeats, table.row_numbers
+    return table.y.values, table.weights, table.observations, table.row_numbers
 
 
 def _with_rows(prototype: Table, x: Any, *per_row: np.ndarray) -> Table:

@@ -1,7 +1,6 @@
 """Standardisation of columns, and the filling of their missing values."""
 
 import dataclasses
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ import keras
 import numpy as np
 
 from keras_nntrf.backend import Ops, Tensor, sparse
+from keras_nntrf.backend.warning import warn
 from keras_nntrf.data import columns, privacy
 from keras_nntrf.data.moments import Moments
 from keras_nntrf.data.stream import Rows
@@ -49,12 +49,11 @@ class Scaling:
         scaling = cls(scaling.mean, spread, standardize, np.where(is_category, 1.0, spread), blanks)
         coarse = scaling.varies & (np.abs(scaling.mean) * np.finfo(np.float32).eps > scaling.spread)
         if coarse.any() and table.x.dtype == np.float64 and table.upstream is None:
-            warnings.warn(
+            warn(
                 f"Columns {table.column_listing(coarse)} vary too little around their offset for "
                 "float32. A pipeline takes them as float64, but Keras's `fit` and `evaluate`, and "
                 "your own model around this layer, will round the variation away. For those, "
-                "subtract the offset first.",
-                stacklevel=2,
+                "subtract the offset first."
             )
         return scaling
 

@@ -16,7 +16,6 @@ import re
 import sys
 import tempfile
 import threading
-import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -29,6 +28,7 @@ from keras_nntrf.backend import is_torch_tensor, parallel, sparse
 from keras_nntrf.backend.chunking import row_chunks
 from keras_nntrf.backend.distribute import Team, current_strategy
 from keras_nntrf.backend.parallel import thread_map
+from keras_nntrf.backend.warning import warn
 from keras_nntrf.data import checks, columns
 
 Batch = tuple[Any, ...]
@@ -295,10 +295,9 @@ class DatasetBatches:
         if not is_streamed:
             self._source.on_epoch_end()
         elif type(self._source).on_epoch_end is not keras.utils.PyDataset.on_epoch_end:
-            warnings.warn(
+            warn(
                 "The `PyDataset`'s `on_epoch_end` is not called while it is streamed, since every "
-                "pass must give the same rows.",
-                stacklevel=2,
+                "pass must give the same rows."
             )
 
     def _batches(self) -> Iterator[Batch]:
@@ -318,7 +317,7 @@ class DatasetBatches:
         )
         if source.workers > 1 and source.use_multiprocessing:
             message = "The `PyDataset` is read in this process: `use_multiprocessing` is not used."
-            warnings.warn(message, stacklevel=2)
+            warn(message)
         elif source.workers > 1:
             return thread_map(read, indices, exact_threads=source.workers)
         return map(read, indices)

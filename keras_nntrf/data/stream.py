@@ -210,7 +210,7 @@ class Stream:
             targets = found.among(wanted.classes) if isinstance(wanted, Classes) else None
         elif isinstance(labels, RawLabels):
             targets = labels.as_numbers()
-        table = chunk.replace(targets=targets, weights=weights, counts=chunk.repeats)
+        table = chunk.replace(targets=targets, weights=weights, counts=chunk.observations)
         return table.without_weightless_rows().with_caps(self.caps)
 
     def total(

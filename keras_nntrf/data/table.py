@@ -55,7 +55,7 @@ class Table:
     weights: np.ndarray
     names: tuple[str, ...] | None = None
     encoded: tuple[EncodedColumn, ...] | None = None  # after an encoder, what each column is
-    counts: np.ndarray | None = None  # see `repeats`
+    counts: np.ndarray | None = None  # see `observations`
     relations: Relations = dataclasses.field(default_factory=Relations)
     upstream: Upstream | None = None
     fold_inputs: FoldInputs | None = None  # if the inputs hold target means
@@ -85,7 +85,7 @@ class Table:
         )
 
     @property
-    def repeats(self) -> np.ndarray:
+    def observations(self) -> np.ndarray:
         """How many observations each row stands for.
 
         A whole sample weight is such a count. Other weights, and class weights, are not.
@@ -222,7 +222,7 @@ class Table:
         weights = self.weights * factors[self.targets.values]
         if not weights.any():
             raise ValueError(ALL_ZERO)
-        return self.replace(weights=weights, counts=self.repeats)
+        return self.replace(weights=weights, counts=self.observations)
 
     def without_class_weights(self) -> tuple["Table", np.ndarray]:
         """The rows with a mean weight of 1 per observation in every class, and what that took out.
@@ -230,7 +230,7 @@ class Table:
         A method that gives probabilities can learn from these, and then apply Bayes's rule. Heavy
         weights on a few rare rows would only make it overfit them.
         """
-        strata, counts = self.y.strata(), self.repeats
+        strata, counts = self.y.strata(), self.observations
         width = self.y.width if isinstance(self.targets, Classes) else 1
         weights, observations = (np.bincount(strata, v, width) for v in (self.weights, counts))
         factors = np.divide(weights, observations, out=np.zeros(width), where=observations > 0)

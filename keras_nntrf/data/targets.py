@@ -8,14 +8,15 @@ import collections
 import dataclasses
 import functools
 import math
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 
+from keras_nntrf.backend.warning import warn
 from keras_nntrf.data import checks, columns
+from keras_nntrf.data.checks import TooLittleData
 from keras_nntrf.data.columns import FLOAT32_MAX, amounts, spreadsheets
 
 
@@ -57,7 +58,7 @@ class Targets:
 
     def require_variation(self) -> None:
         if not (self.values != self.values[0]).any():
-            raise ValueError("`y` is constant, so there is nothing to learn.")
+            raise TooLittleData("`y` is constant, so there is nothing to learn.")
 
 
 class Numbers(Targets):
@@ -113,7 +114,7 @@ class Classes(Targets):
 
     def require_variation(self) -> None:
         if not (self.values != self.values[0]).any():
-            raise ValueError(
+            raise TooLittleData(
                 f"`y` has only one class, {columns.listing(self.as_given()[:1])}, among the rows "
                 "with weight. At least two classes are needed."
             )
@@ -201,7 +202,7 @@ def _question_many_classes(num_classes: int, num_rows: int) -> None:
     if num_classes > max(_MAX_PLAIN_CLASSES, num_rows / _MIN_ROWS_PER_CLASS):
         raise ValueError(doubt)
     if num_classes > _MAX_UNQUESTIONED_CLASSES:
-        warnings.warn(f"{doubt} They are now taken as classes.", stacklevel=2)
+        warn(f"{doubt} They are now taken as classes.")
 
 
 def _warn_of_amounts_as_labels(classes: Sequence[str]) -> None:
@@ -211,20 +212,18 @@ def _warn_of_amounts_as_labels(classes: Sequence[str]) -> None:
     found = amounts.parse_all(label for label in classes if not label.strip().isdigit())
     found = {label: amount for label, amount in found.items() if not amount.could_be_code}
     if 2 * len(found) > len(classes):
-        warnings.warn(
+        warn(
             f"`y` is text such as {columns.listing(list(found)[:2])}, and is taken as "
-            f"{len(classes):,} classes. If these are amounts, convert them to numbers first.",
-            stacklevel=2,
+            f"{len(classes):,} classes. If these are amounts, convert them to numbers first."
         )
 
 
 def _warn_of_similar_labels(classes: Sequence[str]) -> None:
     counts = collections.Counter(map(columns.folded, classes))
     if alike := [label for label in classes if counts[columns.folded(label)] > 1]:
-        warnings.warn(
+        warn(
             f"Labels {columns.listing(alike)} differ only by case, surrounding spaces or Unicode "
-            "form, and are taken as different classes. Unify them if they are the same.",
-            stacklevel=2,
+            "form, and are taken as different classes. Unify them if they are the same."
         )
 
 
@@ -291,10 +290,9 @@ def num_scores(targets: Targets) -> int:
 def warn_of_unlabeled_class(classes: Sequence[Any], sizes: np.ndarray) -> None:
     """Warn if most labels are -1, scikit-learn's mark for no label. `classes` must be sorted."""
     if len(classes) > 2 and classes[0] == -1 and 2 * sizes[0] > sizes.sum():
-        warnings.warn(
+        warn(
             "Most labels in `y` are -1, which is a class here like any other. If it means that a "
-            "row has no label, leave those rows out of `x` and `y`, and pass them as `unlabeled=`.",
-            stacklevel=2,
+            "row has no label, leave those rows out of `x` and `y`, and pass them as `unlabeled=`."
         )
 
 

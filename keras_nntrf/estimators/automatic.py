@@ -15,7 +15,7 @@ from sklearn.utils import Tags
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 
-from keras_nntrf.auto import build_automatically
+from keras_nntrf.auto import Request, build_automatically
 from keras_nntrf.data import columns
 from keras_nntrf.estimators.conventions import (
     ARRAY_RULES,
@@ -25,21 +25,28 @@ from keras_nntrf.estimators.conventions import (
     restored_on_failure,
     seed_from,
 )
-from keras_nntrf.pipeline.building import PipelineBuilder
+from keras_nntrf.pipeline.chain import FittedStep
+from keras_nntrf.pipeline.layer_step import outputs_as_of_new_rows
 
 
 class _AutoEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     """Tables go to the model as they are. Arrays get scikit-learn's checks first."""
 
+    target_weight, quick = 0.5, False  # for pickles from before these arguments
+
     def __init__(
         self,
         size: int | None = None,
         *,
+        target_weight: float = 0.5,
         keep_rows: bool = True,
+        quick: bool = False,
         random_state: int | np.random.RandomState | None = None,
     ) -> None:
         self.size = size
+        self.target_weight = target_weight
         self.keep_rows = keep_rows
+        self.quick = quick
         self.random_state = random_state
 
     def fit(
@@ -56,10 +63,10 @@ class _AutoEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None, cv: Any = None
     ) -> np.ndarray:
         """Fit, and give out-of-fold outputs, as `NNTrfTransformer.fit_transform` does."""
-        builder = self._fit(X, y, sample_weight=sample_weight, groups=groups, cv=cv)
-        return builder.embedding_as_of_new_rows().astype(np.float64)
+        step = self._fit(X, y, sample_weight=sample_weight, groups=groups, cv=cv)
+        return outputs_as_of_new_rows(step).astype(np.float64)
 
-    def _fit(self, x: Any, y: Any, **keywords: Any) -> PipelineBuilder:
+    def _fit(self, x: Any, y: Any, **keywords: Any) -> FittedStep:
         with restored_on_failure(self):
             y_rule = None if y is None else "no_validation"
             self._columns = column_names(x)
@@ -69,10 +76,11 @@ class _AutoEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
                 x = as_layers_read(x)
                 x = validate_data(self, x, y_rule, ensure_min_samples=2, **ARRAY_RULES)
             y, task = self._read_targets(y)
-            settings = self.size, self.keep_rows, task, seed_from(self.random_state)
-            self.model_, builder = build_automatically(x, y, *settings, {**keywords, "verbose": 0})
+            seed = seed_from(self.random_state)
+            request = Request(self.size, self.target_weight, self.keep_rows, self.quick, task, seed)
+            self.model_, step = build_automatically(x, y, request, {**keywords, "verbose": 0})
         self._n_features_out = self.model_.reducer.schema.num_outputs
-        return builder
+        return step
 
     def _read_targets(self, y: Any) -> tuple[Any, str]:
         """`y` for `auto_pipeline`, and the task."""
@@ -119,7 +127,7 @@ class AutoClassifier(ClassifierMixin, _AutoEstimator):
     It takes the frames that `auto_pipeline` takes, and picks their columns by name.
 
     Args:
-        size, keep_rows: As in `auto_pipeline`.
+        size, target_weight, keep_rows, quick: As in `auto_pipeline`.
         random_state: As its `seed`.
 
     Attributes:
@@ -174,7 +182,7 @@ class AutoRegressor(RegressorMixin, _AutoEstimator):
     It takes the frames that `auto_pipeline` takes, and picks their columns by name.
 
     Args:
-        size, keep_rows: As in `auto_pipeline`.
+        size, target_weight, keep_rows, quick: As in `auto_pipeline`.
         random_state: As its `seed`.
 
     Attributes:

@@ -26,7 +26,7 @@ from keras_nntrf.layers.nntrf import NNTrfLayer
 from keras_nntrf.layers.nonlinear import NonlinearLayer
 from keras_nntrf.layers.table_encoder import TableEncoder
 from keras_nntrf.pipeline.chain import FittedStep
-from keras_nntrf.pipeline.layer_step import LayerStep
+from keras_nntrf.pipeline.layer_step import LayerStep, outputs_as_of_new_rows
 from keras_nntrf.validation.folds import read_related, with_relations
 
 
@@ -68,10 +68,10 @@ class _LayerTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
         So this is not `fit(X, y).transform(X)`, in which the training rows look cleaner than new
         rows will. A model that learned from those would be overconfident.
         """
-        step, fitted = self._fit(Source(X, y, sample_weight, groups=groups, cv=cv))
-        return step.outputs_as_of_new_rows(fitted).astype(fitted.rows.x.dtype)
+        fitted = self._fit(Source(X, y, sample_weight, groups=groups, cv=cv))
+        return outputs_as_of_new_rows(fitted).astype(fitted.rows.x.dtype)
 
-    def _fit(self, source: Source) -> tuple[LayerStep, FittedStep]:
+    def _fit(self, source: Source) -> FittedStep:
         settings, (x, y) = self.get_params(deep=False), source[:2]
         seed = seed_from(settings.pop("random_state"))
         step = LayerStep(self._layer_class(**settings, seed=seed))
@@ -91,9 +91,9 @@ class _LayerTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
                 table = read_numeric(values).replace(names=None if names is None else tuple(names))
                 rows = read_related(source._replace(x=table), step.layer.task, False).prototype
             fitted = step.fit(rows, FitOptions(memory_budget=source.budget))
-        self.layer_, self.encoder_ = fitted.fitted, encoder
+        self.layer_, self.encoder_ = fitted.adapted_copy(), encoder
         self._n_features_out = self.layer_.schema.num_outputs
-        return step, fitted
+        return fitted
 
     def transform(self, X: Any) -> np.ndarray:
         """The layer's outputs."""
@@ -174,15 +174,18 @@ class NonlinearTransformer(_LayerTransformer):
     """
 
     _layer_class = NonlinearLayer
+    target_weight = 0.5  # for pickles from before this argument
 
     def __init__(
         self,
         size: int | None = None,
         *,
+        target_weight: float = 0.5,
         task: str = "auto",
         random_state: int | np.random.RandomState | None = None,
     ) -> None:
         self.size = size
+        self.target_weight = target_weight
         self.task = task
         self.random_state = random_state
 

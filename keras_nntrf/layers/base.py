@@ -6,14 +6,12 @@ of them. A pipeline has checked rows already, and takes the same two steps itsel
 """
 
 import contextlib
-import dataclasses
 import gc
 import inspect
 import traceback
-import warnings
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Iterator, Mapping
+from typing import Any, Self
 
 import keras
 import numpy as np
@@ -21,6 +19,7 @@ import numpy as np
 from keras_nntrf import backend
 from keras_nntrf.backend import parallel
 from keras_nntrf.backend.distribute import current_strategy, scope_of
+from keras_nntrf.backend.warning import warn
 from keras_nntrf.data import columns
 from keras_nntrf.data.options import FitOptions
 from keras_nntrf.data.outliers import cap_outliers
@@ -28,9 +27,10 @@ from keras_nntrf.data.reading import stream_if_needed
 from keras_nntrf.data.scaling import needs_float64
 from keras_nntrf.data.sources import Source
 from keras_nntrf.data.stream import Rows
-from keras_nntrf.data.table import Caps, Table, require_dense
-from keras_nntrf.layers.schema import Facts, Schema, Target
-from keras_nntrf.validation.cross_fitting import HeldOut
+from keras_nntrf.data.table import Table, require_dense
+from keras_nntrf.layers.fit import Fit
+from keras_nntrf.layers.schema import Facts, LearnedTarget, Schema
+from keras_nntrf.methods.propagation import Guesses
 from keras_nntrf.validation.folds import read_related
 
 NEEDS_REDUCER = (
@@ -38,50 +38,6 @@ NEEDS_REDUCER = (
     "`NNTrfLayer`, which in a pipeline must be the first layer that learns from labels."
 )
 _KERAS_ARGUMENTS = ("self", "name", "dtype", "args", "kwargs")
-
-
-@dataclasses.dataclass(frozen=True)
-class Learned:
-    """What a layer's `_learn` gives. Only the first two are needed.
-
-    Attributes:
-        held_out: Out-of-fold outputs, if they come with the fit.
-        refit: Otherwise a pipeline fits a copy of the layer on each fold. This takes the place of
-            that copy's `_learn`, for a layer that has made choices which the folds should keep.
-        scored: The out-of-fold predictions behind the layer's own `held_out_score`.
-        sample: For streamed rows, a sample of them that has the held-out ones.
-        held_out_features: For a reducer, its last features behind `held_out`.
-        gradients: For raw rows with a factor per target, the gradient of the sum of their scores
-            times those factors, per standard deviation of each input.
-        part: The fit of a layer that this one holds.
-        guessed: The rows that it has learned from, if some of their labels were guessed.
-        review: Warns if the fit is of no use. It is too slow to run on folds.
-    """
-
-    num_outputs: int
-    weights: dict[str, np.ndarray]
-    facts: Facts = dataclasses.field(default_factory=Facts)
-    held_out: HeldOut | None = None
-    refit: Callable[[Table], "Learned"] | None = None
-    scored: HeldOut | None = None
-    sample: Table | None = None
-    held_out_features: Callable[[], np.ndarray] | None = None
-    gradients: Callable[[Table, np.ndarray], np.ndarray] | None = None
-    part: "Fit | None" = None
-    guessed: Table | None = None
-    review: Callable[[], None] = lambda: None
-
-    def replace(self, **changes: Any) -> "Learned":
-        return dataclasses.replace(self, **changes)
-
-
-class Fit(NamedTuple):
-    """The outcome of `learn`, complete before the layer is touched."""
-
-    schema: Schema
-    values: dict[str, np.ndarray]  # of the weights
-    learned: Learned
-    caps: Caps | None  # that were put on outliers. None if the layer does not look for any
 
 
 class _Given(keras.initializers.Initializer):
@@ -105,6 +61,16 @@ def _is_set_by_parent() -> bool:
     return any(frame.f_code is keras.Layer.trainable.fset.__code__ for frame, _ in frames)
 
 
+def _of_first_worker(fit: Fit, rows: Rows) -> Fit:
+    """Give all workers the first one's fit, since unlike processors can round differently."""
+    if rows.team.size == 1:
+        return fit
+    width, weights, plain = rows.team.first(
+        lambda: [fit.num_outputs, fit.weights, fit.facts.to_plain()]
+    )
+    return fit.replace(num_outputs=width, weights=weights, facts=Facts.from_plain(plain))
+
+
 def _can_be_read(layer: keras.Layer, name: str) -> bool:
     try:
         return hasattr(layer, name)
@@ -124,6 +90,7 @@ class AdaptableLayer(keras.Layer):
     takes_sparse = False
     _trainable_names: tuple[str, ...] = ()
     takes_streams = False
+    has_importances = False
     keeps_absent_classes = False  # whether it knows the classes whose rows all have weight 0
 
     def __init__(self, *, name: str | None = None, dtype: Any = None, **kwargs: Any) -> None:
@@ -144,10 +111,9 @@ class AdaptableLayer(keras.Layer):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "trainable" and value and not (self._trainable_names or _is_set_by_parent()):
-            warnings.warn(
+            warn(
                 f"`trainable=True` has no effect: {type(self).__name__} learns only in `adapt`. "
-                "For a layer that `fit` goes on training, use a reducer's `to_trainable()`.",
-                stacklevel=2,
+                "For a layer that `fit` goes on training, use a reducer's `to_trainable()`."
             )
         super().__setattr__(name, value)
 
@@ -173,7 +139,7 @@ class AdaptableLayer(keras.Layer):
         """The shapes that `adapt` will give, or None if they depend on the rows."""
         return None
 
-    def _learn(self, rows: Any, options: FitOptions, /) -> Learned:
+    def _learn(self, rows: Any, options: FitOptions, /) -> Fit:
         raise NotImplementedError
 
     def adapt(
@@ -218,8 +184,23 @@ class AdaptableLayer(keras.Layer):
         self.install(self.learn(rows, options))
 
     def learn(self, rows: Rows, options: FitOptions) -> Fit:
-        """A fit that this layer can take on. The layer itself does not change."""
+        """Learn from checked rows, and return the fit. The layer itself does not change."""
         self.require_free()
+        rows = self._usable(rows, options)
+        if (guesses := self._guess_labels(rows, options)) is not None:
+            rows, options = guesses.rows, options.replace(hold_out=False)
+        capped = self._protected(rows)
+        fit = self._described(self._learn(capped, options), capped).with_score_on(rows)
+        if self.has_importances:
+            fit = fit.with_importances(self._with_known_classes(capped))
+        fit = self._revised(fit, rows, options, guesses)
+        fit.review()
+        fit = self.storable(_of_first_worker(fit, rows))
+        self._require_same_shapes(fit.schema)
+        return fit
+
+    def _usable(self, rows: Rows, options: FitOptions) -> Rows:
+        """Return the rows in the form that `_learn` takes, or refuse them."""
         if isinstance(rows, Table):
             rows = rows.replace(targets=None) if self.task is None else rows
             if self.takes_streams and options.memory_budget is not None:
@@ -229,49 +210,45 @@ class AdaptableLayer(keras.Layer):
         rows.team.require_same(self.get_settings())
         self._refuse_sparse(rows.prototype.x)
         self._check_rows(rows)
-        rows, learned = self._fit(rows, options)
-        learned.review()
-        fit = self._fit_on(rows, learned)
-        self._require_same_shapes(fit.schema)
+        return rows
+
+    def _guess_labels(self, rows: Rows, options: FitOptions) -> Guesses | None:
+        """Guess the labels of `options.unlabeled`, which only a reducer does."""
+        return None
+
+    def _revised(self, fit: Fit, rows: Rows, options: FitOptions, guesses: Guesses | None) -> Fit:
+        """Adjust a fit for `options.align_to` and for guessed labels, which only a reducer does."""
         return fit
 
-    def _fit_on(self, rows: Rows, learned: Learned) -> Fit:
-        """What has been learned from these rows, together with what the rows themselves show."""
-        if self.task is not None and not self.keeps_absent_classes:
-            rows = rows.without_absent_classes()
+    def _with_known_classes(self, rows: Rows) -> Rows:
+        is_whole = self.task is None or self.keeps_absent_classes
+        return rows if is_whole else rows.without_absent_classes()
+
+    def _described(self, fit: Fit, rows: Rows) -> Fit:
+        """Add what the training rows show to a fit: their columns, classes and caps."""
+        rows = self._with_known_classes(rows)
         table = rows.prototype
-        facts = learned.facts.replace(
+        fit = fit.with_facts(
             is_sparse=table.is_sparse_by_nature,
             sources=table.sources and list(table.sources),
-            target=table.targets and Target.of(table.y),
+            target=table.targets and LearnedTarget.of(table.y),
         )
         if table.upstream is None and table.encoded is None and not table.is_sparse:
-            moments = rows.summary.columns
-            has_missing = moments.weight < rows.summary.weight * (1 - 1e-9)
-            facts = facts.replace(
-                incomplete=np.flatnonzero(has_missing).tolist(), takes_float64=needs_float64(rows)
-            )
-        # Workers on unlike processors can round differently, so all take the first one's result.
-        num_outputs, weights, plain = rows.team.first(
-            lambda: [learned.num_outputs, learned.weights, facts.to_plain()]
-        )
-        learned = learned.replace(
-            num_outputs=num_outputs, weights=weights, facts=Facts.from_plain(plain)
-        )
-        return self.as_fit(learned, table.x.shape[1], table.names)._replace(caps=rows.caps)
+            has_missing = rows.summary.columns.weight < rows.summary.weight * (1 - 1e-9)
+            incomplete = np.flatnonzero(has_missing).tolist()
+            fit = fit.with_facts(incomplete=incomplete, takes_float64=needs_float64(rows))
+        return fit.replace(num_features=table.x.shape[1], names=table.names, caps=rows.caps)
 
-    def as_fit(self, learned: Learned, num_features: int, names: Sequence[str] | None) -> Fit:
+    def storable(self, fit: Fit) -> Fit:
+        """Cast a fit's weights to this layer's type, and refuse any that it cannot hold."""
         with np.errstate(over="ignore"):
-            values = {k: np.asarray(v, self.variable_dtype) for k, v in learned.weights.items()}
-        if beyond := [name for name, value in values.items() if not np.isfinite(value).all()]:
+            weights = {k: np.asarray(v, self.variable_dtype) for k, v in fit.weights.items()}
+        if beyond := [name for name, value in weights.items() if not np.isfinite(value).all()]:
             raise ValueError(
                 f"The learned {columns.listing(beyond)} would be beyond {self.variable_dtype}. "
                 "Rescale the data."
             )
-        shapes = {name: value.shape for name, value in values.items()}
-        names = None if names is None else tuple(names)
-        schema = Schema(num_features, learned.num_outputs, shapes, names, learned.facts)
-        return Fit(schema, values, learned, None)
+        return fit.replace(weights=weights, names=fit.names and tuple(fit.names))
 
     def require_free(self) -> None:
         """Refuse to be adapted again while a pipeline's later layers rely on this one's outputs."""
@@ -283,11 +260,6 @@ class AdaptableLayer(keras.Layer):
                 "adapted again. Make new layers. To keep that model's layout in the new one, pass "
                 "it as `align_to=` to `auto_pipeline` or `adapt_pipeline`."
             )
-
-    def _fit(self, rows: Rows, options: FitOptions) -> tuple[Rows, Learned]:
-        """`_learn` with what comes before and after it. Also gives the rows that it got."""
-        rows = self._protected(rows)
-        return rows, self._learn(rows, options)
 
     def _options_for(self, options: FitOptions, unlabeled: Any, align_to: Any) -> FitOptions:
         """`options` with those two arguments of `adapt`, which only a reducer can follow."""
@@ -316,13 +288,13 @@ class AdaptableLayer(keras.Layer):
             raise self._reshaping_error(*difference)
 
     def install(self, fit: Fit) -> Self:
-        with self.installing(fit):
+        with self.installing(self.storable(fit)):
             return self
 
     @contextlib.contextmanager
     def installing(self, fit: Fit) -> Iterator[None]:
         """Take on a fit, and give it up again if the block fails."""
-        schema, values = fit.schema, fit.values
+        schema, values = fit.schema, fit.weights
         if self._schema is None:
             earlier = {name: np.full_like(value, np.nan) for name, value in values.items()}
         else:
@@ -368,10 +340,8 @@ class AdaptableLayer(keras.Layer):
             raise ValueError(self._unadapted_message())
         return self._schema
 
-    def learned_target(self) -> Target:
-        target = self.schema.facts.target
-        assert target is not None
-        return target
+    def learned_target(self) -> LearnedTarget:
+        return self.schema.target
 
     def _unadapted_message(self) -> str:
         return (

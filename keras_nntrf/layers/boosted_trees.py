@@ -17,7 +17,7 @@ from keras_nntrf.data.scaling import Scaling
 from keras_nntrf.data.stream import Rows
 from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Numbers
-from keras_nntrf.layers.base import Learned
+from keras_nntrf.layers.fit import Fit, root_mean_squares
 from keras_nntrf.layers.frozen import (
     Weights,
     WithHeldOutScore,
@@ -25,11 +25,11 @@ from keras_nntrf.layers.frozen import (
     named_weights,
     stored_group,
 )
-from keras_nntrf.layers.importances import WithImportances, root_mean_squares
+from keras_nntrf.layers.importances import WithImportances
 from keras_nntrf.layers.predictors import Predictor
-from keras_nntrf.layers.schema import Facts
-from keras_nntrf.methods import boosting
-from keras_nntrf.methods.trees import Trees
+from keras_nntrf.layers.schema import Facts, Schema
+from keras_nntrf.methods.trees import boosting
+from keras_nntrf.methods.trees.arrays import Trees
 from keras_nntrf.validation.calibration import Calibration
 from keras_nntrf.validation.cross_fitting import HeldOut
 from keras_nntrf.validation.scores import Scoring
@@ -77,7 +77,7 @@ class BoostedTreesLayer(WithHeldOutScore, WithImportances, Predictor):
     def _protected(self, rows: Rows) -> Rows:
         return cap_outliers(rows, inputs=False)  # a split goes only by the order of the values
 
-    def _learn(self, table: Table, options: FitOptions, /) -> Learned:
+    def _learn(self, table: Table, options: FitOptions, /) -> Fit:
         if table.y.width > MAX_OUTPUTS:
             raise ValueError(
                 f"BoostedTreesLayer takes up to {MAX_OUTPUTS} classes or targets, since each needs "
@@ -117,7 +117,7 @@ class BoostedTreesLayer(WithHeldOutScore, WithImportances, Predictor):
         effects = root_mean_squares(contributions, sample)
         weights = {"origin": origin, "reliance": effects / (effects.sum() or 1.0)}
         held_out = HeldOut(held.row_numbers, predictions)
-        return Learned(
+        return Fit(
             table.y.width,
             weights | named_weights({"trees": trees, "calibration": calibration}),
             Facts(held_out_score=score),
@@ -126,15 +126,13 @@ class BoostedTreesLayer(WithHeldOutScore, WithImportances, Predictor):
             gradients=lambda part, factors: contributions(part.map_inputs(as_inputs), factors),
         )
 
-    def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
-        return in_numpy_if_eager(self._predict, ops, weights, x)
-
-    def _predict(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
+    @in_numpy_if_eager
+    def _transform(self, ops: Ops, schema: Schema, weights: Weights, x: Tensor) -> Tensor:
         trees, dtype = stored_group(weights, Trees, "trees").flattened(), weights["origin"].dtype
         x = ops.cast(_as_inputs(ops, weights["origin"], x), dtype)
         sums = map_rows(trees.predict, x, _NODES_PER_CHUNK // (trees.shape[0] * trees.shape[1]))
         calibration = stored_group(weights, Calibration, "calibration")
-        return boosting.predictions_from(sums, calibration, self.learned_task)
+        return boosting.predictions_from(sums, calibration, schema.target.task)
 
 
 def _for_training(x: np.ndarray, table: Table, scaling: Scaling) -> np.ndarray:

@@ -9,6 +9,7 @@ import numpy as np
 
 from keras_nntrf import backend
 from keras_nntrf.backend import Tensor, text
+from keras_nntrf.backend.warning import quietly, warn
 from keras_nntrf.data import columns
 from keras_nntrf.data.columns import dates
 from keras_nntrf.data.columns.encodings import Dates, Encoding, Number, Vector
@@ -82,12 +83,13 @@ def are_missing(values: np.ndarray) -> np.ndarray:
 
 
 def is_complete(column: columns.Column, encoding: Encoding) -> bool:
-    return not are_missing(columns.quietly(encoding.to_input, column)).any()  # planning has warned
+    with quietly():  # planning has warned
+        return not are_missing(encoding.to_input(column)).any()
 
 
 def _warn_of_two_readings(name: str, description: str | None) -> None:
     if description is not None:
-        columns.warn(
+        warn(
             f"Column {name!r} held {description}. If that is wrong, write it as in `adapt`, and "
             "read the file with `dtype=str`."
         )

@@ -11,14 +11,14 @@ from keras_nntrf.backend.chunking import map_chunks
 from keras_nntrf.data import checks
 from keras_nntrf.data.options import FitOptions
 from keras_nntrf.data.stream import Rows
-from keras_nntrf.layers.base import Learned
+from keras_nntrf.layers.fit import Fit
 from keras_nntrf.layers.frozen import TrainableCopy, Weights, WithHeldOutScore
 from keras_nntrf.layers.reducer import Arrays, Reducer
 from keras_nntrf.layers.schema import Facts, Schema
 from keras_nntrf.layers.trained import IterativeLayer
-from keras_nntrf.methods.alignment import OutputMap
 from keras_nntrf.methods.deep import fitting, network
 from keras_nntrf.methods.deep.settings import DeepSettings, Schedule
+from keras_nntrf.methods.map.alignment import OutputMap
 from keras_nntrf.validation.cross_fitting import HeldOut
 
 
@@ -95,7 +95,7 @@ class DeepMetricLayer(IterativeLayer, WithHeldOutScore, Reducer):
         shapes = network.shapes(num_features, size, hidden_size, settings)
         return Schema(num_features, size, shapes | {"reliance": (num_features,)})
 
-    def _learn(self, rows: Rows, options: FitOptions, /) -> Learned:
+    def _learn(self, rows: Rows, options: FitOptions, /) -> Fit:
         rows = rows.without_absent_classes()
         plan = self._plan(rows.prototype.x.shape[1])
         schedule = Schedule(self.iterations, self.batch_size, self.learning_rate, self.dropout)
@@ -112,9 +112,7 @@ class DeepMetricLayer(IterativeLayer, WithHeldOutScore, Reducer):
             self._warn_of_no_signal("the principal components of `x`")
         weights = fit.weights | {"reliance": fit.column_effects / (fit.column_effects.sum() or 1.0)}
         facts = Facts(held_out_score=fit.held_out_score, training=fit.record)
-        learned = Learned(
-            plan.num_outputs, weights, facts, scored=fit.scored, gradients=fit.gradients
-        )
+        learned = Fit(plan.num_outputs, weights, facts, scored=fit.scored, gradients=fit.gradients)
         if (held := fit.held_out) is None or not options.hold_out:
             return learned
         return learned.replace(
@@ -123,14 +121,14 @@ class DeepMetricLayer(IterativeLayer, WithHeldOutScore, Reducer):
             sample=fit.sample,
         )
 
-    def _last_features(self, weights: Arrays, x: Any) -> np.ndarray:
-        return network.last_features(weights, x)
+    def _last_features(self, fit: Fit, x: Any) -> np.ndarray:
+        return network.last_features(fit.weights, x)
 
     def _with_mapped_outputs(self, weights: Arrays, change: OutputMap) -> Arrays:
         turned = network.with_mapped_outputs(weights, 0 * change.bias, change.rotation)
         return network.with_added_outputs(turned, change.kernel, change.bias)
 
-    def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
+    def _transform(self, ops: Ops, schema: Schema, weights: Weights, x: Tensor) -> Tensor:
         if backend.is_symbolic(x) or sparse.is_sparse(x):
             return network.embed(ops, weights, x)
         return map_chunks(ops, lambda part: network.embed(ops, weights, part), x)
@@ -142,5 +140,5 @@ class TrainableEmbedding(TrainableCopy):
 
     _trainable_names = tuple(network.TRAINED)
 
-    def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
+    def _transform(self, ops: Ops, schema: Schema, weights: Weights, x: Tensor) -> Tensor:
         return network.embed(ops, weights, x)

@@ -1,8 +1,8 @@
 """The encoder that the package makes where the user gives none, and its use on folds."""
 
-import warnings
 from typing import Any
 
+from keras_nntrf.backend.warning import warn
 from keras_nntrf.data import columns
 from keras_nntrf.data.options import FitOptions
 from keras_nntrf.data.table import Table
@@ -21,10 +21,9 @@ def default_encoder(x: Any, table: Table, min_frequency: int | None = None) -> T
         return None
     text = [columns.TEXT_COLUMN] if columns.is_one_column_of_text(x) else "auto"
     if drop := columns.row_number_columns(list(table.x.values())):
-        warnings.warn(
+        warn(
             f"Columns {columns.listing(drop)} only number the rows, and are left out. To confirm "
-            "that, remove them. To use one as a measurement, add 0.5 to it, also in new rows.",
-            stacklevel=2,
+            "that, remove them. To use one as a measurement, add 0.5 to it, also in new rows."
         )
     return TableEncoder(
         drop=drop or None,

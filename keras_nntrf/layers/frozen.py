@@ -1,7 +1,6 @@
 """Calling a layer: on frames, arrays and tensors, in a model and in `tf.data`."""
 
 import functools
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
@@ -13,15 +12,15 @@ import scipy.sparse
 from keras_nntrf import backend
 from keras_nntrf.backend import Ops, Tensor, parallel, sparse
 from keras_nntrf.backend.chunking import chunks_of, row_chunks
+from keras_nntrf.backend.warning import warn
 from keras_nntrf.compat import migrations
 from keras_nntrf.data import columns
 from keras_nntrf.data.options import FitOptions
-from keras_nntrf.data.stream import Rows
 from keras_nntrf.data.table import Table, read_numeric
-from keras_nntrf.layers.base import AdaptableLayer, Fit, Learned
-from keras_nntrf.layers.schema import Facts
-from keras_nntrf.methods.repeated_rows import RepeatedRows
-from keras_nntrf.validation.scores import Scoring
+from keras_nntrf.layers.base import AdaptableLayer
+from keras_nntrf.layers.fit import Fit
+from keras_nntrf.layers.schema import Facts, Schema
+from keras_nntrf.methods.copy_correction import CopyCorrection
 
 Weights = Mapping[str, Tensor]
 
@@ -33,7 +32,7 @@ _HARMLESS_ROUNDING = 0.02  # as a share of a column's scale
 class FrozenLayer(AdaptableLayer):
     """The base of all the package's layers. A subclass gives `_learn` and `_transform`."""
 
-    def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
+    def _transform(self, ops: Ops, schema: Schema, weights: Weights, x: Tensor) -> Tensor:
         """The outputs for a float matrix, using only `ops`."""
         raise NotImplementedError
 
@@ -54,40 +53,34 @@ class FrozenLayer(AdaptableLayer):
     def transform_array(self, x: Any, dtype: str) -> np.ndarray:
         """The outputs for a float matrix, computed by NumPy with weights of that type."""
         self._require_adapted()
-        return self._transform_in_chunks(self.weight_values(), x, dtype)
+        return self._transform_in_chunks(self.schema, self.weight_values(), x, dtype)
 
-    def _transform_in_chunks(self, values: Weights, x: Any, dtype: str) -> np.ndarray:
+    def transform_with(self, fit: Fit, x: Any) -> np.ndarray:
+        """Compute the outputs for a float matrix in NumPy, by a fit that need not be installed."""
+        return self._transform_in_chunks(fit.schema, fit.weights, x, self.variable_dtype)
+
+    def _transform_in_chunks(
+        self, schema: Schema, values: Weights, x: Any, dtype: str
+    ) -> np.ndarray:
         weights = {name: np.asarray(value, dtype) for name, value in values.items()}
         if sparse.is_sparse(x) and not self.takes_sparse:  # an encoder's outputs
             parts: Any = (x[rows].toarray() for rows in chunks_of(x, x.shape[1], _CELLS_PER_CALL))
         else:
             parts = [x[rows] for rows in row_chunks(x.shape[0], 1, _ROWS_PER_CALL)] or [x]
-        return np.concatenate([self._transform(backend.NUMPY, weights, part) for part in parts])
+        return np.concatenate([self._transform(backend.NUMPY, schema, weights, p) for p in parts])
 
     def fit_on_fold(self, whole: Fit, rows: Table) -> Callable[[Any], np.ndarray]:
-        """The transformation of a copy that learns from some of the rows of the `whole` fit."""
+        """Learn from some of the rows of the `whole` fit, and return that transformation."""
         if rows.is_sparse and not self.takes_sparse:
             rows = rows.map_inputs(lambda x: x.toarray())
-        if whole.learned.refit is not None:
-            return self._transform_with(self._fit_on(rows, whole.learned.refit(rows)))
-        return self._transform_with(self._fit_on(rows, self._learn_with(rows)))
+        fit = (whole.refit or self._learn_with)(rows)
+        return functools.partial(self.transform_with, self._described(fit, rows))
 
-    def _learn_with(self, rows: Table, output_layer: Any = None, **changes: Any) -> Learned:
-        """A quiet `_learn` with other settings, which draws no seed from Python's generator."""
+    def _learn_with(self, rows: Table, output_layer: Any = None, **changes: Any) -> Fit:
+        """Call `_learn` quietly, with other settings and no seed from Python's generator."""
         seed = {"seed": 0} if getattr(self, "seed", 0) is None else {}
-        return self.unadapted_copy(**seed, **changes)._learn(
-            rows, FitOptions(output_layer=output_layer)
-        )
-
-    def _stand_in(self, fit: Fit) -> Self:
-        """A copy without Keras's variables, which computes with the weights that it is given."""
-        copy = self.unadapted_copy()
-        copy._schema = fit.schema
-        return copy
-
-    def _transform_with(self, fit: Fit) -> Callable[[Any], np.ndarray]:
-        transform = self._stand_in(fit)._transform_in_chunks
-        return functools.partial(transform, fit.values, dtype=self.variable_dtype)
+        options = FitOptions(output_layer=output_layer)
+        return self.unadapted_copy(**seed, **changes)._learn(rows, options)
 
     def model_inputs(self) -> Any:
         shape, is_sparse = (self.schema.num_features,), self.schema.facts.is_sparse
@@ -126,11 +119,10 @@ class FrozenLayer(AdaptableLayer):
         if incomplete is not None and len(
             odd := np.setdiff1d(np.flatnonzero(is_empty), incomplete)
         ):
-            warnings.warn(
+            warn(
                 f"Columns {columns.listing(names[i] if names else i for i in odd)} have only "
                 "missing values here, but had none in `adapt`. The outputs do without them, and "
-                "can be far off. Check where these rows come from.",
-                stacklevel=2,
+                "can be far off. Check where these rows come from."
             )
 
     def as_model_input(self, x: Any, for_export: bool = False) -> Any:
@@ -227,7 +219,7 @@ class FrozenLayer(AdaptableLayer):
         return backend.ops_for(inputs).cast(outputs, self.compute_dtype)
 
     def _on_rows(self, function: Any, x: Tensor, width: int) -> Tensor:
-        """Apply `function(ops, weights, matrix)` along the last axis of `x`."""
+        """Apply `function(ops, schema, weights, matrix)` along the last axis of `x`."""
         parallel.refuse_if_forked(f"Running layer {self.name!r} inside a model")
         self._check_width(x.shape, width)
         dtype = backend.dtype_of(x)
@@ -248,7 +240,7 @@ class FrozenLayer(AdaptableLayer):
                 name: ops.convert_to_tensor(v) for name, v in self._variables_by_name().items()
             }
         if sparse.is_sparse(x):
-            outputs = function(ops, weights, sparse.as_matrix(x))
+            outputs = function(ops, self.schema, weights, sparse.as_matrix(x))
             return outputs[0] if len(x.shape) == 1 else outputs
         if dtype != self.variable_dtype and dtype != "float64":
             x = ops.cast(
@@ -256,8 +248,8 @@ class FrozenLayer(AdaptableLayer):
             )
         with backend.ignoring_autocast(x):
             if len(x.shape) == 2 and x.shape[1] is not None:
-                return function(ops, weights, x)
-            outputs = function(ops, weights, ops.reshape(x, (-1, width)))
+                return function(ops, self.schema, weights, x)
+            outputs = function(ops, self.schema, weights, ops.reshape(x, (-1, width)))
         return ops.reshape(outputs, (*ops.shape(x)[:-1], outputs.shape[-1]))
 
     def _can_bear(self, dtype: str) -> bool:
@@ -272,14 +264,18 @@ class FrozenLayer(AdaptableLayer):
         return bool((is_fine & (np.abs(means) + 10 * scales < largest)).all())
 
 
-def in_numpy_if_eager(
-    function: Callable[[Ops, Weights, Tensor], Tensor], ops: Ops, weights: Weights, x: Tensor
-) -> Tensor:
-    """For a transformation of many small steps, which NumPy takes quicker than a backend does."""
-    if ops is backend.NUMPY or any(map(backend.needs_graph, (x, *weights.values()))):
-        return function(ops, weights, x)
-    arrays = {name: backend.to_numpy(weight) for name, weight in weights.items()}
-    return backend.on_device_with(x, function(backend.NUMPY, arrays, backend.to_numpy(x)))
+def in_numpy_if_eager(transform: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Decorate a `_transform` of many small steps, which NumPy takes quicker than a backend."""
+
+    @functools.wraps(transform)
+    def quicker(layer: Any, ops: Ops, schema: Schema, weights: Weights, x: Tensor) -> Tensor:
+        if ops is backend.NUMPY or any(map(backend.needs_graph, (x, *weights.values()))):
+            return transform(layer, ops, schema, weights, x)
+        arrays = {name: backend.to_numpy(weight) for name, weight in weights.items()}
+        outputs = transform(layer, backend.NUMPY, schema, arrays, backend.to_numpy(x))
+        return backend.on_device_with(x, outputs)
+
+    return quicker
 
 
 def holding_rows(layers: Sequence[keras.Layer]) -> list[FrozenLayer]:
@@ -288,11 +284,10 @@ def holding_rows(layers: Sequence[keras.Layer]) -> list[FrozenLayer]:
 
 
 def warn_of_half_precision(subject: str, dtype: str) -> None:
-    warnings.warn(
+    warn(
         f"{subject} gets its inputs in {dtype}, which rounds them to about three digits or makes "
         "them infinite. A subclassed parent under a mixed policy casts its inputs so: give it "
-        '`autocast=False` or `dtype="float32"`.',
-        stacklevel=2,
+        '`autocast=False` or `dtype="float32"`.'
     )
 
 
@@ -332,24 +327,11 @@ class WithHeldOutScore(FrozenLayer):
     def judges_held_out_rows(self) -> bool:
         return True
 
-    def _fit(self, rows: Rows, options: FitOptions) -> tuple[Rows, Learned]:
-        """The fit has seen capped targets, but the score is against those that were given."""
-        capped, learned = super()._fit(rows, options)
-        given = rows if isinstance(rows, Table) else rows.table
-        if capped.caps.targets is None or learned.scored is None or given is None:
-            return capped, learned
-        found = learned.scored.for_rows(given, np.arange(len(given)))
-        held = given.take(is_held := ~np.isnan(found[:, 0]))
-        scoring = Scoring.for_task(None, "regression")
-        score = scoring.of_predictions(held.y, found[is_held], held.weights)
-        return capped, learned.replace(facts=learned.facts.replace(held_out_score=score))
-
     def _warn_of_no_signal(self, outputs: str) -> None:
-        warnings.warn(
+        warn(
             "The layer has learned next to nothing: on held-out rows it predicts `y` no better "
             f"than chance could. Its outputs are {outputs}. Check that `x` and `y` belong "
-            "together, or add rows.",
-            stacklevel=2,
+            "together, or add rows."
         )
 
 
@@ -365,8 +347,9 @@ class TrainableCopy(FrozenLayer):
         for unused in ("reliance", "relevance"):
             weights.pop(unused, None)
         facts = Facts(is_sparse=schema.facts.is_sparse, sources=schema.facts.sources)
-        learned = Learned(schema.num_outputs, weights, facts)
-        return layer.install(layer.as_fit(learned, schema.num_features, schema.names))
+        return layer.install(
+            Fit(schema.num_outputs, weights, facts, schema.num_features, schema.names)
+        )
 
     def adapt(self, *args: Any, **kwargs: Any) -> None:
         raise ValueError(
@@ -407,9 +390,9 @@ def stored_group(weights: Weights, kind: Any, group: str) -> Any:
     return kind(*(weights[name] for name in names)) if names[0] in weights else None
 
 
-def with_repeated_rows(weights: Weights, predictions: Tensor, queries: Tensor) -> Tensor:
-    """The predictions as corrected by the `RepeatedRows` among the weights, if there are any."""
-    repeated = stored_group(weights, RepeatedRows, "repeated")
+def corrected_by_copies(weights: Weights, predictions: Tensor, queries: Tensor) -> Tensor:
+    """The predictions as corrected by the `CopyCorrection` among the weights, if there are any."""
+    repeated = stored_group(weights, CopyCorrection, "repeated")
     if (fields := migrations.frequent_rows(weights)) is not None:
-        repeated = RepeatedRows(*fields)
+        repeated = CopyCorrection(*fields)
     return predictions if repeated is None else repeated.correct(predictions, queries)

@@ -1,6 +1,5 @@
 """`KernelRidgeLayer`, and what `NonlinearLayer` shares with it."""
 
-import warnings
 from typing import Any
 
 import keras
@@ -9,6 +8,7 @@ import numpy as np
 from keras_nntrf.backend import Ops, Tensor
 from keras_nntrf.backend.chunking import map_rows
 from keras_nntrf.backend.parallel import one_blas_thread
+from keras_nntrf.backend.warning import warn
 from keras_nntrf.data import checks, sampling
 from keras_nntrf.data.options import FitOptions
 from keras_nntrf.data.scaling import Scaling, standardized
@@ -16,17 +16,17 @@ from keras_nntrf.data.sources import Source
 from keras_nntrf.data.stream import Rows
 from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import num_scores
-from keras_nntrf.layers.base import Learned
+from keras_nntrf.layers.fit import Fit
 from keras_nntrf.layers.frozen import (
     Weights,
     WithHeldOutScore,
+    corrected_by_copies,
     named_weights,
     stored_group,
-    with_repeated_rows,
 )
 from keras_nntrf.layers.importances import WithImportances
 from keras_nntrf.layers.predictors import Predictor
-from keras_nntrf.layers.schema import Facts
+from keras_nntrf.layers.schema import Facts, Schema
 from keras_nntrf.methods.kernel.blend import KernelBlend
 from keras_nntrf.methods.kernel.linear import Linear
 from keras_nntrf.methods.kernel.predictor import (
@@ -36,7 +36,13 @@ from keras_nntrf.methods.kernel.predictor import (
     prepare,
 )
 from keras_nntrf.methods.kernel.regression import KernelRidge, PiecewiseEncoding
-from keras_nntrf.methods.kernel.settings import EUCLIDEAN, MAHALANOBIS, PIECEWISE, KernelSettings
+from keras_nntrf.methods.kernel.settings import (
+    EUCLIDEAN,
+    MAHALANOBIS,
+    PIECEWISE,
+    QUICK_SETTINGS,
+    KernelSettings,
+)
 from keras_nntrf.validation.calibration import Calibration
 
 MAX_TARGETS, MAX_COLUMNS = 1000, 5000
@@ -81,14 +87,14 @@ class KernelLayer(WithHeldOutScore, WithImportances):
         source = Source(x, y, sample_weight, class_weight, steps, memory_budget, groups, cv)
         self._adapt(source, self._options_for(FitOptions(verbose), unlabeled, align_to))
 
-    def _fit_predictor(self, rows: Rows, options: FitOptions) -> tuple[PredictorFit, Learned]:
+    def _fit_predictor(self, rows: Rows, options: FitOptions) -> tuple[PredictorFit, Fit]:
         """The fit, and what a layer learns of it that gives its predictions."""
         require_within_limits(rows.prototype, type(self).__name__)
         seed = rows.team.first(lambda: checks.draw_seed(self.seed))
         count = _rows_to_use(rows, type(self).__name__)
         table = sampling.sample_rows(rows, count, seed, keep_shares=True)
         scaling = Scaling.for_kernel(table.without_class_weights()[0])
-        settings = self._kernel_settings
+        settings = QUICK_SETTINGS if options.is_quick else self._kernel_settings
         inputs = input_weights(table, scaling, self.variable_dtype)
         prepared = prepare(table, scaling, settings)
         bar = keras.utils.Progbar(len(settings.feature_maps) + 1, verbose=options.verbose)
@@ -113,17 +119,17 @@ class KernelLayer(WithHeldOutScore, WithImportances):
         }
         facts = Facts(held_out_score=fit.held_out_score)
         scored = fit.held_out_as(fit.predictor.from_scores(fit.held_out))
-        return fit, Learned(
+        return fit, Fit(
             table.y.width, weights, facts, scored=scored, sample=table, gradients=gradients
         )
 
-    def _outputs(self, weights: Weights, x: Tensor) -> Tensor:
+    def _outputs(self, schema: Schema, weights: Weights, x: Tensor) -> Tensor:
         """For standardised rows."""
         raise NotImplementedError
 
-    def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
+    def _transform(self, ops: Ops, schema: Schema, weights: Weights, x: Tensor) -> Tensor:
         x = capped_inputs(ops, weights, x)
-        return map_rows(lambda part: self._outputs(weights, part), x, _ROWS_PER_CHUNK)
+        return map_rows(lambda part: self._outputs(schema, weights, part), x, _ROWS_PER_CHUNK)
 
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
@@ -156,22 +162,22 @@ class KernelRidgeLayer(KernelLayer, Predictor):
     def __init__(self, *, task: str = "auto", seed: int | None = None, **kwargs: Any) -> None:
         super().__init__(task, seed, **kwargs)
 
-    def _learn(self, rows: Rows, options: FitOptions, /) -> Learned:
+    def _learn(self, rows: Rows, options: FitOptions, /) -> Fit:
         fit, learned = self._fit_predictor(rows, options)
         return learned.replace(
             weights=learned.weights | named_weights({"repeated": fit.repeated_predictions()}),
             held_out=fit.held_out_as(fit.predictor.from_scores(fit.held_out)),
         )
 
-    def _outputs(self, weights: Weights, x: Tensor) -> Tensor:
-        predictions = stored_predictor(weights, self.learned_task).predict(x)
-        return with_repeated_rows(weights, predictions, x)
+    def _outputs(self, schema: Schema, weights: Weights, x: Tensor) -> Tensor:
+        predictions = stored_predictor(weights, schema.target.task).predict(x)
+        return corrected_by_copies(weights, predictions, x)
 
 
 def input_weights(table: Table, scaling: Scaling, dtype: str) -> dict[str, np.ndarray]:
     """Those that `capped_inputs` takes."""
     if not scaling.varies.any():
-        raise ValueError("Every column of `x` is constant, so there is nothing to learn.")
+        raise checks.TooLittleData("Every column of `x` is constant, so there is nothing to learn.")
     limits = {"excess": scaling.rounding_error(dtype), "limits": scaling.limits(table, dtype)}
     return scaling.weights(dtype) | limits
 
@@ -227,9 +233,8 @@ def _rows_to_use(rows: Rows, who: str) -> int:
         return num_rows
     count = sampling.size_of_sample(rows)
     if count < num_rows:
-        warnings.warn(
+        warn(
             f"The data is not all held in memory, so {who} learns from a seeded sample of "
-            f"about {count:,} of its {num_rows:,} rows.",
-            stacklevel=7,
+            f"about {count:,} of its {num_rows:,} rows."
         )
     return count

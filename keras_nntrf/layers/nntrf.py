@@ -13,15 +13,12 @@ from keras_nntrf.data.scaling import no_limits, scaling_shapes, standardized
 from keras_nntrf.data.stream import Rows
 from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Classes
-from keras_nntrf.layers.base import Learned
+from keras_nntrf.layers.fit import Fit
 from keras_nntrf.layers.frozen import TrainableCopy, Weights
 from keras_nntrf.layers.reducer import Arrays, Reducer
-from keras_nntrf.layers.schema import (
-    Importances,
-    Schema,
-)
+from keras_nntrf.layers.schema import Importances, Schema
 from keras_nntrf.layers.trained import TrainedLayer, dense, network_weights
-from keras_nntrf.methods.alignment import OutputMap
+from keras_nntrf.methods.map.alignment import OutputMap
 from keras_nntrf.methods.network.architecture import LayerWeights
 from keras_nntrf.methods.network.decay import DecayObjective
 from keras_nntrf.methods.network.fitting import train_network
@@ -123,7 +120,7 @@ class NNTrfLayer(TrainedLayer, Reducer):
             )
         weights = {**found.weights, "reliance": np.zeros(num_features)}
         weights["limits"] = no_limits(num_features)
-        return layer.install(layer.as_fit(Learned(size, weights), num_features, found.names))
+        return layer.install(Fit(size, weights, num_features=num_features, names=found.names))
 
     def to_trainable(self) -> keras.Layer:
         """An independent layer with the same outputs, whose `kernel` and `bias` train in `fit`.
@@ -156,7 +153,7 @@ class NNTrfLayer(TrainedLayer, Reducer):
             shapes |= {"output_low": (size,), "output_span": (size,)}
         return Schema(num_features, size, shapes)
 
-    def _learn(self, rows: Rows, options: FitOptions, /) -> Learned:
+    def _learn(self, rows: Rows, options: FitOptions, /) -> Fit:
         size = self.size if isinstance(self.size, float) else self._count(rows.prototype.x.shape[1])
         is_wide, units = self.hidden_size is not None, self.hidden_size or int(size)
         problem = Problem.supervised(rows.without_absent_classes(), units, self.standardize)
@@ -193,8 +190,8 @@ class NNTrfLayer(TrainedLayer, Reducer):
             )
         super()._require_alignable(guide, min(num_features, self.hidden_size or num_features))
 
-    def _last_features(self, weights: Arrays, x: Any) -> Any:
-        return standardized(NUMPY, weights, x)
+    def _last_features(self, fit: Fit, x: Any) -> Any:
+        return standardized(NUMPY, fit.weights, x)
 
     def _with_mapped_outputs(self, weights: Arrays, change: OutputMap) -> Arrays:
         kernel = weights["kernel"] @ change.rotation + change.kernel * weights["kernel"].any(
@@ -212,7 +209,7 @@ class NNTrfLayer(TrainedLayer, Reducer):
         resolved = high - low > 1e-6 * np.maximum(np.abs(high), 1e-30)
         return {"output_low": low, "output_span": np.where(resolved, high - low, 1.0)}
 
-    def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
+    def _transform(self, ops: Ops, schema: Schema, weights: Weights, x: Tensor) -> Tensor:
         return project(ops, weights, x, self.sigmoid)
 
 
@@ -233,5 +230,5 @@ class TrainableProjection(TrainableCopy):
         super().__init__(**kwargs)
         self.sigmoid = sigmoid
 
-    def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
+    def _transform(self, ops: Ops, schema: Schema, weights: Weights, x: Tensor) -> Tensor:
         return project(ops, weights, x, self.sigmoid)

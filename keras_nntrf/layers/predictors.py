@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import warnings
 from typing import Any
 
 import keras
@@ -10,6 +9,7 @@ import numpy as np
 import threadpoolctl
 
 from keras_nntrf.backend import Ops, Tensor
+from keras_nntrf.backend.warning import warn
 from keras_nntrf.compat.readout import with_readout
 from keras_nntrf.data import checks, sampling
 from keras_nntrf.data.columns import labels_as_given, to_array
@@ -19,10 +19,10 @@ from keras_nntrf.data.scaling import Scaling, standardized
 from keras_nntrf.data.stream import Rows
 from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Numbers
-from keras_nntrf.layers.base import Learned
+from keras_nntrf.layers.fit import Fit
 from keras_nntrf.layers.frozen import FrozenLayer, Weights
 from keras_nntrf.layers.importances import WithImportances
-from keras_nntrf.layers.schema import Importances
+from keras_nntrf.layers.schema import Importances, Schema
 from keras_nntrf.layers.trained import TrainedLayer, dense, network_weights
 from keras_nntrf.methods.network import decay as decay_choice
 from keras_nntrf.methods.network.architecture import LayerWeights, forward
@@ -30,9 +30,10 @@ from keras_nntrf.methods.network.training import Problem
 from keras_nntrf.methods.ridge import RidgePath, choose_ridge
 from keras_nntrf.validation import calibration, neighbors
 from keras_nntrf.validation.calibration import Calibration
+from keras_nntrf.validation.equal_rows import EqualRows
 from keras_nntrf.validation.inner_folds import InnerFolds
 from keras_nntrf.validation.neighbors import over_distances
-from keras_nntrf.validation.repeats import Repeats
+from keras_nntrf.validation.significance import significance
 
 _COARSE_STEP = 0.1  # as a share of a target's standard deviation
 _CALIBRATED_ROWS = 10_000
@@ -102,11 +103,10 @@ def _warn_of_rounded_targets(rows: Rows) -> None:
     steps, spreads = np.spacing(np.abs(targets.mean).astype(np.float32)), targets.deviation
     if (is_coarse := (steps > _COARSE_STEP * spreads) & (spreads > 0)).any():
         place = is_coarse.argmax()
-        warnings.warn(
+        warn(
             f"`y` varies by only {spreads[place]:.3g} around {targets.mean[place]:.6g}, where "
             f"float32 has steps of {steps[place]:.3g}. Predictions will be rounded to those. "
-            "Subtract the offset from `y`, and add it to the predictions.",
-            stacklevel=2,
+            "Subtract the offset from `y`, and add it to the predictions."
         )
 
 
@@ -184,7 +184,7 @@ class RBFLayer(DistancePredictor):
     def judges_held_out_rows(self) -> bool:
         return self.ridge == "auto"
 
-    def _learn(self, table: Table, options: FitOptions, /) -> Learned:
+    def _learn(self, table: Table, options: FitOptions, /) -> Fit:
         from sklearn.cluster import KMeans
 
         scaling = self._scaling(table)
@@ -193,7 +193,9 @@ class RBFLayer(DistancePredictor):
         distinct = len(np.unique(scaled.x.astype(np.float32), axis=0))
         size = self.size or min(round(4 * len(table) ** 0.5), _RBF.most_centers, max(distinct, 2))
         if size > distinct:
-            raise ValueError(f"{size} centres need as many different rows, but `x` has {distinct}.")
+            raise checks.TooLittleData(
+                f"{size} centres need as many different rows, but `x` has {distinct}."
+            )
         clustering = KMeans(size, random_state=checks.draw_seed(self.seed) % 2**32)
         # OpenMP's threads would hang in a forked process, and their number changes the rounding.
         with threadpoolctl.threadpool_limits(1, user_api="openmp"):
@@ -213,11 +215,9 @@ class RBFLayer(DistancePredictor):
         kernel, bias = RidgePath(with_bumps(scaled.replace(upstream=None))).solve(ridge)
         weights = stored_points("centers", centers, scaling, self.variable_dtype)
         weights |= {"widths": widths, "kernel": kernel, "bias": bias}
-        return Learned(
-            table.y.width, weights, refit=functools.partial(self._learn_with, ridge=ridge)
-        )
+        return Fit(table.y.width, weights, refit=functools.partial(self._learn_with, ridge=ridge))
 
-    def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
+    def _transform(self, ops: Ops, schema: Schema, weights: Weights, x: Tensor) -> Tensor:
         def combine(distances: Tensor) -> Tensor:
             return dense(weights, ops.exp(-distances / (2 * weights["widths"] ** 2)), "linear")
 
@@ -261,7 +261,7 @@ class MLPLayer(TrainedLayer, Predictor, WithImportances):
         self.standardize = checks.flag("standardize", standardize)
         self.task = checks.task(task)
 
-    def _learn(self, rows: Rows, options: FitOptions, /) -> Learned:
+    def _learn(self, rows: Rows, options: FitOptions, /) -> Fit:
         problem = Problem.supervised(rows, self.size, self.standardize)
         reduction = self._train(problem, options)
         hidden, (kernel, bias) = reduction.training.layers()
@@ -280,11 +280,12 @@ class MLPLayer(TrainedLayer, Predictor, WithImportances):
             learned = _calibrated(learned, _calibration(problem, layers))
         return learned
 
-    def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
-        last = "sigmoid" if self.learned_task == "multilabel" else "linear"
+    def _transform(self, ops: Ops, schema: Schema, weights: Weights, x: Tensor) -> Tensor:
+        task = schema.target.task
+        last = "sigmoid" if task == "multilabel" else "linear"
         outputs = dense(weights, standardized(ops, weights, x), "sigmoid", last)
-        outputs = ops.softmax(outputs) if self.learned_task == "classification" else outputs
-        return with_readout(weights, outputs, ops.cast(x, self.variable_dtype), self.learned_task)
+        outputs = ops.softmax(outputs) if task == "classification" else outputs
+        return with_readout(weights, outputs, x, task)
 
 
 def _calibration(problem: Problem, layers: list[LayerWeights]) -> Calibration:
@@ -294,15 +295,15 @@ def _calibration(problem: Problem, layers: list[LayerWeights]) -> Calibration:
     logits = forward(layers, ["sigmoid", "linear"], problem.scaling.apply(held.x))
     folds = InnerFolds.all_held_out(held)
     if (
-        Repeats(sample).familiarity
-        and folds.significance(logits) < decay_choice.SETTINGS.beyond_chance
+        EqualRows(sample).familiarity
+        and significance(folds, logits) < decay_choice.SETTINGS.beyond_chance
     ):
         # Nothing carries over to other rows, so it would only erase what is known of these.
         return calibration.shared_slopes([1.0], held.y.width)
     return calibration.calibrate([logits], held, start=[0.5], among=sample)
 
 
-def _calibrated(learned: Learned, found: Calibration) -> Learned:
+def _calibrated(learned: Fit, found: Calibration) -> Fit:
     """With the calibration in its output layer, and in that of each fit on a fold."""
     weights, refit = dict(learned.weights), learned.refit
     assert refit is not None

@@ -1,21 +1,23 @@
 """What the three supervised reducers share: unlabelled rows, and keeping an earlier layout."""
 
 import dataclasses
-import warnings
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 from keras_nntrf.backend.parallel import one_blas_thread
+from keras_nntrf.backend.warning import warn
 from keras_nntrf.data import checks, sampling, sources
 from keras_nntrf.data.options import FitOptions, Guide
 from keras_nntrf.data.stream import Rows
 from keras_nntrf.data.table import Table, read_matrix, read_numeric
-from keras_nntrf.layers.base import Learned
+from keras_nntrf.layers.fit import Fit
 from keras_nntrf.layers.frozen import FrozenLayer
 from keras_nntrf.layers.importances import WithImportances
-from keras_nntrf.methods import alignment, propagation
-from keras_nntrf.methods.alignment import OutputMap
+from keras_nntrf.methods import propagation
+from keras_nntrf.methods.map import alignment
+from keras_nntrf.methods.map.alignment import OutputMap
+from keras_nntrf.methods.propagation import Guesses
 from keras_nntrf.validation.cross_fitting import HeldOut
 
 Arrays = dict[str, np.ndarray]
@@ -26,7 +28,7 @@ class Reducer(WithImportances):
 
     size: Any
 
-    def _last_features(self, weights: Arrays, x: Any) -> Any:
+    def _last_features(self, fit: Fit, x: Any) -> Any:
         raise NotImplementedError
 
     def _with_mapped_outputs(self, weights: Arrays, change: OutputMap) -> Arrays:
@@ -54,50 +56,60 @@ class Reducer(WithImportances):
                 f"`align_to` has {guide.size} outputs, so this layer needs `size={guide.size}`."
             )
 
-    def _fit(self, rows: Rows, options: FitOptions) -> tuple[Rows, Learned]:
+    def _guess_labels(self, rows: Rows, options: FitOptions) -> Guesses | None:
+        if options.unlabeled is None:
+            return None
+        if not isinstance(rows, Table):
+            warn("The `unlabeled` rows are not used, since the labelled ones are streamed.")
+            return None
+        try:
+            more = read_matrix(read_numeric(options.unlabeled, rows.names))[0]
+        except ValueError as error:
+            raise ValueError(f"In `unlabeled`: {error}") from error
+        if more.x.shape[1] != rows.x.shape[1]:
+            raise ValueError(
+                f"`x` has {rows.x.shape[1]} columns, but `unlabeled` has {more.x.shape[1]}."
+            )
+        with one_blas_thread:
+            return propagation.guess_labels(rows, more)
+
+    def _usable(self, rows: Rows, options: FitOptions) -> Rows:
         if options.align_to is not None:
             self._require_alignable(options.align_to, rows.prototype.x.shape[1])
-        guesses = _guesses(rows, options.unlabeled)
-        uncapped = rows
-        if guesses is not None:
-            uncapped, options = guesses.rows, options.replace(hold_out=False)
-        rows, learned = super()._fit(uncapped, options)
-        if options.align_to is not None:
-            learned = self._aligned(learned, uncapped, options.align_to)
-        return rows, learned if guesses is None else self._judged_on_labels(learned, guesses)
+        return super()._usable(rows, options)
 
-    def _before_adapting(self, learned: Learned, rows: Table) -> tuple[Self, np.ndarray]:
-        """A stand-in for the layer that has learned this, and its outputs for those rows."""
-        copy = self._stand_in(self._fit_on(rows, learned))
-        return copy, copy._transform_in_chunks(learned.weights, rows.x, "float64")
+    def _revised(self, fit: Fit, rows: Rows, options: FitOptions, guesses: Guesses | None) -> Fit:
+        fit = fit if options.align_to is None else self._aligned(fit, rows, options.align_to)
+        return fit if guesses is None else self._judged_on_labels(fit, guesses)
 
-    def _aligned(self, learned: Learned, rows: Rows, guide: Guide) -> Learned:
+    def _aligned(self, fit: Fit, rows: Rows, guide: Guide) -> Fit:
         sample = sampling.sample_rows(rows, alignment.SETTINGS.num_rows, seed=0)
-        copy, outputs = self._before_adapting(learned, sample)
+        outputs = self.transform_with(fit, sample.x).astype(np.float64)
         with one_blas_thread:
-            features = copy._last_features(learned.weights, sample.x)
-            change = alignment.align(sample, outputs, features, guide)
-        if (held_out := learned.held_out) is not None:
-            assert learned.held_out_features is not None
-            moved = change.apply(held_out.outputs, learned.held_out_features())
+            change = alignment.align(sample, outputs, self._last_features(fit, sample.x), guide)
+        if (held_out := fit.held_out) is not None:
+            assert fit.held_out_features is not None
+            moved = change.apply(held_out.outputs, fit.held_out_features())
             held_out = held_out._replace(outputs=moved)
-        weights = self._with_mapped_outputs(learned.weights, change)
-        return learned.replace(weights=weights, held_out=held_out)
+        return fit.replace(
+            weights=self._with_mapped_outputs(fit.weights, change), held_out=held_out
+        )
 
-    def _judged_on_labels(self, learned: Learned, guesses: propagation.Guesses) -> Learned:
-        """The fit has held out guessed labels, which are no truth. So its verdicts are replaced.
+    def _judged_on_labels(self, fit: Fit, guesses: Guesses) -> Fit:
+        """Replace the fit's held-out score and outputs, which rest on guessed labels.
 
         As its out-of-fold output, a labelled row moves from its own class to where the guesses
         without its label would have put it.
         """
-        held, facts = guesses.held, learned.facts
-        if facts.held_out_score is not None:
-            facts = facts.replace(held_out_score=guesses.held_out_score)
-        outputs, truth = self._before_adapting(learned, held)[1], held.y.matrix()
+        if fit.facts.held_out_score is not None:
+            fit = fit.with_facts(held_out_score=guesses.held_out_score)
+        held = guesses.held
+        outputs, truth = self.transform_with(fit, held.x), held.y.matrix()
         means = truth.T @ outputs / np.maximum(truth.sum(axis=0), 1)[:, None]
         moves = means[guesses.probabilities.argmax(axis=1)] - means[held.y.values]
-        held_out = HeldOut(held.row_numbers, outputs + moves)
-        return learned.replace(facts=facts, held_out=held_out, guessed=guesses.rows)
+        return fit.replace(
+            held_out=HeldOut(held.row_numbers, outputs + moves), guessed=guesses.rows
+        )
 
 
 def sample_of_unlabeled(unlabeled: Any) -> Any:
@@ -115,25 +127,6 @@ def sample_of_unlabeled(unlabeled: Any) -> Any:
         rows,
         np.sort(sampling.sample_positions(np.ones(count), propagation.SETTINGS.most_unlabeled)),
     )
-
-
-def _guesses(rows: Rows, unlabeled: Any) -> propagation.Guesses | None:
-    if unlabeled is None:
-        return None
-    if not isinstance(rows, Table):
-        message = "The `unlabeled` rows are not used, since the labelled ones are streamed."
-        warnings.warn(message, stacklevel=2)
-        return None
-    try:
-        more = read_matrix(read_numeric(unlabeled, rows.names))[0]
-    except ValueError as error:
-        raise ValueError(f"In `unlabeled`: {error}") from error
-    if more.x.shape[1] != rows.x.shape[1]:
-        raise ValueError(
-            f"`x` has {rows.x.shape[1]} columns, but `unlabeled` has {more.x.shape[1]}."
-        )
-    with one_blas_thread:
-        return propagation.guess_labels(rows, more)
 
 
 def guide_from(earlier: FrozenLayer, outputs: Any, classes: Any = None) -> Guide:

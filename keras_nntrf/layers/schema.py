@@ -17,7 +17,7 @@ Shapes = dict[str, tuple[int, ...]]
 
 
 @dataclasses.dataclass(frozen=True)
-class Target:
+class LearnedTarget:
     """What a supervised layer has learned to predict."""
 
     task: str
@@ -25,7 +25,7 @@ class Target:
     given_as: str | None = None  # as in `Column`
 
     @classmethod
-    def of(cls, targets: Targets) -> "Target":
+    def of(cls, targets: Targets) -> "LearnedTarget":
         given_as = targets.given_as if isinstance(targets, Classes) else None
         return cls(targets.task, targets.names, given_as)
 
@@ -84,7 +84,7 @@ class Facts:
     held_out_score: float | None = None
     members: list[str] | None = None
     k: int | None = None
-    target: Target | None = None
+    target: LearnedTarget | None = None
     training: TrainingRecord | None = None
     importances: Importances | None = None
     selection: Selection | None = None
@@ -111,7 +111,7 @@ class Facts:
 
 
 _RECORDS: dict[str, Any] = {
-    "target": Target,
+    "target": LearnedTarget,
     "training": TrainingRecord,
     "importances": Importances,
     "selection": Selection,
@@ -128,6 +128,11 @@ class Schema:
     shapes: Shapes
     names: tuple[str, ...] | None = None
     facts: Facts = dataclasses.field(default_factory=Facts)
+
+    @property
+    def target(self) -> LearnedTarget:
+        assert self.facts.target is not None
+        return self.facts.target
 
     def first_difference(self, needed: "Schema") -> tuple[str, str] | None:
         """In words, a shape that this has, and what is needed in its place."""

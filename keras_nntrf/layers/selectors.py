@@ -12,14 +12,9 @@ from keras_nntrf.data import checks, sampling
 from keras_nntrf.data.options import FitOptions
 from keras_nntrf.data.scaling import Scaling
 from keras_nntrf.data.table import Table, read_numeric
-from keras_nntrf.layers.base import Learned
+from keras_nntrf.layers.fit import Fit
 from keras_nntrf.layers.frozen import FrozenLayer, Weights
-from keras_nntrf.layers.schema import (
-    Facts,
-    Schema,
-    Selection,
-    Shapes,
-)
+from keras_nntrf.layers.schema import Facts, Schema, Selection, Shapes
 from keras_nntrf.layers.trained import TrainedLayer
 from keras_nntrf.methods.network.decay import DecayObjective
 from keras_nntrf.methods.network.training import Problem
@@ -85,7 +80,7 @@ class Selector(FrozenLayer):
         weights = {"indices": indices, "mean": scaling.fill, "column_scores": scores[groups]}
         return len(indices), weights
 
-    def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
+    def _transform(self, ops: Ops, schema: Schema, weights: Weights, x: Tensor) -> Tensor:
         x = ops.cast(x, self.variable_dtype)
         filled = ops.where(ops.isnan(x), weights["mean"], x)
         return ops.take(filled, ops.cast(weights["indices"], "int32"), axis=1)
@@ -170,7 +165,7 @@ class GeneticSelectionLayer(Selector):
         """How many different masks the search evaluated."""
         return self._selection().evaluations
 
-    def _learn(self, table: Table, options: FitOptions, /) -> Learned:
+    def _learn(self, table: Table, options: FitOptions, /) -> Fit:
         generator = np.random.default_rng(checks.draw_seed(self.seed))
         scaling, groups, sample = Scaling.of(table), column_groups(table), table
         if len(table.x) > self.max_rows:
@@ -180,7 +175,7 @@ class GeneticSelectionLayer(Selector):
             by_rank = np.argsort(sampling.ranks_in_groups(sample.y.strata()), kind="stable")
             sample = sample.take(by_rank[: self.max_rows])
             if (sample.y.values == sample.y.values[0]).all():
-                raise ValueError(
+                raise checks.TooLittleData(
                     f"A sample of `max_rows={self.max_rows}` rows has only one value of `y`. "
                     "Raise `max_rows`, or drop rows of the commonest class."
                 )
@@ -190,7 +185,7 @@ class GeneticSelectionLayer(Selector):
         )
         found = evolve(fitness, groups.max() + 1, breeding, generator, options.verbose)
         facts = Facts(selection=Selection(evaluations=found.evaluations))
-        return Learned(*self._selecting(table, scaling, found.best, found.frequencies), facts)
+        return Fit(*self._selecting(table, scaling, found.best, found.frequencies), facts)
 
     def _fitness_on(self, table: Table, groups: np.ndarray) -> Callable[[np.ndarray], float]:
         if (custom := self.fitness) is not None:
@@ -270,7 +265,7 @@ class SensitivitySelectionLayer(Selector, TrainedLayer):
         shapes: Shapes = dict.fromkeys(("mean", "column_scores"), (num_features,))
         return Schema(num_features, self.size, shapes | {"indices": (self.size,)})
 
-    def _learn(self, table: Table, options: FitOptions, /) -> Learned:
+    def _learn(self, table: Table, options: FitOptions, /) -> Fit:
         groups = column_groups(table)
         count = groups.max() + 1
         size = max(1, round(self.size * count)) if isinstance(self.size, float) else self.size

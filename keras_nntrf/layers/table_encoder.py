@@ -1,7 +1,6 @@
 """`TableEncoder`, which turns named columns of any type into one numeric matrix."""
 
 import dataclasses
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from keras_nntrf import backend
 from keras_nntrf.backend import Ops, Tensor, text
 from keras_nntrf.backend.chunking import row_chunks
 from keras_nntrf.backend.distribute import scope_of
+from keras_nntrf.backend.warning import quietly, warn
 from keras_nntrf.data import checks, columns, privacy, sources
 from keras_nntrf.data.columns import EncodedColumn
 from keras_nntrf.data.columns.encodings import Dates, Encoding, TargetEncoded, Words
@@ -25,13 +25,9 @@ from keras_nntrf.data.sources import Source, read_source
 from keras_nntrf.data.stream import Rows
 from keras_nntrf.data.table import Table, read_raw_columns, with_labels
 from keras_nntrf.layers import column_inputs, target_encoding
-from keras_nntrf.layers.base import Fit, Learned
+from keras_nntrf.layers.fit import Fit
 from keras_nntrf.layers.frozen import FrozenLayer, warn_of_half_precision
-from keras_nntrf.layers.schema import (
-    Facts,
-    Schema,
-    TablePlan,
-)
+from keras_nntrf.layers.schema import Facts, Schema, TablePlan
 from keras_nntrf.layers.target_encoding import columns_with_means, lacks_target_means
 
 _CELLS_PER_BLOCK, _MOST_DENSE_CELLS = 2**20, 2**22
@@ -221,8 +217,8 @@ class TableEncoder(FrozenLayer):
         width = sum(len(encoding.outputs(name)) for name, encoding in planned.items())
         incomplete = [place for place, name in enumerate(planned) if name not in complete]
         weights = {**_weights_of(planned, unknown=0), **(means or {})}
-        learned = Learned(width, weights, Facts(plan=plan, incomplete=incomplete))
-        return self.as_fit(learned, len(planned), list(planned))
+        facts = Facts(plan=plan, incomplete=incomplete)
+        return self.storable(Fit(width, weights, facts, len(planned), tuple(planned)))
 
     def with_categories_of(
         self, read: Iterable[columns.Column], labelled: Table, name: str | None = None
@@ -272,7 +268,8 @@ class TableEncoder(FrozenLayer):
 
     def input_arrays(self, x: Any) -> dict[str, np.ndarray]:
         """Each column as a model takes it, in a matrix, and without any warning."""
-        arrays = columns.quietly(column_inputs.input_arrays, self._picked(x), self.encodings())
+        with quietly():
+            arrays = column_inputs.input_arrays(self._picked(x), self.encodings())
         return {name: values.reshape(-1, values.shape[-1]) for name, values in arrays.items()}
 
     def _checked_arrays(self, x: Any) -> dict[str, np.ndarray]:
@@ -288,10 +285,9 @@ class TableEncoder(FrozenLayer):
     def _warn_of_far_dates(self, name: str, description: str | None) -> None:
         if description is not None:
             self._has_warned_of_dates = True
-            warnings.warn(
+            warn(
                 f"Column {name!r} has {description}. No trend is continued beyond those, and a "
-                "season that they lack counts as an average one. Adapt on newer rows if you can.",
-                stacklevel=2,
+                "season that they lack counts as an average one. Adapt on newer rows if you can."
             )
 
     def encode_inputs(

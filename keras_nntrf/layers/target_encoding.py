@@ -15,8 +15,8 @@ from keras_nntrf.data.sources import Source
 from keras_nntrf.data.table import Table
 from keras_nntrf.data.target_means import Cells, FoldInputs, TargetMeans, averaged_values
 from keras_nntrf.data.targets import read_labels
-from keras_nntrf.layers.base import Fit
-from keras_nntrf.validation.repeats import Repeats
+from keras_nntrf.layers.fit import Fit
+from keras_nntrf.validation.equal_rows import EqualRows
 
 
 def task_for_means(source: Source, num_rows: int) -> str:
@@ -99,5 +99,7 @@ def _copies(rows: Table) -> np.ndarray:
     Equal rows whose targets often differ are separate observations, as in a table of few columns.
     Taking them for copies would hold out whole categories.
     """
-    are_observations = len(rows.x) == 1 or Repeats(rows.without_weightless_rows()).are_observations
+    are_observations = (
+        len(rows.x) == 1 or EqualRows(rows.without_weightless_rows()).are_observations
+    )
     return np.arange(len(rows), dtype=np.uint64) if are_observations else input_keys(rows)

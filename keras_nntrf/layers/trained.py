@@ -19,22 +19,15 @@ from keras_nntrf.data.sources import Source
 from keras_nntrf.data.stream import Rows
 from keras_nntrf.data.table import Table, require_dense
 from keras_nntrf.data.targets import Classes
-from keras_nntrf.layers.base import Learned
+from keras_nntrf.layers.fit import Fit
 from keras_nntrf.layers.frozen import FrozenLayer, Weights
-from keras_nntrf.layers.schema import (
-    Facts,
-    Shapes,
-)
+from keras_nntrf.layers.schema import Facts, Shapes
 from keras_nntrf.methods.network.architecture import LayerWeights, Network, forward
 from keras_nntrf.methods.network.decay import DecayObjective
 from keras_nntrf.methods.network.fitting import train_network, warn_of_memorizing
 from keras_nntrf.methods.network.keras_model import load_weights, task_of
 from keras_nntrf.methods.network.reduction import Reduction
-from keras_nntrf.methods.network.training import (
-    Problem,
-    TrainingResult,
-    TrainingSettings,
-)
+from keras_nntrf.methods.network.training import Problem, TrainingResult, TrainingSettings
 from keras_nntrf.validation.folds import read_related
 
 
@@ -167,17 +160,17 @@ class TrainedLayer(IterativeLayer):
 
     def _trained(
         self, reduction: Reduction, num_outputs: int, weights: dict[str, np.ndarray], **facts: Any
-    ) -> Learned:
+    ) -> Fit:
         """The outcome of a finished training. On a fold it keeps its decay, with one restart."""
         record, total_weight = reduction.training.record(), reduction.problem.rows.summary.weight
 
-        def refit(rows: Table) -> Learned:
+        def refit(rows: Table) -> Fit:
             # The loss is a sum over the rows, of which a fold has only a part.
             share = min(rows.weights.sum() / total_weight, 1)
             start = self._output_layer_for_fold(reduction, rows)
             return self._learn_with(rows, start, decay=record.decay * share, restarts=1)
 
-        return Learned(
+        return Fit(
             num_outputs,
             weights,
             Facts(training=record, **facts),

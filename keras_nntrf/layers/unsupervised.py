@@ -13,12 +13,9 @@ from keras_nntrf.data.relations import Projection
 from keras_nntrf.data.scaling import Scaling, scaling_shapes, standardized
 from keras_nntrf.data.stream import Rows
 from keras_nntrf.data.table import Table, read_numeric, require_dense
-from keras_nntrf.layers.base import Learned
+from keras_nntrf.layers.fit import Fit
 from keras_nntrf.layers.frozen import FrozenLayer, Weights
-from keras_nntrf.layers.schema import (
-    Schema,
-    Shapes,
-)
+from keras_nntrf.layers.schema import Schema, Shapes
 from keras_nntrf.layers.trained import TrainedLayer, dense, network_shapes, network_weights
 from keras_nntrf.methods.network.architecture import LayerWeights, Network, Scalings
 from keras_nntrf.methods.network.training import Problem
@@ -34,7 +31,7 @@ class Invertible(FrozenLayer):
     def inverse(self, z: Any) -> Tensor:
         """Reconstruct rows, in their own units, from the layer's outputs."""
 
-        def in_units(ops: Ops, weights: Weights, z: Tensor) -> Tensor:
+        def in_units(ops: Ops, schema: Schema, weights: Weights, z: Tensor) -> Tensor:
             centered = self._reconstruct(ops, weights, ops.cast(z, self.variable_dtype))
             # Except in a tick-box column, `fill` is what the stored mean has lost to rounding.
             mean, fill = weights["mean"], weights["fill"]
@@ -98,7 +95,7 @@ class PCALayer(Invertible):
         shapes["kernel"] = (num_features, size)
         return Schema(num_features, size, scaling_shapes(num_features) | shapes)
 
-    def _learn(self, table: Table, options: FitOptions, /) -> Learned:
+    def _learn(self, table: Table, options: FitOptions, /) -> Fit:
         from sklearn.decomposition import PCA
 
         size = self.size or checks.resolve_size(None, table.x.shape[1])
@@ -124,9 +121,9 @@ class PCALayer(Invertible):
         weights = network_weights(scaling, [hidden], self.variable_dtype)
         weights["shares"] = pca.explained_variance_ratio_
         weights["deviations"] = pca.singular_values_ / np.sqrt(copies * freedom)
-        return Learned(int(pca.n_components_), weights)
+        return Fit(int(pca.n_components_), weights)
 
-    def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
+    def _transform(self, ops: Ops, schema: Schema, weights: Weights, x: Tensor) -> Tensor:
         return dense(weights, standardized(ops, weights, x), "linear")
 
     def _reconstruct(self, ops: Ops, weights: Weights, z: Tensor) -> Tensor:
@@ -183,7 +180,7 @@ class AutoAssociativeLayer(TrainedLayer, Invertible):
         size = checks.resolve_size(self.size, num_features)
         return Schema(num_features, size, network_shapes(self._network(num_features)))
 
-    def _learn(self, rows: Rows, options: FitOptions, /) -> Learned:
+    def _learn(self, rows: Rows, options: FitOptions, /) -> Fit:
         scaling = Scaling.centered(rows, self.standardize)
         if not scaling.varies.any():
             raise ValueError("Every column of `x` is constant, so there is nothing to learn.")
@@ -196,7 +193,7 @@ class AutoAssociativeLayer(TrainedLayer, Invertible):
         weights = network_weights(scaling, layers, self.variable_dtype)
         return self._trained(reduction, network.widths[len(layers) // 2], weights)
 
-    def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
+    def _transform(self, ops: Ops, schema: Schema, weights: Weights, x: Tensor) -> Tensor:
         encoder = ["sigmoid"] if self.hidden_size is None else ["sigmoid", "linear"]
         return dense(weights, standardized(ops, weights, x), *encoder)
 

@@ -21,21 +21,19 @@ from keras_nntrf.data.scaling import Scaling
 from keras_nntrf.data.stream import Rows
 from keras_nntrf.data.table import Table, read_numeric
 from keras_nntrf.data.targets import Classes, Numbers, Targets, per_class
-from keras_nntrf.layers.base import Learned
+from keras_nntrf.layers.fit import Fit
 from keras_nntrf.layers.frozen import (
     Weights,
     as_digits,
+    corrected_by_copies,
     from_digits,
     named_weights,
     stored_group,
-    with_repeated_rows,
 )
 from keras_nntrf.layers.predictors import DistancePredictor, as_queries, stored_points
-from keras_nntrf.layers.schema import (
-    Facts,
-)
+from keras_nntrf.layers.schema import Facts, Schema
 from keras_nntrf.methods import knn
-from keras_nntrf.methods.repeated_rows import RepeatedRows
+from keras_nntrf.methods.copy_correction import CopyCorrection
 from keras_nntrf.validation import neighbors, votes
 from keras_nntrf.validation.votes import LeaveOneOut, Tally
 
@@ -108,11 +106,11 @@ class RowPredictor(DistancePredictor):
         masses = np.maximum(rows.weights / rows.weights.max(), np.finfo(np.float32).tiny)
         return {"rows": rows.x, "row_targets": rows.y.values, "row_weights": masses}
 
-    def _as_votes(self, ops: Ops, targets: Tensor) -> Tensor:
+    def _as_votes(self, ops: Ops, schema: Schema, targets: Tensor) -> Tensor:
         """Rows' targets with a last axis of one entry per output."""
-        if self.learned_task != "classification":
+        if schema.target.task != "classification":
             return targets
-        classes = np.arange(self.schema.num_outputs, dtype=self.variable_dtype)
+        classes = np.arange(schema.num_outputs, dtype=self.variable_dtype)
         return ops.cast(
             ops.equal(targets[..., None], ops.convert_to_tensor(classes)), self.variable_dtype
         )
@@ -190,31 +188,32 @@ class KNNLayer(RowPredictor):
     @property
     def chosen_k(self) -> int:
         """The number of neighbours in use, which is `k` unless that is `"auto"`."""
-        self._require_adapted()
-        return self._num_neighbors()
+        return self._num_neighbors(self._require_adapted())
 
-    def _num_neighbors(self) -> int:
-        return int(self.schema.facts.k or self.k)
+    def _num_neighbors(self, schema: Schema) -> int:
+        return int(schema.facts.k or self.k)
 
     def _scaling(self, table: Table) -> Scaling:
         return super()._scaling(table.without_class_weights()[0] if self.k == "auto" else table)
 
-    def _learn(self, table: Table, options: FitOptions, /) -> Learned:
+    def _learn(self, table: Table, options: FitOptions, /) -> Fit:
         as_stored, for_queries = self._storing(table)
         rows = as_stored(table)
         if self._weighting == "distance" or self.k == "auto":
             for_queries["resolution"] = np.array([votes.resolution_of(rows)])
         if not isinstance(self.k, str):
             if self.k > len(rows):
-                raise ValueError(f"`k` is {self.k}, but there are only {len(rows)} rows. Lower it.")
+                raise checks.TooLittleData(
+                    f"`k` is {self.k}, but there are only {len(rows)} rows. Lower it."
+                )
             weights = for_queries | self._row_weights(sampling.in_tie_order(rows))
-            return Learned(rows.y.width, self._with_positions(weights, rows))
+            return Fit(rows.y.width, self._with_positions(weights, rows))
 
-        def holding(choice: knn.Choice) -> Learned:
+        def holding(choice: knn.Choice) -> Fit:
             weights = for_queries | _padded(self._row_weights(choice.rows), len(rows))
             weights |= named_weights({"smoothing": choice.smoothing, "repeated": choice.repeated})
             weights["by_distance"] = np.array([choice.by_distance])
-            return Learned(rows.y.width, weights, Facts(k=choice.k))
+            return Fit(rows.y.width, weights, Facts(k=choice.k))
 
         # Graphs that were traced with an earlier k would go on using it.
         kept_k = None if self._schema is None else self._schema.facts.k
@@ -226,7 +225,7 @@ class KNNLayer(RowPredictor):
             refit=lambda train: holding(choice.with_rows(as_stored(train))),
         )
 
-    def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
+    def _transform(self, ops: Ops, schema: Schema, weights: Weights, x: Tensor) -> Tensor:
         queries = as_queries(ops, weights, x)
         is_traced = backend.needs_graph(queries) or backend.is_symbolic(weights["rows"])
         if (
@@ -235,22 +234,22 @@ class KNNLayer(RowPredictor):
             and np.isfinite(values := backend.to_numpy(queries)).all()
         ):
             arrays = {name: backend.to_numpy(weight) for name, weight in weights.items()}
-            found = ops.convert_to_tensor(self._tally_in_numpy(arrays, values))
+            found = ops.convert_to_tensor(self._tally_in_numpy(schema, arrays, values))
         else:
-            tally_of = functools.partial(self._tally, ops, weights)
+            tally_of = functools.partial(self._tally, ops, schema, weights)
             found = neighbors.over_distances(ops, queries, weights["rows"], tally_of)
         if "by_distance" not in weights:
             return found[:, :-1]
         smoothing = stored_group(weights, knn.Smoothing, "smoothing")
         predictions = smoothing.predict(
-            Tally(found[:, :-1], found[:, -1:]), queries, self.learned_task
+            Tally(found[:, :-1], found[:, -1:]), queries, schema.target.task
         )
-        predictions = with_readout(weights, predictions, queries, self.learned_task)
-        return with_repeated_rows(weights, predictions, queries)
+        predictions = with_readout(weights, predictions, queries, schema.target.task)
+        return corrected_by_copies(weights, predictions, queries)
 
-    def _tally(self, ops: Ops, weights: Weights, distances: Tensor) -> Tensor:
+    def _tally(self, ops: Ops, schema: Schema, weights: Weights, distances: Tensor) -> Tensor:
         """The two parts of a `Tally` side by side, from the squared distances to all rows."""
-        found, squares = neighbors.nearest_by_distances(ops, distances, self._num_neighbors())
+        found, squares = neighbors.nearest_by_distances(ops, distances, self._num_neighbors(schema))
         masses, counts = ops.take(weights["row_weights"], found, axis=0), 1.0
         if "by_distance" in weights:  # a weight, so that a traced graph follows a second `adapt`
             by_distance = weights["by_distance"]
@@ -260,23 +259,23 @@ class KNNLayer(RowPredictor):
             masses = masses * _closeness(weights, squares)
         if "row_counts" in weights:  # format 3 counted each observation in a table of counts
             counts = ops.take(weights["row_counts"], found, axis=0)
-        targets = self._as_votes(ops, ops.take(weights["row_targets"], found, axis=0))
+        targets = self._as_votes(ops, schema, ops.take(weights["row_targets"], found, axis=0))
         total = ops.sum(masses, axis=1, keepdims=True)
         shares = ops.sum(targets * ops.expand_dims(masses, -1), axis=1) / total
         num_votes = 1 / ops.sum(ops.square(masses / total) / counts, axis=1, keepdims=True)
         return ops.concatenate([shares, num_votes], 1)
 
-    def _tally_in_numpy(self, weights: Weights, queries: np.ndarray) -> np.ndarray:
+    def _tally_in_numpy(self, schema: Schema, weights: Weights, queries: np.ndarray) -> np.ndarray:
         """The same by a search that need not measure every distance."""
         rows, values, masses = (weights[name] for name in ("rows", "row_targets", "row_weights"))
         targets: Targets = Numbers(values)
-        if self.learned_task == "classification":
-            targets = Classes(values.astype(int), np.arange(self.schema.num_outputs))
+        if schema.target.task == "classification":
+            targets = Classes(values.astype(int), np.arange(schema.num_outputs))
         counts = weights.get("row_counts", np.ones(len(rows)))
         train = Table(
             rows, targets, masses.astype(np.float64), counts=counts
         ).without_weightless_rows()
-        k = min(self._num_neighbors(), len(train))
+        k = min(self._num_neighbors(schema), len(train))
         found = neighbors.find_neighbors(train.x, queries, k)
         by_distance, parts = self._weighs_by_distance(weights), []
         for part in row_chunks(len(queries), k):
@@ -379,13 +378,13 @@ class PNNLayer(RowPredictor):
         if isinstance(priors, dict):
             shares = per_class("priors", priors, targets, default=None)
         weights = table.weights / totals[targets.values] * shares[targets.values]
-        return table.replace(weights=weights, counts=table.repeats)
+        return table.replace(weights=weights, counts=table.observations)
 
     @property
     def judges_held_out_rows(self) -> bool:
         return self.smoothing == "auto"
 
-    def _learn(self, table: Table, options: FitOptions, /) -> Learned:
+    def _learn(self, table: Table, options: FitOptions, /) -> Fit:
         if self.smoothing != "auto":
             return self._with_smoothing(table, float(self.smoothing))
         rows = self._with_priors(self._storing(table)[0](table))
@@ -395,17 +394,17 @@ class PNNLayer(RowPredictor):
         errors = LeaveOneOut(rows, _PNN_JUDGED_ROWS).errors(x, queries, candidates)
         return self._with_smoothing(table, candidates[errors.argmin()])
 
-    def _with_smoothing(self, table: Table, smoothing: float) -> Learned:
+    def _with_smoothing(self, table: Table, smoothing: float) -> Fit:
         as_stored, weights = self._storing(table)
         rows = self._with_priors(as_stored(table))
         weights |= {**self._row_weights(rows), "width": np.array([smoothing])}
         if self.smoothing == "auto":  # which was chosen for rows never seen
-            weights |= named_weights({"repeated": RepeatedRows.of(rows)})
+            weights |= named_weights({"repeated": CopyCorrection.of(rows)})
         refit = functools.partial(self._with_smoothing, smoothing=smoothing)
-        return Learned(rows.y.width, self._with_positions(weights, rows), refit=refit)
+        return Fit(rows.y.width, self._with_positions(weights, rows), refit=refit)
 
-    def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
-        votes = self._as_votes(ops, weights["row_targets"])
+    def _transform(self, ops: Ops, schema: Schema, weights: Weights, x: Tensor) -> Tensor:
+        votes = self._as_votes(ops, schema, weights["row_targets"])
         log_mass = ops.log(weights["row_weights"])
 
         def average(distances: Tensor) -> Tensor:
@@ -415,7 +414,7 @@ class PNNLayer(RowPredictor):
 
         queries = as_queries(ops, weights, x)
         predictions = neighbors.over_distances(ops, queries, weights["rows"], average)
-        return with_repeated_rows(weights, predictions, queries)
+        return corrected_by_copies(weights, predictions, queries)
 
 
 def _checked_priors(given: Any) -> tuple[tuple[Any, float], ...] | str | None:

@@ -10,7 +10,6 @@ distance to each class's mean, and are calibrated on that layer's out-of-fold ou
 
 import dataclasses
 import functools
-import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -20,17 +19,18 @@ import scipy.sparse
 from keras_nntrf import backend
 from keras_nntrf.backend import Tensor
 from keras_nntrf.backend.chunking import row_chunks
+from keras_nntrf.backend.warning import warn
 from keras_nntrf.data import sampling
 from keras_nntrf.data.relations import Relations
 from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Classes, Numbers
-from keras_nntrf.methods.repeated_rows import RepeatedRows
+from keras_nntrf.methods.copy_correction import CopyCorrection
 from keras_nntrf.validation import calibration
 from keras_nntrf.validation.calibration import Calibration
 from keras_nntrf.validation.cross_fitting import HeldOut
+from keras_nntrf.validation.equal_rows import EqualRows
 from keras_nntrf.validation.inner_folds import InnerFolds
 from keras_nntrf.validation.neighbors import Neighbors, find_neighbors, squared_distances
-from keras_nntrf.validation.repeats import Repeats
 from keras_nntrf.validation.votes import Kernel, Tally, closeness, resolution_of, tallies
 
 
@@ -105,7 +105,7 @@ class Choice(NamedTuple):
     k: int
     by_distance: bool
     smoothing: Smoothing
-    repeated: RepeatedRows
+    repeated: CopyCorrection
 
     def with_rows(self, table: Table) -> "Choice":
         """The same settings and calibration with only these rows as neighbours, for a fold."""
@@ -113,7 +113,7 @@ class Choice(NamedTuple):
         if smoothing.means.any():
             smoothing = smoothing._replace(means=_class_means(rows) / smoothing.spread)
         k = min(self.k, len(rows))
-        return Choice(rows, k, self.by_distance, smoothing, RepeatedRows.of(table))
+        return Choice(rows, k, self.by_distance, smoothing, CopyCorrection.of(table))
 
 
 def choose(table: Table, weightings: Sequence[bool], kept_k: int | None = None) -> Choice:
@@ -140,7 +140,7 @@ def choose(table: Table, weightings: Sequence[bool], kept_k: int | None = None) 
     if len(folds):
         predictions = smoothing.predict(candidates[k, by_distance], folds.held.x, table.y.task)
         held_out = HeldOut(folds.held.row_numbers, predictions)
-    choice = Choice(rows, k, by_distance, smoothing, RepeatedRows.of(table, held_out))
+    choice = Choice(rows, k, by_distance, smoothing, CopyCorrection.of(table, held_out))
     if not (isinstance(table.y, Numbers) and table.follows_supervised_layer):
         return choice
     return _keeping_totals(choice, sample, kernel if by_distance else None)
@@ -159,10 +159,10 @@ def _as_neighbors(table: Table) -> Table:
     No set may outweigh many others. Blank rows, which get the mean, are near to every row.
     """
     table = table.replace(relations=Relations(), upstream=None)
-    repeats = Repeats(table)
-    if repeats.sizes.max() <= 1:
+    equal = EqualRows(table)
+    if equal.sizes.max() <= 1:
         return table
-    keys = repeats.sets * table.y.width + table.y.strata()
+    keys = equal.sets * table.y.width + table.y.strata()
     _, firsts, kinds = np.unique(keys, return_index=True, return_inverse=True)
     weights, merged = np.bincount(kinds, table.weights), table.take(firsts)
     if not isinstance(table.y, Classes):
@@ -172,7 +172,7 @@ def _as_neighbors(table: Table) -> Table:
         merged = merged.replace(
             targets=dataclasses.replace(table.y, values=sums / weights[:, None])
         )
-    weights = weights * repeats.tempering(heaviest_share=0)[firsts]
+    weights = weights * equal.tempering(heaviest_share=0)[firsts]
     return merged.replace(weights=weights, counts=np.ones(len(weights)))
 
 
@@ -215,10 +215,9 @@ def _best_setting(
         return max(setting for setting in alike if setting[0] <= most)
     kept = next(setting for setting in ranked if setting[0] == kept_k)
     if gains[kept].exceeds(SETTINGS.clear_gain):
-        warnings.warn(
+        warn(
             f"A built layer keeps its k={kept_k}, though k={best_k} is clearly better here. "
-            "Adapt a new KNNLayer to get that.",
-            stacklevel=2,
+            "Adapt a new KNNLayer to get that."
         )
     return kept
 

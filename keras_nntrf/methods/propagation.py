@@ -15,7 +15,6 @@ are they not used. Guessed labels are never the truth in that.
 """
 
 import dataclasses
-import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -26,20 +25,21 @@ import scipy.special
 from keras_nntrf import backend
 from keras_nntrf.backend import sparse
 from keras_nntrf.backend.chunking import map_chunks
+from keras_nntrf.backend.warning import ignoring_library_warnings, quietly, warn
 from keras_nntrf.data import sampling, sources
 from keras_nntrf.data.relations import TRAINING, Relations, Upstream
 from keras_nntrf.data.scaling import Scaling
 from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Classes, Targets
 from keras_nntrf.methods import knn
-from keras_nntrf.methods.kernel.coordinates import coordinates, predicted, repeated_coordinates
 from keras_nntrf.methods.kernel.predictor import PredictorFit, fit_predictor, prepare
 from keras_nntrf.methods.kernel.settings import KernelSettings
-from keras_nntrf.methods.layout import lay_out
+from keras_nntrf.methods.map.layout import Predicted, lay_out
 from keras_nntrf.methods.principal_axes import axes_by_products, discriminant_axes
 from keras_nntrf.validation import calibration, scores
 from keras_nntrf.validation.inner_folds import InnerFolds
 from keras_nntrf.validation.neighbors import find_neighbors
+from keras_nntrf.validation.significance import significance
 from keras_nntrf.validation.votes import tallies
 
 
@@ -103,7 +103,7 @@ def guess_labels(labeled: Table, unlabeled: Table) -> Guesses | None:
     found = _guesses_or_objection(labeled, unlabeled)
     if isinstance(found, Guesses):
         return found
-    warnings.warn(f"The `unlabeled` rows are not used, since {found}.", stacklevel=2)
+    warn(f"The `unlabeled` rows are not used, since {found}.")
     return None
 
 
@@ -127,7 +127,7 @@ def _guesses_or_objection(labeled: Table, unlabeled: Table) -> Guesses | str:
     # The scores take the classes to be equally common. This puts in the shares of the labels.
     fitted = calibration.calibrate([held_out], folds.held, start=[1.0])
     probabilities = fitted.probabilities([held_out], "classification")
-    if can_judge and folds.significance(held_out) < SETTINGS.least_significance:
+    if can_judge and significance(folds, held_out) < SETTINGS.least_significance:
         return "guessed labels are no better than chance on held-out labelled rows"
     alone = _fit_without_guesses(folds, unlabeled, points)
     if can_judge and _gain(folds, alone.held_out, over=probabilities).exceeds(SETTINGS.clear_loss):
@@ -170,7 +170,7 @@ def _gain(folds: InnerFolds, found: np.ndarray, over: np.ndarray) -> scores.Gain
 def _points(table: Table) -> np.ndarray:
     """The rows in the space in which the graph finds neighbours."""
     table = Table(table.x, None, np.ones(table.x.shape[0]), encoded=table.encoded)
-    with warnings.catch_warnings(action="ignore"):  # the fit itself will give these
+    with quietly():  # the fit itself will give these
         scaling = Scaling.for_network(table)
     x, num_columns = scaling.apply(table.x), table.x.shape[1]
     if not sparse.is_sparse(table.x) and scaling.shares_a_unit(table.summary.columns):
@@ -230,7 +230,7 @@ def _scores(
     given, potentials = labels.values[known], _potentials(graph, known, labels, SETTINGS.num_steps)
     linear = np.zeros_like(potentials)
     if len(np.unique(given)) > 1:
-        with warnings.catch_warnings(action="ignore"):  # a rough fit is enough
+        with ignoring_library_warnings():  # a rough fit is enough
             model = LogisticRegression(class_weight="balanced").fit(points[known], given)
         found = np.log(model.predict_proba(points) + 1e-30)
         linear[:, model.classes_] = found - found.mean(axis=1, keepdims=True)
@@ -249,7 +249,7 @@ def _fit_without_guesses(folds: InnerFolds, unlabeled: Table, points: np.ndarray
     sample, x, settings = folds.sample.without_class_weights()[0], unlabeled.x, KernelSettings()
     if sample.is_sparse or unlabeled.is_sparse or x.shape[1] > SETTINGS.most_columns_alone:
         sample, x = sample.with_inputs(points[: len(sample)]), points[len(sample) :]
-    with warnings.catch_warnings(action="ignore"):
+    with quietly():
         scaling = Scaling.for_kernel(sample)
         fit = fit_predictor(prepare(sample, scaling, settings), 0, settings, lambda: None)
     held_out = np.zeros((len(sample), sample.y.width))
@@ -260,13 +260,14 @@ def _fit_without_guesses(folds: InnerFolds, unlabeled: Table, points: np.ndarray
 
 
 def _by_neighbors(fit: PredictorFit, x: np.ndarray) -> np.ndarray:
-    """As a `NonlinearLayer` and KNN predict. On a few rows, the kernel alone can be far worse."""
+    """Predict by neighbours on the map. On a few rows, the kernel alone can be far worse."""
     sample, predictor = fit.folds.sample, fit.predictor
-    size = min(SETTINGS.num_outputs, x.shape[1])
-    layout, held_out = lay_out(predicted(fit, repeated_coordinates(fit)), size, KernelSettings())
+    held = predictor.from_scores(fit.held_out)
+    predicted = Predicted(fit.folds, predictor.predict(sample.x), held, held, fit.trust)
+    layout, held_out, _ = lay_out(predicted, SETTINGS.num_outputs, 0.5, may_hold_rows=True)
 
     def outputs(rows: np.ndarray) -> np.ndarray:
-        return layout.apply(coordinates(predictor, predictor.blend.predict(rows)), rows)
+        return layout.apply(predictor.predict(rows), rows)
 
     own = outputs(sample.x)
     as_new, is_judged = own.copy(), np.isin(np.arange(len(own)), fit.folds.held_positions)
@@ -283,7 +284,7 @@ def _joined(labeled: Table, unlabeled: Table, guessed: np.ndarray) -> Table:
     """A guessed row weighs as much as a labelled one of its class, and is a group of its own."""
     assert isinstance(labeled.y, Classes)
     count, (groups, sides) = len(guessed), (labeled.relations.groups, labeled.relations.sides)
-    usual_weights = labeled.y.totals(labeled.weights) / labeled.y.totals(labeled.repeats)
+    usual_weights = labeled.y.totals(labeled.weights) / labeled.y.totals(labeled.observations)
     more = unlabeled.replace(
         targets=Classes(guessed, labeled.y.classes),
         weights=usual_weights[guessed],

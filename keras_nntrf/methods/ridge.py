@@ -49,7 +49,9 @@ class RidgePath:
 def choose_ridge(folds: InnerFolds, ridges: Sequence[float]) -> float:
     """By leave-one-out, which is exact and cheap. Related rows need the folds for it."""
     sample = folds.sample
-    is_related = sample.relations.restrict_folds or folds.repeats.exist or sample.has_target_means
+    is_related = (
+        sample.relations.restrict_folds or folds.equal_rows.exist or sample.has_target_means
+    )
     if not len(folds) or not (is_related or sample.follows_supervised_layer):
         return ridges[int(np.argmin(RidgePath(sample).leave_one_out_errors(ridges)))]
     errors = np.zeros(len(ridges))

@@ -7,14 +7,15 @@ network, and measures how much its error grows when a column is replaced by its 
 
 import dataclasses
 import fractions
-import warnings
 from collections.abc import Callable
 
 import keras
 import numpy as np
 import scipy.special
 
+from keras_nntrf.backend.warning import warn
 from keras_nntrf.data import sampling
+from keras_nntrf.data.checks import TooLittleData
 from keras_nntrf.data.scaling import Scaling
 from keras_nntrf.data.table import Table
 from keras_nntrf.methods.network.architecture import LayerWeights, forward, to_predictions
@@ -131,7 +132,9 @@ def verification_split(
     folds = InnerFolds(shuffled, num_folds if num_folds > 1 else SETTINGS.most_folds)
     has_no_class_twice = np.bincount(table.y.strata()).max() < 2
     if not len(folds) or has_no_class_twice:
-        raise ValueError(f"{len(table)} rows are too few to hold {share:.0%} out for verification.")
+        raise TooLittleData(
+            f"{len(table)} rows are too few to hold {share:.0%} out for verification."
+        )
     # The last folds, since those of a time series train on the most rows.
     count = np.clip(round(share * len(folds)), 1, max(len(folds) - 1, 1))
     folds = folds.merged([slice(-count, None)])
@@ -173,9 +176,8 @@ def warn_if_costly(table: Table, scaling: Scaling, kept: np.ndarray) -> None:
     cost = scores.Gain.of(fewest_mistakes(x), fewest_mistakes(x[:, kept]), weights)
     if cost.mean > SETTINGS.notable_cost and cost.exceeds(SETTINGS.clear_cost):
         measure = "accuracy" if table.y.task == "classification" else "score"
-        warnings.warn(
+        warn(
             f"Keeping {len(kept)} of the {x.shape[1]} columns costs {100 * cost.mean:.0f} points "
             f"of held-out {measure} under KNN. Keep more with `size`, `threshold` or `penalty`, or "
-            "use `NNTrfLayer`, whose outputs draw on all columns.",
-            stacklevel=7,
+            "use `NNTrfLayer`, whose outputs draw on all columns."
         )

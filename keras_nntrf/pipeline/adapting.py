@@ -41,8 +41,8 @@ def adapt_pipeline(
         A `keras.Model` with one input per column after a `TableEncoder` or `FeatureSpace`.
         Otherwise it has one input, named `"text"` or `"features"`. Besides Keras's methods it has
         `embed`, `neighbors`, `novelty`, `interval`, `label_sets` and `drift`. It has its
-        `held_out_predictions` and `held_out_score`, and its parts as `encoder`, `reducer` and
-        `predictor`.
+        `held_out_predictions`, `held_out_embedding` and `held_out_score`, and its parts as
+        `encoder`, `reducer` and `predictor`.
 
     Example:
 
@@ -66,8 +66,8 @@ def adapt_pipeline(
         except BeyondMemory:
             if not (isinstance(first, FrozenLayer) and first.takes_streams and first.task):
                 raise
-            builder.add(layers, builder.stream(task))
-            return builder.model()
+            stream = builder.stream(task)
+            return builder.model(builder.fit(layers, stream), stream)
         is_named = columns.named_parts(builder.source.x) is not None
         if is_named and not isinstance(first, FrozenLayer) and not takes_raw_columns(first):
             layers.insert(0, NamedColumns())
@@ -80,7 +80,7 @@ def adapt_pipeline(
                 task = task_for_means(builder.source, len(inputs))
             rows = builder.with_target_means(builder.labelled(inputs, task))
             if count < len(layers):
-                builder.add(layers[count:], rows)
+                return builder.model(builder.fit(layers[count:], rows), rows)
         return builder.model()
 
 

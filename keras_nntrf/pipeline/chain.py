@@ -20,6 +20,7 @@ from keras_nntrf.data.options import FitOptions
 from keras_nntrf.data.relations import Projection, Upstream
 from keras_nntrf.data.stream import Rows
 from keras_nntrf.data.table import Caps, Table
+from keras_nntrf.layers.fit import Fit
 from keras_nntrf.validation.cross_fitting import HeldOut
 
 
@@ -39,10 +40,12 @@ class FittedStep:
     """What a step has learned.
 
     Attributes:
-        fitted: A fitted copy of the user's object.
+        layer: The user's own object, which has not changed.
         rows: Its training rows, or a sample of them if they were streamed.
         options: Those that it was fitted under.
         transform: Gives the outputs for rows in any form, as a table.
+        fit: For a layer of this package, what it can take on.
+        commit: For a layer of Keras, adapts it likewise. That cannot be undone.
         learns_from_labels: Whether its own outputs flatter the training rows.
         held_out: If so, its out-of-fold outputs. None if none were asked for, or no fold gave any.
         caps: Those that it has put on outliers. None if it has not looked for any.
@@ -50,15 +53,21 @@ class FittedStep:
         transform_training_rows: For an encoder, which gives its training rows ordered means.
     """
 
-    fitted: Any
+    layer: Any
     rows: Table
     options: FitOptions
     transform: Callable[[Any], Table]
+    fit: Fit | None = None
+    commit: Callable[[], None] = lambda: None
     learns_from_labels: bool = False
     held_out: HeldOut | None = None
     caps: Caps | None = None
     projection: Projection | None = None
     transform_training_rows: Callable[[Table], Table] | None = None
+
+    def adapted_copy(self) -> Any:
+        """Make a copy of the layer that has taken on the fit. An adapted one comes as it is."""
+        return self.layer if self.fit is None else self.layer.unadapted_copy().install(self.fit)
 
     def outputs(self) -> Table:
         """Its own outputs for its training rows, with the out-of-fold ones as their `upstream`."""

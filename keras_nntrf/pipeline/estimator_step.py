@@ -41,7 +41,15 @@ class EstimatorStep:
         # Tags do not tell for sure whether a transformer learns from `y`, so every one is refitted.
         if options.hold_out and not scipy.sparse.issparse(whole(rows.x[:1])):
             held_out = cross_fit_reducer(as_capped_upstream(rows), fit_on_fold, whole)
-        return FittedStep(fitted, rows, options, transform, True, held_out, Caps())
+        return FittedStep(
+            fitted,
+            rows,
+            options,
+            transform,
+            learns_from_labels=True,
+            held_out=held_out,
+            caps=Caps(),
+        )
 
     def _fitted(self, rows: Table) -> Any:
         estimator = sklearn.base.clone(self._estimator)

@@ -15,8 +15,9 @@ from keras_nntrf.data import columns, sources
 from keras_nntrf.data.options import FitOptions
 from keras_nntrf.data.stream import Rows
 from keras_nntrf.data.table import Table, read_numeric, require_dense, with_more_rows
-from keras_nntrf.layers.base import Fit, Learned
+from keras_nntrf.layers.fit import Fit
 from keras_nntrf.layers.frozen import FrozenLayer, Weights
+from keras_nntrf.layers.schema import Facts, Schema
 from keras_nntrf.pipeline.chain import FittedStep
 from keras_nntrf.pipeline.layer_step import as_dense
 
@@ -165,9 +166,9 @@ class KerasStep:
             self._arrays = self._read(with_more_rows(rows, options.unlabeled))
             self._layer = _unadapted_copy(self._original)
             _adapt(self._layer, self._arrays)
-        return FittedStep(self._layer, rows, options, self._transform)
+        return FittedStep(self._original, rows, options, self._transform, commit=self._commit)
 
-    def commit(self) -> None:
+    def _commit(self) -> None:
         if self._layer is not self._original:
             _adapt(self._original, self._arrays)
 
@@ -228,7 +229,9 @@ class NamedColumns(FrozenLayer):
 
     def learn(self, rows: Rows, options: FitOptions) -> Fit:
         width = rows.prototype.x.shape[-1]
-        return self.as_fit(Learned(width, {"adapted": np.ones(1)}), width, rows.prototype.names)
+        return self.storable(
+            Fit(width, {"adapted": np.ones(1)}, Facts(), width, rows.prototype.names)
+        )
 
-    def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
+    def _transform(self, ops: Ops, schema: Schema, weights: Weights, x: Tensor) -> Tensor:
         return x

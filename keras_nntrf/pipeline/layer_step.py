@@ -2,12 +2,12 @@
 
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable
 
 import keras
 import numpy as np
 
+from keras_nntrf.backend.warning import warn
 from keras_nntrf.data import sampling
 from keras_nntrf.data.options import FitOptions
 from keras_nntrf.data.outliers import as_capped_upstream
@@ -16,7 +16,7 @@ from keras_nntrf.data.sources import DEFAULT_MEMORY_BUDGET
 from keras_nntrf.data.stream import Rows, Stream
 from keras_nntrf.data.table import Table, with_more_rows
 from keras_nntrf.data.targets import read_targets
-from keras_nntrf.layers.base import Fit
+from keras_nntrf.layers.fit import Fit
 from keras_nntrf.layers.frozen import FrozenLayer
 from keras_nntrf.layers.predictors import Predictor
 from keras_nntrf.layers.table_encoder import TableEncoder
@@ -32,91 +32,34 @@ _FEWEST_SAMPLED, _NOTABLE_BYTES = 1000, 2e8
 
 
 class LayerStep:
-    """`position` names the layer's backup. `own_budget` is a `memory_budget` that the user gave.
+    """One of this package's layers as a step of a chain.
 
-    Attributes:
-        outcome: After `fit`, what the layer can take on.
+    Args:
+        position: Its place in the pipeline, which names its backup.
+        own_budget: A `memory_budget` that the user gave.
     """
-
-    outcome: Fit
 
     def __init__(
         self, layer: FrozenLayer, position: int = 0, own_budget: int | None = None
     ) -> None:
         self.layer, self._position, self._own_budget = layer, position, own_budget
-
-    @property
-    def judges_held_out_rows(self) -> bool:
-        return self.layer.judges_held_out_rows
+        self.judges_held_out_rows = layer.judges_held_out_rows
 
     def fit(self, rows: Rows, options: FitOptions) -> FittedStep:
-        layer, is_supervised = self.layer, self.layer.task is not None
+        layer = self.layer
         if isinstance(rows, Table):
             rows = _with_task(rows, layer)
-        self.outcome = layer.learn(*self._as_the_layer_takes(rows, options))
-        if isinstance(layer, TableEncoder):
-            assert isinstance(rows, Table)
-            return self._fitted_encoder(layer, rows, options)
-        copy = layer.unadapted_copy().install(self.outcome)
+        fit = layer.learn(*self._as_the_layer_takes(rows, options))
         if isinstance(rows, Stream):
             # The layer's own sample has the rows that it held out.
-            rows = self.outcome.learned.sample or sampling.sample_rows(
+            rows = fit.sample or sampling.sample_rows(
                 rows, sampling.size_of_sample(rows), seed=0, keep_shares=True
             )
-        return FittedStep(
-            copy,
-            rows,
-            options,
-            copy.transform_table,
-            is_supervised,
-            self._held_out(copy, rows) if is_supervised and options.hold_out else None,
-            self.outcome.caps,
-            copy.projection(flattened(rows)) if isinstance(copy, PCALayer) else None,
-        )
-
-    def with_target_means(self, planned: FittedStep, rows: Table) -> FittedStep:
-        """For an encoder that was `planned` before the targets of its rows had been read."""
-        assert isinstance(self.layer, TableEncoder)
-        self.outcome = self.layer.with_target_means(self.outcome, rows)
-        return self._fitted_encoder(self.layer, rows, planned.options)
-
-    def outputs_as_of_new_rows(self, fitted: FittedStep) -> np.ndarray:
-        """For a reducer's training rows, outputs that a model from elsewhere can learn from.
-
-        Such a model knows of only one set of outputs, and would trust the tight clusters of the
-        layer's own. So it gets the out-of-fold ones, unless those hardly differ.
-        """
-        if (part := self.outcome.learned.part) is not None:
-            step, stack = LayerStep(self.layer), fitted.fitted.stack
-            step.outcome = part
-            changes = {"fitted": stack, "transform": stack.transform_table, "held_out": None}
-            return step.outputs_as_of_new_rows(dataclasses.replace(fitted, **changes))
-        rows, own = fitted.rows, fitted.outputs().x
-        if not fitted.learns_from_labels:
-            return own
-        given = self.outcome.learned.held_out or fitted.held_out
-        fitted = dataclasses.replace(fitted, held_out=given)
-        is_meant = (rows.weights > 0) & (rows.relations.sides is None)
-        if given is None or not fitted.held_out_by_row()[0][is_meant].all():
-            fitted = dataclasses.replace(fitted, held_out=self._cross_fitted(fitted.fitted, rows))
-        if fitted.held_out is not None:
-            is_held, found = fitted.held_out_by_row()
-            if ((found - own[is_held]) ** 2).mean() > _HARMLESS_GAP * own.var(axis=0).mean():
-                own[is_held] = found
-        return own
-
-    def _fitted_encoder(self, layer: TableEncoder, rows: Table, options: FitOptions) -> FittedStep:
-        copy = layer.unadapted_copy().install(self.outcome)
-        as_sparse = copy.prefers_sparse(len(rows) + len(options.unlabeled or ()))
-        return FittedStep(
-            copy,
-            rows,
-            options,
-            functools.partial(copy.transform_table, as_sparse=as_sparse),
-            transform_training_rows=functools.partial(
-                copy.transform_training_rows, as_sparse=as_sparse
-            ),
-        )
+        step = step_of(layer, fit, rows, options)
+        if not (step.learns_from_labels and options.hold_out):
+            return step
+        most_rows = None if layer.holds_rows else _MOST_REFITTED_ROWS
+        return dataclasses.replace(step, held_out=fit.held_out or _cross_fitted(step, most_rows))
 
     def _as_the_layer_takes(self, rows: Rows, options: FitOptions) -> tuple[Rows, FitOptions]:
         layer, backup = self.layer, options.backup.part(str(self._position))
@@ -131,26 +74,64 @@ class LayerStep:
             options = options.replace(memory_budget=None, unlabeled=unlabeled)
         return rows, options
 
-    def _held_out(self, copy: FrozenLayer, rows: Table) -> HeldOut | None:
-        """Those that came with the fit, or else those of copies that are fitted on folds."""
-        if self.outcome.learned.held_out is not None:
-            return self.outcome.learned.held_out
-        most_rows = None if copy.holds_rows else _MOST_REFITTED_ROWS
-        return self._cross_fitted(copy, rows, most_rows)
 
-    def _cross_fitted(
-        self, copy: FrozenLayer, rows: Table, most_rows: int | None = None
-    ) -> HeldOut | None:
-        outcome = self.outcome
-        rows, fit = rows.without_weightless_rows(), functools.partial(copy.fit_on_fold, outcome)
-        if outcome.caps is not None:
-            rows = as_capped_upstream(rows).with_caps(outcome.caps)
-        if most_rows is not None and len(rows) > most_rows:
-            rows = sampling.sample_rows(rows, most_rows, seed=0, keep_shares=True)
-        if isinstance(copy, Predictor):
-            most_judged = sampling.rows_for_scores(_MOST_PREDICTED_ROWS, rows.y.width)
-            return cross_fit(rows, fit, _PREDICTOR_FOLDS, most_judged)
-        return cross_fit_reducer(rows, fit, lambda x: copy.transform_array(x, copy.variable_dtype))
+def step_of(layer: FrozenLayer, fit: Fit, rows: Table, options: FitOptions) -> FittedStep:
+    """Make the step of a layer's fit on these rows, without out-of-fold outputs."""
+    # Keras's variables take milliseconds to make, and many steps never transform anything.
+    copy: Any = functools.cache(lambda: layer.unadapted_copy().install(fit))
+    step = FittedStep(layer, rows, options, lambda x: copy().transform_table(x), fit, caps=fit.caps)
+    if isinstance(layer, TableEncoder):
+        as_sparse = copy().prefers_sparse(len(rows) + len(options.unlabeled or ()))
+        new, training = (
+            functools.partial(method, as_sparse=as_sparse)
+            for method in (copy().transform_table, copy().transform_training_rows)
+        )
+        return dataclasses.replace(step, transform=new, transform_training_rows=training)
+    if isinstance(layer, PCALayer):
+        return dataclasses.replace(step, projection=copy().projection(flattened(rows)))
+    return dataclasses.replace(step, learns_from_labels=layer.task is not None)
+
+
+def as_reducer(step: FittedStep) -> FittedStep:
+    """Give a reducer's step any out-of-fold outputs of its fit. A stack's predictor becomes one."""
+    assert step.fit is not None
+    if step.fit.part is not None:
+        step = step_of(step.layer.stack, step.fit.part, step.rows, step.options)
+    return dataclasses.replace(step, held_out=step.held_out or (step.fit and step.fit.held_out))
+
+
+def outputs_as_of_new_rows(step: FittedStep) -> np.ndarray:
+    """Return outputs for a reducer's training rows that a model from elsewhere can learn from.
+
+    Such a model knows of only one set of outputs, and would trust the tight clusters of the
+    layer's own. So it gets the out-of-fold ones, unless those hardly differ.
+    """
+    step = as_reducer(step)
+    rows, own = step.rows, step.outputs().x
+    if not step.learns_from_labels:
+        return own
+    is_meant = (rows.weights > 0) & (rows.relations.sides is None)
+    if step.held_out is None or not step.held_out_by_row()[0][is_meant].all():
+        step = dataclasses.replace(step, held_out=_cross_fitted(step))
+    if step.held_out is not None:
+        is_held, found = step.held_out_by_row()
+        if ((found - own[is_held]) ** 2).mean() > _HARMLESS_GAP * own.var(axis=0).mean():
+            own[is_held] = found
+    return own
+
+
+def _cross_fitted(step: FittedStep, most_rows: int | None = None) -> HeldOut | None:
+    """Fit a step's layer on each fold of up to `most_rows` rows, for out-of-fold outputs."""
+    layer, whole, rows = step.layer, step.fit, step.rows.without_weightless_rows()
+    fit = functools.partial(layer.fit_on_fold, whole)
+    if step.caps is not None:
+        rows = as_capped_upstream(rows).with_caps(step.caps)
+    if most_rows is not None and len(rows) > most_rows:
+        rows = sampling.sample_rows(rows, most_rows, seed=0, keep_shares=True)
+    if isinstance(layer, Predictor):
+        most_judged = sampling.rows_for_scores(_MOST_PREDICTED_ROWS, rows.y.width)
+        return cross_fit(rows, fit, _PREDICTOR_FOLDS, most_judged)
+    return cross_fit_reducer(rows, fit, functools.partial(layer.transform_with, whole))
 
 
 def cross_fit_reducer(
@@ -208,9 +189,9 @@ def as_dense(rows: Table, layer: keras.Layer, budget: int | None) -> Table:
         count = max(num_rows * allowed // size, _FEWEST_SAMPLED)
         rows = sampling.sample_rows(rows.without_weightless_rows(), count, 0, keep_shares=True)
         message = f"{cost} To keep to `memory_budget`, it learns from {len(rows):,} of them."
-        warnings.warn(f"{message} {advice}", stacklevel=2)
+        warn(f"{message} {advice}")
     elif budget is not None and size > budget:
         raise ValueError(f"{cost} That is above `memory_budget`. {advice}")
     elif size > _NOTABLE_BYTES:
-        warnings.warn(f"{cost} {advice}", stacklevel=2)
+        warn(f"{cost} {advice}")
     return rows.map_inputs(lambda x: x.toarray())

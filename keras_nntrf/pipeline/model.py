@@ -8,7 +8,6 @@ so it has three thin subclasses. `Pipeline` is functional, and is the usual one.
 import contextlib
 import copy
 import functools
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -20,6 +19,7 @@ import pandas as pd
 from keras_nntrf import backend
 from keras_nntrf.backend import parallel, sparse, text
 from keras_nntrf.backend.files import is_local, replacing
+from keras_nntrf.backend.warning import warn
 from keras_nntrf.data import checks, columns, sources
 from keras_nntrf.data.table import read_numeric, require_dense
 from keras_nntrf.layers.frozen import FrozenLayer
@@ -28,6 +28,7 @@ from keras_nntrf.methods.network.keras_model import Standardize
 from keras_nntrf.pipeline import keras_layers
 from keras_nntrf.pipeline.questions import Questions, through
 from keras_nntrf.pipeline.records import Records
+from keras_nntrf.pipeline.stack_predictor import StackPredictor
 
 _MANY_COLUMNS = 300
 _SPARSE_NEEDS_HOST = (
@@ -46,8 +47,9 @@ class PipelineModel(Questions):
     def _hold_steps(self) -> None:
         """Keep its layers from being adapted again while this model lives."""
         for layer in steps_of(self):
-            for held in (layer, getattr(layer, "stack", layer)):
-                held.pipelines.add(self)
+            layer.pipelines.add(self)
+            if isinstance(layer, StackPredictor):
+                layer.stack.pipelines.add(self)
 
     def in_order(self, x: Any) -> Any:
         """`x` as the model's inputs."""
@@ -468,7 +470,7 @@ def to_inputs(frame: Any, model: keras.Model, *, format: str | None = None) -> A
     names = fronts[0].names if fronts else steps[0].schema.names
     if names is None and columns.named_parts(frame) is not None:
         message = "The model was not adapted on named columns, so these are taken by position."
-        warnings.warn(message, stacklevel=2)
+        warn(message)
     if fronts:
         require_dense(frame, "a `build_mlp` model")
         return read_numeric(frame, names).x.astype("float32")

@@ -16,7 +16,7 @@ from keras_nntrf.layers.frozen import FrozenLayer
 from keras_nntrf.layers.predictors import Predictor
 from keras_nntrf.layers.table_encoder import TableEncoder
 from keras_nntrf.layers.voting import RowPredictor
-from keras_nntrf.pipeline.keras_layers import NamedColumns
+from keras_nntrf.pipeline.recording import part_of
 from keras_nntrf.pipeline.records import Records
 from keras_nntrf.pipeline.records.coverage import CoverageLayer, CoverageRecord, side_by_side
 from keras_nntrf.pipeline.records.held_out import row_keys
@@ -41,7 +41,9 @@ class Questions(_Base):
         held_out_predictions: A row for each training row, as it was passed, with what the whole
             model predicts without having learned from that row. It is NaN where no fold held the
             row out. None without a predictor, and once a model without rows has been loaded.
-        held_out_score: The accuracy, R², or for several labels macro F1, of those predictions.
+        held_out_embedding: Likewise, each training row's place among the outputs of `embed`, by a
+            fit that has not seen its label. None without a reducer.
+        held_out_score: The accuracy, R², or for several labels macro F1, of the predictions.
             None without a predictor, or if the rows were too few for an honest score.
     """
 
@@ -53,7 +55,7 @@ class Questions(_Base):
 
     def __getattr__(self, name: str) -> Any:
         # Not properties, since Keras reads all of those when it saves, and stores what it finds.
-        if name in ("held_out_predictions", "held_out_score"):
+        if name in ("held_out_predictions", "held_out_score", "held_out_embedding"):
             return self._held_out(name)
         if name not in PARTS:
             fallback: Any = getattr(super(), "__getattr__", super().__getattribute__)
@@ -69,7 +71,7 @@ class Questions(_Base):
         steps = self.pipeline_steps()
         if part == "reducer" and isinstance(steps[-1], StackPredictor):
             return [*steps[:-1], steps[-1].stack]
-        ends = (place + 1 for place, step in enumerate(steps) if _part_of(step) == part)
+        ends = (place + 1 for place, step in enumerate(steps) if part_of(step) == part)
         return steps[: max(ends, default=0)]
 
     def through_steps(
@@ -108,9 +110,9 @@ class Questions(_Base):
     def neighbors(self, rows: Any, k: int = 5) -> tuple[np.ndarray, np.ndarray]:
         """The distances and positions of each row's `k` nearest training rows, nearest first.
 
-        They are nearest in the embedding, or as the model's `KNNLayer` sees them. The positions
-        count in the data as it was passed, so `frame.iloc[positions[0]]` has the cases that are
-        most like the first row.
+        They are nearest in the prediction and in the columns that bear on it, or as the model's
+        `KNNLayer` sees them. The positions count in the data as it was passed, so
+        `frame.iloc[positions[0]]` has the cases that are most like the first row.
         """
         if (holder := self.holder_of_neighbors()) is None:
             raise ValueError(
@@ -118,8 +120,11 @@ class Questions(_Base):
                 "a `KNNLayer`, or search the outputs of `embed` yourself."
             )
         steps = self.pipeline_steps()
-        before = steps[: steps.index(holder)] if holder in steps else self.require_reducer()
-        return self.through_steps(rows, before, functools.partial(holder.neighbors, k=k))
+        if holder in steps:
+            search = functools.partial(holder.neighbors, k=k)
+            return self.through_steps(rows, steps.index(holder), search)
+        in_space = steps[-1].in_space
+        return self.through_steps(rows, steps[:-1], lambda x: holder.neighbors(in_space(x), k))
 
     def novelty(self, rows: Any) -> np.ndarray:
         """For each row, the share of ordinary held-out rows that look less strange.
@@ -178,7 +183,9 @@ class Questions(_Base):
                 return x.toarray() if sparse.is_sparse(x) else x
 
             parts.append(self.through_steps(rows, record.position, read))
-        found = CoverageLayer.apply(fit, side_by_side(list(map(_as_matrix, parts))))
+        found = CoverageLayer(name="coverage").transform_with(
+            fit, side_by_side(list(map(_as_matrix, parts)))
+        )
         return found.reshape(*parts[0].shape[:-1], found.shape[-1])
 
     def require_coverage(self, question: str) -> CoverageRecord:
@@ -226,11 +233,12 @@ class Questions(_Base):
         return record.row_numbers(row_keys(self._own_columns(rows)))
 
     def _held_out(self, name: str) -> Any:
-        record = self.records().held_out
+        records = self.records()
+        record = records.places if name == "held_out_embedding" else records.held_out
         if record is None or not record.is_adapted():
             return None
         is_score = name == "held_out_score"
-        return record.schema.facts.held_out_score if is_score else record.predictions()
+        return record.schema.facts.held_out_score if is_score else record.by_row()
 
     def records(self) -> Records:
         return self._attached_records
@@ -271,11 +279,3 @@ def _through_on_host(steps: Sequence[keras.Layer], x: np.ndarray) -> Any:
     for step in steps:
         x = step.call_on_array(x)
     return x
-
-
-def _part_of(step: keras.Layer) -> str | None:
-    if isinstance(step, TableEncoder):
-        return "encoder"
-    if not isinstance(step, FrozenLayer) or isinstance(step, NamedColumns):
-        return None
-    return "predictor" if isinstance(step, Predictor) else "reducer"

@@ -8,14 +8,19 @@ import keras
 import numpy as np
 
 from keras_nntrf import backend
-from keras_nntrf.backend import Ops, Tensor
+from keras_nntrf.backend import Ops, Tensor, sparse
+from keras_nntrf.backend.chunking import row_chunks
 from keras_nntrf.data.options import FitOptions
 from keras_nntrf.data.stream import Rows
-from keras_nntrf.layers.base import Fit, Learned
+from keras_nntrf.data.table import read_numeric
+from keras_nntrf.layers.fit import Fit
 from keras_nntrf.layers.frozen import Weights, in_numpy_if_eager
+from keras_nntrf.layers.nonlinear import stored_map
 from keras_nntrf.layers.predictors import Predictor
-from keras_nntrf.layers.schema import Target
-from keras_nntrf.pipeline.stacked import StackedLayer
+from keras_nntrf.layers.schema import LearnedTarget, Schema
+from keras_nntrf.pipeline.stacked import StackedLayer, map_inputs, scores
+
+_CELLS_PER_CALL = 2**18
 
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
@@ -48,25 +53,31 @@ class StackPredictor(Predictor):
     def learn(self, rows: Rows, options: FitOptions) -> Fit:
         self.require_free()
         self._check_rows(rows)
-        of_stack, target = self.stack.learn(rows, options), Target.of(rows.prototype.y)
-        schema, scored = of_stack.schema, of_stack.learned.scored
-        assert scored is not None and schema.facts.target is not None
-        outputs = _with_all_classes(scored.outputs, schema.facts.target, target)
-        learned = Learned(
-            outputs.shape[1],
-            {},
-            schema.facts.replace(target=target, members=None, training=None, importances=None),
-            held_out=scored._replace(outputs=outputs),
-            guessed=of_stack.learned.guessed,
+        of_stack, target = self.stack.learn(rows, options), LearnedTarget.of(rows.prototype.y)
+        assert of_stack.scored is not None
+        outputs = _with_all_classes(of_stack.scored.outputs, of_stack.schema.target, target)
+        return of_stack.replace(
+            num_outputs=outputs.shape[1],
+            weights={},
+            facts=of_stack.facts.replace(
+                target=target, members=None, training=None, importances=None
+            ),
+            held_out=of_stack.scored._replace(outputs=outputs),
             part=of_stack,
         )
-        return self.as_fit(learned, schema.num_features, schema.names)._replace(caps=of_stack.caps)
 
     @contextlib.contextmanager
     def installing(self, fit: Fit) -> Iterator[None]:
-        assert fit.learned.part is not None
-        with self.stack.installing(fit.learned.part), super().installing(fit):
+        assert fit.part is not None
+        with self.stack.installing(fit.part), super().installing(fit):
             yield
+
+    def in_space(self, x: Any) -> np.ndarray:
+        """Place rows of numbers in the space that the stack's map is made from."""
+        x, stack = read_numeric(x, self.schema.names).x, self.stack
+        stack.compute_output_shape(x.shape)  # which refuses another number of columns
+        points = space_of(stack.schema, stack.weight_values(), x.reshape(-1, x.shape[-1]))
+        return points.reshape(*x.shape[:-1], points.shape[-1])
 
     def _variables_by_name(self) -> dict[str, keras.Variable]:
         return self.stack._variables_by_name()
@@ -74,12 +85,22 @@ class StackPredictor(Predictor):
     def _can_bear(self, dtype: str) -> bool:
         return self.stack._can_bear(dtype)
 
-    def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
-        scores = in_numpy_if_eager(self.stack.scores, ops, weights, x)
-        return _with_all_classes(scores, self.stack.learned_target(), self.learned_target())
+    @in_numpy_if_eager
+    def _transform(self, ops: Ops, schema: Schema, weights: Weights, x: Tensor) -> Tensor:
+        found = scores(ops, self.stack.schema, weights, x)
+        return _with_all_classes(found, self.stack.schema.target, schema.target)
 
 
-def _with_all_classes(scores: Tensor, known: Target, wanted: Target) -> Tensor:
+def space_of(schema: Schema, weights: Weights, x: Any) -> np.ndarray:
+    """Place a dense or sparse matrix of raw rows in a stack's space, with shape `(rows, axes)`."""
+    space, parts = stored_map(weights).space, []
+    for rows in list(row_chunks(x.shape[0], x.shape[1], _CELLS_PER_CALL)) or [slice(None)]:
+        part = x[rows].toarray() if sparse.is_sparse(x) else x[rows]
+        parts.append(space.apply(*map_inputs(backend.NUMPY, schema, weights, part)))
+    return np.concatenate(parts)
+
+
+def _with_all_classes(scores: Tensor, known: LearnedTarget, wanted: LearnedTarget) -> Tensor:
     """Add a score of 0 for each class that the stack lacks, since its rows all had weight 0."""
     if known.classes is None or wanted.classes is None or known.classes == wanted.classes:
         return scores

@@ -3,8 +3,8 @@
 Its members are chains of layers, so it lives above the other layers.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import keras
 import numpy as np
@@ -12,57 +12,47 @@ import pandas as pd
 
 from keras_nntrf import backend
 from keras_nntrf.backend import Ops, Tensor
-from keras_nntrf.backend.parallel import one_blas_thread
 from keras_nntrf.data import checks, sampling
 from keras_nntrf.data.options import FitOptions
 from keras_nntrf.data.scaling import Scaling
 from keras_nntrf.data.sources import Source
 from keras_nntrf.data.table import Table
-from keras_nntrf.layers.base import Learned
+from keras_nntrf.layers.fit import Fit, root_mean_squares
 from keras_nntrf.layers.frozen import (
     Weights,
     WithHeldOutScore,
+    corrected_by_copies,
     in_numpy_if_eager,
     named_weights,
     stored_group,
-    with_repeated_rows,
 )
-from keras_nntrf.layers.importances import root_mean_squares
 from keras_nntrf.layers.kernel_ridge import capped_inputs, input_weights, require_within_limits
-from keras_nntrf.layers.reducer import Arrays, Reducer
-from keras_nntrf.layers.schema import Facts
+from keras_nntrf.layers.nonlinear import WithMap, stored_map
+from keras_nntrf.layers.reducer import Arrays
+from keras_nntrf.layers.schema import Facts, Schema
 from keras_nntrf.layers.trained import WithTrainingResult
-from keras_nntrf.methods import stacking
-from keras_nntrf.methods.alignment import OutputMap
-from keras_nntrf.methods.layout import (
-    Layout,
-    LayoutSettings,
-    Predicted,
-    Trust,
-    explained_share,
-    lay_out,
-)
+from keras_nntrf.methods.copy_correction import CopyCorrection
+from keras_nntrf.methods.map.layout import Predicted
 from keras_nntrf.methods.propagation import Guesses
-from keras_nntrf.methods.repeated_rows import RepeatedRows
-from keras_nntrf.methods.stacking import Blend, Sign, weighted_mean
-from keras_nntrf.methods.trend import Trend
+from keras_nntrf.methods.stack import stacking
+from keras_nntrf.methods.stack.stacking import Blend, Sign, weighted_mean
+from keras_nntrf.methods.stack.trend import Trend
 from keras_nntrf.pipeline import members as member
-from keras_nntrf.pipeline.members import FittedMember
+from keras_nntrf.pipeline.members import Chain, Member
 from keras_nntrf.validation.calibration import Calibration
 from keras_nntrf.validation.cross_fitting import HeldOut
 from keras_nntrf.validation.inner_folds import InnerFolds
 from keras_nntrf.validation.scores import Scoring
-
-_LAYOUT = LayoutSettings()
+from keras_nntrf.validation.significance import Trust
 
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
-class StackedLayer(WithHeldOutScore, WithTrainingResult, Reducer):
+class StackedLayer(WithHeldOutScore, WithTrainingResult, WithMap):
     """Supervised dimensionality reduction by a weighted mean of several predictors.
 
     The members are fitted on shared folds, and weighted by their out-of-fold predictions. The mean
-    is calibrated, and laid out as `NonlinearLayer` lays out its own prediction. A member without
-    weight is not stored, and a second `adapt` fits only those that the first has kept.
+    is calibrated, and the outputs are a map like that of `NonlinearLayer`. A member without weight
+    is not stored, and a second `adapt` fits only those that the first has kept.
 
     The layer holds training rows if a member does, or if `members` is "auto". It takes dense rows
     in memory, with up to 5,000 columns, and 1,000 classes or targets.
@@ -72,6 +62,8 @@ class StackedLayer(WithHeldOutScore, WithTrainingResult, Reducer):
         members: A list of unadapted predictors, or of lists of layers that end in one. The stack
             fits copies of them. `"auto"` takes those that suit the data, of kernel ridge
             regression, boosted trees, a small network, and `DeepMetricLayer` with KNN.
+        target_weight: How much the labels shape the map: at 0 not at all, and at 1 it shows little
+            but the prediction.
         task: `"classification"`, `"multilabel"`, `"regression"`, or `"auto"` to tell from `y`.
         seed: An integer that fixes the folds, and any member that has no seed of its own.
 
@@ -90,6 +82,7 @@ class StackedLayer(WithHeldOutScore, WithTrainingResult, Reducer):
         size: int | None = None,
         *,
         members: Sequence[Any] | str = "auto",
+        target_weight: float = 0.5,
         task: str = "auto",
         seed: int | None = None,
         **kwargs: Any,
@@ -97,7 +90,12 @@ class StackedLayer(WithHeldOutScore, WithTrainingResult, Reducer):
         super().__init__(**kwargs)
         self.size = checks.optional_size(size)
         is_auto = isinstance(members, str) and members == "auto"
-        self.members = "auto" if is_auto else tuple(member.described(members))
+        if not (is_auto or (members and isinstance(members, list | tuple))):
+            raise ValueError(
+                f'`members` must be "auto" or a list of predictors. Received: {members!r}'
+            )
+        self.members = "auto" if is_auto else tuple(Member.of(own).to_json() for own in members)
+        self.target_weight = checks.proportion("target_weight", target_weight)
         self.task = checks.task(task)
         self.seed = checks.seed(seed)
 
@@ -126,189 +124,193 @@ class StackedLayer(WithHeldOutScore, WithTrainingResult, Reducer):
         source = Source(x, y, sample_weight, class_weight, steps, groups=groups, cv=cv)
         self._adapt(source, self._options_for(FitOptions(verbose), unlabeled, align_to))
 
-    def _stored_members(self) -> list[str]:
-        return (self._schema and self._schema.facts.members) or []
+    def _known_members(self) -> list[Member]:
+        """List the members that an earlier fit has kept, or else those that the user has given."""
+        given = () if isinstance(self.members, str) else self.members
+        return list(map(Member.of, (self._schema and self._schema.facts.members) or given))
 
     @property
     def holds_rows(self) -> bool:  # type: ignore[override]
-        known = self._stored_members() or self.members
-        if isinstance(known, str) or (self._schema and "repeated_points" in self._schema.shapes):
-            return True
-        return any(map(member.holds_rows, known))
+        if self._schema is not None:
+            return (
+                any(own.holds_rows for own in self._known_members())
+                or "repeated_points" in self._schema.shapes
+            )
+        return self.members == "auto" or any(own.holds_rows for own in self._known_members())
 
     @property
     def member_weights(self) -> pd.Series:
         """The weights of the members that are stored, by their layers' names. They sum to 1."""
         self._require_adapted()
-        names = list(map(member.name_of, self._stored_members()))
+        names = [own.name for own in self._known_members()]
         return pd.Series(self.blend_weights.numpy(), names, np.float64, "weight")
 
-    def _fit_members(self, rows: Table, options: FitOptions, bar: Any) -> list[FittedMember]:
-        chosen = self._stored_members() or self.members
-        if isinstance(chosen, str):
-            chosen = member.described(member.members_for(rows, keep_rows=True))
-        bar.target, fitted = len(chosen) + 1, []
-        for position, description in enumerate(chosen):
-            layers = member.layers_of(description, self.variable_dtype, self.seed)
+    def _fit_members(self, rows: Table, options: FitOptions, bar: Any) -> list[Chain]:
+        chosen = self._known_members() or [
+            Member(tuple(layers)) for layers in member.members_for(rows, True, options.is_quick)
+        ]
+        bar.target, chains = len(chosen) + 1, []
+        for position, own in enumerate(chosen):
             backup = options.backup.part(f"member{position}")
-            own = FitOptions(0, options.callbacks, backup, options.validation_data)
-            fitted.append(member.fit_member(layers, rows, own))
+            given = FitOptions(
+                0, options.callbacks, backup, options.validation_data, is_quick=options.is_quick
+            )
+            chains.append(own.fit(rows, given, self.variable_dtype, self.seed))
             bar.add(1)
-        return fitted
+        return chains
 
-    def _learn(self, table: Table, options: FitOptions, /) -> Learned:
+    def _learn(self, table: Table, options: FitOptions, /) -> Fit:
         table = table.without_absent_classes()
         require_within_limits(table, type(self).__name__)
         # Without a seed the folds are fixed all the same, or a member could not resume its backup.
         rows = sampling.sample_rows(table, len(table), self.seed or 0)
         rows, class_weights = rows.without_class_weights()
         scaling, task = Scaling.for_kernel(rows), rows.y.task
-        inputs = input_weights(rows, scaling, self.variable_dtype)
-        rows = stacking.with_shared_folds(rows)
-        bar = keras.utils.Progbar(1, verbose=options.verbose)
-        fitted = self._fit_members(rows, options, bar)
-
-        judged = _weigh(fitted, rows, class_weights, may_drop=not self._stored_members())
-        if not judged.trust.with_copies:
-            self._warn_of_no_signal("the principal components of `x`")
-        kept, blend = judged.members, judged.blend
-        descriptions = [own.description for own in kept]
-        weights = inputs | named_weights({"blend": blend, "sign": judged.sign}) | _weights_of(kept)
+        weights = input_weights(rows, scaling, self.variable_dtype)
 
         def standardized(part: Table) -> Table:
             part = part.with_class_factors(class_weights)
             return part.map_inputs(lambda x: scaling.apply(x).astype(np.float32))
 
-        def gradients(part: Table, factors: np.ndarray) -> np.ndarray:
-            squares = [own.gradients(part, factors) ** 2 for own in kept]
-            return np.sqrt(weighted_mean(squares, blend.weights))
-
-        if task == "regression":
-            weights |= named_weights({"trend": Trend.of(standardized(rows))})
-        own = self._predict(descriptions, task, backend.NUMPY, weights, judged.folds.sample.x)
-        placed = judged.to_place(own, standardized)
-        size, held = checks.resolve_size(self.size, rows.x.shape[1]), placed.folds.held
-        with one_blas_thread:
-            layout, outputs = lay_out(placed, size, _LAYOUT)
-        effects = root_mean_squares(gradients, rows)
-        weights = weights | named_weights({"layout": layout})
-        scored = HeldOut(held.row_numbers, judged.held_out)
-        if self.members == "auto" or any(map(member.holds_rows, descriptions)):
-            weights |= named_weights({"repeated": RepeatedRows.of(standardized(rows), scored)})
-        weights["reliance"] = effects / (effects.sum() or 1)
-
-        score = Scoring.for_task(None, task).of_predictions(held.y, judged.held_out, held.weights)
-        training = next(filter(None, (own.training for own in reversed(fitted))), None)
-        bar.add(1, [("held_out_score", score)])
-        return Learned(
-            size,
-            weights,
-            Facts(held_out_score=score, members=descriptions, training=training),
-            held_out=HeldOut(held.row_numbers, outputs),
-            scored=scored,
-            held_out_features=lambda: np.hstack([placed.held_out, held.x]),
-            gradients=gradients,
+        rows = stacking.with_shared_folds(rows, options.is_quick)
+        bar = keras.utils.Progbar(1, verbose=options.verbose)
+        chains = self._fit_members(rows, options, bar)
+        kept, blend, folds, held_out, trust = _weigh(
+            chains, rows, class_weights, self._schema is None
         )
+        if not trust.with_copies:
+            self._warn_of_no_signal("a map of the columns alone")
 
-    def _predict(
-        self, members: Sequence[str], task: str, ops: Ops, weights: Weights, x: Tensor
-    ) -> Tensor:
-        trend, found = stored_group(weights, Trend, "trend"), []
-        within = x if trend is None else trend.within_range(x, weights["mean"], weights["scale"])
-        for position, description in enumerate(members):
-            start = f"member{position}_"
-            own = {k.removeprefix(start): v for k, v in weights.items() if k.startswith(start)}
-            found.append(member.predict(description, self.variable_dtype, ops, own, within))
-        blend = stored_group(weights, Blend, "blend")
-        predictions = blend.calibrated(weighted_mean(found, blend.weights), task)
-        if trend is not None:
-            predictions = predictions + trend.beyond_range(capped_inputs(ops, weights, x))
-        sign = stored_group(weights, Sign, "sign")
-        return predictions if sign is None else sign.kept(predictions)
+        members = [
+            Member(tuple(s.layer for s in c), tuple(f.schema for f in member.fits_of(c)))
+            for c in kept
+        ]
+        holds_rows = self.members == "auto" or any(own.holds_rows for own in members)
+        weights |= _weights_of(kept) | named_weights({"blend": blend})
+        own = _predict(members, task, backend.NUMPY, weights, folds.sample.x)
+        scored, standard = HeldOut(folds.held.row_numbers, held_out), standardized(rows)
+        if holds_rows:
+            weights |= named_weights({"repeated": CopyCorrection.of(standard, scored)})
+        if task == "regression":
+            sign = _sign(weights, standardized(folds.sample), own, held_out)
+            own, scored = sign.kept(own), scored._replace(outputs=sign.kept(held_out))
+            weights |= named_weights({"trend": Trend.of(standard), "sign": sign})
 
-    def scores(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
-        """Return the stack's probabilities or numbers for a float matrix, using only `ops`."""
-        task = self.learned_target().task
-        predictions = self._predict(self._stored_members(), task, ops, weights, x)
-        predictions = with_repeated_rows(weights, predictions, capped_inputs(ops, weights, x))
-        tempering = stored_group(weights, Calibration, "tempering")
-        return predictions if tempering is None else stacking.tempered(predictions, tempering)
+        by_member = list(map(member.gradients_of, kept))
 
-    def _judged_on_labels(self, learned: Learned, guesses: Guesses) -> Learned:
-        """Also make the probabilities as sure as the guesses were right on held-out rows."""
-        held, members = guesses.held, learned.facts.members or []
-        found = self._predict(members, held.y.task, backend.NUMPY, learned.weights, held.x)
+        def gradients(part: Table, factors: np.ndarray) -> np.ndarray:
+            return np.sqrt(weighted_mean([f(part, factors) ** 2 for f in by_member], blend.weights))
+
+        effects, held = (
+            root_mean_squares(gradients, rows),
+            folds.held.with_class_factors(class_weights),
+        )
+        weights["reliance"] = effects / (effects.sum() or 1)
+        score = Scoring.for_task(None, task).of_predictions(held.y, scored.outputs, held.weights)
+        trainings = (fit.facts.training for chain in chains[::-1] for fit in member.fits_of(chain))
+        facts = Facts(
+            held_out_score=score,
+            members=[own.to_json() for own in members],
+            training=next(filter(None, trainings), None),
+        )
+        own, held_out = (blend.coordinates(found, task) for found in (own, scored.outputs))
+        predicted = Predicted(folds.mapped(standardized), own, held_out, held_out, trust)
+        fit = Fit(0, weights, facts, scored=scored, gradients=gradients)
+        fit = self._with_map(fit, predicted, holds_rows)
+        bar.add(1, [("held_out_score", score)])
+        return fit
+
+    def _judged_on_labels(self, fit: Fit, guesses: Guesses) -> Fit:
+        """Make the probabilities only as sure as the guesses were right on held-out rows."""
+        held = guesses.held
+        found = _predictions(backend.NUMPY, fit.schema, fit.weights, held.x)
         found = stacking.with_likeliest(found, guesses.probabilities.argmax(axis=1))
         tempering = stacking.tempering(found, held)
-        learned = learned.replace(
-            weights=learned.weights | named_weights({"tempering": tempering}),
-            scored=HeldOut(held.row_numbers, stacking.tempered(found, tempering)),
-        )
-        return super()._judged_on_labels(learned, guesses)
+        weights = fit.weights | named_weights({"tempering": tempering})
+        scored = HeldOut(held.row_numbers, stacking.tempered(found, tempering))
+        return super()._judged_on_labels(fit.replace(weights=weights, scored=scored), guesses)
 
-    def _coordinates(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
-        task = self.learned_target().task
-        predictions = self._predict(self._stored_members(), task, ops, weights, x)
-        return stored_group(weights, Blend, "blend").coordinates(predictions, task)
+    def _map_inputs(self, ops: Ops, schema: Schema, weights: Weights, x: Tensor) -> tuple:
+        return map_inputs(ops, schema, weights, x)
 
-    def _outputs(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
-        layout = stored_group(weights, Layout, "layout")
-        return layout.apply(self._coordinates(ops, weights, x), capped_inputs(ops, weights, x))
-
-    def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
-        return in_numpy_if_eager(self._outputs, ops, weights, x)
-
-    def _last_features(self, weights: Arrays, x: Any) -> np.ndarray:
-        ops = backend.NUMPY
-        return np.hstack([self._coordinates(ops, weights, x), capped_inputs(ops, weights, x)])
-
-    def _with_mapped_outputs(self, weights: Arrays, change: OutputMap) -> Arrays:
-        layout = stored_group(weights, Layout, "layout").mapped(change)
-        return weights | named_weights({"layout": layout})
+    @in_numpy_if_eager
+    def _transform(self, ops: Ops, schema: Schema, weights: Weights, x: Tensor) -> Tensor:
+        return stored_map(weights).apply(*map_inputs(ops, schema, weights, x))
 
 
-class _Judged(NamedTuple):
-    """What the members' out-of-fold predictions have shown."""
+def scores(ops: Ops, schema: Schema, weights: Weights, x: Tensor) -> Tensor:
+    """Return a stack's probabilities or numbers for raw rows."""
+    predictions = _predictions(ops, schema, weights, x)
+    predictions = corrected_by_copies(weights, predictions, capped_inputs(ops, weights, x))
+    tempering = stored_group(weights, Calibration, "tempering")
+    return predictions if tempering is None else stacking.tempered(predictions, tempering)
 
-    members: list[FittedMember]  # that have weight
-    blend: Blend
-    sign: Sign | None
-    folds: InnerFolds
-    held_out: np.ndarray  # the stack's predictions for `folds.held`
-    trust: Trust
 
-    def to_place(self, own: np.ndarray, standardized: Callable[[Table], Table]) -> Predicted:
-        """`own` are the stack's predictions for `folds.sample`."""
-        folds, task = self.folds.mapped(standardized), self.folds.sample.y.task
-        own, held_out = (self.blend.coordinates(found, task) for found in (own, self.held_out))
-        explained = explained_share(held_out, folds.held)
-        return Predicted(folds, own, held_out, held_out, explained, self.trust)
+def map_inputs(ops: Ops, schema: Schema, weights: Weights, x: Tensor) -> tuple[Tensor, Tensor]:
+    """Return a stack's predictions as its map takes them, and the standardised rows."""
+    blend, predictions = (
+        stored_group(weights, Blend, "blend"),
+        _predictions(ops, schema, weights, x),
+    )
+    return blend.coordinates(predictions, schema.target.task), capped_inputs(ops, weights, x)
+
+
+def _predictions(ops: Ops, schema: Schema, weights: Weights, x: Tensor) -> Tensor:
+    dtype = backend.dtype_of(weights["blend_weights"])
+    members = [member.from_json(text, dtype) for text in schema.facts.members or ()]
+    return _predict(members, schema.target.task, ops, weights, x)
+
+
+def _predict(members: Sequence[Member], task: str, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
+    trend, found = stored_group(weights, Trend, "trend"), []
+    within = x if trend is None else trend.within_range(x, weights["mean"], weights["scale"])
+    for position, own in enumerate(members):
+        start = f"member{position}_"
+        its = {k.removeprefix(start): v for k, v in weights.items() if k.startswith(start)}
+        found.append(own.predict(ops, its, within))
+    blend = stored_group(weights, Blend, "blend")
+    predictions = blend.calibrated(weighted_mean(found, blend.weights), task)
+    if trend is not None:
+        predictions = predictions + trend.beyond_range(capped_inputs(ops, weights, x))
+    sign = stored_group(weights, Sign, "sign")
+    return predictions if sign is None else sign.kept(predictions)
 
 
 def _weigh(
-    members: Sequence[FittedMember], rows: Table, class_weights: np.ndarray, may_drop: bool
-) -> _Judged:
-    is_held = np.all([np.isin(rows.row_numbers, own.held_out.row_numbers) for own in members], 0)
+    chains: Sequence[Chain], rows: Table, class_weights: np.ndarray, may_drop: bool
+) -> tuple[list[Chain], Blend, InnerFolds, np.ndarray, Trust]:
+    """Weight and calibrate the members by their out-of-fold predictions.
+
+    Returns:
+        The members that have weight, their blend, the folds that all of them have held out, the
+        stack's predictions for `folds.held`, and how far those can be trusted.
+    """
+    nothing = HeldOut(np.empty(0, int), np.empty((0, rows.y.width)))
+    by_member = [chain[-1].held_out or nothing for chain in chains]
+    is_held = np.all([np.isin(rows.row_numbers, own.row_numbers) for own in by_member], 0)
     folds = stacking.judged_on(rows, is_held)
-    found = [own.held_out.of(folds.held.row_numbers) for own in members]
+    found = [own.of(folds.held.row_numbers) for own in by_member]
     shares = stacking.best_weights(found, folds.held, may_drop)
     mean = weighted_mean(found, shares)
-    trust = _LAYOUT.trust(folds, mean)
+    trust = Trust.of(folds, mean)
     # A calibration for rows never seen would erase what is known only from copies.
-    calibrate = trust.for_new_rows == trust.with_copies
-    blend = Blend.of(shares[shares > 0], mean, folds, calibrate)
+    blend = Blend.of(shares[shares > 0], mean, folds, trust.for_new_rows == trust.with_copies)
     blend = blend._replace(shifts=blend.shifts + np.log(class_weights))
-    kept = [own for own, share in zip(members, shares, strict=True) if share > 0]
-    held_out, sign = blend.calibrated(mean, rows.y.task), None
-    if rows.y.task == "regression":
-        sign = Sign.of(held_out, folds.held.weights, rows.y.values)
-        held_out = sign.kept(held_out)
-    return _Judged(kept, blend, sign, folds, held_out, trust)
+    kept = [chain for chain, share in zip(chains, shares, strict=True) if share > 0]
+    return kept, blend, folds, blend.calibrated(mean, rows.y.task), trust
 
 
-def _weights_of(members: Sequence[FittedMember]) -> Arrays:
+def _sign(weights: Arrays, rows: Table, own: np.ndarray, held_out: np.ndarray) -> Sign:
+    """Keep the sign and the total of amounts, given the predictions of standardised rows."""
+    sign = Sign.of(np.vstack([own, held_out]), rows.y.values)
+    whole, from_copies = (corrected_by_copies(weights, f * sign.kept(own), rows.x) for f in (1, 0))
+    return sign.with_total(rows, whole - from_copies, from_copies)
+
+
+def _weights_of(chains: Sequence[Chain]) -> Arrays:
     return {
-        f"member{position}_{name}": value
-        for position, own in enumerate(members)
-        for name, value in own.weights.items()
+        f"member{position}_{place}_{name}": value
+        for position, chain in enumerate(chains)
+        for place, fit in enumerate(member.fits_of(chain))
+        for name, value in fit.weights.items()
     }

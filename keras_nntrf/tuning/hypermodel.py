@@ -16,6 +16,7 @@ from keras_nntrf.layers.nntrf import NNTrfLayer
 from keras_nntrf.layers.table_encoder import TableEncoder
 from keras_nntrf.layers.voting import KNNLayer
 from keras_nntrf.pipeline.building import PipelineBuilder
+from keras_nntrf.pipeline.chain import FittedStep
 from keras_nntrf.pipeline.model import TrialModel
 from keras_nntrf.tuning.space import Space, TrialSettings, knn_objective
 from keras_nntrf.tuning.study import SearchConfig, Study
@@ -184,9 +185,10 @@ class NNTrfHyperModel(keras_tuner.HyperModel):
         knn = KNNLayer(k, task=task, name=free("knn"))
         source = Source(None, class_weight=study.class_weight)
         options = FitOptions(memory_budget=study.budget)
-        builder = PipelineBuilder(source, options, adapted=encoder and (encoder, study.samples))
-        builder.add([reducer, knn], rows)
-        return builder.model()
+        builder = PipelineBuilder(source, options)
+        if encoder is not None:
+            builder.front = [FittedStep(encoder, study.samples, options, encoder.transform_table)]
+        return builder.model(builder.fit([reducer, knn], rows), rows)
 
     def build(self, hp: keras_tuner.HyperParameters) -> keras.Model:
         """Declare the space. The model is empty until `fit`, as its shapes depend on the data."""

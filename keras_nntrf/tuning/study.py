@@ -9,7 +9,6 @@ import collections
 import hashlib
 import itertools
 import tempfile
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +16,7 @@ import numpy as np
 import pandas as pd
 
 from keras_nntrf.backend.parallel import one_blas_thread, thread_map
+from keras_nntrf.backend.warning import warn
 from keras_nntrf.data import columns, sampling, sources
 from keras_nntrf.data.columns.encodings import Codes, TargetEncoded
 from keras_nntrf.data.hashing import checksum, ordered_digest
@@ -155,7 +155,7 @@ class Study:
             message = f"`k` goes up to {config.space.k[-1]}, but a fold trains on {fewest} rows."
             if not self.ks:
                 raise ValueError(f"{message} Lower it.")
-            warnings.warn(f"{message} The larger values are skipped.", stacklevel=2)
+            warn(f"{message} The larger values are skipped.")
 
     def release(self) -> None:
         """Free the folds and their trainings. The rows stay, for refitting."""
@@ -212,10 +212,9 @@ def _read_samples(
     whole = Table(source.x, targets, read_weights(source.sample_weight, num_rows))
     count = np.clip(source.budget * num_rows // num_bytes, _FEWEST_SAMPLED, _MOST_SAMPLED)
     positions = sampling.sample_positions(whole.weights, count, config.seed, targets.strata())
-    warnings.warn(
+    warn(
         f"The data exceeds the memory budget, so the search uses a seeded sample of "
-        f"{len(positions):,} of its {num_rows:,} rows. The winner is refitted on all of them.",
-        stacklevel=2,
+        f"{len(positions):,} of its {num_rows:,} rows. The winner is refitted on all of them."
     )
     samples = whole.take(mask := np.isin(np.arange(num_rows), positions))
     inputs, _ = read_inputs(samples.x, keep_columns)

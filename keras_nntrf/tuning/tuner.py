@@ -3,7 +3,6 @@
 import copy
 import math
 import os
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ from keras_tuner.engine.trial import Trial, TrialStatus
 
 from keras_nntrf.backend import files
 from keras_nntrf.backend.parallel import one_blas_thread
+from keras_nntrf.backend.warning import warn
 from keras_nntrf.data import checks
 from keras_nntrf.data.options import FitOptions
 from keras_nntrf.data.reading import read_rows
@@ -288,10 +288,9 @@ class NNTrfTuner(keras_tuner.Tuner):
 
     def _warn_of_failures(self) -> None:
         if failed := self._failed_trials():
-            warnings.warn(
+            warn(
                 f"{len(failed)} of {len(self._oracle.trials)} trials failed; see `results()`. "
-                f"{failed[0].message}",
-                stacklevel=3,
+                f"{failed[0].message}"
             )
 
     def _best_trials(self, count: int) -> list[Trial]:
@@ -383,10 +382,9 @@ def warn_if_on_edge(results: pd.DataFrame, ks: Sequence[int]) -> None:
         if is_clear and value in best.index[[0, -1]] and value > least:
             edges.append(_edge(name, value, best.index[-1]))
     if edges:
-        warnings.warn(
+        warn(
             f"The winner lies on the edge of the space: {', and '.join(edges)}. Values beyond that "
-            "may score better. `plots.search` shows how much each setting matters.",
-            stacklevel=3,
+            "may score better. `plots.search` shows how much each setting matters."
         )
 
 

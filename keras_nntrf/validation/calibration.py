@@ -140,7 +140,7 @@ class _LogLoss:
 
     def __init__(self, rows: Table) -> None:
         self.rates = base_rates(rows.y, rows.weights)
-        self.num_rows = np.minimum(rows.repeats, np.median(rows.repeats)).sum()
+        self.num_rows = np.minimum(rows.observations, np.median(rows.observations)).sum()
         # Label smoothing keeps the slopes finite on classes that do not overlap.
         doubt = 1 / (self.num_rows + 1)
         self.truth = (1 - doubt) * rows.y.matrix() + doubt * self.rates

@@ -1,13 +1,14 @@
 """Out-of-fold outputs: what each row gets from a fit that has not learned from it."""
 
 import contextlib
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from keras_nntrf.backend.warning import quietly
 from keras_nntrf.data import sampling
+from keras_nntrf.data.checks import TooLittleData
 from keras_nntrf.data.table import Table
 from keras_nntrf.validation.inner_folds import InnerFolds
 
@@ -56,7 +57,7 @@ def cross_fit(
     row_numbers, outputs = [], []
     for train, held in _fewest_folds(rows, num_folds, most_judged).splits:
         # The fit on all rows has warned already, and a fold can be too small for what that one did.
-        with warnings.catch_warnings(action="ignore"), contextlib.suppress(ValueError):
+        with quietly(), contextlib.suppress(TooLittleData):
             transform = fit(rows.training_side(train).for_training())
             outputs.append(transform(rows.held_out_side(train, held).x))
             row_numbers.append(rows.row_numbers[held])

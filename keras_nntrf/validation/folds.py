@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import numbers
 import sys
-import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,14 +11,15 @@ import numpy as np
 import pandas as pd
 import sklearn.model_selection as selection
 
+from keras_nntrf.backend.warning import ignoring_library_warnings, warn
 from keras_nntrf.data import checks, columns, sources
 from keras_nntrf.data.reading import read_rows, stream_if_needed
 from keras_nntrf.data.relations import HELD_OUT, TRAINING, Relations
 from keras_nntrf.data.stream import Rows
 from keras_nntrf.data.table import Table, read_table
 from keras_nntrf.data.targets import Classes, Targets
+from keras_nntrf.validation.equal_rows import EqualRows
 from keras_nntrf.validation.inner_folds import Split
-from keras_nntrf.validation.repeats import Repeats
 
 _MOST_FOLDS, _MOST_NESTED_FOLDS = 100, 10
 
@@ -61,9 +61,7 @@ def split(cv: Any, samples: Table, groups: Any, seed: int) -> list[Split]:
     if isinstance(cv, int):
         cv = _default_splitter(cv, targets, groups is not None, seed)
     if not isinstance(cv, list):
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "The least populated class")
-            warnings.filterwarnings("ignore", "The groups parameter is ignored")  # an error below
+        with ignoring_library_warnings():  # of rare classes, and of groups that are refused below
             cv = list(cv.split(np.empty((len(samples), 0)), targets.values, groups))
     splits = [(_indices(train, samples), _indices(test, samples)) for train, test in cv]
     if joins_copies:
@@ -81,10 +79,10 @@ def split(cv: Any, samples: Table, groups: Any, seed: int) -> list[Split]:
 def _with_copies_together(splits: list[Split], samples: Table) -> list[Split]:
     """Move each copy of a row to the fold of the original, unless a fold would be left empty."""
     positions, table = np.flatnonzero(samples.weights), samples.without_weightless_rows()
-    repeats = Repeats(table)
-    if not repeats.exist or repeats.are_exhaustive:
+    equal = EqualRows(table)
+    if not equal.exist or equal.are_exhaustive:
         return splits
-    held = [np.isin(positions[repeats.leaders], test) for _, test in splits]
+    held = [np.isin(positions[equal.leaders], test) for _, test in splits]
     if not all(is_held.any() for is_held in held):
         return splits
     return [(positions[~is_held], positions[is_held]) for is_held in held]
@@ -101,10 +99,9 @@ def _default_splitter(folds: int, targets: Targets, grouped: bool, seed: int) ->
         kind = selection.StratifiedGroupKFold if grouped else selection.StratifiedKFold
         counts = np.bincount(targets.values, minlength=targets.width)
         if (rare := (counts > 0) & (counts < folds)).any():
-            warnings.warn(
+            warn(
                 f"Classes {columns.listing(targets.classes[rare])} have fewer rows than the "
-                f"{folds} folds, so some folds lack them. Merge them, or use fewer folds.",
-                stacklevel=2,
+                f"{folds} folds, so some folds lack them. Merge them, or use fewer folds."
             )
     return kind(folds, shuffle=True, random_state=seed % 2**32)
 

@@ -13,16 +13,17 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import pandas as pd
-import scipy.sparse
-import scipy.stats
 
 from keras_nntrf.data import sampling, sources
+from keras_nntrf.data.checks import TooLittleData
 from keras_nntrf.data.relations import HELD_OUT, TRAINING
 from keras_nntrf.data.table import Table
 from keras_nntrf.validation import scores
-from keras_nntrf.validation.repeats import Repeats
+from keras_nntrf.validation.equal_rows import EqualRows
 
 Split = tuple[np.ndarray, np.ndarray]  # the positions of the training rows and the held-out ones
+
+_FEW_FOLDS, _MANY_ROWS, _HELD_IN_ONE_FOLD = 5, 20_000, (1000, 4000)
 
 
 class InnerFolds:
@@ -47,10 +48,10 @@ class InnerFolds:
         enough_rows: int | None = None,
         most_judged: int | None = None,
     ) -> None:
-        self.repeats, groups = Repeats(sample), sample.relations.groups
-        factors, leaders = self.repeats.tempering(), self.repeats.leaders
+        self.equal_rows, groups = EqualRows(sample), sample.relations.groups
+        factors, leaders = self.equal_rows.tempering(), self.equal_rows.leaders
         self.sample = sample.replace(
-            weights=sample.weights * factors, counts=sample.repeats * factors
+            weights=sample.weights * factors, counts=sample.observations * factors
         )
         # The rows of a unit depend on each other.
         self.units = leaders if groups is None else groups[leaders]
@@ -69,11 +70,11 @@ class InnerFolds:
 
     def _masks(self, num_folds: int, enough_rows: int | None) -> tuple[np.ndarray, np.ndarray]:
         """For each fold, the rows that it trains on, and those that it holds out."""
-        if self.repeats.are_exhaustive:
+        if self.equal_rows.are_exhaustive:
             every = np.ones((1, len(self.sample)), bool)
             return every, every
         if (sides := self.sample.relations.sides) is not None:
-            by_fold = sides[self.repeats.leaders].T
+            by_fold = sides[self.equal_rows.leaders].T
             return by_fold == TRAINING, by_fold == HELD_OUT
         held = self._deal(num_folds)
         if enough_rows is not None and self.sample.can_be_judged.all():
@@ -94,7 +95,7 @@ class InnerFolds:
         """The same folds, of rows whose inputs, targets or weights the function has changed."""
         folds = copy.copy(self)
         folds.sample = function(self.sample)
-        for cached in ("held", "_target_scales"):
+        for cached in ("held", "target_scales"):
             vars(folds).pop(cached, None)
         return folds
 
@@ -104,7 +105,7 @@ class InnerFolds:
         A user's splitter has fixed the training rows, so its folds can be chosen but not merged.
         """
         folds = self.mapped(lambda sample: sample)
-        if self.sample.relations.sides is not None or self.repeats.are_exhaustive:
+        if self.sample.relations.sides is not None or self.equal_rows.are_exhaustive:
             folds.splits = [split for part in parts for split in self.splits[part]]
             return folds
         sides = (np.concatenate([held for _, held in self.splits[part]]) for part in parts)
@@ -120,9 +121,30 @@ class InnerFolds:
         folds.splits, folds._judging = [(every[:0], every)], np.ones(len(rows))
         return folds
 
+    @classmethod
+    def single(cls, sample: Table, share: float = 0.05) -> "InnerFolds":
+        """Make one fold, for a method that is too costly to fit on several.
+
+        It holds out a `share` of the rows, but from 1,000 to 4,000 of them, with more of a rare
+        class. With a user's splitter, those come from its last fold.
+        """
+        relations, sides = sample.relations, sample.relations.sides
+        num_folds = _FEW_FOLDS if len(sample) < _MANY_ROWS else 2 * _FEW_FOLDS
+        num_folds = relations.num_folds or (num_folds if sides is None else sides.shape[1])
+        share = 1 if num_folds == 1 else share  # such rows have been set aside for this
+        wanted = int(np.clip(share * len(sample), *_HELD_IN_ONE_FOLD))
+        wanted = sampling.rows_for_scores(wanted, sample.y.width)
+        folds = cls(sample, num_folds, most_judged=wanted * num_folds)
+        folds.require_some()
+        return folds.merged([slice(-1, None)])
+
+    def by_fold(self, values: np.ndarray) -> list[np.ndarray]:
+        """Split an array with an entry per row of `held` into a part for each fold."""
+        return np.split(values, np.cumsum([len(held) for _, held in self.splits[:-1]], dtype=int))
+
     def require_some(self) -> None:
         if not self.splits:
-            raise ValueError(
+            raise TooLittleData(
                 "No fold is left with rows on both sides, since equal rows must share a fold. Pass "
                 "another `cv` or `groups`, or more distinct rows."
             )
@@ -156,11 +178,11 @@ class InnerFolds:
 
     def losses(self, predictions: np.ndarray) -> np.ndarray:
         """The squared error of each held-out row. Rare classes count as much as common ones."""
-        errors = (predictions - self.held.y.matrix()) * self._target_scales
+        errors = (predictions - self.held.y.matrix()) * self.target_scales
         return (errors**2).sum(axis=1)
 
     @functools.cached_property
-    def _target_scales(self) -> np.ndarray:
+    def target_scales(self) -> np.ndarray:
         return scores.target_scales(self.sample.y, self.sample.weights)
 
     def joined(self, predictions: Iterable[np.ndarray]) -> np.ndarray:
@@ -175,69 +197,33 @@ class InnerFolds:
         means = (rows.y.mean(rows.weights) for rows in held)
         return self.losses(self.joined(means))
 
-    def _standard_error(self, values: np.ndarray, variances: np.ndarray | None = None) -> float:
-        """That of the weighted mean of a value per held-out row, clustered by unit.
+    def standard_error(self, values: np.ndarray, variances: np.ndarray | None = None) -> float:
+        """Return the standard error of the mean of a value per held-out row, clustered by unit.
 
-        `variances` are those of the single values, if they are known.
+        `variances` holds the variance of each single value, if that is known.
         """
         shares = self.held.weights / self.held.weights.sum()
         terms = shares * (values - shares @ values)
         single = terms**2 if variances is None else shares**2 * variances
-        if self.repeats.are_exhaustive:  # then each observation counts
-            return float(np.sqrt((single / np.maximum(self.held.repeats, 1)).sum()))
+        if self.equal_rows.are_exhaustive:  # then each observation counts
+            return float(np.sqrt((single / np.maximum(self.held.observations, 1)).sum()))
         by_unit = np.bincount(self.units[self.held_positions], terms)
         return float(np.sqrt(single.sum() + max(0, by_unit @ by_unit - terms @ terms)))
 
     def gain(self, losses: np.ndarray, over: np.ndarray) -> scores.Gain:
         gains = over - losses
         mean = float(np.average(gains, weights=self.held.weights))
-        return scores.Gain(mean, self._standard_error(gains))
-
-    def significance(self, predictions: np.ndarray) -> float:
-        """How far beyond chance the predictions follow the targets, as a normal deviate.
-
-        It goes by the predictions' ranks, so that one lucky row of a rare class cannot decide.
-        """
-        shares = self.held.weights / self.held.weights.sum()
-        ranks = scipy.stats.rankdata(predictions.astype(np.float32), axis=0)
-        targets = self.held.y.matrix() * self._target_scales
-        overall = self._covariance_ratio(ranks - shares @ ranks, targets - shares @ targets)
-        if self.sample.relations.groups is None:
-            return overall
-        # The standard error comes from the groups, of which there may be few.
-        groups = pd.factorize(self.units[self.held_positions])[0]
-        across = scipy.stats.norm.isf(scipy.stats.t.sf(overall, max(groups.max(), 1)))
-        # But telling the rows of one group apart is evidence, however few groups there are.
-        members = scipy.sparse.csr_array((shares, (groups, np.arange(len(groups)))))
-        found, wanted = (
-            v - (members @ v / members.sum(axis=1)[:, None])[groups] for v in (ranks, targets)
-        )
-        return float(max(across, self._covariance_ratio(found, wanted, is_clustered=False)))
-
-    def _covariance_ratio(
-        self, found: np.ndarray, targets: np.ndarray, is_clustered: bool = True
-    ) -> float:
-        """The covariance of centred values over its standard error."""
-        shares = self.held.weights / self.held.weights.sum()
-        products = (found * targets).sum(axis=1)
-        # What each product would vary by if the targets were shuffled.
-        variances = ((found @ ((targets.T * shares) @ targets)) * found).sum(axis=1).clip(0)
-        error = (
-            self._standard_error(products, variances)
-            if is_clustered
-            else np.sqrt(shares**2 @ variances)
-        )
-        return float(shares @ products / (error + 1e-6))
+        return scores.Gain(mean, self.standard_error(gains))
 
 
 def related_rows(table: Table) -> Callable[[np.ndarray], np.ndarray]:
     """For leave-one-out: given some positions, a mask of the rows that each may not learn from."""
-    relations, repeats = table.relations, Repeats(table)
+    relations, equal = table.relations, EqualRows(table)
 
     def mask(positions: np.ndarray) -> np.ndarray:
-        if repeats.are_exhaustive:
+        if equal.are_exhaustive:
             return np.zeros((len(positions), len(table)), bool)
-        is_related = repeats.sets[positions, None] == repeats.sets
+        is_related = equal.sets[positions, None] == equal.sets
         if relations.groups is not None:
             is_related |= relations.groups[positions, None] == relations.groups
         if relations.sides is not None:

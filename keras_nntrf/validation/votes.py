@@ -60,7 +60,7 @@ def tallies(
     """
     targets, num_queries = train.y, len(found.positions)
     votes = train.weights[found.positions] * (kernel(found.squares) if kernel else 1)
-    squares = votes**2 / train.repeats[found.positions]
+    squares = votes**2 / train.observations[found.positions]
     totals, (mass, noise) = np.zeros((num_queries, targets.width)), np.zeros((2, num_queries, 1))
     for part in map(slice, [0, *ks], ks):
         values = targets.values[found.positions[:, part]]

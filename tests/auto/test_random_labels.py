@@ -10,7 +10,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import TimeSeriesSplit, cross_val_predict
 
 import keras_nntrf as nntrf
-from keras_nntrf.methods import stacking
+from keras_nntrf.methods.stack import stacking
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 NUM_ROWS, NUM_DRAWS = 400, 4

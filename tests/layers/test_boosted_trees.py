@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from sklearn.metrics import r2_score
 
 import keras_nntrf as nntrf
-from keras_nntrf.methods.boosting import Boosting
-from keras_nntrf.methods.trees import Trees, depth_for
+from keras_nntrf.methods.trees.arrays import Trees, depth_for
+from keras_nntrf.methods.trees.boosting import Boosting
 
 
 @settings(max_examples=12)

@@ -8,14 +8,14 @@ from hypothesis import strategies as st
 import keras_nntrf as nntrf
 from keras_nntrf.data.sources import Source
 from keras_nntrf.data.table import read_table
-from keras_nntrf.methods.repeated_rows import SETTINGS, RepeatedRows
+from keras_nntrf.methods.copy_correction import SETTINGS, CopyCorrection
 from keras_nntrf.validation.folds import with_relations
 
 
 def corrected(x, y, queries, groups=None):
     """What the rule makes of a model that predicts the mean."""
     table = with_relations(read_table(Source(x, y), "regression"), groups, None)
-    return RepeatedRows.of(table).correct(np.full((len(queries), 1), y.mean()), queries)[:, 0]
+    return CopyCorrection.of(table).correct(np.full((len(queries), 1), y.mean()), queries)[:, 0]
 
 
 @given(st.integers(0, 1000), st.sampled_from([0, 0.5, 3]))

@@ -8,7 +8,7 @@ from helpers import X, Y, close, make_rows, pipeline_of
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 import keras_nntrf as nntrf
-from keras_nntrf.layers.base import Learned
+from keras_nntrf.layers.fit import Fit
 from keras_nntrf.layers.frozen import FrozenLayer
 
 
@@ -24,9 +24,9 @@ class LDALayer(FrozenLayer):
 
     def _learn(self, rows, options):
         lda = LinearDiscriminantAnalysis(n_components=self.size).fit(rows.x, rows.y.values)
-        return Learned(self.size, {"center": lda.xbar_, "axes": lda.scalings_[:, : self.size]})
+        return Fit(self.size, {"center": lda.xbar_, "axes": lda.scalings_[:, : self.size]})
 
-    def _transform(self, ops, weights, x):
+    def _transform(self, ops, schema, weights, x):
         return ops.matmul(ops.cast(x, "float32") - weights["center"], weights["axes"])
 
 

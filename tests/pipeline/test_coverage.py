@@ -16,7 +16,7 @@ from sklearn.model_selection import TimeSeriesSplit
 import keras_nntrf as nntrf
 from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Numbers
-from keras_nntrf.methods.conformal import Scores
+from keras_nntrf.methods.answers.conformal import Scores
 
 
 def network(**settings):

@@ -26,7 +26,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import keras_nntrf as nntrf
-from keras_nntrf.methods import drift
+from keras_nntrf.methods.answers import drift
 
 START = pd.Timestamp("2024-01-01")
 WORDS = np.array([f"word{number}" for number in range(60)])

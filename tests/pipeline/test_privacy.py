@@ -13,7 +13,7 @@ from helpers import LAYERS, X, Y, bytes_in, pipeline_of, skip_on_older_keras
 
 import keras_nntrf as nntrf
 from keras_nntrf.data import privacy
-from keras_nntrf.methods import novelty
+from keras_nntrf.methods.answers import novelty
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 

@@ -16,7 +16,7 @@ from sklearn.model_selection import TimeSeriesSplit
 from sklearn.neighbors import NearestNeighbors
 
 import keras_nntrf as nntrf
-from keras_nntrf.methods import novelty
+from keras_nntrf.methods.answers import novelty
 
 DIGITS, DIGIT_LABELS = load_digits(return_X_y=True)
 

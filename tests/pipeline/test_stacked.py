@@ -13,7 +13,7 @@ import keras_nntrf as nntrf
 from keras_nntrf.data.relations import HELD_OUT
 from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Classes, Numbers
-from keras_nntrf.methods import stacking
+from keras_nntrf.methods.stack import stacking
 from keras_nntrf.pipeline import members
 
 KERNEL, TREES, NETWORK = "KernelRidgeLayer", "BoostedTreesLayer", "MLPLayer"

@@ -10,6 +10,7 @@ from keras_nntrf.data.sources import Source
 from keras_nntrf.data.table import read_table
 from keras_nntrf.validation.folds import with_relations
 from keras_nntrf.validation.inner_folds import InnerFolds
+from keras_nntrf.validation.significance import significance
 
 
 def folds_of(x, y, groups=None, cv=None, sample_weight=None, **settings):
@@ -71,7 +72,7 @@ def test_a_sample_of_judged_rows_keeps_a_rare_class_and_its_share(rng):
 
 def test_the_significance_of_unrelated_scores_is_standard_normal(rng):
     folds = folds_of(rng.normal(size=(90, 1)), np.arange(90) % 3)
-    found = [folds.significance(rng.normal(size=(90, 3))) for _ in range(500)]
+    found = [significance(folds, rng.normal(size=(90, 3))) for _ in range(500)]
     close([np.mean(found), np.std(found)], [0, 1], 0.15)
 
 
@@ -79,5 +80,5 @@ def test_the_rows_of_a_group_do_not_vouch_for_each_other(rng):
     groups = np.arange(400) // 20
     folds = folds_of(np.column_stack([groups, rng.random(400)]), groups % 2, groups=groups)
     of_held = folds.held.x[:, 0].astype(int)
-    found = [folds.significance(rng.normal(size=(20, 2))[of_held]) for _ in range(200)]
+    found = [significance(folds, rng.normal(size=(20, 2))[of_held]) for _ in range(200)]
     assert np.percentile(found, 90) < 2.2

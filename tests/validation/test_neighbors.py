@@ -11,7 +11,7 @@ from keras_nntrf.validation import neighbors, votes
 
 
 @given(st.integers(0, 1000), st.integers(1, 12), st.sampled_from([1, 3, 40]))
-def test_the_search_matches_brute_force_with_repeated_rows(seed, k, distinct):
+def test_the_search_matches_brute_force_corrected_by_copies(seed, k, distinct):
     rng = np.random.default_rng(seed)
     points = rng.normal(size=(distinct, 3))
     rows = points[rng.integers(distinct, size=40)] if seed % 2 or distinct < 40 else points

@@ -6,13 +6,11 @@ detect the title and total rows of spreadsheets.
 """
 
 import collections
-import contextvars
 import dataclasses
 import enum
 import re
 import sys
 import unicodedata
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -22,10 +20,9 @@ import pandas as pd
 
 from keras_nntrf import backend
 from keras_nntrf.backend import sparse
+from keras_nntrf.backend.warning import warn
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
-
-_IS_QUIET = contextvars.ContextVar("is_quiet", default=False)
 
 TEXT_COLUMN = "text"
 _FEWEST_NUMBERED, _YEARS = 20, range(1500, 2101)
@@ -401,11 +398,10 @@ def warn_of_other_order(x: Any, **others: Any) -> None:
         if isinstance(x, indexed) and isinstance(other, indexed) and len(x) == len(other):
             mine, theirs = x.index, other.index
             if not mine.equals(theirs) and mine.isin(theirs).all() and theirs.isin(mine).all():
-                warnings.warn(
+                warn(
                     f"`x` and `{name}` have the same index in different orders, but rows are "
                     f"paired by position. To pair them by index, pass `{name}.loc[x.index]`. If "
-                    f"they are in order, pass `{name}.to_numpy()`.",
-                    stacklevel=2,
+                    f"they are in order, pass `{name}.to_numpy()`."
                 )
 
 
@@ -491,19 +487,6 @@ def is_placeholder(text: str) -> bool:
 
 def stripped_texts(column: Column) -> np.ndarray:
     return per_value(lambda value: as_text(value).strip(), column.values, "")
-
-
-def warn(message: str) -> None:
-    """Warn of a column's values, unless they are being read `quietly`."""
-    if not _IS_QUIET.get():
-        warnings.warn(message, stacklevel=3)
-
-
-def quietly(read: Callable[..., Any], *args: Any) -> Any:
-    """Call a function that reads columns, and silence its calls of `warn` in this thread only."""
-    context = contextvars.copy_context()
-    context.run(_IS_QUIET.set, True)
-    return context.run(read, *args)
 
 
 def warn_of_missing_cells(name: str, cells: Sequence[str], among: str) -> None:

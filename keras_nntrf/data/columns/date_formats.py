@@ -2,7 +2,6 @@
 
 import datetime
 import re
-import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -10,6 +9,7 @@ import numpy as np
 import pandas as pd
 from pandas.tseries.api import guess_datetime_format
 
+from keras_nntrf.backend.warning import ignoring_library_warnings, warn
 from keras_nntrf.data import columns
 from keras_nntrf.data.columns import listing
 from keras_nntrf.data.columns.dates import QUARTERS, parse, simplified, split_offset
@@ -73,7 +73,7 @@ def find_format(name: str, distinct: Sequence[str]) -> DateFormat | None:
 
 
 def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=3)
+    warn(message)
 
 
 def _are_seasons(values: Sequence[str]) -> bool:
@@ -84,7 +84,7 @@ def _are_seasons(values: Sequence[str]) -> bool:
 
 def _guessed(examples: Sequence[str]) -> list[str]:
     """Return the formats with a day and a four-digit year that pandas guesses for `examples`."""
-    with warnings.catch_warnings(action="ignore"):  # pandas warns when a value overrules `dayfirst`
+    with ignoring_library_warnings():  # pandas warns when a value overrules `dayfirst`
         found = [guess_datetime_format(v, dayfirst) for v in examples for dayfirst in (False, True)]
     whole = [f for f in found if f and "%d" in f and "%Y" in f and not re.match("%Y.?%d", f)]
     whole = [f for f in whole if not re.search(" [A-Z]+$", f)]  # pandas 2 skips a zone such as CST

@@ -15,6 +15,7 @@ import pandas as pd
 
 from keras_nntrf import backend
 from keras_nntrf.backend import Ops, Tensor
+from keras_nntrf.backend.warning import warn
 from keras_nntrf.data import columns
 from keras_nntrf.data.columns import Column, listing
 
@@ -179,12 +180,12 @@ def _name_of_zone(zone: Any) -> str:
 def to_seconds(name: str, times: LocalTimes, zone: str | None) -> np.ndarray:
     """Return seconds since 1970 in `zone`, or in each date's local time if `zone` is None."""
     if zone is None and times.is_zoned.any():
-        columns.warn(
+        warn(
             f"Column {name!r} had no zone in `adapt`, but now has a zone or offset. Each date is "
             "taken as its own clock shows it. If `adapt` had another clock, convert to that first."
         )
     elif times.is_mixed:
-        columns.warn(
+        warn(
             f"Column {name!r} has dates with a zone or offset and dates without. Those without are "
             f"taken to be in {zone}, as in `adapt`."
         )

@@ -8,7 +8,6 @@ import collections
 import dataclasses
 import functools
 import re
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +15,7 @@ import numpy as np
 import pandas as pd
 
 from keras_nntrf.backend.text import UNSPACED
+from keras_nntrf.backend.warning import warn
 from keras_nntrf.data import columns, privacy
 from keras_nntrf.data.columns import (
     Column,
@@ -26,13 +26,7 @@ from keras_nntrf.data.columns import (
     spreadsheets,
     vectors,
 )
-from keras_nntrf.data.columns.encodings import (
-    Dates,
-    Encoding,
-    Number,
-    Quantity,
-    Vector,
-)
+from keras_nntrf.data.columns.encodings import Dates, Encoding, Number, Quantity, Vector
 from keras_nntrf.data.columns.vocabularies import Vocabularies, spelling_groups
 
 LEFT_OUT = Encoding("left out")
@@ -68,17 +62,15 @@ class Planner(Vocabularies):
         if problems:
             raise ValueError("\n".join(problems))
         if len(read) == 1 and (separator := re.search(f"[{_SEPARATORS}]", read[0].name)):
-            warnings.warn(
+            warn(
                 f"The only column is named {read[0].name!r}, like a whole header. If it is one, "
-                f"read the file with `sep={separator[0]!r}`.",
-                stacklevel=2,
+                f"read the file with `sep={separator[0]!r}`."
             )
         if left_out := [column.name for column in read if column.name not in encodings]:
-            warnings.warn(
+            warn(
                 f"Columns {listing(left_out)} look like ids or free text, and are left out. To "
                 "confirm that, remove them. To keep the values of one, convert it with "
-                '`.astype("category")`. A `TableEncoder` of your own can use words, by `text=`.',
-                stacklevel=2,
+                '`.astype("category")`. A `TableEncoder` of your own can use words, by `text=`.'
             )
         return encodings
 
@@ -284,11 +276,10 @@ def _amounts_in_text(c: _Candidate) -> Encoding | None:
     decimal = amounts.decimal_mark(c.name, found)
     columns.warn_of_missing_cells(c.name, missing, "numbers")
     if len(units) > 1:
-        warnings.warn(
+        warn(
             f"Column {c.name!r} holds amounts in different units, such as "
             f"{listing(units.values(), 4)}. Each is taken as its number and its unit. If the units "
-            "measure the same thing, converting them to one will give a better model.",
-            stacklevel=2,
+            "measure the same thing, converting them to one will give a better model."
         )
         quantity = c.planner.quantity(c.column, units, found)
         return dataclasses.replace(quantity, decimal=decimal, missing_cells=missing)
@@ -311,11 +302,10 @@ def _ids_and_unused_text(c: _Candidate) -> Encoding | None:
 
 def _text_categories(c: _Candidate) -> Encoding:
     if alike := next((g for g in spelling_groups(c.counts) if len(g) > 1), None):
-        warnings.warn(
+        warn(
             f"Column {c.name!r} has categories that differ only by case, surrounding spaces or "
             f"Unicode form, such as {listing(alike)}. Each such group is now one. To keep them "
-            "apart, give them names that differ in more than that.",
-            stacklevel=2,
+            "apart, give them names that differ in more than that."
         )
     return c.planner.categories(c.column, "text")
 
@@ -372,19 +362,17 @@ def _private_dates(seconds: np.ndarray, holders: np.ndarray) -> tuple[np.ndarray
 
 
 def _warn_of_partial_amounts(name: str, found: dict[str, Any], notes: list[str]) -> None:
-    warnings.warn(
+    warn(
         f"Column {name!r} holds amounts such as {listing(list(found)[:1])}, but also "
-        f"{listing(notes, 3)}, so it is not read as numbers. If it should be, correct those cells.",
-        stacklevel=2,
+        f"{listing(notes, 3)}, so it is not read as numbers. If it should be, correct those cells."
     )
 
 
 def _warn_of_row_numbers(name: str, values: np.ndarray) -> None:
     if columns.could_number_rows(values):
-        warnings.warn(
+        warn(
             f"Column {name!r} looks like an id: it numbers the rows. Remove it, unless it really "
-            "is a measurement.",
-            stacklevel=2,
+            "is a measurement."
         )
 
 

@@ -11,10 +11,7 @@ from keras_nntrf.backend import NUMPY
 from keras_nntrf.backend.text import UNSPACED
 from keras_nntrf.backend.text import split as split_into_words
 from keras_nntrf.data import columns
-from keras_nntrf.data.columns import (
-    Column,
-    amounts,
-)
+from keras_nntrf.data.columns import Column, amounts
 from keras_nntrf.data.columns.encodings import (
     Codes,
     Dates,

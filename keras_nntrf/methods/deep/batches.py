@@ -18,7 +18,7 @@ from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Labels
 from keras_nntrf.methods.deep.network import Arrays, embed_array
 from keras_nntrf.methods.deep.settings import DeepSettings, Run
-from keras_nntrf.validation.repeats import Repeats
+from keras_nntrf.validation.equal_rows import EqualRows
 
 # A row's unit is its group, or its set of equal rows. float32 holds this many numbers exactly.
 _NUM_UNITS = 2**24
@@ -55,7 +55,7 @@ class Pool:
     """The distinct rows, with standardised targets, from which batches are drawn."""
 
     def __init__(self, table: Table, settings: DeepSettings) -> None:
-        table = table.replace(weights=table.weights * Repeats(table).tempering())
+        table = table.replace(weights=table.weights * EqualRows(table).tempering())
         units = input_keys(table) if table.relations.groups is None else table.relations.groups
         self._x, self._settings = table.x, settings
         self._y = np.column_stack([table.y.values, units % _NUM_UNITS]).astype(np.float32)

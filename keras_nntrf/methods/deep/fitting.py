@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_nntrf import backend
 from keras_nntrf.backend import parallel
-from keras_nntrf.data import sampling
+from keras_nntrf.data import checks, sampling
 from keras_nntrf.data.options import FitOptions
 from keras_nntrf.data.scaling import Scaling
 from keras_nntrf.data.stream import Rows
@@ -23,6 +23,7 @@ from keras_nntrf.methods.principal_axes import principal_axes
 from keras_nntrf.validation import scores, votes
 from keras_nntrf.validation.cross_fitting import HeldOut
 from keras_nntrf.validation.neighbors import find_neighbors
+from keras_nntrf.validation.significance import significance
 
 
 class DeepFit(NamedTuple):
@@ -31,7 +32,7 @@ class DeepFit(NamedTuple):
     scored: HeldOut | None  # for numeric targets, the predictions behind that score
     has_learned: bool  # whether the held-out predictions beat chance
     column_effects: np.ndarray
-    gradients: Callable[[Table, np.ndarray], np.ndarray]  # as in `Learned`
+    gradients: Callable[[Table, np.ndarray], np.ndarray]  # as in `Fit`
     record: TrainingRecord
     sample: Table  # of the rows, with the held-out ones among them
     held_out: Table | None  # those rows, with the inputs that new rows would have
@@ -52,7 +53,7 @@ def fit(
     seed = team.first(lambda: options.backup.draw_seed(given_seed))
     scaling = Scaling.for_network(rows)
     if not scaling.varies.any():
-        raise ValueError("Every column of `x` is constant, so there is nothing to learn.")
+        raise checks.TooLittleData("Every column of `x` is constant, so there is nothing to learn.")
     data, task = TrainingRows(rows, settings, options, seed), prototype.y.task
     schedule = settings.schedule(given, data.num_rows, rows.summary.columns.non_binary == 0, task)
     size = shapes["output_kernel"][1]
@@ -68,8 +69,8 @@ def fit(
     with backend.with_gradients():
         weights = training.train(start, batches, validation, run, options, saved)
 
-    significance = data.folds.significance(validation.predictions(weights))
-    has_learned = significance > settings.least_significance
+    beyond_chance = significance(data.folds, validation.predictions(weights))
+    has_learned = beyond_chance > settings.least_significance
     weights = network.with_all_cosines(weights, shapes)
     weights |= network.input_weights(scaling, data.train, has_cosines, dtype)
     few_rows = sampling.sample_rows(
@@ -102,7 +103,7 @@ def fit(
         lambda rows, signs: network.gradients(weights, rows.x, signs @ towards, scaling.spread),
         _record(validation, prototype, run),
         data.sample,
-        None if data.holdout is None else data.holdout.held,
+        None if data.holdout is None else data.holdout.held_out(0),
     )
 
 

@@ -11,15 +11,16 @@ from typing import Any
 import numpy as np
 
 from keras_nntrf.data import sampling
+from keras_nntrf.data.hashing import input_keys
 from keras_nntrf.data.options import FitOptions
 from keras_nntrf.data.reading import read_validation
+from keras_nntrf.data.relations import TRAINING
 from keras_nntrf.data.scaling import Scaling
 from keras_nntrf.data.stream import Rows, Stream
 from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Classes, Numbers
 from keras_nntrf.methods.deep.batches import Pool
 from keras_nntrf.methods.deep.settings import DeepSettings, Run
-from keras_nntrf.validation.holdout import Holdout
 from keras_nntrf.validation.inner_folds import InnerFolds
 
 
@@ -45,13 +46,13 @@ class TrainingRows:
         self.holdout, self.train_positions = None, np.arange(len(sample))
         # A later layer needs held-out rows of its own, even if the user has given some.
         if options.validation_data is None or options.hold_out:
-            self.holdout = Holdout(sample)
-            self.train, self.folds = self.holdout.train, self.holdout.folds
+            self.holdout = self.folds = InnerFolds.single(sample)
+            self.train = self.folds.sides(0)[0]
             self.train_positions = self.folds.splits[0][0]
         if options.validation_data is not None:
             self.folds = InnerFolds.all_held_out(self._given_rows(options.validation_data))
 
-        self._is_whole = rows.summary.num_rows <= max(shared_size, sample.repeats.sum())
+        self._is_whole = rows.summary.num_rows <= max(shared_size, sample.observations.sum())
         self.num_rows = len(self.train) if self._is_whole else rows.summary.num_rows
         self._pools: dict[int, Pool] = {}
 
@@ -92,11 +93,24 @@ class TrainingRows:
         if not self._is_whole and (number > 0 or self._rows.team.size > 1):
             own, seed = self._rows.of_this_worker(), self._seed + number
             drawn = sampling.sample_rows(own, self._pool_size, seed, keep_shares=True)
-            drawn = drawn if self.holdout is None else self.holdout.unrelated(drawn)
+            drawn = self._without_held_out(drawn)
             if len(drawn):
                 table = self._standardized(drawn)
                 table = table if self._rows.team.size == 1 else self._with_shared_rows(table)
         self._pools[number] = Pool(table, self._settings)
+
+    def _without_held_out(self, table: Table) -> Table:
+        """Keep the rows of another sample of the same data that may be trained on."""
+        if self.holdout is None or self.holdout.equal_rows.are_exhaustive:
+            return table
+        relations, held = table.relations, self.holdout.sample.take(self.holdout.held_positions)
+        is_free = ~np.isin(input_keys(table), input_keys(held))
+        if relations.groups is not None and held.relations.groups is not None:
+            is_free &= ~np.isin(relations.groups, held.relations.groups)
+        if relations.sides is not None:
+            is_free &= relations.sides[:, -1] == TRAINING
+        rows, inputs = table.take(is_free), self.train.fold_inputs
+        return rows.replace(x=inputs.of(rows.row_numbers), fold_inputs=inputs) if inputs else rows
 
     def _with_shared_rows(self, own: Table) -> Table:
         """Add the shared sample to a worker's rows, and reweight to the true class shares."""

@@ -107,7 +107,7 @@ def _chunks(x: np.ndarray) -> list[slice]:
     return list(row_chunks(len(x), max(KernelSettings.num_centers, x.shape[1]), _CHUNK_CELLS))
 
 
-class _RegressionTargets:
+class RegressionTargets:
     """Gives rows a numeric target for each score, and weights that suit the ridges.
 
     The target of a rare class is scaled up. That changes no single regression, but gives the class
@@ -155,7 +155,7 @@ class BlendSearch:
         after_map: Callable[[], None],
         is_better: Callable[[np.ndarray, np.ndarray], bool],
     ) -> None:
-        self._targets = targets = _RegressionTargets(folds, settings)
+        self._targets = targets = RegressionTargets(folds, settings)
         self._folds, self._encoding, self._task = (
             folds.mapped(targets.of),
             encoding,

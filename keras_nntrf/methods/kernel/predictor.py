@@ -19,16 +19,16 @@ from keras_nntrf.data import sampling
 from keras_nntrf.data.scaling import Scaling
 from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Numbers
+from keras_nntrf.methods.copy_correction import CopyCorrection
 from keras_nntrf.methods.kernel.blend import BlendSearch, KernelBlend
 from keras_nntrf.methods.kernel.regression import PiecewiseEncoding
 from keras_nntrf.methods.kernel.settings import KernelSettings
-from keras_nntrf.methods.layout import Trust
-from keras_nntrf.methods.repeated_rows import RepeatedRows
 from keras_nntrf.validation import calibration, scores
 from keras_nntrf.validation.calibration import Calibration
 from keras_nntrf.validation.cross_fitting import HeldOut
+from keras_nntrf.validation.equal_rows import EqualRows
 from keras_nntrf.validation.inner_folds import InnerFolds
-from keras_nntrf.validation.repeats import Repeats
+from keras_nntrf.validation.significance import Trust
 
 
 def _by_class(found: Tensor, task: str) -> Tensor:
@@ -111,13 +111,13 @@ class PredictorFit(NamedTuple):
         """For outputs that have a row for each of `held_out`."""
         return HeldOut(self.folds.held.row_numbers, outputs)
 
-    def repeated_predictions(self) -> RepeatedRows:
+    def repeated_predictions(self) -> CopyCorrection:
         """The repeated rows, for correcting `predictor.predict`."""
         if self.predictor.task != "regression":
-            return RepeatedRows.of(
+            return CopyCorrection.of(
                 self.rows, self.held_out_as(self.predictor.from_scores(self.held_out))
             )
-        found = RepeatedRows.of(self.rows, self.held_out_as(self.held_out))
+        found = CopyCorrection.of(self.rows, self.held_out_as(self.held_out))
         return found._replace(targets=self.predictor.from_scores(found.targets))
 
 
@@ -140,7 +140,7 @@ def fit_predictor(
         search.fit(folds.sample if sample is rows else _tempered(rows)),
         _calibration(search.held_out, folds.held, prepared, settings),
     )
-    trust = settings.trust(folds, _by_class(search.held_out, predictor.task))
+    trust = Trust.of(folds, _by_class(search.held_out, predictor.task))
     effects = predictor.blend.column_effects(
         folds.sample.take(slice(KernelSettings.rows_for_importances)), generator
     )
@@ -168,7 +168,7 @@ def _is_better(folds: InnerFolds, first: np.ndarray, second: np.ndarray) -> bool
 
 def _tempered(rows: Table) -> Table:
     """As in the folds. A huge set of equal rows would bend the smooth fit around itself."""
-    return rows.replace(weights=rows.weights * Repeats(rows).tempering())
+    return rows.replace(weights=rows.weights * EqualRows(rows).tempering())
 
 
 def _calibration(

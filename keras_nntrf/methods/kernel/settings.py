@@ -6,14 +6,12 @@ tests and `benchmarks/ablation.py` can switch a stage off.
 
 import dataclasses
 
-from keras_nntrf.methods.layout import LayoutSettings
-
 EUCLIDEAN, MAHALANOBIS, PIECEWISE = FEATURE_MAPS = "euclidean", "mahalanobis", "piecewise"
 
 
 @dataclasses.dataclass(frozen=True)
-class KernelSettings(LayoutSettings):
-    """The settings of the kernel ridge regression, besides those of the layout.
+class KernelSettings:
+    """The settings of the kernel ridge regression.
 
     Attributes:
         feature_maps: The feature maps whose regressions are blended. Each comes with the values
@@ -74,3 +72,16 @@ class KernelSettings(LayoutSettings):
     starting_slopes: tuple[float, float] = (2, 0.5)
 
     jitter: float = 1e-4
+
+
+QUICK_SETTINGS = KernelSettings(
+    feature_maps=((MAHALANOBIS, (0.3, 3)), (PIECEWISE, (0.1, 0.6))),
+    ridges=(1e-2, 0.1, 1, 10),
+    max_rows_in_folds=5000,
+    num_centers=400,
+    num_centers_in_folds=150,
+    matrix_steps=3,
+    matrix_rows=400,
+    scale_steps=2,
+    scale_centers=100,
+)

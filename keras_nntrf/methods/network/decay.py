@@ -22,6 +22,7 @@ from keras_nntrf.methods.network.reduction import Reduction
 from keras_nntrf.methods.network.training import LEAST_EXPLAINED, Problem, TrainingSettings
 from keras_nntrf.validation import scores, votes
 from keras_nntrf.validation.inner_folds import InnerFolds
+from keras_nntrf.validation.significance import significance
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,7 +125,7 @@ def has_only_memorized(problem: Problem, given: TrainingSettings) -> bool:
         attempts = (given._replace(iterations=min(given.iterations, 20), restarts=1), given)
         found = (trials.predictions(attempt._replace(seed=0)) for attempt in attempts)
         return bool(len(trials.folds)) and all(
-            trials.folds.significance(p) < SETTINGS.beyond_chance for p in found
+            significance(trials.folds, p) < SETTINGS.beyond_chance for p in found
         )
 
     return rows.team.first(is_chance)
@@ -168,7 +169,7 @@ def _search(trials: "_Trials", usual: float) -> float:
     carries_over = trials.folds.gain(losses[best], trials.folds.losses_of_mean()).exceeds(
         SETTINGS.clear_gain
     )
-    if not carries_over and trials.folds.repeats.familiarity:
+    if not carries_over and trials.folds.equal_rows.familiarity:
         return usual  # a larger one would only erase what is known of the repeated rows
     # Rounding can swap values that score alike, so of those the nearest to the usual is taken.
     alike = [p for p in losses if not trials.folds.gain(losses[best], losses[p]).exceeds(1)]

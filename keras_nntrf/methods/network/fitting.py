@@ -4,7 +4,6 @@ The training reports to observers. Those for the progress bar, the validation lo
 callbacks are here, and the one that saves it is in `backup.py`.
 """
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ import numpy as np
 
 from keras_nntrf.backend import compiling
 from keras_nntrf.backend.parallel import one_blas_thread
+from keras_nntrf.backend.warning import warn
 from keras_nntrf.data.options import FitOptions
 from keras_nntrf.data.reading import read_validation
 from keras_nntrf.data.targets import Classes
@@ -74,21 +74,19 @@ def warn_of_memorizing(reduction: Reduction) -> None:
         looks_learned = training.explained_share() > _LOOKS_LEARNED
         has_memorized = looks_learned and has_only_memorized(problem, reduction.settings)
     if has_memorized:
-        warnings.warn(
+        warn(
             "The network has learned next to nothing but its training rows: on held-out rows it "
             "predicts `y` no better than chance could. Clusters in its outputs are not real. "
-            "Check that `x` and `y` belong together, or add rows.",
-            stacklevel=3,
+            "Check that `x` and `y` belong together, or add rows."
         )
 
 
 def _warn_of_small_weights(problem: Problem, decay: float) -> None:
     summary = problem.rows.summary
     if decay > 0 and (weight := summary.weight / summary.num_rows) < 0.02:
-        warnings.warn(
+        warn(
             f"The rows' mean weight is {weight:.2g}. Weights count as repeated rows, so `decay` "
-            "will outweigh the data. Scale the weights to a mean near 1.",
-            stacklevel=2,
+            "will outweigh the data. Scale the weights to a mean near 1."
         )
 
 

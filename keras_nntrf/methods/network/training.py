@@ -6,13 +6,13 @@ each of which the training reports to its observers.
 """
 
 import dataclasses
-import warnings
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from keras_nntrf.backend.parallel import thread_map
+from keras_nntrf.backend.warning import warn
 from keras_nntrf.data import checks
 from keras_nntrf.data.scaling import Scaling
 from keras_nntrf.data.stream import Rows, Stream
@@ -253,7 +253,7 @@ class Training:
             reasons = ["callback" if reason == "iterations" else reason for reason in reasons]
         if diverged := reasons.count("diverged"):
             message = f"{diverged} of {len(reasons)} restarts diverged and were dropped."
-            warnings.warn(message, RuntimeWarning, stacklevel=2)
+            warn(message, RuntimeWarning)
         targets = self.problem.rows.prototype.targets
         names = None if targets is None else targets.names
         return TrainingRecord(
@@ -277,12 +277,11 @@ class Training:
         if rows.prototype.targets is None or (best.is_short_of(np.inf) and len(best.curve) <= 20):
             return
         if self.explained_share() < LEAST_EXPLAINED:
-            warnings.warn(
+            warn(
                 f"The network has learned next to nothing: with decay={self.decay:g} it predicts "
                 "`y` hardly better than a constant does. Check that `x` and `y` belong together. "
                 "If they do, adapt a layer of your own with a smaller `decay` or "
-                "`standardize=True`, or a `NonlinearLayer`.",
-                stacklevel=3,
+                "`standardize=True`, or a `NonlinearLayer`."
             )
 
 

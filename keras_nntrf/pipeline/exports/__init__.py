@@ -3,7 +3,6 @@
 import contextlib
 import io
 import tempfile
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ import tensorflow as tf
 
 from keras_nntrf import backend
 from keras_nntrf.backend.files import in_order_of_arrival, is_local, replacing
+from keras_nntrf.backend.warning import warn
 from keras_nntrf.data import checks
 from keras_nntrf.data.columns.encodings import Words
 from keras_nntrf.layers.frozen import FrozenLayer
@@ -45,7 +45,7 @@ def export(
         keras.Model.export(
             served.as_keras_model(), filepath, format, False, input_signature, **options
         )
-        warnings.warn(f"A file of format {format!r} cannot be checked. Test it.", stacklevel=3)
+        warn(f"A file of format {format!r} cannot be checked. Test it.")
         return
     is_folder = format == "tf_saved_model"
     with (

@@ -1,6 +1,5 @@
 """Running a written export on probe rows, and comparing it with the model."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,6 +9,7 @@ import tensorflow as tf
 
 from keras_nntrf import backend
 from keras_nntrf.backend import text
+from keras_nntrf.backend.warning import ignoring_library_warnings, quietly
 from keras_nntrf.layers.voting import KNNLayer
 from keras_nntrf.pipeline.exports.probes import NUM_PROBES, probe_inputs
 from keras_nntrf.pipeline.exports.served import Served
@@ -62,7 +62,7 @@ def _onnx(path: Path) -> Runner:
 
 
 def _litert(path: Path) -> Runner:
-    with warnings.catch_warnings(action="ignore"):  # TensorFlow calls this interpreter deprecated
+    with ignoring_library_warnings():  # TensorFlow calls this interpreter deprecated
         runner = tf.lite.Interpreter(model_content=path.read_bytes()).get_signature_runner()
     details = runner.get_input_details().items()
     return Runner(
@@ -139,7 +139,7 @@ def _expected(served: Served, probes: Arrays) -> dict[str, list[np.ndarray]]:
     model, steps = served.model, served.steps
     tensors = {name: text.to_tensor(v) if v.dtype == object else v for name, v in probes.items()}
     x = tensors if isinstance(served.input_specs, dict) else next(iter(tensors.values()))
-    with warnings.catch_warnings(action="ignore"):  # probes have unseen values on purpose
+    with quietly():  # probes have unseen values on purpose
         answers = {"embedding": model.embed, "novelty": model.novelty}
         answers["scores"] = lambda rows: model.through_steps(rows, len(steps))
         answers["label_sets"] = lambda rows: 1.0 * model.label_sets(rows, served.coverage)

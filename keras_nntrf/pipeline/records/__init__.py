@@ -12,14 +12,15 @@ from keras_nntrf.pipeline.records.drift import DriftRecord
 from keras_nntrf.pipeline.records.held_out import HeldOutRecord
 from keras_nntrf.pipeline.records.novelty import NoveltyLayer
 
-_RECORDS = ("novelty", "held_out", "coverage", "drift", "neighbors")
+_RECORDS = ("novelty", "held_out", "coverage", "drift", "neighbors", "places")
 
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
 class Records(keras.Layer):
     """Ends a model's graph, and passes its outputs on. So Keras saves and clones the records.
 
-    `neighbors` holds the training rows' embedding, for a model whose predictor does not.
+    `neighbors` indexes the training rows, for a model whose predictor does not. `held_out` has
+    their held-out predictions, and `places` their held-out embedding.
     `is_automatic` says whether `auto_pipeline` has chosen the layers. It is None if unknown.
     """
 
@@ -30,13 +31,14 @@ class Records(keras.Layer):
         coverage: CoverageRecord | None = None,
         drift: DriftRecord | None = None,
         neighbors: KNNLayer | None = None,
+        places: HeldOutRecord | None = None,
         is_automatic: bool | None = None,
         **kwargs: Any,
     ) -> None:
         kwargs.setdefault("name", "keras_nntrf_records")  # which no input is likely to have
         super().__init__(dtype="float32", autocast=False, **kwargs)
         self.novelty, self.held_out, self.coverage, self.drift = novelty, held_out, coverage, drift
-        self.neighbors, self.is_automatic = neighbors, is_automatic
+        self.neighbors, self.places, self.is_automatic = neighbors, places, is_automatic
         self.supports_masking = self.built = True
 
     def compute_output_spec(self, inputs: Any) -> Any:

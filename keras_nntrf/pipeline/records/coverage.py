@@ -12,15 +12,15 @@ from keras_nntrf.data import checks
 from keras_nntrf.data.scaling import Scaling
 from keras_nntrf.data.table import Caps
 from keras_nntrf.data.targets import Numbers
-from keras_nntrf.layers.base import Fit, Learned
+from keras_nntrf.layers.fit import Fit
 from keras_nntrf.layers.frozen import FrozenLayer, RecordLayer, Weights, named_weights, stored_group
-from keras_nntrf.layers.schema import Facts, Target
-from keras_nntrf.methods import conformal
-from keras_nntrf.methods.conformal import Scores
-from keras_nntrf.methods.error_sizes import Unseen
-from keras_nntrf.methods.trees import Trees
+from keras_nntrf.layers.schema import Facts, LearnedTarget, Schema
+from keras_nntrf.methods.answers import conformal
+from keras_nntrf.methods.answers.conformal import Scores
+from keras_nntrf.methods.answers.error_sizes import Unseen
+from keras_nntrf.methods.trees.arrays import Trees
 from keras_nntrf.pipeline.chain import FittedStep
-from keras_nntrf.pipeline.records.held_out import Judged
+from keras_nntrf.pipeline.records.held_out import HeldOutRows
 
 _MOST_COLUMNS = 2000
 
@@ -37,7 +37,7 @@ class CoverageRecord(RecordLayer):
         self.position = position
 
     @classmethod
-    def of(cls, chain: Sequence[FittedStep], start: int, judged: Judged) -> Self:
+    def of(cls, chain: Sequence[FittedStep], start: int, judged: HeldOutRows) -> Self:
         """Calibrate on a chain's held-out rows. `start` is the position of its first step."""
         judged = judged.as_new_rows_repeat(chain[-1])
         held, x, position, names = judged.rows, judged.predictions, None, None
@@ -53,9 +53,8 @@ class CoverageRecord(RecordLayer):
                 x, position, names = np.hstack([x, inputs.x]), start + place, inputs.names
             scores, trees = conformal.fit_intervals(held.with_inputs(x.astype(np.float32)))
             weights |= named_weights({"scores": scores, "trees": trees})
-        learned = Learned(held.y.width, weights, Facts(target=Target(held.y.task)))
-        record = cls(position)
-        return record.install(record.as_fit(learned, x.shape[1], names))
+        facts = Facts(target=LearnedTarget(held.y.task))
+        return cls(position).install(Fit(held.y.width, weights, facts, x.shape[1], names))
 
     @property
     def gives_intervals(self) -> bool:
@@ -77,7 +76,7 @@ class CoverageRecord(RecordLayer):
             overall = weights["thresholds"][0, 0]
             weights["thresholds"] = by_class.thresholds_by_class(coverage, overall)[None]
         width = self.schema.num_outputs * (2 if self.gives_intervals else 1)
-        return self.as_fit(Learned(width, weights), self.schema.num_features, None)
+        return Fit(width, weights, num_features=self.schema.num_features)
 
 
 def _step_with_inputs(chain: Sequence[FittedStep]) -> int | None:
@@ -89,14 +88,14 @@ def _step_with_inputs(chain: Sequence[FittedStep]) -> int | None:
     return None
 
 
-def _unseen(step: FittedStep, judged: Judged) -> Unseen:
+def _unseen(step: FittedStep, judged: HeldOutRows) -> Unseen:
     """Describe a step's inputs. A column's effect is its importance, or else its correlation."""
     rows, has_weight = step.rows.without_weightless_rows(), step.rows.weights > 0
     offsets = judged.predictions - judged.predictions.mean(axis=0, dtype=np.float64)
     spreads = conformal.usual_sizes(offsets)
     rows = rows.map_inputs(lambda x: x.toarray()) if rows.is_sparse else rows
     rows = rows.with_caps(step.caps or Caps())
-    effects = step.fitted.weight_values().get("reliance") if step.learns_from_labels else None
+    effects = step.fit and step.fit.weights.get("reliance")
     if effects is None:
         x = Scaling.from_moments(rows.summary.columns).apply(rows.x[judged.is_held[has_weight]])
         effects = np.linalg.norm(x.T @ (offsets / spreads), axis=1)
@@ -110,12 +109,7 @@ class CoverageLayer(FrozenLayer):
     It takes a model's predictions, followed by any inputs that its `CoverageRecord` asks for.
     """
 
-    @classmethod
-    def apply(cls, fit: Fit, x: np.ndarray) -> np.ndarray:
-        """As a call, but without making Keras's variables."""
-        return cls(name="coverage")._transform_with(fit)(x)
-
-    def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
+    def _transform(self, ops: Ops, schema: Schema, weights: Weights, x: Tensor) -> Tensor:
         x = ops.cast(x, "float32")
         if "limits" not in weights:
             return ops.cast(conformal.label_sets(x, weights["thresholds"]), "float32")

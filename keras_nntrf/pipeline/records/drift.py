@@ -14,11 +14,11 @@ from keras_nntrf.compat import migrations
 from keras_nntrf.data.columns import dates
 from keras_nntrf.data.columns.encodings import Codes, Dates, Encoding, TargetEncoded, Words
 from keras_nntrf.data.table import Table
-from keras_nntrf.layers.base import Learned
+from keras_nntrf.layers.fit import Fit
 from keras_nntrf.layers.frozen import RecordLayer, named_weights, stored_group
 from keras_nntrf.layers.schema import Facts
 from keras_nntrf.layers.table_encoder import TableEncoder
-from keras_nntrf.methods.drift import Block, Summary
+from keras_nntrf.methods.answers.drift import Block, Summary
 from keras_nntrf.pipeline.records.held_out import row_keys
 
 
@@ -45,8 +45,8 @@ class DriftRecord(RecordLayer):
             width = encoder.schema.num_features
         summary = Summary.of(blocks, rows.weights, row_keys(rows.x), rows.relations.groups)
         weights = named_weights({"summary": summary})
-        record, learned = cls(position), Learned(1, weights, Facts(is_sparse=rows.is_sparse))
-        return record.install(record.as_fit(learned, width, names))
+        facts = Facts(is_sparse=rows.is_sparse)
+        return cls(position).install(Fit(1, weights, facts, width, names))
 
     def compare(self, x: Any, encoder: TableEncoder | None) -> pd.DataFrame:
         """For a matrix, or for the encoder's `input_arrays`."""

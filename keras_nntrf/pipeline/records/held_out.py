@@ -14,27 +14,20 @@ from keras_nntrf.data.hashing import content_hashes
 from keras_nntrf.data.relations import HELD_OUT
 from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Classes
-from keras_nntrf.layers.base import Learned
+from keras_nntrf.layers.fit import Fit
 from keras_nntrf.layers.frozen import RecordLayer, as_digits, from_digits
 from keras_nntrf.layers.schema import Facts
-from keras_nntrf.methods.repeated_rows import leaving_one_out
+from keras_nntrf.methods.copy_correction import leaving_one_out
 from keras_nntrf.pipeline.chain import FittedStep
-from keras_nntrf.validation import repeats
+from keras_nntrf.validation import equal_rows
 from keras_nntrf.validation.cross_fitting import HeldOut
-from keras_nntrf.validation.repeats import Repeats
+from keras_nntrf.validation.equal_rows import EqualRows
 from keras_nntrf.validation.scores import Scoring
 
 _KEY_BITS = 44  # as many as `as_digits` keeps in float32
 
 
-class RowKeys(NamedTuple):
-    """By which the training rows are recognised."""
-
-    keys: np.ndarray
-    row_numbers: np.ndarray
-
-
-class Judged(NamedTuple):
+class HeldOutRows(NamedTuple):
     """The rows that a whole chain has held out.
 
     Attributes:
@@ -49,38 +42,38 @@ class Judged(NamedTuple):
     score: float | None
 
     @classmethod
-    def of(cls, chain: Sequence[FittedStep], has_class_weights: bool) -> "Judged":
+    def of(cls, chain: Sequence[FittedStep], has_class_weights: bool) -> "HeldOutRows":
         rows = chain[-1].rows
         is_held, found = np.zeros(len(rows), bool), np.empty((0, rows.y.width), np.float32)
-        if _is_cross_fitted(chain):
+        if is_cross_fitted(chain):
             is_held, found = chain[-1].held_out_by_row()
             found, is_held = found[rows.weights[is_held] > 0], is_held & (rows.weights > 0)
         held, score = rows.take(is_held), None
         if len(held):
             are_enough = _are_enough(rows.without_weightless_rows(), held)
             weights = _restored_weights(rows, is_held, has_class_weights)
-            held = held.replace(weights=weights, counts=held.repeats)
+            held = held.replace(weights=weights, counts=held.observations)
             if are_enough:
                 score = Scoring.for_task(None, rows.y.task).of_predictions(held.y, found, weights)
         return cls(is_held, held, found, score)
 
-    def as_new_rows_repeat(self, last: FittedStep) -> "Judged":
+    def as_new_rows_repeat(self, last: FittedStep) -> "HeldOutRows":
         """Give equal rows the predictions that one more such row would get from the `last` step.
 
         The folds hold equal rows out together. But if those are separate observations, as in a
         table of few categories, new rows will repeat them, and get far better predictions.
         """
         rows = last.rows.without_weightless_rows()
-        repeats, has_weight = Repeats(rows), last.rows.weights > 0
-        if rows.relations.restrict_folds or not repeats.are_observations:
+        equal, has_weight = EqualRows(rows), last.rows.weights > 0
+        if rows.relations.restrict_folds or not equal.are_observations:
             return self
         is_held, judged = self.is_held[has_weight], self
         found = np.tile(rows.y.mean(rows.weights), (len(rows), 1))
         found[is_held] = self.predictions
-        if repeats.are_exhaustive:
+        if equal.are_exhaustive:
             is_held, judged = ~is_held, self._replace(is_held=has_weight, rows=rows)
         fitted = last.transform(rows).x
-        return judged._replace(predictions=leaving_one_out(rows, repeats, found, fitted)[is_held])
+        return judged._replace(predictions=leaving_one_out(rows, equal, found, fitted)[is_held])
 
 
 class _Unsaved:
@@ -91,10 +84,10 @@ class _Unsaved:
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
 class HeldOutRecord(RecordLayer):
-    """What a chain that ends in a predictor has found for the `num_rows` rows that it was given.
+    """A step's out-of-fold outputs for the `num_rows` rows that a chain was given.
 
-    The predictions are weights only in a model that holds its rows anyway, since they tell much
-    about the rows' labels. Otherwise they last as long as this object.
+    The outputs are weights only in a model that holds its rows anyway, since they tell much about
+    the rows' labels. Otherwise they last as long as this object.
     """
 
     def __init__(self, num_rows: int, **kwargs: Any) -> None:
@@ -102,30 +95,31 @@ class HeldOutRecord(RecordLayer):
         self.num_rows = num_rows
         self._unsaved = _Unsaved()
 
-    @classmethod
-    def of(cls, judged: Judged, keys: RowKeys, num_rows: int, holds_rows: bool) -> Self:
-        held, width = judged.rows, judged.rows.y.width
-        held_out = HeldOut(held.row_numbers, judged.predictions.astype(np.float32))
-        facts = Facts(held_out_score=judged.score)
-        by_row = {
-            "numbers": as_digits(held_out.row_numbers),
-            "outputs": held_out.outputs,
-            "keys": as_digits(keys.keys),
-            "key_numbers": as_digits(keys.row_numbers),
-        }
-        record, weights = cls(num_rows), {"adapted": np.ones(1)}
-        if holds_rows:
-            weights |= by_row
+    def holding(
+        self,
+        found: HeldOut,
+        are_saved: bool,
+        score: float | None = None,
+        keys: HeldOut | None = None,
+    ) -> Self:
+        """Take on out-of-fold outputs. `keys` has the training rows' `row_keys` as its outputs."""
+        arrays = {"numbers": as_digits(found.row_numbers), "outputs": found.outputs}
+        if keys is not None:
+            arrays |= {"keys": as_digits(keys.outputs), "key_numbers": as_digits(keys.row_numbers)}
+        weights, width = {"adapted": np.ones(1)}, found.outputs.shape[1]
+        if are_saved:
+            weights |= arrays
         else:
-            record._unsaved.by_row = by_row
-        return record.install(record.as_fit(Learned(width, weights, facts), width, None))
+            self._unsaved.by_row = arrays
+        return self.install(Fit(width, weights, Facts(held_out_score=score), width))
 
-    def _by_row(self) -> dict[str, np.ndarray] | None:
+    def _arrays(self) -> dict[str, np.ndarray] | None:
         weights = self.weight_values()
         return weights if "outputs" in weights else self._unsaved.by_row
 
-    def predictions(self) -> np.ndarray | None:
-        if (known := self._by_row()) is None:
+    def by_row(self) -> np.ndarray | None:
+        """Return the outputs, `(num_rows, outputs)`, with NaN for rows that were not held out."""
+        if (known := self._arrays()) is None:
             return None
         found = np.full((self.num_rows, self.schema.num_outputs), np.nan, np.float32)
         found[from_digits(known["numbers"])] = known["outputs"]
@@ -133,7 +127,7 @@ class HeldOutRecord(RecordLayer):
 
     def row_numbers(self, keys: np.ndarray) -> np.ndarray | None:
         """Those of the training rows with these `row_keys`, and -1 for any other row."""
-        if (known := self._by_row()) is None:
+        if (known := self._arrays()) is None:
             return None
         stored, firsts = np.unique(from_digits(known["keys"]), return_index=True)
         places = pd.Index(stored).get_indexer(keys)
@@ -152,10 +146,10 @@ def row_keys(inputs: Any) -> np.ndarray:
     return (hashes >> np.uint64(64 - _KEY_BITS)).astype(np.int64)
 
 
-def _is_cross_fitted(chain: Sequence[FittedStep]) -> bool:
+def is_cross_fitted(chain: Sequence[FittedStep]) -> bool:
     """Whether no step has learned from the rows that the last one has held out."""
     has_folds = all(step.held_out is not None for step in chain if step.learns_from_labels)
-    return has_folds and not Repeats(chain[-1].rows.without_weightless_rows()).are_exhaustive
+    return has_folds and not EqualRows(chain[-1].rows.without_weightless_rows()).are_exhaustive
 
 
 def _restored_weights(rows: Table, is_held: np.ndarray, has_class_weights: bool) -> np.ndarray:
@@ -171,9 +165,9 @@ def _restored_weights(rows: Table, is_held: np.ndarray, has_class_weights: bool)
 
 
 def _are_enough(rows: Table, held: Table) -> bool:
-    if len(Repeats(held).sizes) < repeats.SETTINGS.fewest_distinct:
+    if len(EqualRows(held).sizes) < equal_rows.SETTINGS.fewest_distinct:
         return False
     if not isinstance(rows.y, Classes):
         return True
-    class_sizes = rows.take(np.unique(Repeats(rows).leaders)).class_sizes
+    class_sizes = rows.take(np.unique(EqualRows(rows).leaders)).class_sizes
     return bool(np.median(class_sizes[held.y.values]) > 1)

@@ -9,9 +9,10 @@ import numpy as np
 from keras_nntrf import backend
 from keras_nntrf.backend import Ops, Tensor
 from keras_nntrf.backend.chunking import row_chunks
-from keras_nntrf.layers.base import Learned
+from keras_nntrf.layers.fit import Fit
 from keras_nntrf.layers.frozen import RecordLayer, Weights
-from keras_nntrf.methods import novelty
+from keras_nntrf.layers.schema import Facts, Schema
+from keras_nntrf.methods.answers import novelty
 
 _ROWS_PER_CALL = 1024
 
@@ -32,9 +33,11 @@ class NoveltyLayer(RecordLayer):
     ) -> Self:
         """With the weights that `novelty.fit` gives."""
         layer = cls(position)
-        return layer.install(layer.as_fit(Learned(1, dict(weights)), len(weights["mean"]), names))
+        return layer.install(
+            Fit(1, dict(weights), Facts(), len(weights["mean"]), names and tuple(names))
+        )
 
-    def _transform(self, ops: Ops, weights: Weights, x: Tensor) -> Tensor:
+    def _transform(self, ops: Ops, schema: Schema, weights: Weights, x: Tensor) -> Tensor:
         if ops is not backend.NUMPY or x.shape[0] <= _ROWS_PER_CALL:
             return novelty.novelty(ops, weights, x)
         parts = (x[rows] for rows in row_chunks(x.shape[0], 1, _ROWS_PER_CALL))

@@ -6,11 +6,7 @@ from typing import Any
 import numpy as np
 
 from keras_nntrf.backend import Ops, Tensor
-from keras_nntrf.data.columns import (
-    Column,
-    EncodedColumn,
-    OutputKind,
-)
+from keras_nntrf.data.columns import Column, EncodedColumn, OutputKind
 
 MISSING_OUTPUT = ("=<missing>", OutputKind.MISSING)
 

@@ -14,13 +14,9 @@ import scipy.stats
 
 from keras_nntrf import backend
 from keras_nntrf.backend import Ops, Tensor, text
+from keras_nntrf.backend.warning import warn
 from keras_nntrf.data import columns
-from keras_nntrf.data.columns import (
-    Column,
-    OutputKind,
-    listing,
-    refuse_huge,
-)
+from keras_nntrf.data.columns import Column, OutputKind, listing, refuse_huge
 from keras_nntrf.data.columns.encodings.base import MISSING_OUTPUT, Encoding, describing
 from keras_nntrf.data.columns.encodings.numbers import read_numbers
 
@@ -60,7 +56,7 @@ class Codes(Encoding):
             and self.categories
             and scipy.stats.binom.sf(unseen - 1, count, usual) < _BY_CHANCE
         ):
-            columns.warn(
+            warn(
                 f"Nearly all values of column {name!r} are unseen, such as "
                 f"{listing(pd.unique(present[~is_known]), 3)}, so it has no effect. In `adapt` it "
                 f"held {listing(self.categories, 3)}."
@@ -139,7 +135,7 @@ class Texts(Codes):
         is_known = columns.per_value(known.__contains__, present, False).astype(bool)
         has_unseen_numbers = column.kind in ("number", "boolean") and not is_known.all()
         if has_unseen_numbers and not all(re.fullmatch(r"0|[1-9]\d*", c) for c in self.categories):
-            columns.warn(
+            warn(
                 f"Column {column.name!r} held text in `adapt`, but now holds numbers, of which "
                 f"{listing(sorted(set(present[~is_known])))} count as unseen. Read it with "
                 "`dtype=str`."

@@ -8,13 +8,7 @@ import pandas as pd
 
 from keras_nntrf.backend import Ops, Tensor
 from keras_nntrf.data import columns
-from keras_nntrf.data.columns import (
-    Column,
-    OutputKind,
-    amounts,
-    refuse_huge,
-    vectors,
-)
+from keras_nntrf.data.columns import Column, OutputKind, amounts, refuse_huge, vectors
 from keras_nntrf.data.columns.encodings.base import MISSING_OUTPUT, Encoding, describing
 
 

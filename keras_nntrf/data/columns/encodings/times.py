@@ -8,11 +8,7 @@ import numpy as np
 from keras_nntrf import backend
 from keras_nntrf.backend import Ops, Tensor
 from keras_nntrf.data import columns
-from keras_nntrf.data.columns import (
-    Column,
-    OutputKind,
-    dates,
-)
+from keras_nntrf.data.columns import Column, OutputKind, dates
 from keras_nntrf.data.columns.encodings.base import Encoding, describing
 
 _DAY = 86_400

@@ -17,8 +17,8 @@ from keras_nntrf.backend import Tensor
 from keras_nntrf.backend.chunking import map_rows
 from keras_nntrf.data.columns import FLOAT32_MAX, OutputKind
 from keras_nntrf.data.table import Table
-from keras_nntrf.methods.ranges import rounded_outwards
-from keras_nntrf.methods.trees import Trees
+from keras_nntrf.methods.answers.ranges import rounded_outwards
+from keras_nntrf.methods.trees.arrays import Trees
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,7 +16,7 @@ from keras_nntrf.backend.parallel import thread_map
 from keras_nntrf.data import privacy
 from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Classes, num_scores
-from keras_nntrf.methods.trees import Trees, depth_for
+from keras_nntrf.methods.trees.arrays import Trees, depth_for
 from keras_nntrf.validation import calibration
 from keras_nntrf.validation.calibration import Calibration
 from keras_nntrf.validation.inner_folds import InnerFolds

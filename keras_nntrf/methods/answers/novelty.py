@@ -18,7 +18,6 @@ None of it uses the reducer, which has learned to ignore whatever does not tell 
 """
 
 import dataclasses
-import warnings
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -26,6 +25,7 @@ import pandas as pd
 
 from keras_nntrf import backend
 from keras_nntrf.backend import Ops, Tensor, sparse
+from keras_nntrf.backend.warning import quietly
 from keras_nntrf.data import privacy, sampling
 from keras_nntrf.data.columns import OutputKind
 from keras_nntrf.data.outliers import without_outlying_inputs
@@ -33,16 +33,16 @@ from keras_nntrf.data.scaling import Scaling, standardized
 from keras_nntrf.data.stream import Rows
 from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Classes
+from keras_nntrf.methods.answers.ranges import Ranges, blocks_of
 from keras_nntrf.methods.principal_axes import (
     axes_by_products,
     axes_of_ratio,
     discriminant_axes,
     principal_axes,
 )
-from keras_nntrf.methods.ranges import Ranges, blocks_of
+from keras_nntrf.validation.equal_rows import EqualRows
 from keras_nntrf.validation.inner_folds import InnerFolds
 from keras_nntrf.validation.neighbors import squared_distances
-from keras_nntrf.validation.repeats import Repeats
 
 Arrays = dict[str, np.ndarray]
 
@@ -198,7 +198,7 @@ def _in_bins(targets: np.ndarray) -> Classes:
 
 def _fit_centers(rows: Table, rows_per_center: int, has_classes: bool) -> Arrays:
     """Fit the scaling, ranges, metrics and centres: all of the weights except the quantiles."""
-    with warnings.catch_warnings(action="ignore"):  # the model's own layers have warned
+    with quietly():  # the model's own layers have warned
         usual = without_outlying_inputs(rows.replace(weights=np.ones(len(rows))))
         blocks = blocks_of(rows)
         scaling = _balanced(Scaling.for_network(usual), blocks, rows)
@@ -225,7 +225,7 @@ def _fit_centers(rows: Table, rows_per_center: int, has_classes: bool) -> Arrays
     points, labels = _project(backend.NUMPY, weights, rows.x)[0].astype(np.float64), rows.y.values
     metrics = _metrics(points, labels)
     if rows_per_center > 1:
-        units = Repeats(rows).sets if rows.relations.groups is None else rows.relations.groups
+        units = EqualRows(rows).sets if rows.relations.groups is None else rows.relations.groups
         centers = _near_rows(points @ metrics["fisher"], labels, units, rows_per_center)
         points = np.array([points[members].mean(axis=0) for members, _ in centers])
         labels = np.array([label for _, label in centers])
@@ -305,23 +305,7 @@ def _near_rows(
     pending = [members for members in _by_class(labels) if len(np.unique(units[members])) >= size]
     if not pending:
         pending = [np.arange(len(points))]
-    found = []
-    while pending:
-        members = pending.pop()
-        offsets = points[members] - points[members].mean(axis=0)
-        farthest = offsets[(offsets**2).sum(axis=1).argmax()]
-        along = offsets @ (offsets.T @ (offsets @ farthest))  # about the first principal axis
-        members = members[np.argsort(along)]
-        first = _rows_until(units[members], size)
-        last = len(members) - _rows_until(units[members[::-1]], size)
-        if first > last:
-            found.append((members, labels[members[0]]))
-        else:
-            pending += np.split(members, [np.clip((along < 0).sum(), first, last)])
-    return found
-
-
-def _rows_until(units: np.ndarray, count: int) -> int:
-    """Count the first rows that cover `count` distinct groups, or `len(units) + 1` if none do."""
-    firsts = np.sort(np.unique(units, return_index=True)[1])
-    return int(firsts[count - 1]) + 1 if len(firsts) >= count else len(units) + 1
+    found = (
+        own[part] for own in pending for part in privacy.near_rows(points[own], units[own], size)
+    )
+    return [(members, labels[members[0]]) for members in found]

@@ -11,13 +11,13 @@ hidden layer. So a new fit can be moved onto the earlier layout without training
 
 import dataclasses
 import itertools
-import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.linalg
 import scipy.sparse.linalg
 
+from keras_nntrf.backend.warning import warn
 from keras_nntrf.data.options import Guide
 from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Classes, Numbers
@@ -93,10 +93,9 @@ def align(rows: Table, outputs: np.ndarray, features: Any, guide: Guide) -> Outp
         if added.mean() <= tolerated:
             break
     if movement(share) > SETTINGS.notable_movement and share < least:
-        warnings.warn(
+        warn(
             f"The rows have moved by {movement(share):.0%} of their spread from where `align_to` "
-            "has them. Keeping them closer would cost accuracy on this data.",
-            stacklevel=2,
+            "has them. Keeping them closer would cost accuracy on this data."
         )
     return OutputMap(rotation, share * kernel, shift + share * bias)
 

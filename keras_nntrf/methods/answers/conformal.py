@@ -23,8 +23,8 @@ from keras_nntrf.backend import Tensor
 from keras_nntrf.data.columns import FLOAT32_MAX
 from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Classes, Numbers
-from keras_nntrf.methods.error_sizes import Unseen, expected_sizes, fit_sizes
-from keras_nntrf.methods.trees import Trees
+from keras_nntrf.methods.answers.error_sizes import Unseen, expected_sizes, fit_sizes
+from keras_nntrf.methods.trees.arrays import Trees
 from keras_nntrf.validation.cross_fitting import Transform, cross_fit
 
 _NUM_STEPS = 1000  # in which the scores' quantiles are kept
@@ -182,7 +182,8 @@ def interval(
     widening = ops.sqrt(sizes * sizes + unseen.added_variance(x[:, width:])) - sizes
     margin = widening * (thresholds[1] - thresholds[0]) / 2
     # A trend that has gone on through 0 shows that 0 is no limit.
-    low = ops.where(predictions < limits[0], -FLOAT32_MAX + 0 * predictions, limits[0])
-    high = ops.where(predictions > limits[1], FLOAT32_MAX + 0 * predictions, limits[1])
+    trends = ops.where(margin > 0, predictions, 0 * predictions)
+    low = ops.where(trends < limits[0], -FLOAT32_MAX + 0 * predictions, limits[0])
+    high = ops.where(trends > limits[1], FLOAT32_MAX + 0 * predictions, limits[1])
     ends = [ends[0] - margin, ends[1] + margin]
     return ops.concatenate([ops.minimum(ops.maximum(v, low), high) for v in ends], 1)

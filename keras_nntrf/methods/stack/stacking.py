@@ -19,7 +19,6 @@ from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Classes, Numbers
 from keras_nntrf.validation import calibration
 from keras_nntrf.validation.calibration import Calibration
-from keras_nntrf.validation.holdout import Holdout
 from keras_nntrf.validation.inner_folds import InnerFolds
 
 
@@ -30,7 +29,8 @@ class StackSettings:
     Attributes:
         num_folds: The folds that the members share, unless the user has given `cv`.
         most_rows_in_folds: More rows share one set of held-out rows instead.
-        held_share: The share of the rows in that set, up to `Holdout`'s limit.
+        num_quick_folds, quick_rows_in_folds: The same two for a quick fit.
+        held_share: The share of the rows in that set, up to 4,000 rows.
         pull: The prior's factor on the squared distance from equal weights.
         least_weight: A member with less is not worth storing.
         least_probability: A member's probabilities count as at least this.
@@ -38,6 +38,8 @@ class StackSettings:
 
     num_folds: int = 5
     most_rows_in_folds: int = 10_000
+    num_quick_folds: int = 3
+    quick_rows_in_folds: int = 5000
     held_share: float = 0.15
     pull: float = 5
     least_weight: float = 0.05
@@ -45,15 +47,16 @@ class StackSettings:
 
 
 SETTINGS = StackSettings()
+_TOTAL_FACTORS = 0.5, 2
 
 
-def with_shared_folds(rows: Table) -> Table:
-    """Distinct rows in random order, with folds that every method will follow."""
-    is_many = len(rows) > SETTINGS.most_rows_in_folds
-    if is_many:
-        folds = Holdout(rows, SETTINGS.held_share).folds
-    else:
-        folds = InnerFolds(rows, SETTINGS.num_folds)
+def with_shared_folds(rows: Table, is_quick: bool = False) -> Table:
+    """Give distinct rows in random order the folds that every member will follow."""
+    most_rows, num_folds = SETTINGS.most_rows_in_folds, SETTINGS.num_folds
+    if is_quick:
+        most_rows, num_folds = SETTINGS.quick_rows_in_folds, SETTINGS.num_quick_folds
+    is_many = len(rows) > most_rows
+    folds = InnerFolds.single(rows, SETTINGS.held_share) if is_many else InnerFolds(rows, num_folds)
     folds.require_some()
     sides = np.zeros((len(rows), len(folds)), np.int8)
     for fold, (train, held) in enumerate(folds.splits):
@@ -62,7 +65,7 @@ def with_shared_folds(rows: Table) -> Table:
     if is_many:  # so that any sample of the rows begins with those that are held out
         upstream = upstream.replace(is_judged=sides[:, 0] == HELD_OUT)
     relations = rows.relations
-    if not folds.repeats.are_exhaustive:
+    if not folds.equal_rows.are_exhaustive:
         relations = relations.replace(sides=sides, num_folds=None)
     return rows.replace(relations=relations, upstream=upstream)
 
@@ -170,7 +173,7 @@ class Blend(NamedTuple):
         return found.probabilities([_logits(mean, task)], task)
 
     def coordinates(self, predictions: Tensor, task: str) -> Tensor:
-        """As the layout takes them."""
+        """Standardise the predictions for the map, and keep one column for two classes."""
         is_binary = task == "classification" and predictions.shape[1] == 2
         return ((predictions - self.origins) / self.units)[:, int(is_binary) :]
 
@@ -179,23 +182,31 @@ class Sign(NamedTuple):
     """Keeps the predictions of amounts, such as prices, on their side of 0, and their total."""
 
     sides: Tensor  # for each target, 1 or -1 if its predictions must have that sign, or else 0
-    factors: Tensor  # which take off what that adds to the total
+    factors: Tensor
 
     @classmethod
-    def of(cls, held_out: np.ndarray, weights: np.ndarray, targets: np.ndarray) -> "Sign":
-        """Hold a target to its sign if held-out predictions cross 0 and no training row does.
+    def of(cls, predictions: np.ndarray, targets: np.ndarray) -> "Sign":
+        """Hold a target to its sign if predictions of training rows cross 0 and no target does.
 
         Otherwise 0 may be no bound at all, and a trend can go on through it.
         """
-        sides = 1.0 * (targets >= 0).all(axis=0) - (targets <= 0).all(axis=0)
-        sides *= (held_out * sides < 0).any(axis=0)
-        before, after = weights @ held_out, weights @ cls(sides, 1.0).kept(held_out)
-        factors = np.divide(before, after, out=np.ones(len(sides)), where=before * after > 0)
-        return cls(sides, factors)
+        sides = _common_signs(targets)
+        return cls(sides * (predictions * sides < 0).any(axis=0), np.ones(len(sides)))
+
+    def with_total(self, rows: Table, own: np.ndarray, from_copies: np.ndarray) -> "Sign":
+        """Scale `own`, so that the predictions `own + from_copies` have the targets' total."""
+        wanted, found = rows.weights @ (rows.y.values - from_copies), rows.weights @ own
+        is_amount = (_common_signs(rows.y.values) != 0) & (wanted * found > 0)
+        factors = np.divide(wanted, found, out=np.ones(len(found)), where=is_amount)
+        return self._replace(factors=factors.clip(*_TOTAL_FACTORS))
 
     def kept(self, predictions: Tensor) -> Tensor:
         ops = backend.ops_for(predictions)
         return ops.where(predictions * self.sides < 0, 0 * predictions, predictions * self.factors)
+
+
+def _common_signs(targets: np.ndarray) -> np.ndarray:
+    return np.asarray(1.0 * (targets >= 0).all(axis=0) - (targets <= 0).all(axis=0))
 
 
 def with_likeliest(probabilities: np.ndarray, classes: np.ndarray) -> np.ndarray:

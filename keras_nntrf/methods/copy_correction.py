@@ -17,12 +17,12 @@ from keras_nntrf.backend import Tensor
 from keras_nntrf.data.table import Table
 from keras_nntrf.validation import scores
 from keras_nntrf.validation.cross_fitting import HeldOut
+from keras_nntrf.validation.equal_rows import EqualRows
 from keras_nntrf.validation.neighbors import find_neighbors, over_distances
-from keras_nntrf.validation.repeats import Repeats
 
 
 @dataclasses.dataclass(frozen=True)
-class RepeatedRowSettings:
+class CorrectionSettings:
     """The method's constants.
 
     Attributes:
@@ -43,10 +43,10 @@ class RepeatedRowSettings:
     share_of_gap: float = 0.02
 
 
-SETTINGS = RepeatedRowSettings()
+SETTINGS = CorrectionSettings()
 
 
-class RepeatedRows(NamedTuple):
+class CopyCorrection(NamedTuple):
     """On arrays or tensors. Unused places are 0, so that shapes do not depend on the repeats."""
 
     directions: Tensor  # None if the points are whole rows
@@ -56,30 +56,30 @@ class RepeatedRows(NamedTuple):
     reach: Tensor  # the squared distance within which a query is that row
 
     @classmethod
-    def of(cls, rows: Table, held_out: HeldOut | None = None) -> "RepeatedRows":
+    def of(cls, rows: Table, held_out: HeldOut | None = None) -> "CopyCorrection":
         """`held_out` has the model's predictions. For other rows, the mean target stands in."""
         before, rows = (
             rows.relations.copies,
             rows.replace(relations=rows.relations.replace(copies=None)),
         )
-        repeats, (num_rows, num_columns), width = Repeats(rows), rows.x.shape, rows.y.width
+        equal, (num_rows, num_columns), width = EqualRows(rows), rows.x.shape, rows.y.width
         capacity = min(num_rows, SETTINGS.most_rows, max(1, SETTINGS.most_values // width))
         directions = np.random.default_rng(0).normal(size=(num_columns, SETTINGS.num_directions))
         points, targets = np.zeros((capacity, directions.shape[1])), np.zeros((capacity, width))
         shares, reach = np.zeros((2, capacity))
 
-        sizes = np.bincount(repeats.sets, repeats.independent_counts)
+        sizes = np.bincount(equal.sets, equal.independent_counts)
         if before is not None:  # rows that a reducer has put together by their labels are no copies
-            sizes[repeats.sets[before != before[repeats.leaders]]] = 0
+            sizes[equal.sets[before != before[equal.leaders]]] = 0
         if rows.has_target_means:  # so no query would be recognised
             sizes[:] = 0
         kept = np.argsort(-sizes, kind="stable")[: min(capacity, (sizes > 1.5).sum())]
         if count := len(kept):
-            means = repeats.totals(rows.weights)[kept].toarray()
-            targets[:count] = means / np.bincount(repeats.sets, rows.weights)[kept, None]
-            strength = _best_strength(rows, repeats, kept, held_out)
+            means = equal.totals(rows.weights)[kept].toarray()
+            targets[:count] = means / np.bincount(equal.sets, rows.weights)[kept, None]
+            strength = _best_strength(rows, equal, kept, held_out)
             shares[:count] = sizes[kept] / (sizes[kept] + strength)
-            places = rows.x[np.unique(repeats.leaders)] @ directions
+            places = rows.x[np.unique(equal.leaders)] @ directions
             points[:count], reach[:count] = places[kept], _reach(places, places[kept]) ** 2
         return cls(directions, points, targets, shares, reach)
 
@@ -102,15 +102,15 @@ class RepeatedRows(NamedTuple):
 
 
 def leaving_one_out(
-    rows: Table, repeats: Repeats, unseen: np.ndarray, fitted: np.ndarray
+    rows: Table, equal: EqualRows, unseen: np.ndarray, fitted: np.ndarray
 ) -> np.ndarray:
     """Estimate each row's prediction by a fit that has seen its copies, but not the row itself.
 
     `unseen` are the predictions of fits without any of the copies, and `fitted` those of the fit on
     all rows. How far that has moved towards the copies' mean shows how much each one counts.
     """
-    sizes, truth = repeats.sizes[repeats.sets, None], rows.y.matrix()
-    means = repeats.totals(rows.repeats).toarray()[repeats.sets] / sizes
+    sizes, truth = equal.sizes[equal.sets, None], rows.y.matrix()
+    means = equal.totals(rows.observations).toarray()[equal.sets] / sizes
     gaps = means - unseen
     moved = ((fitted - unseen) * gaps).sum(axis=1) / ((gaps**2).sum(axis=1) + 1e-30)
     own_part = moved.clip(0, 1)[:, None] * (truth - means) / np.maximum(sizes - 1, 1)
@@ -118,21 +118,21 @@ def leaving_one_out(
 
 
 def _best_strength(
-    rows: Table, repeats: Repeats, kept: np.ndarray, held_out: HeldOut | None
+    rows: Table, equal: EqualRows, kept: np.ndarray, held_out: HeldOut | None
 ) -> float:
     """The a with the least squared error when each copy of the kept sets is left out in turn."""
-    judged = np.isin(repeats.sets, kept)
+    judged = np.isin(equal.sets, kept)
     model = rows.y.mean(rows.weights)
     if held_out is not None:
-        is_known, found = held_out.among(rows, repeats.sets)
+        is_known, found = held_out.among(rows, equal.sets)
         if (judged & is_known).any():
             judged, model = judged & is_known, found[judged[is_known]]
-    copies, sets, counts = rows.take(judged), repeats.sets[judged], repeats.independent_counts
+    copies, sets, counts = rows.take(judged), equal.sets[judged], equal.independent_counts
     left_out = np.minimum(counts[judged], 1)
-    num_others = (np.bincount(repeats.sets, counts)[sets] - left_out)[:, None]
+    num_others = (np.bincount(equal.sets, counts)[sets] - left_out)[:, None]
     weight, truth = (copies.weights * left_out / counts[judged])[:, None], copies.y.matrix()
-    of_others = (repeats.totals(rows.weights)[sets].toarray() - weight * truth) / (
-        np.bincount(repeats.sets, rows.weights)[sets, None] - weight
+    of_others = (equal.totals(rows.weights)[sets].toarray() - weight * truth) / (
+        np.bincount(equal.sets, rows.weights)[sets, None] - weight
     )
     scales = scores.target_scales(rows.y, rows.weights)
 

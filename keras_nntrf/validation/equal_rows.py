@@ -3,7 +3,7 @@
 They may be copies from a join or from oversampling, or separate observations, as in a table of
 counts. The data cannot tell which, so both get one rule. Equal rows share a fold, which makes every
 choice and score hold for rows never seen. And a predictor that keeps its rows answers a row that it
-has seen from that row's own copies too (`methods/repeated_rows.py`).
+has seen from that row's own copies too (`methods/copy_correction.py`).
 """
 
 import dataclasses
@@ -21,7 +21,7 @@ from keras_nntrf.data.targets import Classes
 
 
 @dataclasses.dataclass(frozen=True)
-class RepeatSettings:
+class EqualRowSettings:
     """The constants for repeated rows.
 
     Attributes:
@@ -41,10 +41,10 @@ class RepeatSettings:
     significance: float = 1e-3
 
 
-SETTINGS = RepeatSettings()
+SETTINGS = EqualRowSettings()
 
 
-class Repeats:
+class EqualRows:
     """The sets of equal rows in a table whose rows all have weight.
 
     Attributes:
@@ -56,7 +56,7 @@ class Repeats:
         keys = table.relations.copies
         self._table = table
         self.sets = pd.factorize(input_keys(table) if keys is None else keys)[0]
-        self.sizes = np.bincount(self.sets, table.repeats)
+        self.sizes = np.bincount(self.sets, table.observations)
 
     @property
     def exist(self) -> bool:
@@ -91,7 +91,7 @@ class Repeats:
     @functools.cached_property
     def independent_counts(self) -> np.ndarray:
         """For each row, its number of observations. The equal rows of one group add up to one."""
-        counts, groups = self._table.repeats, self._table.relations.groups
+        counts, groups = self._table.observations, self._table.relations.groups
         if groups is None:
             return counts
         return counts / pd.Series(counts).groupby([self.sets, groups]).transform("sum").to_numpy()

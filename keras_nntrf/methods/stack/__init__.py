@@ -1,0 +1,1 @@
+"""The mathematics of a stack: its weights, its calibration and its trend."""

@@ -1,0 +1,1 @@
+"""Boosted trees: training them with LightGBM, and following them as plain arrays."""
