@@ -1,5 +1,9 @@
 """`explore`, as a figure and in a headless browser."""
 
+import copy
+import html
+import io
+import json
 import os
 import pickle
 import re
@@ -8,6 +12,7 @@ import time
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 from helpers import LAYERS, X, Y, close, make_rows, pipeline_of
 from sklearn.datasets import make_blobs
@@ -16,51 +21,54 @@ from sklearn.model_selection import TimeSeriesSplit
 import keras_nntrf as nntrf
 
 NAMES = np.array(["<b>bold</b>", "US$ 5 to US$ 9", "R&amp;D"])
-RED = "#d62728"
-NOTE = "</script><img src=x onerror=\"document.title='run'\">"
+NOTE = "<!--<script></script><img src=x onerror=\"document.title='run'\"> $plot"
+CHINESE = "送餐很快但是菜已经凉了" * 12
 
 
 @pytest.fixture(scope="module")
 def model():
-    return pipeline_of(
-        [LAYERS["nonlinear"](), nntrf.KNNLayer("auto")], table(X)[list("abcd")], NAMES[Y]
-    )
+    return pipeline_of([LAYERS["nntrf"](), nntrf.KNNLayer(5)], table(X)[list("abcd")], NAMES[Y])
 
 
 def table(x):
     return pd.DataFrame(x, columns=list("abcd")).assign(note=NOTE)
 
 
+def page_of(figure):
+    return json.loads(figure.layout.meta)
+
+
 def rows_of(figure):
-    """The visible markers in the order of drawing, with their colour under each button."""
-    parts = []
-    for place, trace in enumerate(figure.data):
-        if trace.hovertext is not None and trace.marker.opacity:
-            buttons = figure.layout.updatemenus[0].buttons
-            colors = {button.label: button.args[0]["marker.color"][place] for button in buttons}
-            shown = {"x": trace.x, "y": trace.y, "text": trace.hovertext}
-            parts.append(pd.DataFrame(shown | {"symbol": trace.marker.symbol} | colors))
-    return pd.concat(parts, ignore_index=True)
+    """The rows in the order of drawing, with their details and their entry in each legend."""
+    page, trace = page_of(figure), figure.data[0]
+    rows = pd.DataFrame(dict(page["fields"]) | {"x": trace.x, "y": trace.y})
+    for name, coloring in page["colorings"].items():
+        rows[f"by_{name}"] = np.array(coloring["names"])[coloring["codes"]]
+    return rows.assign(symbol=trace.marker.symbol)
 
 
-def line(rows, name):
-    """That line of each hover text, in the order of the rows' numbers."""
-    found = rows.text.str.extract(rf"row (\d+)</b>.*?<br>{name}: ([^<]*)")
-    return found[1].set_axis(found[0].astype(float)).sort_index()
-
-
-def buttons_of(figure):
-    return {button.label: button for button in figure.layout.updatemenus[0].buttons}
+def in_order(figure):
+    """The rows of `x` and then of the query, by their numbers."""
+    rows = rows_of(figure)
+    numbers = rows.row.str.split().str[-1].astype(int)
+    return rows.iloc[np.lexsort((numbers, rows.row.str.startswith("query")))]
 
 
 def test_the_figure_shows_what_the_model_says(model):
     new, y = make_rows(seed=1)
-    rows = rows_of(nntrf.plots.explore(model, table(new), NAMES[y], hover=["a"]))
-    close(np.sort(rows[["x", "y"]], axis=0), np.sort(model.embed(table(new)), axis=0))
-    close(line(rows, "novelty").astype(float), model.novelty(table(new)), 0.006)
-    assert line(rows, "a").astype(float).tolist() == new[:, 0].tolist()
-    is_wrong = model.predictor.decode(model(table(new))) != NAMES[y]
-    assert (rows.mistakes == RED).sum() == is_wrong.sum() > 0
+    figure = nntrf.plots.explore(model, table(new), NAMES[y], hover=["a"])
+    rows = in_order(figure)
+    close(rows[["x", "y"]].to_numpy(), model.embed(table(new)))
+    close(rows.novelty.astype(float), model.novelty(table(new)), 0.006)
+    assert rows.a.astype(float).tolist() == new[:, 0].tolist()
+    predicted = model.predictor.decode(model(table(new)))
+    assert rows.by_prediction.tolist() == list(predicted)
+    assert (rows.by_mistakes == "wrong").tolist() == list(predicted != NAMES[y])
+    worst = rows.loc[page_of(figure)["mistakes"]]
+    assert len(worst) == (predicted != NAMES[y]).sum() > 0
+    assert worst.confidence.is_monotonic_decreasing and (worst.label != worst.prediction).all()
+    tooltips = "".join(figure.data[0].hovertext)
+    assert "label: &lt;b&gt;bold" in tooltips and "$" not in tooltips
 
 
 def test_training_rows_show_their_held_out_errors_in_any_order_and_after_saving(rng):
@@ -69,18 +77,22 @@ def test_training_rows_show_their_held_out_errors_in_any_order_and_after_saving(
     steps = [nntrf.TableEncoder(target_encoding=True), LAYERS["nntrf"](), nntrf.KNNLayer(1)]
     model = pickle.loads(pickle.dumps(pipeline_of(steps, frame, y)))
     figure = nntrf.plots.explore(model, frame.iloc[order], y[order])
-    errors = (model.held_out_predictions[:, 0] - y)[np.sort(order)]
-    close(1e5 * line(rows_of(figure), "error").astype(float), 1e5 * errors, 1e-3)
-    assert rows_of(figure).mistakes.nunique() > 20 and rows_of(figure).label.nunique() > 20
-    assert "held-out" in figure.layout.annotations[0].text
-    ticks = buttons_of(figure)["label"].args[1]["coloraxis.colorbar.ticktext"]
-    assert ticks[0].startswith("≤ -0.0000") and ticks[-1].startswith("≥ 0.0000")
+    rows, errors = in_order(figure), (model.held_out_predictions[:, 0] - y)[np.sort(order)]
+    close(1e5 * rows.error.astype(float), 1e5 * errors, 1e-3)
+    listed = rows.row[page_of(figure)["mistakes"][:10]].tolist()
+    assert listed == [f"row {number}" for number in errors.abs().nlargest(10).index]
+
+    assert rows.by_label.nunique() == 10 and rows.by_mistakes.nunique() >= 7
+    for values, entries in [(y[np.sort(order)], rows.by_label), (errors, rows.by_mistakes)]:
+        ranges = entries.str.replace("below", "-inf to").str.replace("or more", "to inf")
+        low, high = ranges.str.split(" to ", expand=True).to_numpy(float).T
+        assert ((low <= values) & (values < high)).all()
 
 
 def test_the_query_and_mistakes_are_on_top_and_a_far_row_at_the_edge(model):
     new, y = make_rows(60, seed=1)
     rows = rows_of(nntrf.plots.explore(model, table(X), NAMES[Y], query=(table(new), NAMES[y])))
-    is_query, is_wrong = rows.text.str.contains("query row"), rows.mistakes == RED
+    is_query, is_wrong = rows.symbol == "diamond", rows.by_mistakes == "wrong"
     assert is_query.sum() == 60 and (is_query & is_wrong).any()
     assert rows.index[~is_query & ~is_wrong].max() < rows.index[is_query | is_wrong].min()
 
@@ -94,23 +106,53 @@ def test_values_are_shown_as_they_are(model):
         price=[745000.0, np.nan],
         customer=[123456789, 1],
         at=pd.date_range("2024-06-01 12:30", periods=2, tz="Asia/Tokyo"),
-        story=" ".join(f"word{number}" for number in range(60)),
+        story=" ".join(f"word{number}" for number in range(600)),
     )
     frame.index = ["A-17", "B-4"]
-    rows = rows_of(nntrf.plots.explore(model, frame, hover=list(frame)[5:]))
-    first, second = sorted(rows.text)
-    for part in ("row A-17", "price: 745000<", "customer: 123456789<", "12:30:00+09:00"):
-        assert part in first
-    assert "price: <i>missing" in second
-    assert re.findall(r"word\d+", first) == frame.story.iloc[0].split()
-    with pytest.raises(ValueError, match="21 columns, but the box has room for 20"):
-        nntrf.plots.explore(model, frame, hover=["a"] * 21)
+    rows = rows_of(nntrf.plots.explore(model, frame, hover=frame.columns[5:])).set_index("row")
+    shown = ["745000", "123456789", "2024-06-01 12:30:00+09:00", frame.story.iloc[0]]
+    assert rows.loc["row A-17", frame.columns[5:]].tolist() == shown
+    assert rows.price["row B-4"] == ""
+
+
+@pytest.mark.parametrize(
+    "hover",
+    [
+        "note",
+        np.array(["note"]),
+        pd.Series([NOTE] * 3, name="note"),
+        pl.Series("note", [NOTE] * 3),
+        pd.DataFrame({"other": 1, "note": [NOTE] * 3}),
+        pl.DataFrame({"note": [NOTE] * 3}),
+    ],
+    ids=lambda hover: type(hover).__name__,
+)
+def test_hover_names_columns_or_holds_them(model, hover):
+    assert (
+        rows_of(nntrf.plots.explore(model, table(X[:3]), hover=hover)).note.tolist() == [NOTE] * 3
+    )
+
+
+def test_further_columns_must_match_the_rows(model):
+    frame, words = table(X[:4]), pd.Series(list("wxyz"))
+
+    def shown(hover, x=frame[:3], query=frame[3:]):
+        return in_order(nntrf.plots.explore(model, x, query=query, hover=hover)).hover
+
+    assert shown(words).tolist() == list("wxyz")
+    assert shown(words[:3]).fillna("none").tolist() == ["w", "x", "y", "none"]
+    with pytest.raises(ValueError, match="has 2 rows, but `x` has 3, or 4 with the query"):
+        shown(words[:2])
+    with pytest.raises(ValueError, match="not in `x`: 'w'.* as a Series"):
+        shown(words.to_numpy())
+    with pytest.warns(UserWarning, match="different orders"):
+        shown(words, frame[1:], frame[:1])
 
 
 def test_a_series_of_texts_is_shown():
     notes = pd.Series([f"order {n} was {['late', 'fine'][n % 2]}" for n in range(40)], name="note")
     model = pipeline_of([nntrf.TableEncoder(text="auto"), nntrf.PCALayer(2)], {"text": notes})
-    assert line(rows_of(nntrf.plots.explore(model, notes)), "note").tolist() == notes.tolist()
+    assert in_order(nntrf.plots.explore(model, notes)).note.tolist() == notes.tolist()
 
 
 def test_labels_are_never_misread_in_silence():
@@ -130,21 +172,36 @@ def test_only_honest_errors_are_shown_and_labels_can_be_missing():
     model = pipeline_of(
         [LAYERS["nntrf"](), nntrf.KNNLayer()], X, y, sample_weight=weights, cv=TimeSeriesSplit(2)
     )
-    rows = rows_of(nntrf.plots.explore(model, X, y, query=(X, y)))
-    is_query, has_error = rows.text.str.contains("query"), rows.text.str.contains("error")
-    assert rows.text.str.contains("prediction").all() and has_error[is_query].sum() == 110
-    assert has_error[~is_query].sum() == np.isfinite(model.held_out_predictions).sum() < 110
+    figure = nntrf.plots.explore(model, X, y, query=(X, y))
+    rows, is_held = in_order(figure), np.isfinite(model.held_out_predictions[:, 0])
+    assert rows.prediction.notna().all() and rows.error[120:].notna().sum() == 110
+    assert rows.error[:120].notna().tolist() == list(is_held) and is_held.sum() < 110
+    assert (rows.symbol[:120] == "circle-open").tolist() == list(~is_held)
+    notes = page_of(figure)["notes"]
+    assert notes[0].startswith(f"{is_held.sum()} of 120 training") and "○ not held out" in notes
 
 
 def test_it_shows_what_there_is():
+    def buttons(*args, **kwargs):
+        return list(page_of(nntrf.plots.explore(*args, **kwargs))["colorings"])
+
     amounts = pipeline_of([LAYERS["nntrf"](), nntrf.KNNLayer()], X, X[:, 0] + 0.1)
-    assert list(buttons_of(nntrf.plots.explore(amounts, X))) == ["prediction", "novelty"]
-    assert "mistakes" in buttons_of(nntrf.plots.explore(amounts, X, X[:, 0], hover=[1]))
+    assert buttons(amounts, X) == ["prediction", "novelty"]
+    assert "mistakes" in buttons(amounts, X[:1], X[:1, 0], hover=[1])
     plain = pipeline_of([nntrf.PCALayer(1)], X)
-    assert list(buttons_of(nntrf.plots.explore(plain, X))) == ["novelty"]
-    assert list(buttons_of(nntrf.plots.explore(plain, X, NAMES[Y]))) == ["label", "novelty"]
-    with pytest.raises(ValueError, match="not in `x`: 'age'"):
-        nntrf.plots.explore(amounts, X, hover=["age"])
+    assert buttons(plain, X, query=X) == ["novelty", "source"]
+    assert buttons(plain, X, NAMES[Y]) == ["label", "novelty"]
+
+
+def test_copies_and_notebooks_get_the_same_page(model):
+    figure = nntrf.plots.explore(model, table(X), NAMES[Y]).update_layout(title="R&D")
+    page = figure.to_html(include_plotlyjs=False, div_id="plot")
+    assert "<title>R&amp;D</title>" in page and "<img" not in page
+    for other in (copy.deepcopy(figure), pickle.loads(pickle.dumps(figure))):
+        other.write_html(file := io.StringIO(), include_plotlyjs=False, div_id="plot")
+        assert page_of(other) == page_of(figure) and len(file.getvalue()) == len(page)
+    framed = re.fullmatch('<iframe .* srcdoc="([^"]*)"></iframe>', figure._repr_html_())
+    assert html.unescape(framed[1]).startswith(page[:500])
 
 
 @pytest.fixture(scope="module")
@@ -168,7 +225,7 @@ def browser():
 
 def eventually(find):
     """What `find` gives, once the page has drawn it."""
-    for _ in range(300):
+    for _ in range(100):
         if found := find():
             return found
         time.sleep(0.1)
@@ -187,70 +244,124 @@ def boxes(browser, selector):
     return np.array(browser.execute_script(script, selector))
 
 
-def opened(browser, figure, folder, width=1000):
-    size = {"width": width, "height": 1000, "deviceScaleFactor": 1, "mobile": False}
+def resize(browser, width):
+    """Emulate a screen. A narrow one is a phone's, which needs the viewport tag and is touched."""
+    size = {"width": width, "height": 800, "deviceScaleFactor": 1, "mobile": width < 700}
     browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
+    browser.execute_cdp_cmd("Emulation.setTouchEmulationEnabled", {"enabled": width < 700})
+
+
+def open_page(browser, figure, folder, width):
+    resize(browser, width)
     figure.write_html(folder / "map.html")
     browser.get((folder / "map.html").as_uri())
-    eventually(lambda: texts(browser, ".updatemenu-button"))
+    eventually(lambda: texts(browser, "#entries li") and texts(browser, ".nsewdrag"))
+    settle(browser)
+
+
+def settle(browser):
+    """Wait until the plot has the size of its frame."""
+    eventually(lambda: np.allclose(*boxes(browser, "#map, .nsewdrag"), atol=1))
+
+
+def find(browser, selector):
+    return browser.find_element("css selector", selector)
 
 
 def press(browser, label):
-    buttons = browser.find_elements("css selector", ".updatemenu-button")
-    next(button for button in buttons if button.text == label).click()
+    browser.find_element("xpath", f"//button[.='{label}']").click()
+
+
+def tap(browser, place):
+    for kind, points in [("touchStart", [{"x": place[0], "y": place[1]}]), ("touchEnd", [])]:
+        browser.execute_cdp_cmd("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points})
+
+
+def centers(browser, selector):
+    return boxes(browser, selector).reshape(-1, 2, 2).mean(axis=1)
+
+
+def num_drawn(browser):
+    return len(boxes(browser, ".scatterlayer .point"))
+
+
+def zoom(browser, across, up):
+    script = "Plotly.relayout(document.querySelector('.js-plotly-plot'), arguments[0])"
+    browser.execute_script(script, {"xaxis.range": list(across), "yaxis.range": list(up)})
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("num_rows", "width"), [(120, 390), (5000, 1000)], ids=["svg", "webgl"])
-def test_hovering_and_switching_in_a_browser(browser, model, num_rows, width, tmp_path):
-    from selenium.webdriver import ActionChains
-
+@pytest.mark.parametrize("num_rows", [120, 3001], ids=["svg", "webgl"])
+def test_a_tap_on_a_phone_shows_a_row_as_text(browser, model, num_rows, tmp_path):
     x, y = make_rows(num_rows)
-    frame = table(x).assign(story="a very long story " * 200)
-    figure = nntrf.plots.explore(model, frame, NAMES[y], query=frame[:1], hover=["note", "story"])
-    # With the query at the centre, the mouse knows where to go. An equal row lies under it.
-    across, up = model.embed(frame[:1])[0]
-    figure.update_layout(
-        xaxis_range=[across - 0.01, across + 0.01], yaxis_range=[up - 0.01, up + 0.01]
-    )
-    opened(browser, figure, tmp_path, width)
-    area = boxes(browser, ".nsewdrag")[0]
-    assert area[2] - area[0] > 0.8 * width
-    assert sorted(texts(browser, ".legendtext")) == sorted(NAMES)
+    frame = table(x)
+    query = frame[:1].assign(note=NOTE + CHINESE)
+    figure = nntrf.plots.explore(model, frame, NAMES[y], query=query, hover=["note"])
+    # With the query at the centre, the finger knows where to go. An equal row lies under it.
+    across, up = model.embed(query).T + np.array([-0.01, 0.01])
+    figure.update_layout(xaxis_range=across, yaxis_range=up, title=NOTE)
+    open_page(browser, figure, tmp_path, 390)
+    assert texts(browser, "#entries span") == [*sorted(NAMES), "no label"]
 
-    ActionChains(browser).move_to_element(
-        browser.find_element("css selector", ".nsewdrag")
-    ).perform()
-    (shown,) = eventually(lambda: texts(browser, ".hovertext text"))
-    for part in ("query row 0", "prediction: ", "confidence: 0.", "note: </script><img", "…"):
-        assert part in shown
-    before = browser.get_screenshot_as_png()
-    press(browser, "mistakes")
-    assert eventually(lambda: texts(browser, ".colorbar text")[:2] == ["right", "wrong"])
-    assert browser.get_screenshot_as_png() != before
-    assert (boxes(browser, ".nsewdrag")[0] == area).all()
+    tap(browser, centers(browser, "#map")[0])
+    assert eventually(lambda: texts(browser, "#details h2")) == ["query row 0"]
+    assert texts(browser, "#details p")[-1] == f"note: {NOTE}{CHINESE}"
+    assert boxes(browser, "#details *, #legend *, header *")[:, 2].max() <= 390
     tools = browser.find_elements("css selector", ".modebar-btn")
     assert not any(re.search("Share|Cloud|Studio", t.get_attribute("data-title")) for t in tools)
-    assert browser.title != "run"
+    assert browser.title == NOTE and not texts(browser, "img")
     assert browser.execute_script("return performance.getEntriesByType('resource').length") == 0
 
 
 @pytest.mark.slow
-def test_each_of_many_classes_can_be_found_on_a_phone(browser, tmp_path):
+def test_each_of_many_classes_can_be_found_at_any_width(browser, tmp_path):
+    x, y = make_blobs(385, centers=77, cluster_std=0.05, random_state=0)
+    labels = np.array([f"a_name_that_is_too_long_for_one_line_of_kind_{n:02}" for n in y])
+    x[np.flatnonzero(y == 76)[:2]] *= -1  # so that the class's mean is far from all its rows
+    figure = nntrf.plots.explore(pipeline_of([nntrf.PCALayer(2)], x), x, labels)
+    open_page(browser, figure, tmp_path, 1280)
+    assert texts(browser, "#entries span") == sorted(set(labels))
+    for width in (1280, 768, 390, 320):
+        resize(browser, width)
+        settle(browser)
+        tags, (frame,) = boxes(browser, "#names span"), boxes(browser, "#map")
+        overlap = (tags[:, None, :2] < tags[:, 2:]) & (tags[:, :2] < tags[:, None, 2:])
+        assert overlap.all(axis=2).sum() == len(tags) > 5  # each with itself
+        assert (tags[:, :2] > frame[:2] - 1).all() and (tags[:, 2:] < frame[2:] + 1).all()
+
+        find(browser, "#entries li:last-child button").click()
+        assert num_drawn(browser) == 5 and texts(browser, "#names span") == [max(labels)]
+        (tag,), points = boxes(browser, "#names span"), centers(browser, ".scatterlayer .point")
+        assert ((points > tag[:2] - 12) & (points < tag[2:] + 12)).all(axis=1).sum() == 3
+        press(browser, "Show all")
+
+    # By keyboard: search, show the matches, and hide the first of them.
+    find(browser, "#search").send_keys("KIND 7\t \t ")
+    assert num_drawn(browser) == 5 * len(range(71, 77))
+    rows = rows_of(figure).query("label.str.endswith('73')")
+    zoom(browser, rows.x.mean() + np.array([-0.1, 0.1]), rows.y.mean() + np.array([-0.1, 0.1]))
+    assert texts(browser, "#names span") == [rows.label.iloc[0]]
+
+
+@pytest.mark.slow
+def test_a_mistake_is_found_on_the_map_and_the_legend_hides_by_colour(browser, model, tmp_path):
     from selenium.webdriver import ActionChains
 
-    x, y = make_blobs(770, centers=77, cluster_std=0.08, random_state=0)
-    labels = [f"a long name for kind {number}" for number in y]
-    figure = nntrf.plots.explore(pipeline_of([nntrf.PCALayer(2)], x), x, labels)
-    opened(browser, figure, tmp_path, width=390)
-    assert len(texts(browser, ".legendtext")) == 77
-    tags, points = boxes(browser, ".annotation-text")[2:], boxes(browser, ".scatterlayer .point")
-    others = np.vstack([tags, points])
-    overlap = (tags[:, None, :2] < others[:, 2:]) & (others[:, :2] < tags[:, None, 2:])
-    assert len(tags) > 70 and overlap.all(axis=2).sum() == len(tags)  # each with itself
+    x, y = make_rows(seed=1)
+    is_wrong = model.predictor.decode(model(table(x))) != NAMES[y]
+    open_page(browser, nntrf.plots.explore(model, table(x), NAMES[y]), tmp_path, 1000)
+    points = browser.find_elements("css selector", ".scatterlayer .point")
+    ActionChains(browser, duration=0).move_to_element(points[-1]).perform()
+    assert texts(browser, "#details h2")
+    press(browser, "mistakes")
+    assert texts(browser, "#entries span") == ["right", "wrong"]
+    find(browser, "#entries input").click()
+    assert num_drawn(browser) == len(texts(browser, "#mistakes li")) == is_wrong.sum()
 
-    press(browser, "names")
-    assert eventually(lambda: len(texts(browser, ".annotation-text")) == 2)
-    entry = browser.find_element("css selector", ".legendtoggle")
-    ActionChains(browser).double_click(entry).perform()
-    assert eventually(lambda: len(boxes(browser, ".scatterlayer .point")) == 10)
+    zoom(browser, [100, 100.001], [100, 100.001])
+    find(browser, "#mistakes li:last-child button").click()
+    (title,) = texts(browser, "#details h2")
+    assert is_wrong[int(title.split()[1])] and texts(browser, "#mistakes li")[-1].startswith(title)
+    ring = centers(browser, "#ring")
+    close(ring, centers(browser, "#map"), 0.01)
+    assert np.abs(centers(browser, ".scatterlayer .point") - ring).max(axis=1).min() < 1

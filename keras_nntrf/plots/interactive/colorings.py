@@ -1,36 +1,28 @@
-"""The ways to colour the rows, each with its colour bar."""
+"""The ways to colour the rows. Numbers fall into ranges, so that the legend can hide each."""
 
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib import colormaps
-from matplotlib.colors import LinearSegmentedColormap, to_hex
+from matplotlib.colors import to_hex
 
 from keras_nntrf.plots import style
-from keras_nntrf.plots.interactive.hover import amount
-from keras_nntrf.plots.interactive.rows import NOVEL, Rows
+from keras_nntrf.plots.interactive.details import amount
+from keras_nntrf.plots.interactive.rows import NOVEL, SOURCES, Rows
 
-GRAY, _RED, _BLUE, _UNKNOWN = "#c4c4c4", "#d62728", "#2166ac", "#f2f2f2"
-_NOVELTY = [(0, "#d9d9d9"), (0.8, "#9ecae1"), (NOVEL, "#fdae61"), (1, "#a50026")]
-_CLIPPED = 0.01  # the share of the rows beyond each end of a scale
-
-
-class Bar(NamedTuple):
-    """A colour bar from 0 to 1."""
-
-    title: str
-    scale: list[tuple[float, str]]
-    ticks: dict[float, str]
+_GRAY, _RED, _BLUE, _ORANGE, _UNKNOWN = "#b0b0b0", "#d62728", "#2166ac", "#fdae61", "#e0e0e0"
+_ERROR_QUANTILES = [0.5, 0.8, 0.95, 0.99]  # the largest errors get colours of their own
 
 
 class Coloring(NamedTuple):
-    colors: np.ndarray  # one per row
-    bar: Bar | None  # None if the colours are those of the classes
+    """The legend's `names` and `colors`, and in `codes` each row's index into them."""
 
-
-def class_colors(rows: Rows) -> np.ndarray:
-    assert rows.classes is not None
-    return np.array(list(map(to_hex, style.colors(len(rows.classes)))))
+    names: list[str]
+    colors: list[str]
+    codes: np.ndarray
+    num_classes: int = 0  # so many of the first entries are classes, which the map names
 
 
 def colorings(rows: Rows) -> dict[str, Coloring]:
@@ -40,43 +32,44 @@ def colorings(rows: Rows) -> dict[str, Coloring]:
         if np.isnan(values).all():
             continue
         if rows.classes is None:  # both on one scale
-            low, high = np.nanquantile(rows.targets, [_CLIPPED, 1 - _CLIPPED])
-            found[name] = _on_scale(name, values, low, high, colormaps["viridis"])
+            edges = _rounded(np.nanquantile(np.unique(rows.targets), np.arange(1, 10) / 10))
+            colors = colormaps["viridis"](np.linspace(0, 1, len(edges) + 1))
+            found[name] = _by_range(values, edges, colors, f"no {name}")
         else:
-            found[name] = Coloring(_pick(class_colors(rows), values), None)
+            names = list(map(str, rows.classes))
+            coloring = _by_code(values, names, style.colors(len(names)), f"no {name}")
+            found[name] = coloring._replace(num_classes=len(names))
     if not np.isnan(errors := rows.errors).all():
-        found["mistakes"] = _mistakes(errors, are_numbers=rows.classes is None)
+        unknown = "not held out, or no label"
+        if rows.classes is None:
+            sizes = _rounded(np.nanquantile(np.abs(errors), _ERROR_QUANTILES))
+            edges = np.unique([-sizes, sizes])
+            colors = colormaps["coolwarm"](np.linspace(0, 1, len(edges) + 1))
+            colors[np.searchsorted(edges, 0, "right"), :3] = 0.7  # darker than unknown errors
+            found["mistakes"] = _by_range(errors, edges, colors, unknown)
+        else:
+            found["mistakes"] = _by_code(errors, ["right", "wrong"], [_GRAY, _RED], unknown)
     if not np.isnan(rows.novelty).all():
-        scale = LinearSegmentedColormap.from_list("novelty", _NOVELTY)
-        found["novelty"] = _on_scale("novelty", rows.novelty, 0, 1, scale)
-    return found or {"plain": Coloring(np.full(len(errors), _BLUE), None)}
+        shades = [_GRAY, "#9ecae1", _ORANGE, _RED]
+        found["novelty"] = _by_range(rows.novelty, np.array([0.8, NOVEL, 0.99]), shades, "unknown")
+    if np.ptp(rows.sources) or not found:
+        found["source"] = _by_code(rows.sources, SOURCES, [_BLUE, "#2ca02c", _GRAY, _ORANGE], "")
+    return found
 
 
-def _pick(colors: np.ndarray, places: np.ndarray) -> np.ndarray:
-    return np.append(colors, _UNKNOWN)[np.nan_to_num(places, nan=-1).astype(int)]
+def _by_code(codes: np.ndarray, names: Sequence[str], colors: Any, unknown: str) -> Coloring:
+    codes = np.nan_to_num(codes, nan=len(names)).astype(int)
+    return Coloring([*names, unknown], [*map(to_hex, colors), _UNKNOWN], codes)
 
 
-def _mistakes(errors: np.ndarray, are_numbers: bool) -> Coloring:
-    if not are_numbers:
-        scale = [(0, GRAY), (0.5, GRAY), (0.5, _RED), (1, _RED)]
-        bar = Bar("prediction", scale, {0.25: "right", 0.75: "wrong"})
-        return Coloring(_pick(np.array([GRAY, _RED]), errors), bar)
-    reach = float(np.nanquantile(np.abs(errors), 1 - 2 * _CLIPPED))
-    both_ways = LinearSegmentedColormap.from_list("errors", [_BLUE, GRAY, _RED])
-    return _on_scale("error: prediction less label", errors, -reach, reach, both_ways)
+def _by_range(values: np.ndarray, edges: np.ndarray, colors: Any, unknown: str) -> Coloring:
+    texts = list(map(amount, edges))
+    between = [f"{low} to {high}" for low, high in pairwise(texts)]
+    codes = np.where(np.isnan(values), np.nan, np.digitize(values, edges))
+    return _by_code(codes, [f"below {texts[0]}", *between, f"{texts[-1]} or more"], colors, unknown)
 
 
-def _on_scale(title: str, values: np.ndarray, low: float, high: float, scale: Any) -> Coloring:
-    """Colour `values` on a scale from `low` to `high`. The bar marks ends that are exceeded."""
-    steps = np.linspace(0, 1, 101)
-    colors = np.array([to_hex(color) for color in scale(steps)])
-    shares = np.clip((values - low) / (high - low), 0, 1) if high > low else 0 * values + 0.5
-    # Enough digits to tell the ends apart.
-    digits = 3 + int(np.log10(max(max(abs(low), abs(high)) / ((high - low) or np.inf), 1)))
-    ticks = {
-        0.0: "≤ " * bool(np.nanmin(values) < low) + amount(low, digits),
-        0.5: amount((low + high) / 2, digits),
-        1.0: "≥ " * bool(np.nanmax(values) > high) + amount(high, digits),
-    }
-    bar = Bar(title, list(zip(steps[::5].tolist(), colors[::5].tolist(), strict=True)), ticks)
-    return Coloring(_pick(colors, np.round(100 * shares)), bar)
+def _rounded(edges: np.ndarray) -> np.ndarray:
+    """Round the ranges' edges to as few digits as keep them apart."""
+    digits = 2 + int(np.ceil(np.log10(max(np.abs(edges).max() / (np.ptp(edges) or np.inf), 1))))
+    return np.unique([float(f"{edge:.{digits}g}") for edge in edges])

@@ -9,7 +9,7 @@ from keras_nntrf.data.targets import Classes, read_labels, read_targets
 from keras_nntrf.pipeline.model import PipelineModel
 
 NOVEL = 0.95
-_LARGE_ERRORS = 0.1  # the share of the rows whose numeric errors count as mistakes
+SOURCES = ["other rows", "training, held out", "training, not held out", "query"]
 
 
 class Rows(NamedTuple):
@@ -39,17 +39,12 @@ class Rows(NamedTuple):
         classes = list(classes) if classes and task == "classification" else None
         found = []
         for place, (x, y) in enumerate(parts):
-            outputs = model.embed(x)
-            if outputs.ndim != 2 or not len(outputs):
-                raise ValueError(
-                    f"`explore` needs some rows, but their outputs have shape {outputs.shape}."
-                )
+            outputs, predictions, confidence, *flags = _run(model, x, is_query=place > 0)
             labels = unknown = np.full(len(outputs), np.nan)
             if y is not None:
                 columns.warn_of_other_order(x, y=y)
                 labels, classes = _read_labels(y, len(outputs), task, classes, is_query=place > 0)
                 task = "regression" if classes is None else "classification"
-            predictions, confidence, *flags = _predictions(model, x, len(outputs), place > 0)
             novelty = model.novelty(x) if model.has_novelty() else unknown
             is_query = np.full(len(outputs), place > 0)
             found.append((outputs, is_query, labels, predictions, confidence, novelty, *flags))
@@ -64,12 +59,14 @@ class Rows(NamedTuple):
         return gaps if self.classes is None else np.abs(np.sign(gaps))
 
     @property
-    def are_notable(self) -> np.ndarray:
-        """A mask of the mispredicted and the novel rows."""
-        sizes, least = np.abs(self.errors), 0.0
-        if self.classes is None and not np.isnan(sizes).all():
-            least = np.nanquantile(sizes, 1 - _LARGE_ERRORS)
-        return (sizes > least) | (self.novelty > NOVEL)
+    def mistake_sizes(self) -> np.ndarray:
+        """The absolute error or, for classes, the confidence in a wrong one. 0 if unknown."""
+        return np.nan_to_num(np.abs(self.errors) * np.nan_to_num(self.confidence, nan=1))
+
+    @property
+    def sources(self) -> np.ndarray:
+        """Each row's index into `SOURCES`."""
+        return np.select([self.is_held_out, self.is_training, self.is_query], [1, 2, 3])
 
     @property
     def targets(self) -> np.ndarray:
@@ -107,13 +104,17 @@ def _read_labels(
     return codes[labels.values] + blanks, list(by_text.values())
 
 
-def _predictions(
-    model: PipelineModel, x: Any, num_rows: int, is_query: bool
-) -> tuple[np.ndarray, ...]:
-    """Return the predictions, their confidence, `is_training` and `is_held_out`, each `(rows,)`."""
-    unknown, (is_training, is_held) = np.full(num_rows, np.nan), np.zeros((2, num_rows), bool)
+def _run(model: PipelineModel, x: Any, is_query: bool) -> tuple[np.ndarray, ...]:
+    """Return the rows' outputs, predictions, confidence, `is_training` and `is_held_out`."""
+    outputs = model.embed(x)
+    if outputs.ndim != 2 or not len(outputs):
+        raise ValueError(
+            f"`explore` needs some rows, but their outputs have shape {outputs.shape}."
+        )
+    unknown = np.full(len(outputs), np.nan)
+    is_training, is_held = np.zeros((2, len(outputs)), bool)
     if (predictor := model.predictor) is None:
-        return unknown, unknown, is_training, is_held
+        return outputs, unknown, unknown, is_training, is_held
     end = model.pipeline_steps().index(predictor) + 1
     scores = np.array(model.through_steps(x, end), np.float64)
     if not is_query and has_held_out_rows(model):
@@ -123,8 +124,8 @@ def _predictions(
         is_held = is_training & ~np.isnan(held_out[:, 0])
         scores[is_held] = held_out[is_held]
     if predictor.learned_task == "classification":
-        return 1.0 * scores.argmax(axis=1), scores.max(axis=1), is_training, is_held
-    return scores[:, 0] if scores.shape[1] == 1 else unknown, unknown, is_training, is_held
+        return outputs, 1.0 * scores.argmax(axis=1), scores.max(axis=1), is_training, is_held
+    return outputs, scores[:, 0] if scores.shape[1] == 1 else unknown, unknown, is_training, is_held
 
 
 def has_held_out_rows(model: PipelineModel) -> bool:
