@@ -177,6 +177,7 @@ def test_only_honest_errors_are_shown_and_labels_can_be_missing():
     assert rows.prediction.notna().all() and rows.error[120:].notna().sum() == 110
     assert rows.error[:120].notna().tolist() == list(is_held) and is_held.sum() < 110
     assert (rows.symbol[:120] == "circle-open").tolist() == list(~is_held)
+    assert figure.data[0].marker.line.width[rows.index[rows.symbol == "circle-open"]].all()
     notes = page_of(figure)["notes"]
     assert notes[0].startswith(f"{is_held.sum()} of 120 training") and "○ not held out" in notes
 

@@ -56,9 +56,9 @@ def explore(model: Any, x: Any, y: Any = None, *, query: Any = None, hover: Any 
     marked = [is_outside, rows.is_query, rows.is_training & ~rows.is_held_out]
     symbols = np.select(marked, list(_KEY), "circle")
     notes = [_held_out_note(model, rows), axes_note]
-    notes += [text for symbol, text in _KEY.items() if symbol in symbols]
     if rows.classes is None and "mistakes" in by_name:
         notes.append("An error is the prediction minus the label.")
+    notes += [text for symbol, text in _KEY.items() if symbol in symbols]
 
     # The last rows lie on top. Everything that page.js reads is a list in this order.
     is_large = sizes > (np.quantile(sizes, 0.9) if rows.classes is None else 0)
@@ -76,7 +76,8 @@ def explore(model: Any, x: Any, y: Any = None, *, query: Any = None, hover: Any 
 
 def _trace(points: np.ndarray, symbols: np.ndarray, colors: np.ndarray) -> dict[str, Any]:
     size = np.clip(300 / np.sqrt(len(points)), 3, 7) + 2 * np.isin(symbols, ["x", "diamond"])
-    line = {"color": "black", "width": 0.6 * (symbols == "diamond")}
+    # A hollow circle is only its outline, which Plotly draws in the marker's colour.
+    line = {"color": "black", "width": 0.7 * np.isin(symbols, ["diamond", "circle-open"])}
     marker = {"color": colors, "symbol": symbols, "size": size, "line": line, "opacity": 0.85}
     kind = "scatter" if len(points) <= _MOST_DRAWN_AS_SVG else "scattergl"
     x, y = points.T.tolist()
