@@ -304,6 +304,8 @@ def test_a_tap_on_a_phone_shows_a_row_as_text(browser, model, num_rows, tmp_path
     open_page(browser, figure, tmp_path, 390)
     assert texts(browser, "#entries span") == [*sorted(NAMES), "no label"]
 
+    if num_rows > 120:  # a tap works with either tool
+        find(browser, "[data-title=Pan]").click()
     tap(browser, centers(browser, "#map")[0])
     assert eventually(lambda: texts(browser, "#details h2")) == ["query row 0"]
     assert texts(browser, "#details p")[-1] == f"note: {NOTE}{CHINESE}"

@@ -10,7 +10,7 @@ from typing import Any
 import plotly.graph_objects as go
 import plotly.io
 
-_CONFIG = {"displayModeBar": True, "displaylogo": False, "doubleClick": "reset"}
+_CONFIG = {"displayModeBar": True, "displaylogo": False, "doubleClick": "reset", "showTips": False}
 _FRAME = '<iframe title="Map" style="width: 100%; height: 760px; border: 0" srcdoc="{}"></iframe>'
 
 

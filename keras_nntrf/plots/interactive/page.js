@@ -129,7 +129,7 @@ plot.on("plotly_relayouting", () => {
 });
 plot.onpointerdown = (event) => (pressed = event); // Plotly's click for a tap has no position
 plot.onclick = ({ target }) => target.closest(".modebar") || describe((selected = rowAt(pressed)));
-plot.onpointermove = (event) => selected === undefined && describe(rowAt(event));
+plot.onpointermove = (event) => selected === undefined && !event.buttons && describe(rowAt(event));
 byId("entries").onchange = () => showOnly((box) => box.checked);
 byId("search").oninput = (event) => search(event.target.value);
 byId("show").onclick = () => showOnly((box) => !box.closest("li").hidden);
