@@ -17,11 +17,13 @@ from keras_nntrf.layers.predictors import Predictor
 from keras_nntrf.layers.table_encoder import TableEncoder
 from keras_nntrf.layers.voting import RowPredictor
 from keras_nntrf.pipeline.recording import part_of
+from keras_nntrf.pipeline.explaining import Explainer
 from keras_nntrf.pipeline.records import Records
 from keras_nntrf.pipeline.records.coverage import CoverageLayer, CoverageRecord, side_by_side
 from keras_nntrf.pipeline.records.held_out import row_keys
 from keras_nntrf.pipeline.records.novelty import NoveltyLayer
 from keras_nntrf.pipeline.stack_predictor import StackPredictor
+from keras_nntrf.validation.scores import DEFAULT_NAMES
 
 PARTS = ("encoder", "reducer", "predictor")
 
@@ -62,6 +64,17 @@ class Questions(_Base):
             return fallback(name)
         steps = self.steps_up_to(name)
         return steps[-1] if steps else None
+
+    def __repr__(self) -> str:
+        try:
+            steps, predictor, score = self.pipeline_steps(), self.predictor, self.held_out_score
+        except (AttributeError, ValueError):  # it is under construction, or an empty trial's
+            return super().__repr__()
+        facts = [", ".join(type(getattr(step, "stack", step)).__name__ for step in steps)]
+        if predictor is not None and predictor.is_adapted():
+            facts.append(task := predictor.learned_task)
+            facts += [] if score is None else [f"held-out {DEFAULT_NAMES[task]} {score:.3f}"]
+        return f"<{type(self).__name__} of {'; '.join(facts)}>"
 
     def steps_up_to(self, part: str) -> list[keras.Layer]:
         """List the layers that take raw rows to a part's outputs. Empty if there is no such part.
@@ -151,6 +164,29 @@ class Questions(_Base):
     def has_novelty(self) -> bool:
         layer = self.records().novelty
         return layer is not None and layer.is_adapted()
+
+    def explain(self, rows: Any, *, of: Any = None) -> pd.DataFrame:
+        """Split each raw row's score into a signed share per column, as Shapley values.
+
+        Args:
+            of: A class or label, or a numeric target's position. None is each row's predicted
+                class, or the first label or target.
+
+        Returns:
+            A frame with the rows' index, a column per raw column that the model uses, and a last
+            one, `"<baseline>"`, with the score of typical rows. A row adds up to its score.
+        """
+        if not isinstance((steps := self.pipeline_steps())[-1], Predictor):
+            raise ValueError("`explain` needs a model that ends in a predictor.")
+        start = (record := self.require_novelty()).position
+        explainer = Explainer(self, functools.partial(_through_on_host, steps[start:]), of)
+        found = self.through_steps(
+            rows, start, lambda x: explainer.shares(_as_matrix(_read_for(record, x)))
+        )
+        index = rows.index if isinstance(rows, pd.DataFrame | pd.Series) else None
+        if index is not None and len(index) != len(found):  # one row of a frame, as a series
+            index = None if rows.name is None else [rows.name]
+        return pd.DataFrame(found, index, [*explainer.names.tolist(), "<baseline>"])
 
     def interval(self, rows: Any, coverage: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
         """The `(low, high)` that hold the true target in that share of new rows.

@@ -125,6 +125,7 @@ BY_TASK: dict[str, dict[str, ScoreFunction]] = {
     },
     "regression": {"r2": _r2, "neg_root_mean_squared_error": _negative_rmse},
 }
+DEFAULT_NAMES = {"classification": "accuracy", "multilabel": "macro F1", "regression": "R²"}
 
 
 # Parts of the names of scores that judge an order or probabilities, and of those for numbers.
