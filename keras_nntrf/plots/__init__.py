@@ -9,5 +9,15 @@ from keras_nntrf.plots.interactive import explore
 from keras_nntrf.plots.outputs import embedding
 from keras_nntrf.plots.probabilities import calibration
 from keras_nntrf.plots.results import comparison, importances, losses, search
+from keras_nntrf.plots.shares import explanation
 
-__all__ = ["calibration", "comparison", "embedding", "explore", "importances", "losses", "search"]
+__all__ = [
+    "calibration",
+    "comparison",
+    "embedding",
+    "explanation",
+    "explore",
+    "importances",
+    "losses",
+    "search",
+]
