@@ -8,6 +8,7 @@ import keras
 
 from keras_nntrf.auto import leaks, many_classes, report
 from keras_nntrf.auto.task import Labelled, with_task
+from keras_nntrf.backend.compiling import announced
 from keras_nntrf.data import checks, columns, privacy, sources
 from keras_nntrf.data.hashing import input_keys
 from keras_nntrf.data.sources import BeyondMemory
@@ -118,7 +119,7 @@ def build_automatically(
     request = request.completed(adapt_kwargs.get("align_to"))
     verbose = checks.verbosity(adapt_kwargs.pop("verbose", "auto"))
     unlabeled = adapt_kwargs["unlabeled"] = columns.named_if_text(adapt_kwargs.get("unlabeled"))
-    with building(x, y, {**adapt_kwargs, "verbose": 0}, request.quick) as builder:
+    with building(x, y, {**adapt_kwargs, "verbose": 0}, request.quick) as builder, announced(verbose):
         try:
             builder.read_into_memory()
         except BeyondMemory as refusal:

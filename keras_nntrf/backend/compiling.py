@@ -59,15 +59,17 @@ def inner(**options: Any) -> Callable[[Any], Any]:
 
 def announced(verbose: int) -> contextlib.AbstractContextManager[Any]:
     """Return a scope that prints one notice if Numba compiles in it, unless `verbose` is 0."""
+    if not verbose:
+        return contextlib.nullcontext()
     from numba.core import event
 
     class Announcer(event.Listener):
-        is_due = bool(verbose)
+        is_due = True
 
         def on_start(self, started: event.Event) -> None:
             if self.is_due:
                 self.is_due = False
-                print("Compiling keras_nntrf for this processor, once per install.")
+                print("Compiling keras_nntrf for this processor, once per install.", flush=True)
 
         def on_end(self, ended: event.Event) -> None:
             pass
