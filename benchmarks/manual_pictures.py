@@ -17,6 +17,7 @@ IMAGES = ROOT / "docs/images"
 PAGES = {
     "README.md": ["penguins"],
     "docs/tutorial.md": ["tumours"],
+    "docs/tables.md": ["trip"],
     "docs/mapping.md": ["reference", "updated"],
 }
 
