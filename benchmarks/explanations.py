@@ -12,7 +12,7 @@ import pandas as pd
 from common import load, run_parts, show
 
 import keras_nntrf as nntrf
-from keras_nntrf.methods import shapley
+from keras_nntrf.methods.answers import shapley
 
 
 def with_seconds(function: Callable[[], Any]) -> tuple[Any, float]:

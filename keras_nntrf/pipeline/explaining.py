@@ -15,7 +15,7 @@ from keras_nntrf import backend
 from keras_nntrf.data.columns import OutputKind, listing
 from keras_nntrf.layers.predictors import Predictor
 from keras_nntrf.layers.table_encoder import TableEncoder
-from keras_nntrf.methods import shapley
+from keras_nntrf.methods.answers import shapley
 from keras_nntrf.validation.neighbors import squared_distances
 
 _FLAGS = np.array([OutputKind.CATEGORY, OutputKind.WORD, OutputKind.MISSING])

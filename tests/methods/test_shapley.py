@@ -9,7 +9,7 @@ from helpers import close
 from hypothesis import strategies as st
 from scipy.special import expit
 
-from keras_nntrf.methods.shapley import from_log_odds, shapley_values
+from keras_nntrf.methods.answers.shapley import from_log_odds, shapley_values
 
 SEEDS = st.integers(0, 2**32 - 1)
 
