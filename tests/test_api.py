@@ -12,14 +12,14 @@ PINNED = (ROOT / "tests/released/api.txt").read_text().splitlines()
 HOOKS = {"build", "call", "compute_output_shape", "fit", "from_config", "get_config"}
 HOOKS |= {"load_own_variables", "run_trial"}
 # The package's own modules call these on each other. They are not part of the contract.
-HOOKS |= {"as_fit", "as_model_input", "blocks", "describe", "differences_from", "encode_inputs"}
+HOOKS |= {"storable", "as_model_input", "blocks", "describe", "differences_from", "encode_inputs"}
 HOOKS |= {"encoded_columns", "encodings", "fit_on_fold", "fit_rows", "from_description"}
 HOOKS |= {"get_settings", "install", "installing", "is_adapted", "judges_held_out_rows", "learn"}
 HOOKS |= {"learned_target", "learned_task", "model_inputs", "prefers_sparse", "projection"}
 HOOKS |= {"read_columns", "refit", "require_free", "schema", "study", "takes_text"}
 HOOKS |= {"transform_array", "transform_table", "unadapted_copy", "weight_values"}
 HOOKS |= {"input_dtypes", "with_categories_of", "call_on_array", "holds_rows"}
-HOOKS |= {"out_of_fold_means", "transform_training_rows", "with_target_means"}
+HOOKS |= {"transform_with", "transform_training_rows", "with_target_means"}
 HOOKS |= {"input_arrays", "lookup_layers", "read_rows"}
 
 

@@ -119,7 +119,10 @@ def build_automatically(
     request = request.completed(adapt_kwargs.get("align_to"))
     verbose = checks.verbosity(adapt_kwargs.pop("verbose", "auto"))
     unlabeled = adapt_kwargs["unlabeled"] = columns.named_if_text(adapt_kwargs.get("unlabeled"))
-    with building(x, y, {**adapt_kwargs, "verbose": 0}, request.quick) as builder, announced(verbose):
+    with (
+        building(x, y, {**adapt_kwargs, "verbose": 0}, request.quick) as builder,
+        announced(verbose),
+    ):
         try:
             builder.read_into_memory()
         except BeyondMemory as refusal:

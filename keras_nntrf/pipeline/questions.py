@@ -16,8 +16,8 @@ from keras_nntrf.layers.frozen import FrozenLayer
 from keras_nntrf.layers.predictors import Predictor
 from keras_nntrf.layers.table_encoder import TableEncoder
 from keras_nntrf.layers.voting import RowPredictor
-from keras_nntrf.pipeline.recording import part_of
 from keras_nntrf.pipeline.explaining import Explainer
+from keras_nntrf.pipeline.recording import part_of
 from keras_nntrf.pipeline.records import Records
 from keras_nntrf.pipeline.records.coverage import CoverageLayer, CoverageRecord, side_by_side
 from keras_nntrf.pipeline.records.held_out import row_keys

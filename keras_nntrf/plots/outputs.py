@@ -3,16 +3,21 @@
 from typing import Any
 
 import numpy as np
+import pandas as pd
+import scipy.ndimage
 from matplotlib import colors, patheffects
 from matplotlib.axes import Axes
 
 from keras_nntrf.data import checks
 from keras_nntrf.data.table import Table, read_matrix, require_dense
 from keras_nntrf.data.targets import Classes, Targets, read_targets
+from keras_nntrf.pipeline.model import PipelineModel
 from keras_nntrf.plots import style
 from keras_nntrf.plots.view import class_centers, class_names, most_telling, within_view
+from keras_nntrf.validation.scores import DEFAULT_NAMES
 
 _TAG_SIZE, _LETTER_WIDTH = 0.04, 0.014  # as shares of the panel
+_SPOTS, _FEW_VALUES = 200, 10
 
 
 def embedding(
@@ -24,13 +29,20 @@ def embedding(
     the others are drawn as crosses at the edge.
 
     Args:
-        z: A layer's outputs, such as `layer(x)`, or any other matrix.
+        z: A model, whose training rows are drawn at their `held_out_embedding`. Or outputs, such
+            as `model.embed(new_rows)`. A reducer's own outputs for its training rows flatter it.
         y: Labels, or one numeric target. Without it, the outputs that vary most are drawn.
         task: `"classification"`, `"regression"`, or `"auto"` to tell from `y`.
         held_out: `(z, y)` for rows that the layer was not adapted on. They are drawn over the
             others, which are then pale. If they miss their own colour, the layer has overfitted.
             Rows without labels come as `(z, None)` or as `z` alone, and are drawn in black.
     """
+    if isinstance(z, PipelineModel):
+        places, labels, title = _training_rows(z, y)
+        task = _task_of(z, labels) if task == "auto" else task
+        ax = embedding(places, labels, task=task, held_out=held_out, ax=ax)
+        ax.set_title(title)
+        return ax
     features, targets = _read(z, y, checks.task(task))
     values, num_seen = features.x, len(features.x)
     shown, has_label = most_telling(values, targets), np.full(num_seen, targets is not None)
@@ -69,11 +81,41 @@ def embedding(
     if isinstance(targets, Classes):
         title = "class" if len(entries) == targets.width else f"the {len(entries)} largest classes"
         style.legend(ax, list(entries.values()), style.colors(targets.width)[list(entries)], title)
-        _draw_tags(ax, tags, centers)
+        _draw_tags(ax, tags, centers, points)
     elif colored is not None:
         label = style.short(getattr(y, "name", None) or "target")
         ax.figure.colorbar(colored, ax=ax).set_label(label, **style.LITERAL)
     return ax
+
+
+def _training_rows(model: PipelineModel, y: Any) -> tuple[np.ndarray, Any, str]:
+    """Return the places and the labels of the rows that a model has held out, and a title."""
+    model.require_reducer()
+    if (places := model.held_out_embedding) is None:
+        raise ValueError(
+            "This model has no held-out places of its training rows. It lacks a predictor, had too "
+            "few distinct rows, or was saved without them. Draw `model.embed(new_rows)` instead."
+        )
+    is_held, title = ~np.isnan(places[:, 0]), "Training rows as held out"
+    if y is not None and len(y) != len(places):
+        raise ValueError(
+            f"`y` has {len(y):,} labels, but the model has {len(places):,} training rows."
+        )
+    if not is_held.all():
+        title = f"{is_held.sum():,} of {len(places):,} training rows, as held out"
+    if model.held_out_score is not None:
+        title += f": {DEFAULT_NAMES[model.predictor.learned_task]} {model.held_out_score:.3f}"
+    labels = y if y is None or isinstance(y, pd.Series) else np.asarray(y)
+    return places[is_held], None if labels is None else labels[is_held], title
+
+
+def _task_of(model: PipelineModel, y: Any) -> str:
+    """Take many whole numbers for amounts if the model did. Others may be a user's clusters."""
+    is_regressor = model.predictor is not None and model.predictor.learned_task == "regression"
+    are_numbers = y is not None and np.asarray(y).dtype.kind in "iuf"
+    return (
+        "regression" if is_regressor and are_numbers and len(np.unique(y)) > _FEW_VALUES else "auto"
+    )
 
 
 def _looks(
@@ -141,19 +183,22 @@ def _notes(points: np.ndarray, num_outside: int) -> list[str]:
     return notes
 
 
-def _draw_tags(ax: Axes, tags: dict[int, str], centers: dict[int, np.ndarray]) -> None:
-    """Draw each class's tag at the nearest free spot above it, with a line if that is far."""
+def _draw_tags(
+    ax: Axes, tags: dict[int, str], centers: dict[int, np.ndarray], points: np.ndarray
+) -> None:
+    """Draw each class's tag at the nearest spot that is free of tags and points, with a line."""
+    ax.margins(0.08)  # so that a full panel has room at its edge
     low, high = np.array([ax.get_xlim(), ax.get_ylim()]).T
-    spots = np.mgrid[0.02:0.99:0.005, 0.02:0.99:0.005].reshape(2, -1).T
+    spots = (np.indices((_SPOTS, _SPOTS)).reshape(2, -1).T + 0.5) / _SPOTS
+    has_point = np.histogram2d(*((points - low) / (high - low)).T, _SPOTS, [(0, 1)] * 2)[0] > 0
     halo = [patheffects.withStroke(linewidth=2.5, foreground="white")]
     line = {"arrowstyle": "-", "linewidth": 0.5, "shrinkA": 0, "shrinkB": 0}
     taken: list[tuple[np.ndarray, np.ndarray]] = []
     for code in [code for code in tags if code in centers]:
-        # Above, so as not to hide a small cluster.
-        wanted = (centers[code] - low) / (high - low) + [0, _TAG_SIZE / 2]
-        size = np.array([max(_TAG_SIZE, _LETTER_WIDTH * len(tags[code])), _TAG_SIZE])
-        distances = np.linalg.norm(spots - wanted, axis=1)
-        distances[np.abs(spots[:, 0] - 0.5) > 0.5 - (size[0] - _TAG_SIZE) / 2] = np.inf
+        size = np.array([max(_TAG_SIZE, _LETTER_WIDTH * len(tags[code]) + 0.02), _TAG_SIZE])
+        covers = scipy.ndimage.maximum_filter(has_point, (size * _SPOTS + 2).astype(int)).ravel()
+        distances = np.linalg.norm(spots - (centers[code] - low) / (high - low), axis=1) + covers
+        distances[(np.abs(spots - 0.5) > 0.5 - size / 2).any(axis=1)] = np.inf
         for other, other_size in taken:
             distances[(np.abs(spots - other) <= (size + other_size) / 2).all(axis=1)] = np.inf
         spot = spots[distances.argmin()]
@@ -161,7 +206,7 @@ def _draw_tags(ax: Axes, tags: dict[int, str], centers: dict[int, np.ndarray]) -
             tags[code],
             tuple(centers[code]),
             tuple(low + spot * (high - low)),
-            arrowprops=line if distances.min() > _TAG_SIZE / 2 else None,
+            arrowprops=line,
             ha="center",
             va="center",
             size=9,

@@ -35,7 +35,15 @@ def most_telling(z: np.ndarray, targets: Targets | None) -> list[int]:
 
 
 def class_centers(points: np.ndarray, targets: Classes) -> dict[int, np.ndarray]:
-    return {c: np.median(points[targets.values == c], axis=0) for c in np.unique(targets.values)}
+    """Return each class's densest point. Its median could lie between its clusters."""
+    centers = {}
+    for code in np.unique(targets.values):
+        own = points[targets.values == code]
+        own = own[:: 1 + len(own) // _JUDGED_ROWS]
+        scaled = own / (points.std(axis=0) + 1e-30)
+        reach = neighbors.find_neighbors(scaled, scaled, 1 + len(own) // 5).squares[:, -1]
+        centers[code] = own[reach.argmin()]
+    return centers
 
 
 def within_view(
@@ -58,9 +66,9 @@ def _limits(points: np.ndarray, centers: dict[int, np.ndarray]) -> tuple[np.ndar
     return core.min(axis=0) - spare, core.max(axis=0) + spare
 
 
-def class_names(targets: Classes, most: int = _MAX_NAMED) -> tuple[dict[int, str], dict[int, str]]:
+def class_names(targets: Classes) -> tuple[dict[int, str], dict[int, str]]:
     """Return the map's tags and the legend's entries by class. Long names may become numbers."""
-    largest = np.argsort(-np.bincount(targets.values), kind="stable")[:most]
+    largest = np.argsort(-np.bincount(targets.values), kind="stable")[:_MAX_NAMED]
     names = {code: str(targets.classes[code]) for code in sorted(largest)}
     if targets.width <= _MAX_TOLD_BY_COLOR:
         return {code: style.short(name, _LONGEST_TAG) for code, name in names.items()}, names

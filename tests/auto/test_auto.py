@@ -7,56 +7,54 @@ import tensorflow as tf
 from helpers import X, Y, close, make_rows, make_table
 
 import keras_nntrf as nntrf
-from keras_nntrf.pipeline.building import PipelineBuilder
 
 
 def fitted(*data, **keywords):
     return nntrf.auto_pipeline(*data, **{"seed": 0, "verbose": 0, **keywords})
 
 
-class Chosen(list):
-    held_out_score = None
-
-    def __init__(self, steps):
-        super().__init__(step.fitted for step in steps)
+class Chosen(Exception):
+    pass
 
 
 @pytest.fixture
 def chosen(monkeypatch):
     """Gives the names of the layers that `auto_pipeline` chooses, without adapting them."""
-    seen = []
-    monkeypatch.setattr(PipelineBuilder, "add", lambda self, layers, rows: seen.extend(layers))
-    monkeypatch.setattr(PipelineBuilder, "model", lambda self, **_: Chosen(self.fitted))
+
+    def stop(labelled, encoder, layers):
+        raise Chosen(" ".join(type(layer).__name__ for layer in filter(None, [encoder, *layers])))
 
     def names(*data, **keywords):
-        seen.clear()
-        return " ".join(type(layer).__name__ for layer in fitted(*data, **keywords) + seen)
+        with pytest.raises(Chosen) as caught:
+            fitted(*data, verbose=1, **keywords)
+        return str(caught.value)
 
+    monkeypatch.setattr("keras_nntrf.auto.report.describe_choice", stop)
     return names
 
 
 def test_the_rule(chosen, tmp_path):
     many, frame = make_rows(1000), make_table()
     np.save(tmp_path / "x", X)
-    assert chosen(X, Y) == chosen(pd.DataFrame(X), Y) == "StackedLayer KNNLayer"
-    assert chosen(*frame) == "TableEncoder StackedLayer KNNLayer"
+    assert chosen(X, Y) == chosen(pd.DataFrame(X), Y) == "StackPredictor"
+    assert chosen(*frame) == "TableEncoder StackPredictor"
     streamed = "DeepMetricLayer KNNLayer"
     assert chosen(*many, memory_budget=32_000) == chosen(X, Y) != streamed
     assert chosen(*many, memory_budget=31_999) == streamed
     assert chosen(np.load(tmp_path / "x.npy", "r"), Y, memory_budget=100) == streamed
     assert chosen(scipy.sparse.csr_array(X), Y) == "NNTrfLayer KNNLayer"
     assert chosen(np.tile(X, 1251), Y) == "NNTrfLayer KNNLayer"
-    assert chosen(*frame, keep_rows=False) == "TableEncoder StackedLayer MLPLayer"
+    assert chosen(*frame, keep_rows=False) == "TableEncoder StackPredictor"
 
 
 @pytest.mark.usefixtures("quick_members")
-def test_it_is_the_pipeline_that_one_would_write_by_hand(capsys):
+def test_its_embedding_is_the_one_that_one_would_write_by_hand(capsys):
     frame, y = make_table()
     encoder = nntrf.TableEncoder(text="auto", missing_indicators=True)
-    steps = [encoder, nntrf.StackedLayer(3, seed=0), nntrf.KNNLayer("auto")]
+    steps = [encoder, nntrf.StackedLayer(4, seed=0)]
     weights = np.arange(120) % 3
     by_hand = nntrf.adapt_pipeline(steps, frame, y, sample_weight=weights, verbose=0)
-    close(fitted(frame, y, size=3, sample_weight=weights)(frame), by_hand(frame))
+    close(fitted(frame, y, size=4, sample_weight=weights).embed(frame), by_hand(frame))
     assert capsys.readouterr().out == ""
 
 
@@ -74,7 +72,7 @@ def test_the_report(capsys):
         "Dates: 'day'",
         "Left out, as ids: 'id'",
         "Target: 2 classes",
-        "Layers for 120 rows: TableEncoder, StackedLayer, KNNLayer",
+        "Layers for 120 rows: TableEncoder, StackedLayer",
         "Members: " + ", ".join(f"{name} {100 * weight:.0f}%" for name, weight in weights),
         f"Held-out accuracy: {model.held_out_score:.3f}, where a constant gets "
         f"{np.mean(y == 'no'):.3f}",
@@ -149,3 +147,23 @@ def test_several_whole_numbers_are_amounts_and_amounts_as_text_are_questioned():
     prices = [f"${1000 + 7 * (i % 40):,}" for i in range(120)]
     with pytest.warns(UserWarning, match="If these are amounts"):
         nntrf.KNNLayer().adapt(X, prices)
+
+
+def test_a_quick_fit_answers_every_question():
+    (x, y), (new, truth) = make_rows(400), make_rows(600, seed=1)
+    model = fitted(x, y, quick=True)
+    assert np.mean(model.predictor.decode(model(new)) == truth) > 0.8
+    assert model.label_sets(new)[np.arange(600), truth].mean() > 0.85
+    assert (y[model.neighbors(new)[1]] == truth[:, None]).mean() > 0.7
+    assert model.novelty(10 * new[:9]).min() > 0.99 and not model.drift(new).is_shifted.any()
+    close(model.explain(new[:2], of=0).sum(axis=1), model(new[:2])[:, 0], 1e-4)
+    assert not np.isnan(model.held_out_embedding).any()
+
+
+@pytest.mark.usefixtures("quick_members")
+def test_warnings_name_the_users_call():
+    frame = pd.DataFrame({"a": X[:, 0], "b": X[:, 1], "id": [f"c{i}" for i in range(120)]})
+    with pytest.warns(UserWarning) as caught:
+        fitted(frame, np.arange(120) // 60).predict(frame.assign(a=np.nan))
+        nntrf.NonlinearTransformer().fit_transform(frame, np.arange(120) // 60)
+    assert len(caught) >= 4 and {warning.filename for warning in caught} == {__file__}

@@ -52,11 +52,12 @@ def test_no_number_of_copies_is_a_cliff(name, rng):
         assert np.abs(found - rates).mean() < 0.4 / copies**0.5
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.usefixtures("quick_members")
 def test_a_single_column_of_categories_is_laid_out_by_its_classes(rng):
     shops, of_shop = rng.integers(40, size=1200), np.arange(40) % 3
     frame = pd.DataFrame({"shop": [f"shop{number}" for number in shops]})
-    model = nntrf.auto_pipeline(frame, of_shop[shops], size=2, seed=0, verbose=0)
+    with pytest.warns(UserWarning, match="for known values of that column"):
+        model = nntrf.auto_pipeline(frame, of_shop[shops], size=2, seed=0, verbose=0)
     assert (model.predictor.decode(model(frame)) == of_shop[shops]).all()
     places = pd.DataFrame(model.embed(frame))
     assert places.groupby(of_shop[shops]).var().mean().sum() < 0.2 * places.var().sum()

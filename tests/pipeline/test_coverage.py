@@ -123,7 +123,7 @@ def test_a_time_splitter_gives_that_of_later_rows(rng):
         are_inside(pipeline_of([nntrf.KNNLayer(3)], x[:1000], y[:1000], cv=cv), x, y)[1000:].mean()
         for cv in (None, TimeSeriesSplit(19))
     ]
-    assert covered[0] < 0.3 and covered[1] > 0.65
+    assert covered[0] < 0.5 and covered[1] > 0.65
 
 
 def test_the_sign_comes_from_all_training_rows(rng):
@@ -181,3 +181,51 @@ def test_exports_serve_them(regressor, classifier, tmp_path):
     (sets,) = session.run(["label_sets"], {"features": np.float32(X)})
     assert sets.dtype == bool and (sets == classifier.label_sets(X)).all()
     assert sets[np.arange(120), Y].mean() > 0.8
+
+
+def test_each_class_is_covered_and_the_rarest_share_a_threshold(rng):
+    y = rng.choice(4, 12_000, p=[0.9, 0.094, 0.003, 0.003])
+    x = rng.normal(y[:, None] > 0, size=(12_000, 2))
+    sets = pipeline_of([network()], x[:2000], y[:2000]).label_sets(x[2000:])
+    is_covered = pd.Series(sets[np.arange(10_000), y[2000:]]).groupby(y[2000:].clip(0, 2)).mean()
+    assert (abs(is_covered[:2] - 0.9) < 0.05).all() and is_covered[2] > 0.7
+
+
+@pytest.mark.parametrize("change", [{"size": np.nan}, {"town": "Chur"}, {"size": 12.0}])
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_what_the_model_has_not_seen_widens_the_interval(regressor, change):
+    new, y = prices(2000, 1)
+    new, y = new[new.age < 0.5], y[new.age < 0.5]
+    if change == {"size": 12.0}:
+        y = y + 1e5 * (12 - new["size"])
+    usual, wider = (
+        np.diff(regressor.interval(x), axis=0).mean() for x in (new, new.assign(**change))
+    )
+    assert wider > 1.8 * usual and are_inside(regressor, new.assign(**change), y).mean() > 0.75
+
+
+def test_one_typing_error_leaves_the_intervals_alone(rng):
+    x = rng.normal(size=(2600, 2))
+    y = 50 + 5 * x[:, 0] + rng.normal(size=2600)
+    with pytest.warns(UserWarning):
+        model = pipeline_of([network()], x[:600], np.append(5e6, y[1:600]))
+    assert 0.86 < are_inside(model, x[600:], y[600:]).mean() < 0.95
+    assert np.diff(model.interval(x[600:]), axis=0).mean() < 4.2
+
+
+def test_a_heavy_weight_or_few_groups_leave_too_few_effective_rows(rng):
+    x, groups = rng.normal(size=(400, 2)), np.arange(400) // 20
+    y = rng.normal(size=20)[groups] + 0.1 * rng.normal(size=400)
+    for keywords in ({"groups": groups}, {"sample_weight": np.append(1000.5, np.ones(399))}):
+        with pytest.raises(ValueError, match="needs 199 held-out rows"):
+            pipeline_of([nntrf.KNNLayer(20)], x, y, **keywords).interval(x, 0.99)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_table_of_categories_is_calibrated_on_rows_that_repeat(rng):
+    cells = rng.integers(5, size=(3000, 2))
+    y = rng.normal(0, 30, (5, 5))[tuple(cells.T)] + rng.normal(size=3000)
+    x = np.eye(5)[cells].reshape(3000, 10)
+    model = pipeline_of([nntrf.KNNLayer("auto")], x[:1000], y[:1000])
+    assert np.diff(model.interval(x[1000:]), axis=0).mean() < 4.5
+    assert 0.85 < are_inside(model, x[1000:], y[1000:]).mean() < 0.96

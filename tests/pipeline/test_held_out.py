@@ -10,7 +10,7 @@ import pytest
 from helpers import LAYERS, ROOT, X, Y, close, make_patients, make_rows, pipeline_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from sklearn.datasets import make_classification
+from sklearn.datasets import load_digits, make_classification
 from sklearn.metrics import accuracy_score, f1_score, r2_score
 from sklearn.model_selection import KFold, TimeSeriesSplit, cross_val_predict
 from sklearn.neighbors import KNeighborsClassifier
@@ -175,3 +175,11 @@ def test_format_3s_novelty_becomes_weights(tmp_path):
     clone = keras.models.clone_model(model)
     clone.load_weights(archive.extract("model.weights.h5", tmp_path))
     close(clone(X), model(X))
+
+
+@pytest.mark.slow
+def test_two_linear_outputs_of_many_classes_get_a_fair_score():
+    x, y = load_digits(return_X_y=True)
+    model = pipeline_of([nntrf.NNTrfLayer(2, seed=0), nntrf.KNNLayer("auto")], x[::2], y[::2])
+    accuracy = np.mean(model.predictor.decode(model(x[1::2])) == y[1::2])
+    assert model.held_out_score == pytest.approx(accuracy, abs=0.08)

@@ -43,7 +43,9 @@ def test_an_automatic_model_is_refused(automatic, output, is_loaded, tmp_path):
 @pytest.mark.also_on_jax
 def test_on_request_the_file_has_them(automatic, tmp_path):
     automatic.export(tmp_path / "m", keep_rows=True, verbose=False)
-    assert share_found(automatic.predictor.rows.numpy(), bytes_in(tmp_path)) > 0.9
+    centers = automatic.reducer.weight_values()["member0_0_turned_centers"]
+    centers = np.append(centers, automatic.reducer.weight_values()["member0_0_plain_centers"])
+    assert share_found(centers[centers != 0], bytes_in(tmp_path)) > 0.9
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -1,4 +1,4 @@
-"""The stack: its weights, what each member adds, and the predictor after it."""
+"""The stack: its weights, what each member adds, and its predictions."""
 
 import pickle
 
@@ -15,6 +15,7 @@ from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Classes, Numbers
 from keras_nntrf.methods.stack import stacking
 from keras_nntrf.pipeline import members
+from keras_nntrf.pipeline.stack_predictor import StackPredictor
 
 KERNEL, TREES, NETWORK = "KernelRidgeLayer", "BoostedTreesLayer", "MLPLayer"
 DEEP = "DeepMetricLayer + KNNLayer"
@@ -68,8 +69,7 @@ def test_many_rows_share_one_held_out_set(count, shape, rng):
 )
 def test_the_rule_for_members(num_rows, width, num_classes, keep_rows, expected):
     rows = rows_with(Classes(np.arange(num_rows) % num_classes, np.arange(num_classes)), width)
-    chosen = members.described(members.members_for(rows, keep_rows))
-    assert list(map(members.name_of, chosen)) == expected
+    assert [members.Member.of(own).name for own in members.members_for(rows, keep_rows)] == expected
 
 
 PROBLEMS = {
@@ -122,19 +122,43 @@ def test_a_member_without_weight_is_not_stored(rng):
     close(pickle.loads(pickle.dumps(layer))(x), layer(x))
 
 
-@pytest.mark.also_on_jax
-@pytest.mark.parametrize("last", [lambda: nntrf.KNNLayer("auto"), lambda: nntrf.MLPLayer(2)])
-def test_the_predictor_after_it_gives_its_own_prediction(last):
+def predicting(stack, x, y, **keywords):
+    return pipeline_of([StackPredictor(stack, holds_rows=True)], x, y, **keywords)
+
+
+@pytest.mark.every_backend
+def test_the_scores_are_the_stacks_own_whatever_its_map():
     member, (new, _) = nntrf.MLPLayer(3, restarts=1, decay=1, seed=0), make_rows(seed=1)
-    model = pipeline_of([nntrf.StackedLayer(members=[member], seed=0), last()], X, Y == 1)
+    model, other = (
+        predicting(
+            nntrf.StackedLayer(size, members=[member], target_weight=weight, seed=0), X, Y == 1
+        )
+        for size, weight in [(4, 0.5), (1, 0)]
+    )
     own = np.asarray(adapted(member, X, Y == 1)(new), np.float64)
     # Only a calibration lies between them, which is a line in the log odds.
     odds = [np.log(found[:, 1] / found[:, 0]) for found in (own, np.asarray(model(new)))]
     assert np.corrcoef(odds)[0, 1] > 0.9999
-    close(model.predict(new, batch_size=60, verbose=0), model(new), 1e-4)
+    close(model.predict(new, batch_size=60, verbose=0), other(new), 1e-4)
+    close(model.held_out_predictions, other.held_out_predictions)
+    assert model.held_out_score == pytest.approx(model.reducer.held_out_score)
 
 
-def test_votes_take_over_where_the_outputs_cannot_show_the_prediction(rng):
+def test_a_clear_trend_goes_on_and_a_plateau_does_not(rng):
+    x, far = rng.uniform(0, 10, (300, 2)), np.array([[20.0, 5], [-10, 5], [5, 30]])
+    y = 3 * x[:, 0] + 8 * (x[:, 1] > 5) + 0.3 * rng.normal(size=300)
+    model = predicting(nntrf.StackedLayer(members=[nntrf.KNNLayer(3)], seed=0), x, y)
+    edges = np.ravel(model(far.clip(x.min(axis=0), x.max(axis=0))))
+    assert np.ravel(model(far)) - edges == pytest.approx([30, -30, 0], abs=3)
+
+
+def test_with_unlabelled_rows_the_probabilities_are_not_overconfident():
+    (x, y), (new, truth) = make_rows(30), make_rows(600, seed=1)
+    found = np.asarray(predicting(quick_stack(), x, y, unlabeled=new[:300])(new[300:]))
+    assert found.max(axis=1).mean() < np.mean(found.argmax(axis=1) == truth[300:]) + 0.1
+
+
+def test_neighbours_on_a_picture_of_many_classes_predict_well(rng):
     y = np.arange(480) % 8
     x = 3 * np.eye(8)[y] + 0.5 * rng.normal(size=(480, 8))
     model = pipeline_of([quick_stack(2), nntrf.KNNLayer("auto")], x[:320], y[:320])
@@ -145,20 +169,20 @@ def test_an_overconfident_member_is_calibrated(rng):
     x, y = rng.normal(size=(1600, 1)), rng.random(1600)
     y = y < 1 / (1 + np.exp(-2 * x[:, 0]))
     stack = nntrf.StackedLayer(members=[nntrf.KNNLayer(1)], seed=0)
-    model = pipeline_of([stack, nntrf.KNNLayer("auto")], x[:800], y[:800])
+    model = predicting(stack, x[:800], y[:800])
     assert log_loss(y[800:], model(x[800:])) < 0.7
 
 
-def test_predictions_stay_within_the_targets_and_keep_their_total(rng):
+def test_predictions_keep_their_sign_and_their_total(rng):
     x = rng.normal(size=(400, 3))
     y = np.maximum(np.exp(x[:, 0] + 0.5 * rng.normal(size=400)) - 1.5, 0)
-    found = np.asarray(pipeline_of([quick_stack(), nntrf.KNNLayer("auto")], x, y)(x))
+    found = np.asarray(predicting(quick_stack(), x, y)(x))
     assert found.min() >= 0 and found.sum() == pytest.approx(y.sum(), rel=0.02)
 
 
 def test_class_weights_and_a_class_without_weight():
     def model(**weights):
-        return pipeline_of([quick_stack(), nntrf.KNNLayer("auto")], X, Y, **weights)
+        return predicting(quick_stack(), X, Y, **weights)
 
     plain = np.asarray(model(sample_weight=Y > 0)(X))
     weighted = np.asarray(model(sample_weight=Y > 0, class_weight={1: 5})(X))

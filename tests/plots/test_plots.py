@@ -4,7 +4,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import adapted, close
+from helpers import adapted, close, pipeline_of, quick_layer
 from matplotlib.text import Text
 from sklearn.calibration import calibration_curve
 
@@ -161,3 +161,22 @@ def test_rows_without_labels_are_drawn_over_the_others(wrap, rng):
     assert [len(dots.get_offsets()) for dots in ax.collections] == [90, 7]
     close(ax.collections[1].get_facecolor()[0], [0, 0, 0, 1])
     assert sorted(texts(ax.texts)) == ["a", "b", "c"]
+
+
+def test_a_model_is_drawn_at_its_held_out_places_and_no_tag_covers_a_point(rows):
+    (x, y), weights = rows, np.arange(120) >= 10
+    model = pipeline_of([quick_layer(), nntrf.KNNLayer()], x, y, sample_weight=weights)
+    ax = plots.embedding(model, np.array(["first", "second", "third"])[y])
+    points = ax.collections[0].get_offsets()
+    close(np.sort(points, axis=0), np.sort(model.held_out_embedding[10:], axis=0))
+    assert (
+        ax.get_title()
+        == f"110 of 120 training rows, as held out: accuracy {model.held_out_score:.3f}"
+    )
+    render(ax)
+    pixels = ax.transData.transform(points)
+    assert [Text.get_window_extent(tag).count_contains(pixels) for tag in ax.texts] == [0] * 3
+    with pytest.raises(ValueError, match="has 5 labels, but the model has 120"):
+        plots.embedding(model, y[:5])
+    with pytest.raises(ValueError, match="no held-out places"):
+        plots.embedding(pipeline_of([quick_layer()], x, y), y)

@@ -12,7 +12,6 @@ no part in its place.
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -45,18 +44,21 @@ class LayoutSettings:
         prediction_spread: The spread of the predictions, as a share of that of the metric's axes.
         most_unfolded: The most outputs that t-SNE is used for.
         flat_share: The share of the metric's variance from which its first axes can serve.
+        flat_tolerance: The share of the targets' variance that those may leave unexplained, beyond
+            what the whole space does.
         pulls: The shares of the way to its prediction's typical place that a row may be moved.
-        tolerance: The share of the targets' variance that a weaker pull may leave unexplained.
+        tolerance: The same share for a weaker pull, beyond what the best one does.
         num_neighbors, most_judged: The neighbours and the held-out rows that measure this.
     """
 
     metric: KernelSettings = dataclasses.field(default=KernelSettings(matrix_rows=700))
-    exponent: float = 0.6
+    exponent: float = 0.5
     metric_axes: int = 24
     prediction_axes: int = 40
     prediction_spread: float = 0.6
     most_unfolded: int = 3
-    flat_share: float = 0.9
+    flat_share: float = 0.85
+    flat_tolerance: float = 0.08
     pulls: tuple[float, ...] = (0, 0.4, 0.6, 0.8)
     tolerance: float = 0.01
     num_neighbors: int = 10
@@ -143,64 +145,71 @@ def lay_out(found: Predicted, size: int, target_weight: float, may_hold_rows: bo
     space, held_axes = _space(found, max(size, SETTINGS.metric_axes), target_weight)
     num_axes, own = held_axes.shape[1], space.apply(found.own, sample.x)
     held, as_new = (
-        np.hstack([held_axes, p @ space.anchors[:, num_axes:]]) - space.origin
-        for p in (found.held_out, found.as_new)
+        np.hstack([held_axes, predictions @ space.anchors[:, num_axes:]]) - space.origin
+        for predictions in (found.held_out, found.as_new)
     )
-    tolerance = np.inf  # without a label to go by, nothing is worth distorting the map for
-    if target_weight * found.trust.with_copies:
-        tolerance = SETTINGS.tolerance * (1 - target_weight) / target_weight
-    loss = functools.partial(_neighbor_loss, folds)
+    # Labels that have no weight, or are not beyond chance, excuse any loss.
+    weight = target_weight * found.trust.with_copies
+    leniency = (1 - weight) / weight if weight else np.inf
 
     axes, unfolded = principal_axes(_centered(own, sample), size)[0], None
     if 1 < size <= SETTINGS.most_unfolded:
-        unfolded, first = Unfolded(own, sample, size, may_hold_rows), np.eye(*axes.shape)
-        variances = (_centered(own, sample) ** 2).sum(axis=0)[:num_axes]
-        if (
-            variances[:size].sum() >= SETTINGS.flat_share * variances.sum()
-            and target_weight < 1
-            and loss(own @ first, as_new @ first) <= loss(own, as_new) + 3 * tolerance
-        ):
-            axes = first
+        unfolded = Unfolded(own, sample, size, may_hold_rows)
+        if _are_flat(folds, own, as_new, size, num_axes, leniency):
+            axes = np.eye(*axes.shape)
         elif unfolded.unfold():
             axes = 0 * axes
+    places, held_places, new_places = (points @ axes for points in (own, held, as_new))
+    if unfolded is not None and not axes.any():
+        places = unfolded.function.apply(own)
+        held_places, new_places = (unfolded.held_out(points, folds) for points in (held, as_new))
 
-    def places_of(points: np.ndarray, are_held: bool) -> np.ndarray:
-        if unfolded is None or axes.any():
-            return points @ axes
-        return unfolded.held_out(points, folds) if are_held else unfolded.function.apply(points)
-
-    places, new_places = places_of(own, False), places_of(as_new, True)
-    centers = _centered(found.own, sample), _centered(places, sample)
-    typical = np.linalg.lstsq(*centers, rcond=1e-4)[0]
-
-    def pulled(pull: float, outputs: np.ndarray, predictions: np.ndarray) -> np.ndarray:
-        return (1 - pull) * outputs + pull * predictions @ typical
-
-    losses = [
-        loss(pulled(pull, places, found.own), pulled(pull, new_places, found.as_new))
-        for pull in SETTINGS.pulls
-    ]
-    pull = SETTINGS.pulls[np.argmax(np.array(losses) <= min(losses) + tolerance)]
+    pull, anchors = _pull(found, places, new_places, leniency)
     flat = space.times((1 - pull) * axes)
-    flat = flat._replace(anchors=flat.anchors + pull * typical)
-    unfolding = None
+    fitted = Map(space, flat._replace(anchors=flat.anchors + anchors), None)
     if unfolded is not None:
-        unfolding = unfolded.function._replace(places=(1 - pull) * unfolded.function.places)
+        shrunk = unfolded.function._replace(places=(1 - pull) * unfolded.function.places)
+        fitted = fitted._replace(unfolding=shrunk)
+    width = fitted.features(found.own[:1], sample.x[:1]).shape[1]
+    in_order = _in_order((1 - pull) * places + found.own @ anchors, sample, width)
+    held_places = (1 - pull) * held_places + found.held_out @ anchors
 
     def held_out_features() -> np.ndarray:
         shares = [] if unfolded is None else [unfolded.held_out_shares(held, folds)]
         return np.hstack([found.held_out, folds.held.x, *shares])
 
-    num_features = (
-        found.own.shape[1] + sample.x.shape[1] + len(unfolding.places if unfolding else ())
-    )
-    in_order = _in_order(pulled(pull, places, found.own), sample, num_features)
-    outputs = pulled(pull, places_of(held, True), found.held_out)
-    return Placed(
-        Map(space, flat, unfolding).changed(in_order),
-        outputs @ in_order.rotation + in_order.bias,
-        held_out_features,
-    )
+    held_places = held_places @ in_order.rotation + in_order.bias
+    return Placed(fitted.changed(in_order), held_places, held_out_features)
+
+
+def _are_flat(
+    folds: InnerFolds, own: np.ndarray, held: np.ndarray, size: int, num_axes: int, leniency: float
+) -> bool:
+    """Tell whether the first `size` of the metric's axes show its shape, and the targets too."""
+    variances = (_centered(own[:, :num_axes], folds.sample) ** 2).sum(axis=0)
+    if num_axes < size or variances[:size].sum() < SETTINGS.flat_share * variances.sum():
+        return False
+    loss = _neighbor_loss(folds, own[:, :size], held[:, :size]) - _neighbor_loss(folds, own, held)
+    return loss < SETTINGS.flat_tolerance * leniency and leniency > 0
+
+
+def _pull(
+    found: Predicted, places: np.ndarray, new_places: np.ndarray, leniency: float
+) -> tuple[float, np.ndarray]:
+    """Choose the weakest pull that serves, and return it with the anchors that it adds."""
+    sample = found.folds.sample
+    typical = np.linalg.lstsq(_centered(found.own, sample), _centered(places, sample), 1e-4)[0]
+    if np.isinf(leniency):
+        return 0, 0 * typical
+
+    def loss(pull: float) -> float:
+        own = (1 - pull) * places + pull * found.own @ typical
+        new = (1 - pull) * new_places + pull * found.as_new @ typical
+        return _neighbor_loss(found.folds, own, new)
+
+    losses = np.array(list(map(loss, SETTINGS.pulls)))
+    pull = SETTINGS.pulls[np.argmax(losses <= losses.min() + SETTINGS.tolerance * leniency)]
+    return pull, pull * typical
 
 
 def _centered(values: np.ndarray, rows: Table) -> np.ndarray:
@@ -260,14 +269,15 @@ def _metric_axes(rows: Table, exponent: float, count: int) -> np.ndarray:
 def _neighbor_loss(folds: InnerFolds, own: np.ndarray, held_out: np.ndarray) -> float:
     """Return the share of the targets' variance that held-out rows' neighbours do not explain."""
     losses, most = np.zeros(2), SETTINGS.most_judged // len(folds)
-    for fold, places in enumerate(folds.by_fold(held_out)):
-        train, held = (folds.sample.take(side) for side in folds.splits[fold])
-        k, held = min(SETTINGS.num_neighbors, len(train)), held.take(slice(most))
-        found = neighbors.find_neighbors(own[folds.splits[fold][0]], places[:most], k)
-        for place, guess in enumerate([next(votes.tallies(train, found, [k]))[0], None]):
-            guess = train.y.mean(train.weights) if guess is None else guess
-            errors = (guess - held.y.matrix()) * folds.target_scales
-            losses[place] += held.weights @ (errors**2).sum(axis=1)
+    for (train, held), places in zip(folds.splits, folds.by_fold(held_out), strict=True):
+        voters, judged = folds.sample.take(train), folds.sample.take(held[:most])
+        k = min(SETTINGS.num_neighbors, len(train))
+        (tally,) = votes.tallies(
+            voters, neighbors.find_neighbors(own[train], places[:most], k), [k]
+        )
+        for place, guesses in enumerate([tally[0], voters.y.mean(voters.weights)]):
+            errors = (guesses - judged.y.matrix()) * folds.target_scales
+            losses[place] += judged.weights @ (errors**2).sum(axis=1)
     return losses[0] / (losses[1] or 1.0)
 
 

@@ -26,7 +26,7 @@ def explore(model: Any, x: Any, y: Any = None, *, query: Any = None, hover: Any 
     The page colours the rows by label, prediction, mistakes or novelty, lists the largest mistakes,
     and shows a row's details on a click. A notebook shows it, and the Plotly figure's
     `write_html("map.html")` writes it as one file that works offline and holds what is shown.
-    Training rows get the model's `held_out_predictions`, so that their mistakes are real.
+    Training rows get their held-out places and predictions, so that their mistakes are real.
 
     Args:
         model: A model from `adapt_pipeline` or `auto_pipeline`.
@@ -113,7 +113,7 @@ def _project(rows: Rows) -> tuple[np.ndarray, np.ndarray, str]:
 def _held_out_note(model: PipelineModel, rows: Rows) -> str:
     total, held = rows.is_training.sum(), rows.is_held_out.sum()
     if total:
-        note = f"{held:,} of {total:,} training rows show held-out predictions."
+        note = f"{held:,} of {total:,} training rows show held-out places and predictions."
         return note + " The others were not held out, and show no mistakes." * bool(held < total)
     if model.predictor is not None and not has_held_out_rows(model):
         return "Any training rows look better than new rows will."

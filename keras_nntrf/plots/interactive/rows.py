@@ -123,6 +123,8 @@ def _run(model: PipelineModel, x: Any, is_query: bool) -> tuple[np.ndarray, ...]
         held_out, is_training = model.held_out_predictions[numbers], numbers >= 0
         is_held = is_training & ~np.isnan(held_out[:, 0])
         scores[is_held] = held_out[is_held]
+        if (places := model.held_out_embedding) is not None:  # which an earlier release lacks
+            outputs = np.where(is_held[:, None], places[numbers], outputs)
     if predictor.learned_task == "classification":
         return outputs, 1.0 * scores.argmax(axis=1), scores.max(axis=1), is_training, is_held
     return outputs, scores[:, 0] if scores.shape[1] == 1 else unknown, unknown, is_training, is_held

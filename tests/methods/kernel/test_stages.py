@@ -5,7 +5,6 @@ import dataclasses
 import numpy as np
 import pytest
 from helpers import adapted
-from sklearn.datasets import load_digits
 from sklearn.metrics import average_precision_score, r2_score
 from sklearn.neighbors import KNeighborsClassifier
 
@@ -51,7 +50,7 @@ def test_the_euclidean_map_finds_classes_that_differ_a_little_in_every_column():
     assert good > 0.9 > 0.85 > poor
 
 
-@pytest.mark.parametrize("switched_off", [without_map(MAHALANOBIS), {"metric_steps": 0}])
+@pytest.mark.parametrize("switched_off", [without_map(MAHALANOBIS), {"matrix_steps": 0}])
 def test_the_learned_metric_finds_a_few_directions_among_noise(switched_off):
     def rotated_doughnut(rng):
         return labelled(
@@ -80,7 +79,7 @@ def test_error_weighted_centres_resolve_a_small_patch_of_fine_detail():
         y[2000:] = (x[2000:] * 12).astype(int).sum(axis=1) % 2
         return labelled(x, y)
 
-    few = {"num_centers": 60, "num_centers_in_folds": 60, "metric_centers": 60}
+    few = {"num_centers": 60, "num_centers_in_folds": 60, "scale_centers": 60}
     good, poor = with_and_without(
         chessboard_in_a_corner, {"error_weighted_centers": False}, 1, **few
     )
@@ -94,27 +93,6 @@ def test_calibration_keeps_many_classes_apart_in_two_outputs():
 
     good, poor = with_and_without(blobs, {"calibrate": False})
     assert good > 0.93 > 0.9 > poor
-
-
-def test_separate_classes_get_room_for_their_rows_to_differ():
-    def digits_by_parity(rng):
-        x, y = load_digits(return_X_y=True)
-        chosen = rng.permutation(len(x))[:700]
-        return x[chosen], y[chosen][:350] % 2, y[chosen]
-
-    narrow = {"offset_spreads": (SETTINGS.offset_spreads[0],) * 2}
-    good, poor = with_and_without(digits_by_parity, narrow, 10)
-    assert good > poor + 0.02
-
-
-def test_the_halfway_layout_keeps_classes_apart_that_were_not_in_training():
-    def new_classes(rng):
-        centers = rng.normal(size=(40, 8)) @ rng.normal(size=(8, 30))
-        y = np.concatenate([np.arange(450) % 30, 30 + np.arange(750) % 10])
-        return centers[y] + 2 * rng.normal(size=(1200, 30)), y[:450], y
-
-    good, poor = with_and_without(new_classes, {"halfway_tolerance": None}, 8)
-    assert good > 0.97 > 0.95 > poor
 
 
 def predicted_with_and_without(switched_off, x, y, new):
@@ -142,3 +120,12 @@ def test_scaling_a_rare_class_gives_it_a_say_in_the_metrics(rng):
     found = predicted_with_and_without({"scale_rare_classes": False}, x[:1500], y[:1500], x[1500:])
     good, poor = (average_precision_score(y[1500:] == 2, p[:, 2]) for p in found)
     assert good > poor + 0.1
+
+
+@pytest.mark.slow
+def test_rounds_of_the_metric_find_a_wavy_border_among_noise(rng):
+    u = rng.uniform(-1, 1, (2500, 12))
+    x, y = u @ np.linalg.qr(rng.normal(size=(12, 12)))[0], u[:, 1] > 0.5 * np.sin(6 * u[:, 0])
+    found = predicted_with_and_without({"matrix_steps": 1}, x[:1500], y[:1500], x[1500:])
+    good, poor = (np.mean(p.argmax(axis=1) == y[1500:]) for p in found)
+    assert good > 0.93 > 0.9 > poor
