@@ -61,7 +61,9 @@ def members_for(rows: Table, keep_rows: bool, is_quick: bool = False) -> list[li
             [MLPLayer(_HIDDEN_UNITS, restarts=1, **(_QUICK_NETWORK if is_quick else {}))]
         )
     if (has_many_rows and not is_quick) or not (suits_kernel or suits_trees):
-        last = KNNLayer("auto") if keep_rows else MLPLayer(_UNITS_AFTER_REDUCER, restarts=1)
+        # A few classes need hundreds of neighbours, which a small network sums up far quicker.
+        needs_neighbors = keep_rows and (rows.y.task == "regression" or not has_few_targets)
+        last = KNNLayer("auto") if needs_neighbors else MLPLayer(_UNITS_AFTER_REDUCER, restarts=1)
         members.append([DeepMetricLayer(_DEEP_OUTPUTS), last])
     return members
 

@@ -18,7 +18,7 @@ from keras_nntrf.pipeline import members
 from keras_nntrf.pipeline.stack_predictor import StackPredictor
 
 KERNEL, TREES, NETWORK = "KernelRidgeLayer", "BoostedTreesLayer", "MLPLayer"
-DEEP = "DeepMetricLayer + KNNLayer"
+DEEP = "DeepMetricLayer + MLPLayer"
 
 
 def quick_stack(size=None, **settings):

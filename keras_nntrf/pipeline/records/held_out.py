@@ -72,7 +72,8 @@ class HeldOutRows(NamedTuple):
         found[is_held] = self.predictions
         if equal.are_exhaustive:
             is_held, judged = ~is_held, self._replace(is_held=has_weight, rows=rows)
-        fitted = last.transform(rows).x
+        fitted, has_copies = found.copy(), equal.sizes[equal.sets] > 1
+        fitted[has_copies] = last.transform(rows.take(has_copies)).x
         return judged._replace(predictions=leaving_one_out(rows, equal, found, fitted)[is_held])
 
 
