@@ -1,4 +1,4 @@
-"""Cross-validating reducers under predictors."""
+"""`compare`, which cross-validates each reducer under each predictor."""
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -139,14 +139,13 @@ def compare(
                 bar.update(len(rows))
     results = pd.DataFrame(rows, columns=_COLUMNS).astype({"score": float, "num_outputs": "Int64"})
     if len(errors := results["error"].dropna()):
-        message = f"{len(errors)} of {total} fits failed; see the `error` column. {errors.iloc[0]}"
-        warn(message)
+        warn(f"{len(errors)} of {total} fits failed; see the `error` column. {errors.iloc[0]}")
     results.attrs["scoring"] = scoring.name
     return results
 
 
 def _task_of(task: str, methods: Sequence[Any]) -> str:
-    """The task that the call or any layer names."""
+    """Return the one task that the call and the layers name, and raise if they disagree."""
     named = [checks.task(task), *(m.task for m in methods if isinstance(m, FrozenLayer))]
     task = checks.shared_task(named)
     if others := set(named) - {task, "auto", None}:
@@ -175,7 +174,7 @@ def _checked(role: str, methods: Any) -> Mapping[str, Any]:
 
 
 def _standardized(train: Table, test: Table) -> tuple[Table, Table]:
-    """Both sides with the training side's scaling. Columns of 0 and 1, and sparse rows, stay."""
+    """Standardise both sides by the training side, except 0/1 columns and sparse rows."""
     capped = cap_outliers(train, targets=False)
     train = train.replace(upstream=Upstream(True, None if capped is train else capped.x))
     if train.is_sparse:
@@ -205,9 +204,8 @@ def _under_predictors(
     try:
         if reducer is not None:
             is_judged = any(step.judges_held_out_rows for step in steps.values())
-            (reduced,) = fit_steps(
-                [_step(reducer, seed)], train, options.replace(hold_out=is_judged)
-            )
+            reducer_options = options.replace(hold_out=is_judged)
+            (reduced,) = fit_steps([_step(reducer, seed)], train, reducer_options)
             train, test = reduced.outputs(), reduced.transform(test)
     except Exception as error:
         failure = f"{type(error).__name__}: {error}"
@@ -226,7 +224,7 @@ def _under_predictors(
 
 
 def _step(method: Any, seed: int) -> Step:
-    """For a copy of the method, which gets the seed if it has none of its own."""
+    """Wrap a copy of `method` as a pipeline step, with `seed` if it has none of its own."""
     if not isinstance(method, FrozenLayer):
         return EstimatorStep(method, seed)
     has_no_seed = getattr(method, "seed", 0) is None
@@ -245,7 +243,7 @@ def _score(fitted: Any, test: Table, scoring: scores.Scoring) -> float:
 
 
 def _predict(fitted: Any, test: Table, ranked: bool) -> np.ndarray:
-    """A column per class or target. `ranked` asks for scores that order the rows."""
+    """Return an estimator's scores if `ranked`, else its decisions, `(rows, outputs)`."""
     x, targets = test.x.copy(), test.y
     ranking = getattr(fitted, "predict_proba", None) or getattr(fitted, "decision_function", fitted)
     if isinstance(targets, Labels) and ranked:
@@ -260,7 +258,6 @@ def _predict(fitted: Any, test: Table, ranked: bool) -> np.ndarray:
         return Classes(pd.Index(classes).get_indexer(fitted.predict(x)), classes).matrix()
     known = ranking(x)
     result = np.zeros((len(test), len(classes)))
-    result[:, pd.Index(classes).get_indexer(fitted.classes_)] = (
-        known if known.ndim == 2 else known[:, None] * [-1, 1]
-    )
+    places = pd.Index(classes).get_indexer(fitted.classes_)
+    result[:, places] = known if known.ndim == 2 else known[:, None] * [-1, 1]
     return result

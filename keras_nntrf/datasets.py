@@ -14,7 +14,7 @@ __all__ = ["add_noise_features", "make_doughnut"]
 def make_doughnut(
     num_samples: int = 10_000, *, num_noise: int = 0, rotate: bool = False, seed: int | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Draw points uniformly on the unit square, of class 1 from 0.2 to 0.4 off its centre.
+    """Draw points uniformly on the unit square, with class 1 at 0.2 to 0.4 from its centre.
 
     Args:
         num_samples: The number of rows.

@@ -1,4 +1,4 @@
-"""The readout in files of format 4, whose predictor reads a stack's prediction from its outputs."""
+"""Support for files of format 4, whose predictor reads a stack's prediction from the embedding."""
 
 from collections.abc import Mapping
 

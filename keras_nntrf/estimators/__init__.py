@@ -1,4 +1,4 @@
-"""For scikit-learn: the reducers as transformers, and `auto_pipeline` as estimators."""
+"""The reducers as scikit-learn transformers, and `auto_pipeline` as scikit-learn estimators."""
 
 from keras_nntrf.estimators.automatic import AutoClassifier, AutoRegressor
 from keras_nntrf.estimators.transformers import (

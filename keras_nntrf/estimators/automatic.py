@@ -30,7 +30,7 @@ from keras_nntrf.pipeline.layer_step import outputs_as_of_new_rows
 
 
 class _AutoEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
-    """Tables go to the model as they are. Arrays get scikit-learn's checks first."""
+    """The base of both estimators. Arrays get scikit-learn's checks, and tables go in unchanged."""
 
     target_weight, quick = 0.5, False  # for pickles from before these arguments
 
@@ -52,7 +52,7 @@ class _AutoEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
     def fit(
         self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None, cv: Any = None
     ) -> Self:
-        """Call `auto_pipeline`. If that fails, the estimator stays as it was.
+        """Build `model_` with `auto_pipeline`. If that fails, the estimator stays as it was.
 
         With scikit-learn's metadata routing, ask for a keyword by `set_fit_request(groups=True)`.
         """
@@ -62,7 +62,7 @@ class _AutoEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
     def fit_transform(
         self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None, cv: Any = None
     ) -> np.ndarray:
-        """Fit, and give out-of-fold outputs, as `NNTrfTransformer.fit_transform` does."""
+        """Fit the model, and return the training rows' out-of-fold embedding, `(rows, size)`."""
         step = self._fit(X, y, sample_weight=sample_weight, groups=groups, cv=cv)
         return outputs_as_of_new_rows(step).astype(np.float64)
 
@@ -83,7 +83,7 @@ class _AutoEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         return step
 
     def _read_targets(self, y: Any) -> tuple[Any, str]:
-        """`y` for `auto_pipeline`, and the task."""
+        """Return `y` in the form that `auto_pipeline` takes, and the task."""
         raise NotImplementedError
 
     def _rows(self, x: Any) -> Any:
@@ -96,14 +96,14 @@ class _AutoEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         return as_table(self, x)
 
     def _outputs(self, x: Any, part: str) -> np.ndarray:
-        """In float64, so that a row's result does not depend on the rows around it."""
+        """Run the model up to `part` in float64, so that no row's result depends on its batch."""
         x, model = self._rows(x), self.model_
         start = int(model.encoder is not None)
         steps = model.steps_up_to(part)[start:]
 
         def outputs(inputs: Any) -> np.ndarray:
             found = steps[0].read_rows(inputs)
-            steps[0].compute_output_shape(found.shape)  # which refuses another number of columns
+            steps[0].compute_output_shape(found.shape)  # raises if the number of columns is wrong
             found = found[None] if found.ndim == 1 else found  # a single row, such as a dict
             for step in steps:
                 found = step.transform_array(found, "float64")
@@ -112,7 +112,7 @@ class _AutoEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         return model.through_steps(x, start, outputs)
 
     def transform(self, X: Any) -> np.ndarray:
-        """The reducer's outputs."""
+        """Return the embedding of `X`, `(rows, size)`."""
         return self._outputs(X, "reducer")
 
     def __sklearn_tags__(self) -> Tags:
@@ -146,7 +146,7 @@ class AutoClassifier(ClassifierMixin, _AutoEstimator):
     def _read_targets(self, y: Any) -> tuple[Any, str]:
         values = np.asarray(y)
         if values.dtype.kind == "f" and not np.isnan(values).any():
-            check_classification_targets(values)  # which refuses amounts
+            check_classification_targets(values)  # raises for continuous targets
         if values.ndim == 2 and values.shape[1] > 1:
             return y, "multilabel"
         flat = column_or_1d(values, warn=True)
@@ -159,14 +159,14 @@ class AutoClassifier(ClassifierMixin, _AutoEstimator):
         return np.array([[0, 1], [0, 1]]) if has_two_labels else predictor.classes
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        """A column for each class or label."""
+        """Return the probability of each class or label, `(rows, classes)`."""
         found = self._outputs(X, "predictor")
         if self.model_.predictor.learned_task == "multilabel":
             return found
-        return found / found.sum(axis=-1, keepdims=True)  # as exactly as scikit-learn's scores ask
+        return found / found.sum(axis=-1, keepdims=True)  # scikit-learn's metrics check the sum
 
     def predict(self, X: Any) -> np.ndarray:
-        """Each row's likeliest class or, for several labels, 1 for each that is likely."""
+        """Return each row's likeliest class or, for several labels, 1 for each likely one."""
         probabilities = self.predict_proba(X)
         return self.model_.predictor.decode(probabilities)
 
@@ -202,7 +202,7 @@ class AutoRegressor(RegressorMixin, _AutoEstimator):
         return y, "regression"
 
     def predict(self, X: Any) -> np.ndarray:
-        """In the shape that `y` had."""
+        """Predict the targets, `(rows,)` or `(rows, targets)` as `y` was in `fit`."""
         found = self._outputs(X, "predictor")
         return found[..., 0] if self._has_flat_targets else found
 

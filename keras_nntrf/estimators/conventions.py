@@ -43,7 +43,7 @@ def column_names(x: Any) -> list[str] | None:
 
 
 def as_table(estimator: BaseEstimator, x: Any) -> Any:
-    """Name an array's columns as those of the table in `fit`, in order. A table stays as it is."""
+    """Give an array the column names of the table in `fit`, in order. A table stays as it is."""
     if column_names(x) is not None:
         return x
     # scikit-learn records only names that are all text, and older pickles have no others.
@@ -55,14 +55,14 @@ def as_table(estimator: BaseEstimator, x: Any) -> Any:
 
 
 def as_layers_read(x: Any) -> Any:
-    """scikit-learn would drop an array's mask, and would take dates for numbers."""
+    """Turn masked values into NaN and refuse dates, both of which scikit-learn would misread."""
     if np.ma.isMaskedArray(x):
         return read_numeric(x).x.astype(x.dtype if x.dtype == np.float32 else np.float64)
     parts = columns.named_parts(x)
     if parts is None and isinstance(x, np.ndarray) and x.dtype.kind in "mM":
-        return read_numeric(x).x  # which refuses them
+        return read_numeric(x).x  # raises for dates
     if parts and (
         dates := {c.name: c for c in columns.read_columns(parts) if c.kind in ("date", "duration")}
     ):
-        read_numeric(dates)  # likewise
+        read_numeric(dates)  # raises for dates
     return x

@@ -44,7 +44,7 @@ def _encoded(source: Source, task: str) -> tuple[TableEncoder, Table] | tuple[No
 
 
 class _LayerTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
-    """Its settings are those of its layer, with `random_state` for `seed`."""
+    """A transformer that wraps a reducer and has its settings, with `random_state` for `seed`."""
 
     _layer_class: ClassVar[Any]
 
@@ -63,10 +63,10 @@ class _LayerTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
     def fit_transform(
         self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None, cv: Any = None
     ) -> np.ndarray:
-        """Fit, and give each row the outputs of a fit that has not learned from it.
+        """Fit the layer, and return the training rows' out-of-fold outputs, `(rows, size)`.
 
-        So this is not `fit(X, y).transform(X)`, in which the training rows look cleaner than new
-        rows will. A model that learned from those would be overconfident.
+        The result differs from `fit(X, y).transform(X)`, where the training rows look cleaner than
+        new rows will, which would make the next model overconfident.
         """
         fitted = self._fit(Source(X, y, sample_weight, groups=groups, cv=cv))
         return outputs_as_of_new_rows(fitted).astype(fitted.rows.x.dtype)
@@ -96,7 +96,7 @@ class _LayerTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
         return fitted
 
     def transform(self, X: Any) -> np.ndarray:
-        """The layer's outputs."""
+        """Return the layer's outputs for `X`, `(rows, size)`."""
         check_is_fitted(self)
         if (encoder := getattr(self, "encoder_", None)) is not None:  # older pickles have none
             x = encoder.transform_table(as_table(self, X)).x

@@ -1,8 +1,7 @@
-"""A layer's life: unadapted, adapted, saved and loaded.
+"""The base class that adapts, saves and loads a layer.
 
-`adapt` reads and checks the data, and then takes two steps. `learn` gets plain arrays from the
-layer's `_learn` without touching the layer, so a failure loses nothing. `installing` makes weights
-of them. A pipeline has checked rows already, and takes the same two steps itself.
+`adapt` checks the data and takes two steps, which a pipeline also takes itself. `learn` computes
+plain arrays without touching the layer, so a failure loses nothing. `installing` makes weights.
 """
 
 import contextlib
@@ -41,7 +40,7 @@ _KERAS_ARGUMENTS = ("self", "name", "dtype", "args", "kwargs")
 
 
 class _Given(keras.initializers.Initializer):
-    """Starts a weight at an array. Keras's `Constant` would compute, which can hang in a fork."""
+    """An initializer from an array. Keras's `Constant` would compute, which can hang in a fork."""
 
     def __init__(self, value: np.ndarray) -> None:
         self._value = value
@@ -62,7 +61,7 @@ def _is_set_by_parent() -> bool:
 
 
 def _of_first_worker(fit: Fit, rows: Rows) -> Fit:
-    """Give all workers the first one's fit, since unlike processors can round differently."""
+    """Give all workers the first one's fit, since different processors can round differently."""
     if rows.team.size == 1:
         return fit
     width, weights, plain = rows.team.first(
@@ -81,8 +80,8 @@ def _can_be_read(layer: keras.Layer, name: str) -> bool:
 class AdaptableLayer(keras.Layer):
     """A layer that learns in `adapt` and never in `fit`.
 
-    Its weights are NaN until then, which stays true through cloning and `set_weights`.
-    A subclass gives `_learn`, and can give `_plan` if its shapes follow from the columns' number.
+    Its weights are NaN until it is adapted, a mark that survives cloning and `set_weights`.
+    A subclass implements `_learn`, and `_plan` if its shapes follow from the number of columns.
     """
 
     task: str | None = None  # None for a layer that needs no labels
@@ -122,7 +121,7 @@ class AdaptableLayer(keras.Layer):
         return [n for n in super().__dir__() if not backend.on_torch() or _can_be_read(self, n)]
 
     def get_settings(self) -> dict[str, Any]:
-        """The arguments of the constructor, without Keras's. Each is kept under its own name."""
+        """Return the constructor's arguments by name, without those of Keras."""
         ours: Any = next(c for c in type(self).__mro__ if c.__module__.startswith("keras_nntrf."))
         names = _arguments_of(ours) or _arguments_of(type(self))
         return {name: getattr(self, name) for name in names}
@@ -136,7 +135,7 @@ class AdaptableLayer(keras.Layer):
         return f"<{type(self).__name__}({', '.join(shown)}) name={self.name}, {state}>"
 
     def _plan(self, num_features: int) -> Schema | None:
-        """The shapes that `adapt` will give, or None if they depend on the rows."""
+        """Return the schema that `adapt` will give, or None if the shapes depend on the rows."""
         return None
 
     def _learn(self, rows: Any, options: FitOptions, /) -> Fit:
@@ -166,10 +165,8 @@ class AdaptableLayer(keras.Layer):
             class_weight: A dict from label to weight, or `"balanced"`.
             steps: The number of elements to read from a dataset. Needed if it is endless.
             verbose: 0 is silent, 1 or `"auto"` shows a progress bar, and 2 prints one line.
-            groups: A group per row, such as its patient. Whatever the layer chooses or scores on
-                held-out rows, it then does on held-out groups.
-            cv: The folds for that: their number, or a scikit-learn splitter such as
-                `TimeSeriesSplit`.
+            groups: A group per row, such as its patient. The layer then holds out whole groups.
+            cv: The folds that hold rows out: their number, or a splitter such as `TimeSeriesSplit`.
         """
         source = Source(x, y, sample_weight, class_weight, steps, groups=groups, cv=cv)
         self._adapt(source, FitOptions(verbose))
@@ -180,7 +177,7 @@ class AdaptableLayer(keras.Layer):
             self.fit_rows(read_related(source, self.task, self.takes_streams), options)
 
     def fit_rows(self, rows: Rows, options: FitOptions) -> None:
-        """`adapt` for rows that have been read and checked."""
+        """Adapt the layer on rows that are already read and checked."""
         self.install(self.learn(rows, options))
 
     def learn(self, rows: Rows, options: FitOptions) -> Fit:
@@ -213,11 +210,11 @@ class AdaptableLayer(keras.Layer):
         return rows
 
     def _guess_labels(self, rows: Rows, options: FitOptions) -> Guesses | None:
-        """Guess the labels of `options.unlabeled`, which only a reducer does."""
+        """Guess the labels of `options.unlabeled`. Only reducers override this."""
         return None
 
     def _revised(self, fit: Fit, rows: Rows, options: FitOptions, guesses: Guesses | None) -> Fit:
-        """Adjust a fit for `options.align_to` and for guessed labels, which only a reducer does."""
+        """Adjust a fit for `options.align_to` and guessed labels. Only reducers override this."""
         return fit
 
     def _with_known_classes(self, rows: Rows) -> Rows:
@@ -225,7 +222,7 @@ class AdaptableLayer(keras.Layer):
         return rows if is_whole else rows.without_absent_classes()
 
     def _described(self, fit: Fit, rows: Rows) -> Fit:
-        """Add what the training rows show to a fit: their columns, classes and caps."""
+        """Record the training rows' columns, classes and outlier caps in `fit`."""
         rows = self._with_known_classes(rows)
         table = rows.prototype
         fit = fit.with_facts(
@@ -251,7 +248,7 @@ class AdaptableLayer(keras.Layer):
         return fit.replace(weights=weights, names=fit.names and tuple(fit.names))
 
     def require_free(self) -> None:
-        """Refuse to be adapted again while a pipeline's later layers rely on this one's outputs."""
+        """Raise if the layer is adapted and in a pipeline, whose later layers rely on it."""
         if self.pipelines:
             gc.collect()  # a model that has been dropped lingers in reference cycles
         if self.pipelines and self.is_adapted():
@@ -262,7 +259,7 @@ class AdaptableLayer(keras.Layer):
             )
 
     def _options_for(self, options: FitOptions, unlabeled: Any, align_to: Any) -> FitOptions:
-        """`options` with those two arguments of `adapt`, which only a reducer can follow."""
+        """Add `unlabeled` and `align_to` to `options`. Any layer but a reducer refuses them."""
         if unlabeled is not None or align_to is not None:
             raise ValueError(f"{type(self).__name__} {NEEDS_REDUCER}")
         return options
@@ -271,7 +268,7 @@ class AdaptableLayer(keras.Layer):
         """Warn of anything in the rows that this kind of layer will get wrong."""
 
     def _protected(self, rows: Rows) -> Rows:
-        """The rows to learn from, in which outliers are capped if they could ruin the fit."""
+        """Cap the outliers that could ruin the fit, and return the rows to learn from."""
         return cap_outliers(rows)
 
     @property
@@ -293,7 +290,7 @@ class AdaptableLayer(keras.Layer):
 
     @contextlib.contextmanager
     def installing(self, fit: Fit) -> Iterator[None]:
-        """Take on a fit, and give it up again if the block fails."""
+        """Set the layer's weights from `fit`, and restore the earlier ones if the block fails."""
         schema, values = fit.schema, fit.weights
         if self._schema is None:
             earlier = {name: np.full_like(value, np.nan) for name, value in values.items()}
@@ -364,7 +361,7 @@ class AdaptableLayer(keras.Layer):
         return self.schema
 
     def unadapted_copy(self, **changes: Any) -> Self:
-        """An unadapted layer with the same settings."""
+        """Return an unadapted layer with the same settings, apart from `changes`."""
         return type(self)(
             **{**self.get_settings(), **changes}, name=self.name, dtype=self.dtype_policy
         )

@@ -62,7 +62,7 @@ def input_tensor(name: str, encoding: Encoding, part: Tensor, floats: str) -> Te
 
 
 def _as_vectors(name: str, part: Any, encoding: Encoding) -> columns.Column:
-    """Read a column, as vectors if its last axis fits the encoding. Flat amounts stay numbers."""
+    """Read a column, as vectors if it is numeric and its last axis fits the encoding."""
     column = columns.read_column(name, part)
     fits = column.values.shape[-1:] == (encoding.input_width,)
     is_flat = column.values.ndim == 1 and not isinstance(encoding, Vector)
@@ -83,7 +83,7 @@ def are_missing(values: np.ndarray) -> np.ndarray:
 
 
 def is_complete(column: columns.Column, encoding: Encoding) -> bool:
-    with quietly():  # planning has warned
+    with quietly():  # planning has already warned about this column
         return not are_missing(encoding.to_input(column)).any()
 
 

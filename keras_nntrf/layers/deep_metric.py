@@ -80,9 +80,9 @@ class DeepMetricLayer(IterativeLayer, WithHeldOutScore, Reducer):
             raise ValueError(f"`dropout` must be a share below 1. Received: {dropout!r}")
 
     def to_trainable(self) -> keras.Layer:
-        """An independent layer with the same outputs, whose network trains in `fit`.
+        """Return an independent layer with the same outputs, whose network trains in `fit`.
 
-        It takes the same raw rows. Its scaling and its values for missing ones stay fixed.
+        The copy takes the same raw rows. Its scaling and its imputed values stay fixed.
         """
         self._require_adapted()
         return TrainableEmbedding.copy_of(self)
@@ -99,15 +99,8 @@ class DeepMetricLayer(IterativeLayer, WithHeldOutScore, Reducer):
         rows = rows.without_absent_classes()
         plan = self._plan(rows.prototype.x.shape[1])
         schedule = Schedule(self.iterations, self.batch_size, self.learning_rate, self.dropout)
-        fit = fitting.fit(
-            rows,
-            plan.shapes,
-            schedule,
-            self.seed,
-            self._deep_settings,
-            options,
-            self.variable_dtype,
-        )
+        settings, dtype = self._deep_settings, self.variable_dtype
+        fit = fitting.fit(rows, plan.shapes, schedule, self.seed, settings, options, dtype)
         if not fit.has_learned:
             self._warn_of_no_signal("the principal components of `x`")
         weights = fit.weights | {"reliance": fit.column_effects / (fit.column_effects.sum() or 1.0)}
@@ -136,7 +129,7 @@ class DeepMetricLayer(IterativeLayer, WithHeldOutScore, Reducer):
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
 class TrainableEmbedding(TrainableCopy):
-    """What `DeepMetricLayer.to_trainable` returns."""
+    """A copy of a `DeepMetricLayer` whose network trains in Keras's `fit`."""
 
     _trainable_names = tuple(network.TRAINED)
 

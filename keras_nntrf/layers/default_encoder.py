@@ -1,4 +1,4 @@
-"""The encoder that the package makes where the user gives none, and its use on folds."""
+"""The default `TableEncoder`, and the encoding of cross-validation folds."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ def checked_encoder(encoder: Any) -> TableEncoder | None:
 
 
 def default_encoder(x: Any, table: Table, min_frequency: int | None = None) -> TableEncoder | None:
-    """The encoder for a caller that has given none. `table` is `x` as `read_inputs` gives it."""
+    """Make an unadapted encoder if `x` needs one. `table` is `x` as `read_inputs` gives it."""
     if not table.needs_encoder:
         return None
     text = [columns.TEXT_COLUMN] if columns.is_one_column_of_text(x) else "auto"
@@ -35,7 +35,7 @@ def default_encoder(x: Any, table: Table, min_frequency: int | None = None) -> T
 
 
 def encoder_for_folds(given: TableEncoder | None, x: Any, samples: Table) -> TableEncoder | None:
-    """An encoder adapted on all rows, which refuses bad columns before anything is trained."""
+    """Adapt an encoder on all rows, so that bad columns are refused before any training."""
     encoder = default_encoder(x, samples) if given is None else given.unadapted_copy()
     if encoder is not None:
         encoder.fit_rows(samples, FitOptions())
@@ -43,7 +43,7 @@ def encoder_for_folds(given: TableEncoder | None, x: Any, samples: Table) -> Tab
 
 
 def encode_fold(encoder: TableEncoder | None, train: Table, test: Table) -> tuple[Table, Table]:
-    """Both sides as matrices, with the categories learned from the training side alone."""
+    """Encode both sides of a fold, with categories and target means from `train` alone."""
     if encoder is None:
         return train, test
     encoder = encoder.with_categories_of(train.x.values(), train)

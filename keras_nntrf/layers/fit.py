@@ -1,4 +1,4 @@
-"""A layer's fit: all that it has learned, before the layer itself is touched."""
+"""`Fit`, which holds all that a layer has learned before the layer itself is changed."""
 
 import dataclasses
 import functools
@@ -16,8 +16,8 @@ from keras_nntrf.methods.kernel.regression import random_signs
 from keras_nntrf.validation.cross_fitting import HeldOut
 from keras_nntrf.validation.scores import Scoring
 
-# Takes raw rows and a factor per row and target. Gives the gradient of the sum of each row's scores
-# times those factors, per standard deviation of each column.
+# Maps raw rows and factors, `(rows, targets)`, to the gradient of each row's `scores @ factors`
+# per standard deviation of each column, `(rows, columns)`.
 Gradients = Callable[[Table, np.ndarray], np.ndarray]
 
 _SAMPLED_ROWS, _ROWS_PER_CLASS, _ROWS_FOR_SQUARES = 1000, 100, 400
@@ -26,21 +26,20 @@ _MOST_KEPT_PER_CLASS = 200  # columns, so that a vocabulary times many classes s
 
 @dataclasses.dataclass(frozen=True)
 class Fit:
-    """What a layer has learned. Its `_learn` must give the first two, and `learn` completes it.
+    """What a layer has learned. `_learn` must give the outputs' number and the weights.
 
     Attributes:
-        num_features, names: The number of the input columns, and their names.
+        num_features, names: The number and the names of the input columns.
         caps: The limits that were put on outliers. None if the layer does not look for any.
-        held_out: Out-of-fold outputs, if they come with the fit.
-        refit: Otherwise a pipeline fits a copy of the layer on each fold. This takes the place of
-            that copy's `_learn`, for a layer that has made choices which the folds should keep.
+        held_out: Out-of-fold outputs, if the fit produces them. If not, a pipeline cross-fits.
+        refit: A replacement for `_learn` in cross-fitting, which keeps this fit's choices.
         scored: The out-of-fold predictions behind the layer's own `held_out_score`.
-        sample: For streamed rows, a sample of them that has the held-out ones.
-        held_out_features: For a reducer, its last features behind `held_out`.
-        gradients: For a layer with importances, the function that those are computed from.
-        part: The fit of a layer that this one holds.
-        guessed: The rows that the layer has learned from, if some of their labels were guessed.
-        review: Warns if the fit is of no use. It is too slow to run on folds.
+        sample: For streamed rows, a sample that includes the held-out ones.
+        held_out_features: A function that gives a reducer's last features for the held-out rows.
+        gradients: The function from which importances are computed.
+        part: The fit of a nested layer.
+        guessed: The training rows, if some of their labels were guessed.
+        review: A function that warns if the fit is useless. It is too slow to run on folds.
     """
 
     num_outputs: int
@@ -71,7 +70,7 @@ class Fit:
         return Schema(self.num_features, self.num_outputs, shapes, self.names, self.facts)
 
     def with_score_on(self, rows: Rows) -> "Fit":
-        """Score the held-out predictions against the given targets, if the fit saw capped ones."""
+        """Score the held-out predictions against the uncapped targets, if the fit capped any."""
         given = rows if isinstance(rows, Table) else rows.table
         if self.caps is None or self.caps.targets is None or self.scored is None or given is None:
             return self
@@ -82,11 +81,8 @@ class Fit:
 
     def with_importances(self, rows: Rows) -> "Fit":
         """Add the importances per class, and those of the columns before a `PCALayer`."""
-        own, prototype, gradients = (
-            self.facts.importances or Importances(),
-            rows.prototype,
-            self.gradients,
-        )
+        own = self.facts.importances or Importances()
+        prototype, gradients = rows.prototype, self.gradients
         assert gradients is not None
         projection = prototype.upstream.projection if prototype.upstream else None
         if projection is None and not isinstance(prototype.y, Classes):
@@ -109,12 +105,10 @@ class Fit:
             before_projection = list(shares(sample, signs).to_dict().items())
         if isinstance(sample.y, Classes):
             present = np.unique(sample.y.values)
+            uniform = np.isin(np.arange(sample.y.width), present) / len(present)
             for code in present:
                 members = sample.take(np.flatnonzero(sample.y.values == code)[:_ROWS_PER_CLASS])
-                against_others = members.y.matrix() - np.isin(
-                    np.arange(members.y.width), present
-                ) / len(present)
-                values = shares(members, against_others).to_numpy()
+                values = shares(members, members.y.matrix() - uniform).to_numpy()
                 kept = np.argsort(-values, kind="stable")[:_MOST_KEPT_PER_CLASS]
                 entry = sample.y.names[code], kept.tolist(), values[kept].round(6).tolist()
                 by_class.append(entry)

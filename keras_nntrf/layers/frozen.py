@@ -1,4 +1,4 @@
-"""Calling a layer: on frames, arrays and tensors, in a model and in `tf.data`."""
+"""`FrozenLayer`, which can be called on frames, arrays and tensors, in a model and in `tf.data`."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -30,14 +30,14 @@ _HARMLESS_ROUNDING = 0.02  # as a share of a column's scale
 
 
 class FrozenLayer(AdaptableLayer):
-    """The base of all the package's layers. A subclass gives `_learn` and `_transform`."""
+    """The base of all the package's layers. A subclass implements `_learn` and `_transform`."""
 
     def _transform(self, ops: Ops, schema: Schema, weights: Weights, x: Tensor) -> Tensor:
-        """The outputs for a float matrix, using only `ops`."""
+        """Map floats, `(rows, columns)`, to outputs, `(rows, outputs)`, using only `ops`."""
         raise NotImplementedError
 
     def transform_table(self, x: Any) -> Table:
-        """The outputs for data in memory. A `Table` keeps its targets and weights."""
+        """Transform data in memory into a `Table`, which keeps any targets and weights of `x`."""
         table = read_numeric(x, self._require_adapted().names)
         parts = (table.x[rows] for rows in chunks_of(table.x, cells=2**22))
         # JAX would compile each operation anew for every number of rows.
@@ -51,12 +51,12 @@ class FrozenLayer(AdaptableLayer):
         return table.with_inputs(np.concatenate(list(map(backend.to_numpy, outputs))))
 
     def transform_array(self, x: Any, dtype: str) -> np.ndarray:
-        """The outputs for a float matrix, computed by NumPy with weights of that type."""
+        """Transform floats, `(rows, columns)`, in NumPy with the weights cast to `dtype`."""
         self._require_adapted()
         return self._transform_in_chunks(self.schema, self.weight_values(), x, dtype)
 
     def transform_with(self, fit: Fit, x: Any) -> np.ndarray:
-        """Compute the outputs for a float matrix in NumPy, by a fit that need not be installed."""
+        """Transform floats, `(rows, columns)`, in NumPy by a fit that need not be installed."""
         return self._transform_in_chunks(fit.schema, fit.weights, x, self.variable_dtype)
 
     def _transform_in_chunks(
@@ -70,14 +70,14 @@ class FrozenLayer(AdaptableLayer):
         return np.concatenate([self._transform(backend.NUMPY, schema, weights, p) for p in parts])
 
     def fit_on_fold(self, whole: Fit, rows: Table) -> Callable[[Any], np.ndarray]:
-        """Learn from some of the rows of the `whole` fit, and return that transformation."""
+        """Fit on a fold's `rows` with the choices of the `whole` fit, and return the transform."""
         if rows.is_sparse and not self.takes_sparse:
             rows = rows.map_inputs(lambda x: x.toarray())
         fit = (whole.refit or self._learn_with)(rows)
         return functools.partial(self.transform_with, self._described(fit, rows))
 
     def _learn_with(self, rows: Table, output_layer: Any = None, **changes: Any) -> Fit:
-        """Call `_learn` quietly, with other settings and no seed from Python's generator."""
+        """Call `_learn` silently on a copy with changed settings. An unseeded copy gets seed 0."""
         seed = {"seed": 0} if getattr(self, "seed", 0) is None else {}
         options = FitOptions(output_layer=output_layer)
         return self.unadapted_copy(**seed, **changes)._learn(rows, options)
@@ -91,24 +91,20 @@ class FrozenLayer(AdaptableLayer):
         return "float64" if self.schema.facts.takes_float64 else self.dtype
 
     def input_dtypes(self) -> set[str]:
-        """Those of `model_inputs`."""
         return {self._input_dtype()}
 
     def _is_for_numpy(self, x: Any) -> bool:
-        """Whether these inputs need float64, which they would lose as tensors of this backend."""
+        """Tell whether `x` needs float64, which it would lose as a tensor of this backend."""
         if self._schema is None or not self._schema.facts.takes_float64 or sparse.is_sparse(x):
             return False
         parts = x.values() if isinstance(x, Mapping) else x if isinstance(x, tuple) else [x]
         return not any(map(backend.is_tensor, parts)) and not backend.on_tensorflow()
 
     def read_rows(self, x: Any) -> Any:
-        """Rows in memory, with their columns in order."""
+        """Read data in memory as a matrix, with the columns in their training order."""
         matrix = read_numeric(x, self.schema.names).x
-        if (
-            not sparse.is_sparse(matrix)
-            and matrix.size
-            and matrix.shape[-1] == self.schema.num_features
-        ):
+        has_dense_values = not sparse.is_sparse(matrix) and matrix.size
+        if has_dense_values and matrix.shape[-1] == self.schema.num_features:
             rows = matrix.reshape(-1, matrix.shape[-1])
             if (is_empty := np.isnan(rows[0])).any():
                 self._warn_of_empty_columns(is_empty & np.isnan(rows).all(axis=0))
@@ -116,9 +112,9 @@ class FrozenLayer(AdaptableLayer):
 
     def _warn_of_empty_columns(self, is_empty: np.ndarray) -> None:
         incomplete, names = self.schema.facts.incomplete, self.schema.names
-        if incomplete is not None and len(
-            odd := np.setdiff1d(np.flatnonzero(is_empty), incomplete)
-        ):
+        if incomplete is None:
+            return
+        if len(odd := np.setdiff1d(np.flatnonzero(is_empty), incomplete)):
             warn(
                 f"Columns {columns.listing(names[i] if names else i for i in odd)} have only "
                 "missing values here, but had none in `adapt`. The outputs do without them, and "
@@ -153,7 +149,7 @@ class FrozenLayer(AdaptableLayer):
 
     @backend.without_autograph
     def __call__(self, inputs: Any, *labels: Any, **kwargs: Any) -> Any:
-        """Transform `inputs`. Labels and weights, as `dataset.map` passes them, are handed on."""
+        """Transform `inputs`, and pass on any labels and weights, as `dataset.map` needs."""
         if self._is_for_numpy(inputs):
             outputs = self._call_in_numpy(self.read_rows(inputs))
             return (outputs, *labels) if labels else outputs
@@ -175,7 +171,7 @@ class FrozenLayer(AdaptableLayer):
         return backend.to_tensor(self.call_on_array(x))
 
     def call_on_array(self, x: Any) -> np.ndarray:
-        """As a call on checked rows, but without the milliseconds that Keras spends on each."""
+        """Transform checked rows, `(..., columns)`, in NumPy, without Keras's overhead per call."""
         self._check_width(x.shape, self.schema.num_features)
         matrix = x if x.ndim == 2 else x.reshape(-1, x.shape[-1])
         outputs = self.transform_array(matrix, self.variable_dtype)
@@ -243,9 +239,8 @@ class FrozenLayer(AdaptableLayer):
             outputs = function(ops, self.schema, weights, sparse.as_matrix(x))
             return outputs[0] if len(x.shape) == 1 else outputs
         if dtype != self.variable_dtype and dtype != "float64":
-            x = ops.cast(
-                x, backend.widest_float() if dtype.endswith("int64") else self.variable_dtype
-            )
+            wanted = backend.widest_float() if dtype.endswith("int64") else self.variable_dtype
+            x = ops.cast(x, wanted)
         with backend.ignoring_autocast(x):
             if len(x.shape) == 2 and x.shape[1] is not None:
                 return function(ops, self.schema, weights, x)
@@ -253,7 +248,7 @@ class FrozenLayer(AdaptableLayer):
         return ops.reshape(outputs, (*ops.shape(x)[:-1], outputs.shape[-1]))
 
     def _can_bear(self, dtype: str) -> bool:
-        """Whether rounding to that half precision is known to be harmless, as for embeddings."""
+        """Tell whether rounding the inputs to the half-precision `dtype` is surely harmless."""
         if "scale" not in self.schema.shapes:
             return False
         means, scales = backend.value_now(self.mean), backend.value_now(self.scale)
@@ -265,7 +260,7 @@ class FrozenLayer(AdaptableLayer):
 
 
 def in_numpy_if_eager(transform: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Decorate a `_transform` of many small steps, which NumPy takes quicker than a backend."""
+    """Decorate a `_transform` to run eager calls in NumPy, which is quicker at small steps."""
 
     @functools.wraps(transform)
     def quicker(layer: Any, ops: Ops, schema: Schema, weights: Weights, x: Tensor) -> Tensor:
@@ -279,7 +274,7 @@ def in_numpy_if_eager(transform: Callable[..., Tensor]) -> Callable[..., Tensor]
 
 
 def holding_rows(layers: Sequence[keras.Layer]) -> list[FrozenLayer]:
-    """Those whose weights contain training rows."""
+    """Return the layers whose weights contain training rows."""
     return [layer for layer in layers if isinstance(layer, FrozenLayer) and layer.holds_rows]
 
 
@@ -292,12 +287,12 @@ def warn_of_half_precision(subject: str, dtype: str) -> None:
 
 
 def _is_indexed_by_names(row: pd.Series, names: Sequence[str]) -> bool:
-    """Whether a row's index names its columns. Other integers are only positions."""
+    """Tell whether a row's index holds column names rather than integer positions."""
     return row.index.dtype.kind not in "iu" or set(map(str, row.index)) >= set(names)
 
 
 def _join_columns(parts: Mapping[Any, Tensor], dtype: str) -> Tensor:
-    """Tensors of shape `(...)` or `(..., 1)` as the columns of one."""
+    """Join tensors of shape `(...)` or `(..., 1)` into one of shape `(..., columns)`."""
     dtypes = {name: backend.dtype_of(part) for name, part in parts.items()}
     if text := [name for name, given in dtypes.items() if given == "string"]:
         raise ValueError(f"Columns {columns.listing(text)} hold text. Put a `TableEncoder` first.")
@@ -336,7 +331,7 @@ class WithHeldOutScore(FrozenLayer):
 
 
 class TrainableCopy(FrozenLayer):
-    """What `to_trainable` returns: a reducer's weights, of which some learn in `fit`."""
+    """The base of the copies that `to_trainable` makes, in which some weights train in `fit`."""
 
     takes_sparse = True
 
@@ -347,9 +342,8 @@ class TrainableCopy(FrozenLayer):
         for unused in ("reliance", "relevance"):
             weights.pop(unused, None)
         facts = Facts(is_sparse=schema.facts.is_sparse, sources=schema.facts.sources)
-        return layer.install(
-            Fit(schema.num_outputs, weights, facts, schema.num_features, schema.names)
-        )
+        fit = Fit(schema.num_outputs, weights, facts, schema.num_features, schema.names)
+        return layer.install(fit)
 
     def adapt(self, *args: Any, **kwargs: Any) -> None:
         raise ValueError(
@@ -358,7 +352,7 @@ class TrainableCopy(FrozenLayer):
 
 
 class RecordLayer(FrozenLayer):
-    """What a pipeline knows of its training rows. As a layer, it travels with the weights."""
+    """A pipeline's record of its training rows, kept as a layer to be saved with the weights."""
 
     def load_own_variables(self, store: Any) -> None:
         if len(store.keys()):  # weights from an earlier release have no such record
@@ -366,7 +360,7 @@ class RecordLayer(FrozenLayer):
 
 
 def as_digits(row_numbers: np.ndarray) -> np.ndarray:
-    """Each as two digits, to be stored as weights, since float32 is exact only up to 2**24."""
+    """Split row numbers into two digits, `(rows, 2)`, as float32 is exact only up to 2**24."""
     return np.column_stack(np.divmod(row_numbers, _DIGIT))
 
 
@@ -375,7 +369,7 @@ def from_digits(digits: np.ndarray) -> np.ndarray:
 
 
 def named_weights(groups: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    """The fields of named tuples, each with its group's name in front."""
+    """Flatten a dict of named tuples into weights named `<group>_<field>`."""
     return {
         f"{group}_{field}": value
         for group, values in groups.items()
@@ -385,13 +379,13 @@ def named_weights(groups: Mapping[str, Any]) -> dict[str, np.ndarray]:
 
 
 def stored_group(weights: Weights, kind: Any, group: str) -> Any:
-    """Undoes `named_weights` for one group. None if it is not there."""
+    """Rebuild the named tuple of type `kind` that `named_weights` stored, or return None."""
     names = [f"{group}_{field}" for field in kind._fields]
     return kind(*(weights[name] for name in names)) if names[0] in weights else None
 
 
 def corrected_by_copies(weights: Weights, predictions: Tensor, queries: Tensor) -> Tensor:
-    """The predictions as corrected by the `CopyCorrection` among the weights, if there are any."""
+    """Apply any stored `CopyCorrection`, for queries that equal repeated training rows."""
     repeated = stored_group(weights, CopyCorrection, "repeated")
     if (fields := migrations.frequent_rows(weights)) is not None:
         repeated = CopyCorrection(*fields)

@@ -12,7 +12,7 @@ Recorded = TypeVar("Recorded")
 
 
 class WithImportances(FrozenLayer):
-    """A layer that keeps each input's share as `reliance`, and whose `_learn` gives `gradients`."""
+    """A layer with importances. `_learn` must give `gradients` and each input's share."""
 
     has_importances = True
 
@@ -43,10 +43,10 @@ class WithImportances(FrozenLayer):
 
     @property
     def column_importances(self) -> pd.Series:
-        """The importances of the original table's columns, behind a `TableEncoder` or `PCALayer`.
+        """The importances of the original table's columns, before a `TableEncoder` or `PCALayer`.
 
-        The squares of a column's shares are added up, less what each further output would get by
-        chance. So having many categories is no gain.
+        The shares of a column's encoded outputs are combined as a root sum of squares, less what
+        chance would give each further output. So a column gains nothing from many categories.
         """
         recorded = self._importances()
         if recorded.before_projection is not None:
@@ -62,9 +62,9 @@ class WithImportances(FrozenLayer):
 
     @property
     def class_importances(self) -> pd.DataFrame:
-        """The column importances per class: what the score for a class relies on in its rows.
+        """The column importances of each class's score on its own rows, `(columns, classes)`.
 
-        The frame has a column for each class. Beyond a class's 200 largest shares, the rest are 0.
+        Beyond a class's 200 largest shares, the rest are 0.
         """
         if not (by_class := self._recorded(self._importances().by_class)):
             raise ValueError(f"Layer {self.name!r} was not adapted on classes.")

@@ -48,12 +48,12 @@ from keras_nntrf.validation.calibration import Calibration
 MAX_TARGETS, MAX_COLUMNS = 1000, 5000
 _ROWS_PER_CHUNK = 256
 _FARTHEST = 1e6  # in standard deviations, so that squared distances stay within float32
-# The names of the weights in saved files begin with these.
+# The prefix of each regression's weight names in saved files.
 _STORED_NAMES = {EUCLIDEAN: "plain", MAHALANOBIS: "turned", PIECEWISE: "ramps"}
 
 
 class KernelLayer(WithHeldOutScore, WithImportances):
-    """Fits and holds a `KernelPredictor`. A subclass makes its outputs from that."""
+    """The base of the layers that fit a `KernelPredictor`. A subclass implements `_outputs`."""
 
     holds_rows = takes_streams = True
     _kernel_settings = KernelSettings()
@@ -79,7 +79,7 @@ class KernelLayer(WithHeldOutScore, WithImportances):
         unlabeled: Any = None,
         align_to: keras.Layer | None = None,
     ) -> None:
-        """Learn afresh. If this fails, the layer stays as it was.
+        """Learn the layer's weights afresh. If this fails, the layer stays as it was.
 
         The arguments are those of `NNTrfLayer.adapt`. From data above `memory_budget`, the layer
         learns on a seeded sample, and says so in a warning.
@@ -88,7 +88,7 @@ class KernelLayer(WithHeldOutScore, WithImportances):
         self._adapt(source, self._options_for(FitOptions(verbose), unlabeled, align_to))
 
     def _fit_predictor(self, rows: Rows, options: FitOptions) -> tuple[PredictorFit, Fit]:
-        """The fit, and what a layer learns of it that gives its predictions."""
+        """Fit the kernel predictor. Return its fit, and a layer's `Fit` with its weights."""
         require_within_limits(rows.prototype, type(self).__name__)
         seed = rows.team.first(lambda: checks.draw_seed(self.seed))
         count = _rows_to_use(rows, type(self).__name__)
@@ -124,7 +124,7 @@ class KernelLayer(WithHeldOutScore, WithImportances):
         )
 
     def _outputs(self, schema: Schema, weights: Weights, x: Tensor) -> Tensor:
-        """For standardised rows."""
+        """Compute the outputs, `(rows, outputs)`, for standardised rows, `(rows, columns)`."""
         raise NotImplementedError
 
     def _transform(self, ops: Ops, schema: Schema, weights: Weights, x: Tensor) -> Tensor:
@@ -134,14 +134,11 @@ class KernelLayer(WithHeldOutScore, WithImportances):
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
 class KernelRidgeLayer(KernelLayer, Predictor):
-    """Predicts calibrated probabilities or numbers by kernel ridge regression, without tuning.
+    """A predictor of calibrated probabilities or numbers by kernel ridge regression.
 
-    It blends three regressions, two of them with learned metrics, and a linear one. Folds choose
-    their settings and shares, and calibrate the probabilities. `NonlinearLayer` is this predictor
-    plus a layout.
-
-    The layer keeps up to 3,600 training rows, and so does every file it is saved to. It takes up
-    to 5,000 dense columns, and 1,000 classes or targets.
+    It blends three kernel regressions, two with learned metrics, and a linear one. Cross-validation
+    tunes and calibrates them. The layer keeps up to 3,600 training rows, and so does every file it
+    is saved to. It takes up to 5,000 dense columns, and 1,000 classes or targets.
 
     Args:
         task: `"classification"`, `"multilabel"`, `"regression"`, or `"auto"` to tell from `y`.
@@ -175,7 +172,7 @@ class KernelRidgeLayer(KernelLayer, Predictor):
 
 
 def input_weights(table: Table, scaling: Scaling, dtype: str) -> dict[str, np.ndarray]:
-    """Those that `capped_inputs` takes."""
+    """Return the scaling weights and limits that `capped_inputs` reads."""
     if not scaling.varies.any():
         raise checks.TooLittleData("Every column of `x` is constant, so there is nothing to learn.")
     limits = {"excess": scaling.rounding_error(dtype), "limits": scaling.limits(table, dtype)}
@@ -183,34 +180,22 @@ def input_weights(table: Table, scaling: Scaling, dtype: str) -> dict[str, np.nd
 
 
 def capped_inputs(ops: Ops, weights: Weights, x: Tensor) -> Tensor:
-    """Raw rows as the predictor takes them."""
+    """Standardise and clip raw rows, `(rows, columns)`, for the kernel predictor."""
     return ops.clip(standardized(ops, weights, x) - weights["excess"], -_FARTHEST, _FARTHEST)
 
 
 def predictor_weights(predictor: KernelPredictor) -> dict[str, np.ndarray]:
     blend = predictor.blend
     groups = {_STORED_NAMES[name]: fit for name, fit in blend.regressions.items()}
-    return named_weights(
-        {
-            **groups,
-            "knots": blend.encoding,
-            "linear": blend.linear,
-            "calibration": predictor.calibration,
-        }
-    )
+    rest = {"knots": blend.encoding, "linear": blend.linear, "calibration": predictor.calibration}
+    return named_weights({**groups, **rest})
 
 
 def stored_predictor(weights: Weights, task: str) -> KernelPredictor:
-    found = {
-        name: stored_group(weights, KernelRidge, group) for name, group in _STORED_NAMES.items()
-    }
+    found = {name: stored_group(weights, KernelRidge, key) for name, key in _STORED_NAMES.items()}
     regressions = {name: fit for name, fit in found.items() if fit is not None}
-    blend = KernelBlend(
-        stored_group(weights, PiecewiseEncoding, "knots"),
-        regressions,
-        stored_group(weights, Linear, "linear"),
-        task,
-    )
+    encoding = stored_group(weights, PiecewiseEncoding, "knots")
+    blend = KernelBlend(encoding, regressions, stored_group(weights, Linear, "linear"), task)
     return KernelPredictor(blend, stored_group(weights, Calibration, "calibration"))
 
 

@@ -123,9 +123,9 @@ class NNTrfLayer(TrainedLayer, Reducer):
         return layer.install(Fit(size, weights, num_features=num_features, names=found.names))
 
     def to_trainable(self) -> keras.Layer:
-        """An independent layer with the same outputs, whose `kernel` and `bias` train in `fit`.
+        """Return an independent copy whose `kernel` and `bias` train in `fit`.
 
-        It takes the same raw rows. Its standardisation and its values for missing ones stay fixed.
+        The copy takes the same raw rows. Its standardisation and its imputed values stay fixed.
         """
         self._require_adapted()
         return TrainableProjection.copy_of(self, sigmoid=self.sigmoid)
@@ -172,10 +172,10 @@ class NNTrfLayer(TrainedLayer, Reducer):
         return self._trained(reduction, len(found.layer.bias), weights, importances=importances)
 
     def _output_layer_for_fold(self, whole: Reduction, rows: Table) -> LayerWeights:
-        """Lead a fold to the local minimum of the whole fit, so that their outputs match.
+        """Start a fold from the whole fit's output layer, so that both reach the same minimum.
 
-        The output layer holds where the classes lie. What a network learns of single rows is in its
-        hidden layer, which starts afresh.
+        The output layer only holds where the classes lie. Single rows are memorised in the hidden
+        layer, which starts afresh.
         """
         (kernel, bias), known = whole.training.layers()[-1], whole.problem.rows.prototype.y
         if not isinstance(known, Classes) or known.width == 2:
@@ -194,9 +194,8 @@ class NNTrfLayer(TrainedLayer, Reducer):
         return standardized(NUMPY, fit.weights, x)
 
     def _with_mapped_outputs(self, weights: Arrays, change: OutputMap) -> Arrays:
-        kernel = weights["kernel"] @ change.rotation + change.kernel * weights["kernel"].any(
-            axis=1, keepdims=True
-        )
+        is_used = weights["kernel"].any(axis=1, keepdims=True)
+        kernel = weights["kernel"] @ change.rotation + change.kernel * is_used
         return weights | {"kernel": kernel, "bias": weights["bias"] @ change.rotation + change.bias}
 
     def _output_range(self, rows: Rows, transformation: Transformation) -> dict[str, np.ndarray]:
@@ -222,7 +221,7 @@ def project(ops: Ops, weights: Weights, x: Tensor, sigmoid: bool) -> Tensor:
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
 class TrainableProjection(TrainableCopy):
-    """What `NNTrfLayer.to_trainable` returns."""
+    """A copy of an `NNTrfLayer` whose `kernel` and `bias` train in Keras's `fit`."""
 
     _trainable_names = ("kernel", "bias")
 

@@ -47,7 +47,7 @@ class RBFSettings:
         most_centers: The limit on the default `size`.
         num_neighbors: The nearest centres that give a bump its width.
         ridges, num_folds: The penalties to choose from, and the folds for that if rows are related.
-        farthest: Times the rows' usual length. Beyond that, k-means would lose its digits.
+        farthest: The clip on inputs, in typical row lengths, so that k-means keeps its precision.
     """
 
     most_centers: int = 200
@@ -61,7 +61,7 @@ _RBF = RBFSettings()
 
 
 class Predictor(FrozenLayer):
-    """A layer that gives one score per class, in the order of `classes`, or the targets."""
+    """A layer that outputs a score per class, in the order of `classes`, or numeric targets."""
 
     keeps_absent_classes = True
 
@@ -74,13 +74,13 @@ class Predictor(FrozenLayer):
 
     @property
     def learned_task(self) -> str:
-        """What `task` turned out to be."""
+        """The task that `adapt` found: `"classification"`, `"multilabel"` or `"regression"`."""
         return self.learned_target().task
 
     def decode(self, scores: Any) -> np.ndarray:
-        """Each row's best class or, for several labels, 1 for each that scores above one half.
+        """Convert the layer's outputs, `(..., outputs)`, to each row's best class.
 
-        Regression outputs stay as they are.
+        With several labels, each that scores above one half is 1. Regression outputs are unchanged.
         """
         classes, scores = self.classes, to_array(scores, "`scores`")
         if scores.shape[-1:] != (self.schema.num_outputs,):
@@ -111,10 +111,7 @@ def _warn_of_rounded_targets(rows: Rows) -> None:
 
 
 class DistancePredictor(Predictor):
-    """A predictor that measures distances to points among its training rows.
-
-    An outlier is just a far row to it, so only the columns' scales need protection.
-    """
+    """A predictor by distances, to which an outlier is just a far row that must not set scales."""
 
     standardize: bool
 
@@ -129,19 +126,19 @@ class DistancePredictor(Predictor):
 def stored_points(
     name: str, points: np.ndarray, scaling: Scaling, dtype: str
 ) -> dict[str, np.ndarray]:
-    """The weights for `as_queries`, and points that come in the units of `scaling.apply`."""
+    """Return the weights that `as_queries` reads, with the standardised `points` under `name`."""
     shifted = (points + scaling.rounding_error(dtype)) * scaling.varies
     return {**scaling.weights(dtype), "in_use": scaling.varies, name: shifted}
 
 
 def as_queries(ops: Ops, weights: Weights, x: Tensor) -> Tensor:
-    """Raw rows in the units of the stored points."""
+    """Convert raw rows, `(rows, columns)`, to the units of the stored points."""
     return standardized(ops, weights, x) * weights["in_use"]
 
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
 class RBFLayer(DistancePredictor):
-    """Predicts by a weighted sum of Gaussian bumps around k-means centres.
+    """A predictor that is a weighted sum of Gaussian bumps around k-means centres.
 
     A bump's width is the root mean square distance to its three nearest centres. The sums are
     fitted by ridge least squares, so class scores add up to 1 but may leave the range 0-1.
@@ -226,7 +223,7 @@ class RBFLayer(DistancePredictor):
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
 class MLPLayer(TrainedLayer, Predictor, WithImportances):
-    """Predicts probabilities, or targets, with the network that `NNTrfLayer` trains.
+    """A predictor of probabilities or numbers by the network that `NNTrfLayer` trains.
 
     Args:
         size: The number of sigmoid hidden units.
@@ -289,22 +286,20 @@ class MLPLayer(TrainedLayer, Predictor, WithImportances):
 
 
 def _calibration(problem: Problem, layers: list[LayerWeights]) -> Calibration:
-    """The temperature that suits an earlier layer's out-of-fold outputs."""
+    """Fit the network's temperature on the out-of-fold outputs of the layer before it."""
     sample = sampling.sample_rows(problem.rows, _CALIBRATED_ROWS, seed=0, keep_shares=True)
     held = sample.take(sample.can_be_judged).as_new_rows()
     logits = forward(layers, ["sigmoid", "linear"], problem.scaling.apply(held.x))
     folds = InnerFolds.all_held_out(held)
-    if (
-        EqualRows(sample).familiarity
-        and significance(folds, logits) < decay_choice.SETTINGS.beyond_chance
-    ):
-        # Nothing carries over to other rows, so it would only erase what is known of these.
+    threshold = decay_choice.SETTINGS.beyond_chance
+    if EqualRows(sample).familiarity and significance(folds, logits) < threshold:
+        # Nothing generalises, so calibrating would only erase what is known of repeated rows.
         return calibration.shared_slopes([1.0], held.y.width)
     return calibration.calibrate([logits], held, start=[0.5], among=sample)
 
 
 def _calibrated(learned: Fit, found: Calibration) -> Fit:
-    """With the calibration in its output layer, and in that of each fit on a fold."""
+    """Fold a calibration into the output layer of a fit, and of its refits on folds."""
     weights, refit = dict(learned.weights), learned.refit
     assert refit is not None
     weights["kernel_2"] = weights["kernel_2"] * found.slopes

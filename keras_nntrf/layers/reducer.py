@@ -1,6 +1,5 @@
-"""What the three supervised reducers share: unlabelled rows, and keeping an earlier layout."""
+"""What the supervised reducers share: learning from unlabelled rows, and keeping a layout."""
 
-import dataclasses
 from typing import Any
 
 import numpy as np
@@ -24,11 +23,12 @@ Arrays = dict[str, np.ndarray]
 
 
 class Reducer(WithImportances):
-    """A subclass gives `_last_features` and `_with_mapped_outputs`, as `alignment` needs them."""
+    """The base of the supervised reducers, which take `unlabeled` and `align_to`."""
 
     size: Any
 
     def _last_features(self, fit: Fit, x: Any) -> Any:
+        """Return the features of raw rows `x` in which the outputs are linear, for alignment."""
         raise NotImplementedError
 
     def _with_mapped_outputs(self, weights: Arrays, change: OutputMap) -> Arrays:
@@ -41,16 +41,11 @@ class Reducer(WithImportances):
                 f"`adapt_pipeline` takes the whole model. Received: {type(align_to).__name__}"
             )
         guide = align_to and guide_from(align_to, lambda rows: _outputs_by_name(align_to, rows))
-        return dataclasses.replace(
-            options, unlabeled=sample_of_unlabeled(unlabeled), align_to=guide
-        )
+        return options.replace(unlabeled=sample_of_unlabeled(unlabeled), align_to=guide)
 
     def _require_alignable(self, guide: Guide, num_features: int) -> None:
-        size = (
-            self.size
-            if isinstance(self.size, float)
-            else checks.resolve_size(self.size, num_features)
-        )
+        is_share = isinstance(self.size, float)
+        size = self.size if is_share else checks.resolve_size(self.size, num_features)
         if size != guide.size:
             raise ValueError(
                 f"`align_to` has {guide.size} outputs, so this layer needs `size={guide.size}`."
@@ -91,15 +86,14 @@ class Reducer(WithImportances):
             assert fit.held_out_features is not None
             moved = change.apply(held_out.outputs, fit.held_out_features())
             held_out = held_out._replace(outputs=moved)
-        return fit.replace(
-            weights=self._with_mapped_outputs(fit.weights, change), held_out=held_out
-        )
+        weights = self._with_mapped_outputs(fit.weights, change)
+        return fit.replace(weights=weights, held_out=held_out)
 
     def _judged_on_labels(self, fit: Fit, guesses: Guesses) -> Fit:
         """Replace the fit's held-out score and outputs, which rest on guessed labels.
 
-        As its out-of-fold output, a labelled row moves from its own class to where the guesses
-        without its label would have put it.
+        A labelled row's out-of-fold output is its output, shifted from the mean of its own class to
+        the mean of the class that is guessed without its label.
         """
         if fit.facts.held_out_score is not None:
             fit = fit.with_facts(held_out_score=guesses.held_out_score)
@@ -107,30 +101,24 @@ class Reducer(WithImportances):
         outputs, truth = self.transform_with(fit, held.x), held.y.matrix()
         means = truth.T @ outputs / np.maximum(truth.sum(axis=0), 1)[:, None]
         moves = means[guesses.probabilities.argmax(axis=1)] - means[held.y.values]
-        return fit.replace(
-            held_out=HeldOut(held.row_numbers, outputs + moves), guessed=guesses.rows
-        )
+        held_out = HeldOut(held.row_numbers, outputs + moves)
+        return fit.replace(held_out=held_out, guessed=guesses.rows)
 
 
 def sample_of_unlabeled(unlabeled: Any) -> Any:
-    """As many of the rows as are used, still unchecked. None if there are none."""
+    """Sample the unlabelled rows to use, without checking them. Return None if there are none."""
     if sources.has_batches(unlabeled):
         unlabeled = sources.read_source(sources.Source(unlabeled)).x
-    rows = (
-        unlabeled
-        if isinstance(unlabeled, np.memmap)
-        else sources.read_part(unlabeled, "`unlabeled`")
-    )
+    is_on_disk = isinstance(unlabeled, np.memmap)
+    rows = unlabeled if is_on_disk else sources.read_part(unlabeled, "`unlabeled`")
     if not (count := sources.length(rows)):
         return None
-    return sources.cut(
-        rows,
-        np.sort(sampling.sample_positions(np.ones(count), propagation.SETTINGS.most_unlabeled)),
-    )
+    positions = sampling.sample_positions(np.ones(count), propagation.SETTINGS.most_unlabeled)
+    return sources.cut(rows, np.sort(positions))
 
 
 def guide_from(earlier: FrozenLayer, outputs: Any, classes: Any = None) -> Guide:
-    """`classes` are for a layer that has no record of its own."""
+    """Describe the layout of `earlier`. `classes` are used if the layer has recorded none."""
     facts = earlier._require_adapted().facts
     record = facts.target or facts.training
     return Guide(outputs, (record and record.classes) or classes, earlier.schema.num_outputs)

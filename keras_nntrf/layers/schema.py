@@ -1,4 +1,4 @@
-"""What a layer has learned besides its weights, and how a file stores that."""
+"""What a layer has learned besides its weights, and its JSON form in saved files."""
 
 import dataclasses
 import json
@@ -36,9 +36,9 @@ class Importances:
 
     Attributes:
         shares: One per input, for a layer that does not keep them as the weight `reliance`.
-        chance_share: What an input that tells nothing gets.
+        chance_share: The share that an input of pure noise gets.
         by_class: For each class, its label, the positions of its main columns, and their shares.
-        before_projection: After a `PCALayer`, the name and share of each column before that.
+        before_projection: After a `PCALayer`, the name and share of each original column.
     """
 
     shares: list[float] | None = None
@@ -49,15 +49,15 @@ class Importances:
 
 @dataclasses.dataclass(frozen=True)
 class Selection:
-    """How a selector has come to its columns."""
+    """The record of a selector's search: the masks it evaluated, or its error ratios."""
 
-    evaluations: int = 0  # of masks
+    evaluations: int = 0
     ratios: list[list[float]] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class TablePlan:
-    """How an encoder reads a table. The first two have an entry for each column that is kept."""
+    """An encoder's encoding and input name for each kept column, and the columns it drops."""
 
     encodings: list[Encoding]
     input_names: list[str]
@@ -66,13 +66,13 @@ class TablePlan:
 
 @dataclasses.dataclass(frozen=True)
 class Facts:
-    """A layer has those that apply to it.
+    """What a layer has learned besides weights and shapes. Each layer sets only some fields.
 
     Attributes:
-        is_sparse: Whether it was adapted on a sparse matrix.
+        is_sparse: Whether the layer was adapted on a sparse matrix.
         sources: After an encoder, the user's column behind each input.
         incomplete: For the user's own columns, the positions of those that had missing values.
-        takes_float64: Whether one of those columns varies too finely for float32.
+        takes_float64: Whether one of the user's columns varies too finely for float32.
         members: For a stack, the layers of each member that it has kept, as JSON.
         k: The number of neighbours that `KNNLayer("auto")` has chosen.
     """
@@ -94,7 +94,7 @@ class Facts:
         return dataclasses.replace(self, **changes)
 
     def to_plain(self) -> dict[str, Any]:
-        """As dicts and lists."""
+        """Convert the facts that are set to dicts and lists, for JSON."""
         plain = {name: value for name, value in vars(self).items() if value is not None}
         plain |= {name: dict(vars(plain[name])) for name in _RECORDS if name in plain}
         if self.plan is not None:
@@ -135,7 +135,7 @@ class Schema:
         return self.facts.target
 
     def first_difference(self, needed: "Schema") -> tuple[str, str] | None:
-        """In words, a shape that this has, and what is needed in its place."""
+        """Describe the first shape that differs, as `(built, needed)`, or return None."""
         if needed.num_features != self.num_features:
             return f"{self.num_features} columns", str(needed.num_features)
         if needed.num_outputs != self.num_outputs:
@@ -160,7 +160,7 @@ class Schema:
 
     @classmethod
     def from_json(cls, text: str, settings: Mapping[str, Any]) -> "Schema":
-        """`settings` are the layer's own, which the oldest format relies on."""
+        """Read a saved schema of any format. The oldest also needs the layer's `settings`."""
         saved = json.loads(text)
         if saved["format"] > FORMAT:
             raise ValueError(

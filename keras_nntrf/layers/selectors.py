@@ -171,7 +171,7 @@ class GeneticSelectionLayer(Selector):
         if len(table.x) > self.max_rows:
             count, seed = self.max_rows + table.y.width, int(generator.integers(2**32))
             sample = sampling.sample_rows(table, count, seed, keep_shares=True)
-            # Quotas are rounded, so the largest classes give up what is too much.
+            # The classes' quotas are rounded, so the largest classes give up the excess.
             by_rank = np.argsort(sampling.ranks_in_groups(sample.y.strata()), kind="stable")
             sample = sample.take(by_rank[: self.max_rows])
             if (sample.y.values == sample.y.values[0]).all():
@@ -284,6 +284,5 @@ class SensitivitySelectionLayer(Selector, TrainedLayer):
         size = size or max(1, int((scores >= self.threshold).sum()))
         keep = np.isin(np.arange(count), np.argsort(-scores, kind="stable")[:size])
         outcome = self._selecting(table, Scaling.of(table), keep, scores)
-        return self._trained(
-            reduction, *outcome, selection=Selection(ratios=ratios[groups].tolist())
-        )
+        selection = Selection(ratios=ratios[groups].tolist())
+        return self._trained(reduction, *outcome, selection=selection)

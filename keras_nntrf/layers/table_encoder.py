@@ -37,7 +37,7 @@ _RANGE, _MEANS = "date_range_{}", "category_means_{}"  # names of weights, by a 
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
 class TableEncoder(FrozenLayer):
-    """Turns a table, as `pandas.read_csv` gives it, into one matrix.
+    """A layer that turns a table, as `pandas.read_csv` gives it, into one numeric matrix.
 
     Numbers and amounts such as "$4,000" become numbers, with NaN where they are missing. Text,
     categorical and boolean columns become one-hot, with a level for missing values if `adapt` saw
@@ -90,9 +90,8 @@ class TableEncoder(FrozenLayer):
         self.max_categories = checks.count("max_categories", max_categories)
         self.drop = checks.names("drop", drop)
         self.min_frequency = checks.count_or_share("min_frequency", min_frequency)
-        self.text = (
-            "auto" if isinstance(text, str) and text == "auto" else checks.names("text", text)
-        )
+        is_auto = isinstance(text, str) and text == "auto"
+        self.text = "auto" if is_auto else checks.names("text", text)
         self.missing_indicators = checks.flag("missing_indicators", missing_indicators)
         self.target_encoding = checks.flag("target_encoding", target_encoding)
         if both := set(self._named_in("text")) & set(self._named_in("categorical")):
@@ -123,7 +122,7 @@ class TableEncoder(FrozenLayer):
 
     @property
     def dropped(self) -> list[str]:
-        """The columns that are left out: those named in `drop`, ids and free text."""
+        """The columns that are left out: ids, free text, and any named in `drop`."""
         return list(self._table_plan().dropped)
 
     @property
@@ -154,13 +153,13 @@ class TableEncoder(FrozenLayer):
         self.fit_rows(with_labels(table, (len(table),), source, task), options)
 
     def read_columns(self, x: Any) -> Table:
-        """The columns to adapt on. Those in `drop` are named in the table, but are not read."""
+        """Read the columns to adapt on. Columns in `drop` are listed in `names`, but not read."""
         parts = _named(x)
         kept = {name: part for name, part in parts.items() if name not in (self.drop or ())}
         return read_raw_columns(kept).replace(names=tuple(parts))
 
     def learn(self, rows: Rows, options: FitOptions) -> Fit:
-        """For rows without targets, the fit can still be one that `lacks_target_means`."""
+        """Plan each column's encoding, and fit the target means if the rows have targets."""
         self.require_free()
         table = rows.prototype.without_weightless_rows()
         parts, names = _named(table), table.names or ()
@@ -175,18 +174,15 @@ class TableEncoder(FrozenLayer):
         planned = self._planner(groups, is_private).plan_all(kept)
         if not planned:
             raise ValueError("No column of `x` is left: all look like ids or free text.")
-        complete = [
-            c.name
-            for c in kept
-            if c.name in planned and column_inputs.is_complete(c, planned[c.name])
-        ]
+        encoded = (c for c in kept if c.name in planned)
+        complete = [c.name for c in encoded if column_inputs.is_complete(c, planned[c.name])]
         fit = self._following(planned, [name for name in names if name not in planned], complete)
         if table.targets is None and lacks_target_means(fit):
             return fit
         return self.with_target_means(fit, table)
 
     def with_target_means(self, fit: Fit, rows: Table) -> Fit:
-        """The whole fit, from one whose columns have been planned on these rows."""
+        """Complete a planned `fit` with the target means of the labelled `rows`."""
         plan, names = fit.schema.facts.plan, fit.schema.names or ()
         assert plan is not None
         planned, weights = dict(zip(names, plan.encodings, strict=True)), {}
@@ -195,9 +191,8 @@ class TableEncoder(FrozenLayer):
             encoded = columns_with_means(planned).items()
             for (name, encoding), cells in zip(encoded, means.columns, strict=True):
                 planned[name] = dataclasses.replace(encoding, num_means=means.values.shape[1])
-                weights[_MEANS.format(names.index(name))] = target_encoding.stored(
-                    means, cells, rows
-                )
+                key = _MEANS.format(names.index(name))
+                weights[key] = target_encoding.stored(means, cells, rows)
             complete = np.delete(np.array(names, object), fit.schema.facts.incomplete or [])
             fit = self._following(planned, plan.dropped, list(complete), weights)
         # A model's inputs, and the categories in its traced graphs, are fixed once it is built.
@@ -223,7 +218,7 @@ class TableEncoder(FrozenLayer):
     def with_categories_of(
         self, read: Iterable[columns.Column], labelled: Table, name: str | None = None
     ) -> "TableEncoder":
-        """An encoder that reads columns as this one does, but knows only these columns' values.
+        """Return an encoder with the same column types, but only the categories found in `read`.
 
         Any target means come from the `labelled` rows.
         """
@@ -244,7 +239,7 @@ class TableEncoder(FrozenLayer):
         self._vectorizers = [text.vectorizer(encoding.vocabulary) for encoding in words]
 
     def lookup_layers(self) -> list[keras.Layer]:
-        """The layers of Keras that hold the vocabularies of the `text` columns."""
+        """Return the Keras layers that hold the vocabularies of the `text` columns."""
         return list(self._vectorizers)
 
     def _assign(self, values: Mapping[str, np.ndarray], schema: Schema) -> None:
@@ -255,7 +250,7 @@ class TableEncoder(FrozenLayer):
         return "string" in self.input_dtypes()
 
     def _picked(self, x: Any) -> dict[str, Any]:
-        """The columns by their own names, given those or their signature names."""
+        """Pick the encoder's columns from `x`, where they can also have their `input_names`."""
         renamed = self.input_names
         if isinstance(x, pd.Series) and renamed.keys() <= set(map(str, x.index)):
             x = x.to_dict()  # one row of a frame
@@ -267,13 +262,13 @@ class TableEncoder(FrozenLayer):
         return columns.pick(parts, list(renamed))
 
     def input_arrays(self, x: Any) -> dict[str, np.ndarray]:
-        """Each column as a model takes it, in a matrix, and without any warning."""
+        """Convert each column to a model's input, `(rows, input_width)`, without warnings."""
         with quietly():
             arrays = column_inputs.input_arrays(self._picked(x), self.encodings())
         return {name: values.reshape(-1, values.shape[-1]) for name, values in arrays.items()}
 
     def _checked_arrays(self, x: Any) -> dict[str, np.ndarray]:
-        """The same in the shape of the rows, with a warning of anything that is odd about them."""
+        """Convert each column to `(..., input_width)`, and warn of far dates and empty columns."""
         arrays = column_inputs.input_arrays(self._picked(x), self.encodings())
         for name, encoding in self.encodings().items():
             if isinstance(encoding, Dates) and not self._has_warned_of_dates:
@@ -297,7 +292,7 @@ class TableEncoder(FrozenLayer):
         dtype: str,
         planned: Mapping[str, Encoding] | None = None,
     ) -> list[Tensor]:
-        """Each column's outputs, for inputs by column name that are as a model takes them."""
+        """Encode a model's inputs, keyed by column name, into one tensor per column."""
         parts, vectorizers = [], iter(self._vectorizers)
         for position, (name, encoding) in enumerate((planned or self.encodings()).items()):
             if isinstance(encoding, Words):
@@ -310,13 +305,10 @@ class TableEncoder(FrozenLayer):
                 continue
             outputs = encoding.encode(ops, inputs[name], dtype)
             if isinstance(encoding, Dates) and encoding.training_range is not None:
-                in_model = ops is keras.ops
-                known = (
-                    getattr(self, _RANGE.format(position)) if in_model else encoding.training_range
-                )
-                outputs = encoding.within_range(
-                    ops, outputs, ops.cast(ops.convert_to_tensor(known), dtype)
-                )
+                key = _RANGE.format(position)
+                known = getattr(self, key) if ops is keras.ops else encoding.training_range
+                limits = ops.cast(ops.convert_to_tensor(known), dtype)
+                outputs = encoding.within_range(ops, outputs, limits)
             parts.append(outputs)
         return parts
 
@@ -330,7 +322,7 @@ class TableEncoder(FrozenLayer):
         return ops.convert_to_tensor(weight)
 
     def blocks(self, x: Any) -> Iterator[np.ndarray]:
-        """The outputs for a few rows at a time, so that many categories take little memory."""
+        """Yield the outputs a few rows at a time, so that many categories take little memory."""
         arrays = self._checked_arrays(x)
         shape, planned = next(iter(arrays.values())).shape, self.encodings()
         parts = row_chunks(shape[0], self.schema.num_outputs, _CELLS_PER_BLOCK)
@@ -339,7 +331,7 @@ class TableEncoder(FrozenLayer):
             yield np.concatenate(self.encode_inputs(backend.NUMPY, inputs, "float64", planned), -1)
 
     def prefers_sparse(self, num_rows: int) -> bool:
-        """Whether that many rows make a large matrix of mostly categories or words."""
+        """Tell whether `num_rows` rows make a large matrix of mostly categories or words."""
         num_outputs = self.schema.num_outputs
         is_wide = num_outputs >= _WIDE * self.schema.num_features
         return is_wide and num_rows * num_outputs > _MOST_DENSE_CELLS
@@ -353,7 +345,7 @@ class TableEncoder(FrozenLayer):
         return table.with_inputs(matrix, encoded=self.encoded_columns())
 
     def transform_training_rows(self, rows: Table, as_sparse: bool = False) -> Table:
-        """Encode labelled rows so that no row's target means are learned from its own target."""
+        """Encode labelled rows with ordered target means, which leave out each row's own target."""
         outputs, planned = self.transform_table(rows, as_sparse), self.encodings()
         if rows.targets is None or not columns_with_means(planned):
             return outputs
@@ -394,7 +386,7 @@ class TableEncoder(FrozenLayer):
 
     @backend.without_autograph
     def __call__(self, inputs: Any, *labels: Any, **kwargs: Any) -> Any:
-        """Encode `inputs`. Labels and weights, as `dataset.map` passes them, are handed on."""
+        """Encode `inputs`, and pass on any labels and weights, as `dataset.map` needs."""
         parts = self._picked(inputs)
         if any(map(backend.needs_graph, parts.values())):
             return super().__call__(parts, *labels, **kwargs)
@@ -427,9 +419,9 @@ class TableEncoder(FrozenLayer):
 
 
 def _weights_of(planned: Mapping[str, Encoding], unknown: float) -> dict[str, np.ndarray]:
-    """The ranges of the dates, and the target means, whose values are `unknown` to the plan.
+    """Return the date ranges, and the target means filled with `unknown`, by weight name.
 
-    They are weights, so that a traced graph follows a later `adapt`.
+    Both are weights so that a traced graph follows a later `adapt`.
     """
     weights = {}
     for position, encoding in enumerate(planned.values()):

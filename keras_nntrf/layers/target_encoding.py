@@ -1,4 +1,4 @@
-"""Preparing labelled rows for the columns that a `TableEncoder` encodes by their targets."""
+"""The target means of a `TableEncoder`: stored ones for new rows, and ordered ones for training."""
 
 from collections.abc import Mapping
 
@@ -20,7 +20,7 @@ from keras_nntrf.validation.equal_rows import EqualRows
 
 
 def task_for_means(source: Source, num_rows: int) -> str:
-    """Choose the task where no layer names one. Plain numbers are averaged as they are."""
+    """Choose the task if no layer names one: classes for text or categories, else regression."""
     stats = read_labels(source.y, (num_rows,), source.sample_weight).labels.stats
     return "classification" if stats.is_text or stats.is_categorical else "regression"
 
@@ -35,7 +35,7 @@ def columns_with_means(planned: Mapping[str, Encoding]) -> dict[str, TargetEncod
 
 
 def target_means(planned: Mapping[str, Encoding], rows: Table) -> TargetMeans:
-    """Gather what the means need from labelled rows with raw columns."""
+    """Collect the levels, targets, weights and order of labelled rows with raw columns."""
     weights, sides = np.zeros(len(rows)), rows.relations.sides
     weights[rows.weights > 0] = rows.without_weightless_rows().without_class_weights()[0].weights
     units, cells = _ordered_units(rows), []
@@ -47,7 +47,7 @@ def target_means(planned: Mapping[str, Encoding], rows: Table) -> TargetMeans:
 
 
 def stored(means: TargetMeans, cells: Cells, rows: Table) -> np.ndarray:
-    """Return a column's counts and means by level. A level with too few holders is as unseen."""
+    """Return a column's counts and means by level, with zeros for levels too rare to be private."""
     if (fewest := rows.relations.fewest_holders) == 1:
         return means.by_level(cells)
     holders = pd.Series(privacy.holders_of(input_keys(rows), rows.relations.groups))
@@ -72,7 +72,7 @@ def with_ordered_means(outputs: Table, planned: Mapping[str, Encoding], rows: Ta
 
 
 def _ordered_units(rows: Table) -> np.ndarray:
-    """Give each row its unit's place in the order, which is random unless a splitter shows time."""
+    """Rank each row's unit (its group or copies), `(rows,)`: by time if known, else at random."""
     groups, copies, sides = rows.relations.groups, rows.relations.copies, rows.relations.sides
     keys = groups if groups is not None else copies
     units = np.arange(len(rows)) if keys is None else pd.factorize(keys)[0]
@@ -94,7 +94,7 @@ def _goes_forward(sides: np.ndarray) -> bool:
 
 
 def _copies(rows: Table) -> np.ndarray:
-    """Return a key that copies of a row share.
+    """Return a key per row, `(rows,)`, that copies of a row share.
 
     Equal rows whose targets often differ are separate observations, as in a table of few columns.
     Taking them for copies would hold out whole categories.

@@ -1,4 +1,4 @@
-"""Training a network for a user: in a layer's `adapt`, or in a `build_mlp` model."""
+"""The layers whose `adapt` trains a network, and `fit_with_restarts` for a `build_mlp` model."""
 
 import functools
 import os
@@ -46,7 +46,7 @@ def network_shapes(network: Network) -> Shapes:
 def network_weights(
     scaling: Scaling, layers: Sequence[LayerWeights], dtype: str
 ) -> dict[str, np.ndarray]:
-    """The weights for `standardized` and `dense`, from layers that took `scaling.apply(x)`."""
+    """Name the weights for `standardized` and `dense`. `layers` take `scaling.apply(x)`."""
     weights, folded = scaling.fold(layers, dtype)
     for index, layer in enumerate(folded):
         weights |= zip(_names(index), layer, strict=True)
@@ -54,7 +54,7 @@ def network_weights(
 
 
 def dense(weights: Weights, x: Tensor, *activations: str, first: int = 0) -> Tensor:
-    """Pass `x` through a stored layer for each activation, from number `first` on."""
+    """Pass `x` through one stored dense layer per activation, starting at layer `first`."""
     names = map(_names, range(first, first + len(activations)))
     layers = [LayerWeights(weights[kernel], weights[bias]) for kernel, bias in names]
     return forward(layers, activations, x)
@@ -119,10 +119,8 @@ class IterativeLayer(WithTrainingResult):
             validation_data: `(x, y)`, `(x, y, weight)` or a dataset that fits in memory. Its loss
                 is the `val_loss` of callbacks, of the progress bar and of `plots.losses`.
                 `DeepMetricLayer` also stops by it.
-            groups: A group per row, such as its patient. Whatever the layer chooses or scores on
-                held-out rows, it then does on held-out groups.
-            cv: The folds for that: their number, or a scikit-learn splitter such as
-                `TimeSeriesSplit`.
+            groups: A group per row, such as its patient. The layer then holds out whole groups.
+            cv: The folds that hold rows out: their number, or a splitter such as `TimeSeriesSplit`.
             unlabeled: For a reducer, more rows like `x` that have no labels. It guesses their
                 classes and learns from those too, unless held-out labelled rows speak against it.
             align_to: For a reducer, an earlier one whose layout it is to keep.
@@ -161,7 +159,7 @@ class TrainedLayer(IterativeLayer):
     def _trained(
         self, reduction: Reduction, num_outputs: int, weights: dict[str, np.ndarray], **facts: Any
     ) -> Fit:
-        """The outcome of a finished training. On a fold it keeps its decay, with one restart."""
+        """Build the `Fit` of a finished training. Its refits keep the decay, with one restart."""
         record, total_weight = reduction.training.record(), reduction.problem.rows.summary.weight
 
         def refit(rows: Table) -> Fit:
@@ -170,14 +168,9 @@ class TrainedLayer(IterativeLayer):
             start = self._output_layer_for_fold(reduction, rows)
             return self._learn_with(rows, start, decay=record.decay * share, restarts=1)
 
-        return Fit(
-            num_outputs,
-            weights,
-            Facts(training=record, **facts),
-            refit=refit,
-            gradients=reduction.gradients,
-            review=functools.partial(warn_of_memorizing, reduction),
-        )
+        fit = Fit(num_outputs, weights, Facts(training=record, **facts), refit=refit)
+        review = functools.partial(warn_of_memorizing, reduction)
+        return fit.replace(gradients=reduction.gradients, review=review)
 
     def _output_layer_for_fold(self, whole: Reduction, rows: Table) -> LayerWeights | None:
         """Return the output layer from which a fold's training starts, or None for a random one."""
@@ -243,7 +236,7 @@ def fit_with_restarts(
 
 
 def _matched(rows: Rows, model: keras.Model) -> Rows:
-    """The rows, if they have the model's columns and outputs."""
+    """Check that the rows fit the model's columns and outputs, and add any absent classes."""
     table = rows.prototype
     require_dense(table.x, "a `build_mlp` model")
     num_features, width = model.input_shape[-1], model.output_shape[-1]

@@ -22,14 +22,14 @@ from keras_nntrf.methods.network.training import Problem
 
 
 class Invertible(FrozenLayer):
-    """A reducer that has an `inverse`. A subclass gives `_reconstruct`."""
+    """A reducer that has an `inverse`. A subclass implements `_reconstruct`."""
 
     def _reconstruct(self, ops: Ops, weights: Weights, z: Tensor) -> Tensor:
         """Map outputs `z`, `(rows, size)`, back to standardised rows, `(rows, columns)`."""
         raise NotImplementedError
 
     def inverse(self, z: Any) -> Tensor:
-        """Reconstruct rows, in their own units, from the layer's outputs."""
+        """Reconstruct rows in their own units, `(..., columns)`, from outputs, `(..., size)`."""
 
         def in_units(ops: Ops, schema: Schema, weights: Weights, z: Tensor) -> Tensor:
             centered = self._reconstruct(ops, weights, ops.cast(z, self.variable_dtype))
@@ -115,9 +115,8 @@ class PCALayer(Invertible):
 
         total = table.weights.sum()
         freedom = total - 1 if total >= 2 else total
-        hidden = LayerWeights(
-            pca.components_.T * scaling.varies[:, None], np.zeros(pca.n_components_)
-        )
+        kernel = pca.components_.T * scaling.varies[:, None]
+        hidden = LayerWeights(kernel, np.zeros(pca.n_components_))
         weights = network_weights(scaling, [hidden], self.variable_dtype)
         weights["shares"] = pca.explained_variance_ratio_
         weights["deviations"] = pca.singular_values_ / np.sqrt(copies * freedom)

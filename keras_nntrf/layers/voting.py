@@ -40,7 +40,7 @@ from keras_nntrf.validation.votes import LeaveOneOut, Tally
 _WEIGHTINGS = {None: (False, True), "uniform": (False,), "distance": (True,)}
 _NOWHERE = 1e16  # farther than any row, with squared distances that float32 can still hold
 _MANY_QUERIES = 100  # fewer do not pay for setting up the search
-_FEW_QUERIES = 8  # the same in NumPy, which would otherwise sort all distances
+_FEW_QUERIES = 8  # the threshold in NumPy, which would otherwise sort all distances
 _PNN_JUDGED_ROWS = 1000
 _PNN_SMOOTHINGS = 2.0 ** np.arange(1, -7.1, -0.5)  # times the rows' root mean square length
 
@@ -56,10 +56,10 @@ class RowPredictor(DistancePredictor):
         self.task = checks.task(task)
 
     def neighbors(self, rows: Any, k: int = 5) -> tuple[np.ndarray, np.ndarray]:
-        """The distances and positions of each row's `k` nearest training rows, nearest first.
+        """Find each row's `k` nearest training rows. Return distances and positions, `(rows, k)`.
 
-        The positions count in the data as it was passed to `adapt`, so they suit `iloc`. Copies of
-        a row are separate neighbours, and rows of weight 0 are none.
+        The nearest comes first. Positions count in the data that `adapt` got, so they suit `iloc`.
+        Copies of a row are separate neighbours, and rows of weight 0 are left out.
         """
         k, names = checks.count("k", k), self._require_adapted().names
         weights = self.weight_values()
@@ -75,23 +75,19 @@ class RowPredictor(DistancePredictor):
         self._check_width(x.shape, self.schema.num_features)
         queries = as_queries(backend.NUMPY, weights, x.reshape(-1, x.shape[-1]))
         found = _nearest_members(weights, queries, k)
-        return found.squares.reshape(*x.shape[:-1], k) ** 0.5, found.positions.reshape(
-            *x.shape[:-1], k
-        )
+        shape = (*x.shape[:-1], k)
+        return found.squares.reshape(shape) ** 0.5, found.positions.reshape(shape)
 
     def _with_positions(self, weights: dict[str, np.ndarray], rows: Table) -> dict[str, np.ndarray]:
-        """Add the training rows' positions, in the order of the stored rows that they equal."""
+        """Add the training rows' positions to `weights`, grouped by the stored row they equal."""
         stored, firsts = np.unique(content_hashes(weights["rows"], 0), return_index=True)
         places = firsts[np.searchsorted(stored, content_hashes(rows.x, 0))]
         members = np.bincount(places, minlength=len(weights["rows"]))
         in_order = rows.row_numbers[np.lexsort((rows.row_numbers, places))]
-        return weights | {
-            "positions": as_digits(in_order),
-            "row_members": members,
-        }
+        return weights | {"positions": as_digits(in_order), "row_members": members}
 
     def _storing(self, table: Table) -> tuple[Callable[[Table], Table], dict[str, np.ndarray]]:
-        """What brings rows to the stored units, and the weights that do so for queries."""
+        """Return a function that scales rows for storage, and the weights that scale queries."""
         scaling, dtype = self._scaling(table), self.variable_dtype
 
         def stored(x: np.ndarray) -> dict[str, np.ndarray]:
@@ -107,18 +103,17 @@ class RowPredictor(DistancePredictor):
         return {"rows": rows.x, "row_targets": rows.y.values, "row_weights": masses}
 
     def _as_votes(self, ops: Ops, schema: Schema, targets: Tensor) -> Tensor:
-        """Rows' targets with a last axis of one entry per output."""
+        """Convert stored targets to votes, `(..., outputs)`, which are one-hot for classes."""
         if schema.target.task != "classification":
             return targets
         classes = np.arange(schema.num_outputs, dtype=self.variable_dtype)
-        return ops.cast(
-            ops.equal(targets[..., None], ops.convert_to_tensor(classes)), self.variable_dtype
-        )
+        one_hot = ops.equal(targets[..., None], ops.convert_to_tensor(classes))
+        return ops.cast(one_hot, self.variable_dtype)
 
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
 class KNNLayer(RowPredictor):
-    """Predicts from the `k` nearest training rows, by Euclidean distance.
+    """A predictor from the `k` nearest training rows, by Euclidean distance.
 
     The outputs are the neighbours' shares of each class, or the mean of their targets. A row's
     weight is the weight of its vote. The layer keeps its training rows and their labels, and so
@@ -241,14 +236,12 @@ class KNNLayer(RowPredictor):
         if "by_distance" not in weights:
             return found[:, :-1]
         smoothing = stored_group(weights, knn.Smoothing, "smoothing")
-        predictions = smoothing.predict(
-            Tally(found[:, :-1], found[:, -1:]), queries, schema.target.task
-        )
-        predictions = with_readout(weights, predictions, queries, schema.target.task)
+        tally, task = Tally(found[:, :-1], found[:, -1:]), schema.target.task
+        predictions = with_readout(weights, smoothing.predict(tally, queries, task), queries, task)
         return corrected_by_copies(weights, predictions, queries)
 
     def _tally(self, ops: Ops, schema: Schema, weights: Weights, distances: Tensor) -> Tensor:
-        """The two parts of a `Tally` side by side, from the squared distances to all rows."""
+        """Tally the votes from squared distances: the shares, then the effective vote count."""
         found, squares = neighbors.nearest_by_distances(ops, distances, self._num_neighbors(schema))
         masses, counts = ops.take(weights["row_weights"], found, axis=0), 1.0
         if "by_distance" in weights:  # a weight, so that a traced graph follows a second `adapt`
@@ -266,15 +259,14 @@ class KNNLayer(RowPredictor):
         return ops.concatenate([shares, num_votes], 1)
 
     def _tally_in_numpy(self, schema: Schema, weights: Weights, queries: np.ndarray) -> np.ndarray:
-        """The same by a search that need not measure every distance."""
+        """Compute the result of `_tally` by a search that need not measure every distance."""
         rows, values, masses = (weights[name] for name in ("rows", "row_targets", "row_weights"))
         targets: Targets = Numbers(values)
         if schema.target.task == "classification":
             targets = Classes(values.astype(int), np.arange(schema.num_outputs))
         counts = weights.get("row_counts", np.ones(len(rows)))
-        train = Table(
-            rows, targets, masses.astype(np.float64), counts=counts
-        ).without_weightless_rows()
+        padded = Table(rows, targets, masses.astype(np.float64), counts=counts)
+        train = padded.without_weightless_rows()
         k = min(self._num_neighbors(schema), len(train))
         found = neighbors.find_neighbors(train.x, queries, k)
         by_distance, parts = self._weighs_by_distance(weights), []
@@ -290,7 +282,7 @@ def _closeness(weights: Weights, squares: Tensor) -> Tensor:
 
 
 def _nearest_members(weights: Weights, queries: np.ndarray, k: int) -> neighbors.Neighbors:
-    """The nearest training rows, of which each stored row can stand for several."""
+    """Find the `k` nearest training rows, where one stored row can stand for several copies."""
     used = np.flatnonzero(weights["row_members"])
     sizes = weights["row_members"][used].astype(np.int64)
     positions = from_digits(weights["positions"])
@@ -308,7 +300,7 @@ def _nearest_members(weights: Weights, queries: np.ndarray, k: int) -> neighbors
 
 
 def _padded(per_row: dict[str, np.ndarray], num_rows: int) -> dict[str, np.ndarray]:
-    """Filled up with far rows of no weight, so that shapes do not depend on the rows' repeats."""
+    """Pad to `num_rows` with far rows of weight 0, so that shapes do not depend on duplicates."""
     fillers = {"rows": _NOWHERE, "row_targets": 0, "row_weights": 0}
     return {
         name: np.concatenate([v, np.full((num_rows - len(v), *v.shape[1:]), fillers[name])])
@@ -318,7 +310,7 @@ def _padded(per_row: dict[str, np.ndarray], num_rows: int) -> dict[str, np.ndarr
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
 class PNNLayer(RowPredictor):
-    """Predicts from a Gaussian kernel around every training row.
+    """A probabilistic neural network: a predictor with a Gaussian kernel on each training row.
 
     A class's probability is in proportion to its prior times its rows' mean kernel. With numeric
     targets it is the generalised regression network: their kernel-weighted mean. The layer keeps
@@ -398,7 +390,7 @@ class PNNLayer(RowPredictor):
         as_stored, weights = self._storing(table)
         rows = self._with_priors(as_stored(table))
         weights |= {**self._row_weights(rows), "width": np.array([smoothing])}
-        if self.smoothing == "auto":  # which was chosen for rows never seen
+        if self.smoothing == "auto":  # a width that suits new rows blurs repeated ones
             weights |= named_weights({"repeated": CopyCorrection.of(rows)})
         refit = functools.partial(self._with_smoothing, smoothing=smoothing)
         return Fit(rows.y.width, self._with_positions(weights, rows), refit=refit)

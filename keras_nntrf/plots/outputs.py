@@ -110,7 +110,7 @@ def _training_rows(model: PipelineModel, y: Any) -> tuple[np.ndarray, Any, str]:
 
 
 def _task_of(model: PipelineModel, y: Any) -> str:
-    """Take many whole numbers for amounts if the model did. Others may be a user's clusters."""
+    """Choose regression for many whole numbers only if the model did, as they may be clusters."""
     is_regressor = model.predictor is not None and model.predictor.learned_task == "regression"
     are_numbers = y is not None and np.asarray(y).dtype.kind in "iuf"
     return (

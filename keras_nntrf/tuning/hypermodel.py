@@ -35,7 +35,7 @@ _PAPER_GRID: dict[str, Any] = {
 
 
 class NNTrfHyperModel(keras_tuner.HyperModel):
-    """`NNTrfLayer`'s settings, scored by the cross-validated KNN on its outputs.
+    """A search space of `NNTrfLayer` settings, scored by cross-validated KNN on the outputs.
 
     A trial is one `size`, `iterations`, `sigmoid`, `decay` and `hidden_size`. It scores every `k`
     and keeps the best. Everything is learned inside the fold. Settings that pair `hidden_size` with
@@ -98,20 +98,20 @@ class NNTrfHyperModel(keras_tuner.HyperModel):
         self.__dict__.update(migrations.hypermodel_attributes(state))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_latest": None}  # which holds the data and its trainings
+        return {**vars(self), "_latest": None}  # a study holds the data and its trainings
 
     @classmethod
     def from_paper(cls, **overrides: Any) -> Self:
-        """The grid of Valls et al.: sizes 1-10, 10 to 1,000 iterations, k 1-10 and no decay."""
+        """Return the grid of Valls et al.: sizes 1-10, 10-1,000 iterations, k 1-10, no decay."""
         return cls(**{**_PAPER_GRID, **overrides})
 
     @property
     def objective(self) -> keras_tuner.Objective:
-        """`"knn_score"`, maximised."""
+        """The search's objective, which is to maximise `"knn_score"`."""
         return knn_objective()
 
     def describe(self) -> dict[str, Any]:
-        """The settings as JSON. A splitter is left out: the data's digest covers its folds."""
+        """Return the settings in JSON types, without a splitter: the data's digest covers folds."""
         return {
             **{name: list(options) for name, options in dataclasses.asdict(self.space).items()},
             "restarts": self.restarts,
@@ -133,7 +133,7 @@ class NNTrfHyperModel(keras_tuner.HyperModel):
         return hypermodel
 
     def differences_from(self, saved: dict[str, Any]) -> list[str]:
-        """The settings that rule out going on with a search that `describe` has recorded."""
+        """List the settings that differ from a `saved` description, and so prevent resuming."""
         mine, theirs = self.describe(), self.from_description(saved).describe()
         differing = {name for name in mine if mine[name] != theirs[name]}
         if saved["cv"] is None:  # a splitter, whose folds the data's digest covers
@@ -143,17 +143,10 @@ class NNTrfHyperModel(keras_tuner.HyperModel):
         return sorted(differing)
 
     def study(
-        self,
-        x: Any,
-        y: Any = None,
-        *,
-        validation_data: Any = None,
-        groups: Any = None,
-        **data: Any,
+        self, x: Any, y: Any = None, *, validation_data: Any = None, groups: Any = None, **data: Any
     ) -> Study:
-        if others := [
-            key for key in data if key not in ("sample_weight", "class_weight", "memory_budget")
-        ]:
+        allowed = "sample_weight", "class_weight", "memory_budget"
+        if others := [key for key in data if key not in allowed]:
             raise ValueError(
                 f"A search takes no {columns.listing(others)}. For held-out rows, give the "
                 "hypermodel `cv`, such as `ShuffleSplit(1, test_size=0.2, random_state=0)`, or "
@@ -165,11 +158,11 @@ class NNTrfHyperModel(keras_tuner.HyperModel):
         return Study(Source(x, y, **data), config, groups, validation_data)
 
     def refit(self, study: Study, trial: TrialSettings, k: int) -> keras.Model:
-        """The pipeline of a trial, adapted on all of the study's rows."""
+        """Adapt a trial's pipeline on all of the study's rows."""
         taken = () if study.encoder is None else study.encoder.input_names.values()
 
         def free(name: str) -> str:
-            """A layer cannot have the name of one of its model's inputs."""
+            """Append underscores until `name` is not that of a model input, as Keras requires."""
             return free(f"{name}_") if name in taken else name
 
         encoder, rows = study.for_refitting(free("table_encoder"))

@@ -60,11 +60,10 @@ class Fold:
         self._config, self._test = config, test
         train = train.with_class_weight(class_weight).for_training()
         self.train = cap_outliers(train)
-        # As in `KNNLayer`, the neighbours are the rows as they came, in an order of their own.
+        # As in `KNNLayer`, the neighbours are the uncapped rows, in the order that breaks ties.
         self._neighbors = sampling.in_tie_order(self.train.replace(x=train.x))
-        self._problem = Problem.supervised(
-            self.train.without_absent_classes(), 1, config.standardize
-        )
+        rows = self.train.without_absent_classes()
+        self._problem = Problem.supervised(rows, 1, config.standardize)
         self._reductions: dict[tuple[Any, ...], Reduction] = {}
         self._scores: dict[tuple[bytes, bool], np.ndarray] = {}
 
@@ -82,7 +81,7 @@ class Fold:
         return self._reductions[trial.training_key]
 
     def scores(self, trial: TrialSettings, ks: Sequence[int]) -> np.ndarray:
-        """The score for each k, from one search for neighbours."""
+        """Return the trial's score for each of `ks`, from one neighbour search."""
         size = None if trial.hidden_size is None else trial.size
         transformation = self._reduction(trial).transformation(trial.iterations, size)
         # A run that has stopped has the same weights at every later count.
@@ -105,7 +104,7 @@ class Fold:
 
 
 class Study:
-    """Scores settings on given rows. Bad data is refused here, before any training."""
+    """A search's checked rows and folds, on which trials are scored."""
 
     def __init__(
         self, source: Source, config: SearchConfig, groups: Any, validation_data: Any
@@ -130,13 +129,11 @@ class Study:
             for train, test in splits:
                 digest.update(train.tobytes() + b"|" + test.tobytes())
             groups = None if groups is None else folds.read_groups(groups, len(samples))
-            sides: Any = (
-                (
-                    folds.nested(samples.take(train), sources.cut(groups, train), config.cv),
-                    samples.take(test),
-                )
-                for train, test in splits
-            )
+
+            def training_side(train: np.ndarray) -> Table:
+                return folds.nested(samples.take(train), sources.cut(groups, train), config.cv)
+
+            sides: Any = ((training_side(train), samples.take(test)) for train, test in splits)
         elif groups is not None:
             raise ValueError("`groups` does not apply to `validation_data`, which makes no folds.")
         else:
@@ -162,7 +159,7 @@ class Study:
         self.folds = []
 
     def scores_by_k(self, trial: TrialSettings) -> list[dict[str, float]]:
-        """For each k, the mean score over the folds and its spread. Each fold has a thread."""
+        """Return the mean and the standard deviation of the folds' scores for each k."""
         with one_blas_thread:
             by_fold = list(thread_map(lambda fold: fold.scores(trial, self.ks), self.folds))
         # Rounded, so that the order of a sum does not decide a tie.
@@ -172,11 +169,11 @@ class Study:
         ]
 
     def score(self, setting: TrialSettings) -> Mapping[str, float]:
-        """The metrics of the best k. Among equals, that is the smallest."""
+        """Return the metrics of the best k, which among equals is the smallest."""
         return max(self.scores_by_k(setting), key=lambda scores: scores["knn_score"])
 
     def for_refitting(self, encoder_name: str) -> tuple[TableEncoder | None, Table]:
-        """An encoder with the categories of all rows, if one is needed, and all rows as numbers."""
+        """Return an encoder adapted on all rows, if one is needed, and all rows as numbers."""
         encoder, whole = self.encoder, self.whole
         labelled = self.samples if whole is None else _with_many_categories(whole, encoder)
         labelled = folds.nested(labelled, self._groups, self._cv)
@@ -199,7 +196,7 @@ class Study:
 def _read_samples(
     source: Source, config: SearchConfig, groups: Any
 ) -> tuple[Table, Table | None, Any]:
-    """The rows to search on, all the rows if those are only a sample, and the samples' groups."""
+    """Return the rows to search on, all rows if those are a sample (else None), and the groups."""
     keep_columns = config.encoder is not None
     # Folds that are given as indices refer to all rows, so those cannot be sampled.
     if not isinstance(config.cv, list):
@@ -240,12 +237,9 @@ def _checksum(whole: Table) -> int:
 
 
 def _categorical_columns(whole: Table, encoder: TableEncoder) -> Iterator[columns.Column]:
-    """The values of each such column. They are counted in one pass, and made one at a time."""
-    names = [
-        name
-        for name, found in encoder.encodings().items()
-        if isinstance(found, Codes | TargetEncoded)
-    ]
+    """Yield the categorical columns one at a time, from value counts made in one pass."""
+    planned = encoder.encodings().items()
+    names = [name for name, found in planned if isinstance(found, Codes | TargetEncoded)]
     counts = {name: collections.Counter[Any]() for name in names}
     for x in whole.x.masked_chunks(whole.weights > 0):
         for name in names:
@@ -257,7 +251,7 @@ def _categorical_columns(whole: Table, encoder: TableEncoder) -> Iterator[column
 
 
 def _with_many_categories(whole: Table, encoder: TableEncoder | None) -> Table:
-    """All rows, with only the columns that have target means. Those are held in memory."""
+    """Load all rows of only the target-encoded columns into memory."""
     names = [] if encoder is None else list(columns_with_means(encoder.encodings()))
     if not names:
         return whole

@@ -81,8 +81,7 @@ def fit(
     outputs = network.embed_array(weights, data.sample.x)
     held = data.folds.held
     votes_of_held = _votes(
-        data.train.with_inputs(outputs[data.train_positions]),
-        network.embed_array(weights, held.x),
+        data.train.with_inputs(outputs[data.train_positions]), network.embed_array(weights, held.x)
     )
     score = scores.Scoring.for_task(None, task).of_predictions(held.y, votes_of_held, held.weights)
     scored = None

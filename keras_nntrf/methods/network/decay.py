@@ -1,6 +1,6 @@
-"""Judging a network on held-out rows: to choose `decay="auto"`, and to notice mere memorising.
+"""Cross-validation of a network, to choose `decay="auto"` and to detect mere memorising.
 
-The usual constant stays unless another value is clearly better. A few values are first screened
+The usual decay stays unless another value is clearly better. A few values are first screened
 with short trainings on folds of a sample. Only if that is promising does the search climb along a
 ladder of values with longer ones. The choice depends on the rows and the network alone, so every
 seed, order of the rows and number of iterations gets the same decay.
@@ -24,45 +24,31 @@ from keras_nntrf.validation import scores, votes
 from keras_nntrf.validation.inner_folds import InnerFolds
 from keras_nntrf.validation.significance import significance
 
+_LADDER = (1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0, 300.0)
+
 
 @dataclasses.dataclass(frozen=True)
 class DecaySettings:
-    """The method's constants.
+    """The constants of the search for a weight decay.
 
     Attributes:
         ladder: The decays to choose from.
-        first_steps: Those that are screened, as steps along the ladder from the usual decay.
+        first_steps: The decays to screen, as steps along the ladder from the usual one.
         clear_gain: The standard errors by which another decay must be better.
-        num_rows, rows_per_class, most_rows: The size of the sample, which grows with the classes up
-            to a limit.
-        fewest_rows: Fewer distinct rows get the usual decay.
-        rows_per_weight: With more, a network cannot learn its rows by heart.
+        num_rows, rows_per_class, most_rows: The sample's least, per-class and greatest size.
+        fewest_rows: The fewest distinct rows for a search. Fewer get the usual decay.
+        rows_per_weight: The rows per parameter above which a network cannot memorise.
         beyond_chance: The standard errors from which held-out predictions are better than chance.
-        many_words: Of more sparse columns, those that the sample lacks are left out.
+        many_words: The sparse width above which columns that the sample lacks are left out.
         most_dense_cells: A sparse sample of up to this size is made dense.
         collapsed: A network whose weights are all below this has been decayed to nothing.
         disqualifying: An error that rules a decay out, for targets that lie near 0 and 1.
-        num_folds, enough_held_out: Of this many folds, as many are used as hold out that many rows.
+        num_folds, enough_held_out: The folds, and the held-out rows after which to use no more.
         work_to_screen, work_to_settle: The rows times parameters times iterations for one decay,
             which take a few milliseconds and a fraction of a second.
     """
 
-    ladder: tuple[float, ...] = (
-        0.0001,
-        0.0003,
-        0.001,
-        0.003,
-        0.01,
-        0.03,
-        0.1,
-        0.3,
-        1.0,
-        3.0,
-        10.0,
-        30.0,
-        100.0,
-        300.0,
-    )
+    ladder: tuple[float, ...] = _LADDER
     first_steps: tuple[int, ...] = (-3, 1, 2)
     clear_gain: float = 2.0
     num_rows: int = 2000
@@ -85,16 +71,16 @@ SETTINGS = DecaySettings()
 
 
 class DecayObjective(enum.Enum):
-    """What the network is trained for, and so what is judged."""
+    """The use of a network, which decides what is scored on held-out rows."""
 
     PREDICTION = enum.auto()
     HIDDEN_LAYER = enum.auto()
     DIRECTIONS = enum.auto()
-    SENSITIVITY = enum.auto()  # whose threshold is set for the usual decay
+    SENSITIVITY = enum.auto()  # never searched: the selector's threshold assumes the usual decay
 
 
 def choose_decay(problem: Problem, decay: float | str, objective: DecayObjective) -> float:
-    """`decay` itself, unless it is "auto"."""
+    """Return `decay` if it is a number, and choose one on held-out rows if it is "auto"."""
     if not isinstance(decay, str):
         return decay
     usual = 0.3 if objective is DecayObjective.DIRECTIONS else 1.0
@@ -112,7 +98,7 @@ def choose_decay(problem: Problem, decay: float | str, objective: DecayObjective
 
 
 def has_only_memorized(problem: Problem, given: TrainingSettings) -> bool:
-    """Whether a network that is large for its rows predicts held-out ones no better than chance."""
+    """Tell whether a network is large for its rows and no better than chance on held-out ones."""
     rows, capacity = problem.rows, SETTINGS.rows_per_weight * problem.network.num_parameters
     groups = rows.relations.groups if isinstance(rows, Table) else None
     is_large = (rows.summary.num_rows if groups is None else len(np.unique(groups))) <= capacity
@@ -132,46 +118,39 @@ def has_only_memorized(problem: Problem, given: TrainingSettings) -> bool:
 
 
 def _sample(problem: Problem) -> Table:
-    count = int(
-        np.clip(
-            SETTINGS.rows_per_class * problem.rows.prototype.y.width,
-            SETTINGS.num_rows,
-            SETTINGS.most_rows,
-        )
-    )
+    wanted = SETTINGS.rows_per_class * problem.rows.prototype.y.width
+    count = int(np.clip(wanted, SETTINGS.num_rows, SETTINGS.most_rows))
     return sampling.sample_rows(problem.rows, count, seed=0)
 
 
 def _search(trials: "_Trials", usual: float) -> float:
-    """Screen a few decays quickly. If one is clearly better, climb on from it with more care."""
-    start = SETTINGS.ladder.index(usual)
+    """Screen a few decays quickly, and climb the ladder with longer trainings if it may pay."""
+
+    def beats(own: np.ndarray, other: np.ndarray) -> bool:
+        return trials.folds.gain(own, other).exceeds(SETTINGS.clear_gain)
+
+    def settled(places: list[int]) -> dict[int, np.ndarray]:
+        return trials.losses(places, SETTINGS.work_to_settle, min_iterations=100)
+
+    start, ladder = SETTINGS.ladder.index(usual), set(range(len(SETTINGS.ladder)))
     places = [start, *(start + step for step in SETTINGS.first_steps)]
     screened = trials.losses(places, SETTINGS.work_to_screen, min_iterations=30)
-    gains = (trials.folds.gain(screened[place], screened[start]) for place in places)
-    is_promising = any(gain.exceeds(SETTINGS.clear_gain) for gain in gains)
+    is_promising = any(beats(screened[place], screened[start]) for place in places)
     # Short trainings can miss a pattern that is found late, and numeric targets overfit late.
-    has_learned = trials.folds.gain(screened[start], trials.folds.losses_of_mean()).exceeds(
-        SETTINGS.clear_gain
-    )
+    has_learned = beats(screened[start], trials.folds.losses_of_mean())
     if has_learned and not is_promising and not trials.are_numeric:
         return usual
-    losses = (
-        {} if has_learned else trials.losses(places, SETTINGS.work_to_settle, min_iterations=100)
-    )
+    losses = {} if has_learned else settled(places)
     best = trials.best(losses or screened)
-    while untried := {start, best - 1, best, best + 1} & set(range(len(SETTINGS.ladder))) - set(
-        losses
-    ):
-        losses |= trials.losses(sorted(untried), SETTINGS.work_to_settle, min_iterations=100)
+    while untried := {start, best - 1, best, best + 1} & (ladder - set(losses)):
+        losses |= settled(sorted(untried))
         best = trials.best(losses)
-    if not trials.folds.gain(losses[best], losses[start]).exceeds(SETTINGS.clear_gain):
+    if not beats(losses[best], losses[start]):
         return usual
-    carries_over = trials.folds.gain(losses[best], trials.folds.losses_of_mean()).exceeds(
-        SETTINGS.clear_gain
-    )
+    carries_over = beats(losses[best], trials.folds.losses_of_mean())
     if not carries_over and trials.folds.equal_rows.familiarity:
         return usual  # a larger one would only erase what is known of the repeated rows
-    # Rounding can swap values that score alike, so of those the nearest to the usual is taken.
+    # Rounding can swap values that score alike, so take the one nearest to the usual.
     alike = [p for p in losses if not trials.folds.gain(losses[best], losses[p]).exceeds(1)]
     return SETTINGS.ladder[min(alike, key=lambda place: (abs(place - start), -place))]
 
@@ -186,17 +165,13 @@ class _Trials:
         objective: DecayObjective,
         holds_out_all: bool = False,
     ) -> None:
-        if (
-            sample.is_sparse and sample.x.shape[1] > SETTINGS.many_words
-        ):  # most do not occur in the sample
+        if sample.is_sparse and sample.x.shape[1] > SETTINGS.many_words:
+            # Most words do not occur in the sample.
             sample = sample.with_inputs(sample.x[:, np.union1d(sample.x.indices, [0])])
         sample = sample.replace(targets=scores.standardized_targets(sample.y, sample.weights))
         whole = Problem.supervised(sample, problem.network.widths[1], problem.scaling.standardize)
         scalings = whole.scalings
-        can_be_dense = (
-            not sample.is_sparse or math.prod(sample.x.shape) <= SETTINGS.most_dense_cells
-        )
-        if can_be_dense:
+        if not sample.is_sparse or math.prod(sample.x.shape) <= SETTINGS.most_dense_cells:
             # The same rows must train to the same bits, whether they came dense or sparse.
             sample = sample.map_inputs(lambda x: x.toarray()) if sample.is_sparse else sample
             sample = sample.map_inputs(lambda x: whole.scaling.apply(x).astype(np.float32))
@@ -204,17 +179,14 @@ class _Trials:
             scalings = Scalings(unchanged, scalings.outputs)
         self.are_numeric, self._objective = isinstance(sample.y, Numbers), objective
         # The errors of numeric targets vary more, so all their rows are held out in turn.
-        self.folds = InnerFolds(
-            sample,
-            SETTINGS.num_folds,
-            None if self.are_numeric or holds_out_all else SETTINGS.enough_held_out,
-        )
+        enough = None if self.are_numeric or holds_out_all else SETTINGS.enough_held_out
+        self.folds = InnerFolds(sample, SETTINGS.num_folds, enough)
         sides = list(map(self.folds.sides, range(len(self.folds))))
         self._sides = [(Problem.of(whole.network, train, scalings), held) for train, held in sides]
         self._work = whole.network.num_parameters * sum(len(train) for train, _ in sides)
 
     def losses(self, places: list[int], work: float, min_iterations: int) -> dict[int, np.ndarray]:
-        """The held-out rows' losses for these places on the ladder. Small data affords restarts."""
+        """Return the held-out rows' losses for each ladder index, spending `work` on each."""
         iterations = int(np.clip(work / self._work, min_iterations, 100))
         restarts = int(np.clip(work / self._work / iterations, 1, 5))
 
@@ -225,7 +197,7 @@ class _Trials:
         return dict(zip(places, thread_map(at, places), strict=True))
 
     def predictions(self, given: TrainingSettings) -> np.ndarray:
-        """For the rows of `folds.held`."""
+        """Train on each fold with the `given` settings, and predict the rows of `folds.held`."""
         # The loss is a sum over the rows, of which a fold trains on only a part.
         num_folds = self.folds.sample.relations.num_folds or SETTINGS.num_folds
         given = given._replace(decay=float(given.decay) * (1 - 1 / num_folds))

@@ -28,17 +28,17 @@ class Transformation:
     relevance: np.ndarray | None = None  # each output's share of the information, if ordered
 
     def apply(self, x: np.ndarray, sigmoid: bool = False) -> np.ndarray:
-        """The outputs for raw rows."""
+        """Transform raw rows, `(rows, columns)`, to outputs, `(rows, size)`."""
         activation = "sigmoid" if sigmoid else "linear"
         parts = (self.scaling.apply(x[rows]) for rows in chunks_of(x))
         return np.concatenate([forward([self.layer], [activation], part) for part in parts])
 
 
 def refining_iterations(problem: Problem, size: int | float, iterations: int) -> int:
-    """For how many more iterations the network is refined, to give `size` directions.
+    """Return how many more iterations to train through a bottleneck of `size` units, or 0.
 
     C classes can differ along C - 1 directions, so fewer top directions confuse some classes.
-    Training on through a bottleneck of that width finds directions that do better.
+    Training on through the bottleneck finds directions that do better.
     """
     needed = min(problem.network.num_free_outputs, problem.scaling.varies.sum())
     is_narrow = isinstance(size, int) and size < needed
@@ -46,10 +46,7 @@ def refining_iterations(problem: Problem, size: int | float, iterations: int) ->
 
 
 class Reduction:
-    """One training with restarts, which goes only as far as it is asked to.
-
-    It can be asked for `settings.iterations` and for the `earlier` counts, in any order.
-    """
+    """A lazy training with restarts, readable at `settings.iterations` and `earlier` counts."""
 
     def __init__(
         self,
@@ -67,7 +64,7 @@ class Reduction:
         self._roots: dict[int, np.ndarray] = {}
 
     def fit(self, size: int | float | None = None) -> Transformation:
-        """Train to the end in sight of the observers, and give the `transformation` there."""
+        """Train to the end, reporting to the observers, and return the final `transformation`."""
         iterations = self.settings.iterations
         further = 0 if size is None else refining_iterations(self.problem, size, iterations)
         self._will_refine = further > 0
@@ -86,7 +83,7 @@ class Reduction:
                 observer.after_last_training()
 
     def networks(self, iterations: int) -> list[list[LayerWeights]]:
-        """The restarts' weights after that many iterations, best first."""
+        """Return each restart's weights after `iterations`, best first, training on if needed."""
         for stop in self._stops:
             if stop <= iterations and stop not in self._networks:
                 self._train(self.training, stop, is_last=not self._will_refine)
@@ -94,12 +91,12 @@ class Reduction:
         return self._networks[iterations]
 
     def predict(self, iterations: int, x: np.ndarray) -> np.ndarray:
-        """The best network's own prediction for raw rows."""
+        """Predict raw rows, `(rows, columns)`, with the best network after `iterations`."""
         best = self.networks(iterations)[0]
         return self.problem.network.predict(best, self.problem.scaling.apply(x))
 
     def transformation(self, iterations: int, size: int | float | None = None) -> Transformation:
-        """The best network's hidden layer or, given a `size`, the networks' top directions.
+        """Return the best network's hidden layer or, given `size`, the networks' top directions.
 
         `size` is a count, or the share of the information to keep.
         """
@@ -120,7 +117,7 @@ class Reduction:
         return Transformation(self.problem.scaling, layer, shares)
 
     def importances(self, iterations: int, pooled: bool) -> tuple[np.ndarray, float]:
-        """Each input's share in the prediction, and the share that pure noise would get.
+        """Return each input's share in the prediction, and the share that pure noise would get.
 
         The prediction is that of the best restart or, if `pooled`, of all of them.
         """
@@ -134,11 +131,9 @@ class Reduction:
         return effects / total, by_chance / total
 
     def gradients(self, rows: Table, factors: np.ndarray) -> np.ndarray:
-        """Those of the best network's logits times `factors`, per deviation of each raw column."""
-        (hidden, output), scaling = (
-            self.networks(self.settings.iterations)[0],
-            self.problem.scaling,
-        )
+        """Return the gradient of the best network's `logits @ factors`, per column deviation."""
+        hidden, output = self.networks(self.settings.iterations)[0]
+        scaling = self.problem.scaling
         units = forward([hidden], ["sigmoid"], scaling.apply(rows.x))
         by_unit = factors[:, -output.kernel.shape[1] :] @ output.kernel.T * units * (1 - units)
         return by_unit @ hidden.kernel.T * (scaling.spread / scaling.scale)
@@ -150,7 +145,7 @@ class Reduction:
         return self._roots[iterations]
 
     def _refined(self, best: list[LayerWeights], kernel: np.ndarray, iterations: int) -> np.ndarray:
-        """The directions of the best network, trained on through a bottleneck of their number."""
+        """Train the best network on through the bottleneck `kernel`, and return its directions."""
         problem, size = self.problem, kernel.shape[1]
         narrow = problem.with_hidden(size, problem.network.widths[1], linear=(0,))
         start = narrow.network.pack(with_bottleneck(problem, best, kernel))
@@ -164,7 +159,7 @@ class Reduction:
 def _hidden_information(
     loss: str, layers: list[LayerWeights], x: np.ndarray, row_weights: np.ndarray
 ) -> np.ndarray:
-    """The prediction's Fisher information about the hidden pre-activations, summed over rows.
+    """Sum the Fisher information about the hidden pre-activations over rows, `(units, units)`.
 
     For regression it is the outer product of the gradient. The information about the inputs is
     `kernel @ information @ kernel.T`.
@@ -177,9 +172,8 @@ def _hidden_information(
     # A logistic output's variance is p(1 - p). A softmax has diag(p) less the outer product of p.
     p = scipy.special.expit(outputs) if loss == "logistic" else to_predictions(loss, outputs)
     total = np.zeros((len(out_kernel), len(out_kernel)))
-    for column, share in zip(
-        out_kernel.T, (p * (1 - p) if loss == "logistic" else p).T, strict=True
-    ):
+    diagonal = p * (1 - p) if loss == "logistic" else p
+    for column, share in zip(out_kernel.T, diagonal.T, strict=True):
         total += ((slopes.T * share) @ slopes) * np.outer(column, column)
     if loss == "logistic":
         return total
@@ -188,7 +182,7 @@ def _hidden_information(
 
 
 def information_root(problem: Problem, networks: Sequence[list[LayerWeights]]) -> np.ndarray:
-    """A matrix `root`, where `root @ root.T` is the networks' mean information about the inputs."""
+    """Return `root`, where `root @ root.T` is the mean Fisher information about the inputs."""
 
     def on_chunk(chunk: Table) -> np.ndarray:
         x, loss = problem.scaling.apply(chunk.x), problem.network.loss
@@ -202,12 +196,12 @@ def information_root(problem: Problem, networks: Sequence[list[LayerWeights]]) -
 
 
 def input_effects(problem: Problem, root: np.ndarray) -> np.ndarray:
-    """Each input's root mean square effect on the prediction, per standard deviation."""
+    """Return each input's root mean square effect on the prediction, per standard deviation."""
     return np.linalg.norm(root, axis=1) * problem.scaling.spread / problem.scaling.scale
 
 
 def chance_effect(problem: Problem, loss: float) -> float:
-    """About the effect that fitting gives an input of pure noise.
+    """Estimate the effect that fitting gives an input of pure noise.
 
     Its square times the number of rows is Wald's statistic, which averages 1 per free weight.
     """
@@ -217,7 +211,7 @@ def chance_effect(problem: Problem, loss: float) -> float:
 
 
 def principal_directions(root: np.ndarray) -> np.ndarray:
-    """The information's eigenvectors as columns, largest first, times their eigenvalues' roots."""
+    """Return the eigenvectors of `root @ root.T`, largest first, times their singular values."""
     vectors, lengths, _ = np.linalg.svd(root, full_matrices=False)
     signs = np.sign(vectors[np.abs(vectors).argmax(axis=0), np.arange(len(lengths))])
     # Rounding must not give weight to a constant column, whose row is zero.
@@ -232,7 +226,7 @@ def shares_of(directions: np.ndarray) -> np.ndarray:
 def with_bottleneck(
     problem: Problem, layers: list[LayerWeights], directions: np.ndarray
 ) -> list[LayerWeights]:
-    """The nearest network that sees its inputs only along these directions, as a linear layer."""
+    """Approximate a network by one whose first, linear layer projects on `directions`."""
     (wide, bias), output = layers
     axes = directions / np.linalg.norm(directions, axis=0)
 
@@ -250,7 +244,7 @@ def with_bottleneck(
 
 
 def without_bottleneck(layers: list[LayerWeights]) -> list[LayerWeights]:
-    """The same function as a three-layer network."""
+    """Merge any linear bottleneck into the hidden layer, which keeps the network's function."""
     if len(layers) == 2:
         return layers
     first, second, output = layers
