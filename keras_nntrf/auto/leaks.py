@@ -1,8 +1,7 @@
-"""Columns that give the answer away: the target itself, an id that fixes it, and the date.
+"""Checks for leaking columns: the target itself, an id that fixes it, and the date.
 
-The last two are no faults of the data. But a model that is asked about new ids or later dates does
-worse than shuffled folds say. So where the targets follow such a column, the layers are fitted once
-more without some ids or the last dates, and both scores are given if they clearly differ.
+Shuffled folds overrate a model that will meet new ids or later dates. So where the targets follow
+such a column, the layers are refitted without some ids or the last dates, for a second score.
 """
 
 import dataclasses
@@ -32,18 +31,17 @@ from keras_nntrf.validation.equal_rows import EqualRows
 
 @dataclasses.dataclass(frozen=True)
 class LeakSettings:
-    """The constants of these checks.
+    """The constants of the leak checks.
 
     Attributes:
-        fewest_rows: Among fewer rows, a column can match the targets by chance.
-        fewest_ids: A column with fewer values is an ordinary category.
+        fewest_rows: The number of rows below which a column can match the targets by chance.
+        fewest_ids: The number of values below which a column is an ordinary category.
         fixed_share: The share of the targets' variance that an id must explain.
-        own_share: How much more of it than the next value explains, if it is a number.
-        serial_share: The share for the row before, in the order of time.
+        own_share: How much more a numeric id must explain than its adjacent value does.
+        serial_share: The share that the preceding row in time must explain.
         sorted_share: The share of the steps between rows that must go the same way in time.
         held_share: The share of the ids or dates that the second fit is scored on.
-        clear_gap, clear_errors: By how much that score must be lower, and by how many standard
-            errors.
+        clear_gap, clear_errors: The drop in score, and in standard errors, that gives a warning.
     """
 
     fewest_rows: int = 20
@@ -69,7 +67,7 @@ class Suspect(NamedTuple):
 
 
 def raw_columns(table: Table) -> dict[Any, np.ndarray]:
-    """The user's columns by name or position, before any encoder."""
+    """Return the user's columns by name or position, before any encoder."""
     if table.needs_encoder:
         return {name: c.values for name, c in table.x.items() if c.kind != "vector"}
     if table.is_sparse:
@@ -98,14 +96,14 @@ def refuse_target_among(raw: dict[Any, np.ndarray], rows: Table) -> None:
 
 
 def _are_equal(values: np.ndarray, target: np.ndarray) -> bool:
-    """Wherever the column has a value, which must be in most rows. Float32 may have rounded it."""
+    """Tell whether a mostly filled column equals the target where present, within float32."""
     is_present = ~pd.isna(values)
     if 2 * is_present.sum() <= len(values) or values.dtype.kind in "mM":
         return False
     values, target = values[is_present], target[is_present]
     if values.dtype.kind == target.dtype.kind == "f":
         values, target = values.astype(np.float32), target.astype(np.float32)
-    # All but a copy differ in the first rows already.
+    # Checking the first rows alone rules out most columns quickly.
     parts = slice(SETTINGS.fewest_rows), slice(None)
     is_equal = all((values[part].astype(object) == target[part]).all() for part in parts)
     return is_equal and len(pd.unique(target)) > 1
@@ -118,7 +116,7 @@ def _splits_alike(values: np.ndarray, classes: np.ndarray) -> bool:
 
 
 def suspects(table: Table, encoder: TableEncoder | None, rows: Table) -> Iterator[Suspect]:
-    """The id that best fixes the targets, and the first date by which the rows are in order.
+    """Yield the id that best fixes the targets, and the first date that the rows are sorted by.
 
     `table` has the raw columns of the labelled `rows`.
     """
@@ -152,12 +150,12 @@ def _read_as(
     kind: type[Encoding], read: dict[str, Column], encoder: TableEncoder
 ) -> dict[str, np.ndarray]:
     planned = encoder.encodings().items()
-    with quietly():  # the encoder has given them
+    with quietly():  # the encoder has already warned
         return {name: e.to_input(read[name]) for name, e in planned if isinstance(e, kind)}
 
 
 def _as_ids(values: np.ndarray) -> np.ndarray:
-    """A number for each row's id. Empty if the values are fractions, or too few or too many."""
+    """Return each row's id code, or nothing for fractions, or too few or too many values."""
     if values.dtype.kind == "f" and (values[: SETTINGS.fewest_rows] % 1 > 0).any():
         return np.empty(0, int)
     codes, distinct = pd.factorize(values, use_na_sentinel=False)
@@ -165,7 +163,7 @@ def _as_ids(values: np.ndarray) -> np.ndarray:
 
 
 def _squared_gaps(rows: Table, first: np.ndarray, second: np.ndarray) -> float:
-    """The mean squared difference between the targets of these pairs of rows."""
+    """Return the mean squared target difference between the rows at `first` and `second`."""
     values = rows.y.values
     if isinstance(rows.y, Classes):
         return float(np.mean(values[first] != values[second]))
@@ -173,13 +171,13 @@ def _squared_gaps(rows: Table, first: np.ndarray, second: np.ndarray) -> float:
 
 
 def _share_in_common(rows: Table, first: np.ndarray, second: np.ndarray) -> float:
-    """How much closer the targets of these pairs are than if their rows were paired by chance."""
+    """Return the share by which paired rows' squared target gap is below that of random pairs."""
     by_chance = _squared_gaps(rows, first, np.random.default_rng(0).permutation(second))
     return 1 - _squared_gaps(rows, first, second) / by_chance if by_chance else 0.0
 
 
 def _fixed_share(ids: np.ndarray, rows: Table, sets: np.ndarray) -> float:
-    """For pairs of rows with one id. Equal rows share a fold anyway, so they are no such pairs."""
+    """Score pairs of rows with one id. Equal rows are skipped, as they share a fold anyway."""
     # In random order, or the rows of a file that is sorted by its targets would always agree.
     order = np.lexsort((np.random.default_rng(0).random(len(ids)), ids))
     is_pair = (np.diff(ids[order]) == 0) & (np.diff(sets[order]) != 0)
@@ -207,9 +205,9 @@ def warn_of_second_score(
     model: PipelineModel,
     is_quick: bool,
 ) -> None:
-    """Both scores must differ clearly, and so must those of the same rows under both fits.
+    """Refit without the suspect's held-out rows, and warn if they score clearly worse.
 
-    The `rows` are raw, since an encoder's target means must not learn from the new ones either.
+    The `rows` are raw, since an encoder's target means must not learn from the held-out ones.
     """
     held_out = model.held_out_predictions
     train = rows.take(~suspect.is_held).without_weightless_rows()
@@ -217,7 +215,7 @@ def warn_of_second_score(
     has_shuffled = ~np.isnan(held_out[new.row_numbers, 0])
     if has_shuffled.sum() < SETTINGS.fewest_rows / 2 or (train.y.values == train.y.values[0]).all():
         return
-    with quietly():  # the first fit has given those that matter
+    with quietly():  # the first fit has already warned
         steps = [LayerStep(layer.unadapted_copy()) for layer in layers]
         train, outputs = encode_fold(model.encoder, train, new)
         for step in fit_steps(steps, train, FitOptions(is_quick=is_quick)):

@@ -1,4 +1,4 @@
-"""Many classes, of which a reducer may see too few rows to beat their plain nearest neighbours."""
+"""The fallback to plain nearest neighbours, for many classes with few rows each."""
 
 from collections.abc import Sequence
 
@@ -41,9 +41,8 @@ def plain_neighbors_beat(chain: Sequence[FittedStep], rows: Rows, has_class_weig
         return False
     plain = rows.without_weightless_rows().without_class_weights()[0]
     sample = sampling.sample_rows(plain, len(plain), seed=0)
-    folds = InnerFolds(
-        sample.map_inputs(Scaling.of(sample).apply), _NUM_FOLDS, most_judged=_JUDGED_ROWS
-    )
+    scaled = sample.map_inputs(Scaling.of(sample).apply)
+    folds = InnerFolds(scaled, _NUM_FOLDS, most_judged=_JUDGED_ROWS)
     if not len(folds):
         return False
     sides = map(folds.sides, range(len(folds)))
@@ -53,6 +52,6 @@ def plain_neighbors_beat(chain: Sequence[FittedStep], rows: Rows, has_class_weig
 
 
 def plain_layers(rows: Rows) -> list[FrozenLayer]:
-    """Principal components keep the distances between the rows."""
+    """Return a PCA, which keeps the distances between the rows, and a KNN."""
     size = min(rows.prototype.x.shape[1], _MOST_COMPONENTS)
     return [PCALayer(size), KNNLayer("auto", task="classification")]

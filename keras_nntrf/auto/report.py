@@ -92,7 +92,7 @@ def name_score(model: PipelineModel) -> str:
 
 
 def describe_score(model: PipelineModel, rows: Table, has_class_weights: bool) -> Iterator[str]:
-    """`rows` are those that the model's predictor has got."""
+    """Yield the lines on the held-out score. `rows` are the predictor's training rows."""
     if model.held_out_score is None:
         yield "There are too few distinct rows, in all or in each class, for a held-out score."
         return
@@ -127,7 +127,7 @@ def _held_out(model: PipelineModel, rows: Table) -> tuple[Table, np.ndarray]:
 
 
 def _describe_classes(model: PipelineModel, rows: Table, has_class_weights: bool) -> Iterator[str]:
-    """Give the accuracy, and more where a rare class or class weights would make that mislead."""
+    """Yield the accuracy, or other scores where rare classes or class weights make it mislead."""
     shares = rows.y.mean(rows.weights)
     accuracy = _against_constant("accuracy", model.held_out_score, shares.max())
     if not has_class_weights and shares[shares > 0].min() >= _RARE * shares.max():
@@ -159,7 +159,7 @@ def _describe_classes(model: PipelineModel, rows: Table, has_class_weights: bool
 
 
 def _describe_errors(held: Table, found: np.ndarray) -> str:
-    """Give the first targets' mean absolute errors, and those of their medians."""
+    """Describe the first targets' mean absolute errors, beside those of predicting the median."""
     y, weights = held.y.values[:, :_NAMES_SHOWN], held.weights
     medians = np.quantile(y, 0.5, axis=0, weights=weights, method="inverted_cdf")
     own, constant = (

@@ -23,7 +23,7 @@ class Labelled(NamedTuple):
 def with_task(
     rows_for: Callable[[str], Rows], labels: RawLabels, task: str, class_weight: Any
 ) -> Labelled:
-    """`rows_for` gives the rows under a task. Only one column of whole numbers needs a test."""
+    """Infer the task, and read the rows by `rows_for(task)`. Only whole numbers need a test."""
     stats = labels.stats
     if task != "auto":
         return Labelled(rows_for(task))
@@ -50,7 +50,7 @@ def _sample(rows: Rows) -> Table:
     rows = rows.take(generator.permutation(len(rows)))
     values = pd.factorize(rows.y.values[:, 0])[0]
     if values.max() * _ROWS_PER_VALUE > count:
-        # All rows of some values, or each would seem to occur once, however often it does.
+        # Take all rows of some values, or every value would seem to occur only once.
         in_sample = generator.permutation(values.max() + 1)[values]
         return rows.take(np.sort(np.argsort(in_sample, kind="stable")[:count]))
     return rows.take(slice(count))

@@ -1,13 +1,11 @@
-"""Capping outliers, which protects a fit from them.
+"""Capping outliers, such as typing errors, which would squeeze a column's other values together.
 
-An outlier, such as a typing error or a 999 that means "unknown", would squeeze the other values of
-its column into a point. A value counts as one if it is among the outer 2% of its column, lies
-beyond an empty stretch of three times the range of the inner values, and adds a fifth or more to
-the column's variance.
+A value is an outlier if it is among the outer 2% of its column, lies beyond a gap of three times
+the range of the inner values, and adds a fifth or more to the column's variance.
 
-Large values are often true, and those are left alone. In a column, they are true if they mark a
-small class, or the rows with the most extreme targets. In a numeric target, they are true if the
-columns tell which rows have them, or if the tail of the other values leads up to them.
+Large values that look true are left alone. In a column, they are true if they mark a small class
+or the most extreme targets. In a target, they are true if the columns predict them, or if the tail
+of the other values leads up to them.
 """
 
 import functools
@@ -44,7 +42,7 @@ _NUM_TREES, _COLUMNS_PER_SPLIT, _EXPLAINED_SHARE = 30, 200, 0.4
 
 
 def cap_outliers(rows: AnyRows, *, inputs: bool = True, targets: bool = True) -> AnyRows:
-    """The rows with each outlier, of a column or a numeric target, at the edge of the others."""
+    """Clip the outliers of the columns and numeric targets to the other values, with a warning."""
     prototype = rows.prototype
     if isinstance(rows, Table) and inputs:
         rows = cast(AnyRows, as_capped_upstream(rows))
@@ -66,10 +64,9 @@ def cap_outliers(rows: AnyRows, *, inputs: bool = True, targets: bool = True) ->
 
 
 def _is_long_tail(rows: Rows, caps: np.ndarray) -> np.ndarray:
-    """The columns whose outliers are too ordinary for a warning, as in counts and pixels.
+    """Flag the count-like columns whose outliers are too ordinary for a warning.
 
-    Those have no negative values, and are often 0 or come by the hundred. Some column then always
-    has a lone high value. It is odd only if it also lies far above the other columns.
+    Among counts or pixels a lone high value is odd only if it lies far above the other columns too.
     """
     moments = rows.summary.columns
     is_often_zero = moments.zeros > _OFTEN_ZERO * moments.weight
@@ -79,7 +76,7 @@ def _is_long_tail(rows: Rows, caps: np.ndarray) -> np.ndarray:
 
 
 def without_outlying_inputs(table: Table) -> Table:
-    """The same for the columns alone and without a warning, for measuring their mean and scale."""
+    """Cap the columns' outliers without a warning, for measuring their mean and scale."""
     caps = _input_caps(table, functools.partial(_target_caps, table))
     return as_capped_upstream(table) if caps is None else table.with_caps(Caps(caps))
 
@@ -106,9 +103,7 @@ def _target_caps(rows: Rows) -> np.ndarray | None:
     caps = _find_caps(rows, rows.summary.targets, _targets_of)
     if caps is None:
         return None
-    sample = (
-        rows if isinstance(rows, Table) else sampling.sample_rows(rows, _ROWS_OF_STREAM, seed=0)
-    )
+    sample = rows if isinstance(rows, Table) else sampling.sample_rows(rows, _ROWS_OF_STREAM, 0)
     sample = sample.without_weightless_rows().as_new_rows()
     trusted = caps.copy()
     for side, target in np.argwhere(np.isfinite(caps)):
@@ -124,10 +119,10 @@ def _targets_of(chunk: Table, chosen: np.ndarray) -> np.ndarray:
 
 
 def _reach_of_tail(values: np.ndarray, cap: float) -> float:
-    """The highest value that the tail below `cap` leads up to, by steps that are usual for it.
+    """Return the highest value that the tail below `cap` leads up to by steps usual for it.
 
     In a Pareto tail, the step in logs down from the i-th highest value, times i, is exponentially
-    distributed. Hill's estimator is the mean of those.
+    distributed. Hill's estimator is the mean of these products.
     """
     middle = np.median(values)
     highest = np.sort(values[values > middle])[::-1]
@@ -145,7 +140,7 @@ def _reach_of_tail(values: np.ndarray, cap: float) -> float:
 
 
 def _farthest_explained(sample: Table, target: int, sign: int, cap: float) -> float:
-    """The value up to which most rows beyond `cap` are told by their columns, out of bag."""
+    """Return the value up to which a forest recognises most rows beyond `cap`, out of bag."""
     is_beyond = sign * sample.y.values[:, target] > cap
     if is_beyond.sum() < _FEWEST_TRUE or sample.needs_encoder:
         return cap
@@ -165,7 +160,7 @@ def _farthest_explained(sample: Table, target: int, sign: int, cap: float) -> fl
 
 
 def _for_trees(x: Any) -> Any:
-    """scikit-learn's trees take no missing values or 64-bit indices in sparse rows."""
+    """Give sparse rows 32-bit indices and no NaN, as scikit-learn's trees require."""
     if not sparse.is_sparse(x):
         return x
     parts = np.nan_to_num(x.data), x.indices.astype(np.int32), x.indptr.astype(np.int32)
@@ -200,7 +195,7 @@ def _columns_of(chunk: Table, chosen: np.ndarray) -> np.ndarray:
 
 
 def _marks_a_class(rows: Rows, chosen: np.ndarray, caps: np.ndarray) -> np.ndarray:
-    """For each cap of the chosen columns, whether the rows beyond it mark a class or a label.
+    """Flag the `caps`, `(2, chosen)`, whose outlying rows mark a class or a label.
 
     They do if they are most of that class, or if it is small and they are mostly of it.
     """
@@ -220,7 +215,7 @@ def _marks_a_class(rows: Rows, chosen: np.ndarray, caps: np.ndarray) -> np.ndarr
 
 
 def _marks_extreme_targets(rows: Rows, chosen: np.ndarray, caps: np.ndarray) -> np.ndarray:
-    """Likewise, whether those rows mostly have extreme targets, with much of their variance."""
+    """Flag the `caps` whose outlying rows mostly have extreme targets, with much variance."""
     moments = rows.summary.targets
     assert moments is not None
 
@@ -244,12 +239,12 @@ def _warn_of_outliers(subject: str) -> None:
 
 
 def _present(rows: Table | Stream, moments: Moments) -> np.ndarray:
-    """About how many values each column has."""
+    """Estimate the number of non-missing values in each column."""
     return np.round(rows.summary.num_rows * moments.weight / rows.summary.weight)
 
 
 def _suspects(rows: Table | Stream, moments: Moments) -> np.ndarray:
-    """The columns that reach as far from their mean as an outlier must."""
+    """Find the columns that reach as far from their mean as an outlier must."""
     reach = np.maximum(moments.high - moments.mean, moments.mean - moments.low)
     limit = min(5.0, 0.7 * rows.summary.num_rows**0.5)
     is_mostly_zero = moments.zeros > (1 - _OUTER_SHARE) * moments.weight
@@ -267,7 +262,7 @@ def _find_caps(
     read: Callable[[Table, np.ndarray], np.ndarray],
     trusted: np.ndarray | None = None,
 ) -> np.ndarray | None:
-    """A row of lower and one of upper caps, infinite where none is needed. None if none is.
+    """Return lower and upper caps, `(2, columns)`, infinite where unneeded, or None if all are.
 
     `trusted` has the same shape, and gives a range whose values are known to be true.
     """
@@ -297,9 +292,8 @@ def _find_caps(
         return None
 
     def moments_within(chunk: Table) -> np.ndarray:
-        return np.array(
-            Moments.of(np.clip(read(chunk, suspects), *caps[:, suspects]), chunk.weights)
-        )
+        values = np.clip(read(chunk, suspects), *caps[:, suspects])
+        return np.array(Moments.of(values, chunk.weights))
 
     within = rows.total(moments_within, Moments.add_arrays)
     added = (moments.deviation[suspects] / Moments(*within).deviation) ** 2 - 1
@@ -308,7 +302,7 @@ def _find_caps(
 
 
 def _cap_below(lowest: np.ndarray, far_side: np.ndarray, trusted: Any) -> np.ndarray:
-    """Given each column's lowest values in order, the one above the innermost wide gap."""
+    """Return the value above the innermost wide gap in each column's sorted `lowest` values."""
     inner, spans = lowest[1:], far_side - lowest[1:]
     # If nearly all of a column's values are equal, the few others are its signal, not outliers.
     is_wide = (np.diff(lowest, axis=0) > _GAP * spans) & (spans[-1] > 0)

@@ -17,7 +17,7 @@ FEWEST_HOLDERS = 5
 
 
 def holders_of(keys: np.ndarray, groups: np.ndarray | None = None) -> np.ndarray:
-    """Number each row's holder: its group, or else the set of rows with the same hash in `keys`.
+    """Return each row's holder: its group, or else the set of rows with the same hash in `keys`.
 
     Where most rows repeat another, as in a table of few levels, they are separate observations.
     """

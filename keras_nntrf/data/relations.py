@@ -1,7 +1,4 @@
-"""What is known of rows besides their values: how they are related, and what made them.
-
-Both travel with a `Table`, so that they reach the folds which a method makes deep inside a fit.
-"""
+"""The relations and provenance of rows, which travel with a `Table` to a method's inner folds."""
 
 import dataclasses
 from collections.abc import Callable
@@ -14,7 +11,7 @@ TRAINING, HELD_OUT = 1, 2
 
 @dataclasses.dataclass(frozen=True)
 class _PerRow:
-    """Each array among the fields has an entry per row."""
+    """A dataclass whose array fields have an entry per row."""
 
     def take(self, rows: np.ndarray | slice) -> Self:
         cut = {name: value[rows] for name, value in vars(self).items() if np.ndim(value)}
@@ -26,13 +23,13 @@ class _PerRow:
 
 @dataclasses.dataclass(frozen=True)
 class Relations(_PerRow):
-    """How folds are to be made.
+    """The constraints on the folds of a table.
 
     Attributes:
         groups: A number per row. No group may be on both sides of a fold.
-        sides: From a user's splitter, a column per fold with `TRAINING`, `HELD_OUT` or 0.
-        num_folds: From a user's `cv`, if that is a number.
-        copies: After a supervised step, a key that rows share if they were equal before it.
+        sides: A user's splitter as `(rows, folds)`, with `TRAINING`, `HELD_OUT` or 0.
+        num_folds: A user's `cv`, if that is a number.
+        copies: A key that rows share if they were equal before a supervised step.
         fewest_holders: The number of rows that a stored value must rest on. See `privacy`.
     """
 
@@ -49,11 +46,7 @@ class Relations(_PerRow):
 
 @dataclasses.dataclass(frozen=True)
 class Projection:
-    """How principal components come from the user's columns.
-
-    `loadings` has a row per column, with each component's change per change of that column. Both
-    are in standard deviations.
-    """
+    """A PCA's loadings, `(columns, components)`, in standard deviations, and the columns' names."""
 
     loadings: np.ndarray
     names: tuple[str, ...] | None
@@ -61,16 +54,15 @@ class Projection:
 
 @dataclasses.dataclass(frozen=True)
 class Upstream(_PerRow):
-    """Goes with inputs that are not the user's own columns, but an earlier step's outputs.
+    """The provenance of inputs that are an earlier step's outputs.
 
     Attributes:
         is_examined: Whether an earlier step has looked for outliers.
-        capped: If it has found some, the outputs for the rows with those capped.
-        held_out: After a supervised step, the outputs that each row gets when that step has not
-            learned from it. They are what new rows will look like.
-        is_judged: The rows that were held out. The others have their usual outputs in `held_out`.
-        projection: After a `PCALayer`, the way back to its inputs.
-        has_target_means: Whether the inputs of an earlier step had those of an encoder.
+        capped: The outputs for the rows with their outliers capped, if there were any.
+        held_out: A supervised step's out-of-fold outputs, which look like those of new rows.
+        is_judged: A mask of the held-out rows. The others have in-sample outputs in `held_out`.
+        projection: The loadings of a preceding `PCALayer`.
+        has_target_means: Whether an earlier step's inputs had an encoder's target means.
     """
 
     is_examined: bool = False
@@ -81,6 +73,6 @@ class Upstream(_PerRow):
     has_target_means: bool = False
 
     def map(self, function: Callable[[np.ndarray], np.ndarray]) -> Self:
-        """With the function applied to both kinds of outputs."""
+        """Apply a function to the `capped` and `held_out` outputs."""
         given = {"capped": self.capped, "held_out": self.held_out}
         return self.replace(**{name: function(x) for name, x in given.items() if x is not None})

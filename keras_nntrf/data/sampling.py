@@ -1,8 +1,4 @@
-"""Random samples of rows.
-
-Every sample is drawn the same way: the rows are put in a random order, and each class takes its
-quota from the front. Quotas follow the classes' sizes, but leave a rare class some rows.
-"""
+"""Stratified samples: each class takes a quota of the shuffled rows, and rare ones keep some."""
 
 import dataclasses
 from collections.abc import Iterable, Sequence
@@ -25,14 +21,14 @@ _FEWEST_SAMPLED, _MOST_SAMPLED = 1000, 200_000
 
 
 def ranks_in_groups(groups: np.ndarray) -> np.ndarray:
-    """For each entry, how many of the same group come before it."""
+    """Count for each entry how many of the same group come before it."""
     order, ranks = np.argsort(groups, kind="stable"), np.empty(len(groups), int)
     ranks[order] = np.arange(len(groups)) - np.searchsorted(groups[order], groups[order])
     return ranks
 
 
 def take_quotas(order: np.ndarray, strata: np.ndarray, quotas: np.ndarray) -> np.ndarray:
-    """The first positions in `order` from each stratum, up to its quota."""
+    """Return the first positions in `order` from each stratum, up to its quota."""
     return order[ranks_in_groups(strata[order]) < quotas[strata[order]]]
 
 
@@ -44,12 +40,12 @@ def _quotas(sizes: np.ndarray, count: int, keep_shares: bool = False) -> np.ndar
 
 
 def _corrections(sizes: np.ndarray, taken: np.ndarray, count: int) -> np.ndarray:
-    """For each class, the factor on its weights that undoes its having more than its share."""
+    """Return the factor on each class's weights that undoes its oversampling."""
     return np.minimum(sizes * min(1, count / sizes.sum()) / np.maximum(taken, 1), 1)
 
 
 def sample_factors(strata: np.ndarray, count: int) -> np.ndarray:
-    """For rows in random order, a factor on the weights that is 0 outside a sample of `count`."""
+    """Return a weight factor per shuffled row, 0 outside a stratified sample of `count`."""
     if len(strata) <= count:
         return np.ones(len(strata))
     sizes = np.bincount(strata)
@@ -60,12 +56,12 @@ def sample_factors(strata: np.ndarray, count: int) -> np.ndarray:
 
 
 def rows_for_scores(most: int, width: int) -> int:
-    """How many rows to judge, so that memory does not grow as the rows times the classes."""
+    """Limit the `most` rows to score, so that a `(rows, width)` array stays small."""
     return min(most, max(_SCORES_IN_MEMORY // width, _FEWEST_SCORED))
 
 
 def restoring_shares(table: Table, is_taken: np.ndarray) -> np.ndarray:
-    """A factor on each row's weight, with which the taken rows have the classes' true shares."""
+    """Return a weight factor per row that gives the taken rows the table's class shares."""
     strata = table.y.strata()
     totals, taken = (np.bincount(strata, table.weights * mask) for mask in (1, is_taken))
     return (totals / totals.sum() * taken.sum() / np.where(taken > 0, taken, 1))[strata]
@@ -74,14 +70,14 @@ def restoring_shares(table: Table, is_taken: np.ndarray) -> np.ndarray:
 def sample_positions(
     weights: np.ndarray, count: int, seed: int = 0, strata: np.ndarray | None = None
 ) -> np.ndarray:
-    """The positions of about `count` rows that have weight, in random order."""
+    """Draw the positions of about `count` rows that have weight, in random order."""
     strata = np.zeros(len(weights), int) if strata is None else strata
     order = np.random.default_rng(seed).permutation(np.flatnonzero(weights))
     return take_quotas(order, strata, _quotas(np.bincount(strata[order]), count))
 
 
 def rows_that_fit(rows: Stream, num_bytes: float) -> int:
-    """How many of a stream's rows take that much memory."""
+    """Count how many of a stream's rows fit in `num_bytes`."""
     x, summary = rows.prototype.x, rows.summary
     cells = x.shape[1]
     if rows.prototype.is_sparse:  # a value and an index for each entry
@@ -90,16 +86,15 @@ def rows_that_fit(rows: Stream, num_bytes: float) -> int:
 
 
 def size_of_sample(rows: Stream) -> int:
-    """For a method that must hold its rows, how many to take of a stream."""
+    """Return how many of a stream's rows a method that holds its rows should take."""
     return min(max(rows_that_fit(rows, rows.shard.budget), _FEWEST_SAMPLED), _MOST_SAMPLED)
 
 
 def sample_rows(rows: Rows, count: int, seed: int, keep_shares: bool = False) -> Table:
-    """About `count` distinct rows in a random order that depends only on what the rows hold.
+    """Draw about `count` distinct rows, in a random order that depends only on their content.
 
-    So a table and a stream of the same rows, in any order, give the same sample. Equal rows of a
-    group become one, with their weights and counts added. With `keep_shares`, a class that has
-    more rows than its share gets lighter weights, so that probabilities stay right.
+    Equal rows of a group are merged, with their weights and counts added. With `keep_shares`, an
+    oversampled class gets lighter weights, so that probabilities stay right.
     """
     targets = rows.prototype.y
     if isinstance(rows, Stream) and rows.table is not None:
@@ -139,11 +134,9 @@ def _sample_by_quota(rows: Rows, quotas: np.ndarray, seed: int) -> Table:
                 is_last = ranks_in_groups(strata) == quotas[strata] - 1
                 if is_last.any():
                     last_keys[strata[is_last]] = input_keys(sample.take(is_last), seed)
-        return (
-            _distinct_rows(joined([sample, *waiting]), quotas, seed)
-            if waiting and len(sample)
-            else sample
-        )
+        if waiting and len(sample):
+            return _distinct_rows(joined([sample, *waiting]), quotas, seed)
+        return sample
 
     if rows.team.size == 1:
         return merged(rows.map(contenders)).replace(caps=rows.caps)
@@ -161,9 +154,8 @@ def _distinct_rows(table: Table, quotas: np.ndarray, seed: int) -> Table:
     order = np.lexsort((labels, keys))
     keys, labels = keys[order], labels[order]
     starts = np.flatnonzero(np.append(True, (keys[1:] != keys[:-1]) | (labels[1:] != labels[:-1])))
-    weights, counts = (
-        np.add.reduceat(v[order], starts) for v in (table.weights, table.observations)
-    )
+    weights = np.add.reduceat(table.weights[order], starts)
+    counts = np.add.reduceat(table.observations[order], starts)
     firsts = order[starts]
     judged_first = np.argsort(~table.can_be_judged[firsts], kind="stable")
     chosen = take_quotas(judged_first, table.y.strata()[firsts], quotas)
@@ -171,10 +163,9 @@ def _distinct_rows(table: Table, quotas: np.ndarray, seed: int) -> Table:
 
 
 def tie_order(table: Table) -> np.ndarray:
-    """An order that depends only on what the rows hold, for choosing among equally near ones.
+    """Return an order of the rows, by content alone, for breaking ties among neighbours.
 
-    Copies of a row are spread evenly over it. So the first few of many rows with equal inputs have
-    the classes in about the same shares as all of them.
+    Copies are spread evenly, so the first few of many equal inputs have typical class shares.
     """
     labels = row_hashes(np.zeros((len(table), 1)), table.y.values, table.weights.astype(np.float32))
     keys = hash_array(input_keys(table) + labels)
@@ -183,7 +174,7 @@ def tie_order(table: Table) -> np.ndarray:
 
 
 def in_tie_order(table: Table) -> Table:
-    """The rows as a neighbour search should have them, so that their given order has no effect."""
+    """Sort the rows by `tie_order`, so that their given order cannot affect a neighbour search."""
     return table.take(tie_order(table))
 
 
@@ -200,13 +191,13 @@ def _with_rows(prototype: Table, x: Any, *per_row: np.ndarray) -> Table:
 
 
 def joined(tables: Sequence[Table]) -> Table:
-    """Samples of one stream, end to end."""
+    """Concatenate tables that have the same columns and classes."""
     parts = [(table.x, *_per_row(table)) for table in tables if len(table)]
     return _with_rows(tables[0], *sources.join(parts))
 
 
 def _to_lists(table: Table) -> list[Any]:
-    """A table in the form in which it is sent to other workers."""
+    """Convert a table to a list of arrays, to send to other workers."""
     x = scipy.sparse.csr_array(table.x)
     return [x.data, x.indices, x.indptr, *_per_row(table)]
 

@@ -30,7 +30,7 @@ from keras_nntrf.data.targets import (
 
 
 class Caps(NamedTuple):
-    """For the columns and for numeric targets, a row of lower and one of upper limits."""
+    """The limits for outliers, each `(2, columns)` with the lower row first, or None."""
 
     inputs: np.ndarray | None = None
     targets: np.ndarray | None = None
@@ -41,13 +41,10 @@ class Table:
     """Checked rows, each with a weight and, if supervised, a target.
 
     `x` is a float array or SciPy `csr_array`, with NaN for missing values, and may share the
-    caller's memory. Until a table has been encoded, `x` can also be a dict of `Column`s.
+    caller's memory. Before encoding it can also be a dict of `Column`s. `row_numbers` are the rows'
+    positions in the user's data, and survive every sample, fold and step.
 
-    Code that must also work on a `Stream` uses only what both have: `prototype`, `summary`, `team`,
-    `total` and the methods for classes and caps.
-
-    `row_numbers` are the rows' places in the data as the user passed it. They stay with the rows
-    through every sample, fold and step.
+    A `Stream` shares only `prototype`, `summary`, `team`, `total` and the class and cap methods.
     """
 
     x: Any
@@ -86,10 +83,7 @@ class Table:
 
     @property
     def observations(self) -> np.ndarray:
-        """How many observations each row stands for.
-
-        A whole sample weight is such a count. Other weights, and class weights, are not.
-        """
+        """The number of observations per row: a whole sample weight, or else 1."""
         if self.counts is not None:
             return self.counts
         return np.where(self.weights == np.round(self.weights), self.weights, 1.0)
@@ -100,13 +94,13 @@ class Table:
 
     @property
     def has_target_means(self) -> bool:
-        """Whether a training row has ordered means here, and so comes back with other values."""
+        """Whether the inputs rest on ordered target means, which a row lacks when predicted."""
         is_inherited = self.upstream is not None and self.upstream.has_target_means
         return is_inherited or self.fold_inputs is not None
 
     @property
     def can_be_judged(self) -> np.ndarray:
-        """The rows whose `as_new_rows` inputs are known."""
+        """A mask of the rows whose `as_new_rows` inputs are known."""
         is_judged = None if self.upstream is None else self.upstream.is_judged
         return np.ones(len(self), bool) if is_judged is None else is_judged
 
@@ -117,11 +111,11 @@ class Table:
 
     @property
     def sources(self) -> tuple[str, ...] | None:
-        """After an encoder, the user's column behind each column."""
+        """The name of the user's column behind each encoded column, or None without an encoder."""
         return None if self.encoded is None else tuple(column.source for column in self.encoded)
 
     def are_of_kind(self, *kinds: OutputKind) -> np.ndarray:
-        """Which columns are such outputs of an encoder."""
+        """Return a mask of the columns that are an encoder's outputs of any of the `kinds`."""
         if self.encoded is None:
             return np.zeros(self.x.shape[1], bool)
         return np.array([column.kind in kinds for column in self.encoded])
@@ -132,7 +126,7 @@ class Table:
 
     @property
     def is_sparse_by_nature(self) -> bool:
-        """An encoder's outputs can be sparse too, but only to save memory."""
+        """Whether the user's data is sparse, and not only an encoder's outputs."""
         return self.is_sparse and self.encoded is None
 
     @property
@@ -162,11 +156,10 @@ class Table:
         return functools.reduce(combine, (function(self.take(rows)) for rows in chunks))
 
     def column_listing(self, mask: np.ndarray) -> str:
-        """The flagged columns as the user knows them, for a message."""
+        """List the masked columns by the user's names, for a message."""
         names = self.sources or self.names
-        return columns.listing(
-            dict.fromkeys(names[i] if names else i for i in np.flatnonzero(mask))
-        )
+        flagged = (names[i] if names else i for i in np.flatnonzero(mask))
+        return columns.listing(dict.fromkeys(flagged))
 
     def with_inputs(
         self,
@@ -174,7 +167,7 @@ class Table:
         names: tuple[str, ...] | None = None,
         encoded: tuple[EncodedColumn, ...] | None = None,
     ) -> "Table":
-        """The same rows with other columns, such as a layer's outputs."""
+        """Replace the columns, as by a layer's outputs, and drop `upstream` and `fold_inputs`."""
         names = names if encoded is None else tuple(column.name for column in encoded)
         return self.replace(x=x, names=names, encoded=encoded, upstream=None, fold_inputs=None)
 
@@ -193,7 +186,7 @@ class Table:
         return self.replace(x=x, upstream=None, fold_inputs=None)
 
     def training_side(self, train: np.ndarray) -> "Table":
-        """Return the rows at the positions `train`, with target means from no other side."""
+        """Return the rows at the positions `train`, with target means from them alone."""
         rows, inputs = self.replace(upstream=None).take(train), self._inputs_of_fold(train)
         return rows.replace(x=inputs.of(rows.row_numbers), fold_inputs=inputs) if inputs else rows
 
@@ -225,10 +218,9 @@ class Table:
         return self.replace(weights=weights, counts=self.observations)
 
     def without_class_weights(self) -> tuple["Table", np.ndarray]:
-        """The rows with a mean weight of 1 per observation in every class, and what that took out.
+        """Rescale each class to a mean weight of 1 per observation, and return the factors too.
 
-        A method that gives probabilities can learn from these, and then apply Bayes's rule. Heavy
-        weights on a few rare rows would only make it overfit them.
+        A method can learn from these rows without overfitting rare ones, then apply Bayes's rule.
         """
         strata, counts = self.y.strata(), self.observations
         width = self.y.width if isinstance(self.targets, Classes) else 1
@@ -238,7 +230,7 @@ class Table:
         return plain, np.where(factors > 0, factors, factors[factors > 0].min()) / factors.max()
 
     def with_class_factors(self, factors: np.ndarray) -> "Table":
-        """Puts back what `without_class_weights` took out."""
+        """Multiply the weights by a factor per class, which undoes `without_class_weights`."""
         return self.replace(weights=self.weights * factors[self.y.strata()])
 
     def with_caps(self, caps: Caps) -> "Table":
@@ -259,7 +251,7 @@ class Table:
         return self if self.weights.all() else self.take(self.weights > 0)
 
     def for_training(self) -> "Table":
-        """The rows that have weight. Their targets, if any, must leave something to learn."""
+        """Drop the rows of weight 0, and raise if the targets leave nothing to learn."""
         table = self.without_weightless_rows()
         if table.targets is not None:
             table.targets.require_variation()
@@ -274,14 +266,13 @@ def clipped(x: Any, limits: np.ndarray) -> Any:
 
 
 def with_more_rows(rows: Table, unlabeled: Table | None) -> Table:
-    """For a step that needs no labels, its rows followed by those that have none."""
+    """Append any unlabelled rows and drop the targets, for an unsupervised step."""
     if unlabeled is None:
         return rows
     (x,) = sources.join([(rows.x,), (unlabeled.x,)])
     weights = np.pad(rows.weights, (0, len(unlabeled)), "mean")
-    joined = Table(
-        x, None, weights, rows.names, rows.encoded, upstream=rows.upstream and Upstream()
-    )
+    upstream = rows.upstream and Upstream()
+    joined = Table(x, None, weights, rows.names, rows.encoded, upstream=upstream)
     # Any of the rows without a label could be of a group that is known, so they add no other.
     if (groups := rows.relations.groups) is not None:
         groups = np.pad(groups, (0, len(unlabeled)), "edge")
@@ -308,7 +299,7 @@ def read_numeric(x: Any, names: Sequence[str] | None = None) -> Table:
 
 
 def _is_matrix(part: Any) -> bool:
-    """Whether a dict's only entry is a whole matrix, under the name of a model's input."""
+    """Tell whether a dict's only entry is a whole matrix, under the name of a model's input."""
     return bool(np.shape(part.values if isinstance(part, columns.Column) else part)[1:] > (1,))
 
 
@@ -316,8 +307,7 @@ def require_dense(x: Any, who: str) -> None:
     if sparse.is_sparse(x):
         raise ValueError(
             f"`x` is sparse, which {who} cannot take. Put a `DeepMetricLayer` or an "
-            "`NNTrfLayer` first, or make it dense "
-            "with `.toarray()` or `tf.sparse.to_dense`."
+            "`NNTrfLayer` first, or make it dense with `.toarray()` or `tf.sparse.to_dense`."
         )
 
 
@@ -355,7 +345,7 @@ def _stack(read: list[columns.Column]) -> np.ndarray:
 
 
 def read_matrix(x: Any) -> tuple[Table, tuple[int, ...]]:
-    """`x` with exactly two axes, and the shape that its rows had."""
+    """Read `x` as a `(rows, columns)` table, and return the shape of its leading axes too."""
     table = read_numeric(x)
     shape = table.x.shape
     if 0 in shape:
@@ -371,14 +361,14 @@ def read_matrix(x: Any) -> tuple[Table, tuple[int, ...]]:
 
 
 def read_raw_columns(parts: Mapping[str, Any]) -> Table:
-    """Named columns of any kind, as a table that still needs an encoder."""
+    """Read named columns of any kind as a table that still needs an encoder."""
     read = columns.read_columns(parts)
     weights = np.ones(columns.require_rows(read))
     return Table({column.name: column for column in read}, None, weights, tuple(parts))
 
 
 def read_inputs(x: Any, keep_columns: bool) -> tuple[Table, tuple[int, ...]]:
-    """As `read_matrix`, but named columns stay apart if asked to or if any needs an encoder."""
+    """Read `x` like `read_matrix`, but keep named columns raw if asked or if any needs encoding."""
     parts = columns.named_parts(columns.named_if_text(x))
     if parts is None:
         return read_matrix(x)
@@ -392,15 +382,8 @@ def read_inputs(x: Any, keep_columns: bool) -> tuple[Table, tuple[int, ...]]:
     return table, (len(table),)
 
 
-def read_table(
-    source: Source,
-    task: str | None,
-    read_x: Callable[..., Any] = read_matrix,
-) -> Table:
-    """The checked rows, with the class weights applied. Without a task they have no targets.
-
-    Rows of weight 0 stay, so that users' row indices stay right.
-    """
+def read_table(source: Source, task: str | None, read_x: Callable[..., Any] = read_matrix) -> Table:
+    """Read a source with its class weights, and targets if there is a task. Weight-0 rows stay."""
     source = read_source(source)
     inputs, row_shape = read_x(source.x)
     return with_labels(inputs, row_shape, source, task)
@@ -409,7 +392,7 @@ def read_table(
 def with_labels(
     inputs: Table, row_shape: tuple[int, ...], source: Source, task: str | None
 ) -> Table:
-    """As `read_table`, for the source's `x` once it has been read and perhaps transformed."""
+    """Attach a source's targets and weights to `inputs`, which were made from its `x`."""
     targets = None
     if task is not None or source.class_weight is not None:
         targets = read_targets(source.y, task or "auto", row_shape, source.sample_weight, source.x)
@@ -418,7 +401,7 @@ def with_labels(
 
 
 def read_for_folds(source: Source, task: str, keep_columns: bool) -> Table:
-    """Labelled rows whose columns stay apart if asked to, or if any of them needs an encoder."""
+    """Read labelled rows, keeping the columns raw if asked or if any needs an encoder."""
     return read_table(source, task, lambda x: read_inputs(x, keep_columns))
 
 

@@ -297,11 +297,7 @@ def warn_of_unlabeled_class(classes: Sequence[Any], sizes: np.ndarray) -> None:
 
 
 def read_targets(
-    y: Any,
-    task: str,
-    row_shape: tuple[int, ...],
-    sample_weight: Any = None,
-    x: Any = None,
+    y: Any, task: str, row_shape: tuple[int, ...], sample_weight: Any = None, x: Any = None
 ) -> Targets:
     """Read `y` for inputs whose axes before the last have `row_shape`. `x` is only for messages."""
     if isinstance(y, ReadLabels):

@@ -23,16 +23,14 @@ from keras_nntrf.validation.neighbors import find_neighbors, over_distances
 
 @dataclasses.dataclass(frozen=True)
 class CorrectionSettings:
-    """The method's constants.
+    """The constants of the correction for repeated rows.
 
     Attributes:
-        strengths: The values of a to choose from. The least keeps a probability away from 0.
-        most_rows: How many of the most frequent rows are kept.
-        most_values: With very many classes, only as many rows as have this many means together.
-        num_directions: The number of directions by which a row is recognised.
-        tolerance: The distance within which a query is a kept row, as a share of the rows' usual
-            length. It allows for rounding in an earlier layer.
-        share_of_gap: The same as a share of the distance to the next distinct row, if that is less.
+        strengths: The candidate prior strengths. The least keeps a probability away from 0.
+        most_rows, most_values: The most rows that are kept, and the most target means in all.
+        num_directions: The number of random directions by which a row is recognised.
+        tolerance, share_of_gap: A query matches a kept row within the smaller of two shares: of the
+            rows' usual length, for rounding, and of the distance to the next distinct row.
     """
 
     strengths: tuple[float, ...] = (*(2.0**power for power in range(-1, 12)), np.inf)
@@ -47,7 +45,7 @@ SETTINGS = CorrectionSettings()
 
 
 class CopyCorrection(NamedTuple):
-    """On arrays or tensors. Unused places are 0, so that shapes do not depend on the repeats."""
+    """The repeated rows and their mean targets, as arrays or tensors padded with zeros."""
 
     directions: Tensor  # None if the points are whole rows
     points: Tensor
@@ -57,11 +55,9 @@ class CopyCorrection(NamedTuple):
 
     @classmethod
     def of(cls, rows: Table, held_out: HeldOut | None = None) -> "CopyCorrection":
-        """`held_out` has the model's predictions. For other rows, the mean target stands in."""
-        before, rows = (
-            rows.relations.copies,
-            rows.replace(relations=rows.relations.replace(copies=None)),
-        )
+        """Fit the correction, given the model's `held_out` predictions or else the mean target."""
+        before = rows.relations.copies
+        rows = rows.replace(relations=rows.relations.replace(copies=None))
         equal, (num_rows, num_columns), width = EqualRows(rows), rows.x.shape, rows.y.width
         capacity = min(num_rows, SETTINGS.most_rows, max(1, SETTINGS.most_values // width))
         directions = np.random.default_rng(0).normal(size=(num_columns, SETTINGS.num_directions))
@@ -92,7 +88,7 @@ class CopyCorrection(NamedTuple):
             queries = backend.matmul(ops, queries, self.directions)
 
         def own_part(squares: Tensor) -> Tensor:
-            """What the copies add to the prediction, and in a last column their share of it."""
+            """Return what the copies add to the prediction, and in a last column their share."""
             shares = ops.where(squares < self.reach, self.shares, 0 * self.shares)
             total = ops.sum(shares, axis=1, keepdims=True)
             return ops.concatenate([backend.matmul(ops, shares, self.targets), total], 1)
@@ -120,7 +116,7 @@ def leaving_one_out(
 def _best_strength(
     rows: Table, equal: EqualRows, kept: np.ndarray, held_out: HeldOut | None
 ) -> float:
-    """The a with the least squared error when each copy of the kept sets is left out in turn."""
+    """Choose the prior strength with the least leave-one-out squared error on the `kept` sets."""
     judged = np.isin(equal.sets, kept)
     model = rows.y.mean(rows.weights)
     if held_out is not None:
@@ -145,7 +141,7 @@ def _best_strength(
 
 
 def _reach(distinct: np.ndarray, points: np.ndarray) -> np.ndarray:
-    """How near to each point a query must be. `distinct` are the places of all distinct rows."""
+    """Return each point's matching radius, given the projections of all `distinct` rows."""
     gaps = np.sqrt(find_neighbors(distinct, points, min(2, len(distinct))).squares[:, -1])
     usual_length = np.median(np.linalg.norm(distinct, axis=1))
     return np.minimum(SETTINGS.tolerance * usual_length, SETTINGS.share_of_gap * gaps)

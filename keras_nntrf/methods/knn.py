@@ -1,11 +1,8 @@
 """`KNNLayer("auto")`: choosing the number of neighbours and their weights, and calibrating.
 
-Equal rows become one neighbour. Folds then choose k, and whether near neighbours count more. The
-shares of the votes are smoothed towards the classes' base rates, so that none is 0.
-
-After a supervised layer that is not enough. Its training rows lie in tight clusters, so a new row
-between two clusters gets all the votes of the nearer one. There the probabilities also draw on the
-distance to each class's mean, and are calibrated on that layer's out-of-fold outputs.
+Equal rows become one neighbour. Folds choose k and the weighting. Vote shares are smoothed towards
+the base rates, so that none is 0. After a supervised layer, whose tight clusters make votes too
+sure, the distances to the class means count too, calibrated on that layer's out-of-fold outputs.
 """
 
 import dataclasses
@@ -36,18 +33,16 @@ from keras_nntrf.validation.votes import Kernel, Tally, closeness, resolution_of
 
 @dataclasses.dataclass(frozen=True)
 class KNNSettings:
-    """The method's constants.
+    """The constants of the automatic KNN.
 
     Attributes:
         ks: The numbers of neighbours to choose from.
-        pseudo_counts: The numbers of votes for the base rates to choose from.
-        usual_pseudo_count: That number where there are no folds.
+        pseudo_counts, usual_pseudo_count: The candidate votes for the base rates, and the default.
         judged_rows: The most rows that the folds hold out.
         totalled_rows: The most rows whose predictions are added up, to compare with the targets.
         clear_gain: The standard errors by which another k must beat a kept one for a warning.
-        num_folds, num_folds_of_many, many_rows: The number of folds, and that number from so many
-            rows on.
-        farthest: In spreads of a class, so that squared distances stay within float32.
+        num_folds, num_folds_of_many, many_rows: The number of folds below and from `many_rows`.
+        farthest: The clip, in spreads of a class, that keeps squared distances within float32.
     """
 
     ks: tuple[int, ...] = (1, 2, 3, 5, 7, 10, 15, 20, 30, 50, 70, 100, 150, 200, 300, 500)
@@ -66,7 +61,7 @@ SETTINGS = KNNSettings()
 
 
 class Smoothing(NamedTuple):
-    """From a tally of votes to a prediction, on arrays or tensors."""
+    """The map from a tally of votes to a prediction, on arrays or tensors."""
 
     pseudo_count: Tensor  # the number of votes that go to `base`
     base: Tensor  # the base rates, or the mean targets
@@ -108,7 +103,7 @@ class Choice(NamedTuple):
     repeated: CopyCorrection
 
     def with_rows(self, table: Table) -> "Choice":
-        """The same settings and calibration with only these rows as neighbours, for a fold."""
+        """Make `table` the neighbours, for a fold, and keep the settings and calibration."""
         rows, smoothing = _as_neighbors(table.without_class_weights()[0]), self.smoothing
         if smoothing.means.any():
             smoothing = smoothing._replace(means=_class_means(rows) / smoothing.spread)
@@ -117,12 +112,11 @@ class Choice(NamedTuple):
 
 
 def choose(table: Table, weightings: Sequence[bool], kept_k: int | None = None) -> Choice:
-    """`weightings` are the values of `by_distance` to try. `kept_k` is a k that must stay."""
+    """Cross-validate k, unless `kept_k` fixes it, and `by_distance` among the `weightings`."""
     plain, class_weights = table.without_class_weights()
     sample = _in_steady_order(sampling.sample_rows(plain, len(plain), seed=0))
-    num_folds = (
-        SETTINGS.num_folds if len(sample) < SETTINGS.many_rows else SETTINGS.num_folds_of_many
-    )
+    are_few = len(sample) < SETTINGS.many_rows
+    num_folds = SETTINGS.num_folds if are_few else SETTINGS.num_folds_of_many
     most_judged = sampling.rows_for_scores(SETTINGS.judged_rows, table.y.width)
     folds = InnerFolds(sample, num_folds, most_judged=most_judged)
     rows = _as_neighbors(sample)
@@ -147,17 +141,14 @@ def choose(table: Table, weightings: Sequence[bool], kept_k: int | None = None) 
 
 
 def _in_steady_order(rows: Table) -> Table:
-    """A random order that, unlike a hash, survives rounding, so that the same k is chosen."""
+    """Shuffle rows in an order that, unlike a hash, survives rounding, so that k is stable."""
     generator = np.random.default_rng(0)
     places = rows.x.astype(np.float64) @ generator.normal(size=rows.x.shape[1])
     return rows.take(np.argsort(places, kind="stable")[generator.permutation(len(rows))])
 
 
 def _as_neighbors(table: Table) -> Table:
-    """One row for each set of equal rows or, with classes, for each class in such a set.
-
-    No set may outweigh many others. Blank rows, which get the mean, are near to every row.
-    """
+    """Merge equal rows (of one class), and cap their weight, as blank rows are near to all."""
     table = table.replace(relations=Relations(), upstream=None)
     equal = EqualRows(table)
     if equal.sizes.max() <= 1:
@@ -166,12 +157,9 @@ def _as_neighbors(table: Table) -> Table:
     _, firsts, kinds = np.unique(keys, return_index=True, return_inverse=True)
     weights, merged = np.bincount(kinds, table.weights), table.take(firsts)
     if not isinstance(table.y, Classes):
-        sums = (
-            scipy.sparse.csr_array((table.weights, (kinds, np.arange(len(table))))) @ table.y.values
-        )
-        merged = merged.replace(
-            targets=dataclasses.replace(table.y, values=sums / weights[:, None])
-        )
+        members = scipy.sparse.csr_array((table.weights, (kinds, np.arange(len(table)))))
+        means = members @ table.y.values / weights[:, None]
+        merged = merged.replace(targets=dataclasses.replace(table.y, values=means))
     weights = weights * equal.tempering(heaviest_share=0)[firsts]
     return merged.replace(weights=weights, counts=np.ones(len(weights)))
 
@@ -179,7 +167,7 @@ def _as_neighbors(table: Table) -> Table:
 def _tallies_by_setting(
     folds: InnerFolds, ks: Sequence[int], weightings: Sequence[bool], kernel: Kernel
 ) -> dict[tuple[int, bool], Tally]:
-    """The votes for the held-out rows, for each k and weighting."""
+    """Tally the votes for the held-out rows, for each k and weighting."""
     parts: dict[tuple[int, bool], list[Tally]] = {(k, w): [] for w in weightings for k in ks}
     for fold in range(len(folds)):
         train, held = folds.sides(fold)
@@ -197,10 +185,9 @@ def _tallies_by_setting(
 def _best_setting(
     candidates: dict[tuple[int, bool], Tally], folds: InnerFolds, kept_k: int | None
 ) -> tuple[int, bool]:
-    """The best weighting, and its largest k whose loss is within a standard error of the least.
+    """Choose k and the weighting: for numbers the best, or else by the one-standard-error rule.
 
-    More neighbours give finer probabilities, which rank rows better. Numbers gain nothing by
-    that, and take the best k.
+    That rule takes the largest k, since more neighbours give finer probabilities.
     """
     losses = {setting: folds.losses(tally.shares) for setting, tally in candidates.items()}
     ranked = sorted(losses, key=lambda setting: folds.held.weights @ losses[setting])
@@ -229,13 +216,10 @@ def _plain_smoothing(rows: Table) -> Smoothing:
     else:
         base = calibration.base_rates(targets, rows.weights)
         num_means = targets.width * (1 if isinstance(targets, Classes) else 2)
-    means, slopes = (
-        np.zeros((num_means, rows.x.shape[1])),
-        np.outer([1.0, 0, 0], np.ones(len(base))),
-    )
-    return Smoothing(
-        np.array([SETTINGS.usual_pseudo_count]), base, means, np.ones(1), slopes, 0 * base
-    )
+    means = np.zeros((num_means, rows.x.shape[1]))
+    slopes = np.outer([1.0, 0, 0], np.ones(len(base)))
+    pseudo_count = np.array([SETTINGS.usual_pseudo_count])
+    return Smoothing(pseudo_count, base, means, np.ones(1), slopes, 0 * base)
 
 
 def _fit_smoothing(plain: Smoothing, tally: Tally, rows: Table, folds: InnerFolds) -> Smoothing:
@@ -261,7 +245,7 @@ def _class_means(rows: Table) -> np.ndarray:
 
 
 def _memberships(rows: Table) -> scipy.sparse.csr_array:
-    """Each row's weight in each of the groups that `Smoothing.means` has."""
+    """Return each row's weight in each of `Smoothing.means`, with shape `(rows, means)`."""
     values = rows.y.values
     if isinstance(rows.y, Classes):
         places = np.arange(len(rows)), values
@@ -270,13 +254,13 @@ def _memberships(rows: Table) -> scipy.sparse.csr_array:
 
 
 def _shrunk(plain: Smoothing, tally: Tally, held: Table) -> Smoothing:
-    """Numbers are drawn towards their mean by the slope that suits the held-out rows."""
+    """Shrink numeric predictions towards their mean, by the slope that suits the held-out rows."""
     found, wanted = tally.shares - plain.base, held.y.values - plain.base
     return plain._replace(slopes=plain.slopes * calibration.shrinkage(found, wanted, held.weights))
 
 
 def _keeping_totals(choice: Choice, table: Table, kernel: Kernel | None) -> Choice:
-    """Corrected so that the predictions for the training rows add up to their targets.
+    """Correct the predictions so that those for the training rows add up to their targets.
 
     Rows with large targets lie apart, and are the neighbours of few others, so the sum falls short.
     Targets of one sign get a factor, which keeps that sign. The others get a shift.
@@ -289,15 +273,13 @@ def _keeping_totals(choice: Choice, table: Table, kernel: Kernel | None) -> Choi
     predictions = smoothing.predict(Tally(shares, None), queries.x, "regression")
 
     def mean_with(values: np.ndarray) -> np.ndarray:
-        """Repeated rows answer in part from their own copies, whatever the neighbours say."""
+        """Return the mean prediction after the correction for repeated rows."""
         return np.average(repeated.correct(values, queries.x), 0, queries.weights)
 
     has_one_sign = (table.y.values >= 0).all(axis=0) | (table.y.values <= 0).all(axis=0)
     direction, mean = np.where(has_one_sign, predictions, 1.0), mean_with(predictions)
-    effect, shortfall = (
-        mean_with(predictions + direction) - mean,
-        table.y.mean(table.weights) - mean,
-    )
+    effect = mean_with(predictions + direction) - mean
+    shortfall = table.y.mean(table.weights) - mean
     step = np.divide(shortfall, effect, out=np.zeros(len(mean)), where=effect != 0)
     factors = np.where(has_one_sign, np.maximum(1 + step, 0), 1)
     shifts = np.where(has_one_sign, (factors - 1) * smoothing.base, step)

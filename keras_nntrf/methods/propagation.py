@@ -1,17 +1,13 @@
-"""Guessing the classes of unlabelled rows, and judging whether that helps.
+"""Pseudo-labels for unlabelled rows, and a test of whether they help.
 
-Labels spread over a graph of nearest neighbours by Poisson learning (Calder, Cook, Thorpe and
-Slepčev, 2020), which stays sharp where label spreading goes flat with few labels. A logistic
-regression on the labelled rows is blended in, for classes that are no clusters. A second round runs
-on a graph that also knows the discriminant axes of the first round's guesses.
+Labels spread over a nearest-neighbour graph by Poisson learning (Calder, Cook, Thorpe and Slepčev,
+2020), which stays sharp with few labels. A logistic regression is blended in, for classes that are
+no clusters. A second round adds the discriminant axes of the first round's guesses to the graph.
+On a small graph, many steps on the graph alone are tried too, for classes such as rings.
 
-Classes that wind around each other, such as rings, need the graph alone, and many more steps on it.
-On a graph that is small enough, that is tried too, and taken if it is clearly better.
-
-A few labels cannot show whether the graph suits the classes. So its probabilities are averaged with
-those of a fit that has only the labelled rows. They first take on that fit's shares of the classes,
-which the graph would even out. Only where held-out labelled rows clearly speak against the guesses
-are they not used. Guessed labels are never the truth in that.
+Few labels cannot show whether the graph suits the classes, so its probabilities are scaled to the
+class shares of a supervised fit, and averaged with that fit's. The guesses are dropped only if
+held-out labelled rows clearly speak against them.
 """
 
 import dataclasses
@@ -45,25 +41,22 @@ from keras_nntrf.validation.votes import tallies
 
 @dataclasses.dataclass(frozen=True)
 class PropagationSettings:
-    """The method's constants.
+    """The constants of label propagation.
 
     Attributes:
-        most_unlabeled, most_labeled: The most rows of each kind in the graph. More add little, and
-            its cost grows faster than its rows.
-        most_axes, num_neighbors: The principal axes along which the graph finds that many
-            neighbours.
-        num_steps, num_long_steps: The steps of Poisson learning, and those for classes that wind
-            around each other.
-        most_work_per_long_step: The edges times classes up to which the latter are tried.
-        clear_gain: The standard errors by which they must be better.
+        most_unlabeled, most_labeled: The most rows of each kind in the graph.
+        most_axes, num_neighbors: The graph's principal axes, and its neighbours per row.
+        num_steps, num_long_steps: The steps of Poisson learning, usually and on the graph alone.
+        most_work_per_long_step: The edges times classes up to which the graph alone is tried.
+        clear_gain: The standard errors by which the graph alone must be better.
         logistic_share: The weight of the logistic regression beside the graph.
-        most_columns_alone: With more, the fit without guesses gets their principal components.
+        most_columns_alone: The width above which the supervised fit gets principal components.
         fewest_to_judge: The labelled rows that a usual class needs for the guesses to be judged.
-        least_significance: The normal deviate by which they must then beat chance.
-        clear_loss: The standard errors by which they may trail the fit without guesses.
-        scaling_rounds: The rounds in which they take on its shares of the classes.
-        num_outputs: The most that its layout has.
-        farthest: In standard deviations, how far that fit follows an unlabelled row.
+        least_significance: The normal deviate by which the guesses must then beat chance.
+        clear_loss: The standard errors by which the guesses may trail the supervised fit.
+        scaling_rounds: The rounds of Sinkhorn scaling to the supervised fit's class shares.
+        num_outputs: The most outputs of the supervised fit's map.
+        farthest: The clip on unlabelled rows in the supervised fit, in standard deviations.
     """
 
     most_unlabeled: int = 20_000
@@ -90,7 +83,7 @@ SETTINGS = PropagationSettings()
 class Guesses(NamedTuple):
     rows: Table  # the labelled rows, and then the guessed ones
     held: Table  # labelled rows that were held out
-    probabilities: np.ndarray  # for those, from guesses that did not have their labels
+    probabilities: np.ndarray  # out-of-fold, for `held`
 
     @property
     def held_out_score(self) -> float:
@@ -99,7 +92,7 @@ class Guesses(NamedTuple):
 
 
 def guess_labels(labeled: Table, unlabeled: Table) -> Guesses | None:
-    """None, with a warning, if the guesses would not help."""
+    """Guess the unlabelled rows' classes. Warn and return None if the guesses would not help."""
     found = _guesses_or_objection(labeled, unlabeled)
     if isinstance(found, Guesses):
         return found
@@ -149,7 +142,7 @@ def _guesses_or_objection(labeled: Table, unlabeled: Table) -> Guesses | str:
 
 
 def _with_shares(probabilities: np.ndarray, shares: np.ndarray) -> np.ndarray:
-    """With a factor on each class that brings their means to those shares (Sinkhorn scaling)."""
+    """Scale probabilities, `(rows, classes)`, until their means are `shares` (Sinkhorn)."""
     for _ in range(SETTINGS.scaling_rounds):
         probabilities = probabilities * shares / (probabilities.mean(axis=0) + 1e-300)
         probabilities /= probabilities.sum(axis=1, keepdims=True)
@@ -163,14 +156,14 @@ def _held_out_scores(
 
 
 def _gain(folds: InnerFolds, found: np.ndarray, over: np.ndarray) -> scores.Gain:
-    """The gain in accuracy of one set of scores for the held-out rows over another."""
+    """Return the gain in accuracy of the held-out scores `found` over the scores `over`."""
     return folds.gain(scores.mistakes(folds.held.y, found), scores.mistakes(folds.held.y, over))
 
 
 def _points(table: Table) -> np.ndarray:
-    """The rows in the space in which the graph finds neighbours."""
+    """Scale and project the rows to the space in which the graph finds neighbours."""
     table = Table(table.x, None, np.ones(table.x.shape[0]), encoded=table.encoded)
-    with quietly():  # the fit itself will give these
+    with quietly():  # the fit itself will warn
         scaling = Scaling.for_network(table)
     x, num_columns = scaling.apply(table.x), table.x.shape[1]
     if not sparse.is_sparse(table.x) and scaling.shares_a_unit(table.summary.columns):
@@ -189,7 +182,7 @@ def _unit_spread(points: np.ndarray) -> np.ndarray:
 
 
 def _graph(points: np.ndarray) -> scipy.sparse.csr_array:
-    """Gaussian weights to each row's nearest rows, at a bandwidth that follows the farthest."""
+    """Build a symmetric KNN graph with Gaussian weights, scaled by each row's last neighbour."""
     count = min(SETTINGS.num_neighbors + 1, len(points))
     positions, squares = (part[:, 1:] for part in find_neighbors(points, points, count))
     weights = np.exp(-4 * squares / (squares[:, -1:] + 1e-12))
@@ -201,7 +194,7 @@ def _graph(points: np.ndarray) -> scipy.sparse.csr_array:
 def _potentials(
     graph: scipy.sparse.csr_array, known: np.ndarray, labels: Targets, steps: int
 ) -> np.ndarray:
-    """Poisson learning: each label is a source for its class and a sink for the others."""
+    """Run Poisson learning: each label is a source for its class and a sink for the others."""
     given, degrees = labels.take(known), graph.sum(axis=1)[:, None]
     sizes = np.bincount(given.values, minlength=labels.width)
     centered = given.matrix() - (sizes > 0) / (sizes > 0).sum()
@@ -224,7 +217,7 @@ def _far_scores(graph: scipy.sparse.csr_array, known: np.ndarray, labels: Target
 def _scores(
     graph: scipy.sparse.csr_array, points: np.ndarray, known: np.ndarray, labels: Targets
 ) -> np.ndarray:
-    """A score per row and class, given the labels at the `known` positions."""
+    """Return class scores, `(rows, classes)`, given the labels at the `known` positions."""
     from sklearn.linear_model import LogisticRegression
 
     given, potentials = labels.values[known], _potentials(graph, known, labels, SETTINGS.num_steps)
@@ -245,7 +238,7 @@ class _Probabilities(NamedTuple):
 
 
 def _fit_without_guesses(folds: InnerFolds, unlabeled: Table, points: np.ndarray) -> _Probabilities:
-    """The kernel method on the labelled rows alone, with the same folds."""
+    """Fit the kernel method on the labelled rows alone, with the same folds."""
     sample, x, settings = folds.sample.without_class_weights()[0], unlabeled.x, KernelSettings()
     if sample.is_sparse or unlabeled.is_sparse or x.shape[1] > SETTINGS.most_columns_alone:
         sample, x = sample.with_inputs(points[: len(sample)]), points[len(sample) :]
@@ -281,7 +274,7 @@ def _by_neighbors(fit: PredictorFit, x: np.ndarray) -> np.ndarray:
 
 
 def _joined(labeled: Table, unlabeled: Table, guessed: np.ndarray) -> Table:
-    """A guessed row weighs as much as a labelled one of its class, and is a group of its own."""
+    """Append the guessed rows, each weighted like its class and in a group of its own."""
     assert isinstance(labeled.y, Classes)
     count, (groups, sides) = len(guessed), (labeled.relations.groups, labeled.relations.sides)
     usual_weights = labeled.y.totals(labeled.weights) / labeled.y.totals(labeled.observations)

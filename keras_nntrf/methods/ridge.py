@@ -14,7 +14,7 @@ from keras_nntrf.validation.inner_folds import InnerFolds
 
 
 class RidgePath:
-    """Works along the inputs' principal axes, where a small penalty whitens them."""
+    """Ridge regressions for any penalty, solved along the inputs' principal axes."""
 
     def __init__(self, rows: Table) -> None:
         self._rows, weights, targets = rows, rows.weights, rows.y.matrix()
@@ -27,7 +27,7 @@ class RidgePath:
         self._products = self._axes.T @ products
 
     def solve(self, ridge: float) -> tuple[np.ndarray, np.ndarray]:
-        """The coefficients, and the bias, which is not penalised."""
+        """Return the coefficients, `(columns, targets)`, and the unpenalised bias."""
         kernel = self._axes @ (self._products / (self._squares + ridge)[:, None])
         return kernel, self._target_mean - self._mean @ kernel
 
@@ -47,7 +47,7 @@ class RidgePath:
 
 
 def choose_ridge(folds: InnerFolds, ridges: Sequence[float]) -> float:
-    """By leave-one-out, which is exact and cheap. Related rows need the folds for it."""
+    """Choose a penalty by exact leave-one-out, or on the folds if rows are related."""
     sample = folds.sample
     is_related = (
         sample.relations.restrict_folds or folds.equal_rows.exist or sample.has_target_means
@@ -64,6 +64,6 @@ def choose_ridge(folds: InnerFolds, ridges: Sequence[float]) -> float:
 
 
 def aligned(outputs: np.ndarray, own: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """One fit's `outputs` on another's axes. `own` and `wanted` are theirs for the same rows."""
+    """Map a fit's `outputs` to another's axes, given both fits' outputs, `own` and `wanted`."""
     ridge = 1e-6 * len(own) * own.var(axis=0).sum() or 1.0
     return RidgePath(Table(own, Numbers(wanted), np.ones(len(own)))).predict(outputs, ridge)

@@ -1,4 +1,4 @@
-"""`adapt_pipeline`, which adapts the layers that the user has listed."""
+"""`adapt_pipeline`, which adapts a list of layers and joins them in a model."""
 
 import itertools
 from collections.abc import Sequence
@@ -23,10 +23,9 @@ def adapt_pipeline(
 ) -> keras.Model:
     """Adapt each layer on the output of the one before, and join them in a model.
 
-    The layers are adapted in place. If any of them fails, all stay as they were. A layer that is
-    part of an earlier pipeline is refused, since that one's answers would change. A `task` that one
-    layer names applies to all. What a layer chooses or calibrates is judged on out-of-fold outputs
-    of the supervised layers before it.
+    The layers are adapted in place, all or none. A layer of an earlier pipeline is refused. A
+    `task` that one layer names applies to all. Each layer tunes and calibrates on the out-of-fold
+    outputs of the supervised layers before it.
 
     Args:
         layers: Layers of this package and of Keras. One of Keras's is adapted only if it still
@@ -38,11 +37,10 @@ def adapt_pipeline(
             raw rows like `x`, and `align_to` is an earlier model.
 
     Returns:
-        A `keras.Model` with one input per column after a `TableEncoder` or `FeatureSpace`.
-        Otherwise it has one input, named `"text"` or `"features"`. Besides Keras's methods it has
-        `embed`, `neighbors`, `novelty`, `interval`, `label_sets` and `drift`. It has its
-        `held_out_predictions`, `held_out_embedding` and `held_out_score`, and its parts as
-        `encoder`, `reducer` and `predictor`.
+        A `keras.Model` with an input per column after a `TableEncoder` or `FeatureSpace`, or else
+        one named `"text"` or `"features"`. It adds `embed`, `neighbors`, `novelty`, `explain`,
+        `interval`, `label_sets`, `drift`, `held_out_predictions`, `held_out_embedding`,
+        `held_out_score`, and its parts as `encoder`, `reducer` and `predictor`.
 
     Example:
 
@@ -85,7 +83,7 @@ def adapt_pipeline(
 
 
 def _count_before_labels(layers: Sequence[keras.Layer]) -> int:
-    """How many layers it takes to make rows of numbers. One of Keras's can even pool rows."""
+    """Count the first layers that make rows of numbers. A Keras layer can even pool rows."""
     unsupervised = itertools.takewhile(lambda layer: not getattr(layer, "task", None), layers)
     ends = (
         position + 1

@@ -1,7 +1,4 @@
-"""From one call's data to a chain of fitted steps, and from that chain to a model.
-
-The chain fits copies. The user's layers take on their weights only when all copies have succeeded.
-"""
+"""Building a model from one call's data. The user's layers change only if every fit succeeds."""
 
 import contextlib
 import math
@@ -43,7 +40,7 @@ _OPTIONS = {"verbose", "callbacks", "backup_dir", "validation_data", "unlabeled"
 def building(
     x: Any, y: Any, adapt_kwargs: dict[str, Any], is_quick: bool = False
 ) -> Iterator["PipelineBuilder"]:
-    """A builder for a call with these arguments. Its backup is deleted if the block ends well."""
+    """Yield a builder for `adapt`'s arguments, and delete its backup if the block succeeds."""
     if unknown := adapt_kwargs.keys() - _OPTIONS - set(Source._fields):
         raise TypeError(f"`adapt` takes no keyword {columns.listing(sorted(unknown))}.")
     source = Source(x, y, **{k: value for k, value in adapt_kwargs.items() if k not in _OPTIONS})
@@ -64,16 +61,14 @@ def building(
 
 
 class PipelineBuilder:
-    """Takes one call's data to a model, in this order.
+    """A builder that takes one call's data to a model, in this order.
 
     1. `begin` reads the inputs, and fits the `front` steps, which make rows of numbers.
     2. `labelled` attaches the targets, and `with_target_means` lets an encoder learn from them.
-    3. `fit` fits the other layers. It changes nothing, so it can be tried with several lists.
-    4. `model` makes the records, and lets the user's layers take on their weights.
+    3. `fit` fits copies of the other layers, so it can be tried with several lists.
+    4. `model` makes the records, and installs the weights in the user's layers.
 
-    Args:
-        unlabeled: More raw rows, which have no labels.
-        earlier: The model whose layout is to be kept.
+    `unlabeled` holds raw rows without labels, and `earlier` is the model to align the layout to.
     """
 
     def __init__(
@@ -86,7 +81,7 @@ class PipelineBuilder:
         self.front: list[FittedStep] = []
 
     def read_into_memory(self) -> None:
-        """A dataset is read only here. Raises `BeyondMemory` if it can only be streamed."""
+        """Read a dataset once. Raise `BeyondMemory` if it can only be streamed."""
         self.source = read_source(self.source)
 
     def stream(self, task: str | None) -> Rows:
@@ -98,10 +93,10 @@ class PipelineBuilder:
     def begin(
         self, layers: Sequence[keras.Layer], count: int, x: Any = None, fewest_holders: int = 1
     ) -> None:
-        """Read `x` as the first of the layers takes it, and fit that many, which need no labels.
+        """Read the inputs, and fit the first `count` layers, which need no labels.
 
-        `x` is the source's own, if the caller has read it already. `fewest_holders` is as in
-        `Relations`. Above 1, an encoder's `min_frequency` counts the source's groups, if any.
+        `x` is the source's `x`, if the caller has read it already. With `fewest_holders` above 1
+        (see `Relations`), an encoder's `min_frequency` counts groups, if there are any.
         """
         first, x = next(iter(layers), None), self.source.x if x is None else x
         if first is not None and not isinstance(first, FrozenLayer):
@@ -120,7 +115,7 @@ class PipelineBuilder:
             _require_free_names(layers, self.front[0].adapted_copy().input_names.values())
 
     def _read_inputs(self, first: keras.Layer | None, x: Any) -> Table:
-        """The rows with their weights. The unlabelled ones are read too, and go in the options."""
+        """Return the weighted rows, and put any unlabelled rows in the options."""
         x, num_labeled = _with_unlabeled(x, self._unlabeled)
         self._options = self._options.replace(align_to=_guide(self._earlier, x))
         if isinstance(first, TableEncoder):
@@ -140,17 +135,17 @@ class PipelineBuilder:
         return table.replace(weights=read_weights(weights, len(table)))
 
     def outputs(self) -> Table:
-        """The training rows as the next layer will get them."""
+        """Return the training rows after the `front` steps."""
         return self.front[-1].outputs() if self.front else self._first_rows
 
     def row_shape(self, inputs: Table) -> tuple[int, ...]:
-        """The shape that `y` must begin with, for those `outputs`."""
+        """Return the shape that `y` must begin with, given the `front` steps' outputs."""
         if not inputs.needs_encoder and inputs.x.ndim > 2:
             return inputs.x.shape[:-1]
         return self._row_shape or (len(inputs),)
 
     def labelled(self, inputs: Table, task: str | None) -> Table:
-        """Those `outputs` with their targets, weights, groups and folds."""
+        """Attach the targets, weights, groups and folds to the `front` steps' outputs."""
         self._row_shape, source = self.row_shape(inputs), self.source
         table = with_labels(flattened(inputs), self._row_shape, source, task)
         return with_relations(table, source.groups, source.cv)
@@ -166,7 +161,7 @@ class PipelineBuilder:
         return self.outputs()
 
     def with_raw_columns(self, rows: Table) -> Table:
-        """Give the `labelled` rows the columns that they had before the encoder."""
+        """Give labelled rows the columns that they had before the encoder."""
         return rows.with_inputs(self._first_rows.x, self._first_rows.names)
 
     def fit(
@@ -175,9 +170,8 @@ class PipelineBuilder:
         """Fit copies of the layers that come after the `front` steps, and before `following`."""
         steps: list[Step] = []
         budget, afters = self.source.memory_budget, [*layers[1:], *following, None]
-        for position, (layer, after) in enumerate(
-            zip(layers, afters, strict=False), len(self.front)
-        ):
+        pairs = zip(layers, afters, strict=False)
+        for position, (layer, after) in enumerate(pairs, len(self.front)):
             if isinstance(layer, FrozenLayer):
                 steps.append(LayerStep(layer, position, budget))
             else:
@@ -194,11 +188,11 @@ class PipelineBuilder:
     def model(
         self, chain: Sequence[FittedStep] = (), rows: Rows | None = None, is_automatic: bool = False
     ) -> keras.Model:
-        """Join the `front` steps and a `chain` that was fitted on these labelled rows."""
+        """Join the `front` steps and a `chain`, fitted on the labelled `rows`, in a model."""
         steps, has_class_weights = [*self.front, *chain], self.source.class_weight is not None
-        records = (
-            Records() if rows is None else records_of(self.front, chain, rows, has_class_weights)
-        )
+        records = Records()
+        if rows is not None:
+            records = records_of(self.front, chain, rows, has_class_weights)
         records.is_automatic = is_automatic
         with contextlib.ExitStack() as changes:
             for step in steps:
@@ -220,7 +214,7 @@ def _warn_of_sample(rows: Stream, sample: Table) -> None:
 
 
 def _with_unlabeled(x: Any, unlabeled: Any) -> tuple[Any, int | None]:
-    """`x` followed by those rows, and its own length."""
+    """Append the unlabelled rows to `x`, and also return the number of labelled rows."""
     if unlabeled is None:
         return x, None
     own = sources.read_part(x, "`x`")
@@ -233,7 +227,7 @@ def _with_unlabeled(x: Any, unlabeled: Any) -> tuple[Any, int | None]:
 
 
 def _guide(earlier: Any, x: Any) -> Guide | None:
-    """`x` are the raw rows. For a stream it is None, since its rows reach the reducer raw."""
+    """Make the guide for `align_to` from the raw rows `x`, which are None for a stream."""
     if earlier is None:
         return None
     if not isinstance(earlier, PipelineModel):

@@ -1,11 +1,8 @@
 """Fitting steps in turn, each on the outputs of the one before.
 
-Pipelines, `auto_pipeline`, searches and `compare` all go through `fit_steps`.
-
-A supervised step makes its training rows look cleaner than new rows will. The next step may learn
-from those outputs, but would fool itself if it also chose and calibrated on them. So each step
-gives two sets of outputs: its own, and the out-of-fold ones, from fits that did not see the row.
-The last step's out-of-fold outputs are the whole model's held-out predictions.
+A supervised step makes its training rows look cleaner than new rows will. So each step gives two
+sets of outputs: in-sample ones for the next step to learn from, and out-of-fold ones to tune and
+calibrate on. The last step's out-of-fold outputs are the model's held-out predictions.
 """
 
 import dataclasses
@@ -25,11 +22,11 @@ from keras_nntrf.validation.cross_fitting import HeldOut
 
 
 class Step(Protocol):
-    """A layer of this package or of Keras, or an estimator of scikit-learn, in one shape."""
+    """The common interface of this package's layers, Keras layers and scikit-learn estimators."""
 
     @property
     def judges_held_out_rows(self) -> bool:
-        """Whether it needs the out-of-fold outputs of the steps before it."""
+        """Whether the step needs the out-of-fold outputs of the steps before it."""
 
     def fit(self, rows: Rows, options: FitOptions) -> "FittedStep":
         """Learn without changing the user's object. With `options.hold_out`, cross-fit too."""
@@ -37,20 +34,19 @@ class Step(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class FittedStep:
-    """What a step has learned.
+    """The result of fitting one step.
 
     Attributes:
-        layer: The user's own object, which has not changed.
-        rows: Its training rows, or a sample of them if they were streamed.
-        options: Those that it was fitted under.
-        transform: Gives the outputs for rows in any form, as a table.
-        fit: For a layer of this package, what it can take on.
-        commit: For a layer of Keras, adapts it likewise. That cannot be undone.
-        learns_from_labels: Whether its own outputs flatter the training rows.
-        held_out: If so, its out-of-fold outputs. None if none were asked for, or no fold gave any.
-        caps: Those that it has put on outliers. None if it has not looked for any.
-        projection: For principal components, the way back to their inputs.
-        transform_training_rows: For an encoder, which gives its training rows ordered means.
+        layer: The user's own object, unchanged.
+        rows, options: The training rows (a sample, if streamed), and the options of the fit.
+        transform: A function from rows in any form to a table of outputs.
+        fit: The weights and facts to install, for a layer of this package.
+        commit: A function that irreversibly adapts the user's Keras layer.
+        learns_from_labels: Whether the in-sample outputs flatter the training rows.
+        held_out: The out-of-fold outputs. None if none were asked for, or no fold gave any.
+        caps: The caps on outliers. None if the step has not looked for any.
+        projection: The loadings, if the step gives principal components.
+        transform_training_rows: An encoder's transform with ordered target means.
     """
 
     layer: Any
@@ -66,11 +62,11 @@ class FittedStep:
     transform_training_rows: Callable[[Table], Table] | None = None
 
     def adapted_copy(self) -> Any:
-        """Make a copy of the layer that has taken on the fit. An adapted one comes as it is."""
+        """Return a copy of the layer with the fit installed, or without a fit the layer itself."""
         return self.layer if self.fit is None else self.layer.unadapted_copy().install(self.fit)
 
     def outputs(self) -> Table:
-        """Its own outputs for its training rows, with the out-of-fold ones as their `upstream`."""
+        """Return the training rows' in-sample outputs, with the out-of-fold ones in `upstream`."""
         rows, outputs = self.rows, (self.transform_training_rows or self.transform)(self.rows)
         if self.caps is not None and rows.x.ndim == 2:
             # Equal rows must stay equal, though their outputs can differ by rounding.
@@ -106,15 +102,15 @@ class FittedStep:
         return upstream.replace(held_out=held_out, is_judged=is_judged)
 
     def held_out_by_row(self) -> tuple[np.ndarray, np.ndarray]:
-        """A mask of the `rows` that have been held out, and their `held_out` outputs."""
+        """Return a mask of the held-out `rows`, and their outputs, `(held-out rows, outputs)`."""
         assert self.held_out is not None
         alike = pd.factorize(input_keys(self.rows) + label_keys(self.rows))[0]
         return self.held_out.among(self.rows, alike)
 
     def next_options(self) -> FitOptions:
-        """Those for the next step, with the rows in them transformed."""
+        """Return the next step's options, with the unlabelled and validation rows transformed."""
         options = self.options
-        if self.learns_from_labels:  # the first such step has used these
+        if self.learns_from_labels:  # only the first supervised step uses these options
             options = options.replace(unlabeled=None, align_to=None)
         if options.unlabeled is not None:
             options = options.replace(unlabeled=self.transform(options.unlabeled))
@@ -125,7 +121,7 @@ class FittedStep:
 
 
 def fit_steps(steps: Sequence[Step], rows: Rows, options: FitOptions) -> list[FittedStep]:
-    """With `options.hold_out`, the last step gives out-of-fold outputs too, and so must all."""
+    """Fit each step on the outputs of the one before. `options.hold_out` cross-fits them all."""
     fitted: list[FittedStep] = []
     last_holds_out = options.hold_out
     for position, step in enumerate(steps):

@@ -1,5 +1,6 @@
 """A scikit-learn estimator as a step of a chain, which `compare` needs."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -18,7 +19,7 @@ from keras_nntrf.validation.cross_fitting import Transform
 
 
 class EstimatorStep:
-    """`seed` is for every `random_state` that the estimator has left open."""
+    """A scikit-learn estimator as a step. `seed` fills every `random_state` that is None."""
 
     judges_held_out_rows = False
 
@@ -41,15 +42,8 @@ class EstimatorStep:
         # Tags do not tell for sure whether a transformer learns from `y`, so every one is refitted.
         if options.hold_out and not scipy.sparse.issparse(whole(rows.x[:1])):
             held_out = cross_fit_reducer(as_capped_upstream(rows), fit_on_fold, whole)
-        return FittedStep(
-            fitted,
-            rows,
-            options,
-            transform,
-            learns_from_labels=True,
-            held_out=held_out,
-            caps=Caps(),
-        )
+        step = FittedStep(fitted, rows, options, transform, learns_from_labels=True)
+        return dataclasses.replace(step, held_out=held_out, caps=Caps())
 
     def _fitted(self, rows: Table) -> Any:
         estimator = sklearn.base.clone(self._estimator)

@@ -1,7 +1,6 @@
 """The Shapley values of a pipeline's raw columns, and their background.
 
-The background is rebuilt from the centres that the model keeps to judge novelty. Those are training
-rows or, in a model that holds none, the means of five or more. So nothing more is stored.
+The background is rebuilt from the centres of the novelty record, so nothing more is stored.
 """
 
 from collections.abc import Callable
@@ -25,7 +24,7 @@ _NEARLY_WHOLE = 0.02  # as a share of a column's scale
 
 
 class Explainer:
-    """Explains an output of `predict`, which applies a model's steps from its novelty record on."""
+    """An explainer of one output of `predict`, which takes the novelty record's inputs."""
 
     def __init__(self, model: Any, predict: Callable[[Any], Any], of: Any) -> None:
         first, record = model.pipeline_steps()[0], model.require_novelty()

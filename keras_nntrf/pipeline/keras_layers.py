@@ -26,7 +26,7 @@ _TEXT_LAYERS = keras.layers.TextVectorization, keras.layers.StringLookup
 
 
 def _needs_adapting(layer: keras.Layer) -> bool:
-    """Whether it lacks its vocabulary or statistics. What a user has given it stays."""
+    """Tell whether a layer lacks its vocabulary or statistics. A user's own are kept."""
     if isinstance(layer, keras.utils.FeatureSpace):
         return any(map(_needs_adapting, layer.preprocessors.values()))
     if isinstance(layer, keras.layers.Normalization):
@@ -44,9 +44,9 @@ def takes_raw_columns(layer: keras.Layer) -> bool:
 
 
 def model_inputs(layer: keras.Layer, x: Any) -> Any:
-    """The inputs of a model that starts with this layer and is adapted on `x`."""
+    """Make the Keras inputs of a model that starts with `layer` and is adapted on `x`."""
     if isinstance(layer, keras.utils.FeatureSpace):
-        # It has none of its own until it is adapted.
+        # A `FeatureSpace` has no inputs until it is adapted.
         dtypes = {name: feature.dtype for name, feature in layer.features.items()}
         return {name: keras.Input((1,), name=name, dtype=dtype) for name, dtype in dtypes.items()}
     if isinstance(layer, _TEXT_LAYERS) or _is_text(x):
@@ -64,7 +64,7 @@ def _is_text(x: Any) -> bool:
 
 
 def as_model_input(x: Any, inputs: Any) -> Any:
-    """For a model that starts with one of Keras's layers. Tensors and datasets stay as they are."""
+    """Convert `x` for a model that starts with a Keras layer. Tensors and datasets pass through."""
     first = next(iter(x.values())) if isinstance(x, dict) and x else x
     if backend.is_tensor(first) or sources.is_dataset(x) or sources.is_loader(x):
         return x
@@ -72,7 +72,7 @@ def as_model_input(x: Any, inputs: Any) -> Any:
 
 
 def _as_arrays(x: Any, inputs: Any) -> Any:
-    """Users' data in the types and shapes of a model's inputs, with text as objects."""
+    """Convert a user's data to the types and shapes of a model's inputs, with text as objects."""
     parts = columns.named_parts(x)
     if isinstance(inputs, dict):
         if parts is None:
@@ -102,7 +102,7 @@ def _as_input(column: columns.Column, dtype: str) -> np.ndarray:
 
 
 def _as_tensors(arrays: Any) -> Any:
-    """Keras takes no text in NumPy arrays, and no mix of arrays and tensors."""
+    """Convert to tensors where Keras needs them: for text, and for all columns of a dict."""
     if isinstance(arrays, dict):
         return {
             name: _as_tensors(v) if v.dtype == object else keras.ops.convert_to_tensor(v)
@@ -129,12 +129,12 @@ def _unadapted_copy(layer: keras.Layer) -> keras.Layer:
 
 
 class KerasStep:
-    """One of Keras's layers as a step of a chain. The layer stays as it is until `commit`.
+    """A Keras layer as a step of a chain. The layer is unchanged until `commit`.
 
     Args:
-        inputs: The model's, if the layer comes first.
+        inputs: The model's inputs, if the layer comes first.
         following: The next layer.
-        row_shape: The axes before the columns', if the chain has made one axis of several.
+        row_shape: The leading axes of the data, if the chain has flattened them.
         own_budget: A `memory_budget` that the user gave.
     """
 
@@ -192,9 +192,9 @@ class KerasStep:
         if self._inputs is not None:
             return _as_arrays(values, self._inputs)
         require_dense(values, type(self._layer).__name__)
-        return (
-            values.reshape(-1, *self._inner_axes, values.shape[-1]) if self._inner_axes else values
-        )
+        if not self._inner_axes:
+            return values
+        return values.reshape(-1, *self._inner_axes, values.shape[-1])
 
     def _outputs(self, x: Any) -> Any:
         arrays, name, parts = self._read(x), self._original.name, []
@@ -225,13 +225,12 @@ class KerasStep:
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
 class NamedColumns(FrozenLayer):
-    """Goes before a Keras layer, to pass on a frame's columns in the order they had in `adapt`."""
+    """A layer that gives a following Keras layer a frame's columns in the order of `adapt`."""
 
     def learn(self, rows: Rows, options: FitOptions) -> Fit:
         width = rows.prototype.x.shape[-1]
-        return self.storable(
-            Fit(width, {"adapted": np.ones(1)}, Facts(), width, rows.prototype.names)
-        )
+        fit = Fit(width, {"adapted": np.ones(1)}, Facts(), width, rows.prototype.names)
+        return self.storable(fit)
 
     def _transform(self, ops: Ops, schema: Schema, weights: Weights, x: Tensor) -> Tensor:
         return x

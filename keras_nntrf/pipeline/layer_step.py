@@ -33,11 +33,9 @@ _FEWEST_SAMPLED, _NOTABLE_BYTES = 1000, 2e8
 
 
 class LayerStep:
-    """One of this package's layers as a step of a chain.
+    """A layer of this package as a step of a chain.
 
-    Args:
-        position: Its place in the pipeline, which names its backup.
-        own_budget: A `memory_budget` that the user gave.
+    `position` in the pipeline names its backup. `own_budget` is the user's `memory_budget`, if any.
     """
 
     def __init__(
@@ -77,7 +75,7 @@ class LayerStep:
 
 
 def step_of(layer: FrozenLayer, fit: Fit, rows: Table, options: FitOptions) -> FittedStep:
-    """Make the step of a layer's fit on these rows, without out-of-fold outputs."""
+    """Wrap a layer's fit on `rows` as a step, without out-of-fold outputs."""
     # Keras's variables take milliseconds to make, and many steps never transform anything.
     copy: Any = functools.cache(lambda: layer.unadapted_copy().install(fit))
     step = FittedStep(layer, rows, options, lambda x: copy().transform_table(x), fit, caps=fit.caps)
@@ -94,7 +92,7 @@ def step_of(layer: FrozenLayer, fit: Fit, rows: Table, options: FitOptions) -> F
 
 
 def as_reducer(step: FittedStep) -> FittedStep:
-    """Give a reducer's step any out-of-fold outputs of its fit. A stack's predictor becomes one."""
+    """Attach the fit's out-of-fold outputs to a step. A `StackPredictor` yields its stack."""
     assert step.fit is not None
     if step.fit.part is not None:
         step = step_of(step.layer.stack, step.fit.part, step.rows, step.options)
@@ -102,10 +100,9 @@ def as_reducer(step: FittedStep) -> FittedStep:
 
 
 def outputs_as_of_new_rows(step: FittedStep) -> np.ndarray:
-    """Return outputs for a reducer's training rows that a model from elsewhere can learn from.
+    """Return a reducer's outputs for its training rows, for an outside model to learn from.
 
-    Such a model knows of only one set of outputs, and would trust the tight clusters of the
-    layer's own. So it gets the out-of-fold ones, unless those hardly differ.
+    The in-sample outputs cluster too tightly, so out-of-fold ones replace them if they differ.
     """
     step = as_reducer(step)
     rows, own = step.rows, step.outputs().x
@@ -138,7 +135,7 @@ def _cross_fitted(step: FittedStep, most_rows: int | None = None) -> HeldOut | N
 def cross_fit_reducer(
     rows: Table, fit: Callable[[Table], Transform], whole: Transform
 ) -> HeldOut | None:
-    """Each fold's fit has axes of its own. A linear map takes them to those of the `whole` fit."""
+    """Cross-fit a reducer, and map each fold's outputs linearly to the axes of the `whole` fit."""
 
     def fit_and_align(train: Table) -> Transform:
         transform = fit(train)
@@ -148,7 +145,7 @@ def cross_fit_reducer(
 
 
 def _with_task(rows: Table, layer: FrozenLayer) -> Table:
-    """The rows with their targets read anew, if this layer names another task than the first."""
+    """Read the rows' targets again if `layer` names another task than they were read for."""
     if layer.task is not None and rows.x.ndim != 2:
         raise ValueError(
             f"Layer {layer.name!r} needs one row per label, but gets shape {rows.x.shape}. Put a "
@@ -161,7 +158,7 @@ def _with_task(rows: Table, layer: FrozenLayer) -> Table:
 
 
 def flattened(rows: Table) -> Table:
-    """A layer acts on the last axis, so every position on the others is a row to it."""
+    """Reshape the inputs to `(rows, columns)`, since a layer acts on the last axis."""
     if rows.needs_encoder or rows.x.ndim == 2:
         return rows
     x = rows.x.reshape(-1, rows.x.shape[-1])
@@ -170,9 +167,9 @@ def flattened(rows: Table) -> Table:
 
 
 def as_dense(rows: Table, layer: keras.Layer, budget: int | None) -> Table:
-    """An encoder's sparse outputs for a layer that needs them dense. It says what that costs.
+    """Make an encoder's sparse outputs dense for `layer`, and warn if that takes much memory.
 
-    `budget` is the user's own. A layer that can learn from a sample then gets one that fits.
+    Above the user's `budget`, a layer that can learn from a sample gets one that fits.
     """
     num_rows, width = rows.x.shape
     size, who = num_rows * width * rows.x.dtype.itemsize, type(layer).__name__

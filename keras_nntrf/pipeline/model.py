@@ -1,8 +1,7 @@
 """Adapted layers as one Keras model, which takes frames by their columns' names.
 
-`PipelineModel` has all that such a model does. Keras fixes per class whether a model is functional,
-so it has three thin subclasses. `Pipeline` is functional, and is the usual one. `WidePipeline` and
-`TrialModel` are for when the inputs are too many to make in advance, or are not yet known.
+Keras fixes per class whether a model is functional, so `PipelineModel` has three subclasses: the
+functional `Pipeline`, `WidePipeline` for very many inputs, and `TrialModel` for unknown ones.
 """
 
 import contextlib
@@ -39,20 +38,20 @@ _OF_FUNCTIONAL_MODELS = ("inputs", "outputs", "input_shape", "output_shape")
 
 
 class PipelineModel(Questions):
-    """Keras drops a frame's names, so every method that takes data puts it in order first."""
+    """The base of all pipelines. Its methods pick a frame's columns by name, which Keras drops."""
 
     def as_functional(self) -> "Pipeline":
         raise NotImplementedError
 
     def _hold_steps(self) -> None:
-        """Keep its layers from being adapted again while this model lives."""
+        """Keep the layers from being adapted again while this model lives."""
         for layer in steps_of(self):
             layer.pipelines.add(self)
             if isinstance(layer, StackPredictor):
                 layer.stack.pipelines.add(self)
 
     def in_order(self, x: Any) -> Any:
-        """`x` as the model's inputs."""
+        """Convert `x` to the model's inputs, picking named columns by name."""
         if self._needs_host(x):
             raise ValueError(_SPARSE_NEEDS_HOST if sparse.is_sparse(x) else text.NEEDS_TENSORFLOW)
         if isinstance(x, keras.utils.PyDataset):
@@ -68,14 +67,14 @@ class PipelineModel(Questions):
         return to_inputs(x, self) if named or are_whole or sparse.is_sparse(x) else x
 
     def _needs_host(self, x: Any) -> bool:
-        """Whether the first layer must run before the graph, since this backend cannot take `x`."""
+        """Tell whether the first layer must run outside the graph, as the backend refuses `x`."""
         first = self.pipeline_steps()[0]
         if isinstance(first, TableEncoder):
             return not backend.on_tensorflow() and first.takes_text()
         return backend.on_torch() and sparse.is_sparse(x)
 
     def _predicts_on_host(self, x: Any) -> bool:
-        """Also where Keras's `predict` would fail, or would narrow inputs that need 64 bits."""
+        """Tell whether Keras's `predict` would fail on `x`, or narrow inputs that need 64 bits."""
         first, narrowed = self.pipeline_steps()[0], {"float64"}
         if self._needs_host(x) or _is_empty(x):
             return True
@@ -101,7 +100,7 @@ class PipelineModel(Questions):
         return np.concatenate([self.through_steps(part, end) for part in rows])
 
     def predict(self, x: Any, *args: Any, **kwargs: Any) -> Any:
-        """As Keras's. Rows in memory go through all at once, unless an option needs its batches."""
+        """Predict as Keras does. Rows in memory are not batched, unless an option needs batches."""
         parallel.refuse_if_forked("`predict`")
         needs_batches = bool(args or kwargs.keys() - {"verbose"})
         if self._predicts_on_host(x) or (not needs_batches and self._is_quicker_on_host(x)):
@@ -132,7 +131,7 @@ class PipelineModel(Questions):
     def save(
         self, filepath: Any, overwrite: bool = True, zipped: bool | None = None, **kwargs: Any
     ) -> None:
-        """As Keras's `save`. If it fails or is interrupted, an earlier file stays whole."""
+        """Save the model as Keras does. On failure or interruption, an earlier file stays whole."""
         if str(filepath).endswith((".h5", ".hdf5")):
             raise ValueError("Keras cannot load a pipeline from `.h5`. Save it as `.keras`.")
         with _safely(filepath, overwrite, is_folder=zipped is False) as path:
@@ -156,18 +155,17 @@ class PipelineModel(Questions):
         coverage: float = 0.9,
         **kwargs: Any,
     ) -> None:
-        """As Keras's `export`, with the labels and names.
+        """Export the model as Keras does, with its class labels and column names.
 
-        The written file is run on made-up rows, and is kept only if it matches this model.
-        Otherwise, or if the export fails, an earlier file stays whole.
+        The file replaces an earlier one only if it matches this model on made-up rows.
 
         Args:
             outputs: Any of `"scores"`, `"embedding"`, `"novelty"`, `"interval"` and `"label_sets"`.
-                Unless that is only the first, the export gives them by those names. An interval
-                is two columns, or for several targets all the lower ends and then the upper ones.
-            keep_rows: Allows a file that holds training rows. The scores of a `KNNLayer` or
-                `PNNLayer` that you or a search have put in the pipeline need no such permission.
-            coverage: That of the interval or the sets.
+                They are returned by name, except for `"scores"` alone. An interval has all the
+                targets' lower ends and then their upper ends.
+            keep_rows: Whether the file may hold training rows. Not needed for the scores of a
+                `KNNLayer` or `PNNLayer` that you or a search have put in the pipeline.
+            coverage: The share of new rows that the intervals or label sets should cover.
         """
         # Imported here, since a model on another backend needs TensorFlow for nothing else.
         from keras_nntrf.pipeline import exports
@@ -236,10 +234,9 @@ class Pipeline(PipelineModel, keras.Model):
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
 class WidePipeline(PipelineModel, keras.Model):
-    """An adapted `TableEncoder` of very many columns, and the layers after it.
+    """A pipeline of very many columns, whose Keras inputs are made only on demand.
 
-    Keras spends milliseconds on each input whenever it builds, loads or first runs a functional
-    model. So this model makes its inputs only when something asks for them.
+    Keras spends milliseconds per input whenever it builds, loads or first runs a functional model.
     """
 
     def __init__(self, steps: Sequence[keras.Layer], records: Records, **kwargs: Any) -> None:
@@ -311,10 +308,9 @@ class WidePipeline(PipelineModel, keras.Model):
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
 class TrialModel(PipelineModel, keras.Model):
-    """A pipeline whose shapes are known only after the trial.
+    """A pipeline whose shapes are known only after a tuner's trial.
 
-    A stock tuner reloads a trial by building its model anew and applying the saved build config,
-    so that config carries the whole pipeline.
+    Its build config holds the whole pipeline, since a stock tuner reloads a trial from that config.
     """
 
     def __init__(self, **kwargs: Any) -> None:
@@ -380,14 +376,14 @@ class InOrder(keras.utils.PyDataset):
 def _safely(
     filepath: Any, overwrite: bool, is_folder: bool = False
 ) -> contextlib.AbstractContextManager[Any]:
-    """A path to save to. Keras keeps remote paths, and those for which it must ask the user."""
+    """Give a path that replaces `filepath` on success. Remote paths and prompts stay Keras's."""
     if not is_local(filepath) or (not overwrite and Path(filepath).exists()):
         return contextlib.nullcontext(filepath)
     return replacing(filepath, is_folder)
 
 
 def _suits_keras(inputs: Any) -> bool:
-    """Whether Keras's own call takes these inputs. The layers also take frames and single rows."""
+    """Tell whether Keras's own call takes `inputs`. Only the layers take frames or single rows."""
     if backend.is_tensor(inputs) and not backend.is_foreign_graph_tensor(inputs):
         # Keras would widen half precision without a word, where the layers warn of it.
         is_half = backend.dtype_of(inputs) in backend.HALF_FLOATS
@@ -400,7 +396,7 @@ def _suits_keras(inputs: Any) -> bool:
 
 
 def _is_empty(x: Any) -> bool:
-    """Whether `x` is a frame, dict or array without rows, on which Keras's `predict` fails."""
+    """Tell whether `x` is a frame, dict or array without rows, on which Keras's `predict` fails."""
     if isinstance(x, pd.DataFrame):
         return not len(x)
     part = next(iter((columns.named_parts(x) or {"x": x}).values()))
@@ -414,7 +410,7 @@ def _is_in_memory(inputs: Any) -> bool:
 
 
 def _is_wrapped(x: Any, model: keras.Model) -> bool:
-    """Whether `x` is a matrix under its input's name, as Keras allows."""
+    """Tell whether `x` is `{"features": matrix}`, as Keras allows."""
     first = steps_of(model)[0]
     has_one_key = isinstance(x, dict) and not sparse.is_sparse(x) and list(x) == ["features"]
     is_a_column = isinstance(first, TableEncoder) or first.schema.names == ("features",)
@@ -422,7 +418,7 @@ def _is_wrapped(x: Any, model: keras.Model) -> bool:
 
 
 def steps_of(model: Any) -> list[FrozenLayer]:
-    """This package's layers in a model, in order."""
+    """List this package's layers in a model, in order."""
     if isinstance(model, FrozenLayer):
         return [model]
     return [step for layer in getattr(model, "layers", ()) for step in steps_of(layer)]
@@ -431,7 +427,7 @@ def steps_of(model: Any) -> list[FrozenLayer]:
 def assemble(
     layers: Sequence[keras.Layer], inputs: Any = None, records: Records | None = None
 ) -> keras.Model:
-    """Adapted layers as one model. `inputs` are needed if the first is not of this package."""
+    """Join adapted layers in a functional model. A first layer of Keras needs `inputs`."""
     if isinstance(layers[0], keras.utils.FeatureSpace):
         inputs, outputs = layers[0].get_inputs(), layers[0].get_encoded_features()
     else:
@@ -493,7 +489,7 @@ def _as_plain_array(value: Any) -> np.ndarray:
 
 
 def model_of(layers: Sequence[keras.Layer], inputs: Any, records: Records) -> keras.Model:
-    """As `assemble`, but quick for any number of columns."""
+    """Join adapted layers in a model, which is a `WidePipeline` for very many columns."""
     first, *rest = layers
     is_wide = isinstance(first, TableEncoder) and first.schema.num_features > _MANY_COLUMNS
     return WidePipeline(layers, records) if is_wide and rest else assemble(layers, inputs, records)

@@ -1,4 +1,4 @@
-"""What a pipeline can be asked besides its prediction: a row's place, neighbours and more."""
+"""A pipeline's methods besides prediction: embedding, neighbours, novelty and more."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -39,20 +39,19 @@ class Questions(_Base):
     """The members that a pipeline has besides Keras's.
 
     Attributes:
-        encoder, reducer, predictor: Its parts, or None.
-        held_out_predictions: A row for each training row, as it was passed, with what the whole
-            model predicts without having learned from that row. It is NaN where no fold held the
-            row out. None without a predictor, and once a model without rows has been loaded.
-        held_out_embedding: Likewise, each training row's place among the outputs of `embed`, by a
-            fit that has not seen its label. None without a reducer.
-        held_out_score: The accuracy, R², or for several labels macro F1, of the predictions.
-            None without a predictor, or if the rows were too few for an honest score.
+        encoder, reducer, predictor: The model's parts, or None.
+        held_out_predictions: The out-of-fold predictions, `(training rows, outputs)`, in the order
+            of the data, with NaN where no fold held a row out. None without a predictor, and after
+            loading a model that holds no rows.
+        held_out_embedding: The out-of-fold outputs of `embed`, likewise. None without a reducer.
+        held_out_score: The accuracy, R² or multilabel macro F1 of `held_out_predictions`. None
+            without a predictor, or with too few rows.
     """
 
     _attached_records: Records  # a file stores its weights under this name
 
     def pipeline_steps(self) -> list[keras.Layer]:
-        """The layers in the order in which they apply."""
+        """List the layers in the order in which they apply."""
         return [layer for layer in self.layers if not isinstance(layer, keras.layers.InputLayer)]
 
     def __getattr__(self, name: str) -> Any:
@@ -77,10 +76,7 @@ class Questions(_Base):
         return f"<{type(self).__name__} of {'; '.join(facts)}>"
 
     def steps_up_to(self, part: str) -> list[keras.Layer]:
-        """List the layers that take raw rows to a part's outputs. Empty if there is no such part.
-
-        Of several reducers or predictors, the last one counts.
-        """
+        """List the layers from the inputs through the last `part`, or none if there is none."""
         steps = self.pipeline_steps()
         if part == "reducer" and isinstance(steps[-1], StackPredictor):
             return [*steps[:-1], steps[-1].stack]
@@ -93,9 +89,9 @@ class Questions(_Base):
         steps: Sequence[keras.Layer] | int,
         finish: Callable[[Any], Any] = backend.to_numpy,
     ) -> Any:
-        """Pass raw rows through some first steps, or that many of them, and then through `finish`.
+        """Pass raw rows through `steps`, or that many first steps, and then through `finish`.
 
-        After an encoder they go a block at a time, so `finish` must give arrays that can be joined.
+        After an encoder the rows go in blocks, so `finish` must give arrays that can be joined.
         """
         steps = self.pipeline_steps()[:steps] if isinstance(steps, int) else steps
         if not steps or not isinstance(steps[0], TableEncoder):
@@ -107,7 +103,7 @@ class Questions(_Base):
         return keras.tree.map_structure(lambda *arrays: np.concatenate(arrays), *parts)
 
     def embed(self, rows: Any) -> np.ndarray:
-        """The reducer's outputs for raw rows."""
+        """Return the reducer's outputs for raw rows, with shape `(rows, outputs)`."""
         return self.through_steps(rows, self.require_reducer())
 
     def require_reducer(self) -> list[keras.Layer]:
@@ -121,11 +117,10 @@ class Questions(_Base):
         return voters[-1] if voters else self.records().neighbors
 
     def neighbors(self, rows: Any, k: int = 5) -> tuple[np.ndarray, np.ndarray]:
-        """The distances and positions of each row's `k` nearest training rows, nearest first.
+        """Return the distances and positions, each `(rows, k)`, of the nearest training rows.
 
-        They are nearest in the prediction and in the columns that bear on it, or as the model's
-        `KNNLayer` sees them. The positions count in the data as it was passed, so
-        `frame.iloc[positions[0]]` has the cases that are most like the first row.
+        Distance is in the prediction and the columns that bear on it, or in the inputs of the
+        model's `KNNLayer`. `frame.iloc[positions[0]]` gives the first row's cases, nearest first.
         """
         if (holder := self.holder_of_neighbors()) is None:
             raise ValueError(
@@ -140,9 +135,9 @@ class Questions(_Base):
         return self.through_steps(rows, steps[:-1], lambda x: holder.neighbors(in_space(x), k))
 
     def novelty(self, rows: Any) -> np.ndarray:
-        """For each row, the share of ordinary held-out rows that look less strange.
+        """Return for each raw row the share of ordinary held-out rows that look less strange.
 
-        So a value above 0.95 flags one ordinary row in twenty. Do not trust such rows' predictions.
+        A value above 0.95 flags one ordinary row in twenty. Do not trust a flagged prediction.
         """
         layer = self.require_novelty()
 
@@ -153,8 +148,7 @@ class Questions(_Base):
         return self.through_steps(rows, layer.position, judge)
 
     def require_novelty(self) -> NoveltyLayer:
-        layer = self.records().novelty
-        if layer is None or not layer.is_adapted():
+        if (layer := self.records().novelty) is None or not layer.is_adapted():
             raise ValueError(
                 "This model has no record of what ordinary rows look like. It is from an earlier "
                 "release, or it had too few distinct rows. Adapt again, with new layers."
@@ -189,29 +183,25 @@ class Questions(_Base):
         return pd.DataFrame(found, index, [*explainer.names.tolist(), "<baseline>"])
 
     def interval(self, rows: Any, coverage: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
-        """The `(low, high)` that hold the true target in that share of new rows.
+        """Return prediction intervals, `(low, high)`, that cover a `coverage` share of new rows.
 
-        Each has a value per row or, for several targets, a column for each. The intervals are wider
-        where the held-out predictions of similar rows have missed by more.
+        Each end is `(rows,)` or `(rows, targets)`. They widen where similar rows had larger errors.
         """
         low, high = np.split(self._covering(rows, "interval", coverage), 2, axis=-1)
         return (low[..., 0], high[..., 0]) if low.shape[-1] == 1 else (low, high)
 
     def label_sets(self, rows: Any, coverage: float = 0.9) -> np.ndarray:
-        """Booleans with a column per class, which include the true one in that share of new rows.
+        """Return boolean sets, `(rows, classes)`, with the true class in a `coverage` share.
 
-        A row with several classes is in doubt between them. So is a row with none, which can occur
-        if the model is right more often than `coverage`. For several labels, a set has all the true
-        ones in that share of the rows.
+        A set with several classes or none marks a doubtful row. Empty sets can occur if the
+        accuracy exceeds `coverage`. With several labels, a set counts if it has all the true ones.
         """
         return self._covering(rows, "label_sets", coverage) > 0
 
     def _covering(self, rows: Any, question: str, coverage: float) -> np.ndarray:
         record = self.require_coverage(question)
-        fit, parts = (
-            record.fit_for(coverage),
-            [self.through_steps(rows, len(self.pipeline_steps()))],
-        )
+        fit = record.fit_for(coverage)
+        parts = [self.through_steps(rows, len(self.pipeline_steps()))]
         if record.position is not None:
 
             def read(inputs: Any) -> np.ndarray:
@@ -219,13 +209,12 @@ class Questions(_Base):
                 return x.toarray() if sparse.is_sparse(x) else x
 
             parts.append(self.through_steps(rows, record.position, read))
-        found = CoverageLayer(name="coverage").transform_with(
-            fit, side_by_side(list(map(_as_matrix, parts)))
-        )
+        inputs = side_by_side(list(map(_as_matrix, parts)))
+        found = CoverageLayer(name="coverage").transform_with(fit, inputs)
         return found.reshape(*parts[0].shape[:-1], found.shape[-1])
 
     def require_coverage(self, question: str) -> CoverageRecord:
-        """`question` is `"interval"` or `"label_sets"`."""
+        """Return the coverage record, or raise if it cannot give `"interval"` or `"label_sets"`."""
         if not isinstance(self.pipeline_steps()[-1], Predictor):
             raise ValueError(f"`{question}` needs a model that ends in a predictor.")
         record = self.records().coverage
@@ -238,11 +227,11 @@ class Questions(_Base):
         return record
 
     def drift(self, rows: Any) -> pd.DataFrame:
-        """How a batch of raw rows differs from the training rows, with a row for each column.
+        """Compare a batch of raw rows with the training rows, in a frame with a row per column.
 
-        `distance` is the largest difference in a share of the rows, from 0 to 1: of those that are
-        missing, above some value, in some category, or that have some word. `is_shifted` says
-        whether chance cannot explain it. Shifted columns come first, and then the most distant.
+        `distance`, from 0 to 1, is the largest difference in the share of rows that are missing,
+        above some value, in some category, or have some word. `is_shifted` says whether that is
+        significant. Shifted columns come first, and then the most distant.
         """
         record = self.records().drift
         if record is None or not record.is_adapted():
@@ -250,7 +239,7 @@ class Questions(_Base):
         return record.compare(self._own_columns(rows), self.encoder)
 
     def _own_columns(self, rows: Any) -> Any:
-        """Raw rows in the form in which the records have seen the training rows."""
+        """Convert raw rows to the form in which the records saw the training rows."""
         if self.encoder is not None:
             return self.encoder.input_arrays(rows)
         record = self.records().drift
@@ -259,10 +248,7 @@ class Questions(_Base):
         return _as_matrix(self.through_steps(rows, record.position, read))
 
     def training_row_numbers(self, rows: Any) -> np.ndarray | None:
-        """For each raw row, its place among the `held_out_predictions`, or -1 if it is a new row.
-
-        None if the model does not have those predictions.
-        """
+        """Return each raw row's index in `held_out_predictions` (-1 if new), or None without it."""
         record = self.records().held_out
         if record is None or not record.is_adapted():
             return None

@@ -35,7 +35,7 @@ Steps = Sequence[FittedStep]
 
 
 def part_of(layer: keras.Layer) -> str | None:
-    """Tell whether a layer is a model's `"encoder"`, `"reducer"` or `"predictor"`."""
+    """Return a layer's role in a model: `"encoder"`, `"reducer"`, `"predictor"` or None."""
     if isinstance(layer, TableEncoder):
         return "encoder"
     if not isinstance(layer, FrozenLayer) or isinstance(layer, NamedColumns):
@@ -63,17 +63,15 @@ def records_of(front: Steps, chain: Steps, rows: Rows, has_class_weights: bool) 
         coverage = CoverageRecord.of(chain, len(front), judged)
     if (embedding := _held_out_embedding(chain)) is not None:
         places = HeldOutRecord(num_rows, name="places").holding(embedding, holds_rows)
-    strangeness, drift = (
-        _novelty(chain, len(front), holds_rows),
-        DriftRecord.of(start, own, encoder),
-    )
+    strangeness = _novelty(chain, len(front), holds_rows)
+    drift = DriftRecord.of(start, own, encoder)
     return Records(strangeness, held_out, coverage, drift, _neighbors(steps), places)
 
 
 def _own_columns(front: Steps, rows: Table) -> tuple[int, Table, TableEncoder | None]:
-    """Return the user's own columns, with the position of their step and any encoder there.
+    """Return the position of the step that takes the user's columns, the columns, and any encoder.
 
-    If a layer of Keras has read those, the `rows` that the `front` steps make stand in for them.
+    After a Keras layer, the `front` steps' outputs, `rows`, stand in for the columns.
     """
     if not (front and isinstance(front[0].layer, FrozenLayer)):
         return len(front), flattened(rows), None
@@ -107,7 +105,7 @@ def _held_out_embedding(chain: Steps) -> HeldOut | None:
 
 
 def _novelty(chain: Steps, position: int, holds_rows: bool) -> NoveltyLayer | None:
-    """Fit the novelty, which needs the labels but sees the numbers before any reducer does."""
+    """Fit the novelty record on the labelled inputs of the chain, before any reducer."""
     rows, unlabeled = chain[0].rows, chain[0].options.unlabeled
     if guessed := next(filter(None, (step.fit and step.fit.guessed for step in chain)), None):
         x = with_more_rows(rows, unlabeled).x[guessed.row_numbers]

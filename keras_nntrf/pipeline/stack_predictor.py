@@ -25,11 +25,9 @@ _CELLS_PER_CALL = 2**18
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
 class StackPredictor(Predictor):
-    """The predictor of `auto_pipeline`'s model. It takes the same rows as its `StackedLayer`.
+    """The predictor of `auto_pipeline`'s model, which takes the same rows as its `stack`.
 
-    Args:
-        stack: The model's reducer, which has all the weights.
-        holds_rows: Whether the model may hold training rows.
+    The stack is the reducer, and has all the weights. `holds_rows` allows stored training rows.
     """
 
     def __init__(self, stack: StackedLayer, holds_rows: bool, **kwargs: Any) -> None:

@@ -144,10 +144,8 @@ class _LogLoss:
         # Label smoothing keeps the slopes finite on classes that do not overlap.
         doubt = 1 / (self.num_rows + 1)
         self.truth = (1 - doubt) * rows.y.matrix() + doubt * self.rates
-        self._shares, self._are_labels = (
-            rows.weights / rows.weights.sum(),
-            isinstance(rows.y, Labels),
-        )
+        self._shares = rows.weights / rows.weights.sum()
+        self._are_labels = isinstance(rows.y, Labels)
 
     def __call__(self, logits: np.ndarray) -> tuple[float, np.ndarray]:
         if self._are_labels:

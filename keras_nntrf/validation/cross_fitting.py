@@ -22,22 +22,22 @@ class HeldOut(NamedTuple):
     outputs: np.ndarray
 
     def of(self, row_numbers: np.ndarray) -> np.ndarray:
-        """The outputs of rows that have all been held out."""
+        """Look up the outputs for `row_numbers`, which must all have been held out."""
         order = np.argsort(self.row_numbers)
         return self.outputs[order[np.searchsorted(self.row_numbers, row_numbers, sorter=order)]]
 
     def for_rows(self, rows: Table, sets: np.ndarray) -> np.ndarray:
-        """A row of outputs for each of these rows, with NaN where it was not held out.
-
-        A fit may have made one row of equal ones. So the rows of one of the `sets` share outputs.
-        """
+        """Return the outputs, `(rows, outputs)`, with NaN for rows that were not held out."""
         is_held, outputs = self.among(rows, sets)
         found = np.full((len(rows), outputs.shape[1]), np.nan, outputs.dtype)
         found[is_held] = outputs
         return found
 
     def among(self, rows: Table, sets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """As `for_rows`, but as a mask of the rows that were held out, and only their outputs."""
+        """Return a mask of the held-out `rows`, and their outputs.
+
+        Rows with the same number in `sets` share outputs, since a fit may have merged them.
+        """
         order = np.argsort(rows.row_numbers)
         places = order[np.searchsorted(rows.row_numbers, self.row_numbers, sorter=order)]
         by_set = np.full(sets.max() + 1, -1)
@@ -49,14 +49,11 @@ class HeldOut(NamedTuple):
 def cross_fit(
     rows: Table, fit: Callable[[Table], Transform], num_folds: int, most_judged: int | None = None
 ) -> HeldOut | None:
-    """Fit on each fold's training rows, and transform its held-out ones. None if no fold allows it.
-
-    The rows must all have weight.
-    """
+    """Return out-of-fold outputs, or None if no fold can be fitted. No row may have weight 0."""
     rows = sampling.in_tie_order(rows)
     row_numbers, outputs = [], []
     for train, held in _fewest_folds(rows, num_folds, most_judged).splits:
-        # The fit on all rows has warned already, and a fold can be too small for what that one did.
+        # The fit on all rows has already warned, and a fold can be too small to fit.
         with quietly(), contextlib.suppress(TooLittleData):
             transform = fit(rows.training_side(train).for_training())
             outputs.append(transform(rows.held_out_side(train, held).x))
@@ -65,7 +62,7 @@ def cross_fit(
 
 
 def _fewest_folds(rows: Table, num_folds: int, most_judged: int | None) -> InnerFolds:
-    """If only some rows can be judged, folds are merged until they are of the usual size again."""
+    """Make folds, and if only some rows can be judged, merge them back to the usual size."""
     folds = InnerFolds(rows, num_folds, most_judged=most_judged)
     if not len(folds):
         return folds

@@ -1,9 +1,7 @@
-"""Rows with equal inputs.
+"""Rows with equal inputs, which may be copies or separate observations.
 
-They may be copies from a join or from oversampling, or separate observations, as in a table of
-counts. The data cannot tell which, so both get one rule. Equal rows share a fold, which makes every
-choice and score hold for rows never seen. And a predictor that keeps its rows answers a row that it
-has seen from that row's own copies too (`methods/copy_correction.py`).
+The data cannot tell which, so both share a fold, and every score holds for unseen rows. A predictor
+that keeps its rows also answers a seen row from its copies (`methods/copy_correction.py`).
 """
 
 import dataclasses
@@ -25,8 +23,7 @@ class EqualRowSettings:
     """The constants for repeated rows.
 
     Attributes:
-        heaviest: In a fit, a set of equal rows weighs at most this many usual sets.
-        heaviest_share: Or this share of all rows, if that is more.
+        heaviest, heaviest_share: A set weighs at most this many usual sets, or this share of all.
         fewest_distinct: Fewer distinct rows cannot show how a fit does on rows never seen.
         many_copies: Between these numbers of copies of a usual row, `familiarity` goes from 0 to 1.
         differing_share: The share of the sets of equal rows in which copies may differ in targets.
@@ -47,9 +44,7 @@ SETTINGS = EqualRowSettings()
 class EqualRows:
     """The sets of equal rows in a table whose rows all have weight.
 
-    Attributes:
-        sets: For each row, the number of its set.
-        sizes: For each set, the number of observations in it.
+    `sets` has each row's set number, and `sizes` each set's number of observations.
     """
 
     def __init__(self, table: Table) -> None:
@@ -64,7 +59,7 @@ class EqualRows:
 
     @functools.cached_property
     def leaders(self) -> np.ndarray:
-        """For each row, the position of the first row of its set."""
+        """The position of the first row of each row's set."""
         return np.unique(self.sets, return_index=True)[1][self.sets]
 
     @property
@@ -75,7 +70,7 @@ class EqualRows:
         return bool((kinds > 1).mean() > SETTINGS.differing_share)
 
     def tempering(self, heaviest_share: float = SETTINGS.heaviest_share) -> np.ndarray:
-        """A factor on each row's weight, which keeps one huge set from outweighing the others."""
+        """Return a factor per row weight that keeps a huge set from outweighing the others."""
         sizes = self.sizes[self.sets]
         if sizes.min() == sizes.max():
             return np.ones(len(sizes))
@@ -90,14 +85,14 @@ class EqualRows:
 
     @functools.cached_property
     def independent_counts(self) -> np.ndarray:
-        """For each row, its number of observations. The equal rows of one group add up to one."""
+        """Each row's number of observations, where the equal rows of one group add up to one."""
         counts, groups = self._table.observations, self._table.relations.groups
         if groups is None:
             return counts
         return counts / pd.Series(counts).groupby([self.sets, groups]).transform("sum").to_numpy()
 
     def totals(self, row_weights: np.ndarray) -> scipy.sparse.csr_array:
-        """For each set, the weighted sum of its rows of `Targets.matrix`."""
+        """Sum the weighted rows of `Targets.matrix` in each set, with shape `(sets, targets)`."""
         targets, rows = self._table.y, np.arange(len(self.sets))
         if isinstance(targets, Classes):
             shape = len(self.sizes), targets.width
@@ -107,31 +102,25 @@ class EqualRows:
 
     @functools.cached_property
     def _usual_copies(self) -> float:
-        """The median, over the observations, of how many are equal to each."""
+        """The size of the median observation's set."""
         counts = self.independent_counts
         sizes, weights = np.bincount(self.sets, counts)[self.sets], counts * self.tempering()
         return float(np.quantile(sizes, 0.5, weights=weights, method="inverted_cdf"))
 
     @property
     def are_exhaustive(self) -> bool:
-        """Whether a handful of distinct rows each occur often, as in a truth table.
-
-        No such row can be held out, since the others say nothing about it.
-        """
+        """Whether a few distinct rows each recur, as in a truth table, so none can be held out."""
         are_few = len(self.sizes) < SETTINGS.fewest_distinct
         return are_few and self._usual_copies > SETTINGS.many_copies[0]
 
     @functools.cached_property
     def familiarity(self) -> float:
-        """From 0 to 1, how well the rows are known from their own copies.
-
-        Where folds show nothing that carries over to other rows, this is what is left to learn.
-        """
+        """How well the rows' targets are known from their own copies, from 0 to 1."""
         share = float(np.interp(self._usual_copies, SETTINGS.many_copies, [0, 1]))
         return share if share and self._differ_in_targets() else 0.0
 
     def _differ_in_targets(self) -> bool:
-        """A chi-squared test of the sets' mean targets against one mean for all."""
+        """Test by chi-squared whether the sets differ in their mean targets."""
         counts, targets = self.independent_counts, self._table.y
         sizes, mean = np.bincount(self.sets, counts), targets.mean(counts)
         variances = np.average((targets.matrix() - mean) ** 2, axis=0, weights=counts)

@@ -1,9 +1,7 @@
-"""The folds on which a method compares its own candidates.
+"""The cross-validation folds on which a method compares its own candidates.
 
-They follow the `groups` and `cv` that travel with the rows, and keep equal rows together.
-
-After a supervised layer, the held-out side has that layer's out-of-fold outputs as its inputs.
-After target encoding, each fold has means from its own training rows.
+They follow the rows' `groups` and `cv`, and keep equal rows together. After a supervised layer, the
+held-out side has that layer's out-of-fold outputs. Target means are computed anew for each fold.
 """
 
 import copy
@@ -27,18 +25,17 @@ _FEW_FOLDS, _MANY_ROWS, _HELD_IN_ONE_FOLD = 5, 20_000, (1000, 4000)
 
 
 class InnerFolds:
-    """Stratified folds of rows that are in random order.
+    """Stratified folds of a shuffled `sample`, whose rows all have weight.
 
     Args:
-        sample: The rows. They all have weight.
-        num_folds: Their number, unless the user has given `cv`.
+        num_folds: The number of folds, unless the user has given `cv`.
         enough_rows: Only as many folds are used as it takes to hold out this many rows.
-        most_judged: Of more rows, only a sample of this many is held out.
+        most_judged: The most rows to hold out in all.
 
     Attributes:
-        sample: The rows, with the weight of any huge set of equal ones tempered.
-        splits: The two sides of each fold. With very few rows there are none. If the repeats
-            `are_exhaustive`, there is one, which judges the rows that it trains on.
+        sample: The rows, with any huge set of equal ones down-weighted.
+        splits: Each fold's training and held-out positions. Empty for very few rows. If the equal
+            rows `are_exhaustive`, one fold both trains on and judges all rows.
     """
 
     def __init__(
@@ -53,7 +50,7 @@ class InnerFolds:
         self.sample = sample.replace(
             weights=sample.weights * factors, counts=sample.observations * factors
         )
-        # The rows of a unit depend on each other.
+        # A unit is a group or a set of equal rows, and is never split.
         self.units = leaders if groups is None else groups[leaders]
         train, held = self._masks(sample.relations.num_folds or num_folds, enough_rows)
         self._judging = sample.can_be_judged * held.any(axis=0).astype(float)
@@ -69,7 +66,7 @@ class InnerFolds:
         ]
 
     def _masks(self, num_folds: int, enough_rows: int | None) -> tuple[np.ndarray, np.ndarray]:
-        """For each fold, the rows that it trains on, and those that it holds out."""
+        """Return the masks of the training and the held-out rows, each `(folds, rows)`."""
         if self.equal_rows.are_exhaustive:
             every = np.ones((1, len(self.sample)), bool)
             return every, every
@@ -82,7 +79,7 @@ class InnerFolds:
         return ~held, held
 
     def _deal(self, num_folds: int) -> np.ndarray:
-        """For each fold, the rows that it holds out."""
+        """Deal the units to the folds, and return the held-out mask, `(folds, rows)`."""
         units, strata = pd.factorize(self.units)[0], self.sample.y.strata()
         # A unit counts for its rarest class, so that every fold gets some of that class.
         rarest_first = np.argsort(np.bincount(strata)[strata], kind="stable")
@@ -92,7 +89,7 @@ class InnerFolds:
         return numbers[units] % num_folds == np.arange(num_folds)[:, None]
 
     def mapped(self, function: Callable[[Table], Table]) -> "InnerFolds":
-        """The same folds, of rows whose inputs, targets or weights the function has changed."""
+        """Copy the folds, with `function` applied to the sample. It must keep the rows' order."""
         folds = copy.copy(self)
         folds.sample = function(self.sample)
         for cached in ("held", "target_scales"):
@@ -100,10 +97,7 @@ class InnerFolds:
         return folds
 
     def merged(self, parts: Sequence[slice]) -> "InnerFolds":
-        """A fold for each part of these, which trains on all units that it does not hold out.
-
-        A user's splitter has fixed the training rows, so its folds can be chosen but not merged.
-        """
+        """Merge each slice of folds into one. A user's splitter's folds are only selected."""
         folds = self.mapped(lambda sample: sample)
         if self.sample.relations.sides is not None or self.equal_rows.are_exhaustive:
             folds.splits = [split for part in parts for split in self.splits[part]]
@@ -116,7 +110,7 @@ class InnerFolds:
 
     @classmethod
     def all_held_out(cls, rows: Table) -> "InnerFolds":
-        """A single fold without training rows, for judging predictions of a user's own rows."""
+        """Make one fold without training rows, to judge predictions of a user's own rows."""
         folds, every = cls(rows, 2), np.arange(len(rows))
         folds.splits, folds._judging = [(every[:0], every)], np.ones(len(rows))
         return folds
@@ -164,7 +158,7 @@ class InnerFolds:
 
     @property
     def held_positions(self) -> np.ndarray:
-        """The place in the sample of each row of `held`."""
+        """The position in the sample of each row of `held`."""
         return np.concatenate([held for _, held in self.splits])
 
     @functools.cached_property
@@ -177,7 +171,7 @@ class InnerFolds:
         return self._as_judged(rows, self.held_positions)
 
     def losses(self, predictions: np.ndarray) -> np.ndarray:
-        """The squared error of each held-out row. Rare classes count as much as common ones."""
+        """Return each held-out row's squared error. Rare classes count as much as common ones."""
         errors = (predictions - self.held.y.matrix()) * self.target_scales
         return (errors**2).sum(axis=1)
 
@@ -186,13 +180,13 @@ class InnerFolds:
         return scores.target_scales(self.sample.y, self.sample.weights)
 
     def joined(self, predictions: Iterable[np.ndarray]) -> np.ndarray:
-        """Each fold's predictions, which can also be one row for all, in the order of `held`."""
+        """Concatenate the folds' predictions in the order of `held`, broadcasting single rows."""
         pairs = zip(self.splits, predictions, strict=True)
         shaped = (np.broadcast_to(p, (len(held), p.shape[-1])) for (_, held), p in pairs)
         return np.concatenate(list(shaped))
 
     def losses_of_mean(self) -> np.ndarray:
-        """The losses of predicting the mean target in every row."""
+        """Return the `losses` of predicting each fold's mean target."""
         held = map(self.held_out, range(len(self)))
         means = (rows.y.mean(rows.weights) for rows in held)
         return self.losses(self.joined(means))
@@ -217,7 +211,7 @@ class InnerFolds:
 
 
 def related_rows(table: Table) -> Callable[[np.ndarray], np.ndarray]:
-    """For leave-one-out: given some positions, a mask of the rows that each may not learn from."""
+    """Return a function from positions to the rows left out with each, `(positions, rows)`."""
     relations, equal = table.relations, EqualRows(table)
 
     def mask(positions: np.ndarray) -> np.ndarray:

@@ -49,10 +49,7 @@ def resolution_of(rows: Table) -> float:
 
 
 def tallies(
-    train: Table,
-    found: Neighbors,
-    ks: Sequence[int],
-    kernel: Kernel | None = None,
+    train: Table, found: Neighbors, ks: Sequence[int], kernel: Kernel | None = None
 ) -> Iterator[Tally]:
     """Yield the votes of the k nearest neighbours found, for each k in the increasing `ks`.
 

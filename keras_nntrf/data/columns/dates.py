@@ -89,10 +89,8 @@ def is_time_of_day(date_format: str | None) -> bool:
 
 
 def _first_month_of_quarter(text: str) -> str:
-    quarter, year = (
-        re.search(r"Q([1-4])", text),
-        re.fullmatch(r"(?:Q\d\W?)?(\d{4})(?:\W?Q\d)?", text),
-    )
+    quarter = re.search(r"Q([1-4])", text)
+    year = re.fullmatch(r"(?:Q\d\W?)?(\d{4})(?:\W?Q\d)?", text)
     return f"{year[1]}-{3 * int(quarter[1]) - 2}" if quarter and year else ""
 
 

@@ -1,1 +1,1 @@
-"""The method of `NonlinearLayer`: kernel ridge regression, followed by a layout."""
+"""Kernel ridge regression, the method of `KernelRidgeLayer` and `NonlinearLayer`."""

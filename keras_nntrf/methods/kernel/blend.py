@@ -59,7 +59,7 @@ class KernelBlend:
     task: str
 
     def predict(self, x: Tensor) -> Tensor:
-        """A score for each class or target, on arrays or tensors."""
+        """Return the blended scores, `(rows, scores)`, for an array or tensor."""
         found = sum(self._share_of_scores(name, x) for name in self.regressions)
         return found if self.linear is None else found + self.linear.predict(x, self.task)
 
@@ -76,7 +76,7 @@ class KernelBlend:
         return np.concatenate(list(thread_map(lambda rows: self.predict(x[rows]), _chunks(x))))
 
     def feature_spreads(self, x: np.ndarray) -> dict[str, np.ndarray]:
-        """The standard deviations of each member's features."""
+        """Return the standard deviations of each member's features."""
         return {
             name: self.encoding.features(name, x).std(axis=0)
             for name in (*self.regressions, _LINEAR)
@@ -85,7 +85,7 @@ class KernelBlend:
     def gradients(
         self, x: np.ndarray, signs: np.ndarray, spreads: Mapping[str, np.ndarray]
     ) -> np.ndarray:
-        """As `KernelRidge.gradients`, per standard deviation of each column."""
+        """Return the gradients of `(scores * signs).sum(1)`, shaped like `x`, per deviation."""
         changes, columns = np.zeros(x.shape), scipy.sparse.eye_array(x.shape[1], format="csr")
         for name, regression in self.regressions.items():
             if regression.kernel.any():
@@ -97,7 +97,7 @@ class KernelBlend:
         return changes
 
     def column_effects(self, rows: Table, generator: np.random.Generator) -> np.ndarray:
-        """The root mean square change of the scores per standard deviation of each column."""
+        """Return the scores' root mean square change per standard deviation of each column."""
         signs = random_signs((len(rows), num_scores(rows.y)), generator)
         changes = self.gradients(rows.x, signs, self.feature_spreads(rows.x))
         return np.sqrt(np.average(changes**2, axis=0, weights=rows.weights))
@@ -108,10 +108,9 @@ def _chunks(x: np.ndarray) -> list[slice]:
 
 
 class RegressionTargets:
-    """Gives rows a numeric target for each score, and weights that suit the ridges.
+    """A converter from labelled rows to numeric targets and weights that suit the ridges.
 
-    The target of a rare class is scaled up. That changes no single regression, but gives the class
-    a say in the metrics, the centres, the bandwidths and the shares.
+    A rare class's target is scaled up, so that it counts in the metrics, centres and shares.
     """
 
     def __init__(self, folds: InnerFolds, settings: KernelSettings) -> None:
@@ -130,20 +129,17 @@ class RegressionTargets:
 
 
 class Choice(NamedTuple):
-    """What the folds found for one feature map."""
+    """The cross-validated settings of one feature map."""
 
     metric: np.ndarray  # divided by the bandwidth
     ridge: float
 
 
 class BlendSearch:
-    """Cross-validates the regressions on the folds of a sample, and then fits their blend.
+    """The cross-validation of the regressions on standardised rows, and the fit of their blend.
 
-    The sample has standardised rows. `after_map` is called as each feature map is done.
-    `is_better` says whether one set of held-out scores gives better predictions than another.
-
-    Attributes:
-        held_out: The blend's scores for the rows of `folds.held`.
+    `after_map` is called after each feature map. `is_better` compares two sets of held-out scores.
+    The attribute `held_out` has the blend's scores for the rows of `folds.held`.
     """
 
     def __init__(
@@ -156,12 +152,8 @@ class BlendSearch:
         is_better: Callable[[np.ndarray, np.ndarray], bool],
     ) -> None:
         self._targets = targets = RegressionTargets(folds, settings)
-        self._folds, self._encoding, self._task = (
-            folds.mapped(targets.of),
-            encoding,
-            folds.sample.y.task,
-        )
-        self._settings, self._generator = settings, generator
+        self._folds, self._task = folds.mapped(targets.of), folds.sample.y.task
+        self._encoding, self._settings, self._generator = encoding, settings, generator
         self._choices: dict[str, Choice] = {}
         sample, held_out = self._folds.sample, {}
         self._errors = self._rarity(sample)
@@ -178,7 +170,7 @@ class BlendSearch:
             held_out[_LINEAR] = self._linear.held_out * targets.scales
         options = [self._stack(held_out)]
         if options[0].get(_LINEAR):
-            # Only its scores are calibrated so far, which flatters it in a squared error.
+            # Only the linear member is calibrated so far, which flatters its squared error.
             options.insert(0, self._stack({name: held_out[name] for name in self._choices}))
         blends = [
             sum(share * held_out[name] for name, share in shares.items()) / targets.scales
@@ -188,20 +180,20 @@ class BlendSearch:
         self.shares, self.held_out = {_LINEAR: 0.0} | options[chosen], np.asarray(blends[chosen])
 
     def _rarity(self, rows: Table) -> np.ndarray:
-        """Stands in for the errors before any fit, so that rare classes get centres."""
+        """Return the errors of the base rates, so that rare classes get centres before any fit."""
         if self._task == "regression":
             return np.ones(len(rows))
         return _errors(rows, rows.y.mean(rows.weights))
 
     def _errors_of_sample(self, held_out: np.ndarray) -> np.ndarray:
-        """Each row's held-out error, or the mean of those if no fold has held it out."""
+        """Return each row's held-out error, or the mean error if no fold has held it out."""
         found = _errors(self._folds.held, held_out)
         errors = np.full(len(self._folds.sample), found.mean())
         errors[self._folds.held_positions] = found
         return errors
 
     def _choose(self, name: str, gammas: tuple[float, ...]) -> tuple[Choice, np.ndarray]:
-        """The best gamma and ridge, and their held-out scores."""
+        """Choose a feature map's gamma and ridge, and return their held-out scores too."""
         features = functools.partial(self._encoding.features, name)
         folds = self._folds.mapped(lambda sample: sample.map_inputs(features))
         jobs = list(enumerate(self._generator.spawn(len(folds))))
@@ -221,7 +213,7 @@ class BlendSearch:
         fold: int,
         generator: np.random.Generator,
     ) -> tuple[np.ndarray, list[KernelRidge], list[float]]:
-        """The fold's metric, and a regression and its held-out error for each gamma and ridge."""
+        """Return a fold's metric, and a regression and its error for each gamma and ridge."""
         (train, held), settings = folds.sides(fold), self._settings
         odds = self._odds(train, self._errors[folds.splits[fold][0]])
         if name == EUCLIDEAN:
@@ -244,17 +236,14 @@ class BlendSearch:
         return metric, fits, errors
 
     def _odds(self, rows: Table, errors: np.ndarray) -> np.ndarray:
-        """Of being a centre. Heavy rows are likelier, and so are badly predicted ones.
-
-        Those lie on the borders between classes, which need detail, or belong to a rare class.
-        """
+        """Return each row's odds of being a centre: higher if it is heavy or badly predicted."""
         odds = np.maximum(rows.weights / np.median(rows.weights), 1)
         if not self._settings.error_weighted_centers:
             return odds
         return odds * (errors + errors.mean() / 2 + 1e-9)
 
     def _stack(self, held_out: Mapping[str, np.ndarray]) -> dict[str, float]:
-        """The shares, adding up to 1, with the least held-out squared error."""
+        """Find the non-negative shares, adding up to 1, with the least held-out squared error."""
         held = self._folds.held
         roots = np.sqrt(held.weights)[:, None]
         errors = np.array(
@@ -269,7 +258,7 @@ class BlendSearch:
         return dict(zip(held_out, shares / shares.sum(), strict=True))
 
     def fit(self, labelled: Table) -> KernelBlend:
-        """The blend with the chosen settings, on all the rows that the sample was drawn from."""
+        """Fit the blend with the chosen settings on all the rows that the sample came from."""
         rows, sample, scales = self._targets.of(labelled), self._folds.sample, self._targets.scales
         linear = None
         if self._linear is not None:
@@ -286,9 +275,8 @@ class BlendSearch:
         pick = functools.partial(pick_centers, self._odds(rows, errors), num_centers)
         jobs = [(name, rows.x[pick(self._generator)]) for name in self._choices]
         fits = thread_map(lambda job: self._fit_regression(rows, *job), jobs)
-        return KernelBlend(
-            self._encoding, dict(zip(self._choices, fits, strict=True)), linear, self._task
-        )
+        regressions = dict(zip(self._choices, fits, strict=True))
+        return KernelBlend(self._encoding, regressions, linear, self._task)
 
     def _fit_regression(self, rows: Table, name: str, center_rows: np.ndarray) -> KernelRidge:
         metric, ridge = self._choices[name]
@@ -306,9 +294,8 @@ class BlendSearch:
         centers, chunks = points_of(center_rows), list(map(rows.take, _chunks(rows.x)))
         equations = NormalEquations.total(thread_map(on_chunk, chunks))
         (solution,) = equations.solve(distances_among(centers), [ridge])
-        return KernelRidge(metric, centers, *solution).rescaled(
-            self.shares[name] / self._targets.scales
-        )
+        factors = self.shares[name] / self._targets.scales
+        return KernelRidge(metric, centers, *solution).rescaled(factors)
 
 
 def _errors(rows: Table, predictions: np.ndarray) -> np.ndarray:

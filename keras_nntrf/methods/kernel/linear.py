@@ -1,11 +1,7 @@
-"""The linear member of the blend.
+"""The linear member of the kernel blend.
 
-Distances are ruled by the directions of high variance, so a kernel misses a signal in a faint one,
-as spectra have. A ridge regression with a small penalty whitens the rows and finds it. With a large
-penalty it gives the difference between the class means, which is the best guess from few rows.
-
-For classes, a calibrated softmax follows. It lets the member compete on the squared error of its
-probabilities, where a straight line does badly however well it ranks the rows.
+A kernel misses a signal in a direction of low variance, as spectra have, but a ridge regression
+finds it. For classes a calibrated softmax follows, so that it can compete on the Brier score.
 """
 
 from typing import NamedTuple
@@ -23,7 +19,7 @@ from keras_nntrf.validation.inner_folds import InnerFolds
 
 
 class Linear(NamedTuple):
-    """On arrays or tensors."""
+    """A fitted linear member, as arrays or tensors."""
 
     kernel: Tensor
     bias: Tensor
@@ -37,7 +33,7 @@ class Linear(NamedTuple):
         return self.share * self._linked(x, task)
 
     def gradients(self, x: np.ndarray, signs: np.ndarray, task: str) -> np.ndarray:
-        """As `KernelRidge.gradients`."""
+        """Return the gradients of `(predictions * signs).sum(1)`, shaped like `x`."""
         found = self._linked(x, task)
         if task == "classification" and found.shape[1] > 1:
             signs = found * (signs - (found * signs).sum(axis=1, keepdims=True))
@@ -50,19 +46,12 @@ def _link(logits: Tensor, task: str) -> Tensor:
     ops = backend.ops_for(logits)
     if task == "regression":
         return logits
-    return (
-        ops.softmax(logits)
-        if task == "classification" and logits.shape[1] > 1
-        else ops.sigmoid(logits)
-    )
+    is_multiclass = task == "classification" and logits.shape[1] > 1
+    return ops.softmax(logits) if is_multiclass else ops.sigmoid(logits)
 
 
 class LinearSearch:
-    """Chooses the ridge and the calibration.
-
-    Attributes:
-        held_out: The scores for the rows of `folds.held`.
-    """
+    """The search for the ridge and calibration. `held_out` has the scores for `folds.held`."""
 
     def __init__(self, folds: InnerFolds, ridges: tuple[float, ...], max_rank: int) -> None:
         x, held = folds.sample.x, folds.held
@@ -78,12 +67,10 @@ class LinearSearch:
             # A large ridge leaves scores that hardly vary around the base rates.
             mean = held.y.mean(held.weights)
             spread = np.sqrt(np.mean((found - mean) ** 2)) or 1.0
-            slopes, shifts = calibration.calibrate(
-                [(found - mean) / spread], held, [1], folds.sample
-            )
-            self._calibration = calibration.Calibration(
-                slopes / spread, shifts - slopes[0] * mean / spread
-            )
+            standardized = (found - mean) / spread
+            slopes, shifts = calibration.calibrate([standardized], held, [1], folds.sample)
+            shifts = shifts - slopes[0] * mean / spread
+            self._calibration = calibration.Calibration(slopes / spread, shifts)
         self._has_two_classes = held.y.task == "classification" and held.y.width == 2
         self.held_out = _link(self._as_scores(self._calibration.logits([found])), held.y.task)
 
@@ -95,8 +82,6 @@ class LinearSearch:
         if share:
             along_axes = np.concatenate([rows.x[part] @ self._axes for part in chunks_of(rows.x)])
             kernel, bias = RidgePath(rows.with_inputs(along_axes)).solve(self._ridge)
-        kernel, bias = (
-            self._axes @ kernel * self._calibration.slopes,
-            self._calibration.logits([bias]),
-        )
+        kernel = self._axes @ kernel * self._calibration.slopes
+        bias = self._calibration.logits([bias])
         return Linear(self._as_scores(kernel), self._as_scores(bias), np.array([share]))

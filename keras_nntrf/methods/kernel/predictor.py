@@ -1,8 +1,7 @@
 """The kernel method from end to end: a blend of regressions, and probabilities from its scores.
 
-The regressions learn each class's indicator, so their scores are rough probabilities that can leave
-the range from 0 to 1. A calibration on the out-of-fold scores makes them proper ones. Class weights
-enter only there.
+The regressions learn class indicators, so their scores can leave the range from 0 to 1. A
+calibration on out-of-fold scores makes them probabilities. Class weights enter only there.
 """
 
 import dataclasses
@@ -32,14 +31,14 @@ from keras_nntrf.validation.significance import Trust
 
 
 def _by_class(found: Tensor, task: str) -> Tensor:
-    """A score per class. Two classes have only that of the second."""
+    """Expand the single score of a binary task to a column per class."""
     if task == "classification" and found.shape[1] == 1:
         return backend.ops_for(found).concatenate([1 - found, found], 1)
     return found
 
 
 def _features(found: Tensor, task: str) -> list[Tensor]:
-    """The scores, which suit separate classes, and their soft log, which suits overlapping ones."""
+    """Return the scores, which suit separate classes, and their soft log, for overlapping ones."""
     ops = backend.ops_for(found)
 
     def soft_log(values: Tensor) -> Tensor:
@@ -83,7 +82,7 @@ class Preparation(NamedTuple):
 
 
 def prepare(table: Table, scaling: Scaling, settings: KernelSettings) -> Preparation:
-    """For distinct rows in random order, as `sample_rows` gives them."""
+    """Standardise a table of distinct, shuffled rows, and fit its piecewise-linear encoding."""
 
     def standardized(x: np.ndarray) -> np.ndarray:
         return np.concatenate([scaling.apply(x[rows]).astype(np.float32) for rows in chunks_of(x)])
@@ -108,15 +107,14 @@ class PredictorFit(NamedTuple):
     rows: Table  # all the standardised rows, with the class weights
 
     def held_out_as(self, outputs: np.ndarray) -> HeldOut:
-        """For outputs that have a row for each of `held_out`."""
+        """Attach the row numbers of `folds.held` to outputs for those rows."""
         return HeldOut(self.folds.held.row_numbers, outputs)
 
     def repeated_predictions(self) -> CopyCorrection:
-        """The repeated rows, for correcting `predictor.predict`."""
+        """Fit the correction of `predictor.predict` for repeated rows."""
         if self.predictor.task != "regression":
-            return CopyCorrection.of(
-                self.rows, self.held_out_as(self.predictor.from_scores(self.held_out))
-            )
+            probabilities = self.predictor.from_scores(self.held_out)
+            return CopyCorrection.of(self.rows, self.held_out_as(probabilities))
         found = CopyCorrection.of(self.rows, self.held_out_as(self.held_out))
         return found._replace(targets=self.predictor.from_scores(found.targets))
 
@@ -141,9 +139,8 @@ def fit_predictor(
         _calibration(search.held_out, folds.held, prepared, settings),
     )
     trust = Trust.of(folds, _by_class(search.held_out, predictor.task))
-    effects = predictor.blend.column_effects(
-        folds.sample.take(slice(KernelSettings.rows_for_importances)), generator
-    )
+    few_rows = folds.sample.take(slice(KernelSettings.rows_for_importances))
+    effects = predictor.blend.column_effects(few_rows, generator)
     score = _default_score(predictor, search.held_out, weighted(folds.held))
     return PredictorFit(
         predictor, folds.mapped(weighted), search.held_out, score, trust, effects, weighted(rows)
@@ -151,23 +148,21 @@ def fit_predictor(
 
 
 def _is_better(folds: InnerFolds, first: np.ndarray, second: np.ndarray) -> bool:
-    """Whether the first scores have the lower loss once both are calibrated."""
+    """Tell whether the `first` held-out scores have the lower loss once both are calibrated."""
     held, task = folds.held, folds.held.y.task
 
     def loss(found: np.ndarray) -> float:
         if task == "regression":
             return float(held.weights @ folds.losses(found))
         features = _features(found, task)
-        probabilities = calibration.calibrate(
-            features, held, KernelSettings.starting_slopes
-        ).probabilities(features, task)
-        return calibration.log_loss(probabilities, held)
+        fitted = calibration.calibrate(features, held, KernelSettings.starting_slopes)
+        return calibration.log_loss(fitted.probabilities(features, task), held)
 
     return loss(first) < loss(second)
 
 
 def _tempered(rows: Table) -> Table:
-    """As in the folds. A huge set of equal rows would bend the smooth fit around itself."""
+    """Down-weight any huge set of equal rows, which would bend the fit around itself."""
     return rows.replace(weights=rows.weights * EqualRows(rows).tempering())
 
 
@@ -178,9 +173,8 @@ def _calibration(
         return Calibration(prepared.units.spread, prepared.units.mean)
     found = calibration.shared_slopes([1.0, 0.0], held.y.width)
     if settings.calibrate:
-        found = calibration.calibrate(
-            _features(held_out, held.y.task), held, KernelSettings.starting_slopes, prepared.rows
-        )
+        features = _features(held_out, held.y.task)
+        found = calibration.calibrate(features, held, KernelSettings.starting_slopes, prepared.rows)
     return found.with_class_weights(prepared.class_weights)
 
 

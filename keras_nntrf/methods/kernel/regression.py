@@ -44,7 +44,7 @@ class KernelRidge(NamedTuple):
         return self._replace(kernel=self.kernel * np.float32(factors), bias=self.bias * factors)
 
     def gradients(self, features: np.ndarray, signs: np.ndarray) -> np.ndarray:
-        """For each row, the gradient of the sum of its outputs times its `signs`."""
+        """Return the gradients of `(outputs * signs).sum(1)`, with the shape of `features`."""
         points = apply_metric(self.metric, features)
         pulls = kernel_values(points, self.centers)
         pulls *= pulls
@@ -54,10 +54,7 @@ class KernelRidge(NamedTuple):
 
 
 def random_signs(shape: tuple[int, ...], generator: np.random.Generator) -> np.ndarray:
-    """A sign for each row and target, with which one gradient per row can stand for all targets.
-
-    On average, the outer product of that gradient is the sum of those of the single targets.
-    """
+    """Draw Rademacher signs, `(rows, targets)`, so one gradient per row estimates all targets'."""
     return generator.choice(np.array([-1, 1], np.float32), shape)
 
 
@@ -66,7 +63,7 @@ def kernel_values(points: Tensor, centers: Tensor) -> Tensor:
 
 
 def cauchy(squares: Tensor) -> Tensor:
-    """The kernel at these squared distances. An array is overwritten, which saves two copies."""
+    """Return the Cauchy kernel at squared distances. An array is overwritten, to save copies."""
     if not isinstance(squares, np.ndarray):
         return 1 / (1 + squares)
     squares += 1
@@ -74,13 +71,13 @@ def cauchy(squares: Tensor) -> Tensor:
 
 
 def distances_among(centers: np.ndarray) -> np.ndarray:
-    """Their squared distances in float64, so that their kernel stays positive definite."""
+    """Return pairwise squared distances in float64, so that the kernel stays positive definite."""
     precise = centers.astype(np.float64)
     return squared_distances(precise, precise)
 
 
 class NormalEquations(NamedTuple):
-    """The weighted sums that a regression needs of some rows. Those of several chunks add up."""
+    """The weighted sums behind a ridge regression, which add up over chunks of rows."""
 
     weight: float
     values: np.ndarray
@@ -90,7 +87,7 @@ class NormalEquations(NamedTuple):
 
     @classmethod
     def of(cls, values: np.ndarray, rows: Table) -> "NormalEquations":
-        """For the kernel's `values` at those rows."""
+        """Compute the sums from the kernel's `values`, `(rows, centres)`."""
         roots, targets = np.sqrt(rows.weights), rows.y.values
         weighted = values.astype(np.float64)  # the products are too ill-conditioned for float32
         if (roots != 1).any():
@@ -105,10 +102,7 @@ class NormalEquations(NamedTuple):
     def solve(
         self, among_centers: np.ndarray, ridges: Iterable[float]
     ) -> list[tuple[np.ndarray, np.ndarray]]:
-        """The coefficients and the unpenalised bias for each ridge.
-
-        `among_centers` comes from `distances_among`. It is overwritten.
-        """
+        """Return each ridge's coefficients and bias. Overwrites `among_centers`, the distances."""
         value_mean, target_mean = self.values / self.weight, self.targets / self.weight
         covariance = self.value_products - np.outer(self.values, value_mean)
         with_targets = self.target_products - np.outer(self.values, target_mean)
@@ -131,12 +125,12 @@ def apply_metric(metric: Tensor, features: Tensor) -> Tensor:
 
 
 def euclidean_metric(features: np.ndarray) -> np.ndarray:
-    """The same scale for every feature that varies."""
+    """Return a diagonal metric with the same scale for every feature that varies."""
     return _normalized((np.ptp(features, axis=0) > 0).astype(np.float32), features)
 
 
 def pick_centers(odds: np.ndarray, count: int, generator: np.random.Generator) -> np.ndarray:
-    """Random positions without replacement, each in proportion to its odds."""
+    """Draw `count` positions without replacement, in proportion to their odds."""
     return np.argsort(generator.exponential(size=len(odds)) / odds)[:count]
 
 
@@ -180,20 +174,20 @@ def _exact_fit(rows: Table, metric: np.ndarray, ridge: float) -> KernelRidge:
 def pool_metrics(
     metrics: Sequence[np.ndarray], features: np.ndarray, settings: KernelSettings
 ) -> np.ndarray:
-    """The metric whose squared distances are in proportion to the mean of theirs."""
+    """Return the metric whose squared distances are proportional to the mean over `metrics`."""
     stacked = np.vstack([metric.T for metric in metrics])
     return _normalized(_root_of_products(stacked, metrics[0].ndim == 1, settings), features)
 
 
 def _normalized(metric: np.ndarray, features: np.ndarray) -> np.ndarray:
-    """The metric, scaled so that the mean squared distance between rows is 1."""
+    """Scale a metric so that the mean squared distance between rows is 1."""
     metric = (metric / (np.abs(metric).max(initial=0) or 1)).astype(np.float32)
     spread = np.sqrt(2 * apply_metric(metric, features).var(axis=0).sum())
     return metric / spread if spread > 1e-6 else 0 * metric
 
 
 def _root_of_products(rows: np.ndarray, is_diagonal: bool, settings: KernelSettings) -> np.ndarray:
-    """The metric whose square is `rows.T @ rows`, or the diagonal of that."""
+    """Return the metric whose square is `rows.T @ rows`, or its diagonal."""
     if is_diagonal:
         return np.linalg.norm(rows, axis=0)
     axes, lengths = principal_axes(rows, min(settings.max_metric_rank, rows.shape[1]))
@@ -227,12 +221,12 @@ class PiecewiseEncoding(NamedTuple):
         return ops.clip((values - self.starts) / self.widths, 0.0, 1.0) - self.means
 
     def features(self, feature_map: str, x: Tensor) -> Tensor:
-        """What that feature map's regression takes for standardised rows."""
+        """Return a feature map's inputs for standardised rows: the bins, or else `x` itself."""
         return self.apply(x) if feature_map == PIECEWISE else x
 
 
 def _bin_edges(values: np.ndarray, counts: np.ndarray, num_bins: int) -> np.ndarray:
-    """Quantiles among the distinct values. A common value, such as 0, uses up only one bin."""
+    """Choose quantile edges among distinct values. A common value, such as 0, takes one bin."""
     for _ in range(4):
         counts = np.minimum(counts, max(1, counts.sum() // num_bins))
     ranks = counts.cumsum() - counts / 2

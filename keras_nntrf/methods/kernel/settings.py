@@ -1,8 +1,4 @@
-"""The constants of the method behind `KernelRidgeLayer` and `NonlinearLayer`.
-
-Users set none of them. They are in one object so that a reader finds them together, and so that
-tests and `benchmarks/ablation.py` can switch a stage off.
-"""
+"""The constants of the kernel method. Tests and `benchmarks/ablation.py` vary them, users don't."""
 
 import dataclasses
 
@@ -14,31 +10,24 @@ class KernelSettings:
     """The settings of the kernel ridge regression.
 
     Attributes:
-        feature_maps: The feature maps whose regressions are blended. Each comes with the values
-            of gamma to choose from. Gamma multiplies squared distances whose mean is 1, so it is
-            one over the squared bandwidth.
-        ridges: The penalties to choose from.
-        linear_ridges: The same for the linear regression. None leaves it out of the blend.
-        max_linear_rank: The most principal axes that the linear regression works on.
-        num_folds: The number of folds that choose gamma, the ridge and the blend.
-        max_rows_in_folds: Of more rows, the folds use a sample of this many.
-        num_centers: The most training rows that are the centres of one feature map's kernel.
-        num_centers_in_folds: The same inside the folds, where speed matters more.
-        error_weighted_centers: Whether rows that are predicted badly are likelier as centres.
-        scale_rare_classes: Whether errors in rare classes count more in all those choices.
-        min_share: A feature map with a smaller share of the blend is not worth fitting.
-        matrix_steps: The number of times that a Mahalanobis metric is refined.
-        matrix_rows, matrix_ridge: The settings of the exact regression in each such step.
-        scale_steps, scale_centers, scale_ridge: The same for the scales of the bins.
+        feature_maps: The blended feature maps, each with its candidates for gamma: one over the
+            squared bandwidth, for squared distances whose mean is 1.
+        ridges, linear_ridges: The candidate penalties. None leaves the linear member out.
+        max_linear_rank: The most principal axes that the linear member works on.
+        num_folds, max_rows_in_folds: The folds and rows that choose gamma, the ridge and the blend.
+        num_centers, num_centers_in_folds: The most centres per kernel, in the end and in a fold.
+        error_weighted_centers: Whether badly predicted rows are likelier as centres.
+        scale_rare_classes: Whether errors in rare classes count more in the search.
+        min_share: The share of the blend below which a feature map is not fitted.
+        matrix_steps, matrix_rows, matrix_ridge: The settings for learning a Mahalanobis metric.
+        scale_steps, scale_centers, scale_ridge: The settings for learning the bins' scales.
         max_metric_rank: The most directions that a Mahalanobis metric keeps.
-        total_bins: The number of bins that the piecewise-linear encoding shares among the columns.
-        bins_per_column: The fewest and the most bins that one column gets.
-        calibrate: Whether to fit the softmax that gives probabilities to held-out scores.
+        total_bins, bins_per_column: The piecewise-linear bins in all, and their range per column.
+        calibrate: Whether to fit the probabilities' softmax to held-out scores.
         rows_for_importances: The number of rows over which gradients and spreads are averaged.
-        softness: The scores below which the calibration's soft log flattens.
+        softness: The score below which the calibration's soft log flattens.
         starting_slopes: Typical slopes of the calibration's two features.
-        jitter: Is added to the penalty. It bounds the coefficients, whose products must cancel in
-            float32.
+        jitter: An addition to the penalty that keeps the coefficients small enough for float32.
     """
 
     feature_maps: tuple[tuple[str, tuple[float, ...]], ...] = (

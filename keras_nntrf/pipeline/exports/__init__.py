@@ -1,4 +1,4 @@
-"""Exporting a pipeline, with what a service needs to know of it. A wrong file is not kept."""
+"""Exporting a pipeline with its metadata. A file that fails verification is not kept."""
 
 import contextlib
 import io
@@ -42,17 +42,13 @@ def export(
     if not checks.flag("keep_rows", keep_rows):
         _refuse_training_rows(served)
     if format not in verification.RUNNERS:
-        keras.Model.export(
-            served.as_keras_model(), filepath, format, False, input_signature, **options
-        )
+        plain = served.as_keras_model()
+        keras.Model.export(plain, filepath, format, False, input_signature, **options)
         warn(f"A file of format {format!r} cannot be checked. Test it.")
         return
     is_folder = format == "tf_saved_model"
-    with (
-        replacing(filepath, is_folder)
-        if is_local(filepath)
-        else _uploading(filepath, is_folder) as path
-    ):
+    writing = replacing if is_local(filepath) else _uploading
+    with writing(filepath, is_folder) as path:
         if format == "onnx":
             from keras_nntrf.pipeline.exports import onnx_export
 
@@ -65,7 +61,7 @@ def export(
 
 @contextlib.contextmanager
 def _uploading(url: Any, is_folder: bool) -> Any:
-    """A local path to write to and check, which is then copied to a bucket."""
+    """Yield a local path to write to and check, and then copy its files to `url`."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) if is_folder else Path(folder, Path(url).name)
         yield path
@@ -76,7 +72,7 @@ def _uploading(url: Any, is_folder: bool) -> Any:
 
 
 def describe(served: Served) -> dict[str, list[Any]]:
-    """The `inputs`' names and, where they are known, the users' `columns` and the `classes`."""
+    """Return the names of the `inputs` and, where known, the user's `columns` and `classes`."""
     first, last = (served.model.pipeline_steps()[end] for end in (0, -1))
     description: dict[str, list[Any]] = {"inputs": [given.name for given in served.inputs]}
     if isinstance(first, TableEncoder):  # in the order of the columns
@@ -131,10 +127,8 @@ def _write_saved_model(served: Served, path: Path, input_signature: Any, **optio
             raise _needs_tensorflow("With Keras's own layers or with options, this model exports")
         # Our layers can compute with TensorFlow's operations on any backend.
         module = tf.Module()
-        module.serve, module.metadata = (
-            tf.function(lambda x: served.answers(x), signature, autograph=False),
-            metadata,
-        )
+        module.serve = tf.function(lambda x: served.answers(x), signature, autograph=False)
+        module.metadata = metadata
         signatures = {
             "serve": module.serve,
             "serving_default": module.serve,
@@ -171,17 +165,11 @@ def _write_litert(served: Served, path: Path, input_signature: Any, **options: A
     target = options.pop("target_spec", {})
     target = dict(target if isinstance(target, dict) else vars(target))
     target.setdefault("supported_ops", [tf.lite.OpsSet.TFLITE_BUILTINS])
+    options["target_spec"] = target
     try:
         with contextlib.redirect_stdout(io.StringIO()):  # the converter prints a scratch folder
-            keras.Model.export(
-                served.as_keras_model(),
-                str(path),
-                "litert",
-                False,
-                input_signature,
-                target_spec=target,
-                **options,
-            )
+            model = served.as_keras_model()
+            keras.Model.export(model, str(path), "litert", False, input_signature, **options)
     except Exception as error:
         if type(error).__name__ != "ConverterError":  # which TensorFlow does not export
             raise

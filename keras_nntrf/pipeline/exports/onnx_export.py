@@ -41,9 +41,8 @@ def write(
         signature = input_signature or [served.input_specs]
         graph = _convert(lambda x: served.answers(x), signature, options.get("opset_version"))
     else:
-        keras.Model.export(
-            served.as_keras_model(), str(path), "onnx", False, input_signature, **options
-        )
+        model = served.as_keras_model()
+        keras.Model.export(model, str(path), "onnx", False, input_signature, **options)
         graph = onnx.load(path)
     onnx.helper.set_model_props(graph, {key: json.dumps(v) for key, v in description.items()})
     onnx.save(graph, path)
@@ -55,7 +54,7 @@ def _convert(function: Any, signature: Any, opset: int | None) -> onnx.ModelProt
 
 
 def _with_text(served: Served) -> onnx.ModelProto:
-    """The graph of a pipeline whose encoder takes text."""
+    """Convert a pipeline whose encoder takes text."""
     encoder = served.model.encoder
     encodings = dict(zip(encoder.input_names.values(), encoder.encodings().values(), strict=True))
     levels = {n: e.levels if isinstance(e, TargetEncoded) else e for n, e in encodings.items()}
@@ -64,9 +63,8 @@ def _with_text(served: Served) -> onnx.ModelProto:
 
     def from_places(inputs: dict[str, tf.Tensor]) -> Any:
         by_column = {column: inputs[name] for column, name in encoder.input_names.items()}
-        parts = encoder.encode_inputs(
-            backend.ops_for(inputs[min(inputs)]), by_column, encoder.dtype
-        )
+        ops = backend.ops_for(inputs[min(inputs)])
+        parts = encoder.encode_inputs(ops, by_column, encoder.dtype)
         return served.answers(tf.concat(parts, axis=1), start=1)
 
     graph = _convert(from_places, [specs], CONVERTED_OPSET)
@@ -81,7 +79,7 @@ _LOOKUPS, _LOOKUPS_OPSET = "ai.onnx.ml", 2
 
 
 def add_lookups(model: onnx.ModelProto, texts: Mapping[str, Texts]) -> None:
-    """Make the integer inputs with these names take text."""
+    """Make the integer inputs named in `texts` take text."""
     model.CopyFrom(onnx.version_converter.convert_version(model, _OPSET))
     graph, places = model.graph, {name: f"{name}/place" for name in texts}
     for node in graph.node:
@@ -110,12 +108,8 @@ def _lookup(column: str, encoding: Texts) -> Iterator[onnx.NodeProto]:
         cases = (str.title, str.upper, str.lower)
         places = {case(value): place for case in cases for value, place in spelled} | places
         forms = []
-    table = {
-        "keys_strings": list(places),
-        "values_int64s": list(places.values()),
-        "default_int64": -1,
-    }
-    yield node("LabelEncoder", ["text"], "exact", domain=_LOOKUPS, **table)
+    table = {"keys_strings": list(places), "values_int64s": list(places.values())}
+    yield node("LabelEncoder", ["text"], "exact", domain=_LOOKUPS, default_int64=-1, **table)
     if not forms:
         yield node("Identity", ["exact"], "place")
         return
@@ -139,6 +133,6 @@ def _lookup(column: str, encoding: Texts) -> Iterator[onnx.NodeProto]:
 
 
 def _escaped(text: str) -> str:
-    """RE2 refuses some of the escapes that `re.escape` makes, and knows no case of "İ"."""
+    """Escape text for RE2, which refuses some of `re.escape`'s escapes and cannot fold "İ"."""
     escaped = re.sub(r"[^0-9a-z]", lambda found: f"\\x{{{ord(found[0]):x}}}", text)
     return escaped.replace(r"i\x{307}", r"(?:i\x{307}|\x{130})")

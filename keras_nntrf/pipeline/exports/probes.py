@@ -26,7 +26,7 @@ _MISSING_SHARE = 0.03
 
 
 def probe_inputs(model: Questions) -> dict[str, np.ndarray]:
-    """An array for each of the model's inputs, by name."""
+    """Make an array of `NUM_PROBES` rows for each of the model's inputs, by name."""
     generator, (first, *rest) = np.random.default_rng(0), model.pipeline_steps()
     inputs = {given.name: given for given in model.as_functional().inputs}
     if isinstance(first, TableEncoder):
@@ -36,9 +36,8 @@ def probe_inputs(model: Questions) -> dict[str, np.ndarray]:
             values = _column(encoding, outputs, generator)
             found[first.input_names[name]] = values.reshape(NUM_PROBES, -1)
     elif isinstance(first, FrozenLayer):
-        rows = _typical_rows(
-            model, isinstance(first, NamedColumns), first.schema.num_features, generator
-        )
+        position = int(isinstance(first, NamedColumns))
+        rows = _typical_rows(model, position, first.schema.num_features, generator)
         found = dict.fromkeys(inputs, rows)
     else:
         found = {name: _for_keras_layer(first, given, generator) for name, given in inputs.items()}
@@ -57,10 +56,10 @@ def probe_inputs(model: Questions) -> dict[str, np.ndarray]:
 def _typical_rows(
     model: Questions, position: int, width: int, generator: np.random.Generator
 ) -> np.ndarray:
-    """Inputs for the step at that position, with the spread of those that it has learned from."""
+    """Draw inputs, `(NUM_PROBES, width)`, like the training rows of the step at `position`."""
     noise, steps = generator.normal(size=(NUM_PROBES, width)), model.pipeline_steps()
     if model.has_novelty() and (novelty := model.require_novelty()).position == position:
-        # Between two of its centres. Rows far from all would get the same prediction.
+        # Mix two centres, since rows far from all would get the same prediction.
         known = novelty.weight_values()
         first, second = generator.choice(known["centers"], (2, NUM_PROBES))
         share = generator.random((NUM_PROBES, 1)) ** 2
@@ -77,7 +76,7 @@ def _typical_rows(
 
 
 def _column(encoding: Encoding, outputs: np.ndarray, generator: np.random.Generator) -> np.ndarray:
-    """A model's input for which the encoding gives about these outputs."""
+    """Make a raw column that the encoding turns into about `outputs`."""
     if isinstance(encoding, Words):
         words = np.array(encoding.vocabulary)
         return np.array([" ".join(words[np.argsort(-row)[:5]]) for row in outputs], object)
@@ -86,14 +85,13 @@ def _column(encoding: Encoding, outputs: np.ndarray, generator: np.random.Genera
     if isinstance(encoding, Quantity):
         places = generator.integers(-1, len(encoding.units), NUM_PROBES)
         return np.column_stack([outputs[:, 0], places])
-    if isinstance(encoding, TargetEncoded):  # any of them will do
+    if isinstance(encoding, TargetEncoded):  # any category will do
         no_odds = np.zeros((NUM_PROBES, len(encoding.levels.categories)))
         return _column(encoding.levels, no_odds, generator)
     if isinstance(encoding, Codes):
         is_text = isinstance(encoding, Texts)
-        levels = np.array(
-            [*encoding.categories, "?" if is_text else -1], object if is_text else float
-        )
+        unknown, dtype = ("?", object) if is_text else (-1, float)
+        levels = np.array([*encoding.categories, unknown], dtype)
         odds = np.column_stack([outputs[:, : len(levels) - 1], np.zeros(len(outputs))])
         return levels[(odds + 0.2 * generator.gumbel(size=odds.shape)).argmax(axis=1)]
     if isinstance(encoding, Dates):

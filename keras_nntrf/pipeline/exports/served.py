@@ -37,7 +37,7 @@ class Served:
 
     @property
     def steps(self) -> list[keras.Layer]:
-        """Those that the outputs need. The others stay out of the file."""
+        """The layers that the outputs need. The others stay out of the file."""
         if self.predicts:
             return self.model.pipeline_steps()
         if "embedding" in self.outputs:
@@ -45,10 +45,7 @@ class Served:
         return self.model.pipeline_steps()[: self.model.require_novelty().position]
 
     def unrequested_holders_of_rows(self) -> list[str]:
-        """The parts of the file that would hold training rows.
-
-        Who has put a KNN or PNN in a pipeline, and exports its scores, has asked for rows.
-        """
+        """Name the parts that would hold training rows, unless the user chose a KNN or PNN."""
         every, is_automatic = self.model.pipeline_steps(), self.model.records().is_automatic
         holders = [type(step).__name__ for step in holding_rows(self.steps)]
         voters = [step for step in every if isinstance(step, RowPredictor)]
@@ -87,7 +84,7 @@ class Served:
         return self.outputs != ("scores",)
 
     def answers(self, x: Any, start: int = 0) -> Any:
-        """The outputs, for the inputs of the step at `start`."""
+        """Compute the outputs from `x`, the inputs of the step at `start`."""
         inputs = {start: x}  # of each step
         for position, step in list(enumerate(self.steps))[start:]:
             x = inputs[position + 1] = step(x)
@@ -104,7 +101,7 @@ class Served:
         return {name: found[name] for name in self.outputs} if self.has_named_outputs else x
 
     def _covering(self, scores: Any, inputs: dict[int, Any]) -> Any:
-        """Booleans for the classes, or the lower ends of the intervals and then the upper ones."""
+        """Return booleans for the classes, or the intervals' lower and then upper ends."""
         record, layer = self.model.require_coverage(str(self.covering_output)), self._coverage_layer
         assert layer is not None
         parts = [scores] if record.position is None else [scores, inputs[record.position]]

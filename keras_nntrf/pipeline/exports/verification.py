@@ -38,13 +38,12 @@ def _saved_model(path: Path) -> Runner:
         tensors = {name: tf.constant(values, specs[name].dtype) for name, values in inputs.items()}
         return _by_name(loaded.signatures["serving_default"](**tensors))
 
-    return Runner(
-        {name: (spec.shape, spec.dtype.as_numpy_dtype) for name, spec in specs.items()}, run
-    )
+    kinds = {name: (spec.shape, spec.dtype.as_numpy_dtype) for name, spec in specs.items()}
+    return Runner(kinds, run)
 
 
 def _is_sparse(specs: dict[str, tf.TensorSpec]) -> bool:
-    """A signature takes a sparse tensor as its indices, values and shape."""
+    """Tell whether a signature takes a sparse tensor, as its indices, values and shape."""
     return len(specs) == 3 and [spec.shape.rank for spec in specs.values()].count(1) == 2
 
 
@@ -65,10 +64,8 @@ def _litert(path: Path) -> Runner:
     with ignoring_library_warnings():  # TensorFlow calls this interpreter deprecated
         runner = tf.lite.Interpreter(model_content=path.read_bytes()).get_signature_runner()
     details = runner.get_input_details().items()
-    return Runner(
-        {name: (d["shape_signature"], d["dtype"]) for name, d in details},
-        lambda given: runner(**given),
-    )
+    inputs = {name: (d["shape_signature"], d["dtype"]) for name, d in details}
+    return Runner(inputs, lambda given: runner(**given))
 
 
 RUNNERS = {"tf_saved_model": _saved_model, "onnx": _onnx, "litert": _litert}
@@ -101,7 +98,7 @@ def require_match(served: Served, path: Path, format: str, options: list[str]) -
 
 
 def _count_differing_rows(found: np.ndarray, variants: list[np.ndarray], is_encoded: bool) -> int:
-    """The number of rows with an output outside the range that the variants span.
+    """Count the rows with an output outside the range that the variants span.
 
     An encoder's outputs have no common scale, so they get an absolute tolerance.
     """
@@ -115,7 +112,7 @@ def _count_differing_rows(found: np.ndarray, variants: list[np.ndarray], is_enco
 
 
 def _run(runner: Runner, probes: Arrays) -> Arrays:
-    """A user's `input_signature` may have other names and types, and a fixed number of rows."""
+    """Run an export on the probes, adapting to its signature's names, types and batch size."""
     if not runner.inputs:
         return runner.run(probes)
     names = sorted(runner.inputs)
@@ -126,16 +123,13 @@ def _run(runner: Runner, probes: Arrays) -> Arrays:
     for start in range(0, NUM_PROBES, size):
         rows = np.arange(start, start + size) % NUM_PROBES
         pairs = zip(names, own_names, strict=False)
-        parts.append(
-            runner.run(
-                {name: probes[own][rows].astype(runner.inputs[name][1]) for name, own in pairs}
-            )
-        )
+        batch = {name: probes[own][rows].astype(runner.inputs[name][1]) for name, own in pairs}
+        parts.append(runner.run(batch))
     return {name: np.concatenate([part[name] for part in parts])[:NUM_PROBES] for name in parts[0]}
 
 
 def _expected(served: Served, probes: Arrays) -> dict[str, list[np.ndarray]]:
-    """The model's outputs. Rounding can change a row's neighbours, so a KNN's come in variants."""
+    """Compute the model's outputs, with jittered variants for a KNN, which rounding can tip."""
     model, steps = served.model, served.steps
     tensors = {name: text.to_tensor(v) if v.dtype == object else v for name, v in probes.items()}
     x = tensors if isinstance(served.input_specs, dict) else next(iter(tensors.values()))
@@ -149,7 +143,6 @@ def _expected(served: Served, probes: Arrays) -> dict[str, list[np.ndarray]]:
             points = np.array(model.through_steps(x, len(steps) - 1), np.float64)
             spread = np.nan_to_num(np.nanstd(points, axis=0))
             noise = np.random.default_rng(0).normal(size=(_NUM_JITTERS, *points.shape))
-            expected["scores"] += list(
-                backend.to_numpy(steps[-1](points + _JITTER * spread * noise))
-            )
+            jittered = points + _JITTER * spread * noise
+            expected["scores"] += list(backend.to_numpy(steps[-1](jittered)))
     return expected

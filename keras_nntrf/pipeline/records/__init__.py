@@ -17,11 +17,11 @@ _RECORDS = ("novelty", "held_out", "coverage", "drift", "neighbors", "places")
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
 class Records(keras.Layer):
-    """Ends a model's graph, and passes its outputs on. So Keras saves and clones the records.
+    """The identity layer that ends a model's graph, so that Keras saves and clones its records.
 
-    `neighbors` indexes the training rows, for a model whose predictor does not. `held_out` has
-    their held-out predictions, and `places` their held-out embedding.
-    `is_automatic` says whether `auto_pipeline` has chosen the layers. It is None if unknown.
+    `neighbors` indexes the training rows if the predictor does not. `held_out` and `places` have
+    their out-of-fold predictions and embedding. `is_automatic` says whether `auto_pipeline` chose
+    the layers, or is None if unknown.
     """
 
     def __init__(

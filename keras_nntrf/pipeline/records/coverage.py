@@ -27,7 +27,7 @@ _MOST_COLUMNS = 2000
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
 class CoverageRecord(RecordLayer):
-    """How far the held-out predictions have missed, which serves for any coverage.
+    """The conformal scores of the held-out predictions, which serve for any coverage.
 
     An interval's width follows the inputs of the pipeline's step at `position`, if that is given.
     """
@@ -61,7 +61,7 @@ class CoverageRecord(RecordLayer):
         return self.learned_target().task == "regression"
 
     def fit_for(self, coverage: float) -> Fit:
-        """What a `CoverageLayer` needs, which says nothing of single rows."""
+        """Return a `CoverageLayer`'s weights for one coverage. They reveal no single row."""
         if not 0 < checks.amount("coverage", coverage) < 1:
             raise ValueError(
                 f"`coverage` must be a share between 0 and 1, such as 0.9. Received: {coverage!r}"
@@ -104,7 +104,7 @@ def _unseen(step: FittedStep, judged: HeldOutRows) -> Unseen:
 
 
 class CoverageLayer(FrozenLayer):
-    """For one coverage, both ends of an interval, or 1 for each class in a set.
+    """A layer that gives both ends of an interval, or 1 for each class in a set, at one coverage.
 
     It takes a model's predictions, followed by any inputs that its `CoverageRecord` asks for.
     """
@@ -118,6 +118,6 @@ class CoverageLayer(FrozenLayer):
 
 
 def side_by_side(parts: Sequence[Tensor]) -> Tensor:
-    """The inputs of a `CoverageLayer`."""
+    """Concatenate predictions and inputs along the last axis, as a `CoverageLayer` takes them."""
     ops = backend.ops_for(parts[0])
     return ops.concatenate([ops.cast(part, "float32") for part in parts], -1)

@@ -24,7 +24,7 @@ from keras_nntrf.pipeline.records.held_out import row_keys
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
 class DriftRecord(RecordLayer):
-    """For the inputs of the pipeline's step at `position`, which can be a `TableEncoder`."""
+    """A summary of the inputs of the pipeline's step at `position`, to test for drift."""
 
     def __init__(self, position: int, **kwargs: Any) -> None:
         super().__init__(**{"name": "drift", **kwargs})
@@ -32,7 +32,7 @@ class DriftRecord(RecordLayer):
 
     @classmethod
     def of(cls, position: int, rows: Table, encoder: TableEncoder | None) -> Self:
-        """With an encoder, the rows have its `input_arrays`."""
+        """Summarise the training rows. With an encoder, `rows.x` must be its `input_arrays`."""
         rows = rows.without_weightless_rows()
         if rows.targets is not None:
             rows = rows.without_class_weights()[0]
@@ -49,7 +49,7 @@ class DriftRecord(RecordLayer):
         return cls(position).install(Fit(1, weights, facts, width, names))
 
     def compare(self, x: Any, encoder: TableEncoder | None) -> pd.DataFrame:
-        """For a matrix, or for the encoder's `input_arrays`."""
+        """Test a batch for drift. `x` is `(rows, columns)`, or the encoder's `input_arrays`."""
         if encoder is not None:
             return self._compare(_of_table(encoder, x))
         if sparse.is_sparse(x) != self.schema.facts.is_sparse:
@@ -63,9 +63,8 @@ class DriftRecord(RecordLayer):
         distances, flags = stored_group(weights, Summary, "summary").compare(blocks)
         order = np.lexsort((-distances, ~flags))
         names = pd.Index(self.schema.names or np.arange(len(order)), name="column")
-        return pd.DataFrame(
-            {"distance": distances[order], "is_shifted": flags[order]}, names[order]
-        )
+        found = {"distance": distances[order], "is_shifted": flags[order]}
+        return pd.DataFrame(found, names[order])
 
 
 def _of_matrix(x: Any) -> Iterator[Block]:
@@ -78,7 +77,7 @@ def _of_matrix(x: Any) -> Iterator[Block]:
 def _of_table(
     encoder: TableEncoder, arrays: dict[str, np.ndarray], least_count: float | None = None
 ) -> list[Block]:
-    """For training rows, `least_count` is the number of them that a category needs to be kept."""
+    """Make the blocks of all columns. In training, a category needs `least_count` rows."""
     blocks: list[Block] = []
     for source, (name, encoding) in enumerate(encoder.encodings().items()):
         blocks += _of_column(arrays[name], encoding, source, least_count)
@@ -88,7 +87,7 @@ def _of_table(
 def _of_column(
     values: np.ndarray, encoding: Encoding, source: int, least_count: float | None
 ) -> Iterator[Block]:
-    """`values` are as a model takes them."""
+    """Yield the blocks of one column, given its entry in the encoder's `input_arrays`."""
     if isinstance(encoding, TargetEncoded):
         encoding = encoding.levels
     if isinstance(encoding, Codes):
@@ -111,7 +110,7 @@ def _of_column(
 def _categories(
     values: np.ndarray, encoding: Codes, least_count: float | None
 ) -> scipy.sparse.csr_array:
-    """Flags for an unknown value, a missing one, and each category."""
+    """Return indicators, `(rows, 2 + categories)`, for unknown, missing and each category."""
     levels = encoding.places(backend.NUMPY, values) + 1
     rows, shape = np.arange(len(levels)), (len(levels), len(encoding.categories) + 2)
     if least_count is not None:

@@ -31,9 +31,9 @@ class HeldOutRows(NamedTuple):
     """The rows that a whole chain has held out.
 
     Attributes:
-        is_held: Which of the last step's rows they are.
-        rows: With the weights that they would have among new rows.
-        score: None if they are too few, or if most had no other row of their class to go by.
+        is_held: A mask over the last step's rows.
+        rows: The held-out rows, with the weights that they would have among new rows.
+        score: None if the rows are too few, or if most are alone in their class.
     """
 
     is_held: np.ndarray
@@ -78,7 +78,7 @@ class HeldOutRows(NamedTuple):
 
 
 class _Unsaved:
-    """Keeps arrays out of sight of Keras, which tracks a layer's dicts."""
+    """A holder that hides arrays from Keras, which tracks a layer's dicts."""
 
     by_row: dict[str, np.ndarray] | None = None
 
@@ -87,8 +87,7 @@ class _Unsaved:
 class HeldOutRecord(RecordLayer):
     """A step's out-of-fold outputs for the `num_rows` rows that a chain was given.
 
-    The outputs are weights only in a model that holds its rows anyway, since they tell much about
-    the rows' labels. Otherwise they last as long as this object.
+    They reveal the rows' labels, so they are saved only in a model that holds its rows anyway.
     """
 
     def __init__(self, num_rows: int, **kwargs: Any) -> None:
@@ -103,7 +102,7 @@ class HeldOutRecord(RecordLayer):
         score: float | None = None,
         keys: HeldOut | None = None,
     ) -> Self:
-        """Take on out-of-fold outputs. `keys` has the training rows' `row_keys` as its outputs."""
+        """Install out-of-fold outputs. `keys` has the training rows' `row_keys` as its outputs."""
         arrays = {"numbers": as_digits(found.row_numbers), "outputs": found.outputs}
         if keys is not None:
             arrays |= {"keys": as_digits(keys.outputs), "key_numbers": as_digits(keys.row_numbers)}
@@ -127,7 +126,7 @@ class HeldOutRecord(RecordLayer):
         return found
 
     def row_numbers(self, keys: np.ndarray) -> np.ndarray | None:
-        """Those of the training rows with these `row_keys`, and -1 for any other row."""
+        """Look up the training row number for each of the `row_keys`, with -1 for a new row."""
         if (known := self._arrays()) is None:
             return None
         stored, firsts = np.unique(from_digits(known["keys"]), return_index=True)
@@ -136,7 +135,7 @@ class HeldOutRecord(RecordLayer):
 
 
 def row_keys(inputs: Any) -> np.ndarray:
-    """A hash of each row of a matrix, or of an encoder's `input_arrays`."""
+    """Hash each row of a matrix, or of an encoder's `input_arrays`."""
     hashes = np.zeros(1, np.uint64)
     for part in inputs.values() if isinstance(inputs, dict) else [inputs]:
         if part.dtype.kind == "f":
@@ -148,13 +147,13 @@ def row_keys(inputs: Any) -> np.ndarray:
 
 
 def is_cross_fitted(chain: Sequence[FittedStep]) -> bool:
-    """Whether no step has learned from the rows that the last one has held out."""
+    """Tell whether no step has learned from the rows that the last one has held out."""
     has_folds = all(step.held_out is not None for step in chain if step.learns_from_labels)
     return has_folds and not EqualRows(chain[-1].rows.without_weightless_rows()).are_exhaustive
 
 
 def _restored_weights(rows: Table, is_held: np.ndarray, has_class_weights: bool) -> np.ndarray:
-    """Those of the held-out rows, among which a rare class may have more than its share."""
+    """Reweight the held-out rows to the true class shares, as rare classes are oversampled."""
     is_meant = rows.weights > 0
     if rows.relations.sides is not None:
         is_meant &= (rows.relations.sides == HELD_OUT).any(axis=1)

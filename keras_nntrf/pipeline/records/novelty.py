@@ -19,7 +19,7 @@ _ROWS_PER_CALL = 1024
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
 class NoveltyLayer(RecordLayer):
-    """Gives one output from 0 to 1, for the inputs of the pipeline's step at `position`."""
+    """A layer that scores the novelty, from 0 to 1, of the inputs of the step at `position`."""
 
     takes_sparse = True
 
@@ -31,11 +31,9 @@ class NoveltyLayer(RecordLayer):
     def of(
         cls, position: int, weights: Mapping[str, np.ndarray], names: tuple[str, ...] | None
     ) -> Self:
-        """With the weights that `novelty.fit` gives."""
-        layer = cls(position)
-        return layer.install(
-            Fit(1, dict(weights), Facts(), len(weights["mean"]), names and tuple(names))
-        )
+        """Make a layer from the weights that `novelty.fit` gives."""
+        fit = Fit(1, dict(weights), Facts(), len(weights["mean"]), names and tuple(names))
+        return cls(position).install(fit)
 
     def _transform(self, ops: Ops, schema: Schema, weights: Weights, x: Tensor) -> Tensor:
         if ops is not backend.NUMPY or x.shape[0] <= _ROWS_PER_CALL:
