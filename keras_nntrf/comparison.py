@@ -90,7 +90,8 @@ def compare(
     Args:
         x, y: As for `adapt`. A table may have text and categorical columns.
         reducers: A dict from name to a layer of this package, a scikit-learn transformer, or None
-            for no reduction. By default no reduction and each of this package's reducers.
+            for no reduction. The default has None, `NNTrfLayer`, `NonlinearLayer`, `PCALayer`,
+            `AutoAssociativeLayer` and both selectors.
         predictors: A dict from name to a predicting layer or a scikit-learn estimator. By default
             KNN, MLP, RBF and PNN.
         encoder, cv, scoring, task: As in `NNTrfHyperModel`.

@@ -105,7 +105,7 @@ class AdaptableLayer(keras.Layer):
         self.supports_masking = True
         self._schema: Schema | None = None
         self._seen_adapted = False
-        self.pipelines: weakref.WeakSet[keras.Model] = weakref.WeakSet()  # that hold this layer
+        self.pipelines: weakref.WeakSet[keras.Model] = weakref.WeakSet()  # this layer's owners
         self.strategy = current_strategy()
 
     def __setattr__(self, name: str, value: Any) -> None:

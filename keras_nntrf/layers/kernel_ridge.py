@@ -112,11 +112,8 @@ class KernelLayer(WithHeldOutScore, WithImportances):
             signs = factors[:, -num_scores(table.y) :].astype(np.float32)
             return fit.predictor.blend.gradients(x, signs, spreads)
 
-        weights = {
-            **inputs,
-            "reliance": fit.column_effects / (fit.column_effects.sum() or 1.0),
-            **predictor_weights(fit.predictor),
-        }
+        reliance = fit.column_effects / (fit.column_effects.sum() or 1.0)
+        weights = {**inputs, "reliance": reliance, **predictor_weights(fit.predictor)}
         facts = Facts(held_out_score=fit.held_out_score)
         scored = fit.held_out_as(fit.predictor.from_scores(fit.held_out))
         return fit, Fit(

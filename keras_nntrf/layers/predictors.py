@@ -111,7 +111,7 @@ def _warn_of_rounded_targets(rows: Rows) -> None:
 
 
 class DistancePredictor(Predictor):
-    """A predictor by distances, to which an outlier is just a far row that must not set scales."""
+    """A predictor by distances. Outlying inputs stay uncapped, but do not affect the scaling."""
 
     standardize: bool
 

@@ -62,7 +62,7 @@ class TableEncoder(FrozenLayer):
             marks them. With this or `text`, an ordered categorical also gives its rank.
         target_encoding: Whether a column of over 12 categories gives each one's count and mean
             target, and flags only for the commonest. `adapt` then needs `y`. A pipeline trains the
-            later layers on means that leave each row's own target out. A direct call does not.
+            later layers on ordered means, which omit a row's own target. A direct call does not.
 
     Example:
 
@@ -379,9 +379,8 @@ class TableEncoder(FrozenLayer):
                     "this backend. A pipeline can `predict` them and be called on them. For an "
                     "export, give `to_inputs` its `format`."
                 )
-            inputs[renamed[name]] = (
-                text.to_tensor(values) if dtype == "string" else values.astype(dtype)
-            )
+            is_text = dtype == "string"
+            inputs[renamed[name]] = text.to_tensor(values) if is_text else values.astype(dtype)
         return inputs
 
     @backend.without_autograph

@@ -99,7 +99,6 @@ def _copies(rows: Table) -> np.ndarray:
     Equal rows whose targets often differ are separate observations, as in a table of few columns.
     Taking them for copies would hold out whole categories.
     """
-    are_observations = (
-        len(rows.x) == 1 or EqualRows(rows.without_weightless_rows()).are_observations
-    )
-    return np.arange(len(rows), dtype=np.uint64) if are_observations else input_keys(rows)
+    if len(rows.x) == 1 or EqualRows(rows.without_weightless_rows()).are_observations:
+        return np.arange(len(rows), dtype=np.uint64)
+    return input_keys(rows)

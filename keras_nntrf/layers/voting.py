@@ -223,11 +223,9 @@ class KNNLayer(RowPredictor):
     def _transform(self, ops: Ops, schema: Schema, weights: Weights, x: Tensor) -> Tensor:
         queries = as_queries(ops, weights, x)
         is_traced = backend.needs_graph(queries) or backend.is_symbolic(weights["rows"])
-        if (
-            not is_traced
-            and len(queries) >= (_FEW_QUERIES if ops is backend.NUMPY else _MANY_QUERIES)
-            and np.isfinite(values := backend.to_numpy(queries)).all()
-        ):
+        fewest = _FEW_QUERIES if ops is backend.NUMPY else _MANY_QUERIES
+        search_pays = not is_traced and len(queries) >= fewest
+        if search_pays and np.isfinite(values := backend.to_numpy(queries)).all():
             arrays = {name: backend.to_numpy(weight) for name, weight in weights.items()}
             found = ops.convert_to_tensor(self._tally_in_numpy(schema, arrays, values))
         else:

@@ -113,9 +113,8 @@ def _task_of(model: PipelineModel, y: Any) -> str:
     """Choose regression for many whole numbers only if the model did, as they may be clusters."""
     is_regressor = model.predictor is not None and model.predictor.learned_task == "regression"
     are_numbers = y is not None and np.asarray(y).dtype.kind in "iuf"
-    return (
-        "regression" if is_regressor and are_numbers and len(np.unique(y)) > _FEW_VALUES else "auto"
-    )
+    are_amounts = is_regressor and are_numbers and len(np.unique(y)) > _FEW_VALUES
+    return "regression" if are_amounts else "auto"
 
 
 def _looks(

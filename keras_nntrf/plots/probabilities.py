@@ -72,11 +72,8 @@ def _events(
             "classes or labels. Pass the predictor's `classes`."
         )
     if not isinstance(targets, Classes):
-        return (
-            found.ravel(),
-            targets.values.ravel() > 0,
-            ("probability of a label", "share that have it"),
-        )
+        axis_labels = "probability of a label", "share that have it"
+        return found.ravel(), targets.values.ravel() > 0, axis_labels
     if targets.width == 2:
         name = style.short(targets.names[1])
         return found[:, 1], targets.values == 1, (f"probability of {name}", f"share of {name}")

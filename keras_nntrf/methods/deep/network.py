@@ -292,9 +292,8 @@ def gradients(weights: Arrays, x: Any, directions: np.ndarray, spreads: np.ndarr
 
 def _deviations(weights: Arrays, spreads: np.ndarray) -> np.ndarray:
     """Convert the raw columns' standard deviations to the scale that the first layer sees."""
-    return (
-        _squashed(backend.NUMPY, spreads / weights["scale"]) * weights["gain"] * weights["varies"]
-    )
+    squashed = _squashed(backend.NUMPY, spreads / weights["scale"])
+    return squashed * weights["gain"] * weights["varies"]
 
 
 def column_effects(weights: Arrays, sample: Table, spreads: np.ndarray) -> np.ndarray:
@@ -375,11 +374,7 @@ class Network(keras.Model):
         weights = {name: keras.ops.convert_to_tensor(v) for name, v in self._by_name.items()}
         weights |= {name: np.array(places, np.int32) for name, places in self._numeric.items()}
         return embed(
-            keras.ops,
-            weights,
-            x,
-            _quick_matmul,
-            lambda units: self._dropout(units, training=training),
+            keras.ops, weights, x, _quick_matmul, lambda z: self._dropout(z, training=training)
         )
 
     def compute_metrics(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
