@@ -148,9 +148,8 @@ def _describe_classes(model: PipelineModel, rows: Table, has_class_weights: bool
         yield _against_constant("balanced accuracy", score, 1 / len(present))
     else:
         yield accuracy
-    recall, false_alarms = (
-        np.average(is_flagged, weights=weights * side) for side in (is_rarest, ~is_rarest)
-    )
+    recall = np.average(is_flagged, weights=weights * is_rarest)
+    false_alarms = np.average(is_flagged, weights=weights * ~is_rarest)
     yield (
         f"Rarest class, {columns.listing(model.predictor.classes[[rarest]])} with "
         f"{shares[rarest]:.1%} of the rows: {f'AUC {auc:.3f}, ' * (len(present) > 2)}recall "

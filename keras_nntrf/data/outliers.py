@@ -47,12 +47,11 @@ def cap_outliers(rows: AnyRows, *, inputs: bool = True, targets: bool = True) ->
     if isinstance(rows, Table) and inputs:
         rows = cast(AnyRows, as_capped_upstream(rows))
     target_caps = functools.cache(functools.partial(_target_caps, rows))  # which fits a forest
-    caps = Caps(
-        _input_caps(rows, target_caps) if inputs else None, target_caps() if targets else None
-    )
+    input_caps = _input_caps(rows, target_caps) if inputs else None
+    caps = Caps(input_caps, target_caps() if targets else None)
     if caps.inputs is not None and prototype.upstream is None:
         is_odd = np.isfinite(caps.inputs).any(axis=0) & ~_is_long_tail(rows, caps.inputs)
-        # An encoder has computed these, so the user has no value to correct.
+        # The user cannot correct a count or a mean that an encoder has computed.
         is_odd &= ~prototype.are_of_kind(OutputKind.COUNT, OutputKind.TARGET_MEAN)
         if is_odd.any():
             _warn_of_outliers(f"Columns {prototype.column_listing(is_odd)} hold")
@@ -207,9 +206,8 @@ def _marks_a_class(rows: Rows, chosen: np.ndarray, caps: np.ndarray) -> np.ndarr
 
     counts = rows.total(count_by_class, width=rows.prototype.y.width)
     beyond, sizes, totals = counts[:-1, :-1], counts[-1, :-1], counts[:, -1:]
-    is_typical = (beyond >= _PURITY_OF_FAR_CLASS * totals[:-1]) & (
-        sizes <= _LARGEST_FAR_CLASS * totals[-1]
-    )
+    is_small = sizes <= _LARGEST_FAR_CLASS * totals[-1]
+    is_typical = is_small & (beyond >= _PURITY_OF_FAR_CLASS * totals[:-1])
     marks = (beyond >= _FEWEST_IN_FAR_CLASS) & (is_typical | (2 * beyond > sizes))
     return marks.any(axis=1).reshape(caps.shape)
 

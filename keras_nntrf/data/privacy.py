@@ -71,10 +71,10 @@ def pooled(values: np.ndarray, count: int) -> np.ndarray:
     return np.where(np.isnan(values), values, nearest.astype(values.dtype))
 
 
-def rounded_up(values: Any, bits: int = 1) -> np.ndarray:
-    """Round numbers away from 0 to `bits` binary digits, by default to a power of two."""
+def rounded_up(values: Any) -> np.ndarray:
+    """Round numbers away from 0 to a power of two."""
     fractions, exponents = np.frexp(values)
-    return np.ldexp(np.sign(fractions) * np.ceil(np.abs(fractions) * 2**bits), exponents - bits)
+    return np.ldexp(np.sign(fractions) * np.ceil(np.abs(fractions) * 2), exponents - 1)
 
 
 def near_rows(

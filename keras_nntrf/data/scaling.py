@@ -68,9 +68,8 @@ class Scaling:
             typical = _coarse(typical, rows)
             divisor = np.where(is_rare, np.maximum(divisor, typical), divisor)
         if scaling.blanks is not None:
-            divisor = np.where(
-                np.isnan(scaling.blanks), divisor, abs(moments.high - scaling.blanks)
-            )
+            tick_sizes = abs(moments.high - scaling.blanks)
+            divisor = np.where(np.isnan(scaling.blanks), divisor, tick_sizes)
         return dataclasses.replace(scaling, divisor=np.where(moments.non_binary == 0, 1.0, divisor))
 
     @classmethod
@@ -79,9 +78,8 @@ class Scaling:
         scaling, moments = cls.for_network(rows), rows.summary.columns
         widest_variance = (moments.high - moments.mean) * (moments.mean - moments.low)
         has_two_values = scaling.spread**2 > _NEARLY_TWO_VALUES * widest_variance
-        least = np.where(
-            has_two_values, _coarse(moments.high - moments.low, rows) / _WIDEST_STEP, 0
-        )
+        ranges = _coarse(moments.high - moments.low, rows)
+        least = np.where(has_two_values, ranges / _WIDEST_STEP, 0)
         return dataclasses.replace(scaling, divisor=np.maximum(scaling.scale, least))
 
     @classmethod

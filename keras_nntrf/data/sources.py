@@ -312,9 +312,8 @@ class DatasetBatches:
         def read(index: int) -> Batch:
             return self._to_batch(source[index])
 
-        indices = itertools.islice(
-            itertools.islice(itertools.count(), source.num_batches), self._steps
-        )
+        all_indices = itertools.islice(itertools.count(), source.num_batches)
+        indices = itertools.islice(all_indices, self._steps)
         if source.workers > 1 and source.use_multiprocessing:
             message = "The `PyDataset` is read in this process: `use_multiprocessing` is not used."
             warn(message)

@@ -149,7 +149,7 @@ class Shard:
     budget: int  # in bytes
     fits: bool  # whether the rows fit in the budget
     copies: int = 1  # workers that were given these same rows, and divide them
-    copy: int = 0  # this worker's place among those
+    copy: int = 0  # this worker's index among the sharing workers
 
 
 @dataclasses.dataclass(frozen=True)

@@ -266,7 +266,7 @@ def clipped(x: Any, limits: np.ndarray) -> Any:
 
 
 def with_more_rows(rows: Table, unlabeled: Table | None) -> Table:
-    """Append any unlabelled rows and drop the targets, for an unsupervised step."""
+    """Append any unlabelled rows, for an unsupervised step. The joined table has no targets."""
     if unlabeled is None:
         return rows
     (x,) = sources.join([(rows.x,), (unlabeled.x,)])

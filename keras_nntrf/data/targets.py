@@ -246,9 +246,8 @@ class RawLabels(Targets):
         if self.width == 1 or not np.isin(numbers, (0, 1)).all():
             return stats
         ones = numbers.sum(axis=1)
-        return stats._replace(
-            is_binary=True, fewest_ones=int(ones.min()), most_ones=int(ones.max())
-        )
+        fewest, most = int(ones.min()), int(ones.max())
+        return stats._replace(is_binary=True, fewest_ones=fewest, most_ones=most)
 
     def as_numbers(self) -> Numbers:
         return Numbers(self.values.astype(np.float64, copy=False))

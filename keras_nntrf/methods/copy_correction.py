@@ -127,9 +127,8 @@ def _best_strength(
     left_out = np.minimum(counts[judged], 1)
     num_others = (np.bincount(equal.sets, counts)[sets] - left_out)[:, None]
     weight, truth = (copies.weights * left_out / counts[judged])[:, None], copies.y.matrix()
-    of_others = (equal.totals(rows.weights)[sets].toarray() - weight * truth) / (
-        np.bincount(equal.sets, rows.weights)[sets, None] - weight
-    )
+    weight_of_others = np.bincount(equal.sets, rows.weights)[sets, None] - weight
+    of_others = (equal.totals(rows.weights)[sets].toarray() - weight * truth) / weight_of_others
     scales = scores.target_scales(rows.y, rows.weights)
 
     def error(strength: float) -> float:

@@ -43,7 +43,7 @@ def axes_by_products(rows: Any, num_columns: int, count: int, rounds: int = 8) -
 
 
 def axes_of_ratio(
-    signal: np.ndarray, noise: np.ndarray, shrinkage: float, count: int | None = None
+    signal: np.ndarray, noise: np.ndarray, shrinkage: float
 ) -> tuple[np.ndarray, np.ndarray]:
     """Find the axes that maximise the signal-to-noise variance ratio, and return the ratios too.
 
@@ -53,7 +53,7 @@ def axes_of_ratio(
     floor = shrinkage * covariance.diagonal().mean() + 1e-6 * (signal**2).sum() / width + 1e-30
     root = scipy.linalg.cholesky(covariance + floor * np.eye(width), lower=True)
     whitened = scipy.linalg.solve_triangular(root, signal.T, lower=True).T
-    axes, lengths = _singular_vectors(whitened, count or width)
+    axes, lengths = _singular_vectors(whitened, width)
     return scipy.linalg.solve_triangular(root.T, axes), lengths**2
 
 

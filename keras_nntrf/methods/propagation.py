@@ -278,11 +278,8 @@ def _joined(labeled: Table, unlabeled: Table, guessed: np.ndarray) -> Table:
     assert isinstance(labeled.y, Classes)
     count, (groups, sides) = len(guessed), (labeled.relations.groups, labeled.relations.sides)
     usual_weights = labeled.y.totals(labeled.weights) / labeled.y.totals(labeled.observations)
-    more = unlabeled.replace(
-        targets=Classes(guessed, labeled.y.classes),
-        weights=usual_weights[guessed],
-        counts=np.ones(count),
-    )
+    labels = Classes(guessed, labeled.y.classes)
+    more = unlabeled.replace(targets=labels, weights=usual_weights[guessed], counts=np.ones(count))
     both = sampling.joined([labeled, more])
     relations = Relations(
         None if groups is None else np.append(groups, groups.max() + 1 + np.arange(count)),

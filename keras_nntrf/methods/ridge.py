@@ -49,10 +49,9 @@ class RidgePath:
 def choose_ridge(folds: InnerFolds, ridges: Sequence[float]) -> float:
     """Choose a penalty by exact leave-one-out, or on the folds if rows are related."""
     sample = folds.sample
-    is_related = (
-        sample.relations.restrict_folds or folds.equal_rows.exist or sample.has_target_means
-    )
-    if not len(folds) or not (is_related or sample.follows_supervised_layer):
+    is_related = sample.relations.restrict_folds or folds.equal_rows.exist
+    has_seen_labels = sample.has_target_means or sample.follows_supervised_layer
+    if not len(folds) or not (is_related or has_seen_labels):
         return ridges[int(np.argmin(RidgePath(sample).leave_one_out_errors(ridges)))]
     errors = np.zeros(len(ridges))
     for train, held in map(folds.sides, range(len(folds))):

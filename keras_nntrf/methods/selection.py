@@ -88,9 +88,8 @@ def evolve(
     bar = keras.utils.Progbar(
         breeding.generations, verbose=verbose, stateful_metrics=["fitness"], unit_name="generation"
     )
-    masks = generator.random((breeding.population, length)) < min(
-        0.5, SETTINGS.starting_columns / length
-    )
+    density = min(0.5, SETTINGS.starting_columns / length)
+    masks = generator.random((breeding.population, length)) < density
     values = assess(masks)
     for generation in range(breeding.generations):
         masks = _offspring(masks, values, breeding, generator)
@@ -115,9 +114,8 @@ def _offspring(
     count, length = len(masks) - breeding.elite, masks.shape[1]
     first, second = masks[generator.choice(len(masks), (2, count), p=selection_odds(values))]
     # Uniform crossover, since the order of a table's columns means nothing.
-    swapped = (generator.random((count, 1)) < breeding.crossover) & (
-        generator.random(first.shape) < 0.5
-    )
+    is_crossed = generator.random((count, 1)) < breeding.crossover
+    swapped = is_crossed & (generator.random(first.shape) < 0.5)
     rate = min(1 / length, 0.5) if breeding.mutation is None else breeding.mutation
     children = np.where(swapped, second, first) ^ (generator.random(first.shape) < rate)
     return np.concatenate([masks[np.argsort(-values, kind="stable")[: breeding.elite]], children])

@@ -62,9 +62,8 @@ SETTINGS = WholeNumberSettings()
 
 def are_amounts(sample: Table) -> bool:
     """Tell whether a column of whole-number targets holds amounts. `sample` must be shuffled."""
-    values, ranks, counts = np.unique(
-        sample.y.values[:, 0], return_inverse=True, return_counts=True
-    )
+    y = sample.y.values[:, 0]
+    values, ranks, counts = np.unique(y, return_inverse=True, return_counts=True)
     if len(values) < SETTINGS.fewest_values:
         return False
     looks_like_codes = values[0] in (-1, 0, 1) and np.ptp(values) < 1.1 * len(values)

@@ -81,10 +81,8 @@ def step_of(layer: FrozenLayer, fit: Fit, rows: Table, options: FitOptions) -> F
     step = FittedStep(layer, rows, options, lambda x: copy().transform_table(x), fit, caps=fit.caps)
     if isinstance(layer, TableEncoder):
         as_sparse = copy().prefers_sparse(len(rows) + len(options.unlabeled or ()))
-        new, training = (
-            functools.partial(method, as_sparse=as_sparse)
-            for method in (copy().transform_table, copy().transform_training_rows)
-        )
+        new = functools.partial(copy().transform_table, as_sparse=as_sparse)
+        training = functools.partial(copy().transform_training_rows, as_sparse=as_sparse)
         return dataclasses.replace(step, transform=new, transform_training_rows=training)
     if isinstance(layer, PCALayer):
         return dataclasses.replace(step, projection=copy().projection(flattened(rows)))
@@ -92,7 +90,7 @@ def step_of(layer: FrozenLayer, fit: Fit, rows: Table, options: FitOptions) -> F
 
 
 def as_reducer(step: FittedStep) -> FittedStep:
-    """Attach the fit's out-of-fold outputs to a step. A `StackPredictor` yields its stack."""
+    """Attach the fit's out-of-fold outputs to a step, and swap a `StackPredictor` for its stack."""
     assert step.fit is not None
     if step.fit.part is not None:
         step = step_of(step.layer.stack, step.fit.part, step.rows, step.options)

@@ -186,9 +186,8 @@ class Pipeline(PipelineModel, keras.Model):
         if isinstance(inputs := kwargs.get("inputs"), list) and len(inputs) == 1:
             kwargs["inputs"] = inputs[0]  # Keras 3.10 loads the only input as a list
         super().__init__(*args, **kwargs)
-        self._attached_records = next(
-            (step for step in self.operations if isinstance(step, Records)), Records()
-        )
+        records = (step for step in self.operations if isinstance(step, Records))
+        self._attached_records = next(records, Records())
         self._hold_steps()
 
     @property
@@ -390,9 +389,8 @@ def _suits_keras(inputs: Any) -> bool:
         return len(inputs.shape) == 2 and not is_half and not sparse.is_torchs(inputs)
     if isinstance(inputs, dict) and not sparse.is_sparse(inputs):
         inputs = list(inputs.values())
-    return isinstance(inputs, list | tuple) and any(
-        isinstance(x, keras.KerasTensor) for x in inputs
-    )
+    is_sequence = isinstance(inputs, list | tuple)
+    return is_sequence and any(isinstance(x, keras.KerasTensor) for x in inputs)
 
 
 def _is_empty(x: Any) -> bool:

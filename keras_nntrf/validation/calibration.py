@@ -99,9 +99,8 @@ def calibrate(
         value, gradient = loss(np.tensordot(point, terms, 1))
         return value, np.tensordot(terms, gradient, 2)
 
-    *slopes, factor = _minimize(
-        objective, [*start, 0], [(0, _STEEPEST)] * len(features) + [(-10, 10)]
-    )
+    bounds = [(0, _STEEPEST)] * len(features) + [(-10, 10)]
+    *slopes, factor = _minimize(objective, [*start, 0], bounds)
     found = shared_slopes(slopes, rows.y.width)._replace(shifts=factor * prior)
     freedom = _FREEDOM * (scores.target_scales(rows.y, rows.weights) - 1)
     return _vector_scaled(found, found.logits(features), loss, freedom) if freedom.any() else found

@@ -134,11 +134,8 @@ def _choose_search(
     if len(rows) * len(queries) <= _FEW_PAIRS or _MANY_NEIGHBORS * len(rows) < count:
         return functools.partial(_compare_all, rows), in_order, 1 + CHUNK_CELLS // count
     if rows.shape[1] <= _FEW_COLUMNS and (tree := _Tree(rows)).is_selective(queries, count):
-        return (
-            tree.search,
-            _order_by_place(queries @ tree.axes),
-            min(4096, 1 + CHUNK_CELLS // count),
-        )
+        chunk_rows = min(4096, 1 + CHUNK_CELLS // count)
+        return tree.search, _order_by_place(queries @ tree.axes), chunk_rows
     # This size balances choosing among the groups with measuring the rows of the best ones.
     group_size = min(32, math.isqrt(4 * len(rows) // (count * (rows.shape[1] + 4))))
     if group_size >= 4 and len(rows) >= _MANY_ROWS:

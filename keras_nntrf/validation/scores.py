@@ -103,9 +103,8 @@ def _f1_per_label(y: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> flo
 def _roc_auc_per_label(y: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> float:
     """Return the ROC AUC, averaged over the labels that have both values."""
     varies = np.ptp(y, axis=0) > 0
-    return float(
-        sklearn.metrics.roc_auc_score(y[:, varies], scores[:, varies], sample_weight=weights)
-    )
+    auc = sklearn.metrics.roc_auc_score(y[:, varies], scores[:, varies], sample_weight=weights)
+    return float(auc)
 
 
 # The first for each task is its default.
@@ -212,9 +211,8 @@ class Scoring:
         kind = _Regressor if isinstance(targets, Numbers) else _Classifier
         answers = kind(targets, scores, scores if decisions is None else decisions)
         scorer = sklearn.metrics.get_scorer(self.given)
-        return float(
-            scorer(answers, np.arange(len(scores))[:, None], targets.as_given(), **weighting)
-        )
+        row_numbers = np.arange(len(scores))[:, None]
+        return float(scorer(answers, row_numbers, targets.as_given(), **weighting))
 
     def try_out(self, targets: Targets, weights: np.ndarray) -> float:
         """Score fixed random predictions, to check a scorer and to tell apart two of one name."""

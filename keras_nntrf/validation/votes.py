@@ -119,9 +119,8 @@ class LeaveOneOut:
         totals = np.zeros(len(smoothings))
         for part, related in zip(self._parts, self._related, strict=True):
             squares = squared_distances(queries[self._judged[part]], x)
-            np.putmask(
-                squares, np.unpackbits(related, count=squares.size).view(bool), _GREATEST_SQUARE
-            )
+            is_left_out = np.unpackbits(related, count=squares.size).view(bool)
+            np.putmask(squares, is_left_out, _GREATEST_SQUARE)
             squares -= squares.min(axis=1, keepdims=True)  # so that the nearest row's kernel is 1
             for index, smoothing in enumerate(smoothings):
                 kernel = (squares * (-0.5 / float(smoothing) ** 2)).astype(np.float32, copy=False)

@@ -64,9 +64,8 @@ class Amount(NamedTuple):
             p.fullmatch(found["digits"]) for p in _DIGITS_BY_DECIMAL_MARK.values()
         ):
             return None
-        signs = (found["before"] + found["between"] + found["after"] + found["end"]).replace(
-            " ", ""
-        )
+        around = found["before"] + found["between"] + found["after"] + found["end"]
+        signs = around.replace(" ", "")
         unit = found["unit"] or ""
         if signs not in ("", "+", "-", "()") or re.search(r"[0-9].|^.[0-9]{2}", unit[1:]):
             return None

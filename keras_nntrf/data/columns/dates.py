@@ -154,9 +154,8 @@ def zone_of(column: Column, times: LocalTimes) -> str | None:
         )
     zones = [column.zone]
     if column.zone is None and column.kind == "date":
-        zones = list(
-            {id(d.tzinfo): d.tzinfo for d in column.values.ravel()[times.is_zoned]}.values()
-        )
+        zoned = column.values.ravel()[times.is_zoned]
+        zones = list({id(d.tzinfo): d.tzinfo for d in zoned}.values())
     names = set(map(_name_of_zone, zones))
     return names.pop() if len(names) == 1 else "UTC"
 
@@ -188,9 +187,8 @@ def to_seconds(name: str, times: LocalTimes, zone: str | None) -> np.ndarray:
             f"taken to be in {zone}, as in `adapt`."
         )
     dates = times.clock if zone is None else times.on_clock_of(zone)
-    return np.where(
-        dates.isna(), MISSING, dates.to_numpy().astype("datetime64[s]").astype(np.int64)
-    )
+    seconds = dates.to_numpy().astype("datetime64[s]").astype(np.int64)
+    return np.where(dates.isna(), MISSING, seconds)
 
 
 def from_digits(ops: Ops, values: Tensor) -> Tensor:

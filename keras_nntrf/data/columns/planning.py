@@ -83,13 +83,11 @@ class Planner(Vocabularies):
         if isinstance(encoding, Number) and not encoding.was_empty:
             numbers = parsed[column.name] = encoding.to_input(column)
             has_indicator = self.missing_indicators and bool(np.isnan(numbers).any())
-            origin = (
-                float(np.nanmedian(numbers).round()) if columns.needs_float64(numbers) else None
-            )
+            needs_origin = columns.needs_float64(numbers)
+            origin = float(np.nanmedian(numbers).round()) if needs_origin else None
             if origin and self.is_private:
-                origin = float(
-                    np.nan_to_num(privacy.quantiles(numbers[:, None], 0.5)).round().item()
-                )
+                median = privacy.quantiles(numbers[:, None], 0.5)
+                origin = float(np.nan_to_num(median).round().item())
             return dataclasses.replace(encoding, has_indicator=has_indicator, origin=origin)
         return encoding
 

@@ -43,14 +43,8 @@ def refuse_extra_headers(read: Sequence[Column]) -> None:
             f"`skiprows={header + 1}`, plus 1 for each empty line above the header."
         )
     if row is not None:
-        cells = listing(
-            (
-                column.values[row]
-                for column in texts
-                if column.name in words and words[column.name][row]
-            ),
-            4,
-        )
+        worded = (column for column in texts if column.name in words and words[column.name][row])
+        cells = listing((column.values[row] for column in worded), 4)
         raise ValueError(
             f"Row {row} holds {cells} where the other rows hold numbers, so it seems to be a "
             "header or a row of units. Drop it. If it lies under the header, read the file with "

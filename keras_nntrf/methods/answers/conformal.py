@@ -28,7 +28,7 @@ from keras_nntrf.methods.trees.arrays import Trees
 from keras_nntrf.validation.cross_fitting import Transform, cross_fit
 
 _NUM_STEPS = 1000  # in which the scores' quantiles are kept
-_MOST_TARGETS = 10  # that get trees
+_MOST_TARGETS = 10  # the most targets whose error sizes are learned by trees
 _LEAST_SIZE = 0.03  # is added to each residual's size, as a share of the usual one
 _NUM_FOLDS = 4
 _ROUNDING = 1e-6  # the share of a probability that another runtime's rounding may take
@@ -98,9 +98,8 @@ def _effective_rows(scores: np.ndarray, rows: Table) -> int:
     if groups is not None:
         between = np.bincount(groups, shares) @ np.bincount(groups, shares)
         ranks = scipy.stats.rankdata(scores.astype(np.float32), axis=0)
-        likeness = max(
-            _likeness(v, shares, groups) for v in (*ranks.T, *abs(ranks - ranks.mean()).T)
-        )
+        deviations = abs(ranks - ranks.mean())
+        likeness = max(_likeness(v, shares, groups) for v in (*ranks.T, *deviations.T))
         variance += likeness * (between - variance)
     return round(1 / variance)
 

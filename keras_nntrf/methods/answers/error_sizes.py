@@ -105,9 +105,8 @@ class Unseen(NamedTuple):
         num_new = (np.nan_to_num(rows.x) @ members == 0).sum(axis=0)
         is_rare = np.isnan(rows.x).sum(axis=0) < SETTINGS.rows_per_leaf
         if_new = shares @ of_source * (num_new < SETTINGS.rows_per_leaf)
-        return cls(
-            rounded_outwards(low, high), slopes, shares * is_rare, members, if_new, variances
-        )
+        bounds = rounded_outwards(low, high)
+        return cls(bounds, slopes, shares * is_rare, members, if_new, variances)
 
     def added_variance(self, x: Tensor) -> Tensor:
         """Return what to add to the squared sizes of rows, with shape `(rows, targets)`."""

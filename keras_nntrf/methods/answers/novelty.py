@@ -127,17 +127,15 @@ def fit(rows: Rows, may_hold_rows: bool) -> Arrays | None:
 def novelty(ops: Ops, weights: Mapping[str, Tensor], x: Tensor) -> Tensor:
     """Return the novelty of raw rows, `(rows, 1)`, as shares from 0 to 1."""
     starts, ends = weights["quantiles"][:-1], weights["quantiles"][1:]
-    passed = (_scores(ops, weights, x) - starts - SETTINGS.tie) / ops.maximum(
-        ends - starts, SETTINGS.tie
-    )
+    widths = ops.maximum(ends - starts, SETTINGS.tie)
+    passed = (_scores(ops, weights, x) - starts - SETTINGS.tie) / widths
     return ops.sum(ops.clip(passed, 0.0, 1.0), axis=1, keepdims=True) / SETTINGS.num_quantiles
 
 
 def _scores(ops: Ops, weights: Mapping[str, Tensor], x: Tensor) -> Tensor:
     points, outside = _project(ops, weights, x)
-    total = SETTINGS.blank_penalty * ops.square(
-        ops.maximum(1 - _num_values(ops, weights, x) * weights["per_value"], 0.0)
-    )
+    shortfall = ops.maximum(1 - _num_values(ops, weights, x) * weights["per_value"], 0.0)
+    total = SETTINGS.blank_penalty * ops.square(shortfall)
     if "range_columns" in weights:  # format 3 has no ranges
         ranges = Ranges(*(weights[f"range_{field}"] for field in Ranges._fields))
         total += SETTINGS.range_penalty * ranges.excess(ops, weights, x)
@@ -183,9 +181,8 @@ def _num_values(ops: Ops, weights: Mapping[str, Tensor], x: Tensor) -> Tensor:
         as_flag = ops.take(weights["is_flag"], columns) * ops.minimum(ops.abs(values), 1.0)
         return ops.where(ops.isnan(values), -is_number, as_flag)
 
-    return sparse.row_sums(sparse.map_entries(x, beyond_a_zero), weights["is_flag"]) + ops.sum(
-        weights["is_number"]
-    )
+    from_entries = sparse.row_sums(sparse.map_entries(x, beyond_a_zero), weights["is_flag"])
+    return from_entries + ops.sum(weights["is_number"])
 
 
 def _in_bins(targets: np.ndarray) -> Classes:
@@ -212,12 +209,8 @@ def _fit_centers(rows: Table, rows_per_center: int, has_classes: bool) -> Arrays
     weights = {name: np.asarray(value, np.float32) for name, value in weights.items()}
     ranges = Ranges.of(usual, weights, blocks)
     weights |= {f"range_{field}": value for field, value in ranges._asdict().items()}
-    fewest = np.quantile(
-        _num_values(backend.NUMPY, weights, rows.x),
-        SETTINGS.rarest_blanks,
-        weights=rows.weights[:, None],
-        method="inverted_cdf",
-    )
+    num_values, level = _num_values(backend.NUMPY, weights, rows.x), SETTINGS.rarest_blanks
+    fewest = np.quantile(num_values, level, weights=rows.weights[:, None], method="inverted_cdf")
     weights["per_value"] = np.array([1 / fewest if fewest else 0.0])
     if not fewest:  # blank rows are ordinary here, so all rows get the same penalty
         weights["is_flag"] = weights["is_number"] = 0 * weights["is_flag"]

@@ -77,10 +77,8 @@ class KernelBlend:
 
     def feature_spreads(self, x: np.ndarray) -> dict[str, np.ndarray]:
         """Return the standard deviations of each member's features."""
-        return {
-            name: self.encoding.features(name, x).std(axis=0)
-            for name in (*self.regressions, _LINEAR)
-        }
+        members = *self.regressions, _LINEAR
+        return {name: self.encoding.features(name, x).std(axis=0) for name in members}
 
     def gradients(
         self, x: np.ndarray, signs: np.ndarray, spreads: Mapping[str, np.ndarray]
@@ -246,9 +244,8 @@ class BlendSearch:
         """Find the non-negative shares, adding up to 1, with the least held-out squared error."""
         held = self._folds.held
         roots = np.sqrt(held.weights)[:, None]
-        errors = np.array(
-            [((found - held.y.values) * roots).ravel() for found in held_out.values()]
-        )
+        residuals = (found - held.y.values for found in held_out.values())
+        errors = np.array([(own * roots).ravel() for own in residuals])
         errors /= np.linalg.norm(errors, axis=1).min() or 1.0
         # A last equation asks the shares to sum to 1. It is met only roughly, which scales all
         # shares alike, so dividing by their sum gives the exact solution.

@@ -59,9 +59,8 @@ class LinearSearch:
         folds = folds.mapped(lambda sample: sample.map_inputs(lambda x: x @ self._axes))
         self._ridge = choose_ridge(folds, ridges)
         sides = map(folds.sides, range(len(folds)))
-        found = np.concatenate(
-            [RidgePath(train).predict(side.x, self._ridge) for train, side in sides]
-        )
+        by_fold = [RidgePath(train).predict(side.x, self._ridge) for train, side in sides]
+        found = np.concatenate(by_fold)
         self._calibration = calibration.shared_slopes([1.0], held.y.width)
         if held.y.task != "regression":
             # A large ridge leaves scores that hardly vary around the base rates.

@@ -134,10 +134,9 @@ def fit_predictor(
 
     is_better = functools.partial(_is_better, folds)
     search = BlendSearch(folds, prepared.encoding, settings, generator, after_map, is_better)
-    predictor = KernelPredictor(
-        search.fit(folds.sample if sample is rows else _tempered(rows)),
-        _calibration(search.held_out, folds.held, prepared, settings),
-    )
+    blend = search.fit(folds.sample if sample is rows else _tempered(rows))
+    calibrated = _calibration(search.held_out, folds.held, prepared, settings)
+    predictor = KernelPredictor(blend, calibrated)
     trust = Trust.of(folds, _by_class(search.held_out, predictor.task))
     few_rows = folds.sample.take(slice(KernelSettings.rows_for_importances))
     effects = predictor.blend.column_effects(few_rows, generator)

@@ -88,9 +88,8 @@ class Codes(Encoding):
         if self.has_rare:
             outputs.append(1 - missing - ops.sum(hits, axis=-1, keepdims=True))
         if self.ranks:
-            rank = ops.sum(
-                hits * ops.convert_to_tensor(np.array(self.ranks, dtype)), axis=-1, keepdims=True
-            )
+            ranks = ops.convert_to_tensor(np.array(self.ranks, dtype))
+            rank = ops.sum(hits * ranks, axis=-1, keepdims=True)
             is_known = ops.sum(hits, axis=-1, keepdims=True) > 0
             outputs.append(ops.where(is_known, rank, ops.cast(math.nan, dtype)))
         return ops.concatenate(outputs, -1)
