@@ -56,7 +56,8 @@ def rows():
 def quick_members(monkeypatch):
     """For tests that call `auto_pipeline` often, and whose subject is not its accuracy."""
     network = functools.partial(nntrf.MLPLayer, 4, iterations=20, restarts=1, decay=0.01)
-    monkeypatch.setattr("keras_nntrf.pipeline.members.members_for", lambda *_, **__: [[network()]])
+    for module in ("pipeline.members", "auto"):
+        monkeypatch.setattr(f"keras_nntrf.{module}.members_for", lambda *_, **__: [[network()]])
     linear = functools.partial(nntrf.NNTrfLayer, iterations=5, restarts=1, decay=1)
     monkeypatch.setattr("keras_nntrf.auto.NNTrfLayer", linear)
 

@@ -159,7 +159,7 @@ def build_automatically(
 
 
 def _encoded_rows(builder: PipelineBuilder, task: str, keep_rows: bool) -> tuple[Table, Labelled]:
-    """The raw columns, and the labelled rows after an encoder, if the columns need one."""
+    """Return the raw columns, and the labelled rows as numbers, after an encoder if needed."""
     source = builder.source
     table, row_shape = read_inputs(source.x, keep_columns=False)
     labels = read_labels(source.y, row_shape, source.sample_weight, source.x)
@@ -188,7 +188,7 @@ def _without_rare_values(rows: Rows) -> Rows:
 
 
 def _streamed_rows(builder: PipelineBuilder, task: str, refusal: BeyondMemory) -> Labelled:
-    """The first batch shows what kind of columns and labels the stream has."""
+    """Return a labelled stream, whose first batch shows its kinds of columns and labels."""
     source = builder.source
     x, y, weights = source.x, source.y, source.sample_weight
     if sources.has_batches(x):
@@ -200,7 +200,7 @@ def _streamed_rows(builder: PipelineBuilder, task: str, refusal: BeyondMemory) -
 
 
 def _choose(rows: Rows, request: Request, budget: int) -> list[FrozenLayer]:
-    """The whole rule. `docs/choosing.md` has it as a table, with the measurements behind it."""
+    """Choose the layers after the encoder. `docs/choosing.md` has the rule as a table."""
     table, size, keep_rows, seed = rows.prototype, request.size, request.keep_rows, request.seed
     task, num_columns = table.y.task, table.x.shape[1]
     is_wide = table.is_sparse_by_nature or num_columns > MAX_COLUMNS

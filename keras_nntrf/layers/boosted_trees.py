@@ -136,7 +136,7 @@ class BoostedTreesLayer(WithHeldOutScore, WithImportances, Predictor):
 
 
 def _for_training(x: np.ndarray, table: Table, scaling: Scaling) -> np.ndarray:
-    """A tick box's blanks are filled, and a column that varies only by rounding is constant.
+    """Fill a tick box's blanks, and make a column constant if it varies only by rounding.
 
     A graph rounds a date's outputs otherwise than NumPy does. So they are moved a little, and no
     threshold falls on a value that a date can have.
@@ -151,7 +151,7 @@ def _for_training(x: np.ndarray, table: Table, scaling: Scaling) -> np.ndarray:
 
 
 def _origin(rows: Table, scaling: Scaling, dtype: str) -> np.ndarray:
-    """What is subtracted from each column: the mean of one that float32 cannot resolve.
+    """Choose what to subtract from each column: the mean, if float32 cannot resolve it.
 
     LightGBM always has a threshold at 0, so a date's sines and cosines are shifted clear of that.
     Other columns stay, and so fall on the same side of a threshold in float32 and float64.

@@ -175,7 +175,7 @@ def gradients_of(chain: Chain) -> Gradients:
 
 
 def _differences(outputs: Callable[[np.ndarray], np.ndarray], rows: Table) -> Gradients:
-    """For a member without gradients, the changes when a column takes another row's value."""
+    """Stand in for a member's gradients by the change when a column takes another row's value."""
 
     def changes(part: Table, factors: np.ndarray) -> np.ndarray:
         found, x = np.zeros(part.x.shape), part.x[:_PROBED_ROWS]

@@ -14,7 +14,7 @@ from keras_nntrf import backend
 from keras_nntrf.backend import Ops, Tensor
 from keras_nntrf.data import checks, sampling
 from keras_nntrf.data.options import FitOptions
-from keras_nntrf.data.scaling import Scaling
+from keras_nntrf.data.scaling import Scaling, standardized
 from keras_nntrf.data.sources import Source
 from keras_nntrf.data.table import Table
 from keras_nntrf.layers.fit import Fit, root_mean_squares
@@ -168,7 +168,7 @@ class StackedLayer(WithHeldOutScore, WithTrainingResult, WithMap):
         scaling, task = Scaling.for_kernel(rows), rows.y.task
         weights = input_weights(rows, scaling, self.variable_dtype)
 
-        def standardized(part: Table) -> Table:
+        def in_deviations(part: Table) -> Table:
             part = part.with_class_factors(class_weights)
             return part.map_inputs(lambda x: scaling.apply(x).astype(np.float32))
 
@@ -188,11 +188,11 @@ class StackedLayer(WithHeldOutScore, WithTrainingResult, WithMap):
         holds_rows = self.members == "auto" or any(own.holds_rows for own in members)
         weights |= _weights_of(kept) | named_weights({"blend": blend})
         own = _predict(members, task, backend.NUMPY, weights, folds.sample.x)
-        scored, standard = HeldOut(folds.held.row_numbers, held_out), standardized(rows)
+        scored, standard = HeldOut(folds.held.row_numbers, held_out), in_deviations(rows)
         if holds_rows:
             weights |= named_weights({"repeated": CopyCorrection.of(standard, scored)})
         if task == "regression":
-            sign = _sign(weights, standardized(folds.sample), own, held_out)
+            sign = _sign(weights, in_deviations(folds.sample), own, held_out)
             own, scored = sign.kept(own), scored._replace(outputs=sign.kept(held_out))
             weights |= named_weights({"trend": Trend.of(standard), "sign": sign})
 
@@ -214,7 +214,7 @@ class StackedLayer(WithHeldOutScore, WithTrainingResult, WithMap):
             training=next(filter(None, trainings), None),
         )
         own, held_out = (blend.coordinates(found, task) for found in (own, scored.outputs))
-        predicted = Predicted(folds.mapped(standardized), own, held_out, held_out, trust)
+        predicted = Predicted(folds.mapped(in_deviations), own, held_out, held_out, trust)
         fit = Fit(0, weights, facts, scored=scored, gradients=gradients)
         fit = self._with_map(fit, predicted, holds_rows)
         bar.add(1, [("held_out_score", score)])
@@ -271,7 +271,8 @@ def _predict(members: Sequence[Member], task: str, ops: Ops, weights: Weights, x
     blend = stored_group(weights, Blend, "blend")
     predictions = blend.calibrated(weighted_mean(found, blend.weights), task)
     if trend is not None:
-        predictions = predictions + trend.beyond_range(capped_inputs(ops, weights, x))
+        unlimited = {name: weights[name] for name in ("mean", "scale", "fill")}
+        predictions = predictions + trend.beyond_range(standardized(ops, unlimited, x))
     sign = stored_group(weights, Sign, "sign")
     return predictions if sign is None else sign.kept(predictions)
 

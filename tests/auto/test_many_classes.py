@@ -2,6 +2,7 @@
 
 import functools
 import tracemalloc
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -35,10 +36,11 @@ def test_thousands_of_classes_do_as_well_as_plain_neighbours_in_little_memory(rn
 @pytest.mark.parametrize(
     ("count", "score", "expected"), [(11, 0.5, True), (11, 1, False), (10, 0.5, False)]
 )
-def test_plain_neighbours_must_be_clearly_better(count, score, expected, rng):
+def test_plain_neighbours_must_be_clearly_better(count, score, expected, rng, monkeypatch):
+    monkeypatch.setattr(many_classes.HeldOutRows, "of", lambda *_: SimpleNamespace(score=score))
     x, y = clusters(count, 8, rng)
     rows = Table(x, Classes(y, np.arange(count)), np.ones(len(y)))
-    assert many_classes.plain_neighbors_beat(score, rows) == expected
+    assert many_classes.plain_neighbors_beat([], rows, False) == expected
 
 
 def test_past_the_limit_it_refuses_before_any_fit(rng):

@@ -42,7 +42,7 @@ def test_numbers_come_in_their_own_units(rng):
 def test_it_is_the_predictor_inside_the_reducer():
     predictor, reducer = (
         adapted(layer, X, Y)
-        for layer in (nntrf.KernelRidgeLayer(seed=3), nntrf.NonlinearLayer(2, seed=3))
+        for layer in (nntrf.KernelRidgeLayer(seed=3), nntrf.NonlinearLayer(4, seed=3))
     )
     assert predictor.held_out_score == reducer.held_out_score
     anchors, directions = reducer.layout_anchors.numpy(), reducer.layout_directions.numpy()

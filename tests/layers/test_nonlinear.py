@@ -46,7 +46,7 @@ def test_the_map_is_continuous(picture):
         path = np.linspace(DIGITS[0], DIGITS[1], count)
         return np.linalg.norm(np.diff(picture(path), axis=0), axis=1).max()
 
-    assert longest_step(1000) < longest_step(100) / 8
+    assert longest_step(3000) < longest_step(300) / 8
 
 
 def test_rows_keep_their_place_within_a_class():

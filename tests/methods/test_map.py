@@ -97,7 +97,7 @@ def test_classes_that_were_not_in_training_stay_apart(rng):
 
 def test_the_target_weight_leads_from_principal_components_to_the_prediction(rng):
     x = rng.normal(size=(400, 6)) @ rng.normal(size=(6, 6))
-    y = np.sin(x[:, 0] / 2) + 0.05 * rng.normal(size=400)
+    y = np.sin(scale(x)[:, :3] + [0, 1, 2]).sum(axis=1) + 0.05 * rng.normal(size=400)
     none, usual, most = (outputs(x, y, 4, 400, target_weight=weight) for weight in (0, 0.5, 1))
     assert np.corrcoef(pdist(none), pdist(PCA(4).fit_transform(scale(x))))[0, 1] > 0.999
     assert most[:, 0].var() > 0.98 > 0.9 > usual[:, 0].var()
@@ -143,7 +143,7 @@ def test_held_out_places_are_in_the_frame_of_the_embedding():
 @pytest.mark.usefixtures("quick_members")
 def test_neighbours_agree_in_the_columns_that_matter_whatever_the_size(rng):
     x = rng.normal(size=(400, 12))
-    y = x[:300, 0] + x[:300, 1]
+    y = x[:300, 0] + x[:300, 1] ** 2
     found = [
         nntrf.auto_pipeline(x[:300], y, size=s, seed=0, verbose=0).neighbors(x[300:])
         for s in (1, 6)

@@ -75,6 +75,6 @@ def test_few_copies_of_noise_get_a_warning(copies, warns, rng, recwarn):
 def test_a_network_without_rows_still_learns_a_table_by_heart(width, rng):
     x = rng.integers(2, size=(3000, width))
     y = x.sum(axis=1) % 2
-    steps = [nntrf.NNTrfLayer(width, decay=1, restarts=1, seed=0), nntrf.MLPLayer(32, seed=0)]
+    steps = [nntrf.NNTrfLayer(8, decay=0.01, restarts=3, seed=0), nntrf.MLPLayer(32, seed=0)]
     model = pipeline_of(steps, x, y)
     assert np.mean(model.predictor.decode(model(x)) == y) > 0.9

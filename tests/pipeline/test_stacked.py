@@ -152,9 +152,11 @@ def test_a_clear_trend_goes_on_and_a_plateau_does_not(rng):
     assert np.ravel(model(far)) - edges == pytest.approx([30, -30, 0], abs=3)
 
 
+@pytest.mark.usefixtures("quick_members")
 def test_with_unlabelled_rows_the_probabilities_are_not_overconfident():
     (x, y), (new, truth) = make_rows(30), make_rows(600, seed=1)
-    found = np.asarray(predicting(quick_stack(), x, y, unlabeled=new[:300])(new[300:]))
+    model = nntrf.auto_pipeline(x, y, unlabeled=new[:300], seed=0, verbose=0)
+    found = np.asarray(model(new[300:]))
     assert found.max(axis=1).mean() < np.mean(found.argmax(axis=1) == truth[300:]) + 0.1
 
 

@@ -180,9 +180,9 @@ def interval(
     # What is unseen can move the target either way, however lopsided the usual errors are.
     widening = ops.sqrt(sizes * sizes + unseen.added_variance(x[:, width:])) - sizes
     margin = widening * (thresholds[1] - thresholds[0]) / 2
-    # A trend that has gone on through 0 shows that 0 is no limit.
-    trends = ops.where(margin > 0, predictions, 0 * predictions)
-    low = ops.where(trends < limits[0], -FLOAT32_MAX + 0 * predictions, limits[0])
-    high = ops.where(trends > limits[1], FLOAT32_MAX + 0 * predictions, limits[1])
+    # A trend that has taken the whole interval through 0 shows that 0 is no limit.
+    lowest, highest = (ops.where(margin > 0, end, 0 * end) for end in ends)
+    low = ops.where(highest < limits[0], -FLOAT32_MAX + 0 * predictions, limits[0])
+    high = ops.where(lowest > limits[1], FLOAT32_MAX + 0 * predictions, limits[1])
     ends = [ends[0] - margin, ends[1] + margin]
     return ops.concatenate([ops.minimum(ops.maximum(v, low), high) for v in ends], 1)

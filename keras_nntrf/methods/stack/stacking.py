@@ -24,7 +24,7 @@ from keras_nntrf.validation.inner_folds import InnerFolds
 
 @dataclasses.dataclass(frozen=True)
 class StackSettings:
-    """The method's constants.
+    """The constants of stacking.
 
     Attributes:
         num_folds: The folds that the members share, unless the user has given `cv`.
@@ -71,7 +71,7 @@ def with_shared_folds(rows: Table, is_quick: bool = False) -> Table:
 
 
 def judged_on(rows: Table, is_held: np.ndarray) -> InnerFolds:
-    """The shared folds of a sample, as far as all members have held out their rows."""
+    """Return the members' shared folds of a sample, judged on the rows that all have held out."""
     assert rows.upstream is not None
     rows = rows.replace(upstream=rows.upstream.replace(is_judged=is_held))
     if len(rows) > SETTINGS.most_rows_in_folds:
@@ -82,7 +82,7 @@ def judged_on(rows: Table, is_held: np.ndarray) -> InnerFolds:
 
 
 def best_weights(predictions: Sequence[np.ndarray], held: Table, drop: bool) -> np.ndarray:
-    """For each member's predictions of the held-out rows. With `drop`, small weights become 0."""
+    """Weight the members by their held-out predictions. With `drop`, small weights become 0."""
     likelihood = _Likelihood(predictions, held)
     is_kept = np.ones(len(predictions), bool)
     while True:
@@ -94,7 +94,7 @@ def best_weights(predictions: Sequence[np.ndarray], held: Table, drop: bool) -> 
 
 
 class _Likelihood:
-    """Gives minus the log likelihood of some weights per row, and its gradient."""
+    """The negative log likelihood per row of the members' weights, and its gradient."""
 
     def __init__(self, predictions: Sequence[np.ndarray], held: Table) -> None:
         self.num_rows, self._shares = len(held), held.weights / held.weights.sum()
@@ -139,7 +139,7 @@ def _minimize(likelihood: _Likelihood, is_kept: np.ndarray) -> np.ndarray:
 
 
 class Blend(NamedTuple):
-    """From the members' predictions to the stack's, on arrays or tensors."""
+    """The weights and the calibration that make a stack's prediction from its members'."""
 
     weights: Tensor
     slopes: Tensor
@@ -151,7 +151,7 @@ class Blend(NamedTuple):
     def of(
         cls, weights: np.ndarray, mean: np.ndarray, folds: InnerFolds, calibrate: bool
     ) -> "Blend":
-        """`mean` is that of the members' predictions for `folds.held`, under those weights."""
+        """Calibrate `mean`, the members' weighted predictions for `folds.held`."""
         held, sample = folds.held, folds.sample
         origins, units = np.zeros(held.y.width), np.ones(held.y.width)
         found = calibration.shared_slopes([1.0], held.y.width)

@@ -16,6 +16,7 @@ from keras_nntrf.data.table import Table
 
 _CLEAR_SLOPE, _SLACK = 4, 2  # in standard errors
 _OUTER_SHARE = 0.25
+_FARTHEST = 20.0  # standard deviations beyond the range, since a farther value is likely an error
 _MOST_ROWS, _ROWS_PER_TERM, _RIDGE = 10_000, 3, 1e-3
 
 
@@ -58,11 +59,10 @@ class Trend(NamedTuple):
     def beyond_range(self, standardized: Tensor) -> Tensor:
         """Return what the trends add to the predictions, with shape `(rows, targets)`."""
         ops = backend.ops_for(standardized)
-        below = ops.minimum(standardized - self.ends[0], 0.0)
-        above = ops.maximum(standardized - self.ends[1], 0.0)
-        return backend.matmul(ops, below, self.slopes[0]) + backend.matmul(
-            ops, above, self.slopes[1]
-        )
+        below = ops.clip(standardized - self.ends[0], -_FARTHEST, 0.0)
+        above = ops.clip(standardized - self.ends[1], 0.0, _FARTHEST)
+        added = backend.matmul(ops, below, self.slopes[0])
+        return added + backend.matmul(ops, above, self.slopes[1])
 
 
 def _regression(x: np.ndarray, rows: Table) -> tuple[np.ndarray, np.ndarray]:

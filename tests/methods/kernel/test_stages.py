@@ -5,46 +5,35 @@ import dataclasses
 import numpy as np
 import pytest
 from helpers import adapted
-from sklearn.metrics import average_precision_score, r2_score
-from sklearn.neighbors import KNeighborsClassifier
+from sklearn.metrics import average_precision_score, log_loss, r2_score
 
 import keras_nntrf as nntrf
 from keras_nntrf.methods.kernel.settings import EUCLIDEAN, MAHALANOBIS, PIECEWISE
 
-SETTINGS = nntrf.NonlinearLayer._kernel_settings
+SETTINGS = nntrf.KernelRidgeLayer._kernel_settings
 
 
 def without_map(name):
     return {"feature_maps": tuple(pair for pair in SETTINGS.feature_maps if pair[0] != name)}
 
 
-def with_and_without(problem, switched_off, size=2, **shared):
-    """The median accuracy of KNN over three draws of the problem, with a stage and without.
-
-    A problem gives rows, the labels to learn from, and the labels that KNN must find.
-    """
+def with_and_without(problem, switched_off, **shared):
+    """The median accuracy over three draws of a problem, with a stage and without."""
 
     def accuracy(seed, changes):
-        x, taught, wanted = problem(np.random.default_rng(seed))
-        layer = nntrf.NonlinearLayer(size, task="classification", seed=seed)
+        x, y = problem(np.random.default_rng(seed))
+        layer, half = nntrf.KernelRidgeLayer(task="classification", seed=seed), len(x) // 2
         layer._kernel_settings = dataclasses.replace(SETTINGS, **shared, **changes)
-        adapted(layer, x[: len(taught)], taught)
-        z, half = layer.transform_array(x, "float32"), len(x) // 2
-        # Classes that were not taught get their neighbours from the rows that were not, too.
-        known = slice(len(taught), half) if len(taught) < half else slice(half)
-        return KNeighborsClassifier().fit(z[known], wanted[known]).score(z[half:], wanted[half:])
+        found = adapted(layer, x[:half], y[:half]).transform_array(x[half:], "float32")
+        return np.mean(found.argmax(axis=1) == y[half:])
 
     return [np.median([accuracy(seed, c) for seed in range(3)]) for c in ({}, switched_off)]
-
-
-def labelled(x, y):
-    return x, y[: len(y) // 2], y
 
 
 def test_the_euclidean_map_finds_classes_that_differ_a_little_in_every_column():
     def wider_cloud(rng):
         y = np.arange(400) % 2
-        return labelled(rng.normal(size=(400, 150)) * (1 + 0.3 * y[:, None]), y)
+        return rng.normal(size=(400, 150)) * (1 + 0.3 * y[:, None]), y
 
     good, poor = with_and_without(wider_cloud, without_map(EUCLIDEAN))
     assert good > 0.9 > 0.85 > poor
@@ -53,9 +42,7 @@ def test_the_euclidean_map_finds_classes_that_differ_a_little_in_every_column():
 @pytest.mark.parametrize("switched_off", [without_map(MAHALANOBIS), {"matrix_steps": 0}])
 def test_the_learned_metric_finds_a_few_directions_among_noise(switched_off):
     def rotated_doughnut(rng):
-        return labelled(
-            *nntrf.datasets.make_doughnut(1000, num_noise=6, rotate=True, seed=rng.integers(99))
-        )
+        return nntrf.datasets.make_doughnut(1000, num_noise=6, rotate=True, seed=rng.integers(99))
 
     good, poor = with_and_without(rotated_doughnut, switched_off)
     assert good > 0.85 > 0.75 > poor
@@ -64,7 +51,7 @@ def test_the_learned_metric_finds_a_few_directions_among_noise(switched_off):
 def test_the_piecewise_map_finds_thresholds_in_a_long_tailed_column():
     def bands(rng):
         logs = rng.uniform(-6, 6, (600, 3))
-        return labelled(np.exp(logs), (logs[:, 0] // 3 % 2).astype(int))
+        return np.exp(logs), (logs[:, 0] // 3 % 2).astype(int)
 
     good, poor = with_and_without(bands, without_map(PIECEWISE))
     assert good > 0.95 > 0.9 > poor
@@ -77,28 +64,25 @@ def test_error_weighted_centres_resolve_a_small_patch_of_fine_detail():
         is_corner = x.max(axis=1) < 1 / 3
         x[2000:], y = x[2000:] / 3, np.where(is_corner, squares, 0)
         y[2000:] = (x[2000:] * 12).astype(int).sum(axis=1) % 2
-        return labelled(x, y)
+        return x, y
 
     few = {"num_centers": 60, "num_centers_in_folds": 60, "scale_centers": 60}
-    good, poor = with_and_without(
-        chessboard_in_a_corner, {"error_weighted_centers": False}, 1, **few
-    )
+    good, poor = with_and_without(chessboard_in_a_corner, {"error_weighted_centers": False}, **few)
     assert good > poor + 0.03
-
-
-def test_calibration_keeps_many_classes_apart_in_two_outputs():
-    def blobs(rng):
-        y = np.arange(800) % 20
-        return labelled(rng.normal(size=(20, 12))[y] + 0.5 * rng.normal(size=(800, 12)), y)
-
-    good, poor = with_and_without(blobs, {"calibrate": False})
-    assert good > 0.93 > 0.9 > poor
 
 
 def predicted_with_and_without(switched_off, x, y, new):
     layers = [nntrf.KernelRidgeLayer(seed=0) for _ in range(2)]
     layers[1]._kernel_settings = dataclasses.replace(SETTINGS, **switched_off)
     return [adapted(layer, x, y).transform_array(new, "float32") for layer in layers]
+
+
+def test_calibration_makes_the_probabilities_of_many_classes_sure(rng):
+    y = np.arange(800) % 20
+    x = rng.normal(size=(20, 12))[y] + 0.5 * rng.normal(size=(800, 12))
+    found = predicted_with_and_without({"calibrate": False}, x[:400], y[:400], x[400:])
+    good, poor = (log_loss(y[400:], p) for p in found)
+    assert 3 * good < poor
 
 
 @pytest.mark.parametrize("seed", range(2))
