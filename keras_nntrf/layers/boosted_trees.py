@@ -96,7 +96,8 @@ class BoostedTreesLayer(WithHeldOutScore, WithImportances, Predictor):
         if units is not None:
             rows = rows.replace(targets=Numbers(units.apply(rows.y.values)))
         shape = None if self._schema is None else self._schema.shapes["trees_values"]
-        fit = boosting.Boosting(rows, seed, shape)
+        settings = boosting.QUICK_SETTINGS if options.is_quick else boosting.SETTINGS
+        fit = boosting.Boosting(rows, seed, settings, shape)
         bar.add(1)
         trees = fit.trees(fills)
         if units is None:

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -66,6 +66,14 @@ def members_for(rows: Table, keep_rows: bool, is_quick: bool = False) -> list[li
         last = KNNLayer("auto") if needs_neighbors else MLPLayer(_UNITS_AFTER_REDUCER, restarts=1)
         members.append([DeepMetricLayer(_DEEP_OUTPUTS), last])
     return members
+
+
+def is_needless(member: "Member", fitted: Sequence["Chain"]) -> bool:
+    """Tell whether a member is the deep one, though the trees have found no fine detail for it."""
+    trees = [fit for chain in fitted for fit in fits_of(chain) if "trees_values" in fit.weights]
+    most_nodes = 2 * min(boosting.SETTINGS.leaves)
+    are_small = any(fit.weights["trees_values"].shape[2] < most_nodes for fit in trees)
+    return are_small and isinstance(member.layers[0], DeepMetricLayer)
 
 
 @dataclasses.dataclass(frozen=True)

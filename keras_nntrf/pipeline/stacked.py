@@ -146,16 +146,19 @@ class StackedLayer(WithHeldOutScore, WithTrainingResult, WithMap):
         return pd.Series(self.blend_weights.numpy(), names, np.float64, "weight")
 
     def _fit_members(self, rows: Table, options: FitOptions, bar: Any) -> list[Chain]:
-        chosen = self._known_members() or [
-            Member(tuple(layers)) for layers in member.members_for(rows, True, options.is_quick)
-        ]
+        chosen = known = self._known_members()
+        if not known:
+            chosen = [
+                Member(tuple(own)) for own in member.members_for(rows, True, options.is_quick)
+            ]
         bar.target, chains = len(chosen) + 1, []
         for position, own in enumerate(chosen):
             backup = options.backup.part(f"member{position}")
             given = FitOptions(
                 0, options.callbacks, backup, options.validation_data, is_quick=options.is_quick
             )
-            chains.append(own.fit(rows, given, self.variable_dtype, self.seed))
+            if known or not member.is_needless(own, chains):
+                chains.append(own.fit(rows, given, self.variable_dtype, self.seed))
             bar.add(1)
         return chains
 

@@ -24,7 +24,7 @@ from keras_nntrf.validation.inner_folds import InnerFolds
 
 @dataclasses.dataclass(frozen=True)
 class BoostingSettings:
-    """The method's constants.
+    """The constants of boosting.
 
     Attributes:
         leaves: The sizes of tree to choose from. The search starts at the second, and goes on to a
@@ -34,9 +34,10 @@ class BoostingSettings:
         trial_rounds: The range of their limit on the rounds, which is otherwise twice their rows.
         least_gain: The share of the targets' variance that counts as a gain.
         final_rounds: The fewest and the most rounds of the final fit.
+        final_steps: Within that range, its rounds for each round of the folds.
         most_trees: The limit for all outputs together.
         highest_rate: The limit on the final fit's learning rate.
-        num_folds, rows_for_size: The folds, and the held-out rows that suffice to choose the size.
+        num_folds, folds_for_kind: The number of folds, and of those that choose the kind of tree.
         columns_if_random: The share of the columns that a node tries with random thresholds.
         fewest_in_leaf: The fewest rows in a leaf, unless the rows' `fewest_holders` is more.
         parameters: LightGBM's other parameters.
@@ -44,15 +45,16 @@ class BoostingSettings:
 
     leaves: tuple[int, ...] = (8, 64, 128)
     rows_per_leaf: tuple[int, int] = (5, 20)
-    rate: float = 0.06
-    patience: int = 40
+    rate: float = 0.1
+    patience: int = 25
     least_gain: float = 2e-4
     trial_rounds: tuple[int, int] = (200, 1500)
     final_rounds: tuple[int, int] = (150, 800)
+    final_steps: float = 3
     most_trees: int = 4000
     highest_rate: float = 0.25
     num_folds: int = 5
-    rows_for_size: int = 3000
+    folds_for_kind: int = 3
     columns_if_random: float = 0.7
     fewest_in_leaf: int = 3
     parameters: tuple[tuple[str, Any], ...] = (
@@ -65,6 +67,9 @@ class BoostingSettings:
 
 
 SETTINGS = BoostingSettings()
+QUICK_SETTINGS = BoostingSettings(
+    rate=0.16, patience=12, final_rounds=(100, 400), most_trees=1500, folds_for_kind=1
+)
 # OpenMP's threads would hang in a forked process, so the folds get a thread each.
 REPRODUCIBLE = {"num_threads": 1, "deterministic": True, "force_row_wise": True, "verbosity": -1}
 
@@ -82,7 +87,7 @@ def loading_problem() -> str | None:
 
 
 def predictions_from(sums: Tensor, found: Calibration, task: str) -> Tensor:
-    """For numbers, the calibration has the spread and the mean of each target."""
+    """Turn the trees' sums into probabilities, or into numbers in the targets' units."""
     if task == "regression":
         return found.logits([sums])
     return found.probabilities([logits_of(sums, task)], task)
@@ -95,7 +100,7 @@ def logits_of(sums: Tensor, task: str) -> Tensor:
 
 
 class Kind(NamedTuple):
-    """Of tree. Random thresholds make a smoother fit, as in extremely randomised trees."""
+    """A kind of tree. Random thresholds make a smoother fit, as in extremely randomised trees."""
 
     leaves: int
     has_random_thresholds: bool = False
@@ -113,26 +118,30 @@ class Trial(NamedTuple):
 
 
 class Boosting:
-    """For distinct rows in random order, with float32 inputs and standardised numeric targets.
+    """The training of boosted trees. Its constructor runs the folds, and `trees` the final fit.
 
-    `shape` is that of the trees of an earlier fit, if this one must have the same.
+    The rows are in random order, with float32 inputs and standardised numeric targets. `shape` is
+    that of the trees of an earlier fit, if this one must have the same.
 
     Attributes:
         held_out: The trees' sums for the rows of `folds.held`.
     """
 
-    def __init__(self, rows: Table, seed: int, shape: tuple[int, ...] | None = None) -> None:
+    def __init__(
+        self, rows: Table, seed: int, settings: BoostingSettings, shape: tuple[int, ...] | None
+    ) -> None:
+        self._settings = settings
         rows = rows.replace(weights=rows.weights / np.median(rows.weights))
-        self.folds, self._seed = InnerFolds(rows, SETTINGS.num_folds), seed % 2**31
+        self.folds, self._seed = InnerFolds(rows, settings.num_folds), seed % 2**31
         self.folds.require_some()
-        self._most_rounds = max(SETTINGS.most_trees // num_scores(rows.y), 1)
-        self._rate = SETTINGS.rate * max(1, SETTINGS.final_rounds[1] / self._most_rounds) ** 0.5
+        self._most_rounds = max(settings.most_trees // num_scores(rows.y), 1)
+        self._rate = settings.rate * max(1, settings.final_rounds[1] / self._most_rounds) ** 0.5
         self._try = functools.cache(self._try_on_fold)
         self._kind = self._best_kind(None if shape is None else (shape[2] + 1) // 2)
         trials = self._trials(self._kind, len(self.folds))
         self._rounds = int(np.mean([b.best_iteration for t in trials for b in t.boosters]))
-        wanted = min(np.clip(2 * self._rounds, *SETTINGS.final_rounds), self._most_rounds)
-        self._final_rounds = int(wanted) if shape is None else shape[1]
+        wanted = int(np.clip(settings.final_steps * self._rounds, *settings.final_rounds))
+        self._final_rounds = min(wanted, self._most_rounds) if shape is None else shape[1]
         sums = thread_map(
             lambda fold: trials[fold].sums(self.folds.held_out(fold).x, self._rounds),
             range(len(trials)),
@@ -143,17 +152,16 @@ class Boosting:
         return list(thread_map(functools.partial(self._try, kind), range(num_folds)))
 
     def _loss(self, kind: Kind) -> float:
-        sizes = np.cumsum([len(held) for _, held in self.folds.splits])
-        count = min(int(np.searchsorted(sizes, SETTINGS.rows_for_size)) + 1, len(sizes))
+        count = min(self._settings.folds_for_kind, len(self.folds))
         return sum(trial.loss for trial in self._trials(kind, count))
 
     def _best_of(self, *kinds: Kind) -> Kind:
         return kinds[int(np.argmin(list(thread_map(self._loss, list(kinds)))))]
 
     def _best_kind(self, leaves: int | None) -> Kind:
-        """`leaves` is a size that must stay."""
-        small, usual, large = SETTINGS.leaves
-        fewest_rows = np.array([usual, large]) * SETTINGS.rows_per_leaf
+        """Choose the kind of tree on the first folds. `leaves` is a size that must stay."""
+        small, usual, large = self._settings.leaves
+        fewest_rows = np.array([usual, large]) * self._settings.rows_per_leaf
         fills_usual, fills_large = len(self.folds.sample) >= fewest_rows
         if leaves is None:
             leaves = self._best_of(Kind(small), Kind(usual)).leaves if fills_usual else small
@@ -169,12 +177,15 @@ class Boosting:
         train, held = self.folds.sides(fold)
         boosters, loss = [], 0.0
         for own, validation in zip(_datasets(train), _datasets(held), strict=True):
-            least_gain = SETTINGS.least_gain * min(np.var(own.label), 1)
-            stopping = lightgbm.early_stopping(SETTINGS.patience, False, False, least_gain)
+            least_gain = self._settings.least_gain * min(np.var(own.label), 1)
+            stopping = lightgbm.early_stopping(self._settings.patience, False, False, least_gain)
             booster = lightgbm.train(
                 self._parameters(kind, self._rate),
                 own,
-                min(int(np.clip(2 * len(train), *SETTINGS.trial_rounds)), 2 * self._most_rounds),
+                min(
+                    int(np.clip(2 * len(train), *self._settings.trial_rounds)),
+                    2 * self._most_rounds,
+                ),
                 valid_sets=[validation.set_reference(own)],
                 callbacks=[stopping],
                 keep_training_booster=True,
@@ -192,18 +203,23 @@ class Boosting:
             objective = {"objective": "multiclass", "num_class": sample.y.width}
         size: dict[str, Any] = {"num_leaves": kind.leaves, "max_depth": depth_for(kind.leaves)}
         if kind.has_random_thresholds:
-            size |= {"extra_trees": True, "feature_fraction_bynode": SETTINGS.columns_if_random}
+            size |= {
+                "extra_trees": True,
+                "feature_fraction_bynode": self._settings.columns_if_random,
+            }
         own = {"eta": rate, "seed": self._seed}
-        own["min_data_in_leaf"] = max(SETTINGS.fewest_in_leaf, sample.relations.fewest_holders)
+        own["min_data_in_leaf"] = max(
+            self._settings.fewest_in_leaf, sample.relations.fewest_holders
+        )
         if min(len(train) for train, _ in self.folds.splits) == 1:
             own["bagging_freq"] = 0  # or a tree would get no row
-        return dict(SETTINGS.parameters) | REPRODUCIBLE | objective | size | own
+        return dict(self._settings.parameters) | REPRODUCIBLE | objective | size | own
 
     def boosters(self) -> list[Any]:
-        """The final fit, on all rows."""
+        """Train on all rows, with the kind of tree and the length that the folds have chosen."""
         import lightgbm
 
-        rate = min(self._rate * self._rounds / self._final_rounds, SETTINGS.highest_rate)
+        rate = min(self._rate * self._rounds / self._final_rounds, self._settings.highest_rate)
         train = functools.partial(
             lightgbm.train,
             self._parameters(self._kind, rate),
@@ -221,14 +237,14 @@ class Boosting:
         return Trees.from_lightgbm(models, shape, fills)
 
     def calibration(self) -> Calibration:
-        """For classes or labels."""
+        """Calibrate the probabilities of classes or labels on the held-out sums."""
         held = self.folds.held
         logits = logits_of(self.held_out, held.y.task)
         return calibration.calibrate([logits], held, start=[1.0], among=self.folds.sample)
 
 
 def _datasets(rows: Table) -> list[Any]:
-    """One for classes, or one for each label or numeric target."""
+    """Make LightGBM's dataset for the classes, or one for each label or numeric target."""
     import lightgbm
 
     targets = rows.y.values.reshape(len(rows), -1).T
