@@ -3,6 +3,7 @@
 import pickle
 
 import numpy as np
+import pandas as pd
 import pytest
 from helpers import X, Y, adapted, close, make_patients, make_rows, pipeline_of
 from hypothesis import given
@@ -10,10 +11,12 @@ from hypothesis import strategies as st
 from sklearn.metrics import log_loss, r2_score
 
 import keras_nntrf as nntrf
+from keras_nntrf.data.columns import EncodedColumn, OutputKind
 from keras_nntrf.data.relations import HELD_OUT
 from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Classes, Numbers
 from keras_nntrf.methods.stack import stacking
+from keras_nntrf.methods.stack.trend import Trend
 from keras_nntrf.pipeline import members
 from keras_nntrf.pipeline.stack_predictor import StackPredictor
 
@@ -150,6 +153,19 @@ def test_a_clear_trend_goes_on_and_a_plateau_does_not(rng):
     model = predicting(nntrf.StackedLayer(members=[nntrf.KNNLayer(3)], seed=0), x, y)
     edges = np.ravel(model(far.clip(x.min(axis=0), x.max(axis=0))))
     assert np.ravel(model(far)) - edges == pytest.approx([30, -30, 0], abs=3)
+
+
+def test_no_trend_in_the_count_of_a_category_leads_to_an_unseen_one(rng):
+    counts = np.arange(20, 40)
+    x = pd.DataFrame({"count": np.log1p(counts.repeat(counts)), "age": rng.normal(size=590)})
+    kinds = [
+        EncodedColumn("count", "count", OutputKind.COUNT),
+        EncodedColumn("age", "age", OutputKind.NUMBER),
+    ]
+    rows = Table(x.to_numpy(), Numbers(x.sum(axis=1).to_numpy()[:, None]), np.ones(590))
+    assert Trend.of(rows).slopes.all()
+    slopes = Trend.of(rows.replace(encoded=tuple(kinds))).slopes
+    assert slopes[:, 1].all() and not slopes[:, 0].any()
 
 
 @pytest.mark.usefixtures("quick_members")

@@ -12,6 +12,7 @@ import numpy as np
 from keras_nntrf import backend
 from keras_nntrf.backend import Tensor
 from keras_nntrf.data import privacy
+from keras_nntrf.data.columns import OutputKind
 from keras_nntrf.data.table import Table
 
 _CLEAR_SLOPE, _SLACK = 4, 2  # in standard errors
@@ -34,6 +35,7 @@ class Trend(NamedTuple):
         x = rows.x.astype(np.float64)
         low, high = np.quantile(x, [_OUTER_SHARE, 1 - _OUTER_SHARE], axis=0)
         can_go_on = ((x > ends[0]) & (x < ends[1])).any(axis=0)  # which a flag cannot
+        can_go_on &= ~rows.are_of_kind(OutputKind.COUNT)  # its 0 only marks a new category
         count = np.count_nonzero(can_go_on)
         if not count or len(x) < _ROWS_PER_TERM * (x.shape[1] + 2 * count):
             return cls(ends, slopes)
