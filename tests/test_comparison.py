@@ -55,6 +55,7 @@ def test_regression():
     close(results.score, expected.repeat(2))
 
 
+@pytest.mark.slow
 def test_the_defaults_on_a_mixed_frame(capsys):
     frame, y = make_table(200)
     results = nntrf.compare(frame[["Age", "año/colour"]], y, cv=2)

@@ -80,6 +80,7 @@ def test_the_report(capsys):
     ]
 
 
+@pytest.mark.slow
 def test_whole_numbers_are_told_apart_unless_the_user_has_said(capsys, rng, quick_members):
     x = rng.normal(size=(400, 3))
     counts = rng.poisson(np.exp(1 + 0.7 * x[:, 0]))
@@ -101,6 +102,7 @@ def test_the_score_of_a_linear_reducer_is_an_honest_one(capsys, rng):
 
 
 @pytest.mark.tensorflow
+@pytest.mark.slow
 def test_plain_texts_and_datasets(tmp_path, quick_members):
     texts = [f"{topic} number {i}" for i in range(30) for topic in ("lost card", "high fee")]
     fitted(texts, ["card", "fee"] * 30).save(tmp_path / "m.keras")
@@ -111,6 +113,7 @@ def test_plain_texts_and_datasets(tmp_path, quick_members):
     close(fitted(dataset)(X), fitted(X, Y)(X), 1e-4)
 
 
+@pytest.mark.slow
 def test_a_stream_of_amounts_gives_a_model_without_rows(rng):
     x = rng.normal(size=(1500, 3)).astype("float32")
     prices = (1000 + 300 * x[:, 0]).round().astype(int)

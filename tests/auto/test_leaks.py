@@ -76,6 +76,7 @@ def two_scores(message):
 
 
 @pytest.mark.parametrize("as_text", [True, False])
+@pytest.mark.slow
 def test_an_id_that_fixes_the_target_has_two_scores(as_text, frame, rng):
     shops = rng.permutation(np.arange(240) % 40)
     traits = rng.normal(size=(40, 2))[shops] + 0.02 * frame
@@ -95,6 +96,7 @@ def test_an_id_is_no_concern_if_new_ones_do_as_well(frame, rng):
 
 
 @pytest.mark.parametrize("step", [1, -1])
+@pytest.mark.slow
 def test_rows_in_the_order_of_time_have_two_scores(step, frame, rng):
     x = frame.assign(sold=pd.date_range("2021-03-01", periods=240, freq="3D"))
     y = np.sin(np.arange(240) / 9) + np.arange(240) / 40 + 0.1 * rng.normal(size=240)

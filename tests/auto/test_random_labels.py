@@ -115,7 +115,7 @@ ENTRY_POINTS = {
 }
 
 
-@pytest.mark.parametrize("name", [slow_if(not n.startswith("network"), n) for n in ENTRY_POINTS])
+@pytest.mark.parametrize("name", [slow_if(n != "network with groups", n) for n in ENTRY_POINTS])
 def test_the_held_out_score_is_that_of_chance(name):
     deviates = []
 

@@ -35,6 +35,7 @@ def fit(x=X, y=Y, **keywords):
 
 
 @pytest.mark.also_on_jax
+@pytest.mark.slow
 def test_large_work_goes_to_the_accelerator_and_gives_the_same_training(pretended, monkeypatch):
     expected = fit()
     assert not pretended

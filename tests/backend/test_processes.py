@@ -25,6 +25,7 @@ def weights(num_rows):
 
 
 @pytest.mark.parametrize("num_rows", [120, 5000])  # a thread per run, and per segment of rows
+@pytest.mark.slow
 def test_the_number_of_threads_does_not_change_a_bit(num_rows, monkeypatch):
     expected = weights(num_rows)
     for count in (1, 7):
@@ -61,6 +62,7 @@ def read_dataset(_):
 
 @pytest.mark.also_on_jax
 @pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.slow
 def test_a_forked_pool_works_or_says_to_spawn():
     on_tensorflow = keras.backend.backend() == "tensorflow"
     names = [name for name in LAYERS if name != "deep_metric"] if on_tensorflow else ["nntrf"]

@@ -80,6 +80,7 @@ def test_the_pickled_nonlinear_transformer():
     close(found, expected["nonlinear_transformer"], 1e-4)
 
 
+@pytest.mark.slow
 def test_the_search_opens_and_goes_on(release):
     expected = saved(release)
     results = pd.read_csv(release / "search_results.csv", dtype={"trial_id": str})

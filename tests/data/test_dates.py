@@ -256,6 +256,7 @@ def test_durations_are_seconds():
 
 
 @pytest.mark.also_on_jax
+@pytest.mark.slow
 def test_a_weekly_pattern_is_learned_saved_and_served(tmp_path):
     frame = pd.DataFrame({"when": MOMENTS.dt.strftime("%b %d, %Y %H:%M")})
     y = MOMENTS.dt.day_of_week >= 5

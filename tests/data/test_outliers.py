@@ -83,6 +83,7 @@ def test_nor_is_one_of_rounded_values(rng):
 
 
 @pytest.mark.parametrize("kind", ["skewed", "mostly zero", "losses", "repeated"])
+@pytest.mark.slow
 def test_predictions_add_up_to_the_total(kind, rng):
     x = rng.normal(size=(500, 3))
     y = np.exp(x[:, 0] + 1.5 * rng.normal(size=500))
@@ -96,6 +97,7 @@ def test_predictions_add_up_to_the_total(kind, rng):
 
 
 @pytest.mark.parametrize(("make", "num_rows"), [(nntrf.KernelRidgeLayer, 500), (deep_layer, 5000)])
+@pytest.mark.slow
 def test_scores_are_against_the_targets_as_given(make, num_rows, rng):
     x = rng.normal(size=(num_rows, 2))
     y = x[:, 0].copy()
@@ -112,6 +114,7 @@ def test_a_typing_error_does_no_harm_but_shows_in_the_score(rng):
 
 
 @pytest.mark.parametrize("kind", ["one odd row", "some odd rows", "jitter"])
+@pytest.mark.slow
 def test_a_column_that_hardly_varied_may_move(kind, rng):
     x, new = rng.normal(size=(2, 400, 4))
     moves = {"one odd row": np.arange(400) == 3, "some odd rows": x[:, 3] > 2, "jitter": x[:, 3]}
@@ -121,6 +124,7 @@ def test_a_column_that_hardly_varied_may_move(kind, rng):
 
 
 @pytest.mark.parametrize("reduces", [False, True])
+@pytest.mark.slow
 def test_a_network_stops_following_a_column_that_hardly_varied(reduces, rng):
     x, new = rng.normal(size=(2, 400, 4))
     x[:, 3], new[:, 3] = 0.3 + 1e-4 * x[:, 3], 0.35

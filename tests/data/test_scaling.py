@@ -40,6 +40,7 @@ def test_an_outlier_trains_as_the_largest_other_does(wrap, budget):
 
 @pytest.mark.filterwarnings("ignore:.*outliers")
 @pytest.mark.parametrize("last", [nntrf.KNNLayer, nntrf.MLPLayer, nntrf.RBFLayer, nntrf.PNNLayer])
+@pytest.mark.slow
 def test_an_outlying_target_costs_no_predictor_much(last):
     x, _ = make_rows(1000)
     y, spoilt = x[:, 0] + 5, x[:600, 0] + 5
@@ -64,6 +65,7 @@ def test_tails_and_rare_events_are_no_outliers(seed):
 
 @pytest.mark.parametrize("name", LAYERS)
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.slow
 def test_a_column_that_is_constant_but_for_rounding_has_no_effect(name, dtype, rng):
     parts = rng.random((120, 9)).astype(dtype)
     x = np.column_stack(

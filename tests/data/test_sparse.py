@@ -73,6 +73,7 @@ FORMATS = [
 
 
 @pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.slow
 def test_every_format_gives_the_same_or_a_clear_refusal(name):
     x, expected = getattr(scipy.sparse, name)(X), adapted(quick_layer(), X, Y)
     close(adapted(quick_layer(), x, Y)(x), expected(X), 0)
@@ -96,6 +97,7 @@ def test_other_layers_say_that_they_cannot(name):
             use()
 
 
+@pytest.mark.slow
 def test_the_defaults_classify_texts_and_rare_words_are_not_inflated():
     layers = [nntrf.NNTrfLayer(seed=0), nntrf.KNNLayer()]
     model = nntrf.adapt_pipeline(layers, X[:200], Y[:200], verbose=0)
@@ -107,6 +109,7 @@ def test_the_defaults_classify_texts_and_rare_words_are_not_inflated():
 
 
 @pytest.mark.parametrize("budget", [None, 100])
+@pytest.mark.slow
 def test_datasets_streams_and_backups(budget, tmp_path):
     rows = tf.data.Dataset.from_tensor_slices((as_tensor(X), Y))
     expected = adapted(quick_layer(), X, Y)

@@ -80,6 +80,7 @@ SOURCES = {
 
 @pytest.mark.also_on_jax
 @pytest.mark.parametrize("name", SOURCES)
+@pytest.mark.slow
 def test_every_source_matches_the_fit_in_memory(name, tmp_path):
     data = SOURCES[name](tmp_path)
     assert isinstance(read_rows(Source(*data, memory_budget=TINY), "auto"), Stream)
@@ -103,6 +104,7 @@ def test_every_source_matches_the_fit_in_memory(name, tmp_path):
         (lambda: nntrf.AutoAssociativeLayer(2, iterations=8, restarts=3, seed=0), Y, {}),
     ],
 )
+@pytest.mark.slow
 def test_weights_missing_values_and_settings_match_too(make, y, keywords):
     x = X.copy()
     x[:60, 2], x[::7, 1], x[:, 3] = np.nan, np.nan, 0.1
@@ -137,6 +139,7 @@ def test_restarts_share_their_passes_and_small_data_is_read_once():
     assert 20 < len(passes) < 2 * 20
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_rows(tmp_path, monkeypatch):
     monkeypatch.setattr(stream, "MAX_ROWS", 2000)
     monkeypatch.setattr(parallel, "num_cores", lambda: 1)

@@ -51,6 +51,7 @@ def test_it_is_auto_pipeline_on_a_raw_table():
     assert loaded.classes_.tolist() == ["no", "yes"] and list(loaded.feature_names_in_) == [*FRAME]
 
 
+@pytest.mark.slow
 def test_cross_validation_and_a_search(quick_members):
     assert cross_val_score(nntrf.AutoClassifier(), FRAME, ANSWERS, cv=2).mean() > 0.8
     search = GridSearchCV(nntrf.AutoRegressor(random_state=0), {"size": [1, 2]}, cv=2)

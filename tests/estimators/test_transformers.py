@@ -35,6 +35,7 @@ def with_checks(*estimators):
 @with_checks(
     nntrf.NNTrfTransformer(2, iterations=5, restarts=1, decay=1), nntrf.NonlinearTransformer(2)
 )
+@pytest.mark.slow
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
 

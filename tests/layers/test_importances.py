@@ -23,6 +23,7 @@ def marked_rows(rng):
 
 
 @pytest.mark.parametrize("name", MAKERS)
+@pytest.mark.slow
 def test_each_class_relies_on_its_own_column(name, rng):
     found = adapted(MAKERS[name](), *marked_rows(rng)).class_importances
     assert found.idxmax().to_dict() == {"a": "a", "b": "b", "c": "c"}

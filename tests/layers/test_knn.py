@@ -39,6 +39,7 @@ def test_standardize(rows):
 
 
 @pytest.mark.parametrize("count", [0, 1, 20, 23])
+@pytest.mark.slow
 def test_chunks_give_the_same_answer_and_stay_small(rows, count, monkeypatch):
     x, y = rows
     layer = adapted(nntrf.KNNLayer(), x, y)

@@ -203,6 +203,7 @@ def test_importances_match_automatic_differentiation(rows, outputs):
     close(fitted(x, y).feature_importances, effects / effects.sum(), 1e-4)
 
 
+@pytest.mark.slow
 def test_a_noise_column_of_many_levels_has_little_importance(rng):
     x, y = make_rows(6000)
     table = pd.DataFrame(x, columns=list("abcd")).assign(noise=rng.integers(300, size=6000))

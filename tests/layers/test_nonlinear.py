@@ -28,6 +28,7 @@ def picture():
     return adapted(nntrf.NonlinearLayer(2, seed=0), DIGITS[:700], DIGIT[:700])
 
 
+@pytest.mark.slow
 def test_two_outputs_hold_ten_classes(picture):
     assert knn_score(picture, DIGITS, DIGIT, 700) > 0.9
     assert picture.held_out_score > 0.95
@@ -61,6 +62,7 @@ def test_classes_that_differ_only_in_spread(rng):
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 def test_shuffled_labels_give_one_cloud(seed):
     x, y = DIGITS[:300], np.random.default_rng(seed).permutation(DIGIT[:300] % 3)
     with pytest.warns(UserWarning, match="next to nothing"):
@@ -85,6 +87,7 @@ def test_regression_and_importances(rng):
     assert layer.feature_importances[["a", "c"]].sum() > 0.9
 
 
+@pytest.mark.slow
 def test_several_labels(rng):
     x = rng.normal(size=(700, 4))
     y = np.column_stack([abs(x[:, 0]) > 0.7, x[:, 1] * x[:, 2] > 0, x[:, 3] > 0]).astype(int)

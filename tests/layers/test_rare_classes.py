@@ -17,6 +17,7 @@ def with_a_rare_class(rng, num_rows=3000):
 
 @pytest.mark.parametrize("name", PIPELINES)
 @pytest.mark.parametrize("class_weight", [None, "balanced"])
+@pytest.mark.slow
 def test_a_rare_class_that_stands_apart_is_found(name, class_weight, rng):
     x, y, rare = with_a_rare_class(rng)
     found = predictions(
@@ -27,6 +28,7 @@ def test_a_rare_class_that_stands_apart_is_found(name, class_weight, rng):
     assert is_rare[200:].mean() < 0.03
 
 
+@pytest.mark.slow
 def test_it_gets_its_own_place_among_many_classes_in_two_outputs(rng):
     y = np.append(np.arange(1500) % 6, [6] * 10)
     centers = 6 * np.eye(7)
@@ -55,6 +57,7 @@ def test_class_weights_change_the_odds_and_not_the_ranking(name, rng):
     close(weighted, plain * [1, 9] / (plain @ [1, 9])[:, None], 1e-3)
 
 
+@pytest.mark.slow
 def test_few_positives_in_many_columns_are_ranked_as_by_the_class_means(rng):
     y = np.arange(6000) % 60 == 0
     x = rng.normal(size=(6000, 150)) + 0.25 * y[:, None] * rng.normal(size=150)

@@ -26,6 +26,7 @@ def first_of_each_class(y, count):
     return np.concatenate([np.flatnonzero(y == label)[:count] for label in np.unique(y)])
 
 
+@pytest.mark.slow
 def test_unlabelled_digits_help_and_are_never_neighbours():
     x, y = load_digits(return_X_y=True)
     known, gains = first_of_each_class(y, 5), {}
@@ -42,6 +43,7 @@ def test_unlabelled_digits_help_and_are_never_neighbours():
 
 
 @pytest.mark.parametrize("name", ["nonlinear", "deep_metric"])
+@pytest.mark.slow
 def test_labels_spread_along_rings_that_no_line_divides(name):
     x, y = make_circles(900, noise=0.04, factor=0.4, random_state=0)
     known = first_of_each_class(y, 6)
@@ -95,6 +97,7 @@ def movement(model, earlier, x):
 
 
 @pytest.mark.parametrize("name", MAKERS)
+@pytest.mark.slow
 def test_an_update_keeps_the_picture_and_leaves_the_earlier_model(name):
     x, y = make_blobs(1100, 6, centers=4, cluster_std=2, random_state=0)
     earlier = pipeline_of([MAKERS[name](0), nntrf.KNNLayer()], x[:500], y[:500])
@@ -113,6 +116,7 @@ def test_any_layout_is_followed():
     close(adapted(MAKERS["nntrf"](0), X, Y, align_to=earlier)(X), earlier(X), 0.02)
 
 
+@pytest.mark.slow
 def test_a_new_class_gets_a_free_place():
     x, y = make_blobs(750, 10, centers=5, random_state=0)
     earlier = pipeline_of([MAKERS["nonlinear"](0), nntrf.KNNLayer()], x[y > 0], y[y > 0])

@@ -32,6 +32,7 @@ def inner_samples(monkeypatch):
 @pytest.mark.parametrize(
     "keywords", [{}, {"cv": 5}, {"cv": GroupKFold(3)}, {"memory_budget": 1000}]
 )
+@pytest.mark.slow
 def test_labels_that_are_random_per_patient_score_as_chance(keywords):
     with pytest.warns(UserWarning, match="next to nothing"):
         layer = adapted(nntrf.NonlinearLayer(2, seed=0), ROWS, LABELS, groups=PATIENTS, **keywords)
@@ -43,6 +44,7 @@ def test_without_groups_they_look_perfect():
 
 
 @pytest.mark.parametrize("name", PIPELINES)
+@pytest.mark.slow
 def test_a_pipeline_is_unsure_about_new_patients(name):
     new = make_patients(200, 1, seed=1)[0]
     sure = predictions(PIPELINES[name](), ROWS, LABELS, new).max(axis=1).mean()
@@ -76,6 +78,7 @@ def test_a_time_series_is_scored_on_its_future(rng):
 
 @pytest.mark.parametrize("name", LAYERS)
 @pytest.mark.parametrize("keywords", [{"groups": np.arange(120) // 5}, {"cv": TimeSeriesSplit(3)}])
+@pytest.mark.slow
 def test_every_layer_takes_them(name, keywords):
     weights = np.arange(120) % 7 > 0
     layer = adapted(LAYERS[name](), X, Y, sample_weight=weights, **keywords)
@@ -93,6 +96,7 @@ def test_scikit_learn_routes_groups_to_a_transformer():
 
 
 @pytest.mark.parametrize("keywords", [{"groups": np.arange(120) // 5}, {"cv": TimeSeriesSplit(2)}])
+@pytest.mark.slow
 def test_compare_and_the_tuner_pass_them_on(keywords, inner_samples):
     methods = {
         "reducers": {"a": nntrf.NonlinearLayer(2)},

@@ -24,6 +24,7 @@ def table_of_counts(rng, is_grid):
 @pytest.mark.parametrize("name", ["kernel_ridge", "nonlinear", "knn"])
 @pytest.mark.parametrize(("is_grid", "as_weights"), [(True, False), (False, True)])
 @pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.slow
 def test_a_table_of_counts_gives_each_rows_rate(name, is_grid, as_weights, rng):
     cells, y, counts, rates = table_of_counts(rng, is_grid)
     x, keywords = cells.repeat(2, 0), {"sample_weight": counts}
@@ -51,6 +52,7 @@ def test_counts_that_are_noise_are_no_evidence(rng):
 @pytest.mark.parametrize("name", PIPELINES)
 @pytest.mark.parametrize("width", [1, 2, 5])
 @pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.slow
 def test_a_rule_over_a_few_binary_columns_is_learned(name, width, rng):
     x = rng.integers(2, size=(2000, width))
     y = x[:, :3].sum(axis=1) % 2
@@ -59,6 +61,7 @@ def test_a_rule_over_a_few_binary_columns_is_learned(name, width, rng):
 
 @pytest.mark.parametrize("name", PIPELINES)
 @pytest.mark.parametrize("share_of_ones", [0, 0.2])
+@pytest.mark.slow
 def test_blank_rows_do_not_ruin_the_others(name, share_of_ones, rng):
     x = rng.normal(size=(900, 12))
     y = x[:, 0] + x[:, 1] > 0
@@ -97,6 +100,7 @@ def test_a_search_on_rows_sorted_by_label_scores_as_on_shuffled_ones(rng):
 
 
 @pytest.mark.parametrize("name", PIPELINES)
+@pytest.mark.slow
 def test_a_frequent_row_is_predicted_from_its_own_copies(name, rng):
     x = np.vstack([np.zeros((300, 4)), rng.normal(size=(400, 4))])
     y = np.append(np.arange(300) < 60, x[300:, 0] > -1)

@@ -71,6 +71,7 @@ def test_past_the_most_categories_the_rarest_share_a_mean(count, num_without_mea
 
 
 @pytest.mark.parametrize("count", [100, 1001, 5000])
+@pytest.mark.slow
 def test_no_number_of_categories_is_a_cliff(count):
     x, y = shops(count)
     layers = [nntrf.TableEncoder(target_encoding=True), nntrf.MLPLayer(2, restarts=1, seed=0)]
@@ -171,6 +172,7 @@ def test_a_transformer_and_compare_use_it():
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("memory_budget", [None, 5000])
+@pytest.mark.slow
 def test_a_search_uses_it(memory_budget):
     x, y = shops(150, 10)
     space = {"size": 1, "iterations": 20, "sigmoid": False, "decay": 1, "hidden_size": None}

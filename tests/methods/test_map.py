@@ -81,6 +81,7 @@ def test_the_metric_gives_a_ring_its_two_flat_coordinates(change):
     assert kept() < 0.6
 
 
+@pytest.mark.slow
 def test_the_pull_keeps_more_classes_than_outputs_apart(rng, change):
     y = np.arange(900) % 30
     x = rng.normal(size=(30, 30))[y] + 0.8 * rng.normal(size=(900, 30))
@@ -113,6 +114,7 @@ def test_shuffled_labels_give_the_map_of_the_columns_alone(rng):
 
 
 @pytest.mark.parametrize("size", [2, 10])
+@pytest.mark.slow
 def test_held_out_places_show_the_accuracy_of_new_rows(size):
     gaps = []
     for seed in range(3):

@@ -44,6 +44,7 @@ def test_the_copies_in_one_group_do_not_vouch_for_each_other(rng):
 
 @pytest.mark.parametrize("name", PIPELINES)
 @pytest.mark.filterwarnings("ignore:.*next to nothing")
+@pytest.mark.slow
 def test_no_number_of_copies_is_a_cliff(name, rng):
     rows, rates = rng.normal(size=(25, 3)), rng.uniform(0.05, 0.95, 25)
     for copies in (8, 30, 31):
@@ -53,6 +54,7 @@ def test_no_number_of_copies_is_a_cliff(name, rng):
 
 
 @pytest.mark.usefixtures("quick_members")
+@pytest.mark.slow
 def test_a_single_column_of_categories_is_laid_out_by_its_classes(rng):
     shops, of_shop = rng.integers(40, size=1200), np.arange(40) % 3
     frame = pd.DataFrame({"shop": [f"shop{number}" for number in shops]})

@@ -59,6 +59,7 @@ def test_auto_pipeline_plans_its_columns_once(monkeypatch):
 
 
 @pytest.mark.usefixtures("quick_members")
+@pytest.mark.slow
 def test_every_entry_point_makes_the_same_encoder(rng, monkeypatch):
     y = np.arange(120) % 2
     words = np.array(["cold soup at table", "fine soup at table"])[y]

@@ -79,6 +79,7 @@ def test_several_targets_have_their_own_ends_and_keep_their_sign(rng):
 
 
 @pytest.mark.parametrize(("width", "follows_rows"), [(10, True), (11, False)])
+@pytest.mark.slow
 def test_very_many_targets_get_one_width(width, follows_rows, rng):
     x = rng.normal(size=(120, 1))
     low, high = pipeline_of([nntrf.KNNLayer(20)], x, x * rng.normal(size=(120, width))).interval(x)

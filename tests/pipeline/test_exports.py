@@ -141,6 +141,7 @@ def test_a_searched_model_exports_in_every_format(tmp_path):
 
 @pytest.mark.every_backend
 @pytest.mark.parametrize("format", ["tf_saved_model", "onnx", *["litert"] * ON_TENSORFLOW])
+@pytest.mark.slow
 def test_the_embedding_and_novelty_are_served(format, tmp_path):
     skip_if_keras_lacks(format)
     model, frame = pipeline("table" if format == "litert" else "text table")
@@ -201,6 +202,7 @@ def test_a_full_disk_or_ctrl_c_keeps_the_earlier_file(format, tmp_path, monkeypa
 
 @pytest.mark.tensorflow
 @pytest.mark.parametrize("format", ["tf_saved_model", "onnx", "litert"])
+@pytest.mark.slow
 def test_a_plain_model_runs_batches_of_several_chunks(format, tmp_path):
     skip_if_keras_lacks(format)
     (x, y), queries = make_rows(3000), np.float32(make_rows(500, seed=1)[0])
@@ -224,6 +226,7 @@ def test_onnx_reads_text_as_keras_does(declared, tmp_path):
     close(found, model(pd.DataFrame({"word": words, "n": 1.0})))
 
 
+@pytest.mark.slow
 def test_labels_and_names_travel_with_the_file(tmp_path):
     model, frame = pipeline("table")
     expected = {
@@ -241,6 +244,7 @@ def test_labels_and_names_travel_with_the_file(tmp_path):
 
 
 @pytest.mark.tensorflow
+@pytest.mark.slow
 def test_what_would_be_wrong_or_unreadable_is_refused(tmp_path):
     model, _ = pipeline("nntrf")
     with pytest.raises(ValueError, match="Save it as `.keras`"):

@@ -46,6 +46,7 @@ def test_under_a_splitter_they_are_scikit_learns(seed, k):
         ("sensitivity", "knn_auto"),
     ],
 )
+@pytest.mark.slow
 def test_the_score_is_that_on_new_rows(reducer, predictor):
     x, y = make_classification(2400, 50, n_informative=4, n_classes=3, random_state=0)
     model = pipeline_of([LAYERS[reducer](), LAYERS[predictor]()], x[:400], y[:400])
@@ -81,6 +82,7 @@ def test_numbers_are_scored_as_given_and_labels_by_f1():
 
 
 @pytest.mark.parametrize("reducer", ["nonlinear", "nntrf", "pca"])
+@pytest.mark.slow
 def test_groups_and_time_are_followed(reducer):
     x, y, patients = make_patients(90, 4)
 
@@ -110,6 +112,7 @@ def test_a_class_without_held_out_rows_is_not_ruled_out(rng):
         assert accuracy(pipeline_of(steps, x, y, cv=cv), centers[24:], np.arange(24, 40)) > 0.85
 
 
+@pytest.mark.slow
 def test_too_few_rows_have_no_score(capsys, rng):
     assert pipeline_of([nntrf.KNNLayer(1)], X[:20], Y[:20]).held_out_score is not None
     truth_table, one_each = rng.integers(2, size=(400, 2)), np.arange(60).astype(str)
@@ -153,6 +156,7 @@ def test_a_model_without_rows_saves_only_the_score(tmp_path):
 
 
 @pytest.mark.tensorflow
+@pytest.mark.slow
 def test_an_export_has_only_the_records_that_it_serves(tmp_path):
     model = pipeline_of([LAYERS["nntrf"](), nntrf.KNNLayer("auto")], X, Y)
     model.export(tmp_path, verbose=False)

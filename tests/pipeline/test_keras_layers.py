@@ -29,6 +29,7 @@ TOPICS = ["loss", "find"] * 15
 
 @pytest.mark.every_backend
 @pytest.mark.parametrize("name", ["nntrf", "nntrf_rescaled", "nntrf_wide"])
+@pytest.mark.slow
 def test_a_trainable_copy_starts_equal_trains_and_saves(name, tmp_path):
     frozen, incomplete = adapted(LAYERS[name](), FRAME, Y), np.where(np.eye(120, 4), np.nan, X)
     layer, before = frozen.to_trainable(), np.asarray(frozen(incomplete))
@@ -78,6 +79,7 @@ def test_repr_shows_changed_settings_and_the_state():
 
 @pytest.mark.tensorflow
 @pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.slow
 def test_raw_text_goes_to_a_served_classifier(sparse, tmp_path):
     words = keras.layers.TextVectorization(
         output_mode="count" if sparse else "tf_idf", sparse=sparse
@@ -170,6 +172,7 @@ def test_knn_gives_the_same_by_tree_and_in_a_graph_despite_ties(width, rng):
 
 
 @pytest.mark.every_backend
+@pytest.mark.slow
 def test_a_wide_table_acts_as_a_functional_model(rng, tmp_path):
     frame = pd.DataFrame(np.hstack([make_rows()[0], rng.normal(size=(120, 300))]))
     layers = [nntrf.TableEncoder(), nntrf.PCALayer(2), nntrf.PNNLayer()]

@@ -16,6 +16,7 @@ def steps():
 
 
 @pytest.mark.parametrize("made_by", ["adapting", "loading", "many columns"])
+@pytest.mark.slow
 def test_its_layers_are_not_adapted_again(made_by):
     frame = pd.DataFrame(np.tile(X, 76)).add_prefix("c") if made_by == "many columns" else LETTERED
     live = pipeline_of(steps(), frame, Y)

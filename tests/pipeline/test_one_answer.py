@@ -74,6 +74,7 @@ def test_tables_with_demanding_columns(kinds, rng):
 @pytest.mark.also_on_jax
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("with_encoder", [False, True])
+@pytest.mark.slow
 def test_each_row_is_told_from_the_next(with_encoder):
     steps = np.arange(32)
     kinds = list(COLUMNS) if with_encoder else ["milliseconds"]
@@ -93,6 +94,7 @@ def test_an_array_of_large_whole_numbers():
 
 
 @pytest.mark.parametrize("format", ["tf_saved_model", "onnx"])
+@pytest.mark.slow
 def test_an_export_knows_each_spelling_of_a_category(format, tmp_path):
     model = pipeline_of([nntrf.TableEncoder(), nntrf.KNNLayer(1)], {"place": PLACES}, range(8))
     forms = [[unicodedata.normalize(form, place) for place in PLACES] for form in ("NFC", "NFD")]

@@ -106,6 +106,7 @@ def model():
 
 
 @pytest.mark.tensorflow
+@pytest.mark.slow
 def test_a_table_pipeline_in_every_form(model):
     expected = model.layers[-1](model.layers[-2](model.layers[-3](FRAME)))
     assert (model.layers[-1].decode(expected) == LABELS).mean() > 0.9
@@ -244,6 +245,7 @@ def test_a_search_takes_columns_named_like_its_layers(rows):
 
 
 @pytest.mark.every_backend
+@pytest.mark.slow
 def test_every_method_takes_columns_by_name():
     space, hp = nntrf.NNTrfHyperModel(**SMALL), keras_tuner.HyperParameters()
     space.fit(hp, trial := space.build(hp), LETTERED, Y)

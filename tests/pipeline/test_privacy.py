@@ -41,6 +41,7 @@ def test_an_automatic_model_is_refused(automatic, output, is_loaded, tmp_path):
 
 
 @pytest.mark.also_on_jax
+@pytest.mark.slow
 def test_on_request_the_file_has_them(automatic, tmp_path):
     automatic.export(tmp_path / "m", keep_rows=True, verbose=False)
     centers = automatic.reducer.weight_values()["member0_0_turned_centers"]
@@ -49,6 +50,7 @@ def test_on_request_the_file_has_them(automatic, tmp_path):
 
 
 @pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.slow
 def test_a_users_knn_gives_its_rows_with_the_scores_only(format, tmp_path):
     if format == "litert":
         skip_on_older_keras("needs Keras's LiteRT export")

@@ -51,6 +51,7 @@ def overconfidence(reducer, predictor):
         ("through_others", "knn"),
     ],
 )
+@pytest.mark.slow
 def test_confidence_matches_accuracy_on_wide_data(reducer, predictor):
     assert abs(overconfidence(reducer, predictor)) < 0.1
 
@@ -80,6 +81,7 @@ def test_a_row_between_two_clusters_is_in_doubt(rng):
 
 
 @pytest.mark.parametrize("reducer", ["nonlinear", "nntrf"])
+@pytest.mark.slow
 def test_several_labels_and_numbers_that_are_noise_are_not_believed(reducer, rng):
     x, y = rng.normal(size=(650, 100)), rng.normal(size=(650, 2))
     steps = [*REDUCERS[reducer](), nntrf.KNNLayer("auto")]

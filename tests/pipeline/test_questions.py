@@ -23,6 +23,7 @@ DIGITS, DIGIT_LABELS = load_digits(return_X_y=True)
 
 @pytest.mark.every_backend
 @pytest.mark.parametrize("reducer", REDUCERS)
+@pytest.mark.slow
 def test_raw_rows_get_the_same_answers_after_saving(reducer, tmp_path):
     frame, y = make_table()
     steps = [nntrf.TableEncoder(), LAYERS[reducer](), nntrf.KNNLayer("auto")]

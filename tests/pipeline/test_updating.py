@@ -27,6 +27,7 @@ def traces_of(rows, targets, keys, model, folder):
 
 
 @pytest.mark.tensorflow
+@pytest.mark.slow
 def test_erased_rows_leave_the_file_and_the_old_index_still_works(tmp_path):
     (x, _), is_erased = make_rows(200), np.arange(200) < 3
     frame = pd.DataFrame(x).add_prefix("c").assign(customer=np.where(is_erased, "Zoltan", "other"))

@@ -15,6 +15,7 @@ DENSE_BYTES = 6000 * 2700 * 8
 
 
 @pytest.mark.also_on_jax
+@pytest.mark.slow
 def test_a_layer_that_takes_sparse_rows_never_gets_them_dense():
     pipeline_of([nntrf.TableEncoder(), LAYERS["nntrf"]()], FRAME[:50] > "k5", Y[:50])  # imports
     tracemalloc.start()

@@ -53,6 +53,7 @@ def test_embedding_names_26_classes_literally(width, rng):
     render(ax)
 
 
+@pytest.mark.slow
 def test_the_tags_of_77_classes_do_not_overlap(rng):
     labels = [f"a class with the long name {i}" for i in range(77)]
     ax = plots.embedding(rng.normal(size=(770, 2)), labels * 10)

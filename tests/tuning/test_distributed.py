@@ -112,6 +112,7 @@ def test_a_latecomer_to_a_finished_search_gets_its_results(name, become, tmp_pat
 
 
 @pytest.mark.parametrize(("name", "message"), [("chief", "No worker"), ("tuner0", "The chief has")])
+@pytest.mark.slow
 def test_nobody_waits_forever(name, message, become):
     become(name)
     with pytest.raises(ConnectionError, match=message):

@@ -92,6 +92,7 @@ def test_resumes_after_ctrl_c(kind, reopen, tmp_path, scored):
 
 
 @pytest.mark.parametrize("share", [0, 0.1, 0.6, 0.99])
+@pytest.mark.slow
 def test_resumes_from_half_written_files(share, tmp_path, unbroken):
     searched(tuner={"directory": tmp_path})
     for path in (tmp_path / "nntrf").iterdir():

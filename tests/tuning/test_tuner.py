@@ -39,6 +39,7 @@ def by_hand(row, k, y=Y, splits=SPLITS, peer=KNeighborsClassifier, metric=accura
     return np.mean(scores)
 
 
+@pytest.mark.slow
 def test_every_score_is_that_of_separate_fits_and_scikit_learns_knn():
     tuner = searched(space(decay="auto"))
     results = tuner.results()
@@ -266,6 +267,7 @@ def test_is_quiet_and_leaves_nothing_behind(tmp_path, monkeypatch, capfd, mixed_
 
 
 @pytest.mark.parametrize("kind", ["RandomSearch", "GridSearch", "BayesianOptimization"])
+@pytest.mark.slow
 def test_stock_tuners(kind, tmp_path, tuner):
     def stock():
         hypermodel = space(size=2, iterations=10)
@@ -295,6 +297,7 @@ def test_stock_tuners(kind, tmp_path, tuner):
 
 @pytest.mark.tensorflow
 @pytest.mark.parametrize("encoder", [None, nntrf.TableEncoder(categorical=["区"])])
+@pytest.mark.slow
 def test_a_mixed_table_gets_an_encoder(encoder, tmp_path):
     frame, y = make_table()
     hypermodel = space(size=2, iterations=30, encoder=encoder)
@@ -324,6 +327,7 @@ def test_ranking_reaches_a_large_k_and_an_edge_is_announced(rng):
 
 @pytest.mark.tensorflow
 @pytest.mark.parametrize("source", ["array", "frame", "dataset"])
+@pytest.mark.slow
 def test_above_the_budget_it_samples_and_refits_on_everything(source):
     frame, y = make_table(2000)
     frame.loc[7, "año/colour"], y[:2] = "mauve", "?"

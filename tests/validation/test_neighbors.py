@@ -50,6 +50,7 @@ def huge(rng, count, width):
 
 @pytest.mark.parametrize("draw", [gaussian, tight_far_clusters, whole_numbers, huge])
 @pytest.mark.parametrize(("width", "k"), [(2, 4), (12, 1), (30, 5), (30, 300)])
+@pytest.mark.slow
 def test_many_rows_match_brute_force(draw, width, k, rng):
     rows, queries = draw(rng, 5003, width), draw(rng, 300, width)
     found, expected = neighbors.nearest(rows, queries, k), by_brute_force(rows, queries, k)

@@ -72,6 +72,7 @@ class InSampleTransformer(nntrf.NNTrfTransformer):
         (metrics.make_scorer(metrics.fbeta_score, beta=2, pos_label="no"), ANSWERS),
     ],
 )
+@pytest.mark.slow
 def test_any_scorer_matches_scikit_learn(scoring, y):
     knn = KNeighborsRegressor() if y.dtype == float else KNeighborsClassifier()
     run = functools.partial(cross_val_score, X=X, y=y, cv=SPLITS, scoring=scoring)

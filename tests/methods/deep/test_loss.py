@@ -86,6 +86,7 @@ def test_equal_points_far_points_and_lone_rows_are_safe(task):
     assert float(nntrf.SoftNeighborLoss(task)(np.array([1]), z[:1])) == 0
 
 
+@pytest.mark.slow
 def test_a_model_learns_under_it_and_is_saved_with_it(tmp_path):
     x, y = nntrf.datasets.make_doughnut(1000, seed=0)
     layers = [keras.layers.Rescaling(8, -4), keras.layers.Dense(32, "relu"), keras.layers.Dense(2)]

@@ -30,6 +30,7 @@ def with_and_without(problem, switched_off, **shared):
     return [np.median([accuracy(seed, c) for seed in range(3)]) for c in ({}, switched_off)]
 
 
+@pytest.mark.slow
 def test_the_euclidean_map_finds_classes_that_differ_a_little_in_every_column():
     def wider_cloud(rng):
         y = np.arange(400) % 2
@@ -40,6 +41,7 @@ def test_the_euclidean_map_finds_classes_that_differ_a_little_in_every_column():
 
 
 @pytest.mark.parametrize("switched_off", [without_map(MAHALANOBIS), {"matrix_steps": 0}])
+@pytest.mark.slow
 def test_the_learned_metric_finds_a_few_directions_among_noise(switched_off):
     def rotated_doughnut(rng):
         return nntrf.datasets.make_doughnut(1000, num_noise=6, rotate=True, seed=rng.integers(99))
@@ -48,6 +50,7 @@ def test_the_learned_metric_finds_a_few_directions_among_noise(switched_off):
     assert good > 0.85 > 0.75 > poor
 
 
+@pytest.mark.slow
 def test_the_piecewise_map_finds_thresholds_in_a_long_tailed_column():
     def bands(rng):
         logs = rng.uniform(-6, 6, (600, 3))
@@ -57,6 +60,7 @@ def test_the_piecewise_map_finds_thresholds_in_a_long_tailed_column():
     assert good > 0.95 > 0.9 > poor
 
 
+@pytest.mark.slow
 def test_error_weighted_centres_resolve_a_small_patch_of_fine_detail():
     def chessboard_in_a_corner(rng):
         x = rng.random((4000, 2))
@@ -96,6 +100,7 @@ def test_the_linear_member_finds_a_signal_in_a_faint_direction(seed):
     assert good > 0.95 > 0.5 > poor
 
 
+@pytest.mark.slow
 def test_scaling_a_rare_class_gives_it_a_say_in_the_metrics(rng):
     x = rng.normal(size=(6000, 16))
     y = np.where(

@@ -1,4 +1,5 @@
 import numpy as np
+import pytest
 import scipy.sparse
 from helpers import X, Y, adapted, make_rows
 from hypothesis import given, settings
@@ -51,6 +52,7 @@ def chosen(x, y, weights=None):
 
 @settings(max_examples=6)
 @given(st.integers(0, 1000), st.sampled_from([0.3, 2]))
+@pytest.mark.slow
 def test_the_same_rows_in_any_form_get_the_same_decay(seed, noise):
     rng = np.random.default_rng(seed)
     x = rng.normal(size=(90, 4)).astype(np.float32)

@@ -158,6 +158,7 @@ def test_progress_bar(rows, capsys):
 
 
 @pytest.mark.parametrize("classes", [2, 3])
+@pytest.mark.slow
 def test_the_model_is_an_ordinary_keras_model(rows, classes, tmp_path):
     x, y = (rows[0] - rows[0].mean(0)) / rows[0].std(0), rows[1] % classes
     model = nntrf.build_mlp(4, classes, size=2)
