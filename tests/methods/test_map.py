@@ -90,6 +90,14 @@ def test_the_pull_keeps_more_classes_than_outputs_apart(rng, change):
     assert pulled > 0.9 > 0.8 > knn_score(outputs(x, y, 4, 600), y, 600)
 
 
+def test_one_strong_direction_leaves_room_for_the_others(rng, change):
+    x = rng.normal(size=(400, 1)) + rng.normal(size=(400, 12))
+    y = x.mean(axis=1) + 0.2 * np.sin(2 * x[:, 0]) + 0.1 * rng.normal(size=400)
+    others = outputs(x, y, 5, 400)[:, 1:].var(axis=0).sum()
+    change(least_factor=1)
+    assert others > 3 * outputs(x, y, 5, 400)[:, 1:].var(axis=0).sum()
+
+
 def test_classes_that_were_not_in_training_stay_apart(rng):
     y = np.concatenate([np.arange(450) % 30, 30 + np.arange(750) % 10])
     x = (rng.normal(size=(40, 8)) @ rng.normal(size=(8, 30)))[y] + 2 * rng.normal(size=(1200, 30))

@@ -40,6 +40,7 @@ class LayoutSettings:
     Attributes:
         metric: The settings with which the metric is learned.
         exponent: The power of the metric's scales. At 1, only the strongest causes would show.
+        least_factor: The first axis is shrunk to the spread of all others, but by no more.
         metric_axes, prediction_axes: The most axes that each has in the space.
         prediction_spread: The spread of the predictions, as a share of that of the metric's axes.
         most_unfolded: The most outputs that t-SNE is used for.
@@ -53,6 +54,7 @@ class LayoutSettings:
 
     metric: KernelSettings = dataclasses.field(default=KernelSettings(matrix_rows=700))
     exponent: float = 0.5
+    least_factor: float = 0.25
     metric_axes: int = 24
     prediction_axes: int = 40
     prediction_spread: float = 0.6
@@ -263,7 +265,11 @@ def _metric_axes(rows: Table, exponent: float, count: int) -> np.ndarray:
 
     axes, lengths = principal_axes(stretch(_centered(rows.x, rows)), count)
     is_real = lengths > 1e-4 * lengths.max()  # the others are only rounding
-    return stretch(axes.T).T * is_real / (np.linalg.norm(lengths) or 1.0)
+    factors = 1.0 * is_real
+    if exponent and is_real.sum() > 1:
+        # A single strong axis only repeats the prediction, and would hide what the others show.
+        factors[0] = np.clip(np.linalg.norm(lengths[1:]) / lengths[0], SETTINGS.least_factor, 1)
+    return stretch(axes.T).T * factors / (np.linalg.norm(factors * lengths) or 1.0)
 
 
 def _neighbor_loss(folds: InnerFolds, own: np.ndarray, held_out: np.ndarray) -> float:
