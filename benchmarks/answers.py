@@ -105,7 +105,11 @@ def label_sets(data: Path) -> None:
         }
         rows.append({"set": name})
         for way, (sets, classes) in found.items():
-            rows[-1][f"{way} coverage"] = (sets & (truth[:, None] == classes)).any(axis=1).mean()
+            is_covered = pd.Series((sets & (truth[:, None] == classes)).any(axis=1))
+            by_class = is_covered.groupby(truth).agg(["mean", "size"])
+            print(name, way, *(f"{m:.0%} of {n:.0f}" for m, n in by_class.to_numpy()), sep=", ")
+            rows[-1][f"{way} coverage"] = is_covered.mean()
+            rows[-1][f"{way} by class"] = by_class["mean"][by_class["size"] >= 10].mean()
             rows[-1][f"{way} size"] = sets.sum(axis=1).mean()
     show([*rows, {"set": "mean", **pd.DataFrame(rows).mean(numeric_only=True)}])
 

@@ -17,7 +17,8 @@ from sklearn import metrics
 
 import keras_nntrf as nntrf
 
-WAYS = ("ours", "no rows", "release")
+WAYS = ("ours", "quick", "no rows", "release")
+KEYWORDS = {"quick": {"quick": True}, "no rows": {"keep_rows": False}}
 ABLATIONS = ("without Kernel", "without Boosted", "without MLP", "without Deep")
 CATBOOST = "CAT (default)"
 SHOWN = (
@@ -51,8 +52,8 @@ def leaving_out(name: str):
     """A scope in which a stack has no member whose first layer's name begins so."""
     from keras_nntrf.pipeline import members
 
-    def others(rows, keep_rows, usual=members.members_for):
-        return [m for m in usual(rows, keep_rows) if not type(m[0]).__name__.startswith(name)]
+    def others(*given, usual=members.members_for):
+        return [m for m in usual(*given) if not type(m[0]).__name__.startswith(name)]
 
     return mock.patch.object(members, "members_for", others)
 
@@ -62,7 +63,7 @@ def measure(data: Path, name: str, task: str, way: str, develop: bool) -> dict:
     (x, y), (x_test, y_test) = sides(data, name, develop)
     start = time.perf_counter()
     with leaving_out(way.removeprefix("without ")) if way in ABLATIONS else nullcontext():
-        model = nntrf.auto_pipeline(x, y, keep_rows=way != "no rows", task=task, seed=0, verbose=0)
+        model = nntrf.auto_pipeline(x, y, task=task, seed=0, verbose=0, **KEYWORDS.get(way, {}))
     row = {"name": name, "way": way, "seconds": time.perf_counter() - start}
     row["error"] = error(y_test, np.asarray(model(x_test)), model.predictor.classes)
     if way != "ours":
@@ -94,6 +95,8 @@ def predicting_ratios(model, x: pd.DataFrame, y: pd.Series, task: str) -> dict:
 def run(args, manifest: pd.DataFrame) -> pd.DataFrame:
     rows = pd.read_csv(args.output).to_dict("records") if args.output.exists() else []
     with process_for(None) as ours, process_for(args.release) as release:
+        for process in (ours, release):  # so that no time includes compiling
+            process.submit(measure, args.data, "diabetes", "classification", "warm", True).result()
         for name, kind in manifest.problem_type.items():
             task = "regression" if kind == "regression" else "classification"
             for way in args.ways:

@@ -104,7 +104,8 @@ LAYERS = {
     ),
     "nntrf_wide": lambda **kw: nntrf.NNTrfLayer(2, hidden_size=5, **QUICK, **kw),
     "nonlinear": lambda **kw: nntrf.NonlinearLayer(2, seed=0, **kw),
-    "stacked": lambda **kw: nntrf.StackedLayer(2, seed=0, **kw),
+    # Fewer outputs would be unfolded by t-SNE, which magnifies the rounding of float32.
+    "stacked": lambda **kw: nntrf.StackedLayer(4, seed=0, **kw),
     "deep_metric": lambda **kw: nntrf.DeepMetricLayer(2, hidden_size=8, iterations=6, seed=0, **kw),
     "knn": lambda **kw: nntrf.KNNLayer(3, **kw),
     "knn_auto": lambda **kw: nntrf.KNNLayer("auto", **kw),

@@ -94,7 +94,8 @@ def as_reducer(step: FittedStep) -> FittedStep:
     assert step.fit is not None
     if step.fit.part is not None:
         step = step_of(step.layer.stack, step.fit.part, step.rows, step.options)
-    return dataclasses.replace(step, held_out=step.held_out or (step.fit and step.fit.held_out))
+    of_fit = step.fit.held_out if step.fit else None
+    return dataclasses.replace(step, held_out=step.held_out or of_fit)
 
 
 def outputs_as_of_new_rows(step: FittedStep) -> np.ndarray:

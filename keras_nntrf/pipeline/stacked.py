@@ -151,7 +151,8 @@ class StackedLayer(WithHeldOutScore, WithTrainingResult, WithMap):
             chosen = [
                 Member(tuple(own)) for own in member.members_for(rows, True, options.is_quick)
             ]
-        bar.target, chains = len(chosen) + 1, []
+        bar.target = len(chosen) + 1
+        chains: list[Chain] = []
         for position, own in enumerate(chosen):
             backup = options.backup.part(f"member{position}")
             given = FitOptions(

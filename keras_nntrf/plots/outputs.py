@@ -189,7 +189,7 @@ def _draw_tags(
     ax.margins(0.08)  # so that a full panel has room at its edge
     low, high = np.array([ax.get_xlim(), ax.get_ylim()]).T
     spots = (np.indices((_SPOTS, _SPOTS)).reshape(2, -1).T + 0.5) / _SPOTS
-    has_point = np.histogram2d(*((points - low) / (high - low)).T, _SPOTS, [(0, 1)] * 2)[0] > 0
+    has_point = np.histogramdd((points - low) / (high - low), _SPOTS, [(0, 1)] * 2)[0] > 0
     halo = [patheffects.withStroke(linewidth=2.5, foreground="white")]
     line = {"arrowstyle": "-", "linewidth": 0.5, "shrinkA": 0, "shrinkB": 0}
     taken: list[tuple[np.ndarray, np.ndarray]] = []

@@ -39,17 +39,19 @@ class AlignmentSettings:
         notable_movement: A larger movement gets a warning.
         num_rows, num_neighbors: The size of the sample, and the neighbours that predict each row.
         ridges: The penalties to choose from, as multiples of the features' mean sum of squares.
+        ridge_slack: A ridge is safe up to this multiple of the least leave-one-out error.
         most_dense_features: More features get an iterative solver.
     """
 
     free_movement: float = 0.05
-    slight_movement: float = 0.12
+    slight_movement: float = 0.095
     slight_loss: float = 0.002
     clear_loss: float = 0.03
     notable_movement: float = 0.15
     num_rows: int = 6000
     num_neighbors: int = 5
     ridges: tuple[float, ...] = tuple(10.0**power for power in range(-7, 1))
+    ridge_slack: float = 2
     most_dense_features: int = 2500
 
 
@@ -144,7 +146,9 @@ def _regress(features: Any, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray
         features = features.astype(np.float64)
         path = RidgePath(Table(features, Numbers(targets), np.ones(len(targets))))
         ridges = np.array(SETTINGS.ridges) * (len(targets) * features.var(axis=0).mean() or 1.0)
-        return path.solve(ridges[np.argmin(path.leave_one_out_errors(ridges.tolist()))])
+        errors = np.array(path.leave_one_out_errors(ridges.tolist()))
+        # The rows themselves are to stay in place, so take the weakest ridge that is safe.
+        return path.solve(ridges[np.argmax(errors <= SETTINGS.ridge_slack * errors.min())])
     mean = np.full((1, len(targets)), 1 / len(targets)) @ features
     centered = scipy.sparse.linalg.LinearOperator(
         (len(targets), mean.shape[1]),

@@ -95,7 +95,7 @@ def _unseen(step: FittedStep, judged: HeldOutRows) -> Unseen:
     spreads = conformal.usual_sizes(offsets)
     rows = rows.map_inputs(lambda x: x.toarray()) if rows.is_sparse else rows
     rows = rows.with_caps(step.caps or Caps())
-    effects = step.fit and step.fit.weights.get("reliance")
+    effects = step.fit.weights.get("reliance") if step.fit else None
     if effects is None:
         x = Scaling.from_moments(rows.summary.columns).apply(rows.x[judged.is_held[has_weight]])
         effects = np.linalg.norm(x.T @ (offsets / spreads), axis=1)
