@@ -15,7 +15,8 @@ ROOT = Path(__file__).resolve().parent.parent
 IMAGES = ROOT / "docs/images"
 # The names of each page's first figures.
 PAGES = {
-    "README.md": ["penguins"],
+    "README.md": ["digits"],
+    "docs/subtypes.md": ["subtypes", "reasons"],
     "docs/tutorial.md": ["tumours"],
     "docs/tables.md": ["trip"],
     "docs/mapping.md": ["reference", "updated"],
@@ -33,14 +34,14 @@ def run_page(page: str, names: list[str]) -> None:
 
 
 def photograph(page: Path, name: str) -> None:
-    """The page coloured by novelty, while hovering over a seven."""
+    """The page coloured by novelty, with the details of its largest mistake."""
     options = webdriver.ChromeOptions()
     options.binary_location = shutil.which("chromium")
     flags = [
         "headless",
         "disable-background-networking",
         "disable-component-update",
-        "window-size=900,900",
+        "window-size=1200,900",
     ]
     for flag in flags + ["no-sandbox"] * (os.geteuid() == 0):
         options.add_argument(f"--{flag}")
@@ -49,15 +50,10 @@ def photograph(page: Path, name: str) -> None:
     ) as browser:
         browser.get(page.resolve().as_uri())
         time.sleep(1)
-        buttons = browser.find_elements("css selector", ".updatemenu-button")
+        buttons = browser.find_elements("css selector", "#colorings button")
         next(button for button in buttons if button.text == "novelty").click()
         time.sleep(1)
-        browser.execute_script(
-            "const plot = document.querySelector('.js-plotly-plot');"
-            "const hasSevens = trace => trace.hovertext?.[0].includes('label: 7');"
-            "const curveNumber = plot.data.findLastIndex(hasSevens);"
-            "Plotly.Fx.hover(plot, [{curveNumber, pointNumber: 0}]);"
-        )
+        browser.find_element("css selector", "#mistakes button").click()
         time.sleep(1)
         browser.save_screenshot(IMAGES / f"{name}.png")
 

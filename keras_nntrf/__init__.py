@@ -39,7 +39,7 @@ if _typing.TYPE_CHECKING:
 
 _migrations.register_old_modules()
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 __all__ = [
     "AutoAssociativeLayer",

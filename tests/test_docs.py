@@ -7,7 +7,7 @@ import re
 import runpy
 
 import pytest
-from helpers import ROOT, slow_if
+from helpers import ROOT
 
 import keras_nntrf
 
@@ -32,7 +32,8 @@ def name(path):
     return path.name
 
 
-@pytest.mark.parametrize("page", [slow_if(p.name != "README.md", p) for p in WITH_CODE], ids=name)
+@pytest.mark.parametrize("page", WITH_CODE, ids=name)
+@pytest.mark.slow
 def test_page_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")

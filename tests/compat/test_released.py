@@ -225,7 +225,7 @@ def test_a_layer_that_lacks_todays_weights_is_not_adapted_again(name):
 
 
 @pytest.mark.every_backend
-@pytest.mark.parametrize("version", ["0.3.0", "0.4.0"])
+@pytest.mark.parametrize("version", ["0.3.0", "0.4.0", "0.5.0"])
 def test_a_model_answers_its_questions(version):
     folder = ROOT / "tests/released" / version
     expected, table = saved(folder), pd.read_json(folder / "published_table.json")
@@ -236,10 +236,14 @@ def test_a_model_answers_its_questions(version):
     if "drift" in expected:
         close(model.drift(table[:10]).distance.sort_index(), expected["drift"])
         assert (model.label_sets(table, 0.8) == expected["label_sets"]).mean() > 0.95
+    if "places" in expected:
+        close(model.embed(table), expected["embedding"], 1e-3)
+        close(model.held_out_embedding, expected["places"])
 
 
-def test_the_pickled_regressor():
-    folder = ROOT / "tests/released/0.4.0"
+@pytest.mark.parametrize("version", ["0.4.0", "0.5.0"])
+def test_the_pickled_regressor(version):
+    folder = ROOT / "tests/released" / version
     expected, regressor = saved(folder), unpickled(folder, "regressor")
     table = pd.read_json(folder / "table.json")
     close(regressor.predict(table), expected["regressor"], 1e-3)

@@ -87,6 +87,7 @@ keep(
 expected["novelty"], expected["neighbors"] = model.novelty(published), model.neighbors(published)[0]
 expected["label_sets"] = model.label_sets(published, 0.8)
 expected["drift"] = model.drift(published[:10]).distance.sort_index().to_numpy()
+expected["embedding"], expected["places"] = model.embed(published), model.held_out_embedding
 expected["class_importances"] = model.reducer.class_importances.to_numpy()
 
 regressor = nntrf.AutoRegressor(2, keep_rows=False, random_state=0).fit(table, table.Age**2)
