@@ -177,7 +177,7 @@ def _encoded_rows(builder: PipelineBuilder, task: str, keep_rows: bool) -> tuple
 
 
 def _without_rare_values(rows: Rows) -> Rows:
-    """Mark the rows for a model that holds none, and erase the values that too few of them have."""
+    """Erase column values found in under 5 distinct rows or groups, and mark the rows private."""
     relations = rows.prototype.relations.replace(fewest_holders=privacy.FEWEST_HOLDERS)
     if isinstance(rows, Stream):
         return dataclasses.replace(rows, prototype=rows.prototype.replace(relations=relations))
@@ -200,7 +200,7 @@ def _streamed_rows(builder: PipelineBuilder, task: str, refusal: BeyondMemory) -
 
 
 def _choose(rows: Rows, request: Request, budget: int) -> list[FrozenLayer]:
-    """Choose the layers after the encoder. `docs/choosing.md` has the rule as a table."""
+    """Choose the reducer and the predictor for the rows, by the rule in `docs/choosing.md`."""
     table, size, keep_rows, seed = rows.prototype, request.size, request.keep_rows, request.seed
     task, num_columns = table.y.task, table.x.shape[1]
     is_wide = table.is_sparse_by_nature or num_columns > MAX_COLUMNS

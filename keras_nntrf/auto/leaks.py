@@ -59,7 +59,7 @@ SETTINGS = LeakSettings()
 
 
 class Suspect(NamedTuple):
-    """A column by which rows may be related, and a split that respects it."""
+    """An id or date column that may leak the target, and a mask of rows to hold out to test it."""
 
     name: Any
     is_date: bool
@@ -116,7 +116,7 @@ def _splits_alike(values: np.ndarray, classes: np.ndarray) -> bool:
 
 
 def suspects(table: Table, encoder: TableEncoder | None, rows: Table) -> Iterator[Suspect]:
-    """Yield the id that best fixes the targets, and the first date that the rows are sorted by.
+    """Yield `Suspect`s: the id that best predicts the targets, and a date that sorts the rows.
 
     `table` has the raw columns of the labelled `rows`.
     """
@@ -177,7 +177,7 @@ def _share_in_common(rows: Table, first: np.ndarray, second: np.ndarray) -> floa
 
 
 def _fixed_share(ids: np.ndarray, rows: Table, sets: np.ndarray) -> float:
-    """Score pairs of rows with one id. Equal rows are skipped, as they share a fold anyway."""
+    """Return the share of target variance common to rows with one id, skipping duplicate rows."""
     # In random order, or the rows of a file that is sorted by its targets would always agree.
     order = np.lexsort((np.random.default_rng(0).random(len(ids)), ids))
     is_pair = (np.diff(ids[order]) == 0) & (np.diff(sets[order]) != 0)
@@ -187,7 +187,7 @@ def _fixed_share(ids: np.ndarray, rows: Table, sets: np.ndarray) -> float:
 
 
 def _next_share(values: np.ndarray, rows: Table) -> float:
-    """Score pairs of rows with adjacent values, which are alike for a measurement but not an id."""
+    """Return the share of target variance common to rows whose `values` are adjacent."""
     order = np.lexsort((np.random.default_rng(0).random(len(values)), values))
     order = order[~np.isnan(values[order])]
     nexts = np.searchsorted(values[order], values[order], side="right")
@@ -205,7 +205,7 @@ def warn_of_second_score(
     model: PipelineModel,
     is_quick: bool,
 ) -> None:
-    """Refit without the suspect's held-out rows, and warn if they score clearly worse.
+    """Refit without the rows in `suspect.is_held`, and warn if they then score clearly worse.
 
     The `rows` are raw, since an encoder's target means must not learn from the held-out ones.
     """

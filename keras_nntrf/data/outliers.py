@@ -242,7 +242,7 @@ def _present(rows: Table | Stream, moments: Moments) -> np.ndarray:
 
 
 def _suspects(rows: Table | Stream, moments: Moments) -> np.ndarray:
-    """Find the columns that reach as far from their mean as an outlier must."""
+    """Return the indices of the columns whose extremes are far enough out to be outliers."""
     reach = np.maximum(moments.high - moments.mean, moments.mean - moments.low)
     limit = min(5.0, 0.7 * rows.summary.num_rows**0.5)
     is_mostly_zero = moments.zeros > (1 - _OUTER_SHARE) * moments.weight
@@ -300,7 +300,7 @@ def _find_caps(
 
 
 def _cap_below(lowest: np.ndarray, far_side: np.ndarray, trusted: Any) -> np.ndarray:
-    """Return the value above the innermost wide gap in each column's sorted `lowest` values."""
+    """Return each column's lower cap: the value above the last wide gap in `lowest`, or -inf."""
     inner, spans = lowest[1:], far_side - lowest[1:]
     # If nearly all of a column's values are equal, the few others are its signal, not outliers.
     is_wide = (np.diff(lowest, axis=0) > _GAP * spans) & (spans[-1] > 0)

@@ -17,7 +17,7 @@ FEWEST_HOLDERS = 5
 
 
 def holders_of(keys: np.ndarray, groups: np.ndarray | None = None) -> np.ndarray:
-    """Return each row's holder: its group, or else the set of rows with the same hash in `keys`.
+    """Return an id per row, shared within a group or, without groups, by rows with equal `keys`.
 
     Where most rows repeat another, as in a table of few levels, they are separate observations.
     """
@@ -32,10 +32,10 @@ def _count_holders(flags: Any, holders: np.ndarray) -> np.ndarray:
 
 
 def erasing_limits(x: Any, holders: np.ndarray) -> np.ndarray:
-    """Return limits, `(2, columns)`, for a clip that erases what too few holders stand behind.
+    """Return clip limits, `(2, columns)`, that erase values of under 5 distinct rows or groups.
 
-    A column in which too few differ from the rest becomes constant, and one that too few have
-    becomes missing. Even a mean and a deviation would give those values away.
+    `holders` has each row's id from `holders_of`. A column becomes constant if under 5 ids differ
+    from its median, or missing if under 5 have that too. Even a mean would give such values away.
     """
     if holders.max() < 2 * FEWEST_HOLDERS - 1:  # so few groups that hardly a column would be left
         holders = np.arange(len(holders))
@@ -80,7 +80,7 @@ def rounded_up(values: Any) -> np.ndarray:
 def near_rows(
     points: np.ndarray, units: np.ndarray, size: int = FEWEST_HOLDERS
 ) -> list[np.ndarray]:
-    """Split rows into clusters of `size` or more distinct `units`, and return their positions."""
+    """Return the row indices of clusters of near rows, each with `size` or more ids in `units`."""
     found, pending = [], [np.arange(len(points))]
     while pending:
         members = pending.pop()

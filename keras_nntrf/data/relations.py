@@ -30,7 +30,7 @@ class Relations(_PerRow):
         sides: A user's splitter as `(rows, folds)`, with `TRAINING`, `HELD_OUT` or 0.
         num_folds: A user's `cv`, if that is a number.
         copies: A key that rows share if they were equal before a supervised step.
-        fewest_holders: The number of rows that a stored value must rest on. See `privacy`.
+        fewest_holders: The fewest distinct rows or groups that a stored value may come from.
     """
 
     groups: np.ndarray | None = None

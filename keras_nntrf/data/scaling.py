@@ -59,7 +59,7 @@ class Scaling:
 
     @classmethod
     def for_network(cls, rows: Rows, standardize: bool = True) -> "Scaling":
-        """Scale as `of` does, but no 0/1 column, and give rare sparse columns a common scale."""
+        """Standardise all but 0/1 columns, and give mostly zero sparse columns a common scale."""
         scaling, moments = cls.of(rows, standardize), rows.summary.columns
         divisor, is_rare = scaling.spread, scaling.varies & (2 * moments.zeros > moments.weight)
         if rows.prototype.is_sparse_by_nature and is_rare.any():
@@ -74,7 +74,7 @@ class Scaling:
 
     @classmethod
     def for_kernel(cls, rows: Rows) -> "Scaling":
-        """Scale as `for_network` does, but limit the step in a nearly two-valued column."""
+        """Scale as for a network, but limit the gap between a nearly binary column's two values."""
         scaling, moments = cls.for_network(rows), rows.summary.columns
         widest_variance = (moments.high - moments.mean) * (moments.mean - moments.low)
         has_two_values = scaling.spread**2 > _NEARLY_TWO_VALUES * widest_variance
@@ -140,11 +140,11 @@ class Scaling:
         return {"mean": rounded, "scale": self.scale, "fill": self.fill - rounded}
 
     def rounding_error(self, dtype: str) -> np.ndarray:
-        """Return how far `standardized` exceeds `apply` once the mean is rounded to `dtype`."""
+        """Return the shift in each standardised column from rounding its mean to `dtype`."""
         return (self.center - self.center.astype(dtype)) / self.scale
 
     def limits(self, rows: Rows, dtype: str) -> np.ndarray:
-        """Return the bounds, `(2, columns)`, to which `standardized` clips its result.
+        """Return the bounds, `(2, columns)`, to which new rows are clipped after standardising.
 
         Queries are capped as the training rows were, or else somewhat beyond their range. Without
         bounds, a column that hardly varied would swamp all others as soon as it moved.
@@ -161,7 +161,7 @@ class Scaling:
     def fold(
         self, layers: Sequence[tuple[np.ndarray, np.ndarray]], dtype: str
     ) -> tuple[dict[str, np.ndarray], list[tuple[np.ndarray, np.ndarray]]]:
-        """Return the `weights`, and `layers` with the first bias offsetting `rounding_error`."""
+        """Return the scaling weights, and `layers` with the first bias fixed for rounded means."""
         (kernel, bias), *rest = layers
         return self.weights(dtype), [(kernel, bias - self.rounding_error(dtype) @ kernel), *rest]
 

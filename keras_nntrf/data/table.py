@@ -94,13 +94,13 @@ class Table:
 
     @property
     def has_target_means(self) -> bool:
-        """Whether the inputs rest on ordered target means, which a row lacks when predicted."""
+        """Whether the inputs use target encoding, which differs for training and new rows."""
         is_inherited = self.upstream is not None and self.upstream.has_target_means
         return is_inherited or self.fold_inputs is not None
 
     @property
     def can_be_judged(self) -> np.ndarray:
-        """A mask of the rows whose `as_new_rows` inputs are known."""
+        """A mask of the rows that can be validated on, as their out-of-fold inputs are known."""
         is_judged = None if self.upstream is None else self.upstream.is_judged
         return np.ones(len(self), bool) if is_judged is None else is_judged
 
@@ -180,7 +180,7 @@ class Table:
         )
 
     def as_new_rows(self) -> "Table":
-        """Give the rows the inputs that they get from earlier layers which have not seen them."""
+        """Return the table with the earlier layers' out-of-fold outputs, if any, as its inputs."""
         held_out = self.upstream and self.upstream.held_out
         x = self.x if held_out is None else held_out
         return self.replace(x=x, upstream=None, fold_inputs=None)
@@ -191,7 +191,7 @@ class Table:
         return rows.replace(x=inputs.of(rows.row_numbers), fold_inputs=inputs) if inputs else rows
 
     def held_out_side(self, train: np.ndarray, held: np.ndarray) -> "Table":
-        """Return the rows at the positions `held`, as new rows to a fit on those at `train`."""
+        """Return the rows at `held`, with out-of-fold inputs and target means from `train`."""
         rows, inputs = self.as_new_rows().take(held), self._inputs_of_fold(train)
         return rows.replace(x=inputs.of(rows.row_numbers)) if inputs else rows
 

@@ -25,7 +25,7 @@ _LEAST_STRENGTH, _MOST_STRENGTH = 0.1, 100  # the number of rows that the overal
 
 
 class Cells(NamedTuple):
-    """One column's rows, gathered by level, and within a level by unit in the units' order."""
+    """The rows of one categorical column in cells: one per category and distinct row or group."""
 
     of_rows: np.ndarray  # each row's cell
     levels: np.ndarray  # each cell's level
@@ -42,10 +42,10 @@ class TargetMeans:
     """Computes the counts and target means of some labelled rows' categories.
 
     Attributes:
-        columns: The cells of each column that has target means.
+        columns: The `Cells` of each target-encoded column.
         values: The `averaged_values` of the rows' targets, with shape `(rows, means)`.
         weights: Each row's weight. Nothing is learned from a row of weight 0.
-        units: Each row's place in the order. Copies share one, and so do the rows of a group.
+        units: Each row's rank for ordered means, shared by duplicate rows and within a group.
         blocks: A number that rows share if a user's splitter treats them alike in every fold.
         total_weight: The weight of all rows, to which a fold's counts are scaled up.
     """
@@ -67,12 +67,12 @@ class TargetMeans:
         return dataclasses.replace(self, weights=self.weights * could_train)
 
     def by_level(self, cells: Cells) -> np.ndarray:
-        """Return each level's log count and plain means, with shape `(levels, 1 + means)`."""
+        """Return each category's log count and target means, `(categories, 1 + means)`."""
         _, level_totals, strength = self._totals(cells)
         return self._encoded(level_totals[:, :1], level_totals, strength)
 
     def by_row(self, cells: Cells) -> np.ndarray:
-        """Return each row's log count and means, none of which has been learned from its unit.
+        """Return each row's log count and target means, without its own group or duplicates.
 
         A row with weight gets ordered means, and a row without gets the plain ones.
         """
@@ -88,7 +88,7 @@ class TargetMeans:
         return np.hstack([np.log1p(counts), totals[:, 1:] / (totals[:, :1] + strength)])
 
     def _totals(self, cells: Cells) -> tuple[np.ndarray, np.ndarray, float]:
-        """Sum the weights and the centred targets by cell and by level, and choose the strength."""
+        """Return sums of weights and centred targets by cell and category, and the prior weight."""
         deviations = self.values - self.weights @ self.values / (self.weights.sum() or 1.0)
         terms = np.column_stack([self.weights, self.weights[:, None] * deviations]).T
         by_cell = np.column_stack([np.bincount(cells.of_rows, term) for term in terms])
@@ -125,12 +125,12 @@ def averaged_values(targets: Targets) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True)
 class FoldInputs:
-    """Travels with rows whose inputs hold target means, and makes those inputs anew for a fold.
+    """A target-encoded table's inputs, with what is needed to encode them again for each fold.
 
     Attributes:
         x: The encoder's outputs for all rows of the `means`.
         is_learned: Which columns of `x` are counts or means.
-        places: For each row number, that row's place in `x`.
+        places: The index in `x` of each row number.
         steps: The functions that have been applied to the rows since the encoder.
     """
 

@@ -268,7 +268,7 @@ class AdaptableLayer(keras.Layer):
         """Warn of anything in the rows that this kind of layer will get wrong."""
 
     def _protected(self, rows: Rows) -> Rows:
-        """Cap the outliers that could ruin the fit, and return the rows to learn from."""
+        """Return the rows to learn from, with the outliers capped that could ruin the fit."""
         return cap_outliers(rows)
 
     @property

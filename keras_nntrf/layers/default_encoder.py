@@ -43,7 +43,7 @@ def encoder_for_folds(given: TableEncoder | None, x: Any, samples: Table) -> Tab
 
 
 def encode_fold(encoder: TableEncoder | None, train: Table, test: Table) -> tuple[Table, Table]:
-    """Encode both sides of a fold, with categories and target means from `train` alone."""
+    """Encode `train` and `test`, with categories and target means from `train` alone."""
     if encoder is None:
         return train, test
     encoder = encoder.with_categories_of(train.x.values(), train)

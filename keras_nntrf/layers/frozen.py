@@ -309,7 +309,7 @@ def as_column(ops: Ops, part: Tensor) -> Tensor:
 
 
 class WithHeldOutScore(FrozenLayer):
-    """A layer that judges its own fit on held-out rows."""
+    """A layer that scores its own fit on held-out rows."""
 
     @property
     def held_out_score(self) -> float:

@@ -132,7 +132,7 @@ class NNTrfLayer(TrainedLayer, Reducer):
 
     @property
     def explained_relevance(self) -> np.ndarray:
-        """With `hidden_size`, each output's share of the prediction's Fisher information."""
+        """Each output's share of the prediction's Fisher information. It needs `hidden_size`."""
         if "relevance" not in self._require_adapted().shapes:
             raise ValueError("`explained_relevance` needs a layer with `hidden_size`.")
         return self.relevance.numpy().astype(np.float64)

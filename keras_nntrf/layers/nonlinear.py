@@ -28,16 +28,16 @@ _MAP_PARTS = {"space": Layout, "layout": Layout, "unfolding": Unfolding}
 
 
 class WithMap(Reducer):
-    """A reducer whose outputs are a `Map` of its predictions and its standardised inputs."""
+    """A reducer that computes map coordinates from its predictions and its standardised inputs."""
 
     target_weight = 0.5  # for pickles from before this argument
 
     def _map_inputs(self, ops: Ops, schema: Schema, weights: Weights, x: Tensor) -> tuple:
-        """Return the predictions as the map takes them, and the standardised rows, for raw rows."""
+        """Return the map's two inputs for raw rows: their predictions and standardised values."""
         raise NotImplementedError
 
     def _with_map(self, fit: Fit, found: Predicted, may_hold_rows: bool) -> Fit:
-        """Fit the map, and make its outputs those of the fit."""
+        """Fit the map, and return `fit` with its weights and the out-of-fold map coordinates."""
         size = checks.resolve_size(self.size, found.folds.sample.x.shape[1])
         with one_blas_thread:
             placed = lay_out(found, size, self.target_weight, may_hold_rows)
@@ -134,7 +134,7 @@ def _predictions(schema: Schema, weights: Weights, x: Tensor) -> Tensor:
 
 
 def _places_probabilities(predictor: KernelPredictor, found: Tensor) -> bool:
-    """Tell whether there are three classes or more, of which the likeliest must stand out."""
+    """Tell whether the map takes probabilities, as it does for three classes or more."""
     return predictor.task == "classification" and found.shape[1] > 2
 
 
@@ -143,7 +143,7 @@ def _for_map(predictor: KernelPredictor, found: Tensor) -> Tensor:
 
 
 def _correction(fit: PredictorFit) -> CopyCorrection:
-    """Let a row's copies predict it, as far as they are trusted and the predictor is not."""
+    """Return the duplicate-row correction, scaled by what duplicates tell beyond the predictor."""
     found, trust = CopyCorrection.of(fit.rows), fit.trust.with_copies - fit.trust.for_new_rows
     targets = found.targets[:, -fit.held_out.shape[1] :]
     found = found._replace(targets=targets, shares=trust * found.shares)

@@ -35,7 +35,7 @@ def columns_with_means(planned: Mapping[str, Encoding]) -> dict[str, TargetEncod
 
 
 def target_means(planned: Mapping[str, Encoding], rows: Table) -> TargetMeans:
-    """Collect the levels, targets, weights and order of labelled rows with raw columns."""
+    """Return the `TargetMeans` of the target-encoded columns of raw, labelled `rows`."""
     weights, sides = np.zeros(len(rows)), rows.relations.sides
     weights[rows.weights > 0] = rows.without_weightless_rows().without_class_weights()[0].weights
     units, cells = _ordered_units(rows), []
@@ -47,7 +47,7 @@ def target_means(planned: Mapping[str, Encoding], rows: Table) -> TargetMeans:
 
 
 def stored(means: TargetMeans, cells: Cells, rows: Table) -> np.ndarray:
-    """Return a column's counts and means by level, with zeros for levels too rare to be private."""
+    """Return each category's log count and target means, with zeros if too rare to be private."""
     if (fewest := rows.relations.fewest_holders) == 1:
         return means.by_level(cells)
     holders = pd.Series(privacy.holders_of(input_keys(rows), rows.relations.groups))
@@ -72,7 +72,7 @@ def with_ordered_means(outputs: Table, planned: Mapping[str, Encoding], rows: Ta
 
 
 def _ordered_units(rows: Table) -> np.ndarray:
-    """Rank each row's unit (its group or copies), `(rows,)`: by time if known, else at random."""
+    """Return a rank per row, equal in a group or for duplicates: by time if known, else random."""
     groups, copies, sides = rows.relations.groups, rows.relations.copies, rows.relations.sides
     keys = groups if groups is not None else copies
     units = np.arange(len(rows)) if keys is None else pd.factorize(keys)[0]

@@ -55,7 +55,7 @@ class CopyCorrection(NamedTuple):
 
     @classmethod
     def of(cls, rows: Table, held_out: HeldOut | None = None) -> "CopyCorrection":
-        """Fit the correction, given the model's `held_out` predictions or else the mean target."""
+        """Fit how far to move a duplicated row's prediction towards its copies' mean target."""
         before = rows.relations.copies
         rows = rows.replace(relations=rows.relations.replace(copies=None))
         equal, (num_rows, num_columns), width = EqualRows(rows), rows.x.shape, rows.y.width
@@ -140,7 +140,7 @@ def _best_strength(
 
 
 def _reach(distinct: np.ndarray, points: np.ndarray) -> np.ndarray:
-    """Return each point's matching radius, given the projections of all `distinct` rows."""
+    """Return the radius within which a query counts as a duplicate of each of the `points`."""
     gaps = np.sqrt(find_neighbors(distinct, points, min(2, len(distinct))).squares[:, -1])
     usual_length = np.median(np.linalg.norm(distinct, axis=1))
     return np.minimum(SETTINGS.tolerance * usual_length, SETTINGS.share_of_gap * gaps)

@@ -51,7 +51,7 @@ class PropagationSettings:
         clear_gain: The standard errors by which the graph alone must be better.
         logistic_share: The weight of the logistic regression beside the graph.
         most_columns_alone: The width above which the supervised fit gets principal components.
-        fewest_to_judge: The labelled rows that a usual class needs for the guesses to be judged.
+        fewest_to_judge: The labelled rows that a usual class needs for the guesses to be scored.
         least_significance: The normal deviate by which the guesses must then beat chance.
         clear_loss: The standard errors by which the guesses may trail the supervised fit.
         scaling_rounds: The rounds of Sinkhorn scaling to the supervised fit's class shares.

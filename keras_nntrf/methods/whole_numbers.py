@@ -27,7 +27,7 @@ class WholeNumberSettings:
         fewest_values: Fewer values are classes, as codes would too often look ordered by chance.
         most_single_rows: The share of the rows whose value may occur once, if they are classes.
         many_values: More values than this are amounts if nothing else tells.
-        most_values: More values are judged by nearest neighbours, as a forest needs much memory.
+        most_values: More values are tested by nearest neighbours, as a forest needs much memory.
         same_over_next, least_same: For codes, how many times as often a neighbour must have a
             row's own value as an adjacent one, and for what share of the rows.
         num_trees, rows_per_leaf, num_folds: The settings of the forest.

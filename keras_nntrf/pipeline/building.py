@@ -227,7 +227,7 @@ def _with_unlabeled(x: Any, unlabeled: Any) -> tuple[Any, int | None]:
 
 
 def _guide(earlier: Any, x: Any) -> Guide | None:
-    """Make the guide for `align_to` from the raw rows `x`, which are None for a stream."""
+    """Return a `Guide` to the embedding of the `earlier` pipeline. `x` is None for a stream."""
     if earlier is None:
         return None
     if not isinstance(earlier, PipelineModel):

@@ -33,9 +33,9 @@ _FEWEST_SAMPLED, _NOTABLE_BYTES = 1000, 2e8
 
 
 class LayerStep:
-    """A layer of this package as a step of a chain.
+    """An adapter that fits one of this package's layers as a step of a pipeline.
 
-    `position` in the pipeline names its backup. `own_budget` is the user's `memory_budget`, if any.
+    `position`, its index, keeps its checkpoint file apart. `own_budget` is any `memory_budget`.
     """
 
     def __init__(

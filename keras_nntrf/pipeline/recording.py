@@ -116,7 +116,7 @@ def _novelty(chain: Steps, position: int, holds_rows: bool) -> NoveltyLayer | No
 
 
 def _neighbors(steps: Steps) -> KNNLayer | None:
-    """Index the training rows in a stack's space, since no step of its model holds them."""
+    """Return a KNN index of the training rows if the last step is a stack that may keep rows."""
     *before, last = steps
     if not (last.fit and last.fit.part and last.layer.holds_rows):
         return None

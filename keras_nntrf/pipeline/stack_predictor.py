@@ -71,7 +71,7 @@ class StackPredictor(Predictor):
             yield
 
     def in_space(self, x: Any) -> np.ndarray:
-        """Place rows of numbers in the space that the stack's map is made from."""
+        """Project numeric rows on the stack's metric and prediction axes, `(..., axes)`."""
         x, stack = read_numeric(x, self.schema.names).x, self.stack
         stack.compute_output_shape(x.shape)  # which refuses another number of columns
         points = space_of(stack.schema, stack.weight_values(), x.reshape(-1, x.shape[-1]))

@@ -225,7 +225,7 @@ class StackedLayer(WithHeldOutScore, WithTrainingResult, WithMap):
         return fit
 
     def _judged_on_labels(self, fit: Fit, guesses: Guesses) -> Fit:
-        """Make the probabilities only as sure as the guesses were right on held-out rows."""
+        """Temper the probabilities by how often the guessed labels were right on held-out rows."""
         held = guesses.held
         found = _predictions(backend.NUMPY, fit.schema, fit.weights, held.x)
         found = stacking.with_likeliest(found, guesses.probabilities.argmax(axis=1))
@@ -288,7 +288,7 @@ def _weigh(
 
     Returns:
         The members that have weight, their blend, the folds that all of them have held out, the
-        stack's predictions for `folds.held`, and how far those can be trusted.
+        stack's predictions for `folds.held`, and the confidence that they beat chance.
     """
     nothing = HeldOut(np.empty(0, int), np.empty((0, rows.y.width)))
     by_member = [chain[-1].held_out or nothing for chain in chains]
@@ -306,7 +306,7 @@ def _weigh(
 
 
 def _sign(weights: Arrays, rows: Table, own: np.ndarray, held_out: np.ndarray) -> Sign:
-    """Keep the sign and the total of amounts, given the predictions of standardised rows."""
+    """Fit the `Sign` correction, which gives predictions the targets' sign and total."""
     sign = Sign.of(np.vstack([own, held_out]), rows.y.values)
     whole, from_copies = (corrected_by_copies(weights, f * sign.kept(own), rows.x) for f in (1, 0))
     return sign.with_total(rows, whole - from_copies, from_copies)

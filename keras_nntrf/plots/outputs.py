@@ -89,7 +89,7 @@ def embedding(
 
 
 def _training_rows(model: PipelineModel, y: Any) -> tuple[np.ndarray, Any, str]:
-    """Return the places and the labels of the rows that a model has held out, and a title."""
+    """Return the training rows' out-of-fold map coordinates, their labels, and a plot title."""
     model.require_reducer()
     if (places := model.held_out_embedding) is None:
         raise ValueError(

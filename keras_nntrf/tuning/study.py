@@ -54,7 +54,7 @@ class SearchConfig(NamedTuple):
 
 
 class Fold:
-    """One split, with everything learned from its training side."""
+    """One cross-validation split, with everything learned from its training rows."""
 
     def __init__(self, train: Table, test: Table, config: SearchConfig, class_weight: Any) -> None:
         self._config, self._test = config, test

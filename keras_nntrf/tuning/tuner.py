@@ -282,7 +282,7 @@ class NNTrfTuner(keras_tuner.Tuner):
         self._journal.save_winner(winner.trial_id, self.load_model(winner), k_scores)
 
     def _k_scores(self, trial: Trial) -> list[Record] | None:
-        """Return the score for each k if `trial` is the saved winner, and else None."""
+        """Return the saved score for each number of neighbours k, or None unless `trial` won."""
         saved = self._journal.winner or {}
         return saved.get("k_scores") if saved.get("winner") == trial.trial_id else None
 

@@ -62,7 +62,7 @@ def cross_fit(
 
 
 def _fewest_folds(rows: Table, num_folds: int, most_judged: int | None) -> InnerFolds:
-    """Make folds, and if only some rows can be judged, merge them back to the usual size."""
+    """Make folds, and if only some rows can be held out, merge them back to the usual size."""
     folds = InnerFolds(rows, num_folds, most_judged=most_judged)
     if not len(folds):
         return folds

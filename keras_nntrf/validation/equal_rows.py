@@ -59,7 +59,7 @@ class EqualRows:
 
     @functools.cached_property
     def leaders(self) -> np.ndarray:
-        """The position of the first row of each row's set."""
+        """The position of each row's first duplicate, which may be the row itself."""
         return np.unique(self.sets, return_index=True)[1][self.sets]
 
     @property
@@ -102,7 +102,7 @@ class EqualRows:
 
     @functools.cached_property
     def _usual_copies(self) -> float:
-        """The size of the median observation's set."""
+        """The median number of times that an observation's row occurs."""
         counts = self.independent_counts
         sizes, weights = np.bincount(self.sets, counts)[self.sets], counts * self.tempering()
         return float(np.quantile(sizes, 0.5, weights=weights, method="inverted_cdf"))

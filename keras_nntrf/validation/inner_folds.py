@@ -79,7 +79,7 @@ class InnerFolds:
         return ~held, held
 
     def _deal(self, num_folds: int) -> np.ndarray:
-        """Deal the units to the folds, and return the held-out mask, `(folds, rows)`."""
+        """Return held-out masks, `(folds, rows)`, that keep groups and duplicate rows together."""
         units, strata = pd.factorize(self.units)[0], self.sample.y.strata()
         # A unit counts for its rarest class, so that every fold gets some of that class.
         rarest_first = np.argsort(np.bincount(strata)[strata], kind="stable")
@@ -110,7 +110,7 @@ class InnerFolds:
 
     @classmethod
     def all_held_out(cls, rows: Table) -> "InnerFolds":
-        """Make one fold without training rows, to judge predictions of a user's own rows."""
+        """Make one fold that holds out all `rows`, to score predictions for them."""
         folds, every = cls(rows, 2), np.arange(len(rows))
         folds.splits, folds._judging = [(every[:0], every)], np.ones(len(rows))
         return folds
@@ -192,7 +192,7 @@ class InnerFolds:
         return self.losses(self.joined(means))
 
     def standard_error(self, values: np.ndarray, variances: np.ndarray | None = None) -> float:
-        """Return the standard error of the mean of a value per held-out row, clustered by unit.
+        """Return the standard error of held-out rows' mean value, clustered by group or duplicate.
 
         `variances` holds the variance of each single value, if that is known.
         """

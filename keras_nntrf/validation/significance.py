@@ -14,7 +14,7 @@ _NO_TRUST, _FULL_TRUST = 3.0, 4.5
 
 
 class Trust(NamedTuple):
-    """How far predictions are beyond chance, from 0 to 1."""
+    """The confidence, from 0 to 1, that out-of-fold predictions are better than chance."""
 
     for_new_rows: float
     with_copies: float  # if what equal rows say about each other counts too

@@ -43,7 +43,7 @@ def closeness(squares: Tensor, resolution: Tensor = 0.0) -> Tensor:
 
 
 def resolution_of(rows: Table) -> float:
-    """Return a distance safely above a query's rounding error, which an earlier layer raises."""
+    """Return the distance below which rows count as equal. It is larger after an earlier layer."""
     spread = np.median(np.linalg.norm(rows.x - np.median(rows.x, axis=0), axis=1))
     return float(spread * (_RESOLUTION_OF_OUTPUTS if rows.upstream else _RESOLUTION))
 

@@ -349,7 +349,7 @@ def _plan_dates(c: _Candidate, found: date_formats.DateFormat | None) -> Dates:
 
 
 def _private_dates(seconds: np.ndarray, holders: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the dates without those that too few rows stand behind, and their range, rounded."""
+    """Return the dates after the clip of `privacy.erasing_limits`, and their range, rounded out."""
     values = np.where(seconds == dates.MISSING, np.nan, seconds)
     kept = np.clip(values, *privacy.erasing_limits(values[:, None], holders))
     if not len(kept := kept[~np.isnan(kept)]):

@@ -51,7 +51,7 @@ SETTINGS = DriftSettings()
 
 
 class Block(NamedTuple):
-    """A block of columns that all get one kind of yes-or-no question.
+    """A block of columns that the drift test summarises by one kind of yes-or-no question.
 
     Attributes:
         values: A dense or sparse matrix. A row with NaN does not answer.
@@ -138,7 +138,7 @@ def _edges(block: Block, distinct: np.ndarray) -> np.ndarray:
 def _answers(
     blocks: Sequence[Block], edges: np.ndarray, weights: np.ndarray
 ) -> tuple[np.ndarray, ...]:
-    """Return per question the weight that says yes, the weight that answers, and its column.
+    """Return per drift question the weight of rows saying yes, that of all asked, and its column.
 
     `weights` has a row for each independent part of the rows.
     """

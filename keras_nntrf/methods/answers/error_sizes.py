@@ -77,7 +77,7 @@ def expected_sizes(trees: Trees, x: Tensor) -> Tensor:
 
 
 class Unseen(NamedTuple):
-    """Measures what a row has that the training rows lack, as arrays or tensors.
+    """The error variance added by new categories, new blanks and values out of the training range.
 
     A share is a part of the predictions' variance.
     """
@@ -109,7 +109,7 @@ class Unseen(NamedTuple):
         return cls(bounds, slopes, shares * is_rare, members, if_new, variances)
 
     def added_variance(self, x: Tensor) -> Tensor:
-        """Return what to add to the squared sizes of rows, with shape `(rows, targets)`."""
+        """Return the variance to add to each row's squared expected error, `(rows, targets)`."""
         ops = backend.ops_for(x)
         is_missing = ops.isnan(x)
         known = ops.where(is_missing, self.ends[0], x)

@@ -30,8 +30,8 @@ class TrainingRows:
     Attributes:
         sample: All rows or a pool's worth of them, with their own targets. Workers share it.
         holdout: The split of that sample. None if the user's `validation_data` is all it needs.
-        train, train_positions: The rows of the sample that may be trained on, and their places.
-        folds: One fold of the rows that judge the training.
+        train, train_positions: The rows of the sample that may be trained on, and their indices.
+        folds: One fold, whose held-out rows validate the training.
         num_rows: How many rows there are to train on.
     """
 

@@ -34,7 +34,7 @@ class DeepSettings:
         binary_gain: Binary columns vary little, so their starting weights are this much larger.
         weight_decay, beta_2: The settings of AdamW.
         warmup_share: The share of the iterations in which the learning rate rises.
-        num_epochs: How often the held-out rows are judged, and callbacks are called.
+        num_epochs: How often the held-out rows are scored, and callbacks are called.
         patience: Training ends after this many epochs in a row that are clearly below the best.
         block_size: The rows in a block, which predict each other. A batch has up to 8 blocks.
         classmates: Rows of a class are drawn this many at a time.

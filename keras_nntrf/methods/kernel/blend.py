@@ -178,7 +178,7 @@ class BlendSearch:
         self.shares, self.held_out = {_LINEAR: 0.0} | options[chosen], np.asarray(blends[chosen])
 
     def _rarity(self, rows: Table) -> np.ndarray:
-        """Return the errors of the base rates, so that rare classes get centres before any fit."""
+        """Return each row's error under the base rates, so that rare classes get kernel centres."""
         if self._task == "regression":
             return np.ones(len(rows))
         return _errors(rows, rows.y.mean(rows.weights))

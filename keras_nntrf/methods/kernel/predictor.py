@@ -38,7 +38,7 @@ def _by_class(found: Tensor, task: str) -> Tensor:
 
 
 def _features(found: Tensor, task: str) -> list[Tensor]:
-    """Return the scores, which suit separate classes, and their soft log, for overlapping ones."""
+    """Return the calibration's two inputs: the class scores and a smoothed log of them."""
     ops = backend.ops_for(found)
 
     def soft_log(values: Tensor) -> Tensor:

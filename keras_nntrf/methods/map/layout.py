@@ -116,7 +116,7 @@ class Map(NamedTuple):
 
 
 class Predicted(NamedTuple):
-    """The rows to place, which are the standardised `folds.sample`, and their predictions.
+    """The inputs for fitting a map: the standardised rows `folds.sample`, and their predictions.
 
     Predictions have a column per class or standardised target, but only one for two classes.
 
@@ -134,7 +134,7 @@ class Predicted(NamedTuple):
 
 
 class Placed(NamedTuple):
-    """A fitted map, with the outputs and the features of `folds.held` as held-out rows."""
+    """A fitted map, with the out-of-fold map coordinates and features of the rows `folds.held`."""
 
     map: Map
     held_out: np.ndarray
@@ -187,7 +187,7 @@ def lay_out(found: Predicted, size: int, target_weight: float, may_hold_rows: bo
 def _are_flat(
     folds: InnerFolds, own: np.ndarray, held: np.ndarray, size: int, num_axes: int, leniency: float
 ) -> bool:
-    """Tell whether the first `size` of the metric's axes show its shape, and the targets too."""
+    """Tell whether the first `size` metric axes keep most variance and predict as well as all."""
     variances = (_centered(own[:, :num_axes], folds.sample) ** 2).sum(axis=0)
     if num_axes < size or variances[:size].sum() < SETTINGS.flat_share * variances.sum():
         return False
@@ -221,7 +221,7 @@ def _centered(values: np.ndarray, rows: Table) -> np.ndarray:
 
 
 def _space(found: Predicted, num_axes: int, target_weight: float) -> tuple[Layout, np.ndarray]:
-    """Fit the space, and return it with the held-out rows' values on its metric's axes."""
+    """Fit the projection to metric and prediction axes. Return it and out-of-fold metric axes."""
     folds, sample = found.folds, found.folds.sample
     exponent = 2 * target_weight * found.trust.for_new_rows * SETTINGS.exponent
     targets = RegressionTargets(folds, SETTINGS.metric)

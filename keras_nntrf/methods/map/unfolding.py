@@ -68,9 +68,9 @@ class Unfolding(NamedTuple):
 
 
 class Unfolded:
-    """The unfolding of `rows`, which are in random order and lie at `points` in the space.
+    """The t-SNE fit of `rows`, which are in random order and have the t-SNE inputs `points`.
 
-    Until `unfold` is called, all its places are 0. So shapes do not depend on whether it is used.
+    Until `unfold` is called, map coordinates are 0. So shapes do not depend on whether it is used.
     Unless it `may_hold_rows`, each of its points is the mean of five rows or more.
     """
 
@@ -86,7 +86,7 @@ class Unfolded:
         self._store(np.zeros((len(self._chosen), size)), near_in=self._points)
 
     def unfold(self) -> bool:
-        """Place the points by t-SNE, and tell whether there were enough of them for that."""
+        """Compute map coordinates by t-SNE. Return False if distinct rows or groups are too few."""
         points, size = self._points, self.function.places.shape[1]
         if len(np.unique(self._holders)) < SETTINGS.num_rows[0]:
             return False
@@ -117,7 +117,7 @@ class Unfolded:
         self.function = Unfolding(np.where(sizes, points, _NOWHERE), means, softening)
 
     def held_out_shares(self, queries: np.ndarray, folds: InnerFolds) -> np.ndarray:
-        """Return the `shares` of the rows of `folds.held` in their folds' training rows."""
+        """Return each held-out row's weights on the stored points, from its training fold only."""
         parts = []
         for (train, _), own in zip(folds.splits, folds.by_fold(queries), strict=True):
             points = np.where(np.isin(self._chosen, train)[:, None], self._points, _NOWHERE)

@@ -124,7 +124,7 @@ def _sample(problem: Problem) -> Table:
 
 
 def _search(trials: "_Trials", usual: float) -> float:
-    """Screen a few decays quickly, and climb the ladder with longer trainings if it may pay."""
+    """Return the best weight decay, by short trainings and then longer ones if they may pay."""
 
     def beats(own: np.ndarray, other: np.ndarray) -> bool:
         return trials.folds.gain(own, other).exceeds(SETTINGS.clear_gain)
@@ -186,7 +186,7 @@ class _Trials:
         self._work = whole.network.num_parameters * sum(len(train) for train, _ in sides)
 
     def losses(self, places: list[int], work: float, min_iterations: int) -> dict[int, np.ndarray]:
-        """Return the held-out rows' losses for each ladder index, spending `work` on each."""
+        """Return the held-out rows' losses by index, for the decays `SETTINGS.ladder[places]`."""
         iterations = int(np.clip(work / self._work, min_iterations, 100))
         restarts = int(np.clip(work / self._work / iterations, 1, 5))
 

@@ -1,4 +1,4 @@
-"""Stacking: a weighted mean of several predictors, as judged on rows that none has learned from.
+"""Stacking: a weighted mean of several predictors, weighted by their out-of-fold predictions.
 
 The weights are the likeliest for the members' out-of-fold predictions (Wolpert; Breiman), under a
 mild prior that they are equal. The mean is then calibrated on the same predictions.
@@ -51,7 +51,7 @@ _TOTAL_FACTORS = 0.5, 2
 
 
 def with_shared_folds(rows: Table, is_quick: bool = False) -> Table:
-    """Give distinct rows in random order the folds that every member will follow."""
+    """Return `rows`, which are distinct and shuffled, with the folds that all members will use."""
     most_rows, num_folds = SETTINGS.most_rows_in_folds, SETTINGS.num_folds
     if is_quick:
         most_rows, num_folds = SETTINGS.quick_rows_in_folds, SETTINGS.num_quick_folds
@@ -71,7 +71,7 @@ def with_shared_folds(rows: Table, is_quick: bool = False) -> Table:
 
 
 def judged_on(rows: Table, is_held: np.ndarray) -> InnerFolds:
-    """Return the members' shared folds of a sample, judged on the rows that all have held out."""
+    """Return the members' folds for a sample of `rows`, validating only on those in `is_held`."""
     assert rows.upstream is not None
     rows = rows.replace(upstream=rows.upstream.replace(is_judged=is_held))
     if len(rows) > SETTINGS.most_rows_in_folds:
@@ -179,7 +179,7 @@ class Blend(NamedTuple):
 
 
 class Sign(NamedTuple):
-    """Keeps the predictions of amounts, such as prices, on their side of 0, and their total."""
+    """A correction that keeps predicted amounts, such as prices, at the targets' sign and total."""
 
     sides: Tensor  # for each target, 1 or -1 if its predictions must have that sign, or else 0
     factors: Tensor

@@ -51,7 +51,7 @@ class Trend(NamedTuple):
         return cls(ends, slopes)
 
     def within_range(self, x: Tensor, mean: Tensor, scale: Tensor) -> Tensor:
-        """Move each raw value whose column's trend goes on back to the end of its range."""
+        """Clip raw values to the training range, at each end where a trend is extrapolated."""
         ops, dtype = backend.ops_for(x), backend.dtype_of(x)
         goes_on = ops.sum(ops.square(self.slopes), axis=2) > 0
         ends = ops.cast(mean, dtype) + ops.cast(self.ends * scale, dtype)

@@ -100,14 +100,14 @@ def logits_of(sums: Tensor, task: str) -> Tensor:
 
 
 class Kind(NamedTuple):
-    """A kind of tree. Random thresholds make a smoother fit, as in extremely randomised trees."""
+    """A tree's number of leaves, and whether its thresholds are random, for a smoother fit."""
 
     leaves: int
     has_random_thresholds: bool = False
 
 
 class Trial(NamedTuple):
-    """What one kind of tree has reached on one fold."""
+    """The boosters trained with one tree setting on one fold, and their held-out loss."""
 
     boosters: list[Any]
     loss: float
@@ -159,7 +159,7 @@ class Boosting:
         return kinds[int(np.argmin(list(thread_map(self._loss, list(kinds)))))]
 
     def _best_kind(self, leaves: int | None) -> Kind:
-        """Choose the kind of tree on the first folds. `leaves` is a size that must stay."""
+        """Choose the leaf count, from `leaves` if given, and whether thresholds are random."""
         small, usual, large = self._settings.leaves
         fewest_rows = np.array([usual, large]) * self._settings.rows_per_leaf
         fills_usual, fills_large = len(self.folds.sample) >= fewest_rows

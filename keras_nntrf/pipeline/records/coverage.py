@@ -89,7 +89,7 @@ def _step_with_inputs(chain: Sequence[FittedStep]) -> int | None:
 
 
 def _unseen(step: FittedStep, judged: HeldOutRows) -> Unseen:
-    """Describe a step's inputs. A column's effect is its importance, or else its correlation."""
+    """Fit the error variance that new categories, blanks or ranges in a step's inputs add."""
     rows, has_weight = step.rows.without_weightless_rows(), step.rows.weights > 0
     offsets = judged.predictions - judged.predictions.mean(axis=0, dtype=np.float64)
     spreads = conformal.usual_sizes(offsets)

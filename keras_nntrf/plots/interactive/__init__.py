@@ -26,7 +26,7 @@ def explore(model: Any, x: Any, y: Any = None, *, query: Any = None, hover: Any 
     The page colours the rows by label, prediction, mistakes or novelty, lists the largest mistakes,
     and shows a row's details on a click. A notebook shows it, and the Plotly figure's
     `write_html("map.html")` writes it as one file that works offline and holds what is shown.
-    Training rows get their held-out places and predictions, so that their mistakes are real.
+    Training rows get out-of-fold map coordinates and predictions, so their mistakes are real.
 
     Args:
         model: A model from `adapt_pipeline` or `auto_pipeline`.

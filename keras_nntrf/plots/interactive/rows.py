@@ -65,7 +65,7 @@ class Rows(NamedTuple):
 
     @property
     def sources(self) -> np.ndarray:
-        """Each row's index into `SOURCES`."""
+        """Each row's origin: 0 other, 1 training and held out, 2 training only, 3 query."""
         return np.select([self.is_held_out, self.is_training, self.is_query], [1, 2, 3])
 
     @property

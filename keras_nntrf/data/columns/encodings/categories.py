@@ -186,7 +186,7 @@ class TargetEncoded(Encoding):
         return self.levels.to_input(column)
 
     def level_of(self, ops: Ops, values: Tensor) -> Tensor:
-        """Return each value's row in the weight: 0 if missing, the last if rare or unseen."""
+        """Return each value's index in the table of means: 0 if missing, last if rare or unseen."""
         places = self.levels.places(ops, values)
         return ops.where(places < 0, places + self.shape_of_weight[0], places)
 

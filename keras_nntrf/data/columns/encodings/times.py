@@ -78,7 +78,7 @@ class Dates(Encoding):
         return ops.concatenate(parts, -1)
 
     def _ends_and_reach(self) -> tuple[int, int, float]:
-        """Return the first and last training date, and the distance that is far, in seconds."""
+        """Return the first and last training date, and the margin for far dates, all in seconds."""
         assert self.training_range is not None
         first, last = (self.start + round(days * _DAY) for days in self.training_range[:2])
         return first, last, max(_FAR_SHARE * (last - first), _DAY)
