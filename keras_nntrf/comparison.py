@@ -175,7 +175,7 @@ def _checked(role: str, methods: Any) -> Mapping[str, Any]:
 
 
 def _standardized(train: Table, test: Table) -> tuple[Table, Table]:
-    """Standardise both sides by the training side, except 0/1 columns and sparse rows."""
+    """Standardise both tables by `train`'s statistics, except 0/1 columns and sparse rows."""
     capped = cap_outliers(train, targets=False)
     train = train.replace(upstream=Upstream(True, None if capped is train else capped.x))
     if train.is_sparse:

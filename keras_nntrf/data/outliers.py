@@ -81,7 +81,7 @@ def without_outlying_inputs(table: Table) -> Table:
 
 
 def as_capped_upstream(table: Table) -> Table:
-    """Give the rows the outputs that earlier steps have for them once their outliers are capped."""
+    """Replace the inputs by the earlier steps' outputs for outlier-capped rows, if known."""
     if table.upstream is None or table.upstream.capped is None:
         return table
     capped = table.upstream.capped

@@ -26,7 +26,7 @@ def holders_of(keys: np.ndarray, groups: np.ndarray | None = None) -> np.ndarray
 
 
 def _count_holders(flags: Any, holders: np.ndarray) -> np.ndarray:
-    """Count the distinct holders of the flagged rows in each column of a dense or sparse matrix."""
+    """Count per column the distinct `holders` (row or group ids) that `flags` marks."""
     rows = scipy.sparse.csr_array((np.ones(len(holders), bool), (holders, np.arange(len(holders)))))
     return (rows @ flags != 0).sum(axis=0)
 

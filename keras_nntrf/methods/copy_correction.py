@@ -116,7 +116,7 @@ def leaving_one_out(
 def _best_strength(
     rows: Table, equal: EqualRows, kept: np.ndarray, held_out: HeldOut | None
 ) -> float:
-    """Choose the prior strength with the least leave-one-out squared error on the `kept` sets."""
+    """Choose by leave-one-out how many duplicate rows the model's prediction is worth."""
     judged = np.isin(equal.sets, kept)
     model = rows.y.mean(rows.weights)
     if held_out is not None:

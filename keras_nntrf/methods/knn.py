@@ -245,7 +245,7 @@ def _class_means(rows: Table) -> np.ndarray:
 
 
 def _memberships(rows: Table) -> scipy.sparse.csr_array:
-    """Return each row's weight in each of `Smoothing.means`, with shape `(rows, means)`."""
+    """Return a matrix of each row's weight in each class, or in each label and its absence."""
     values = rows.y.values
     if isinstance(rows.y, Classes):
         places = np.arange(len(rows)), values

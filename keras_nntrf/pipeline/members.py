@@ -69,7 +69,7 @@ def members_for(rows: Table, keep_rows: bool, is_quick: bool = False) -> list[li
 
 
 def is_needless(member: "Member", fitted: Sequence["Chain"]) -> bool:
-    """Tell whether a member is the deep one, though the trees have found no fine detail for it."""
+    """Tell whether to skip a `DeepMetricLayer` member, as boosting chose its smallest trees."""
     trees = [fit for chain in fitted for fit in fits_of(chain) if "trees_values" in fit.weights]
     most_nodes = 2 * min(boosting.SETTINGS.leaves)
     are_small = any(fit.weights["trees_values"].shape[2] < most_nodes for fit in trees)

@@ -90,7 +90,7 @@ class StackPredictor(Predictor):
 
 
 def space_of(schema: Schema, weights: Weights, x: Any) -> np.ndarray:
-    """Place a dense or sparse matrix of raw rows in a stack's space, with shape `(rows, axes)`."""
+    """Project a matrix of raw rows on a stack's metric and prediction axes, `(rows, axes)`."""
     space, parts = stored_map(weights).space, []
     for rows in list(row_chunks(x.shape[0], x.shape[1], _CELLS_PER_CALL)) or [slice(None)]:
         part = x[rows].toarray() if sparse.is_sparse(x) else x[rows]

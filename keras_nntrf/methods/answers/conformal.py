@@ -141,7 +141,7 @@ def usual_sizes(residuals: np.ndarray) -> np.ndarray:
 
 
 def fit_intervals(held: Table) -> tuple[Scores, Trees | None]:
-    """Fit the sizes, and score the held-out rows, whose columns begin with their predictions."""
+    """Return conformal scores and any error-size trees. `held.x` begins with the predictions."""
     residuals, trees = held.y.values - held.x[:, : held.y.width], None
     if held.y.width <= _MOST_TARGETS and len(held):
         sizes = np.abs(residuals) / usual_sizes(residuals) + _LEAST_SIZE

@@ -91,7 +91,7 @@ class Unseen(NamedTuple):
 
     @classmethod
     def of(cls, rows: Table, effects: np.ndarray, variances: np.ndarray) -> "Unseen":
-        """Describe dense training rows. `effects` are in proportion to the roots of the shares."""
+        """Fit on dense training rows. `effects` are the columns' effects on the predictions."""
         moments, shares = rows.summary.columns, effects**2 / ((effects**2).sum() or 1.0)
         is_number = rows.are_of_kind(OutputKind.NUMBER) | (rows.encoded is None)
         is_number &= moments.deviation > 0

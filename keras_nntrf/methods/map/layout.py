@@ -198,7 +198,7 @@ def _are_flat(
 def _pull(
     found: Predicted, places: np.ndarray, new_places: np.ndarray, leniency: float
 ) -> tuple[float, np.ndarray]:
-    """Choose the weakest pull that serves, and return it with the anchors that it adds."""
+    """Return how far rows move to their prediction's typical map coordinates, and its matrix."""
     sample = found.folds.sample
     typical = np.linalg.lstsq(_centered(found.own, sample), _centered(places, sample), 1e-4)[0]
     if np.isinf(leniency):

@@ -48,14 +48,14 @@ _NOWHERE, _LEAST_SOFTENING, _ROWS_PER_CHUNK = 1e9, 1e-3, 256
 
 
 class Unfolding(NamedTuple):
-    """The function from the space to the outputs, on arrays or tensors."""
+    """A function that gives map coordinates as a distance-weighted mean of stored t-SNE ones."""
 
     points: Tensor  # (points, axes)
     places: Tensor  # (points, outputs)
     softening: Tensor  # (1,)
 
     def shares(self, queries: Tensor) -> Tensor:
-        """Return how much each point counts for each query, with shape `(queries, points)`."""
+        """Return the stored points' inverse-distance weights per query, `(queries, points)`."""
         ops = backend.ops_for(queries)
         squares = squared_distances(queries, self.points) + self.softening
         return ops.softmax(-SETTINGS.power * ops.log(squares))

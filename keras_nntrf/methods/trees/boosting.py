@@ -159,7 +159,7 @@ class Boosting:
         return kinds[int(np.argmin(list(thread_map(self._loss, list(kinds)))))]
 
     def _best_kind(self, leaves: int | None) -> Kind:
-        """Choose the leaf count, from `leaves` if given, and whether thresholds are random."""
+        """Choose the leaves per tree, unless `leaves` fixes them, and random or best splits."""
         small, usual, large = self._settings.leaves
         fewest_rows = np.array([usual, large]) * self._settings.rows_per_leaf
         fills_usual, fills_large = len(self.folds.sample) >= fewest_rows
@@ -216,7 +216,7 @@ class Boosting:
         return dict(self._settings.parameters) | REPRODUCIBLE | objective | size | own
 
     def boosters(self) -> list[Any]:
-        """Train on all rows, with the kind of tree and the length that the folds have chosen."""
+        """Return boosters trained on all rows, with the cross-validated tree size and rounds."""
         import lightgbm
 
         rate = min(self._rate * self._rounds / self._final_rounds, self._settings.highest_rate)
