@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from keras_nntrf.backend import sparse
 from keras_nntrf.backend.chunking import chunks_of
@@ -286,6 +287,8 @@ def read_numeric(x: Any, names: Sequence[str] | None = None) -> Table:
     """
     if isinstance(x, Table):
         return x
+    if isinstance(x, pd.Series) and names and _is_indexed_by_names(x, names):
+        x = x.to_dict()  # one row of a frame
     parts, found_names = columns.named_parts(x), None
     if parts is None:
         values = sparse.to_csr(x) if sparse.is_sparse(x) else _read_array(x)
@@ -296,6 +299,11 @@ def read_numeric(x: Any, names: Sequence[str] | None = None) -> Table:
         values, found_names = _stack(columns.read_columns(parts)), tuple(parts)
     columns.refuse_huge(values, found_names)
     return Table(values, None, np.ones(math.prod(values.shape[:-1])), found_names)
+
+
+def _is_indexed_by_names(row: pd.Series, names: Sequence[str]) -> bool:
+    """Tell whether a row's index holds column names rather than integer positions."""
+    return row.index.dtype.kind not in "iu" or set(map(str, row.index)) >= set(names)
 
 
 def _is_matrix(part: Any) -> bool:

@@ -68,19 +68,22 @@ class TargetMeans:
 
     def by_level(self, cells: Cells) -> np.ndarray:
         """Return each category's log count and target means, `(categories, 1 + means)`."""
-        _, level_totals, strength = self._totals(cells)
-        return self._encoded(level_totals[:, :1], level_totals, strength)
+        cell_totals, level_totals, strength = self._totals(cells)
+        return self._encoded(_counts(cells, cell_totals), level_totals, strength)
 
-    def by_row(self, cells: Cells) -> np.ndarray:
+    def by_row(self, cells: Cells, are_ordered: bool = True) -> np.ndarray:
         """Return each row's log count and target means, without its own group or duplicates.
 
-        A row with weight gets ordered means, and a row without gets the plain ones.
+        A row with weight gets ordered means, and a row without gets the plain ones. Unless they
+        `are_ordered`, every row gets the plain means of all rows, as a fitted encoder gives them.
         """
+        if not are_ordered:
+            return self.by_level(cells)[cells.levels[cells.of_rows]]
         cell_totals, level_totals, strength = self._totals(cells)
         running = np.vstack([0 * cell_totals[:1], np.cumsum(cell_totals[:-1], axis=0)])
         earlier = running - running[np.searchsorted(cells.levels, cells.levels)]
         known = np.where(cell_totals[:, :1] > 0, earlier, level_totals[cells.levels])
-        counts = level_totals[cells.levels, :1] - cell_totals[:, :1]
+        counts = _counts(cells, cell_totals)[cells.levels] - (cell_totals[:, :1] > 0)
         return self._encoded(counts, known, strength)[cells.of_rows]
 
     def _encoded(self, counts: np.ndarray, totals: np.ndarray, strength: float) -> np.ndarray:
@@ -96,6 +99,11 @@ class TargetMeans:
             [np.bincount(cells.levels, term, cells.num_levels) for term in by_cell.T]
         )
         return by_cell, by_level, _strength(by_level, (self.weights @ deviations**2).sum())
+
+
+def _counts(cells: Cells, cell_totals: np.ndarray) -> np.ndarray:
+    """Count each category's distinct rows or groups. A sum of weights could reveal their labels."""
+    return np.bincount(cells.levels, cell_totals[:, 0] > 0, cells.num_levels)[:, None]
 
 
 def _strength(level_totals: np.ndarray, sum_of_squares: float) -> float:
@@ -148,17 +156,17 @@ class FoldInputs:
         means = self.means.for_fold(self.places[train], self.places[others])
         return dataclasses.replace(self, means=means)
 
-    def of(self, row_numbers: np.ndarray) -> Any:
+    def of(self, row_numbers: np.ndarray, are_ordered: bool = True) -> Any:
         """Return the inputs of the rows with these numbers."""
-        x = self.with_means(self.x[self.places[row_numbers]], row_numbers)
+        x = self.with_means(self.x[self.places[row_numbers]], row_numbers, are_ordered)
         for step in self.steps:
             x = step(x)
         return x
 
-    def with_means(self, x: Any, row_numbers: np.ndarray) -> Any:
+    def with_means(self, x: Any, row_numbers: np.ndarray, are_ordered: bool = True) -> Any:
         """Put the counts and means in the encoder's outputs for these rows, in place if dense."""
         places = self.places[row_numbers]
-        learned = np.hstack([self.means.by_row(cells)[places] for cells in self.means.columns])
+        learned = np.hstack([self.means.by_row(c, are_ordered)[places] for c in self.means.columns])
         if not sparse.is_sparse(x):
             x[:, self.is_learned] = learned
             return x

@@ -6,7 +6,6 @@ from typing import Any, Self
 
 import keras
 import numpy as np
-import pandas as pd
 import scipy.sparse
 
 from keras_nntrf import backend
@@ -193,8 +192,6 @@ class FrozenLayer(AdaptableLayer):
                 f"Layer {self.name!r} was adapted on a `TableEncoder`'s outputs. Apply that "
                 "encoder first, or call the whole model."
             )
-        if isinstance(inputs, pd.Series) and names and _is_indexed_by_names(inputs, names):
-            inputs = inputs.to_dict()
         if isinstance(inputs, Mapping):
             if names is None:
                 raise ValueError(
@@ -284,11 +281,6 @@ def warn_of_half_precision(subject: str, dtype: str) -> None:
         "them infinite. A subclassed parent under a mixed policy casts its inputs so: give it "
         '`autocast=False` or `dtype="float32"`.'
     )
-
-
-def _is_indexed_by_names(row: pd.Series, names: Sequence[str]) -> bool:
-    """Tell whether a row's index holds column names rather than integer positions."""
-    return row.index.dtype.kind not in "iu" or set(map(str, row.index)) >= set(names)
 
 
 def _join_columns(parts: Mapping[Any, Tensor], dtype: str) -> Tensor:

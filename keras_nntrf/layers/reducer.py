@@ -79,6 +79,8 @@ class Reducer(WithImportances):
 
     def _aligned(self, fit: Fit, rows: Rows, guide: Guide) -> Fit:
         sample = sampling.sample_rows(rows, alignment.SETTINGS.num_rows, seed=0)
+        if sample.fold_inputs is not None:  # the rows are to stay where the whole model puts them
+            sample = sample.replace(x=sample.fold_inputs.of(sample.row_numbers, are_ordered=False))
         outputs = self.transform_with(fit, sample.x).astype(np.float64)
         with one_blas_thread:
             change = alignment.align(sample, outputs, self._last_features(fit, sample.x), guide)

@@ -221,6 +221,9 @@ class StackedLayer(WithHeldOutScore, WithTrainingResult, WithMap):
         predicted = Predicted(folds.mapped(in_deviations), own, held_out, held_out, trust)
         fit = Fit(0, weights, facts, scored=scored, gradients=gradients)
         fit = self._with_map(fit, predicted, holds_rows)
+        if options.is_quick:  # so are any further fits on folds
+            quick = FitOptions(is_quick=True)
+            fit = fit.replace(refit=lambda part: self.unadapted_copy()._learn(part, quick))
         bar.add(1, [("held_out_score", score)])
         return fit
 

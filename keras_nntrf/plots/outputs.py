@@ -110,8 +110,11 @@ def _training_rows(model: PipelineModel, y: Any) -> tuple[np.ndarray, Any, str]:
 
 
 def _task_of(model: PipelineModel, y: Any) -> str:
-    """Choose regression for many whole numbers only if the model did, as they may be clusters."""
-    is_regressor = model.predictor is not None and model.predictor.learned_task == "regression"
+    """Read whole numbers as the model did. Other ones may be the codes of clusters."""
+    classes = None if model.predictor is None else model.predictor.classes
+    if np.ndim(y) == 1 and classes is not None and pd.Series(y).isin(classes).all():
+        return "classification"
+    is_regressor = model.predictor is not None and classes is None
     are_numbers = y is not None and np.asarray(y).dtype.kind in "iuf"
     are_amounts = is_regressor and are_numbers and len(np.unique(y)) > _FEW_VALUES
     return "regression" if are_amounts else "auto"

@@ -60,6 +60,10 @@ def with_many_rows(x, y):
     return stack.held_out_score, NUM_ROWS // 5
 
 
+def with_unlabeled(x, y):
+    return automatic(x[:200], y[:200], unlabeled=x[200:], quick=True)
+
+
 def pipeline(*makers, **keywords):
     def score(x, y):
         layers = [encoder(), *(make() for make in makers)]
@@ -107,6 +111,7 @@ ENTRY_POINTS = {
     ),
     "automatic": automatic,
     "automatic without rows": lambda x, y: automatic(x, y, keep_rows=False),
+    "unlabelled rows": with_unlabeled,
     "stack on many rows": with_many_rows,
     "linear transformer": transformer(nntrf.NNTrfTransformer),
     "nonlinear transformer": transformer(nntrf.NonlinearTransformer),

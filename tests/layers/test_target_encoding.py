@@ -19,6 +19,7 @@ from keras_nntrf.backend import NUMPY
 from keras_nntrf.data.columns.encodings import Codes
 from keras_nntrf.data.sources import Source
 from keras_nntrf.data.table import read_for_folds
+from keras_nntrf.data.target_means import Cells, TargetMeans
 from keras_nntrf.validation.folds import with_relations
 
 
@@ -86,6 +87,13 @@ def test_a_training_row_does_not_get_its_own_target(rng):
     close(training_means(x, y, as_sparse=True), training_means(x, y))
     layers = [nntrf.TableEncoder(target_encoding=True), nntrf.BoostedTreesLayer(seed=0)]
     assert pipeline_of(layers, x, y).held_out_score < 0.05
+
+
+def test_a_count_does_not_reveal_a_weight_that_follows_the_label(rng):
+    levels, y = np.arange(60) % 3, rng.integers(2, size=60)
+    cells, units = Cells.of(levels, 3, np.arange(60)), np.arange(60)
+    means = TargetMeans([cells], y[:, None], 1.0 + 9 * y, units, 0 * units, (1 + 9 * y).sum())
+    close(means.by_row(cells)[:, 0], np.full(60, np.log(20)))
 
 
 def test_nor_that_of_its_copies_its_group_or_later_rows():

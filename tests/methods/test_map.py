@@ -19,8 +19,10 @@ from sklearn.preprocessing import scale
 
 import keras_nntrf as nntrf
 from keras_nntrf.backend import NUMPY
+from keras_nntrf.data.table import Table
+from keras_nntrf.data.targets import Classes
 from keras_nntrf.layers.nonlinear import stored_map
-from keras_nntrf.methods.map import layout
+from keras_nntrf.methods.map import layout, unfolding
 
 DIGITS, DIGIT = load_digits(return_X_y=True)
 NOISY_DIGITS = np.hstack([DIGITS, np.random.default_rng(0).normal(size=(1797, 3)).repeat(8, 1)])
@@ -61,9 +63,9 @@ def test_unfolding_shows_the_digits_within_two_classes(change):
 @pytest.mark.every_backend
 def test_a_new_row_lies_at_a_weighted_mean_of_places_in_a_graph_too():
     model, new = pickle.loads(pickle.dumps(parity_picture())), NOISY_DIGITS[600:650]
-    points, places, softening = unfolding = stored_map(model.reducer.weight_values()).unfolding
+    points, places, softening = function = stored_map(model.reducer.weight_values()).unfolding
     shares = (cdist(points[:9] + 0.1, points, "sqeuclidean") + softening) ** -24.0
-    close(unfolding.apply(points[:9] + 0.1), shares @ places / shares.sum(1)[:, None], 1e-3)
+    close(function.apply(points[:9] + 0.1), shares @ places / shares.sum(1)[:, None], 1e-3)
     graph = keras.Sequential([keras.Input(new.shape[1:]), model.reducer])
     close(graph.predict(new, verbose=0), parity_picture().embed(new), 2e-3)
 
@@ -183,3 +185,51 @@ def test_an_update_keeps_an_unfolded_picture():
     before = earlier.embed(x[:600])
     assert ((later.embed(x[:600]) - before) ** 2).mean() < 0.1**2 * before.var(axis=0).mean()
     assert ((later.held_out_embedding[:600] - before) ** 2).mean() < 0.3 * before.var(axis=0).mean()
+
+
+def test_few_groups_are_unfolded_and_a_single_column_needs_no_unfolding():
+    layer = nntrf.NonlinearLayer(2, seed=0)
+    adapted(layer, DIGITS[:150], DIGIT[:150] % 2, groups=np.arange(150) % 15)
+    assert layer.weight_values()["unfolding_places"].any()
+    assert np.isfinite(outputs(X[:, :1], Y == 0, 3, 120)).all()
+
+
+def test_a_rare_class_is_among_the_unfolded_points(rng, monkeypatch):
+    few = dataclasses.replace(unfolding.SETTINGS, num_rows=(30, 80))
+    monkeypatch.setattr(unfolding, "SETTINGS", few)
+    y, x = 1 * (np.arange(400) % 50 == 49), rng.normal(size=(400, 4))
+    rows = Table(x, Classes(y, np.arange(2)), np.ones(400))
+    points = unfolding.Unfolded(x, rows, 2, may_hold_rows=True).function.points
+    assert cdist(x[y == 1], points).min(axis=1).max() < 1e-6
+
+
+def with_categories(rng, count):
+    codes = rng.integers(count, size=(400, 3))
+    return pd.DataFrame(codes).map("level {}".format).assign(size=rng.normal(size=400)), codes
+
+
+@pytest.mark.usefixtures("quick_members")
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_without_a_target_weight_no_label_reaches_the_map_through_its_means(rng):
+    x, y = with_categories(rng, 100)[0], rng.integers(2, size=400)
+    z = nntrf.auto_pipeline(x, y, target_weight=0, seed=0, verbose=0).embed(x)
+    assert knn_score(z, y, 200) < 0.62
+
+
+@pytest.mark.usefixtures("quick_members")
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_update_keeps_rows_with_target_means_in_place(rng):
+    x, codes = with_categories(rng, 40)
+    y = rng.normal(size=40)[codes].sum(axis=1) + x["size"]
+    earlier = nntrf.auto_pipeline(x, y, seed=0, verbose=0)
+    later = nntrf.auto_pipeline(x, y, align_to=earlier, seed=1, verbose=0)
+    before = earlier.embed(x)
+    assert ((later.embed(x) - before) ** 2).mean() < 0.12**2 * before.var(axis=0).mean()
+
+
+@pytest.mark.usefixtures("quick_members")
+def test_every_question_reads_one_row_of_a_frame_by_its_names(rng):
+    x = pd.DataFrame(rng.normal(size=(150, 3)), columns=["a", "b", "c"])
+    model, row = nntrf.auto_pipeline(x, 5 * x.a + x.b, seed=0, verbose=0), x.iloc[0] + [2, 0, 0]
+    for ask in (model.explain, model.neighbors, model.interval, model.novelty):
+        close(ask(row[::-1]), ask(row))

@@ -21,6 +21,7 @@ import scipy.linalg
 from keras_nntrf import backend
 from keras_nntrf.backend import Tensor
 from keras_nntrf.backend.parallel import thread_map
+from keras_nntrf.data.columns import OutputKind
 from keras_nntrf.data.table import Table
 from keras_nntrf.methods.kernel.blend import RegressionTargets
 from keras_nntrf.methods.kernel.regression import learn_metric
@@ -155,7 +156,7 @@ def lay_out(found: Predicted, size: int, target_weight: float, may_hold_rows: bo
     leniency = (1 - weight) / weight if weight else np.inf
 
     axes, unfolded = principal_axes(_centered(own, sample), size)[0], None
-    if 1 < size <= SETTINGS.most_unfolded:
+    if 1 < size <= min(SETTINGS.most_unfolded, own.shape[1] - 1):
         unfolded = Unfolded(own, sample, size, may_hold_rows)
         if _are_flat(folds, own, as_new, size, num_axes, leniency):
             axes = np.eye(*axes.shape)
@@ -251,7 +252,9 @@ def _space(found: Predicted, num_axes: int, target_weight: float) -> tuple[Layou
 
 def _metric_axes(rows: Table, exponent: float, count: int) -> np.ndarray:
     """Return the rows' principal axes in the learned metric, `(columns, count)`, of variance 1."""
-    count, stretch = min(count, rows.x.shape[1]), lambda x: x
+    # Without an exponent the labels are to play no part, and target means are made of them.
+    is_plain = ~rows.are_of_kind(OutputKind.TARGET_MEAN)
+    count, stretch = min(count, rows.x.shape[1]), lambda x: x * is_plain
     if exponent:
         odds, generator = np.sqrt(rows.weights), np.random.default_rng(0)
         metric = learn_metric(rows, False, odds, SETTINGS.metric, generator).astype(np.float64)

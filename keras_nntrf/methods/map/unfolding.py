@@ -76,8 +76,9 @@ class Unfolded:
 
     def __init__(self, points: np.ndarray, rows: Table, size: int, may_hold_rows: bool) -> None:
         is_chosen = sampling.sample_factors(rows.y.strata(), SETTINGS.num_rows[1]) > 0
-        self._chosen = np.flatnonzero(is_chosen)[: SETTINGS.num_rows[1]]
-        self._points, groups = points[self._chosen], rows.relations.groups
+        self._chosen = np.flatnonzero(is_chosen)[-SETTINGS.num_rows[1] :]  # rare classes come last
+        self._points = points[self._chosen]
+        groups = None if may_hold_rows else rows.relations.groups
         self._holders = (EqualRows(rows).sets if groups is None else groups)[self._chosen]
         self._may_hold_rows = may_hold_rows
         self._capacity = min(len(rows), SETTINGS.num_rows[1])
