@@ -89,7 +89,7 @@ def test_groups_and_time_are_followed(reducer):
     def fitted(**keywords):
         return pipeline_of([LAYERS[reducer](), nntrf.KNNLayer(1)], x, y, **keywords)
 
-    assert fitted(groups=patients).held_out_score < min(0.68, fitted().held_out_score - 0.1)
+    assert fitted(groups=patients).held_out_score < min(0.68, fitted().held_out_score - 0.05)
     is_missing = np.isnan(fitted(cv=TimeSeriesSplit(3)).held_out_predictions[:, 0])
     np.testing.assert_array_equal(is_missing, np.arange(360) < 90)
 

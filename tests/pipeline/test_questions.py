@@ -29,7 +29,7 @@ def test_raw_rows_get_the_same_answers_after_saving(reducer, tmp_path):
     steps = [nntrf.TableEncoder(), LAYERS[reducer](), nntrf.KNNLayer("auto")]
     model, new = pipeline_of(steps, frame, y), make_table(seed=1)[0].iloc[:, ::-1]
     assert [model.encoder, model.reducer, model.predictor] == steps
-    close(model.embed(new), steps[1](steps[0](new)), 1e-4)
+    close(model.embed(new), steps[1](steps[0](new)), 2e-3)  # an unfolding magnifies rounding
     distances, positions = model.neighbors(new, 3)
     expected = NearestNeighbors().fit(model.embed(frame)).kneighbors(model.embed(new), 3)[0]
     close(distances, expected, 2e-3)

@@ -47,7 +47,7 @@ class StackSettings:
 
 
 SETTINGS = StackSettings()
-_TOTAL_FACTORS = 0.5, 2
+_TOTAL_FACTORS = 0.25, 2  # repeated large rows can inflate the predictions of the others far
 
 
 def with_shared_folds(rows: Table, is_quick: bool = False) -> Table:
