@@ -30,6 +30,8 @@ class SizeSettings:
         rows_per_leaf: The fewest rows in a leaf. Anything that fewer rows have counts as unseen.
         rows_per_tree, columns_per_split: The sizes of the random samples that keep them quick.
         largest_ratio: A residual counts as at most this many times its expected size.
+        linear_up_to: Beyond this many deviations of the predictions, a far value's effect grows
+            only by its logarithm, since few relations stay linear that far.
     """
 
     num_rounds: int = 80
@@ -39,6 +41,7 @@ class SizeSettings:
     rows_per_tree: int = 3000
     columns_per_split: int = 40
     largest_ratio: float = 8
+    linear_up_to: float = 5
 
 
 SETTINGS = SizeSettings()
@@ -114,7 +117,8 @@ class Unseen(NamedTuple):
         is_missing = ops.isnan(x)
         known = ops.where(is_missing, self.ends[0], x)
         beyond = ops.maximum(ops.maximum(self.ends[0] - known, known - self.ends[1]), 0.0)
-        by_column = ops.square(ops.minimum(beyond * self.slopes, FLOAT32_MAX**0.25))
+        effects = ops.minimum(beyond * self.slopes, FLOAT32_MAX**0.25)
+        by_column = ops.square(SETTINGS.linear_up_to * ops.log(1 + effects / SETTINGS.linear_up_to))
         by_column = by_column + ops.cast(is_missing, "float32") * self.if_missing
         is_new = ops.cast(ops.equal(backend.matmul(ops, known, self.members), 0.0), "float32")
         shares = ops.sum(by_column, axis=1) + ops.sum(is_new * self.if_new, axis=1)
