@@ -35,7 +35,7 @@ class Backup:
         self._team: Team | None = None  # set once the file is known to be this training's
 
     def part(self, name: str) -> "Backup":
-        """Return a separate backup for a further training in the same job."""
+        """Return a separate checkpoint file for another training within the same fit."""
         if self._path is None:
             return self
         part = Backup(self._path.parent, f"{self._path.stem}_{name}")
@@ -63,14 +63,14 @@ class Backup:
         )
 
     def draw_seed(self, seed: int | None) -> int:
-        """Return `seed`, or else the seed saved in the backup, or else a new random one."""
+        """Return `seed`, or else the checkpoint's saved seed, or else a new random one."""
         saved = self.read() if seed is None else None
         drawn = checks.draw_seed(saved[0].get("drawn_seed") if saved else seed)
         self._header["drawn_seed"] = drawn
         return drawn
 
     def resume(self, rows: Rows, settings: dict[str, Any]) -> Snapshot | None:
-        """Return the saved state or None. Raise if it is from other rows or other settings."""
+        """Return the checkpoint's training state or None. Raise if rows or settings differ."""
         assert self._path is not None
         path = self._path
         data = rows.total(training_fingerprint).tolist()
@@ -115,7 +115,7 @@ class Backup:
 
 @contextlib.contextmanager
 def backing_up(backup_dir: Any) -> Iterator[Backup]:
-    """Lock `backup_dir` and yield a job's `Backup`. Delete its files if the block succeeds."""
+    """Lock `backup_dir` and yield a fit's checkpoint, which is deleted if the block succeeds."""
     folder, team = local_folder("backup_dir", backup_dir), Team(current_strategy())
     with contextlib.ExitStack() as held:
         team.first(lambda: held.enter_context(locked(folder, "training")))

@@ -83,7 +83,7 @@ def names(name: str, value: Any) -> tuple[str, ...] | None:
 
 
 def shared_task(tasks: Iterable[str | None]) -> str:
-    """Return the first explicit task among the layers' `tasks`, or "auto" if there is none."""
+    """Return the first of `tasks` that is set, such as "regression", or else "auto"."""
     return next((task for task in tasks if task not in (None, "auto")), None) or "auto"
 
 

@@ -56,12 +56,12 @@ def _canonical(values: np.ndarray) -> np.ndarray:
 
 
 def fingerprint(hashes: np.ndarray) -> np.ndarray:
-    """Reduce row hashes to their count and two sums, which add over chunks without overflow."""
+    """Reduce row hashes to an order-free checksum, a count and two sums, additive over chunks."""
     return np.array([len(hashes), (hashes >> 40).sum(), (hashes & 0xFFFFFF).sum()], np.int64)
 
 
 def training_fingerprint(table: Table) -> np.ndarray:
-    """Return a table's fingerprint, which ignores the row order, batching and float type."""
+    """Return a checksum of a table that ignores the row order, batching and float type."""
     labels = None if table.targets is None else table.y.as_given()
     # Class weights depend on the order of a sum, in float64's last digits.
     weights = table.weights.astype(np.float32)
@@ -98,7 +98,7 @@ def checksum(values: Any) -> int:
 
 
 def input_keys(table: Table, seed: int = 0) -> np.ndarray:
-    """Hash the inputs of each row of a table, `(rows,)`. Raw columns are factorised first."""
+    """Hash the features of each row of a table, `(rows,)`, so equal rows get equal keys."""
     x = table.x
     if table.needs_encoder:
         x = np.column_stack(list(map(_distinct_numbers, x.values())))
@@ -111,7 +111,7 @@ def _distinct_numbers(column: columns.Column) -> np.ndarray:
 
 
 def label_keys(table: Table) -> np.ndarray:
-    """Hash each row's targets together with the relations that decide its fold, `(rows,)`."""
+    """Hash each row's targets with its group, fold assignment and duplicate id, `(rows,)`."""
     relations = table.relations
     known = [
         part for part in (relations.groups, relations.sides, relations.copies) if part is not None

@@ -10,7 +10,7 @@ from keras_nntrf.backend.chunking import chunks_of
 
 
 class Moments(NamedTuple):
-    """The weighted statistics of each column, without its missing values.
+    """Each column's weighted mean, variance, range and zero count, without missing values.
 
     Values are measured from one of the column's own, so a constant column's variance is exactly 0.
     """
@@ -79,11 +79,11 @@ class Moments(NamedTuple):
 
     @classmethod
     def add_arrays(cls, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        """Merge two `Moments` that are given as arrays of shape `(fields, columns)`."""
+        """Merge the column statistics of two sets of rows, each given as `(fields, columns)`."""
         return np.array(cls(*first).plus(cls(*second)))
 
     def times(self, factor: float | np.ndarray) -> "Moments":
-        """Return the moments that result if every row's weight is multiplied by `factor`."""
+        """Return the column statistics as if every row's weight were multiplied by `factor`."""
         return self._replace(
             weight=self.weight * factor, squares=self.squares * factor, zeros=self.zeros * factor
         )
@@ -98,7 +98,7 @@ class Moments(NamedTuple):
 
 
 class Summary(NamedTuple):
-    """The count, weights and moments of the rows of positive weight, known before training."""
+    """A training set's row count, total and largest weight, and column and target statistics."""
 
     num_rows: int
     weight: float

@@ -13,7 +13,7 @@ from keras_nntrf.data.table import Table
 
 
 class Guide(NamedTuple):
-    """The outputs, classes and size of the earlier reducer that `align_to` names."""
+    """An earlier fitted embedding, with its classes and size, to which a new one is aligned."""
 
     outputs: Callable[[Table], np.ndarray]
     classes: Sequence[Any] | None
@@ -22,7 +22,7 @@ class Guide(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class FitOptions:
-    """The keywords of `adapt` that are not the rows. A layer ignores those it has no use for.
+    """The options of a layer's fit, apart from its training rows. Unused ones are ignored.
 
     Attributes:
         memory_budget: The size above which a table that is in memory is streamed.

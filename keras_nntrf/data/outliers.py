@@ -42,7 +42,7 @@ _NUM_TREES, _COLUMNS_PER_SPLIT, _EXPLAINED_SHARE = 30, 200, 0.4
 
 
 def cap_outliers(rows: AnyRows, *, inputs: bool = True, targets: bool = True) -> AnyRows:
-    """Clip the outliers of the columns and numeric targets to the other values, with a warning."""
+    """Clip outliers in the features and numeric targets to the other values' range, and warn."""
     prototype = rows.prototype
     if isinstance(rows, Table) and inputs:
         rows = cast(AnyRows, as_capped_upstream(rows))
@@ -81,7 +81,7 @@ def without_outlying_inputs(table: Table) -> Table:
 
 
 def as_capped_upstream(table: Table) -> Table:
-    """Replace the inputs by the earlier steps' outputs for outlier-capped rows, if known."""
+    """Replace a table's features by earlier pipeline steps' outputs for outlier-clipped rows."""
     if table.upstream is None or table.upstream.capped is None:
         return table
     capped = table.upstream.capped
@@ -118,7 +118,7 @@ def _targets_of(chunk: Table, chosen: np.ndarray) -> np.ndarray:
 
 
 def _reach_of_tail(values: np.ndarray, cap: float) -> float:
-    """Return the highest value that the tail below `cap` leads up to by steps usual for it.
+    """Return the highest value that the tail below `cap` makes plausible, and so no outlier.
 
     In a Pareto tail, the step in logs down from the i-th highest value, times i, is exponentially
     distributed. Hill's estimator is the mean of these products.
@@ -139,7 +139,7 @@ def _reach_of_tail(values: np.ndarray, cap: float) -> float:
 
 
 def _farthest_explained(sample: Table, target: int, sign: int, cap: float) -> float:
-    """Return the value up to which a forest recognises most rows beyond `cap`, out of bag."""
+    """Return the outlier limit `cap`, raised past extreme targets a random forest predicts."""
     is_beyond = sign * sample.y.values[:, target] > cap
     if is_beyond.sum() < _FEWEST_TRUE or sample.needs_encoder:
         return cap
@@ -194,7 +194,7 @@ def _columns_of(chunk: Table, chosen: np.ndarray) -> np.ndarray:
 
 
 def _marks_a_class(rows: Rows, chosen: np.ndarray, caps: np.ndarray) -> np.ndarray:
-    """Flag the `caps`, `(2, chosen)`, whose outlying rows mark a class or a label.
+    """Flag the features' clip limits, `(2, chosen)`, whose outliers indicate a class or label.
 
     They do if they are most of that class, or if it is small and they are mostly of it.
     """
@@ -213,7 +213,7 @@ def _marks_a_class(rows: Rows, chosen: np.ndarray, caps: np.ndarray) -> np.ndarr
 
 
 def _marks_extreme_targets(rows: Rows, chosen: np.ndarray, caps: np.ndarray) -> np.ndarray:
-    """Flag the `caps` whose outlying rows mostly have extreme targets, with much variance."""
+    """Flag the features' clip limits whose outliers mostly have extreme regression targets."""
     moments = rows.summary.targets
     assert moments is not None
 
@@ -260,7 +260,7 @@ def _find_caps(
     read: Callable[[Table, np.ndarray], np.ndarray],
     trusted: np.ndarray | None = None,
 ) -> np.ndarray | None:
-    """Return lower and upper caps, `(2, columns)`, infinite where unneeded, or None if all are.
+    """Return limits, `(2, columns)`, that clip outliers: infinite if unneeded, None if all are.
 
     `trusted` has the same shape, and gives a range whose values are known to be true.
     """
@@ -300,7 +300,7 @@ def _find_caps(
 
 
 def _cap_below(lowest: np.ndarray, far_side: np.ndarray, trusted: Any) -> np.ndarray:
-    """Return each column's lower cap: the value above the last wide gap in `lowest`, or -inf."""
+    """Return each column's lower outlier limit: the value above its last wide gap, or -inf."""
     inner, spans = lowest[1:], far_side - lowest[1:]
     # If nearly all of a column's values are equal, the few others are its signal, not outliers.
     is_wide = (np.diff(lowest, axis=0) > _GAP * spans) & (spans[-1] > 0)

@@ -26,13 +26,13 @@ def holders_of(keys: np.ndarray, groups: np.ndarray | None = None) -> np.ndarray
 
 
 def _count_holders(flags: Any, holders: np.ndarray) -> np.ndarray:
-    """Count per column the distinct `holders` (row or group ids) that `flags` marks."""
+    """Count for each column the distinct row or group ids, `holders`, among its flagged rows."""
     rows = scipy.sparse.csr_array((np.ones(len(holders), bool), (holders, np.arange(len(holders)))))
     return (rows @ flags != 0).sum(axis=0)
 
 
 def erasing_limits(x: Any, holders: np.ndarray) -> np.ndarray:
-    """Return clip limits, `(2, columns)`, that erase values of under 5 distinct rows or groups.
+    """Return clip limits, `(2, columns)`, that hide values of under 5 rows or groups (privacy).
 
     `holders` has each row's id from `holders_of`. A column becomes constant if under 5 ids differ
     from its median, or missing if under 5 have that too. Even a mean would give such values away.
@@ -63,7 +63,7 @@ def quantiles(x: np.ndarray, levels: Any, count: int = FEWEST_HOLDERS) -> np.nda
 
 
 def pooled(values: np.ndarray, count: int) -> np.ndarray:
-    """Move each value of a column to the nearest mean of a run of `count` or more sorted values."""
+    """Anonymise a column: move each value to the nearest mean of `count` adjacent sorted ones."""
     if count == 1 or not (num_runs := np.count_nonzero(~np.isnan(values)) // count):
         return values
     means = quantiles(values[:, None], np.linspace(0, 1, num_runs), count)[:, 0]
@@ -80,7 +80,7 @@ def rounded_up(values: Any) -> np.ndarray:
 def near_rows(
     points: np.ndarray, units: np.ndarray, size: int = FEWEST_HOLDERS
 ) -> list[np.ndarray]:
-    """Return the row indices of clusters of near rows, each with `size` or more ids in `units`."""
+    """Cluster `points`, with at least `size` distinct `units` ids each. Return row indices."""
     found, pending = [], [np.arange(len(points))]
     while pending:
         members = pending.pop()
@@ -98,6 +98,6 @@ def near_rows(
 
 
 def _rows_until(units: np.ndarray, count: int) -> int:
-    """Count the first rows that cover `count` distinct groups, or `len(units) + 1` if none do."""
+    """Count the leading ids needed to see `count` distinct ones, or return `len(units) + 1`."""
     firsts = np.sort(np.unique(units, return_index=True)[1])
     return int(firsts[count - 1]) + 1 if len(firsts) >= count else len(units) + 1

@@ -38,7 +38,7 @@ MAX_CLASSES = 10_000
 
 
 class Shape(NamedTuple):
-    """The layout of the data, which all chunks and all workers must share."""
+    """A dataset's feature count, sparsity, names and label form, which its chunks must share."""
 
     num_features: int
     is_sparse: bool
@@ -97,7 +97,7 @@ class Survey(NamedTuple):
         )
 
     def to_lists(self) -> list[Any]:
-        """Convert the survey to lists for JSON, whose dict keys could only be text."""
+        """Convert a dataset's statistics to lists for JSON, whose dict keys can only be text."""
         return [*self[:4], list(self.classes.items()), list(self.summaries.items())]
 
     @classmethod
@@ -128,7 +128,7 @@ def _limited(classes: dict[Any, float]) -> dict[Any, float]:
 
 
 class _WorkerData:
-    """One worker's data. A dataset is read ahead as far as the budget goes."""
+    """One worker's training data, of which as much is preloaded as the memory budget allows."""
 
     def __init__(self, source: Source, reader: Reader) -> None:
         self._source, self.reader, self._dataset = source, reader, sources.open_dataset(source)
@@ -160,7 +160,7 @@ class _WorkerData:
         return x, y, sample_weight
 
     def survey(self, task: str) -> Survey | None:
-        """Make the first pass over this worker's data. Return None if there are no rows."""
+        """Gather column and label statistics in one pass over a worker's rows. None if empty."""
         if self._dataset is None:
             self._first_pass = [self._as_batch()]
         rest = iter(self._first_pass)
@@ -183,7 +183,7 @@ class _WorkerData:
 
 
 def read_rows(source: Source, task: str | None) -> Rows:
-    """Read `source` as a `Table`, or as a `Stream` if it is over budget or has several replicas."""
+    """Read training data into memory, or as a stream if too large or spread over devices."""
     team, budget, class_weight = Team(current_strategy()), source.budget, source.class_weight
     pairs = class_weight.items() if isinstance(class_weight, Mapping) else [(class_weight, 0)]
     team.require_same({"task": task, "class_weight": sorted(f"{c}: {w}" for c, w in pairs)})
@@ -267,7 +267,7 @@ def _to_stream(
 
 
 def stream_if_needed(table: Table, budget: int) -> Rows:
-    """Return `table`, or a stream of it if it exceeds the budget or there are several replicas."""
+    """Return `table`, or a stream of its chunks if over `budget` bytes or on several devices."""
     if Team(current_strategy()).is_one_replica and sources.num_bytes(table.x) <= budget:
         return table
     y, task = (None, None) if table.targets is None else (table.y.as_given(), table.y.task)

@@ -23,7 +23,7 @@ class _PerRow:
 
 @dataclasses.dataclass(frozen=True)
 class Relations(_PerRow):
-    """The constraints on the folds of a table.
+    """The constraints on how a table's rows are split into cross-validation folds.
 
     Attributes:
         groups: A number per row. No group may be on both sides of a fold.
@@ -54,7 +54,7 @@ class Projection:
 
 @dataclasses.dataclass(frozen=True)
 class Upstream(_PerRow):
-    """The provenance of inputs that are an earlier step's outputs.
+    """What is known of features that an earlier pipeline step has produced.
 
     Attributes:
         is_examined: Whether an earlier step has looked for outliers.
@@ -73,6 +73,6 @@ class Upstream(_PerRow):
     has_target_means: bool = False
 
     def map(self, function: Callable[[np.ndarray], np.ndarray]) -> Self:
-        """Apply a function to the `capped` and `held_out` outputs."""
+        """Apply a function to a pipeline step's outlier-clipped and out-of-fold outputs."""
         given = {"capped": self.capped, "held_out": self.held_out}
         return self.replace(**{name: function(x) for name, x in given.items() if x is not None})

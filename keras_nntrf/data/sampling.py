@@ -28,7 +28,7 @@ def ranks_in_groups(groups: np.ndarray) -> np.ndarray:
 
 
 def take_quotas(order: np.ndarray, strata: np.ndarray, quotas: np.ndarray) -> np.ndarray:
-    """Return the first positions in `order` from each stratum, up to its quota."""
+    """Return a stratified sample: each stratum's first rows in `order`, up to its quota."""
     return order[ranks_in_groups(strata[order]) < quotas[strata[order]]]
 
 
@@ -56,12 +56,12 @@ def sample_factors(strata: np.ndarray, count: int) -> np.ndarray:
 
 
 def rows_for_scores(most: int, width: int) -> int:
-    """Limit the `most` rows to score, so that a `(rows, width)` array stays small."""
+    """Return how many rows to evaluate on, up to `most`, so a `(rows, width)` array is small."""
     return min(most, max(_SCORES_IN_MEMORY // width, _FEWEST_SCORED))
 
 
 def restoring_shares(table: Table, is_taken: np.ndarray) -> np.ndarray:
-    """Return a weight factor per row that gives the taken rows the table's class shares."""
+    """Return row weight factors that give the sample `is_taken` the table's class proportions."""
     strata = table.y.strata()
     totals, taken = (np.bincount(strata, table.weights * mask) for mask in (1, is_taken))
     return (totals / totals.sum() * taken.sum() / np.where(taken > 0, taken, 1))[strata]
@@ -70,7 +70,7 @@ def restoring_shares(table: Table, is_taken: np.ndarray) -> np.ndarray:
 def sample_positions(
     weights: np.ndarray, count: int, seed: int = 0, strata: np.ndarray | None = None
 ) -> np.ndarray:
-    """Draw the positions of about `count` rows that have weight, in random order."""
+    """Draw the shuffled indices of about `count` rows of non-zero weight, stratified if asked."""
     strata = np.zeros(len(weights), int) if strata is None else strata
     order = np.random.default_rng(seed).permutation(np.flatnonzero(weights))
     return take_quotas(order, strata, _quotas(np.bincount(strata[order]), count))
@@ -86,7 +86,7 @@ def rows_that_fit(rows: Stream, num_bytes: float) -> int:
 
 
 def size_of_sample(rows: Stream) -> int:
-    """Return how many of a stream's rows a method that holds its rows should take."""
+    """Return how many rows to sample from streamed data for a method that works in memory."""
     return min(max(rows_that_fit(rows, rows.shard.budget), _FEWEST_SAMPLED), _MOST_SAMPLED)
 
 
@@ -163,7 +163,7 @@ def _distinct_rows(table: Table, quotas: np.ndarray, seed: int) -> Table:
 
 
 def tie_order(table: Table) -> np.ndarray:
-    """Return an order of the rows, by content alone, for breaking ties among neighbours.
+    """Return a row order, by content alone, that breaks ties in a nearest-neighbour search.
 
     Copies are spread evenly, so the first few of many equal inputs have typical class shares.
     """
@@ -174,7 +174,7 @@ def tie_order(table: Table) -> np.ndarray:
 
 
 def in_tie_order(table: Table) -> Table:
-    """Sort the rows by `tie_order`, so that their given order cannot affect a neighbour search."""
+    """Sort a table's rows by content, so that their order cannot affect a neighbour search."""
     return table.take(tie_order(table))
 
 

@@ -40,7 +40,7 @@ class Scaling:
 
     @classmethod
     def of(cls, rows: Rows, standardize: bool = True) -> "Scaling":
-        """Scale to variance 1, except an encoder's one-hot columns: rare ones would grow huge."""
+        """Fit a scaling to variance 1, except for one-hot columns: rare ones would grow huge."""
         table = rows.prototype
         moments, blanks = _with_blanks_of_ticked_columns(rows)
         scaling = cls.from_moments(moments, standardize)
@@ -59,7 +59,7 @@ class Scaling:
 
     @classmethod
     def for_network(cls, rows: Rows, standardize: bool = True) -> "Scaling":
-        """Standardise all but 0/1 columns, and give mostly zero sparse columns a common scale."""
+        """Fit a network's input scaling: 0/1 columns unscaled, rare sparse ones on one scale."""
         scaling, moments = cls.of(rows, standardize), rows.summary.columns
         divisor, is_rare = scaling.spread, scaling.varies & (2 * moments.zeros > moments.weight)
         if rows.prototype.is_sparse_by_nature and is_rare.any():
@@ -74,7 +74,7 @@ class Scaling:
 
     @classmethod
     def for_kernel(cls, rows: Rows) -> "Scaling":
-        """Scale as for a network, but limit the gap between a nearly binary column's two values."""
+        """Fit a kernel method's input scaling, which limits a nearly binary column's range."""
         scaling, moments = cls.for_network(rows), rows.summary.columns
         widest_variance = (moments.high - moments.mean) * (moments.mean - moments.low)
         has_two_values = scaling.spread**2 > _NEARLY_TWO_VALUES * widest_variance
@@ -84,7 +84,7 @@ class Scaling:
 
     @classmethod
     def centered(cls, rows: Rows, standardize: bool) -> "Scaling":
-        """Return a scaling that subtracts the mean even if it does not standardise."""
+        """Fit a column scaling that subtracts the mean, and divides only if `standardize`."""
         scaling = cls.of(rows)
         if standardize:
             return scaling
@@ -119,7 +119,7 @@ class Scaling:
 
     @property
     def pooled_scale(self) -> np.ndarray:
-        """The scales, raised to their upper quartile so a mostly dark pixel does not dominate."""
+        """The columns' standardising divisors, floored at their upper quartile, as for pixels."""
         return np.maximum(self.scale, np.quantile(self.scale[self.varies], 0.75))
 
     def apply(self, x: Any) -> Any:
@@ -135,7 +135,7 @@ class Scaling:
         return result
 
     def weights(self, dtype: str) -> dict[str, np.ndarray]:
-        """Return the layer weights `mean`, `scale` and `fill` that `standardized` takes."""
+        """Return the column standardisation as the layer weights `mean`, `scale` and `fill`."""
         rounded = self.center.astype(dtype)
         return {"mean": rounded, "scale": self.scale, "fill": self.fill - rounded}
 
@@ -161,13 +161,13 @@ class Scaling:
     def fold(
         self, layers: Sequence[tuple[np.ndarray, np.ndarray]], dtype: str
     ) -> tuple[dict[str, np.ndarray], list[tuple[np.ndarray, np.ndarray]]]:
-        """Return the scaling weights, and `layers` with the first bias fixed for rounded means."""
+        """Return standardisation weights, and dense `layers` corrected for the means' rounding."""
         (kernel, bias), *rest = layers
         return self.weights(dtype), [(kernel, bias - self.rounding_error(dtype) @ kernel), *rest]
 
 
 def _coarse(extremes: Any, rows: Rows) -> Any:
-    """Round extremes up to powers of two, if the rows' values must not be stored."""
+    """Round column extremes up to powers of two, if privacy forbids storing a row's value."""
     return privacy.rounded_up(extremes) if rows.prototype.relations.fewest_holders > 1 else extremes
 
 

@@ -64,7 +64,7 @@ def length(part: Any) -> int:
 
 
 def num_bytes(part: Any) -> int:
-    """Estimate a part's memory: at least 4 bytes per value, and 4 more for a sparse index."""
+    """Estimate the bytes of a batch's arrays: 4 or more per value, plus 4 per sparse index."""
     return sum(
         array.size * (max(4, array.dtype.itemsize) + 4 * sparse.is_sparse(array))
         for array in arrays_in(part)
@@ -176,7 +176,7 @@ def yields_single_rows(dataset: Any) -> bool:
 
 
 def elements(dataset: Any, steps: int | None, regroup: int | None) -> Iterator[Any]:
-    """Iterate over this worker's first `steps` elements, in batches of `regroup` if given."""
+    """Iterate over a `tf.data` dataset's first `steps` elements, batched by `regroup` if set."""
     import tensorflow as tf
 
     parallel.refuse_if_forked("Reading a `tf.data.Dataset`")
@@ -200,7 +200,7 @@ _ROWS_PER_READ = 1000
 
 
 class Source(NamedTuple):
-    """The data that a call was given, not yet read."""
+    """A user's features, labels, weights and reading options for a fit, not yet read."""
 
     x: Any
     y: Any = None
@@ -216,7 +216,7 @@ class Source(NamedTuple):
         return checks.optional_count("memory_budget", self.memory_budget) or DEFAULT_MEMORY_BUDGET
 
     def holding(self, batch: Batch) -> "Source":
-        """Return this source with its dataset replaced by `batch`, which was read from it."""
+        """Return the fit's arguments with their dataset replaced by `batch`, its loaded rows."""
         x, y, weights = batch
         if isinstance(y, np.ndarray) and y.dtype == object:  # TensorFlow has made bytes of text
             y = dataclasses.replace(columns.read_column("y", y), given_as=None)
@@ -224,7 +224,7 @@ class Source(NamedTuple):
 
 
 class ChunkedInputs:
-    """An unchecked `x` that is too large for memory, as chunks that always come in one order."""
+    """Raw features that are too large for memory, read as chunks in a repeatable order."""
 
     _ROWS_PER_CHUNK = 20_000
 
@@ -403,7 +403,7 @@ def finishing_pass_on_error(source: Any) -> Iterator[None]:
 
 
 def open_dataset(source: Source) -> DatasetBatches | None:
-    """Check the arguments, and return the batches of `source.x`, or None if it is no dataset."""
+    """Check a fit's data arguments. Return the batches if `source.x` is a dataset, else None."""
     x, y, sample_weight, *_ = source
     columns.warn_of_other_order(x, y=y, sample_weight=sample_weight, groups=source.groups)
     steps = checks.optional_count("steps", source.steps)
@@ -440,7 +440,7 @@ class BeyondMemory(ValueError):
 
 
 def read_source(source: Source) -> Source:
-    """Read a source's dataset into `x`, `y` and weights in memory. Arrays stay as they are."""
+    """Load a fit's batched dataset into memory as `x`, `y` and weights. Arrays stay as given."""
     budget, dataset = source.budget, open_dataset(source)
     if Team(current_strategy()).size > 1:
         raise ValueError(

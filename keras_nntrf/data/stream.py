@@ -35,7 +35,7 @@ def chunk_hashes(chunk: Table) -> np.ndarray:
 
 @dataclasses.dataclass(frozen=True)
 class Reader:
-    """The converter of a source's batches to chunks: tables whose targets are still `RawLabels`."""
+    """A converter of a dataset's batches to checked tables of bounded size, with raw labels."""
 
     labelled: bool
     names: tuple[str, ...] | None = None
@@ -118,7 +118,7 @@ def _checked_length(batch: Batch) -> int:
 
 
 def _step(x: Any, max_rows: int) -> int:
-    """Return how many entries of the first axis of `x` make a chunk."""
+    """Return how many entries along the first axis of `x` to read at a time, to bound memory."""
     arrays = sources.arrays_in(x)
     if sparse.is_sparse(x):
         return min(max_rows, rows_per_chunk(1 + x.size // max(1, x.shape[0])))
@@ -141,7 +141,7 @@ def _cut(part: Any, rows: slice) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Shard:
-    """One worker's part of the data."""
+    """One worker process's part of the data in a distributed or streamed training."""
 
     batches: Iterable[Batch]
     reader: Reader
@@ -168,7 +168,7 @@ class Stream:
 
     @property
     def chunk_rows(self) -> int:
-        """The rows per chunk, chosen so that each device gets about as many chunks."""
+        """The rows per streamed chunk, chosen so that each device gets about as many chunks."""
         num_rows, devices = max(1, int(self.shard.fingerprint[0])), len(self.team.devices)
         width = 1 if self.prototype.is_sparse else self.prototype.x.shape[1]
         rounds = -(-num_rows // (devices * rows_per_chunk(width)))

@@ -31,7 +31,7 @@ from keras_nntrf.data.targets import (
 
 
 class Caps(NamedTuple):
-    """The limits for outliers, each `(2, columns)` with the lower row first, or None."""
+    """The limits to which outlying features and targets are clipped: `(2, columns)` or None."""
 
     inputs: np.ndarray | None = None
     targets: np.ndarray | None = None
@@ -39,7 +39,7 @@ class Caps(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Table:
-    """Checked rows, each with a weight and, if supervised, a target.
+    """A validated dataset in memory: features, a weight per row and, if supervised, targets.
 
     `x` is a float array or SciPy `csr_array`, with NaN for missing values, and may share the
     caller's memory. Before encoding it can also be a dict of `Column`s. `row_numbers` are the rows'
@@ -84,7 +84,7 @@ class Table:
 
     @property
     def observations(self) -> np.ndarray:
-        """The number of observations per row: a whole sample weight, or else 1."""
+        """How many samples each row stands for: by default its weight if an integer, else 1."""
         if self.counts is not None:
             return self.counts
         return np.where(self.weights == np.round(self.weights), self.weights, 1.0)
@@ -136,7 +136,7 @@ class Table:
 
     @property
     def prototype(self) -> "Table":
-        """A table that shows the columns and the classes, but need not have rows."""
+        """A table with the data's columns and classes, but not necessarily its rows."""
         return self
 
     @functools.cached_property
@@ -152,7 +152,7 @@ class Table:
     def total(
         self, function: Callable[["Table"], np.ndarray], combine: Any = np.add, width: int = 1
     ) -> np.ndarray:
-        """Combine a function's results on all chunks. It may use `width` values per row."""
+        """Reduce `function` over chunks of rows, sized for `width` temporary values per row."""
         chunks = chunks_of(self.x, width)
         return functools.reduce(combine, (function(self.take(rows)) for rows in chunks))
 
@@ -168,12 +168,12 @@ class Table:
         names: tuple[str, ...] | None = None,
         encoded: tuple[EncodedColumn, ...] | None = None,
     ) -> "Table":
-        """Replace the columns, as by a layer's outputs, and drop `upstream` and `fold_inputs`."""
+        """Return the table with the features `x`, dropping their out-of-fold and other forms."""
         names = names if encoded is None else tuple(column.name for column in encoded)
         return self.replace(x=x, names=names, encoded=encoded, upstream=None, fold_inputs=None)
 
     def map_inputs(self, function: Callable[[Any], Any]) -> "Table":
-        """Apply a function to `x`, and likewise to its held-out, capped and per-fold forms."""
+        """Apply a function to the features, and to their out-of-fold and outlier-clipped forms."""
         return self.replace(
             x=function(self.x),
             upstream=self.upstream and self.upstream.map(function),
@@ -181,18 +181,18 @@ class Table:
         )
 
     def as_new_rows(self) -> "Table":
-        """Return the table with the earlier layers' out-of-fold outputs, if any, as its inputs."""
+        """Return the table with earlier pipeline steps' out-of-fold outputs, if any, as `x`."""
         held_out = self.upstream and self.upstream.held_out
         x = self.x if held_out is None else held_out
         return self.replace(x=x, upstream=None, fold_inputs=None)
 
     def training_side(self, train: np.ndarray) -> "Table":
-        """Return the rows at the positions `train`, with target means from them alone."""
+        """Return a fold's training rows, `train`, with any target encoding refitted on them."""
         rows, inputs = self.replace(upstream=None).take(train), self._inputs_of_fold(train)
         return rows.replace(x=inputs.of(rows.row_numbers), fold_inputs=inputs) if inputs else rows
 
     def held_out_side(self, train: np.ndarray, held: np.ndarray) -> "Table":
-        """Return the rows at `held`, with out-of-fold inputs and target means from `train`."""
+        """Return a fold's validation rows, `held`, with any target encoding fitted on `train`."""
         rows, inputs = self.as_new_rows().take(held), self._inputs_of_fold(train)
         return rows.replace(x=inputs.of(rows.row_numbers)) if inputs else rows
 
@@ -231,7 +231,7 @@ class Table:
         return plain, np.where(factors > 0, factors, factors[factors > 0].min()) / factors.max()
 
     def with_class_factors(self, factors: np.ndarray) -> "Table":
-        """Multiply the weights by a factor per class, which undoes `without_class_weights`."""
+        """Multiply each row's sample weight by the factor of its class."""
         return self.replace(weights=self.weights * factors[self.y.strata()])
 
     def with_caps(self, caps: Caps) -> "Table":
@@ -376,7 +376,7 @@ def read_raw_columns(parts: Mapping[str, Any]) -> Table:
 
 
 def read_inputs(x: Any, keep_columns: bool) -> tuple[Table, tuple[int, ...]]:
-    """Read `x` like `read_matrix`, but keep named columns raw if asked or if any needs encoding."""
+    """Read `x` as a table, with its leading shape. Columns stay raw if asked or not numeric."""
     parts = columns.named_parts(columns.named_if_text(x))
     if parts is None:
         return read_matrix(x)
@@ -391,7 +391,7 @@ def read_inputs(x: Any, keep_columns: bool) -> tuple[Table, tuple[int, ...]]:
 
 
 def read_table(source: Source, task: str | None, read_x: Callable[..., Any] = read_matrix) -> Table:
-    """Read a source with its class weights, and targets if there is a task. Weight-0 rows stay."""
+    """Load a fit's data as a table, with class weights applied and targets if `task` is set."""
     source = read_source(source)
     inputs, row_shape = read_x(source.x)
     return with_labels(inputs, row_shape, source, task)
@@ -400,7 +400,7 @@ def read_table(source: Source, task: str | None, read_x: Callable[..., Any] = re
 def with_labels(
     inputs: Table, row_shape: tuple[int, ...], source: Source, task: str | None
 ) -> Table:
-    """Attach a source's targets and weights to `inputs`, which were made from its `x`."""
+    """Attach the user's targets and weights in `source` to the table of features `inputs`."""
     targets = None
     if task is not None or source.class_weight is not None:
         targets = read_targets(source.y, task or "auto", row_shape, source.sample_weight, source.x)
@@ -409,7 +409,7 @@ def with_labels(
 
 
 def read_for_folds(source: Source, task: str, keep_columns: bool) -> Table:
-    """Read labelled rows, keeping the columns raw if asked or if any needs an encoder."""
+    """Load labelled rows for cross-validation, with raw columns if asked or if not numeric."""
     return read_table(source, task, lambda x: read_inputs(x, keep_columns))
 
 

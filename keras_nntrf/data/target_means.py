@@ -25,7 +25,7 @@ _LEAST_STRENGTH, _MOST_STRENGTH = 0.1, 100  # the number of rows that the overal
 
 
 class Cells(NamedTuple):
-    """The rows of one categorical column in cells: one per category and distinct row or group."""
+    """A grouping of rows for target encoding: one cell per category and distinct row or group."""
 
     of_rows: np.ndarray  # each row's cell
     levels: np.ndarray  # each cell's level
@@ -39,7 +39,7 @@ class Cells(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class TargetMeans:
-    """Computes the counts and target means of some labelled rows' categories.
+    """A target encoder's training data, which gives each category's count and mean target.
 
     Attributes:
         columns: The `Cells` of each target-encoded column.
@@ -58,7 +58,7 @@ class TargetMeans:
     total_weight: float
 
     def for_fold(self, train: np.ndarray, others: np.ndarray) -> Self:
-        """Return the means that a fold may learn, given its training rows and the other rows.
+        """Restrict target encoding to a fold's `train` rows, without the `others`' labels.
 
         A fold may split only a sample. Rows outside it count if they could be training rows too.
         """
@@ -72,7 +72,7 @@ class TargetMeans:
         return self._encoded(_counts(cells, cell_totals), level_totals, strength)
 
     def by_row(self, cells: Cells, are_ordered: bool = True) -> np.ndarray:
-        """Return each row's log count and target means, without its own group or duplicates.
+        """Target-encode each row's category, without the labels of its own group or duplicates.
 
         A row with weight gets ordered means, and a row without gets the plain ones. Unless they
         `are_ordered`, every row gets the plain means of all rows, as a fitted encoder gives them.
@@ -107,7 +107,7 @@ def _counts(cells: Cells, cell_totals: np.ndarray) -> np.ndarray:
 
 
 def _strength(level_totals: np.ndarray, sum_of_squares: float) -> float:
-    """Estimate the variance within the levels over that between them (analysis of variance)."""
+    """Estimate target encoding's smoothing: within-category over between-category variance."""
     counts, sums = np.hsplit(level_totals[level_totals[:, 0] > 0], [1])
     total = counts.sum()
     if total <= len(counts) or len(counts) < 2:
@@ -121,7 +121,7 @@ def _strength(level_totals: np.ndarray, sum_of_squares: float) -> float:
 
 
 def averaged_values(targets: Targets) -> np.ndarray:
-    """Return the numbers to average for each row: its targets, or projections if they are many."""
+    """Return what target encoding averages: the targets, or 12 random projections of more."""
     if targets.width <= _MOST_MEANS:
         return targets.matrix()[:, -num_scores(targets) :]
     directions = np.random.default_rng(0).normal(size=(targets.width, _MOST_MEANS))
@@ -152,19 +152,19 @@ class FoldInputs:
         return dataclasses.replace(self, steps=(*self.steps, step))
 
     def for_fold(self, train: np.ndarray, others: np.ndarray) -> Self:
-        """Restrict the means to a fold, given the numbers of its training rows and the others."""
+        """Restrict target encoding to the row numbers `train`, without the `others`' labels."""
         means = self.means.for_fold(self.places[train], self.places[others])
         return dataclasses.replace(self, means=means)
 
     def of(self, row_numbers: np.ndarray, are_ordered: bool = True) -> Any:
-        """Return the inputs of the rows with these numbers."""
+        """Return the features of the given rows, with their target encoding computed anew."""
         x = self.with_means(self.x[self.places[row_numbers]], row_numbers, are_ordered)
         for step in self.steps:
             x = step(x)
         return x
 
     def with_means(self, x: Any, row_numbers: np.ndarray, are_ordered: bool = True) -> Any:
-        """Put the counts and means in the encoder's outputs for these rows, in place if dense."""
+        """Write these rows' category counts and target means into `x`, in place if dense."""
         places = self.places[row_numbers]
         learned = np.hstack([self.means.by_row(c, are_ordered)[places] for c in self.means.columns])
         if not sparse.is_sparse(x):

@@ -83,7 +83,7 @@ class Classes(Targets):
         return list(self.classes.tolist())
 
     def among(self, classes: np.ndarray) -> "Classes":
-        """Re-index the labels into `classes`. A label that is not among them gets -1."""
+        """Re-index the class labels into `classes`. A label that is not among them gets -1."""
         places = {columns.label_as_text(c): index for index, c in enumerate(classes.tolist())}
         moved = np.array([places.get(label, -1) for label in self.names])
         return dataclasses.replace(self, values=moved[self.values], classes=classes)
@@ -145,7 +145,7 @@ _MAX_PLAIN_CLASSES, _MIN_ROWS_PER_CLASS = 50, 5
 
 
 class LabelStats(NamedTuple):
-    """The statistics of `y` from which the task is inferred. They add up over chunks."""
+    """The statistics of `y` that tell classification, multilabel and regression apart."""
 
     num_columns: int
     names: Sequence[Any] | None  # the column names, if there are several
@@ -171,7 +171,7 @@ class LabelStats(NamedTuple):
         return task in ("auto", "classification") and (self.num_columns == 1 or is_one_hot)
 
     def choose_task(self, task: str, classes: Sequence[Any], num_rows: int) -> str:
-        """Infer or check the task. `classes` lists the distinct labels, if they may be classes."""
+        """Infer or check whether `y` is for classification, multilabel or regression."""
         if self.is_text and (task in ("regression", "multilabel") or self.num_columns > 1):
             raise ValueError("`y` is text, which can only be one column of class labels.")
         if self.could_be_classes(task):
@@ -229,7 +229,7 @@ def _warn_of_similar_labels(classes: Sequence[str]) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class RawLabels(Targets):
-    """Checked labels whose task is not known yet, as in the first chunks of a stream."""
+    """A validated `y` that is not yet known to hold classes, several labels or numbers."""
 
     columns: tuple[Any, ...] | None
     is_text: bool
@@ -282,7 +282,7 @@ class ReadLabels(NamedTuple):
 
 
 def num_scores(targets: Targets) -> int:
-    """Return the number of scores to predict: one per class or target, but one for two classes."""
+    """Count the outputs that a model needs: one per class or target, but one for two classes."""
     return 1 if isinstance(targets, Classes) and targets.width == 2 else targets.width
 
 
@@ -298,7 +298,7 @@ def warn_of_unlabeled_class(classes: Sequence[Any], sizes: np.ndarray) -> None:
 def read_targets(
     y: Any, task: str, row_shape: tuple[int, ...], sample_weight: Any = None, x: Any = None
 ) -> Targets:
-    """Read `y` for inputs whose axes before the last have `row_shape`. `x` is only for messages."""
+    """Read `y` as classes, multilabel flags or numbers. `x` is only for error messages."""
     if isinstance(y, ReadLabels):
         labels, is_labelled = y
     else:

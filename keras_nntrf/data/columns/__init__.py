@@ -70,7 +70,7 @@ class Column:
         return self.values.shape[:-1] if self.kind == "vector" else self.values.shape
 
     def as_vectors(self) -> "Column":
-        """Return a numeric column as one of vectors, which lie along its last axis."""
+        """Return a numeric column as a column of vectors, taken along its last axis."""
         return dataclasses.replace(self, values=self.numbers(), kind="vector")
 
     def take(self, rows: np.ndarray | slice) -> "Column":
@@ -86,7 +86,7 @@ class Column:
 
 
 class OutputKind(enum.Enum):
-    """The meaning of one output column of an encoder."""
+    """The kind of feature that a table encoder outputs, such as a number or a one-hot flag."""
 
     NUMBER = enum.auto()
     DAYS = enum.auto()  # days since the first date
@@ -100,7 +100,7 @@ class OutputKind(enum.Enum):
 
 
 class EncodedColumn(NamedTuple):
-    """One output column of an encoder. Its `name` is for display only."""
+    """One feature that a table encoder outputs: its display name, source column and kind."""
 
     name: str
     source: str  # the column of the user's table
@@ -295,7 +295,7 @@ def _refuse_repeats(names: Iterable[Any]) -> None:
 
 
 def pick(parts: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
-    """Select the columns `names` in that order, and raise if any is missing."""
+    """Select a table's columns `names` in that order, and raise if any is missing."""
     missing = [name for name in names if name not in parts]
     if missing:
         raise ValueError(
@@ -306,7 +306,7 @@ def pick(parts: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
 
 
 def read_columns(parts: Mapping[str, Any]) -> list[Column]:
-    """Read columns of one shape. A trailing axis of length 1, as in `(n, 1)`, is dropped.
+    """Read a dict's values as `Column`s of equal length. Shape `(n, 1)` becomes `(n,)`.
 
     A matrix of numbers beside flat columns is a column of vectors.
     """
@@ -406,7 +406,7 @@ def warn_of_other_order(x: Any, **others: Any) -> None:
 
 
 def require_rows(columns: Sequence[Column]) -> tuple[int, ...]:
-    """Return the columns' shape, `(rows,)`, and raise if they are empty or not flat."""
+    """Return a table's shape, `(rows,)`, and raise if its columns are empty or not flat."""
     shape = columns[0].row_shape
     if len(shape) != 1 or shape[0] == 0:
         raise ValueError(f"`x` has no rows of single values: its columns have shape {shape}.")

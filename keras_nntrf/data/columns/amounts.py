@@ -58,7 +58,7 @@ class Amount(NamedTuple):
 
     @classmethod
     def of(cls, text: str) -> "Amount | None":
-        """Parse `text` as an amount, or return None if it is not one."""
+        """Parse a text such as "$1,240" into sign, digits and unit, or return None."""
         found = _AMOUNT.fullmatch(columns.with_ascii_digits(text).translate(_SPELLINGS))
         if found is None or not any(
             p.fullmatch(found["digits"]) for p in _DIGITS_BY_DECIMAL_MARK.values()
@@ -84,7 +84,7 @@ class Amount(NamedTuple):
         return _DIGITS_BY_DECIMAL_MARK[decimal].fullmatch(self.digits) is not None
 
     def plain(self, decimal: str) -> str:
-        """Write the number as pandas parses it, given the column's decimal mark."""
+        """Write the number without its unit or thousands separators, with a decimal point."""
         digits = re.sub(rf"[^\d{decimal}]", "", self.digits).replace(",", ".")
         return "-" * (self.sign in ("-", "()")) + digits + self.exponent
 
@@ -106,12 +106,12 @@ def unit_key(unit: str) -> str:
 
 
 def parse_all(texts: Iterable[str]) -> dict[str, Amount]:
-    """Return the `Amount` of each text that parses as one, by text."""
+    """Map each text that is a number, such as "$1,240" or "3 kg", to its parsed parts."""
     return {text: amount for text in texts if (amount := Amount.of(text)) is not None}
 
 
 def units_of(amounts: Mapping[str, Amount]) -> dict[str, str]:
-    """Map each unit to an example cell. Bare numbers of an unclear scale count as the unit ""."""
+    """Map each unit among parsed numbers to an example text, with "" for a lacking unit."""
     by_key = {unit_key(a.unit): (a.unit, text) for text, a in amounts.items() if a.unit}
     units = dict(by_key.values())
     first = next(iter(units), "")
@@ -152,7 +152,7 @@ def decimal_mark(name: str, amounts: Mapping[str, Amount]) -> str | None:
 
 
 def _commas_group(amounts: Collection[Amount]) -> bool:
-    """Tell whether commas separate thousands, judging by small numbers, brackets or currency."""
+    """Tell whether the commas in a column's numbers separate thousands rather than decimals."""
     without_comma = [amount.digits for amount in amounts if "," not in amount.digits]
     if any(digits.strip("0") for digits in without_comma) and max(map(len, without_comma)) <= 3:
         return True

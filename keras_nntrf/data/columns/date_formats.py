@@ -83,7 +83,7 @@ def _are_seasons(values: Sequence[str]) -> bool:
 
 
 def _guessed(examples: Sequence[str]) -> list[str]:
-    """Return the formats with a day and a four-digit year that pandas guesses for `examples`."""
+    """Return the date formats with a day and a 4-digit year that pandas guesses for the texts."""
     with ignoring_library_warnings():  # pandas warns when a value overrules `dayfirst`
         found = [guess_datetime_format(v, dayfirst) for v in examples for dayfirst in (False, True)]
     whole = [f for f in found if f and "%d" in f and "%Y" in f and not re.match("%Y.?%d", f)]
@@ -107,7 +107,7 @@ def _candidates(examples: Sequence[str]) -> list[str]:
 
 
 def _month_formats(value: str) -> list[str]:
-    """Return the formats that could fit a year and a month's name, in either order."""
+    """Return the `strptime` formats that could fit a text such as "Jan 2020" or "20-Jan"."""
     if not _YEAR_AND_MONTH.fullmatch(value) or "%" in value:
         return []
     return [
@@ -123,7 +123,7 @@ def _format_of_clock(clock: re.Match[str]) -> str:
 
 
 def _report_misfits(name: str, values: list[str], parsed: dict[str, pd.DatetimeIndex]) -> None:
-    """Warn or raise if the values are mostly dates or times, but no one format fits them all."""
+    """Warn or raise if a column's texts are mostly dates or times, but no format fits all."""
     if all(re.fullmatch(r"\d+:\d\d(:\d\d)?(\.\d+)?", value) for value in values):
         return _warn(
             f"Column {name!r} holds values such as {values[-1]!r}, which are no times of day. If "
@@ -151,14 +151,14 @@ def _report_misfits(name: str, values: list[str], parsed: dict[str, pd.DatetimeI
 def _with_likelier_place_of_year(
     name: str, example: str, fitting: dict[str, pd.DatetimeIndex]
 ) -> dict[str, pd.DatetimeIndex]:
-    """Keep the formats with the year either first or last, for dates such as "19/01/15"."""
+    """Keep the date formats with the likelier year position, first or last, as in "19/01/15"."""
     year_first = {f: dates for f, dates in fitting.items() if f.startswith("%y")}
     year_last = {f: dates for f, dates in fitting.items() if f not in year_first}
     if not (year_first and year_last):
         return fitting
 
     def plausibility(readings: dict[str, pd.DatetimeIndex]) -> tuple[bool, bool]:
-        """Score a reading: real days spread over the month, and are seldom years ahead."""
+        """Score a date format: true days spread over the month, and are seldom years ahead."""
         dates = next(iter(readings.values()))
         has_spread = np.ptp(dates.day) >= _MOST_OF_A_MONTH
         return has_spread, has_spread and dates.year.max() <= datetime.date.today().year + 1

@@ -60,7 +60,7 @@ def split_offset(text: str) -> tuple[str, float]:
 
 
 def simplified(text: str) -> str:
-    """Remove what `strptime` has no code for, as in "2nd of April" and "Sept"."""
+    """Remove from a date's text what `strptime` cannot parse, as in "2nd of April" or "Sept"."""
     return _BEYOND_STRPTIME.sub("", columns.with_ascii_digits(text))
 
 
@@ -100,7 +100,7 @@ def holds_times(column: Column) -> bool:
 
 
 def read(column: Column, date_format: str | None, known: Collection[str] = ()) -> LocalTimes:
-    """Read a column as dates. `known` lists the cells that counted as missing in `adapt`."""
+    """Parse a column as local times and UTC offsets. `known` lists texts that mean missing."""
     values = column.values.ravel()
     if holds_times(column):
         on_first_day = functools.partial(datetime.datetime.combine, datetime.date(1970, 1, 1))
@@ -175,7 +175,7 @@ def _name_of_zone(zone: Any) -> str:
 
 
 def to_seconds(name: str, times: LocalTimes, zone: str | None) -> np.ndarray:
-    """Return seconds since 1970 in `zone`, or in each date's local time if `zone` is None."""
+    """Convert dates to seconds since 1970 in the time `zone`, or in local time if it is None."""
     if zone is None and times.is_zoned.any():
         warn(
             f"Column {name!r} had no zone in `adapt`, but now has a zone or offset. Each date is "

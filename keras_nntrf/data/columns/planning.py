@@ -44,7 +44,7 @@ _CODE = re.compile(r"0\d+|\d{16,}")  # as a number, a code would lose zeros or l
 
 
 class Planner(Vocabularies):
-    """The chooser of each column's encoding, which applies the `RULES` to a table."""
+    """A rule-based chooser of how each table column is encoded as numeric features."""
 
     def plan_all(self, read: Sequence[Column]) -> dict[str, Encoding]:
         """Choose the encodings of the columns to keep. One error lists all ambiguous columns."""
@@ -94,7 +94,7 @@ class Planner(Vocabularies):
 
 @dataclasses.dataclass(frozen=True)
 class _Candidate:
-    """A column whose encoding is being chosen, with the properties that the rules test."""
+    """A table column whose encoding is being chosen, with statistics of its values."""
 
     column: Column
     planner: Planner
@@ -115,14 +115,14 @@ class _Candidate:
 
     @functools.cached_property
     def counts(self) -> collections.Counter[str]:
-        """The count of each value as text, without missing values."""
+        """How often each of a column's non-missing values occurs, keyed by its text."""
         counts = collections.Counter(columns.as_texts(self.column).ravel())
         counts.pop("", None)
         return counts
 
     @functools.cached_property
     def cells(self) -> collections.Counter[str]:
-        """The count of each value after stripping spaces, without blank cells."""
+        """How often each of a column's non-blank texts occurs, after stripping spaces."""
         cells: collections.Counter[str] = collections.Counter()
         for value, count in self.counts.items():
             cells[value.strip()] += count
@@ -130,7 +130,7 @@ class _Candidate:
         return cells
 
     def is_distinct_in(self, share: float) -> bool:
-        """Tell whether the distinct values exceed `share` of the cells, given enough rows."""
+        """Tell whether a column has 20 or more values, of which over `share` are distinct."""
         total = self.counts.total()
         return total >= _ID_MIN_ROWS and len(self.counts) > share * total
 
@@ -140,7 +140,7 @@ class _Candidate:
 
     @property
     def usual_words(self) -> float:
-        """The median number of words in a value. Three characters make one in unspaced scripts."""
+        """A column's median words per text. Three characters make one in unspaced scripts."""
         lengths = [len(v.split()) + len(UNSPACED.findall(v)) // 3 for v in self.counts]
         return float(np.median(lengths or [0]))
 
@@ -238,7 +238,7 @@ def _dates_in_text(c: _Candidate) -> Encoding | None:
 
 
 def _amounts_in_text(c: _Candidate) -> Encoding | None:
-    """Plan a text column of numbers, which may have a few units, placeholders and notes."""
+    """Choose the encoding of a text column that holds numbers, such as "3 kg", or return None."""
     if c.column.categorical:
         return None
     cells = {text: n for text, n in c.cells.items() if not columns.is_placeholder(text)}
@@ -349,7 +349,7 @@ def _plan_dates(c: _Candidate, found: date_formats.DateFormat | None) -> Dates:
 
 
 def _private_dates(seconds: np.ndarray, holders: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the dates after the clip of `privacy.erasing_limits`, and their range, rounded out."""
+    """Return the dates, made constant if too few rows differ, and their coarsened range."""
     values = np.where(seconds == dates.MISSING, np.nan, seconds)
     kept = np.clip(values, *privacy.erasing_limits(values[:, None], holders))
     if not len(kept := kept[~np.isnan(kept)]):
@@ -375,7 +375,7 @@ def _warn_of_row_numbers(name: str, values: np.ndarray) -> None:
 
 
 def _fits_float32(values: np.ndarray) -> bool:
-    """Tell whether float32 keeps numeric codes apart from each other and from unseen codes."""
+    """Tell whether float32 keeps numeric category codes apart, also from unseen codes."""
     distinct = np.unique(values[~np.isnan(values)])
     if (np.abs(distinct) >= _EXACT_IN_FLOAT32).any():
         return False

@@ -24,7 +24,7 @@ _HOW_TO_DROP = "Drop it, and its label, or read the file with `skiprows=` or `sk
 
 
 def refuse_extra_headers(read: Sequence[Column]) -> None:
-    """Raise if a title was taken for the header, or if a row holds a header, units or dashes."""
+    """Raise if a table's header is really a title, or a row holds a header, units or dashes."""
     texts = [c for c in read if c.kind in ("text", "mixed") and c.values.ndim == 1]
     if not texts:
         return
@@ -53,7 +53,7 @@ def refuse_extra_headers(read: Sequence[Column]) -> None:
 
 
 def _rows_of_dashes(read: Sequence[Column], texts: Sequence[Column]) -> list[int]:
-    """Find the rows of only dashes and blanks, unless other rows use those dashes as values."""
+    """Find a table's rows of only dashes and blanks, unless other rows hold such dashes too."""
     rows = np.arange(len(texts[0].values))
     for column in (*texts, *read):  # the first leaves few rows to look at
         cells = column.values[rows]
@@ -67,7 +67,7 @@ def _rows_of_dashes(read: Sequence[Column], texts: Sequence[Column]) -> list[int
 
 
 def refuse_totals(numbers: Mapping[str, np.ndarray]) -> None:
-    """Raise if half of a row's `numbers` are the sums of the other rows, by column."""
+    """Raise if a table has a totals row: half or more of its numbers sum their columns."""
     sums = collections.defaultdict(list)
     for name, values in numbers.items():
         sizes = np.abs(values := np.nan_to_num(values))
@@ -87,7 +87,7 @@ def refuse_totals(numbers: Mapping[str, np.ndarray]) -> None:
 
 
 def _first_full_row(read: Sequence[Column]) -> int | None:
-    """Find the first row with text in every column, or return None if none is near the top."""
+    """Find a table's first row with text in every column, or None if none is near the top."""
     for row in range(min(_MOST_TITLE_ROWS, len(read[0].values))):
         cells = [column.values[row] for column in read]
         if all(isinstance(cell, str) and cell.strip() for cell in cells):
@@ -129,7 +129,7 @@ def _row_of_words(read: Sequence[Column], words: dict[str, np.ndarray]) -> int |
 
 
 def advice_on_missing_labels(rows: np.ndarray, num_rows: int, x: Any) -> str:
-    """Return an error's advice on the `rows` that lack a label. `x` is as the user gave it."""
+    """Return an error message's advice on `rows` without a label, such as a row of totals."""
     parts = columns.named_parts(x) or {}
     is_blank = np.full(len(rows), bool(parts))
     for name, part in parts.items():

@@ -30,7 +30,7 @@ _MOST_LEVELS = 100_000  # the most categories that get target means of their own
 
 @dataclasses.dataclass(frozen=True)
 class Vocabularies:
-    """A `TableEncoder`'s settings, and the encodings that they give for a column of known kind."""
+    """A table encoder's settings, with methods that pick the categories and words to keep."""
 
     declared: Sequence[str]  # the columns that the user declared categorical
     max_categories: int
@@ -75,7 +75,7 @@ class Vocabularies:
     def quantity(
         self, column: Column, units: Iterable[str], found: Mapping[str, amounts.Amount]
     ) -> Quantity:
-        """Build the encoding of a column with several units. `found` maps cells to amounts."""
+        """Build the encoding of a column of numbers in several units, keeping frequent units."""
         cells = columns.stripped_texts(column).ravel()
         frequent = self._frequent(
             [amounts.unit_key(found[cell].unit)] if cell in found else [] for cell in cells
@@ -151,7 +151,7 @@ class Vocabularies:
         return Texts("text", tuple(common), *flags, rare_share=share, is_declared=is_declared)
 
     def _common(self, counts: collections.Counter[Any], cells: np.ndarray) -> list[Any]:
-        """Return the sorted categories that get an output of their own."""
+        """Return, sorted, the categories that are frequent enough not to be pooled as rare."""
         common = sorted(counts)
         if self.min_frequency is not None:
             frequent = self._frequent([cell] for cell in cells.tolist())

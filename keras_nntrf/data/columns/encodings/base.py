@@ -18,11 +18,11 @@ class Encoding:
     kind: str
 
     def outputs(self, source: str) -> list[EncodedColumn]:
-        """Describe the outputs of `encode` for the column named `source`."""
+        """Return the name and kind of each feature encoded from the column named `source`."""
         return [EncodedColumn(source + suffix, source, kind) for suffix, kind in self._suffixes()]
 
     def _suffixes(self) -> list[tuple[str, OutputKind]]:
-        """Return each output's kind, with the suffix that its name adds to the column's."""
+        """Return each encoded feature's name suffix, such as "=red", and its kind."""
         raise NotImplementedError
 
     def input_dtype(self, floats: str) -> str:
@@ -30,7 +30,7 @@ class Encoding:
 
     @property
     def input_width(self) -> int:
-        """The length of the input's last axis."""
+        """The number of values per row in the model's input for this table column."""
         return 1
 
     def to_input(self, column: Column) -> np.ndarray:
@@ -38,10 +38,10 @@ class Encoding:
         raise NotImplementedError
 
     def encode(self, ops: Ops, values: Tensor, dtype: str) -> Tensor:
-        """Compute the outputs, `(rows, outputs)`, from the input, `(rows, input_width)`."""
+        """Encode one column's input, `(rows, input_width)`, as features, `(rows, outputs)`."""
         raise NotImplementedError
 
 
 def describing(default: Any) -> Any:
-    """Declare a parsing option as a field that equality ignores, so a new `adapt` may change it."""
+    """Declare a dataclass field that `==` ignores, for a parsing option a refit may change."""
     return dataclasses.field(default=default, compare=False, kw_only=True)

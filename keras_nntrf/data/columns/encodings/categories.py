@@ -26,7 +26,7 @@ _MOSTLY_UNSEEN, _MIN_JUDGED_ROWS, _BY_CHANCE = 0.9, 10, 1e-6
 
 @dataclasses.dataclass(frozen=True)
 class Codes(Encoding):
-    """One-hot outputs: one per category, then one each for missing and rare values, if any."""
+    """A one-hot encoding of numeric categories, with flags for any missing and rare values."""
 
     categories: tuple[Any, ...]
     has_missing: bool
@@ -97,13 +97,13 @@ class Codes(Encoding):
 
 @dataclasses.dataclass(frozen=True)
 class Texts(Codes):
-    """Categories that enter as text, with "" for a missing value."""
+    """A one-hot encoding of text categories, in which "" is a missing value."""
 
     is_declared: bool = describing(False)
 
     @functools.cached_property
     def _by_folded(self) -> dict[str, str] | None:
-        """The category for each folded spelling. None if spellings must match exactly."""
+        """A map from case- and Unicode-normalised text to category. None if matching is exact."""
         found = {columns.folded(value): value for value in ("", *self.categories)}
         return None if self.is_declared or len(found) <= len(self.categories) else found
 
@@ -116,7 +116,7 @@ class Texts(Codes):
         return {value: place for place, value in enumerate(self.options)}
 
     def folded_options(self) -> list[tuple[str, ...]]:
-        """Return the options in each Unicode form, since a graph cannot normalise its input.
+        """List the lower-cased categories in each Unicode form, as a graph cannot normalise.
 
         Empty if spellings must match exactly.
         """
@@ -186,7 +186,7 @@ class TargetEncoded(Encoding):
         return self.levels.to_input(column)
 
     def level_of(self, ops: Ops, values: Tensor) -> Tensor:
-        """Return each value's index in the table of means: 0 if missing, last if rare or unseen."""
+        """Index each category in the target-mean table: 0 if missing, last if rare or unseen."""
         places = self.levels.places(ops, values)
         return ops.where(places < 0, places + self.shape_of_weight[0], places)
 

@@ -53,7 +53,7 @@ class Number(Encoding):
         return floats if self.origin is None else "float64"
 
     def describe_two_readings(self, column: Column) -> str | None:
-        """Return a warning's text if a column has lost its percent signs or decimal commas."""
+        """Return a warning if a column lacks the % signs or decimal commas it had in training."""
         is_share = self.unit in ("%", "‰")
         if column.kind == "number":
             numbers = column.numbers()
@@ -91,7 +91,7 @@ class Number(Encoding):
 
 @dataclasses.dataclass(frozen=True)
 class Quantity(Encoding):
-    """An amount in one of several units. Its input is the number and the index of its unit."""
+    """The encoding of numbers in mixed units, such as "3 kg": the number and a one-hot unit."""
 
     units: tuple[str, ...]
     decimal: str | None = describing(None)
@@ -131,7 +131,7 @@ class Quantity(Encoding):
 
 @dataclasses.dataclass(frozen=True)
 class Vector(Encoding):
-    """A list of numbers in each row, such as an embedding. It is passed on as it is."""
+    """The encoding that passes on a column of numeric vectors, such as embeddings, unchanged."""
 
     width: int
 

@@ -19,7 +19,7 @@ _FAR_SHARE = 0.2  # a date is far beyond this share of the training dates' span
 
 @dataclasses.dataclass(frozen=True)
 class Dates(Encoding):
-    """Dates as days since `start`, with a sine and cosine per cycle. The input is in seconds."""
+    """An encoding of dates, given in seconds, as days since `start` and cyclic sine features."""
 
     date_format: str | None
     zone: str | None
@@ -46,11 +46,11 @@ class Dates(Encoding):
         return dates.to_seconds(column.name, times, self.zone).reshape(column.values.shape)
 
     def as_seconds(self, ops: Ops, values: Tensor) -> Tensor:
-        """Convert inputs such as 20240311 to seconds, if the column had that format."""
+        """Convert dates such as 20240311 to seconds since 1970, if the column had that format."""
         return dates.from_digits(ops, values) if self.date_format == columns.DIGIT_DATES else values
 
     def with_range_of(self, seconds: np.ndarray, ends: np.ndarray | None = None) -> "Dates":
-        """Return the encoding with the range of these dates, or else that of `ends`."""
+        """Return the date encoding with its training range set from `ends`, or else `seconds`."""
         present = seconds[seconds != dates.MISSING]
         if not len(present):
             return self
@@ -60,7 +60,7 @@ class Dates(Encoding):
         return dataclasses.replace(self, training_range=found)
 
     def within_range(self, ops: Ops, outputs: Tensor, training_range: Tensor) -> Tensor:
-        """Restrict the outputs of `encode` to the range that the training dates cover.
+        """Restrict encoded date features to the range that the training dates cover.
 
         The days are clipped to that range. In a part of a cycle that the range does not cover,
         such as the winter after a first summer, the sine and cosine take their means.
@@ -78,7 +78,7 @@ class Dates(Encoding):
         return ops.concatenate(parts, -1)
 
     def _ends_and_reach(self) -> tuple[int, int, float]:
-        """Return the first and last training date, and the margin for far dates, all in seconds."""
+        """Return the first and last training date and a tolerance beyond them, in seconds."""
         assert self.training_range is not None
         first, last = (self.start + round(days * _DAY) for days in self.training_range[:2])
         return first, last, max(_FAR_SHARE * (last - first), _DAY)
