@@ -265,7 +265,7 @@ def ops_for(value: Any) -> Ops:
 
 
 def value_now(variable: keras.Variable) -> np.ndarray | None:
-    """Return a weight's value as an array, or None while tracing hides it."""
+    """Return a Keras variable's value as a NumPy array, or None while tracing hides it."""
     value = variable.value
     if not on_tensorflow():
         is_hidden = is_symbolic(value) or (on_torch() and value.is_meta)

@@ -20,7 +20,7 @@ def row_chunks(num_rows: int, width: int, cells: int = _CHUNK_CELLS) -> Iterator
 
 
 def chunks_of(x: Any, width: int = 1, cells: int = _CHUNK_CELLS) -> Iterator[slice]:
-    """Yield row slices of `x` of about `cells` stored values, counting at least `width` a row."""
+    """Yield row slices of `x`, each of about `cells` values. A row counts as `width` or more."""
     return row_chunks(x.shape[0], max(width, x.size // x.shape[0], 1), cells)
 
 

@@ -21,7 +21,7 @@ _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy"}
 
 
 def compiled(signature: Any, **options: Any) -> Callable[[Any], Any]:
-    """Return a decorator that compiles for `signature` at once, or loads from Numba's cache."""
+    """Return a decorator that has Numba compile for `signature` now, or load from its cache."""
     import numba
 
     if getattr(numba.config, "DISABLE_JIT", False):
@@ -51,7 +51,7 @@ def compiled(signature: Any, **options: Any) -> Callable[[Any], Any]:
 
 
 def inner(**options: Any) -> Callable[[Any], Any]:
-    """Return a decorator that compiles a function to be called only from compiled code."""
+    """Return a Numba decorator for a function that only other compiled functions call."""
     import numba
 
     return numba.njit(**_OPTIONS, **_NO_WRAPPERS, **options)

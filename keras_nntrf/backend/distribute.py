@@ -37,7 +37,7 @@ def outside_strategy(make_model: Callable[[], Any]) -> Any:
 
 
 def for_workers_to_average(logs: dict[str, Any]) -> dict[str, Any]:
-    """Add an axis to each log value if there are several workers, as Keras averages along one."""
+    """Add an axis to each logged metric if there are several workers, for Keras to average."""
     strategy = current_strategy()
     if strategy is None or strategy.num_replicas_in_sync == len(strategy.extended.worker_devices):
         return logs
@@ -45,7 +45,7 @@ def for_workers_to_average(logs: dict[str, Any]) -> dict[str, Any]:
 
 
 class Team:
-    """The `size` workers that share a fit, and this worker's `devices`. By default, one process.
+    """The `size` worker processes of a distributed training, and this one's `devices`.
 
     Every worker must make the same calls in the same order. The calls take a function, so that
     an error on one worker is raised on all, and none is left waiting.

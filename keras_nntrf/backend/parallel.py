@@ -106,7 +106,7 @@ one_blas_thread = SharedSetting(_limiting_blas)
 
 @functools.cache
 def note_use() -> int:
-    """Remember the first process that gave the backend work.
+    """Record and return the id of the first process that computed with Keras's backend.
 
     A process that is forked from it inherits the backend's state but not its threads, and can hang.
     """
@@ -114,12 +114,12 @@ def note_use() -> int:
 
 
 def is_forked() -> bool:
-    """Tell whether this process was forked after the backend had been used."""
+    """Tell whether this process was forked after Keras's backend had been used."""
     return bool(note_use.cache_info().currsize) and note_use() != os.getpid()
 
 
 def must_avoid_backend() -> bool:
-    """Tell whether a fork forces NumPy to compute. Raise after a fork on JAX and PyTorch."""
+    """Tell whether a forked process must use NumPy, not TensorFlow. On other backends, raise."""
     if not backend.on_tensorflow():
         refuse_if_forked("On JAX and PyTorch, every layer")
     return is_forked()

@@ -75,7 +75,7 @@ def to_tensorflow(matrix: scipy.sparse.csr_array) -> Any:
 
 
 def as_matrix(tensor: Any) -> Any:
-    """Return a sparse tensor as a matrix, adding an axis to the single row of a dataset."""
+    """Return a sparse tensor as a matrix, adding a row axis to a 1-D TensorFlow one."""
     if len(tensor.shape) == 1 and _is_tensorflows(tensor):
         return sys.modules["tensorflow"].sparse.expand_dims(tensor, 0)
     if len(tensor.shape) != 2:
@@ -109,7 +109,7 @@ def fill_missing(ops: Any, matrix: Any, fill: Any) -> Any:
 
 
 def clipped(ops: Any, matrix: Any, low: Any, high: Any) -> tuple[Any, Any]:
-    """Clip each column to its limits. Return a sparse matrix and a dense row to add to it."""
+    """Clip a sparse matrix by column. Return the result as a sparse part plus one dense row."""
     offset = ops.minimum(ops.maximum(0 * low, low), high)  # what becomes of a zero
 
     def within(data: Any, columns: Any) -> Any:
@@ -126,7 +126,7 @@ def _product(matrix: Any, dense: Any) -> Any:
 
 
 def row_sums(matrix: Any, per_column: Any) -> Any:
-    """Return the row sums, `(rows, 1)`. `per_column` only supplies the width and the dtype."""
+    """Sum a sparse matrix's rows, `(rows, 1)`. `per_column` only gives the width and dtype."""
     return _product(matrix, 1 + 0 * per_column[:, None])
 
 
@@ -144,7 +144,7 @@ class Standardized:
         return _product(self.matrix, scaled) - self.center[None] @ scaled
 
     def recentered(self) -> "Standardized":
-        """Centre the fully stored columns of a SciPy matrix directly, which is more precise."""
+        """Subtract `center` now from the sparse matrix's fully stored columns, for precision."""
         matrix = self.matrix
         is_full = np.bincount(matrix.indices, minlength=matrix.shape[1]) == matrix.shape[0]
         if not is_full.any():

@@ -32,7 +32,7 @@ def from_integers(values: Tensor) -> Tensor:
 
 
 def _lowered(values: Tensor) -> Tensor:
-    """Lower the case as Python does. TensorFlow follows the locale, so "İ" and ASCII go first."""
+    """Lower-case a string tensor as Python does, whatever locale TensorFlow follows."""
     strings = sys.modules["tensorflow"].strings
     return strings.lower(strings.lower(strings.regex_replace(values, "İ", "İ".lower())), "utf-8")
 
@@ -43,7 +43,7 @@ def stripped_and_lowered(values: Tensor) -> Tensor:
 
 
 def lookup(values: Tensor, places: Mapping[str, int]) -> Tensor:
-    """Map each string to its index in `places`, or -1, without a table that exports would need."""
+    """Map a string tensor to its indices in `places`, or -1, without a TensorFlow hash table."""
     tf = sys.modules["tensorflow"]
 
     def hashed(texts: Tensor) -> Tensor:
@@ -92,7 +92,7 @@ def _spaced_words(values: Tensor, with_ngrams: bool) -> Tensor:
 
 
 def split(texts: np.ndarray, with_ngrams: bool) -> list[list[str]]:
-    """Split each text into words exactly as `word_flags` does."""
+    """Split each text into lower-case words, with character n-grams if `with_ngrams`."""
     spaced = _spaced_words(to_tensor(texts), with_ngrams).numpy()
     return [words.decode().split() for words in spaced]
 

@@ -19,7 +19,7 @@ _LIBRARIES |= {"keras", "keras_nntrf", "keras_tuner"}
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
-    """Give a warning at the user's own line, unless the work is being done `quietly`."""
+    """Issue a warning that points at the user's calling line, unless this thread is silenced."""
     if _IS_QUIET.get():
         return
     frames = traceback.walk_stack(inspect.currentframe())
@@ -30,7 +30,7 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
 
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """Silence `warn` in this thread, and in those that `thread_map` starts from it."""
+    """Silence this package's warnings in this thread, and in its `thread_map` threads."""
     token = _IS_QUIET.set(True)
     try:
         yield
@@ -40,6 +40,6 @@ def quietly() -> Iterator[None]:
 
 @contextlib.contextmanager
 def ignoring_library_warnings() -> Iterator[None]:
-    """Silence a short call to another library. Threads take turns, so no filter stays behind."""
+    """Ignore all warnings inside a short block, under a lock so that no filter stays behind."""
     with _FILTERS, warnings.catch_warnings(action="ignore"):
         yield

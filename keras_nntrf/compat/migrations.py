@@ -33,7 +33,7 @@ OLD_MODULES = {
 
 
 def register_old_modules() -> None:
-    """Make each old module path importable. The new module loads when a class is looked up."""
+    """Make earlier releases' module paths importable, so that their pickles still load."""
     for old, new in OLD_MODULES.items():
         name = f"keras_nntrf.{old}"
         module = sys.modules.setdefault(name, ModuleType(name))
@@ -48,7 +48,7 @@ def _look_up(module: str, name: str) -> type:
 
 
 def facts(schema: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a saved schema's facts as records. Up to format 3 they were one flat dict."""
+    """Return a saved layer's fitted metadata, nested by topic. Up to format 3 it was flat."""
     old = schema["facts"]
     if schema["format"] >= 4:
         return old
@@ -96,7 +96,7 @@ def _encoding(saved: Any, is_declared: bool) -> dict[str, Any]:
 
 
 def frequent_rows(weights: Mapping[str, Any]) -> tuple[Any, ...] | None:
-    """Read the fields of `CopyCorrection` from format 3, which stored up to three whole rows."""
+    """Read a format 3 model's weights that correct predictions for often repeated rows."""
     names = [f"frequent_{field}" for field in ("points", "targets", "trust", "reach")]
     return (None, *(weights[name] for name in names)) if names[0] in weights else None
 
@@ -111,12 +111,12 @@ def novelty_record(folder: str | None) -> tuple[int, dict[str, np.ndarray]] | No
 
 
 def drift_weights(weights: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Complete a drift record's weights. Format 4 has its thresholds in float32 alone."""
+    """Fill in zero for the float32 rounding errors that a format 4 drift detector lacks."""
     return {"summary_rests": np.zeros(1)} | weights
 
 
 def snapshot(saved: dict[str, np.ndarray], backup_format: int) -> dict[str, np.ndarray]:
-    """Return the part of a backup from which a training can resume.
+    """Return the part of a checkpoint from which a network's training can resume.
 
     Before format 3 the loss could differ, which makes the history of L-BFGS useless. Such a
     backup gives only the weights that each restart had reached.

@@ -7,7 +7,7 @@ from keras_nntrf.backend import Tensor
 
 
 def with_readout(weights: Mapping[str, Tensor], own: Tensor, x: Tensor, task: str) -> Tensor:
-    """Mix a predictor's `own` predictions for the rows `x` with its readout, if it has one."""
+    """Blend a predictor's `own` predictions with an older file's linear model of `x`, if any."""
     if "readout_kernel" not in weights:
         return own
     ops, limits, share = backend.ops_for(x), weights["readout_limits"], weights["readout_share"]
