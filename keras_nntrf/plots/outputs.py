@@ -23,7 +23,7 @@ _SPOTS, _FEW_VALUES = 200, 10
 def embedding(
     z: Any, y: Any = None, *, task: str = "auto", held_out: Any = None, ax: Axes | None = None
 ) -> Axes:
-    """Scatter the two most informative outputs, coloured by class or on a scale of the target.
+    """Scatter an embedding's two most informative dimensions, coloured by class or target.
 
     Each class is named where it lies, by a number if there are over 10. Rows that lie far from all
     the others are drawn as crosses at the edge.
@@ -89,7 +89,7 @@ def embedding(
 
 
 def _training_rows(model: PipelineModel, y: Any) -> tuple[np.ndarray, Any, str]:
-    """Return the training rows' out-of-fold map coordinates, their labels, and a plot title."""
+    """Return the training rows' out-of-fold embedding, their labels, and a plot title."""
     model.require_reducer()
     if (places := model.held_out_embedding) is None:
         raise ValueError(
@@ -110,7 +110,7 @@ def _training_rows(model: PipelineModel, y: Any) -> tuple[np.ndarray, Any, str]:
 
 
 def _task_of(model: PipelineModel, y: Any) -> str:
-    """Read whole numbers as the model did. Other ones may be the codes of clusters."""
+    """Tell from the model whether to plot `y` as "classification", "regression" or "auto"."""
     classes = None if model.predictor is None else model.predictor.classes
     if np.ndim(y) == 1 and classes is not None and pd.Series(y).isin(classes).all():
         return "classification"
@@ -123,7 +123,7 @@ def _task_of(model: PipelineModel, y: Any) -> str:
 def _looks(
     is_later: np.ndarray, is_outside: np.ndarray, has_label: np.ndarray
 ) -> list[tuple[np.ndarray, dict[str, Any]]]:
-    """Return a mask and marker style per kind of row. Many held-out rows get small markers."""
+    """Return a mask and scatter marker style each for training, held-out and outlying points."""
     size = np.clip(20_000 / len(is_later), 2.5, 25)
     pale = {"alpha": 0.3 if size > 5 else 0.45} if is_later.any() else {}
     later_size = np.clip(5000 / max(is_later.sum(), 1), 0.7, max(size, 9))
@@ -153,7 +153,7 @@ def _read(z: Any, y: Any, task: str) -> tuple[Table, Targets | None]:
 def _with_held_out(
     z: np.ndarray, targets: Targets | None, held_out: Any, task: str
 ) -> tuple[np.ndarray, Targets | None, np.ndarray]:
-    """Append the held-out rows. Return all outputs, the targets, and a mask of labelled rows."""
+    """Append held-out rows to the embedding `z`. Return it, the targets and a has-label mask."""
     held_out = held_out if isinstance(held_out, tuple | list) else (held_out, None)
     if len(held_out) != 2:
         raise ValueError("`held_out` must be `(z, y)`, in which `y` can be None.")
@@ -188,7 +188,7 @@ def _notes(points: np.ndarray, num_outside: int) -> list[str]:
 def _draw_tags(
     ax: Axes, tags: dict[int, str], centers: dict[int, np.ndarray], points: np.ndarray
 ) -> None:
-    """Draw each class's tag at the nearest spot that is free of tags and points, with a line."""
+    """Label each class in a scatter plot at the nearest free spot, with a line to its centre."""
     ax.margins(0.08)  # so that a full panel has room at its edge
     low, high = np.array([ax.get_xlim(), ax.get_ylim()]).T
     spots = (np.indices((_SPOTS, _SPOTS)).reshape(2, -1).T + 0.5) / _SPOTS

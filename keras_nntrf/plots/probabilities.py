@@ -59,7 +59,7 @@ def calibration(
 def _events(
     found: np.ndarray, y: Any, classes: Any
 ) -> tuple[np.ndarray, np.ndarray, tuple[str, str]]:
-    """Return each predicted event's probability, whether it occurred, and the axis labels."""
+    """Return a calibration plot's predicted probabilities, true outcomes and axis labels."""
     add_up = found.shape[1] > 1 and np.allclose(found.sum(axis=1), 1, atol=1e-3)
     targets = read_targets(y, "classification" if add_up else "multilabel", (len(found),), None)
     if isinstance(targets, Classes) and classes is not None:

@@ -15,7 +15,7 @@ _SETTINGS = ("size", "hidden_size", "decay", "iterations", "sigmoid", "k")
 
 
 def losses(result: Any, *, ax: Axes | None = None) -> Axes:
-    """Draw each restart's loss against its iterations, with the kept restart in bold.
+    """Plot a network's training loss by iteration for each restart, the kept one in bold.
 
     A dashed line shows `val_loss`, for a `DeepMetricLayer` or after a training with
     `validation_data`. A dotted one marks the epoch that a `DeepMetricLayer` has kept.
@@ -56,7 +56,7 @@ def losses(result: Any, *, ax: Axes | None = None) -> Axes:
 
 
 def importances(layer: Any, *, top: int = 20, ax: Axes | None = None) -> Axes:
-    """Draw a bar for each of the `top` most important columns.
+    """Draw a bar chart of a fitted layer's `top` largest feature importances.
 
     Args:
         layer: An adapted layer that has importances, or its `column_importances` or
@@ -81,7 +81,7 @@ def importances(layer: Any, *, top: int = 20, ax: Axes | None = None) -> Axes:
 
 
 def _best_for_each_value(results: pd.DataFrame, setting: str) -> pd.DataFrame:
-    """Return the best score for each value of `setting`. `results` must be sorted best first."""
+    """Return the best search score per value of a hyperparameter. `results` is best first."""
     if setting == "k" and "k_scores" in results.attrs:
         results = pd.DataFrame(results.attrs["k_scores"])
     best = results.drop_duplicates(setting)
@@ -92,7 +92,7 @@ def _best_for_each_value(results: pd.DataFrame, setting: str) -> pd.DataFrame:
 
 
 def search(tuner: Any, *, ax: Axes | None = None) -> Axes:
-    """Draw the best score that each value of each searched setting reached.
+    """Plot the best validation score that each hyperparameter value reached in a search.
 
     A bar is the standard deviation over the folds, and the grey band is the winner's. Values whose
     dots lie in that band are about as good as the winner. `k` is shown for the winning trial.
@@ -127,7 +127,7 @@ def search(tuner: Any, *, ax: Axes | None = None) -> Axes:
 
 
 def comparison(results: pd.DataFrame, *, ax: Axes | None = None) -> Axes:
-    """Draw each reducer's mean score under each predictor, with a line over the folds' range.
+    """Plot the mean and range of fold scores for each dimension reducer and predictor.
 
     Args:
         results: What `compare` returned.

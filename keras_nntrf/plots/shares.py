@@ -23,7 +23,7 @@ _LOW_TO_HIGH = ListedColormap(colormaps["plasma"](range(220))).with_extremes(bad
 def explanation(
     model: Any, rows: Any, *, of: Any = None, top: int = 10, ax: Axes | None = None
 ) -> Axes:
-    """Draw the `top` columns of `model.explain(rows)`: bars for one row, and dots for many.
+    """Plot the `top` features' contributions to predictions: bars for one row, dots for many.
 
     A dot's colour is the rank of its number or date among these rows. Of a column's categories,
     the two that lower and raise the scores most are coloured and named.
@@ -95,7 +95,7 @@ def _draw_dots(ax: Axes, shares: pd.DataFrame, values: pd.DataFrame) -> None:
 
 
 def _values_of(model: PipelineModel, rows: Any) -> pd.DataFrame:
-    """Return the explained columns as the model reads them: as floats, dates or texts."""
+    """Return the feature values of `rows` as the model reads them: floats, dates or texts."""
     record = model.require_novelty()
     if model.encoder is None or record.position != 1:
         names = record.schema.names

@@ -37,7 +37,7 @@ def _legend_columns(count: int) -> int:
 
 
 def legend_size(labels: Sequence[Any]) -> tuple[float, float]:
-    """Estimate the width and height in inches that `legend` needs."""
+    """Estimate the width and height in inches of a plot legend with these labels."""
     if not labels:
         return 0, 0
     points = 10 if len(labels) <= _MAX_IN_LARGE_TYPE else 7

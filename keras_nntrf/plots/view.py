@@ -16,7 +16,7 @@ _LONGEST_TAG = 20
 
 
 def most_telling(z: np.ndarray, targets: Targets | None) -> list[int]:
-    """Choose the two outputs in which neighbours agree most on the target, or that vary most."""
+    """Choose two embedding dimensions: where neighbours' targets agree most, or that vary most."""
     if z.shape[1] <= 2:
         return list(range(z.shape[1]))
     if targets is None or len(z) < 3:
@@ -49,7 +49,7 @@ def class_centers(points: np.ndarray, targets: Classes) -> dict[int, np.ndarray]
 def within_view(
     points: np.ndarray, centers: dict[int, np.ndarray]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Move outliers to the edge of the view. Return the points and a mask of the moved ones."""
+    """Move a scatter plot's outliers to its edge. Return the points and a mask of those moved."""
     low, high = _limits(points, centers)
     is_outside = np.asarray(((points < low) | (points > high)).any(axis=1))
     inside = points[~is_outside]
@@ -58,7 +58,7 @@ def within_view(
 
 
 def _limits(points: np.ndarray, centers: dict[int, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    """Return a padded box, `(low, high)`, around the class centres and all but outlying rows."""
+    """Return a scatter plot's padded bounds, `(low, high)`, around class centres and inliers."""
     outermost = 0 if len(points) < 20 else 1 + len(points) // 100
     core = np.sort(points, axis=0)[[outermost, -1 - outermost]]
     core = np.vstack([core, *centers.values()])
@@ -67,7 +67,7 @@ def _limits(points: np.ndarray, centers: dict[int, np.ndarray]) -> tuple[np.ndar
 
 
 def class_names(targets: Classes) -> tuple[dict[int, str], dict[int, str]]:
-    """Return the map's tags and the legend's entries by class. Long names may become numbers."""
+    """Return each class's in-plot label and legend entry. Many long names become numbers."""
     largest = np.argsort(-np.bincount(targets.values), kind="stable")[:_MAX_NAMED]
     names = {code: str(targets.classes[code]) for code in sorted(largest)}
     if targets.width <= _MAX_TOLD_BY_COLOR:

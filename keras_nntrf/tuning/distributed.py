@@ -29,7 +29,7 @@ _PAUSE_SECONDS = 0.1
 
 
 def role() -> str | None:
-    """Return "chief", "worker" or None, according to KerasTuner's environment variables."""
+    """Return this process's role in a distributed KerasTuner search: "chief", "worker" or None."""
     if "KERASTUNER_ORACLE_IP" not in os.environ:
         return None
     return "chief" if "chief" in os.environ["KERASTUNER_TUNER_ID"] else "worker"
@@ -47,7 +47,7 @@ def unwrap(trial: Trial) -> dict[str, Any]:
 
 
 class Chief(keras_tuner.Oracle):
-    """The oracle that KerasTuner's server shows to the workers.
+    """The KerasTuner oracle that hands out a distributed search's trials to the workers.
 
     All trials that share a training go to one worker. Workers wait until the last trial has ended,
     so that they can take over from one that dies.
@@ -107,7 +107,7 @@ class Chief(keras_tuner.Oracle):
         return self._exhausted and not self._open
 
     def get_trial(self, trial_id: str) -> Trial:
-        """Answer worker `trial_id`'s heartbeat with the header, or nothing once it has left."""
+        """Answer worker `trial_id`'s heartbeat with the search's settings, unless it has left."""
         with self._answering(worker := trial_id):
             return wrap({} if worker in self._left else {"header": self._journal.header})
 
@@ -155,7 +155,7 @@ class Chief(keras_tuner.Oracle):
             time.sleep(0.05)
 
     def serve(self, run_server: Callable[[], None], finish: Callable[[], None]) -> None:
-        """Hand out the trials, call `finish`, and then give every living worker the results."""
+        """Hand a search's trials to the workers, call `finish`, then send them the results."""
 
         def run() -> None:
             try:
@@ -183,7 +183,7 @@ class Chief(keras_tuner.Oracle):
 
 
 class Worker:
-    """A worker's connection to the chief, which takes trials and times out if the chief is gone.
+    """A tuning worker's connection to the chief process, which times out if the chief is gone.
 
     KerasTuner's client would wait an hour. While this one waits, it calls `finished(time_is_up)`,
     which returns the journal if the search is complete.
@@ -200,7 +200,7 @@ class Worker:
         self._records: list[Record] | None = None  # all workers', once the search is over
 
     def _ask(self, call: Callable[[], dict[str, Any] | None]) -> dict[str, Any]:
-        """Return the chief's reply, repeating `call` while it fails or returns None."""
+        """Return the reply of a search's chief process, retrying `call` on an error or None."""
         deadline = time.monotonic() + PATIENCE_SECONDS
         reply = _in_background(call)
         while True:
@@ -231,7 +231,7 @@ class Worker:
 
     @contextlib.contextmanager
     def joined(self) -> Iterator[Record]:
-        """Join the chief's search, yield its header, and send heartbeats until the block ends."""
+        """Join a distributed search, yield its settings, and send heartbeats inside the block."""
         # A chief skips a finished search, and may be serving its script's next one by now.
         reply, over = self._read_finished(False) or self._ask(self._greet), threading.Event()
 

@@ -107,11 +107,11 @@ class NNTrfHyperModel(keras_tuner.HyperModel):
 
     @property
     def objective(self) -> keras_tuner.Objective:
-        """The search's objective, which is to maximise `"knn_score"`."""
+        """The KerasTuner objective: to maximise `"knn_score"`, KNN's cross-validated score."""
         return knn_objective()
 
     def describe(self) -> dict[str, Any]:
-        """Return the settings in JSON types, without a splitter: the data's digest covers folds."""
+        """Return the hyperparameter search's settings in JSON types, without any `cv` splitter."""
         return {
             **{name: list(options) for name, options in dataclasses.asdict(self.space).items()},
             "restarts": self.restarts,
@@ -133,7 +133,7 @@ class NNTrfHyperModel(keras_tuner.HyperModel):
         return hypermodel
 
     def differences_from(self, saved: dict[str, Any]) -> list[str]:
-        """List the settings that differ from a `saved` description, and so prevent resuming."""
+        """List the search settings that differ from the `saved` ones, and so prevent resuming."""
         mine, theirs = self.describe(), self.from_description(saved).describe()
         differing = {name for name in mine if mine[name] != theirs[name]}
         if saved["cv"] is None:  # a splitter, whose folds the data's digest covers
@@ -158,7 +158,7 @@ class NNTrfHyperModel(keras_tuner.HyperModel):
         return Study(Source(x, y, **data), config, groups, validation_data)
 
     def refit(self, study: Study, trial: TrialSettings, k: int) -> keras.Model:
-        """Adapt a trial's pipeline on all of the study's rows."""
+        """Fit a pipeline with a tuning trial's hyperparameters on all of the search's rows."""
         taken = () if study.encoder is None else study.encoder.input_names.values()
 
         def free(name: str) -> str:
@@ -184,7 +184,7 @@ class NNTrfHyperModel(keras_tuner.HyperModel):
         return builder.model(builder.fit([reducer, knn], rows), rows)
 
     def build(self, hp: keras_tuner.HyperParameters) -> keras.Model:
-        """Declare the space. The model is empty until `fit`, as its shapes depend on the data."""
+        """Register the hyperparameters in `hp`, and return an empty model that `fit` fills."""
         self.space.declare(hp)
         return TrialModel()
 
@@ -199,7 +199,7 @@ class NNTrfHyperModel(keras_tuner.HyperModel):
         verbose: int | str = "auto",
         **data: Any,
     ) -> dict[str, float]:
-        """Run a stock tuner's trial: score it, then refit it on all rows into `model`.
+        """Run a KerasTuner trial: cross-validate it, then refit it on all rows into `model`.
 
         `data` takes `NNTrfTuner.search`'s keywords. The best `k` is reported as a metric.
         """

@@ -20,7 +20,7 @@ Record = dict[str, Any]
 
 
 class Journal:
-    """The header, the ended trials and the winner of a search. Without a folder, only in memory."""
+    """A hyperparameter search's log of settings, trials and best model, on disk or in memory."""
 
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder
@@ -51,7 +51,7 @@ class Journal:
             self.winner["sha256"] = _digest(saved) if _is_whole(saved) else None
 
     def begin(self, header: Record, keep: bool) -> None:
-        """Rewrite the journal with `header`, and with the earlier trials and winner if `keep`."""
+        """Restart a search's log from `header`, with the earlier trials and winner if `keep`."""
         header = {"format": FORMAT, **header}
         trials, winner = (self.trials, self.winner) if keep else ({}, None)
         if self._folder is not None:
@@ -61,7 +61,7 @@ class Journal:
         self.header, self.trials, self.winner = header, trials, winner
 
     def mirror(self, header: Record, records: list[Record]) -> None:
-        """Hold the chief's journal in memory, and leave the folder to the chief."""
+        """Keep the chief process's trial log in a worker's memory, and stop writing to disk."""
         self._folder, self.winner, self.header = None, None, header
         self.trials = {record["trial"]: record for record in records}
 
@@ -91,7 +91,7 @@ class Journal:
         return path.read_bytes() if path.exists() else b""
 
     def load_winner(self, trial_id: str) -> keras.Model | None:
-        """Load a copy of the winning model, or None if it is another trial's or has changed."""
+        """Load a search's best model, or None if it is another trial's or its file changed."""
         if self.winner is None or trial_id != self.winner["winner"]:
             return None
         if self._folder is None:

@@ -24,7 +24,7 @@ class Proposer(Protocol):
 
 
 class GridWalk:
-    """A proposer that goes through `limit` settings of the grid, one training at a time."""
+    """A grid search over `limit` hyperparameter settings, spread over the whole grid."""
 
     def __init__(self, grid: list[TrialSettings], limit: int) -> None:
         # A part of the grid is spread over all of it, and a larger part holds every smaller one.
@@ -36,7 +36,7 @@ class GridWalk:
 
 
 class OracleProposer:
-    """A proposer that asks a KerasTuner oracle, and draws at random if it repeats or gives up."""
+    """A chooser of trials that asks a KerasTuner oracle, or draws one if it offers none new."""
 
     def __init__(
         self,
@@ -65,7 +65,7 @@ class OracleProposer:
 
 
 def checked_oracle(oracle: Any) -> keras_tuner.Oracle | None:
-    """Check a user's oracle and return it, or None if the grid is to choose the trials."""
+    """Validate and return a user's KerasTuner oracle, or None for a plain grid search."""
     if oracle is None:
         return None
     if not isinstance(oracle, keras_tuner.Oracle):
@@ -84,7 +84,7 @@ def checked_oracle(oracle: Any) -> keras_tuner.Oracle | None:
 
 
 class JournalOracle(keras_tuner.Oracle):
-    """An oracle that records only ended trials, as one line each in the journal.
+    """A KerasTuner oracle that saves only ended trials, as one line each in a log file.
 
     The stock bookkeeping rewrites its whole state several times a trial, cannot reload a file that
     a kill cut short, and keeps its lock after Ctrl-C.
@@ -111,7 +111,7 @@ class JournalOracle(keras_tuner.Oracle):
         return Trial(hyperparameters, trial_id)
 
     def save(self) -> None:
-        """Do nothing, since each trial is written as it ends."""
+        """Do nothing, since each tuning trial is saved as it ends."""
 
     def reload(self) -> None:
         self.trials: dict[str, Trial] = {}
@@ -119,7 +119,7 @@ class JournalOracle(keras_tuner.Oracle):
             self._close(record)
 
     def restart(self, proposer: Proposer | None = None) -> None:
-        """Get ready for a search, in which trials that failed or never ended run again."""
+        """Reset the oracle to its completed trials, so failed and unfinished ones run again."""
         self.reload()
         self.trials = {
             key: t for key, t in self.trials.items() if t.status == TrialStatus.COMPLETED
@@ -164,7 +164,7 @@ class JournalOracle(keras_tuner.Oracle):
         self.accept({"trial": trial.trial_id, "values": values, "metrics": metrics, "error": error})
 
     def accept(self, record: Record) -> None:
-        """Record an ended trial, from this process or from a worker."""
+        """Log the result of an ended tuning trial, from this process or from a worker."""
         self._journal.add_trial(record)
         self._close(record)
         self.on_trial_end(record)
@@ -180,7 +180,7 @@ class JournalOracle(keras_tuner.Oracle):
             trial.hyperparameters.values["k"] = int(record["metrics"]["k"])
 
     def get_best_trials(self, num_trials: int = 1) -> list[Trial]:
-        """Return the best completed trials. Ties go to the smaller, cheaper setting."""
+        """Return the best-scoring completed trials. Ties go to the smaller, cheaper network."""
         completed = [t for t in self.trials.values() if t.status == TrialStatus.COMPLETED]
         return sorted(completed, key=lambda t: (-t.score, setting_of(t).cost))[:num_trials]
 

@@ -25,7 +25,7 @@ class TrialSettings(NamedTuple):
 
     @classmethod
     def from_values(cls, values: Mapping[str, Any]) -> "TrialSettings":
-        """Read a setting from KerasTuner's values. This is the inverse of `Space.to_values`."""
+        """Read a trial's hyperparameters from KerasTuner's dict of values."""
         decay = values["decay"]
         return cls(
             int(values["size"]),
@@ -37,7 +37,7 @@ class TrialSettings(NamedTuple):
 
     @property
     def training_key(self) -> tuple[Any, ...]:
-        """A key that is equal for the settings that share one training."""
+        """A key that is equal for the tuning trials that can share one trained network."""
         return self.hidden_units, self.decay, self.decay == "auto" and self.hidden_size is None
 
     @property
@@ -50,7 +50,7 @@ class TrialSettings(NamedTuple):
 
     @property
     def cost(self) -> tuple[Any, ...]:
-        """A sort key that breaks ties between equal scores in favour of the cheaper setting."""
+        """A sort key that puts the cheaper network first among trials of equal score."""
         return self.size, self.hidden_size or 0, self.iterations, self.sigmoid, str(self.decay)
 
 
@@ -84,7 +84,7 @@ class Space:
         )
 
     def grid(self) -> list[TrialSettings]:
-        """List every valid setting, keeping together those that share a training."""
+        """List all valid hyperparameter combinations, grouping those that share a network."""
         options = (self.hidden_size, self.decay, self.size, self.iterations, self.sigmoid)
         every = (
             TrialSettings(size, iterations, sigmoid, decay, hidden_size)
@@ -93,7 +93,7 @@ class Space:
         return [setting for setting in every if setting.is_valid]
 
     def _encoded(self, name: str, value: Any) -> Any:
-        """Convert a value for KerasTuner, whose `Choice` has one type only and no None."""
+        """Convert a hyperparameter's value for KerasTuner's `Choice`: one type only, no None."""
         if name == "decay" and "auto" in self.decay:
             return str(value)
         return 0 if value is None else value
@@ -102,7 +102,7 @@ class Space:
         return {name: self._encoded(name, value) for name, value in setting._asdict().items()}
 
     def declare(self, hp: keras_tuner.HyperParameters) -> TrialSettings:
-        """Register the space in `hp`, and return the setting that `hp` holds."""
+        """Register the search space in KerasTuner's `hp`, and return its current values."""
         for name in ("size", "iterations", "decay", "hidden_size"):
             options = [self._encoded(name, value) for value in getattr(self, name)]
             if len(options) == 1:

@@ -40,7 +40,7 @@ _FEWEST_SAMPLED, _MOST_SAMPLED = 300, 100_000
 
 
 class SearchConfig(NamedTuple):
-    """A hypermodel's settings, with the seed that it has drawn."""
+    """A hyperparameter search's space, cross-validation and scoring settings, and its seed."""
 
     seed: int
     has_default_k: bool
@@ -81,7 +81,7 @@ class Fold:
         return self._reductions[trial.training_key]
 
     def scores(self, trial: TrialSettings, ks: Sequence[int]) -> np.ndarray:
-        """Return the trial's score for each of `ks`, from one neighbour search."""
+        """Return a trial's KNN validation score on this fold for each neighbour count in `ks`."""
         size = None if trial.hidden_size is None else trial.size
         transformation = self._reduction(trial).transformation(trial.iterations, size)
         # A run that has stopped has the same weights at every later count.
@@ -104,7 +104,7 @@ class Fold:
 
 
 class Study:
-    """A search's checked rows and folds, on which trials are scored."""
+    """A hyperparameter search's data and cross-validation folds, on which trials are scored."""
 
     def __init__(
         self, source: Source, config: SearchConfig, groups: Any, validation_data: Any
@@ -155,11 +155,11 @@ class Study:
             warn(f"{message} The larger values are skipped.")
 
     def release(self) -> None:
-        """Free the folds and their trainings. The rows stay, for refitting."""
+        """Free the cross-validation folds and their networks. The rows stay, for refitting."""
         self.folds = []
 
     def scores_by_k(self, trial: TrialSettings) -> list[dict[str, float]]:
-        """Return the mean and the standard deviation of the folds' scores for each k."""
+        """Return the mean and standard deviation over folds of a trial's KNN score, per k."""
         with one_blas_thread:
             by_fold = list(thread_map(lambda fold: fold.scores(trial, self.ks), self.folds))
         # Rounded, so that the order of a sum does not decide a tie.
@@ -169,11 +169,11 @@ class Study:
         ]
 
     def score(self, setting: TrialSettings) -> Mapping[str, float]:
-        """Return the metrics of the best k, which among equals is the smallest."""
+        """Return a trial's cross-validated KNN score at its best k, the smallest among equals."""
         return max(self.scores_by_k(setting), key=lambda scores: scores["knn_score"])
 
     def for_refitting(self, encoder_name: str) -> tuple[TableEncoder | None, Table]:
-        """Return an encoder adapted on all rows, if one is needed, and all rows as numbers."""
+        """Return a table encoder fitted on all of a search's rows, if needed, and the rows."""
         encoder, whole = self.encoder, self.whole
         labelled = self.samples if whole is None else _with_many_categories(whole, encoder)
         labelled = folds.nested(labelled, self._groups, self._cv)
@@ -196,7 +196,7 @@ class Study:
 def _read_samples(
     source: Source, config: SearchConfig, groups: Any
 ) -> tuple[Table, Table | None, Any]:
-    """Return the rows to search on, all rows if those are a sample (else None), and the groups."""
+    """Return the rows to tune on, all rows if those are a sample (else None), and the groups."""
     keep_columns = config.encoder is not None
     # Folds that are given as indices refer to all rows, so those cannot be sampled.
     if not isinstance(config.cv, list):
@@ -237,7 +237,7 @@ def _checksum(whole: Table) -> int:
 
 
 def _categorical_columns(whole: Table, encoder: TableEncoder) -> Iterator[columns.Column]:
-    """Yield the categorical columns one at a time, from value counts made in one pass."""
+    """Yield each categorical column of chunked data, rebuilt from one pass of value counts."""
     planned = encoder.encodings().items()
     names = [name for name, found in planned if isinstance(found, Codes | TargetEncoded)]
     counts = {name: collections.Counter[Any]() for name in names}
@@ -260,7 +260,7 @@ def _with_many_categories(whole: Table, encoder: TableEncoder | None) -> Table:
 
 
 def _as_matrix_on_disk(whole: Table, encoder: TableEncoder | None) -> Table:
-    """Check and encode all rows into a temporary file. Sparse ones are held in memory."""
+    """Encode chunked rows into a memory-mapped feature matrix, or in memory if sparse."""
     parts = map(read_numeric if encoder is None else encoder.transform_table, whole.x.chunks())
     first = next(parts)
     matrices = (part.x for part in itertools.chain([first], parts))

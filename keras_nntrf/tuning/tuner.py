@@ -40,7 +40,7 @@ _LEAST = {"size": 1, "iterations": 1, "decay": 0, "hidden_size": 1}
 
 
 class NNTrfTuner(keras_tuner.Tuner):
-    """A tuner that searches an `NNTrfHyperModel`, with one training per size, decay and fold.
+    """A KerasTuner search of `NNTrfLayer` hyperparameters, scored by cross-validated KNN.
 
     Args:
         hypermodel: The space. By default that of the search in `directory`, or `NNTrfHyperModel()`.
@@ -115,14 +115,14 @@ class NNTrfTuner(keras_tuner.Tuner):
 
     @property
     def project_dir(self) -> str:
-        """The search's folder. It is created by `search`."""
+        """The folder in which the hyperparameter search is saved. `search` creates it."""
         return "(memory)" if self._folder is None else str(self._folder)
 
     def save(self) -> None:
-        """Do nothing, since each trial is written as it ends."""
+        """Do nothing, since each tuning trial is saved as it ends."""
 
     def reload(self) -> None:
-        """Read the folder again, for example while another process is searching."""
+        """Read the search's saved trials again, as when another process is running them."""
         self._journal.read()
         self._adopt_header(self.hypermodel)
         self._oracle.reload()
@@ -140,7 +140,7 @@ class NNTrfTuner(keras_tuner.Tuner):
         memory_budget: int | None = None,
         **others: Any,
     ) -> None:
-        """Run the trials that have not completed yet, then refit the best on all rows of `x`.
+        """Run the remaining hyperparameter trials, then refit the best on all rows of `x`.
 
         Under KerasTuner's chief and workers, every process makes this same call, and has all
         results once it returns.
@@ -174,7 +174,7 @@ class NNTrfTuner(keras_tuner.Tuner):
             warn_if_on_edge(results, self._study.chosen_ks)
 
     def _lead(self, read: Callable[[], Study], verbose: int) -> None:
-        """Run the search alone, or as the chief."""
+        """Run the hyperparameter search alone, or as the chief that directs the workers."""
         if not self._overwrite or self._journal.header is not None:
             self.reload()
         study, earlier = read(), (dict(vars(self._journal)), self._study)
@@ -219,7 +219,7 @@ class NNTrfTuner(keras_tuner.Tuner):
                 self._oracle.reload()
 
     def _finished_journal(self, time_is_up: bool) -> Journal | None:
-        """Return the saved journal if all trials succeeded, or ended and time is up. Else None."""
+        """Load the search's log if all trials succeeded, or ended and time is up. Else None."""
         journal = Journal(self._folder)
         if time_is_up or not self._overwrite:
             journal.read()
@@ -227,7 +227,7 @@ class NNTrfTuner(keras_tuner.Tuner):
         return journal if len(ended) >= self._oracle.max_trials else None
 
     def _begin(self, study: Study) -> bool:
-        """Start the journal, and return whether it continues an earlier search."""
+        """Start the search's trial log, and return whether it resumes an earlier search."""
         header = self._journal.header
         same = header is not None and header["data"] == study.digest
         if header is not None and not same and self._folder and not self._overwrite:
@@ -315,7 +315,7 @@ class NNTrfTuner(keras_tuner.Tuner):
         return [self.load_model(trial) for trial in self._best_trials(num_models)]
 
     def get_best_hyperparameters(self, num_trials: int = 1) -> list[keras_tuner.HyperParameters]:
-        """Return the best settings, each with its best `k`."""
+        """Return the best trials' hyperparameters, each with its best neighbour count `k`."""
         best = []
         for trial in self._best_trials(num_trials):
             best.append(copy.deepcopy(trial.hyperparameters))
@@ -369,7 +369,7 @@ class NNTrfTuner(keras_tuner.Tuner):
 
 
 def warn_if_on_edge(results: pd.DataFrame, ks: Sequence[int]) -> None:
-    """Warn if the best setting may lie outside the space. `results` are completed, best first."""
+    """Warn if the best trial, first in `results`, is at an end of a hyperparameter's range."""
     winner, edges = results.iloc[0], []
     if len(ks) > 1 and winner["k"] in (ks[0], ks[-1]) and winner["k"] > 1:
         edges.append(_edge("k", winner["k"], ks[-1]))

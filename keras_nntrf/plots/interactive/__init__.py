@@ -97,7 +97,7 @@ def _layout(points: np.ndarray) -> dict[str, Any]:
 
 
 def _project(rows: Rows) -> tuple[np.ndarray, np.ndarray, str]:
-    """Return the rows' 2-D points, a mask of those moved to the edge, and a note on the axes."""
+    """Return a scatter plot's 2-D points, a mask of outliers moved to its edge, and a caption."""
     has_target = ~np.isnan(rows.targets)
     values = rows.targets[has_target]
     classes = Classes(values.astype(int), rows.classes) if rows.classes is not None else None

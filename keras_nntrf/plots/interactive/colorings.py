@@ -17,7 +17,7 @@ _ERROR_QUANTILES = [0.5, 0.8, 0.95, 0.99]  # the largest errors get colours of t
 
 
 class Coloring(NamedTuple):
-    """The legend's `names` and `colors`, and in `codes` each row's index into them."""
+    """A scatter plot's legend `names` and `colors`, with each point's index in `codes`."""
 
     names: list[str]
     colors: list[str]
@@ -26,7 +26,7 @@ class Coloring(NamedTuple):
 
 
 def colorings(rows: Rows) -> dict[str, Coloring]:
-    """Return the colourings that the rows allow, by the name of their button."""
+    """Return the ways to colour a scatter plot's points, such as by label or error, by name."""
     found = {}
     for name, values in {"label": rows.labels, "prediction": rows.predictions}.items():
         if np.isnan(values).all():
@@ -70,6 +70,6 @@ def _by_range(values: np.ndarray, edges: np.ndarray, colors: Any, unknown: str) 
 
 
 def _rounded(edges: np.ndarray) -> np.ndarray:
-    """Round the ranges' edges to as few digits as keep them apart."""
+    """Round the bin edges of a colour legend to as few digits as keep them apart."""
     digits = 2 + int(np.ceil(np.log10(max(np.abs(edges).max() / (np.ptp(edges) or np.inf), 1))))
     return np.unique([float(f"{edge:.{digits}g}") for edge in edges])

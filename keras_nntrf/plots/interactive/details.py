@@ -23,7 +23,7 @@ def amount(value: float, digits: int | None = None) -> str:
 
 
 def fields(rows: Rows, parts: Sequence[Any], hover: Any) -> list[Field]:
-    """Return each row's name, label, prediction and other details. `parts` is `x` and a query."""
+    """Return the texts that a plot shows for each point: name, label, prediction and more."""
 
     def target(value: float, digits: int | None = None) -> str:
         return amount(value, digits) if rows.classes is None else str(rows.classes[int(value)])
@@ -53,7 +53,7 @@ def fields(rows: Rows, parts: Sequence[Any], hover: Any) -> list[Field]:
 
 
 def tooltips(fields: list[Field]) -> np.ndarray:
-    """Join each row's name, label and prediction, for the figure without its page.
+    """Build each point's Plotly hover text from its row's name, label and prediction.
 
     Plotly would render tags, and mathematics between dollar signs, so those are escaped.
     """
@@ -66,7 +66,7 @@ def tooltips(fields: list[Field]) -> np.ndarray:
 
 
 def _chosen_fields(parts: Sequence[Any], counts: np.ndarray, hover: Any) -> Iterator[Field]:
-    """Yield the columns of `x` that `hover` names. The query need not have them."""
+    """Yield the name and display texts of each input column that a plot's `hover` lists."""
     names = None if hover is None else list(map(str, [hover] if np.isscalar(hover) else hover))
     tables = [_named_columns(x, needs_positions=bool(names)) for x in parts]
     names = list(tables[0])[:_USUAL_COLUMNS] if names is None else names
@@ -80,7 +80,7 @@ def _chosen_fields(parts: Sequence[Any], counts: np.ndarray, hover: Any) -> Iter
 
 
 def _given_field(name: str, column: Any, parts: Sequence[Any], counts: np.ndarray) -> Field:
-    """Read a further column, which covers `x` and may go on to cover the query."""
+    """Format a user's extra `hover` column as a text per plotted point, None past its end."""
     texts = _as_texts(name, column)
     if len(texts) not in np.cumsum(counts):
         with_query = f", or {counts.sum()} with the query" * (len(counts) > 1)

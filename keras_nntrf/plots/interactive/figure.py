@@ -15,7 +15,7 @@ _FRAME = '<iframe title="Map" style="width: 100%; height: 760px; border: 0" srcd
 
 
 class MapFigure(go.Figure):
-    """The figure of `explore`. The page's data is in `layout.meta`, which Plotly escapes."""
+    """A Plotly scatter plot of an embedding that renders as an interactive HTML page."""
 
     _ipython_display_ = None  # so that a notebook asks `_repr_mimebundle_`
 
@@ -23,7 +23,7 @@ class MapFigure(go.Figure):
         return {"text/html": self.to_html(full_html=False)}
 
     def to_html(self, config: Any = None, *, full_html: bool = True, **options: Any) -> str:
-        """Return the page, or without `full_html` an iframe of it. `options` go to Plotly."""
+        """Return the plot as an HTML page, or an iframe if not `full_html`."""
         if options.get("include_plotlyjs") == "directory":
             raise ValueError("The page is one file. Give `include_plotlyjs` the script's path.")
         figure, folder = self.to_dict(), Path(__file__).parent
@@ -41,7 +41,7 @@ class MapFigure(go.Figure):
         return page if full_html else _FRAME.format(html.escape(page))
 
     def write_html(self, file: Any, *args: Any, auto_open: bool = False, **options: Any) -> None:
-        """Write the page to a path or an open text file. Other arguments go to `to_html`."""
+        """Write the plot's HTML page to a path or text file. Other arguments go to `to_html`."""
         if isinstance(file, str | os.PathLike):
             Path(file).write_text(self.to_html(*args, **options), "utf-8")
             if auto_open:

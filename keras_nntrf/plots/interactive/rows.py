@@ -13,7 +13,7 @@ SOURCES = ["other rows", "training, held out", "training, not held out", "query"
 
 
 class Rows(NamedTuple):
-    """The rows of `x`, followed by those of the query. NaN stands for whatever is unknown.
+    """The embedding, label and prediction of each point of an interactive plot. NaN if unknown.
 
     Attributes:
         labels, predictions: Numbers, or indices into `classes`.
@@ -33,7 +33,7 @@ class Rows(NamedTuple):
 
     @classmethod
     def of(cls, model: PipelineModel, parts: list[tuple[Any, Any]]) -> "Rows":
-        """Run `model` on `parts`: the `(x, y)` of the main rows and, if any, of the query."""
+        """Embed and predict the rows to plot. `parts` has `(x, y)` pairs, any query's second."""
         known = model.predictor and model.predictor.learned_target()
         task, classes = (known.task, known.classes) if known else ("auto", None)
         classes = list(classes) if classes and task == "classification" else None
@@ -53,19 +53,19 @@ class Rows(NamedTuple):
 
     @property
     def errors(self) -> np.ndarray:
-        """The prediction minus the label or, for classes, 1 where they differ."""
+        """Each row's prediction minus its label or, for classes, 1 where they differ."""
         gaps = self.predictions - self.labels
         gaps[self.is_training & ~self.is_held_out] = np.nan
         return gaps if self.classes is None else np.abs(np.sign(gaps))
 
     @property
     def mistake_sizes(self) -> np.ndarray:
-        """The absolute error or, for classes, the confidence in a wrong one. 0 if unknown."""
+        """Each row's absolute error, or the probability given to a wrong class. 0 if unknown."""
         return np.nan_to_num(np.abs(self.errors) * np.nan_to_num(self.confidence, nan=1))
 
     @property
     def sources(self) -> np.ndarray:
-        """Each row's origin: 0 other, 1 training and held out, 2 training only, 3 query."""
+        """Each plotted row's origin: 0 other, 1 training (out-of-fold), 2 training, 3 query."""
         return np.select([self.is_held_out, self.is_training, self.is_query], [1, 2, 3])
 
     @property
@@ -105,7 +105,7 @@ def _read_labels(
 
 
 def _run(model: PipelineModel, x: Any, is_query: bool) -> tuple[np.ndarray, ...]:
-    """Return the rows' outputs, predictions, confidence, `is_training` and `is_held_out`."""
+    """Return each row's embedding, prediction, confidence, and training and out-of-fold flags."""
     outputs = model.embed(x)
     if outputs.ndim != 2 or not len(outputs):
         raise ValueError(
