@@ -1,4 +1,4 @@
-"""The batches that the network trains on, which are drawn at random from a pool of rows.
+"""The batches that `DeepMetricLayer`'s network trains on, drawn at random from a pool of rows.
 
 A batch consists of blocks, whose rows predict each other. For classes and labels the blocks are
 balanced samples, and for numeric targets they are usually neighbourhoods.

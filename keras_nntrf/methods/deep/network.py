@@ -1,4 +1,4 @@
-"""The default network, as a function of its weights and as a Keras model.
+"""`DeepMetricLayer`'s default network, as a function of its weights and as a Keras model.
 
 Columns are centred on their median, scaled by their interquartile range and softly clipped. In a
 narrow table, each also gives some cosines of a learned frequency and phase, which let the network
@@ -46,7 +46,7 @@ _ROWS_PER_CHUNK, _ROWS_FOR_QUANTILES = 1024, 20_000
 def shapes(
     num_features: int, size: int, hidden_size: int, settings: DeepSettings
 ) -> dict[str, tuple[int, ...]]:
-    """Return the weights' shapes. The input kernels feed the hidden layer and a skip connection."""
+    """Return the embedding network's weight shapes. Input kernels also feed a skip connection."""
     found = scaling_shapes(num_features) | dict.fromkeys(
         ("offset", "varies", "gain"), (num_features,)
     )
@@ -69,7 +69,7 @@ def _squashed(ops: Ops, values: Tensor) -> Tensor:
 
 
 def _columns(ops: Ops, weights: Weights, x: Tensor) -> Tensor:
-    """Scale and softly clip the columns of `x`. Sparse input without cosines stays sparse."""
+    """Scale and softly clip the columns of `x`. It stays sparse unless it gets cosine features."""
     scaled, offset, varies = standardized(ops, weights, x), weights["offset"], weights["varies"]
     if isinstance(scaled, sparse.Standardized) and "frequency" in weights:
         dtype = keras.backend.standardize_dtype(offset.dtype)
@@ -126,7 +126,7 @@ def embed(
     matmul: Callable[..., Tensor] = backend.matmul,
     dropout: Callable[[Tensor], Tensor] = _unchanged,
 ) -> Tensor:
-    """Compute the network's outputs, `(rows, size)`, from raw rows, `(rows, columns)`."""
+    """Compute the embedding network's outputs, `(rows, size)`, from raw rows, `(rows, columns)`."""
     sums = _first_layer(ops, weights, x, matmul, dropout)
     hidden_size = weights["hidden_bias"].shape[0]
     first, linear = ops.split(sums, [hidden_size], axis=1)
@@ -172,7 +172,7 @@ def initial_weights(
     settings: DeepSettings,
     seed: int,
 ) -> Arrays:
-    """Draw the starting weights. Only the non-binary columns, listed in "numeric", get cosines."""
+    """Draw an embedding network's initial weights. Only non-binary columns get cosine features."""
     generator, (num_features, units) = np.random.default_rng(seed), sizes["input_kernel"]
     numeric = np.flatnonzero(scaling.varies & (sample.summary.columns.non_binary > 0))
     count = sizes["frequency"][1] * len(numeric) if "frequency" in sizes else 0
@@ -202,7 +202,7 @@ def initial_weights(
 
 
 def with_all_cosines(weights: Arrays, sizes: Mapping[str, tuple[int, ...]]) -> Arrays:
-    """Pad the cosine weights with zeros, so that their shapes cover the binary columns too."""
+    """Pad the weights of a network's cosine features with zeros, to cover binary columns too."""
     full = {name: value for name, value in weights.items() if name != "numeric"}
     for name in sizes.keys() & {"frequency", "phase", "cosine_kernel"}:
         full[name] = np.zeros(sizes[name], np.float32)
@@ -250,7 +250,7 @@ def _silu_slope(sums: np.ndarray) -> np.ndarray:
 
 
 def last_features(weights: Arrays, x: Any) -> np.ndarray:
-    """Return the second hidden layer and, for a narrow table, the columns and their cosines.
+    """Return a network's last hidden activations, and any cosine features with their columns.
 
     The outputs are linear in these, and `with_added_outputs` adds to that map.
     """
@@ -277,7 +277,7 @@ def with_added_outputs(weights: Arrays, kernel: np.ndarray, bias: np.ndarray) ->
 
 
 def gradients(weights: Arrays, x: Any, directions: np.ndarray, spreads: np.ndarray) -> np.ndarray:
-    """Return the slopes, `(rows, columns)`, of the outputs along `directions`, per column std."""
+    """Return the input gradients of a network's outputs along `directions`, per column std."""
     ops = backend.NUMPY
     first_slopes, second_slopes = map(_silu_slope, _hidden_sums(weights, x))
     by_second = directions @ weights["output_kernel"].T * second_slopes
@@ -291,13 +291,13 @@ def gradients(weights: Arrays, x: Any, directions: np.ndarray, spreads: np.ndarr
 
 
 def _deviations(weights: Arrays, spreads: np.ndarray) -> np.ndarray:
-    """Convert the raw columns' standard deviations to the scale that the first layer sees."""
+    """Convert raw columns' standard deviations to the units of a network's scaled inputs."""
     squashed = _squashed(backend.NUMPY, spreads / weights["scale"])
     return squashed * weights["gain"] * weights["varies"]
 
 
 def column_effects(weights: Arrays, sample: Table, spreads: np.ndarray) -> np.ndarray:
-    """Return the root mean square change of the outputs per standard deviation of each column.
+    """Return the RMS change of a network's outputs per standard deviation of each input column.
 
     Each feature of a column adds its variance times its mean squared gradient. `spreads` holds the
     standard deviations of the raw columns.
@@ -330,7 +330,7 @@ def _quick_matmul(ops: Ops, a: Tensor, b: Tensor) -> Tensor:
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
 class Network(keras.Model):
-    """The network as a Keras model of raw rows, which `fit` trains and callbacks see."""
+    """`DeepMetricLayer`'s embedding network as a Keras model of raw rows, which `fit` trains."""
 
     def __init__(self) -> None:
         super().__init__(name="deep_metric_network", dtype="float32", autocast=False)

@@ -25,7 +25,7 @@ from keras_nntrf.validation.inner_folds import InnerFolds
 
 
 class TrainingRows:
-    """The rows of one training. Numeric targets are standardised, so their units do not matter.
+    """The training and held-out rows of a `DeepMetricLayer`, with numeric targets standardised.
 
     Attributes:
         sample: All rows or a pool's worth of them, with their own targets. Workers share it.
@@ -57,7 +57,7 @@ class TrainingRows:
         self._pools: dict[int, Pool] = {}
 
     def _rows_in(self, num_bytes: float | None) -> int:
-        """Return how many rows a pool may have within the memory budget and `num_bytes`."""
+        """Return how many training rows to hold at once, within the budget and `num_bytes`."""
         rows, most = self._rows, self._settings.max_pool_rows
         if not isinstance(rows, Stream):
             return most
@@ -100,7 +100,7 @@ class TrainingRows:
         self._pools[number] = Pool(table, self._settings)
 
     def _without_held_out(self, table: Table) -> Table:
-        """Keep the rows of another sample of the same data that may be trained on."""
+        """Drop from a new training sample the rows that are held out, or related to those."""
         if self.holdout is None or self.holdout.equal_rows.are_exhaustive:
             return table
         relations, held = table.relations, self.holdout.sample.take(self.holdout.held_positions)
@@ -113,7 +113,7 @@ class TrainingRows:
         return rows.replace(x=inputs.of(rows.row_numbers), fold_inputs=inputs) if inputs else rows
 
     def _with_shared_rows(self, own: Table) -> Table:
-        """Add the shared sample to a worker's rows, and reweight to the true class shares."""
+        """Add the rows that all workers share to one worker's own, and restore the class shares."""
         both = sampling.joined([own, self.train])
         strata, width = both.y.strata(), both.y.width
         wanted = np.bincount(self.train.y.strata(), self.train.weights, width)

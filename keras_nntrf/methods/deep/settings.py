@@ -94,7 +94,7 @@ class DeepSettings:
         return self.num_cosines if num_features <= self.max_columns_with_cosines else 0
 
     def frequencies(self, num_rows: int, task: str) -> np.ndarray:
-        """Return the cosines' starting frequencies: lower for regression, which overfits sooner."""
+        """Return cosine features' initial frequencies: lower for regression, which overfits."""
         highest = np.sqrt(num_rows) / (90 if task == "regression" else 45)
         highest = np.clip(highest, 4 * self.lowest_frequency, self.highest_frequency)
         return np.geomspace(self.lowest_frequency, highest, self.num_cosines)
@@ -105,7 +105,7 @@ class DeepSettings:
     def schedule(
         self, given: Schedule, num_rows: int, is_binary: np.ndarray, task: str
     ) -> Schedule:
-        """Replace each `"auto"` in `given` with a number. `is_binary` has a flag per column."""
+        """Choose any `"auto"` iterations, batch size, learning rate and dropout for the data."""
         iterations = np.clip(min(11 * np.sqrt(num_rows), 1200 + num_rows / 150), 100, 20_000)
         has_few_rows = num_rows <= self.max_rows_with_dropout
         batch_size, rate, dropout = 512, 0.02, 0.2 if has_few_rows else 0.0
@@ -121,7 +121,7 @@ class DeepSettings:
 
 @dataclasses.dataclass(frozen=True)
 class Run:
-    """The fixed settings of one training. Its `schedule` has no `"auto"` left."""
+    """The fixed settings of one training of a `DeepMetricLayer`, with every `"auto"` resolved."""
 
     schedule: Schedule
     settings: DeepSettings
@@ -141,7 +141,7 @@ class Run:
 
     @property
     def num_steps(self) -> int:
-        """The iterations, rounded up to whole epochs."""
+        """The number of optimiser steps, rounded up to whole epochs."""
         return self.num_epochs * self.epoch_length
 
     @property
@@ -157,7 +157,7 @@ class Run:
 
     @property
     def batch_size(self) -> int:
-        """The batch size, rounded up to a multiple of `num_blocks`."""
+        """The batch size, rounded up so that a batch splits into `num_blocks` equal parts."""
         return self.num_blocks * math.ceil(int(self.schedule.batch_size) / self.num_blocks)
 
     @property

@@ -1,4 +1,4 @@
-"""The training of the network with Keras's `fit`, and its callbacks."""
+"""The training of `DeepMetricLayer`'s network with Keras's `fit`, and its callbacks."""
 
 from typing import Any
 
@@ -25,7 +25,7 @@ _FEWEST_STEPS_FOR_GRAPH = 30
 
 
 def soft_predictions(voters: Table, queries: np.ndarray) -> np.ndarray:
-    """Predict `queries` from their nearest `voters`, with the loss's weights `exp(-distance)`."""
+    """Predict `queries` from their nearest rows in `voters`, weighted by `exp(-distance)`."""
     found = find_neighbors(voters.x, queries, min(DeepSettings.num_neighbors, len(voters)))
     (tally,) = votes.tallies(
         voters, found, [DeepSettings.num_neighbors], kernel=_falling_exponentially
@@ -55,7 +55,7 @@ class Validation(keras.callbacks.Callback):
         self.state: Snapshot = {"loss": np.empty(0), "val_loss": np.empty(0), "worse": np.array(0)}
 
     def predictions(self, weights: Arrays) -> np.ndarray:
-        """Predict the held-out rows with `weights`, and raise if the training has diverged."""
+        """Predict held-out rows by KNN on the embedding of `weights`. Raise if it has diverged."""
         points = embed_array(weights, self._voters.x)
         if not np.abs(points - np.median(points, axis=0)).mean() < DeepSettings.exploded:
             raise FloatingPointError(
@@ -105,7 +105,7 @@ class Validation(keras.callbacks.Callback):
 
 
 class Progress(keras.callbacks.Callback):
-    """The last callback: it prepares each epoch's batches, saves the backup and moves the bar."""
+    """A callback that prepares each epoch's batches, saves a backup and shows the progress."""
 
     def __init__(
         self,
@@ -140,7 +140,7 @@ class Progress(keras.callbacks.Callback):
 
 
 def _variables(model: Network) -> list[keras.Variable]:
-    """List the variables needed to resume: the weights, and the state of dropout and of AdamW."""
+    """List the variables that resume a training: the weights, and dropout's and AdamW's state."""
     return [*model.trainable_variables, *model.non_trainable_variables, *model.optimizer.variables]
 
 
@@ -205,7 +205,7 @@ def train(
     options: FitOptions,
     saved: Snapshot | None,
 ) -> Arrays:
-    """Train from the weights `start`, or resume from `saved`, and return the best weights."""
+    """Train an embedding network from `start`, or resume from `saved`. Return its best weights."""
     model, epochs = _compiled(start, run), run.num_epochs
     if saved is not None:
         for index, variable in enumerate(_variables(model)):

@@ -24,7 +24,7 @@ from keras_nntrf.data.targets import Classes, Numbers
 
 
 def row_losses(loss: str, outputs: Tensor, y: Tensor) -> Tensor:
-    """Return each row's loss, `(rows, 1)`. For "softmax", `y` is a column of class indices."""
+    """Return a network's loss per row, `(rows, 1)`. For "softmax", `y` holds class indices."""
     if loss == "softmax":
         is_class = ops.equal(y, ops.arange(outputs.shape[-1], dtype="float32"))
         terms = ops.where(is_class, -ops.log_softmax(outputs), 0.0)
@@ -36,7 +36,7 @@ def row_losses(loss: str, outputs: Tensor, y: Tensor) -> Tensor:
 
 
 def to_predictions(loss: str, outputs: np.ndarray) -> np.ndarray:
-    """Convert outputs to probabilities, except for regression. One logit gives two classes."""
+    """Convert a network's logits to probabilities, except for regression. One gives two classes."""
     if loss == "softmax":
         return scipy.special.softmax(outputs, axis=1)
     if loss == "logistic":
@@ -136,7 +136,7 @@ class Network(NamedTuple):
         return to_predictions(self.loss, forward(layers, self.activations, x))
 
     def summed_loss(self, parameters: Tensor, x: Tensor, y: Tensor, row_weights: Tensor) -> Tensor:
-        """Return the weighted sum of the rows' losses as a tensor, without weight decay."""
+        """Return a network's weighted loss summed over rows, as a tensor, without weight decay."""
         outputs = forward(self.unpack(parameters), self.activations, x)
         return keras.ops.sum(row_weights * row_losses(self.loss, outputs, y))
 
@@ -149,6 +149,6 @@ class Scalings:
     outputs: Scaling | None = None  # only numbers are scaled
 
     def wanted_outputs(self, table: Table) -> np.ndarray:
-        """Return the training targets as a matrix, or the inputs if the table has no targets."""
+        """Return a network's scaled targets as a matrix, or its inputs if the table has none."""
         values = table.x if table.targets is None else table.y.values.reshape(len(table), -1)
         return values if self.outputs is None else self.outputs.apply(values)

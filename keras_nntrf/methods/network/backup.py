@@ -10,7 +10,7 @@ from keras_nntrf.methods.network.training import Observer, Problem, Training, Tr
 
 
 class BackupObserver(Observer):
-    """An observer that resumes each training from its own file, and saves it after every step."""
+    """A hook that resumes a network's training from its backup, and saves it after each step."""
 
     def __init__(self, backup: Backup) -> None:
         self._backup, self._is_first = backup, True
@@ -34,7 +34,7 @@ class BackupObserver(Observer):
 
 
 def describe_problem(problem: Problem) -> dict[str, Any]:
-    """Return the settings that define a problem, under the names that users know."""
+    """Return a network's widths, loss and input scaling, under the names that users know."""
     return {
         "size": problem.network.widths,
         "task": problem.network.loss,
@@ -44,7 +44,7 @@ def describe_problem(problem: Problem) -> dict[str, Any]:
 
 
 def _snapshot(training: Training) -> Snapshot:
-    """Collect a training's whole state as arrays, with the runs on the first axis."""
+    """Collect a network training's L-BFGS state as arrays, with the restarts on the first axis."""
     states, curves = zip(*((run.state, run.curve) for run in training.runs), strict=True)
     by_field = zip(states[0]._fields, zip(*states, strict=True), strict=True)
     arrays = {name: np.array(parts) for name, parts in by_field}

@@ -71,7 +71,7 @@ SETTINGS = DecaySettings()
 
 
 class DecayObjective(enum.Enum):
-    """The use of a network, which decides what is scored on held-out rows."""
+    """What a trained network will be used for, which decides how weight decays are scored."""
 
     PREDICTION = enum.auto()
     HIDDEN_LAYER = enum.auto()
@@ -80,7 +80,7 @@ class DecayObjective(enum.Enum):
 
 
 def choose_decay(problem: Problem, decay: float | str, objective: DecayObjective) -> float:
-    """Return `decay` if it is a number, and choose one on held-out rows if it is "auto"."""
+    """Return the weight decay `decay` if it is a number, or cross-validate one if it is "auto"."""
     if not isinstance(decay, str):
         return decay
     usual = 0.3 if objective is DecayObjective.DIRECTIONS else 1.0
@@ -156,7 +156,7 @@ def _search(trials: "_Trials", usual: float) -> float:
 
 
 class _Trials:
-    """Trainings with different decays on the folds of a sample."""
+    """A network's trainings with different weight decays, on the folds of a sample."""
 
     def __init__(
         self,
@@ -186,7 +186,7 @@ class _Trials:
         self._work = whole.network.num_parameters * sum(len(train) for train, _ in sides)
 
     def losses(self, places: list[int], work: float, min_iterations: int) -> dict[int, np.ndarray]:
-        """Return the held-out rows' losses by index, for the decays `SETTINGS.ladder[places]`."""
+        """Return held-out rows' losses for each weight decay, by its index in `SETTINGS.ladder`."""
         iterations = int(np.clip(work / self._work, min_iterations, 100))
         restarts = int(np.clip(work / self._work / iterations, 1, 5))
 
@@ -197,7 +197,7 @@ class _Trials:
         return dict(zip(places, thread_map(at, places), strict=True))
 
     def predictions(self, given: TrainingSettings) -> np.ndarray:
-        """Train on each fold with the `given` settings, and predict the rows of `folds.held`."""
+        """Train a network on each fold with the `given` settings, and predict the held-out rows."""
         # The loss is a sum over the rows, of which a fold trains on only a part.
         num_folds = self.folds.sample.relations.num_folds or SETTINGS.num_folds
         given = given._replace(decay=float(given.decay) * (1 - 1 / num_folds))

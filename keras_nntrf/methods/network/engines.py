@@ -25,10 +25,10 @@ class Engine(Protocol):
     """An object that holds training rows, and computes a network's loss and gradient on them."""
 
     def evaluate(self, network: Network, points: np.ndarray) -> np.ndarray:
-        """Return the loss and gradient, `(runs, 1 + parameters)`, at each row of `points`."""
+        """Return a network's loss and gradient, `(points, 1 + parameters)`, per weight vector."""
 
     def compiled_job(self, network: Network) -> Any:
-        """Return a job that compiled code can evaluate alone, or None unless the work is small."""
+        """Return the rows and buffers for training wholly in Numba, or None for large data."""
 
 
 _CELLS_PER_CALL, _MAX_ROWS_PER_CALL = 2**26, 2**20
@@ -48,7 +48,7 @@ def _padded(values: np.ndarray) -> Tensor:
 
 
 class AcceleratorEngine:
-    """An engine that keeps the standardised rows on a GPU, where the backend differentiates."""
+    """An evaluator of a network's loss and gradient on a GPU, by automatic differentiation."""
 
     def __init__(self, table: Table, scalings: Scalings, device: Device) -> None:
         self._device, self._parts = device, []
@@ -76,7 +76,7 @@ class AcceleratorEngine:
 
 
 class SummedEngine:
-    """An engine that sums over a stream's chunks and workers, in one pass for all points.
+    """An evaluator of a network's loss and gradient, summed over a stream's chunks and workers.
 
     Every worker runs the solver, whose arithmetic is the same on any processor.
     """
@@ -116,7 +116,7 @@ MIN_WORK_PER_CALL, MIN_WORK = 5e6, 5e10
 
 
 class Engines:
-    """The engines for one set of rows. Each is made on first use, and serves every network."""
+    """The CPU and GPU evaluators of networks' losses on one set of rows, each made on first use."""
 
     def __init__(self, rows: Rows, scalings: Scalings) -> None:
         self._rows, self._scalings = rows, scalings

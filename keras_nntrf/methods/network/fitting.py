@@ -27,7 +27,7 @@ _LOOKS_LEARNED = 0.2  # as a share of the loss of a constant prediction
 
 
 def load_training_code(verbose: int) -> None:
-    """Import the solver, and print a notice if it must be compiled, unless `verbose` is 0."""
+    """Import the L-BFGS solver. If Numba must compile it, print a notice unless `verbose` is 0."""
     with compiling.announced(verbose):
         from keras_nntrf.methods.network import lbfgs  # noqa: F401
 
@@ -40,7 +40,7 @@ def train_network(
     size: int | float | None = None,
     model: keras.Model | None = None,
 ) -> tuple[Reduction, Transformation]:
-    """Choose the decay and train, with the observers that `options` ask for.
+    """Choose a network's weight decay and train it, with the hooks that `options` ask for.
 
     `size` is as in `Reduction.transformation`. Callbacks see the training in `model`, if given.
     """
@@ -91,7 +91,7 @@ def _warn_of_small_weights(problem: Problem, decay: float) -> None:
 
 
 def _logs(training: Training) -> dict[str, float]:
-    """Return the best run's latest `loss` and any `val_loss`, as Keras's logs."""
+    """Return Keras logs with the `loss` and any `val_loss` of a network training's best restart."""
     latest = {"loss": training.ranked()[0].loss}
     if training.validation_curve:
         latest["val_loss"] = training.validation_curve[-1]
@@ -99,7 +99,7 @@ def _logs(training: Training) -> dict[str, float]:
 
 
 class ProgressBar(Observer):
-    """An observer that shows Keras's progress bar, which fills only after the last training."""
+    """A training hook that shows Keras's progress bar, which fills only when all training ends."""
 
     def __init__(self, verbose: int) -> None:
         self._verbose, self._done, self._values = verbose, 0, [("loss", 0.0)]
@@ -118,7 +118,7 @@ class ProgressBar(Observer):
 
 
 class ValidationLoss(Observer):
-    """An observer that appends the best run's validation loss to the `validation_curve`.
+    """A training hook that appends the best restart's validation loss to `validation_curve`.
 
     The loss has no decay, and is scaled to the training rows' weight, so that both losses compare.
     """
@@ -144,9 +144,9 @@ class ValidationLoss(Observer):
 
 
 class Callbacks(Observer):
-    """An observer that runs Keras callbacks, and shows them the best run in a Keras model.
+    """A training hook that runs Keras callbacks, and shows them the best restart as a Keras model.
 
-    All calls go through the team, so that a callback's error on one worker ends the fit on all.
+    All workers make each call together, so that a callback's error on one ends the fit on all.
     """
 
     needs_every_iteration = True
@@ -173,7 +173,7 @@ class Callbacks(Observer):
         self._team.gather(self._callbacks.on_train_begin)
 
     def _show(self) -> dict[str, float]:
-        """Put the best run in the model, and return its logs."""
+        """Load the best restart's weights into the callbacks' Keras model, and return its logs."""
         assert self._latest is not None
         layers = self._latest.layers()
         is_refining = self._latest.problem.network != self._problem.network

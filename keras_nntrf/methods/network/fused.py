@@ -219,7 +219,7 @@ def _add_gradient_by_blas(
 
 
 class Job(NamedTuple):
-    """A network and its rows. The last row of each block of `x` is all ones, for the bias."""
+    """A network's layers, rows and buffers for Numba. Each block of `x` ends in a row of ones."""
 
     x: np.ndarray  # (blocks, columns + 1, rows)
     y: np.ndarray  # (blocks, targets, rows)
@@ -243,7 +243,7 @@ EVALUATE = numba.void(JOB, _MATRIX, numba.float64[:, ::1])
 
 @compiled(EVALUATE, fastmath=_FAST)
 def evaluate(job: Job, points: np.ndarray, totals: np.ndarray) -> None:
-    """Add to each row of `totals` the loss at that row of `points`, followed by the gradient."""
+    """Add a network's loss and then its gradient to `totals`, per weight vector in `points`."""
     layers, activations = job.layers, job.activations
     for block in range(len(job.x)):
         x, y, row_weights = job.x[block], job.y[block], job.row_weights[block]
@@ -295,7 +295,7 @@ def evaluate(job: Job, points: np.ndarray, totals: np.ndarray) -> None:
 
 @compiled((numba.types.Array(numba.float32, 2, "C", readonly=True), _MATRIX, _BLOCKS))
 def standardize_into_blocks(rows: np.ndarray, terms: np.ndarray, blocks: np.ndarray) -> None:
-    """Standardise `rows` into zero-padded `blocks`. `terms` is `(columns, 4)`."""
+    """Standardise `rows` into padded `blocks`, by each column's centre, factor, shift and fill."""
     block_size = blocks.shape[2]
     for block in range(len(blocks)):
         part = rows[block * block_size : (block + 1) * block_size]

@@ -135,7 +135,7 @@ def load_weights(model: keras.Model, problem: Problem, layers: list[LayerWeights
 
 
 def read_layers(model: keras.Model, problem: Problem) -> list[LayerWeights]:
-    """Read a model's dense layers in the form that `load_weights` was given."""
+    """Read a Keras model's dense weights as float64, undoing the rounding of its input means."""
     dense = [layer for layer in model.layers if isinstance(layer, keras.layers.Dense)]
     (kernel, bias), *rest = [LayerWeights(*map(np.float64, d.get_weights())) for d in dense]
     return [LayerWeights(kernel, bias + problem.scaling.rounding_error("float32") @ kernel), *rest]

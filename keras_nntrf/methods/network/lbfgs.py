@@ -1,4 +1,4 @@
-"""The solver: L-BFGS with weight decay, for one run.
+"""The solver: L-BFGS with weight decay, for one restart of a network's training.
 
 L-BFGS is a quasi-Newton method that estimates the curvature from its latest steps. The caller
 evaluates the loss and its gradient at `state.trial`, and passes them to `tell`, which sets the next
@@ -115,7 +115,7 @@ def _choose_direction(state: State, run: np.record) -> None:
 
 @inner()
 def _remember_pair(state: State, run: np.record, slope_rise: float) -> None:
-    """Replace the oldest pair by the move to the trial (algorithm 7.5), and rescale (7.20)."""
+    """Store the latest step and gradient change in L-BFGS's history, and rescale its Hessian."""
     slot = run.num_pairs % HISTORY
     grad_diff = state.grad_diff_history[slot]
     _assign(state.step_history[slot], run.step, state.direction)
@@ -128,7 +128,7 @@ def _remember_pair(state: State, run: np.record, slope_rise: float) -> None:
 
 @inner()
 def _judge_trial(run: np.record, loss: float, start_slope: float, slope: float) -> bool:
-    """Tell whether the trial meets the Wolfe conditions (3.6), and if not set the next step.
+    """Tell whether a line search's step meets the Wolfe conditions. If not, set the next one.
 
     The step grows while the slope stays steep. After an overshoot, enough decrease will do.
     """
@@ -153,7 +153,7 @@ def _judge_trial(run: np.record, loss: float, start_slope: float, slope: float) 
 
 @inner()
 def _is_at_minimum(state: State, run: np.record, start_slope: float) -> bool:
-    """Tell whether a full step would change the loss or the point by little more than rounding."""
+    """Tell whether a full L-BFGS step would change the loss or weights by little but rounding."""
     length, size = _dot(state.direction, state.direction), _dot(state.point, state.point)
     return abs(start_slope) <= 1e-5 * abs(run.loss) or length <= 1e-12 * size
 
@@ -183,7 +183,7 @@ TELL = numba.boolean(STATE, numba.float64[::1], numba.float64, numba.float64)
 
 @compiled(TELL)
 def tell(state: State, values: np.ndarray, decay: float, negligible_loss: float) -> bool:
-    """Advance a run with `values`, the trial's loss and gradient. Return whether it moved."""
+    """Give L-BFGS the loss and gradient at `state.trial`. Return whether it accepted that point."""
     run = state.scalars[0]
     loss = values[0] + decay * _dot(state.trial, state.trial)
     for i in range(len(state.trial)):
@@ -235,7 +235,7 @@ def _descend(
     decay: float,
     negligible_loss: float,
 ) -> int:
-    """Iterate until `losses` is full or the run stops, and return the number of iterations."""
+    """Run L-BFGS until `losses` is full or it stops, and return the number of iterations."""
     run, count = state.scalars[0], 0
     while count < len(losses) and not run.status:
         for i in range(values.shape[1]):
@@ -263,12 +263,12 @@ class Run:
         self.curve: list[float] = []  # the loss at the start, and after each iteration
 
     def tell(self, values: np.ndarray) -> None:
-        """Advance the run with `values`: the loss and then the gradient at `state.trial`."""
+        """Advance L-BFGS with `values`: the loss and then the gradient at `state.trial`."""
         if tell(self.state, values, *self._limits):
             self.curve.append(float(self.state.scalars["loss"][0]))
 
     def descend(self, job: fused.Job, until: int) -> None:
-        """Run to iteration `until` in compiled code, as Python is too slow for a small job."""
+        """Run L-BFGS to iteration `until` in compiled code, as Python is slow on small data."""
         trial = self.state.trial[None]
         values = np.empty((1, 1 + trial.size))
         while self.is_short_of(until):

@@ -1,4 +1,4 @@
-"""The CPU engines for rows in memory.
+"""The CPU evaluators of a network's loss and gradient, for rows in memory.
 
 They lay the standardised rows out in blocks that fit the cache, and hand those to `fused.py`.
 """
@@ -90,7 +90,7 @@ def _outputs_and_weights(
 
 
 class ProcessorEngine:
-    """A CPU engine that keeps dense rows in blocks for the compiled code."""
+    """A CPU evaluator of a network's loss and gradient, on dense rows in cache-sized blocks."""
 
     def __init__(self, table: Table, scalings: Scalings, threaded: bool = True) -> None:
         block_size = _block_size(*table.x.shape)
@@ -99,7 +99,7 @@ class ProcessorEngine:
         self._threaded = threaded
 
     def _segments(self, network: Network) -> list[slice]:
-        """Divide the blocks among threads, regardless of the cores so that sums reproduce."""
+        """Split the blocks of rows into threads' tasks, alike on any CPU so that sums reproduce."""
         num_blocks, work = len(self._x), self._row_weights.size * network.num_parameters
         count = min(work // _WORK_PER_SEGMENT, num_blocks, _MAX_SEGMENTS)
         step = -(-num_blocks // count) if count >= _MIN_SEGMENTS and self._threaded else num_blocks
@@ -121,7 +121,7 @@ class ProcessorEngine:
 
 
 class SparseEngine:
-    """A CPU engine for sparse rows, in which SciPy computes the first layer's two products."""
+    """A CPU evaluator of a network's loss and gradient on sparse rows, with SciPy's products."""
 
     def __init__(self, table: Table, scalings: Scalings, threaded: bool = True) -> None:
         x = scalings.inputs.apply(table.x)

@@ -28,7 +28,7 @@ class Transformation:
     relevance: np.ndarray | None = None  # each output's share of the information, if ordered
 
     def apply(self, x: np.ndarray, sigmoid: bool = False) -> np.ndarray:
-        """Transform raw rows, `(rows, columns)`, to outputs, `(rows, size)`."""
+        """Scale raw rows, `(rows, columns)`, and project them by a layer to `(rows, size)`."""
         activation = "sigmoid" if sigmoid else "linear"
         parts = (self.scaling.apply(x[rows]) for rows in chunks_of(x))
         return np.concatenate([forward([self.layer], [activation], part) for part in parts])
@@ -46,7 +46,7 @@ def refining_iterations(problem: Problem, size: int | float, iterations: int) ->
 
 
 class Reduction:
-    """A lazy training with restarts, readable at `settings.iterations` and `earlier` counts."""
+    """A network's training on demand, and its dimensionality reduction at chosen iterations."""
 
     def __init__(
         self,
@@ -64,7 +64,7 @@ class Reduction:
         self._roots: dict[int, np.ndarray] = {}
 
     def fit(self, size: int | float | None = None) -> Transformation:
-        """Train to the end, reporting to the observers, and return the final `transformation`."""
+        """Train the network to the end, calling its hooks, and return the reducing projection."""
         iterations = self.settings.iterations
         further = 0 if size is None else refining_iterations(self.problem, size, iterations)
         self._will_refine = further > 0
@@ -96,9 +96,9 @@ class Reduction:
         return self.problem.network.predict(best, self.problem.scaling.apply(x))
 
     def transformation(self, iterations: int, size: int | float | None = None) -> Transformation:
-        """Return the best network's hidden layer or, given `size`, the networks' top directions.
+        """Return the best restart's hidden layer or, given `size`, the top input directions.
 
-        `size` is a count, or the share of the information to keep.
+        `size` is a count, or the share of the restarts' Fisher information to keep.
         """
         if size is None:
             return Transformation(self.problem.scaling, self.networks(iterations)[0][0])
@@ -145,7 +145,7 @@ class Reduction:
         return self._roots[iterations]
 
     def _refined(self, best: list[LayerWeights], kernel: np.ndarray, iterations: int) -> np.ndarray:
-        """Train the best network on through the bottleneck `kernel`, and return its directions."""
+        """Fine-tune a network through a linear bottleneck, and return its top input directions."""
         problem, size = self.problem, kernel.shape[1]
         narrow = problem.with_hidden(size, problem.network.widths[1], linear=(0,))
         start = narrow.network.pack(with_bottleneck(problem, best, kernel))
@@ -182,7 +182,7 @@ def _hidden_information(
 
 
 def information_root(problem: Problem, networks: Sequence[list[LayerWeights]]) -> np.ndarray:
-    """Return `root`, where `root @ root.T` is the mean Fisher information about the inputs."""
+    """Return `root`, where `root @ root.T` is the networks' mean Fisher information on inputs."""
 
     def on_chunk(chunk: Table) -> np.ndarray:
         x, loss = problem.scaling.apply(chunk.x), problem.network.loss
@@ -201,7 +201,7 @@ def input_effects(problem: Problem, root: np.ndarray) -> np.ndarray:
 
 
 def chance_effect(problem: Problem, loss: float) -> float:
-    """Estimate the effect that fitting gives an input of pure noise.
+    """Estimate the RMS effect on a fitted network's prediction of an input that is pure noise.
 
     Its square times the number of rows is Wald's statistic, which averages 1 per free weight.
     """

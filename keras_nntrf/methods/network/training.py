@@ -135,7 +135,7 @@ class TrainingSettings(NamedTuple):
 
 
 class Training:
-    """A network's runs, one per restart, which can be paused at any iteration and continued."""
+    """A network's L-BFGS training from several restarts, which can be paused and continued."""
 
     def __init__(
         self, problem: Problem, starts: Sequence[np.ndarray], decay: float, iterations: int
@@ -151,7 +151,7 @@ class Training:
         self._jobs = [self._engine.compiled_job(problem.network) for _ in starts]
 
     def start_from(self, starts: Iterable[np.ndarray]) -> None:
-        """Begin one run at each parameter vector in `starts`."""
+        """Begin one restart of a network's training at each weight vector in `starts`."""
         from keras_nntrf.methods.network.lbfgs import Run  # imports Numba
 
         negligible_loss = _NEGLIGIBLE_LOSS * min(1.0, float(self.problem.rows.summary.heaviest))
@@ -164,7 +164,7 @@ class Training:
         given: TrainingSettings,
         output_layer: tuple[np.ndarray, np.ndarray] | None = None,
     ) -> "Training":
-        """Start runs from random weights, apart from any `output_layer`, with the chosen decay."""
+        """Set up a network's restarts from random weights, apart from any given `output_layer`."""
         network, seed, starts = problem.network, checks.draw_seed(given.seed), []
         for restart in range(given.restarts):
             starts.append(network.draw(seed, restart))
@@ -177,7 +177,7 @@ class Training:
         return cls(problem, starts, float(given.decay), given.iterations)
 
     def run(self, until: int, observers: Sequence["Observer"], first_epoch: int) -> None:
-        """Advance to iteration `until`, in steps of about a second or of one iteration."""
+        """Train a network's restarts to iteration `until`, and call `observers` between steps."""
         for observer in observers:
             observer.before_training(self)
         is_followed = any(observer.needs_every_iteration for observer in observers)
@@ -200,14 +200,14 @@ class Training:
 
     @property
     def completed(self) -> int:
-        """The number of iterations so far. It is below `iteration` if all runs ended early."""
+        """The training iterations done so far: below `iteration` if all restarts ended early."""
         return min(self.iteration, max(len(run.curve) for run in self.runs) - 1)
 
     def advance(self, until: int, ahead: int | None = None) -> None:
-        """Take every run to iteration `until`.
+        """Run L-BFGS on every restart of a network's training, up to iteration `until`.
 
-        On small data each run has a thread. Otherwise one pass over the rows serves all runs, so
-        a run need not wait at `until`, and may go on as far as `ahead`.
+        On small data each restart has a thread. Otherwise one pass over the rows serves all, so
+        a restart need not wait at `until`, and may go on as far as iteration `ahead`.
         """
         network, engine = self.problem.network, self._engine
         if self._jobs[0] is not None:
@@ -226,7 +226,7 @@ class Training:
         return self.is_stopped or self.iteration >= self.iterations or not is_running
 
     def ranked(self) -> list["Run"]:
-        """Return the runs that did not diverge, best first, and raise if there are none."""
+        """Return the training's restarts that did not diverge, best first. Raise if all did."""
         runs = sorted((run for run in self.runs if run.loss < np.inf), key=lambda run: run.loss)
         if not runs:
             raise FloatingPointError(
@@ -236,7 +236,7 @@ class Training:
         return runs
 
     def networks(self) -> list[list[LayerWeights]]:
-        """Return the current layer weights of each run, best first."""
+        """Return the network's current layer weights in each restart, lowest loss first."""
         if self.replacement is not None:
             return [self.replacement]
         unpack = self.problem.network.unpack
@@ -246,7 +246,7 @@ class Training:
         return self.networks()[0]
 
     def record(self) -> TrainingRecord:
-        """Summarise a finished training, and warn if runs diverged or nothing was learned."""
+        """Summarise a network's training, and warn if restarts diverged or nothing was learned."""
         self._warn_if_nothing_is_learned()
         reasons = [run.stop_reason for run in self.runs]
         if self.is_stopped and self.iteration < self.iterations:
@@ -266,7 +266,7 @@ class Training:
         )
 
     def explained_share(self) -> float:
-        """Return the share of a constant prediction's training loss that the best run saves."""
+        """Return the share of a constant prediction's training loss that the best restart saves."""
         best = self.ranked()[0]
         penalty = self.decay * float(best.state.point @ best.state.point)
         return 1 - (best.loss - penalty) / (loss_of_best_constant(self.problem.rows) or np.inf)
@@ -286,7 +286,7 @@ class Training:
 
 
 class Observer:
-    """The base class of hooks that follow each training of one `adapt` step by step.
+    """The base class of hooks that follow each network training of one `adapt` step by step.
 
     An `epoch` counts the iterations of all those trainings, from 0.
     """
@@ -303,7 +303,7 @@ class Observer:
         pass
 
     def after_step(self, training: Training, epoch: int) -> None:
-        """Handle the end of a step. `epoch` is the last one that any run has completed."""
+        """Handle a pause in training. `epoch` is the last iteration that any restart completed."""
 
     def after_last_training(self) -> None:
         """Handle the end of a training that is known to be the last, before its result is used."""
