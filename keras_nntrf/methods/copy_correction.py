@@ -45,7 +45,7 @@ SETTINGS = CorrectionSettings()
 
 
 class CopyCorrection(NamedTuple):
-    """The repeated rows and their mean targets, as arrays or tensors padded with zeros."""
+    """Duplicated training rows and their mean targets, zero-padded, for correcting predictions."""
 
     directions: Tensor  # None if the points are whole rows
     points: Tensor
@@ -88,7 +88,7 @@ class CopyCorrection(NamedTuple):
             queries = backend.matmul(ops, queries, self.directions)
 
         def own_part(squares: Tensor) -> Tensor:
-            """Return what the copies add to the prediction, and in a last column their share."""
+            """Return a matching training row's weighted mean target and, last, its weight."""
             shares = ops.where(squares < self.reach, self.shares, 0 * self.shares)
             total = ops.sum(shares, axis=1, keepdims=True)
             return ops.concatenate([backend.matmul(ops, shares, self.targets), total], 1)

@@ -61,7 +61,7 @@ SETTINGS = KNNSettings()
 
 
 class Smoothing(NamedTuple):
-    """The map from a tally of votes to a prediction, on arrays or tensors."""
+    """The smoothing and calibration that turn nearest neighbours' votes into a prediction."""
 
     pseudo_count: Tensor  # the number of votes that go to `base`
     base: Tensor  # the base rates, or the mean targets
@@ -103,7 +103,7 @@ class Choice(NamedTuple):
     repeated: CopyCorrection
 
     def with_rows(self, table: Table) -> "Choice":
-        """Make `table` the neighbours, for a fold, and keep the settings and calibration."""
+        """Return the same KNN settings and calibration, with `table` as the training rows."""
         rows, smoothing = _as_neighbors(table.without_class_weights()[0]), self.smoothing
         if smoothing.means.any():
             smoothing = smoothing._replace(means=_class_means(rows) / smoothing.spread)
@@ -112,7 +112,7 @@ class Choice(NamedTuple):
 
 
 def choose(table: Table, weightings: Sequence[bool], kept_k: int | None = None) -> Choice:
-    """Cross-validate k, unless `kept_k` fixes it, and `by_distance` among the `weightings`."""
+    """Cross-validate KNN's k, unless `kept_k` fixes it, and whether votes are distance-weighted."""
     plain, class_weights = table.without_class_weights()
     sample = _in_steady_order(sampling.sample_rows(plain, len(plain), seed=0))
     are_few = len(sample) < SETTINGS.many_rows
@@ -141,14 +141,14 @@ def choose(table: Table, weightings: Sequence[bool], kept_k: int | None = None) 
 
 
 def _in_steady_order(rows: Table) -> Table:
-    """Shuffle rows in an order that, unlike a hash, survives rounding, so that k is stable."""
+    """Shuffle rows in an order that survives rounding, so that KNN's choice of k is stable."""
     generator = np.random.default_rng(0)
     places = rows.x.astype(np.float64) @ generator.normal(size=rows.x.shape[1])
     return rows.take(np.argsort(places, kind="stable")[generator.permutation(len(rows))])
 
 
 def _as_neighbors(table: Table) -> Table:
-    """Merge equal rows (of one class), and cap their weight, as blank rows are near to all."""
+    """Merge KNN's equal training rows of one class, and cap their weight so that none dominates."""
     table = table.replace(relations=Relations(), upstream=None)
     equal = EqualRows(table)
     if equal.sizes.max() <= 1:
@@ -167,7 +167,7 @@ def _as_neighbors(table: Table) -> Table:
 def _tallies_by_setting(
     folds: InnerFolds, ks: Sequence[int], weightings: Sequence[bool], kernel: Kernel
 ) -> dict[tuple[int, bool], Tally]:
-    """Tally the votes for the held-out rows, for each k and weighting."""
+    """Tally the nearest neighbours' votes for the held-out rows, for each k and vote weighting."""
     parts: dict[tuple[int, bool], list[Tally]] = {(k, w): [] for w in weightings for k in ks}
     for fold in range(len(folds)):
         train, held = folds.sides(fold)
@@ -185,7 +185,7 @@ def _tallies_by_setting(
 def _best_setting(
     candidates: dict[tuple[int, bool], Tally], folds: InnerFolds, kept_k: int | None
 ) -> tuple[int, bool]:
-    """Choose k and the weighting: for numbers the best, or else by the one-standard-error rule.
+    """Choose KNN's k and weighting: the best for regression, else by the one-standard-error rule.
 
     That rule takes the largest k, since more neighbours give finer probabilities.
     """
@@ -260,7 +260,7 @@ def _shrunk(plain: Smoothing, tally: Tally, held: Table) -> Smoothing:
 
 
 def _keeping_totals(choice: Choice, table: Table, kernel: Kernel | None) -> Choice:
-    """Correct the predictions so that those for the training rows add up to their targets.
+    """Correct a KNN regression so that its training rows' predictions add up to their targets.
 
     Rows with large targets lie apart, and are the neighbours of few others, so the sum falls short.
     Targets of one sign get a factor, which keeps that sign. The others get a shift.

@@ -161,7 +161,7 @@ def _gain(folds: InnerFolds, found: np.ndarray, over: np.ndarray) -> scores.Gain
 
 
 def _points(table: Table) -> np.ndarray:
-    """Scale and project the rows to the space in which the graph finds neighbours."""
+    """Scale and project rows to the space of label propagation's nearest-neighbour graph."""
     table = Table(table.x, None, np.ones(table.x.shape[0]), encoded=table.encoded)
     with quietly():  # the fit itself will warn
         scaling = Scaling.for_network(table)
@@ -217,7 +217,7 @@ def _far_scores(graph: scipy.sparse.csr_array, known: np.ndarray, labels: Target
 def _scores(
     graph: scipy.sparse.csr_array, points: np.ndarray, known: np.ndarray, labels: Targets
 ) -> np.ndarray:
-    """Return class scores, `(rows, classes)`, given the labels at the `known` positions."""
+    """Return all rows' class scores by Poisson learning and logistic regression on `known` rows."""
     from sklearn.linear_model import LogisticRegression
 
     given, potentials = labels.values[known], _potentials(graph, known, labels, SETTINGS.num_steps)
@@ -238,7 +238,7 @@ class _Probabilities(NamedTuple):
 
 
 def _fit_without_guesses(folds: InnerFolds, unlabeled: Table, points: np.ndarray) -> _Probabilities:
-    """Fit the kernel method on the labelled rows alone, with the same folds."""
+    """Return class probabilities from kernel ridge regression and KNN, fitted on labelled rows."""
     sample, x, settings = folds.sample.without_class_weights()[0], unlabeled.x, KernelSettings()
     if sample.is_sparse or unlabeled.is_sparse or x.shape[1] > SETTINGS.most_columns_alone:
         sample, x = sample.with_inputs(points[: len(sample)]), points[len(sample) :]
@@ -253,7 +253,7 @@ def _fit_without_guesses(folds: InnerFolds, unlabeled: Table, points: np.ndarray
 
 
 def _by_neighbors(fit: PredictorFit, x: np.ndarray) -> np.ndarray:
-    """Predict by neighbours on the map. On a few rows, the kernel alone can be far worse."""
+    """Predict classes by KNN in a kernel ridge's embedding, which can be far better on few rows."""
     sample, predictor = fit.folds.sample, fit.predictor
     held = predictor.from_scores(fit.held_out)
     predicted = Predicted(fit.folds, predictor.predict(sample.x), held, held, fit.trust)
@@ -274,7 +274,7 @@ def _by_neighbors(fit: PredictorFit, x: np.ndarray) -> np.ndarray:
 
 
 def _joined(labeled: Table, unlabeled: Table, guessed: np.ndarray) -> Table:
-    """Append the guessed rows, each weighted like its class and in a group of its own."""
+    """Append pseudo-labelled rows, each with its class's mean weight and in a group of its own."""
     assert isinstance(labeled.y, Classes)
     count, (groups, sides) = len(guessed), (labeled.relations.groups, labeled.relations.sides)
     usual_weights = labeled.y.totals(labeled.weights) / labeled.y.totals(labeled.observations)

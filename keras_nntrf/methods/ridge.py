@@ -47,7 +47,7 @@ class RidgePath:
 
 
 def choose_ridge(folds: InnerFolds, ridges: Sequence[float]) -> float:
-    """Choose a penalty by exact leave-one-out, or on the folds if rows are related."""
+    """Choose a ridge penalty by exact leave-one-out, or on the folds if rows are related."""
     sample = folds.sample
     is_related = sample.relations.restrict_folds or folds.equal_rows.exist
     has_seen_labels = sample.has_target_means or sample.follows_supervised_layer
@@ -63,6 +63,6 @@ def choose_ridge(folds: InnerFolds, ridges: Sequence[float]) -> float:
 
 
 def aligned(outputs: np.ndarray, own: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """Map a fit's `outputs` to another's axes, given both fits' outputs, `own` and `wanted`."""
+    """Map `outputs` to another model's coordinates, by a linear regression of `wanted` on `own`."""
     ridge = 1e-6 * len(own) * own.var(axis=0).sum() or 1.0
     return RidgePath(Table(own, Numbers(wanted), np.ones(len(own)))).predict(outputs, ridge)

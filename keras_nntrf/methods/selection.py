@@ -26,7 +26,7 @@ from keras_nntrf.validation.inner_folds import InnerFolds
 
 @dataclasses.dataclass(frozen=True)
 class SelectionSettings:
-    """The constants of both selectors.
+    """The constants of feature selection by a genetic algorithm or by sensitivity analysis.
 
     Attributes:
         starting_columns: The most columns in a mask of the first generation, on average.
@@ -72,7 +72,7 @@ def evolve(
     generator: np.random.Generator,
     verbose: int = 0,
 ) -> Evolved:
-    """Search for the non-empty mask of highest fitness. No mask is evaluated twice."""
+    """Search by a genetic algorithm for the fittest non-empty mask. None is evaluated twice."""
     cache: dict[bytes, float] = {}
 
     def assess(masks: np.ndarray) -> np.ndarray:
@@ -100,7 +100,7 @@ def evolve(
 
 
 def selection_odds(values: np.ndarray) -> np.ndarray:
-    """Return selection probabilities in proportion to the fitness above a floor, mean - std.
+    """Return a genetic algorithm's parent probabilities, in proportion to fitness above mean - std.
 
     Without a floor, errors that differ by a percent would be picked almost equally often.
     """
@@ -142,7 +142,7 @@ def verification_split(
 def error_ratios(
     problem: Problem, layers: list[LayerWeights], table: Table, groups: np.ndarray
 ) -> np.ndarray:
-    """Return for each column group the RMSE with the group at its mean, over the full RMSE."""
+    """Return per column group a network's RMSE with that group at its mean, over its usual RMSE."""
     x, kernel = problem.scaling.apply(table.x), layers[0].kernel  # an unavailable column is zero
     is_numeric = problem.scalings.outputs is not None
     truth = problem.scalings.wanted_outputs(table) if is_numeric else table.y.matrix()

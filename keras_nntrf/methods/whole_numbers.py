@@ -20,7 +20,7 @@ from keras_nntrf.validation.neighbors import find_neighbors
 
 @dataclasses.dataclass(frozen=True)
 class WholeNumberSettings:
-    """The constants of the test for amounts.
+    """The constants of the test of whether integer targets are quantities or class codes.
 
     Attributes:
         num_rows: The size of the sample.
@@ -61,7 +61,7 @@ SETTINGS = WholeNumberSettings()
 
 
 def are_amounts(sample: Table) -> bool:
-    """Tell whether a column of whole-number targets holds amounts. `sample` must be shuffled."""
+    """Tell whether the integer targets of a shuffled `sample` are quantities, not class codes."""
     y = sample.y.values[:, 0]
     values, ranks, counts = np.unique(y, return_inverse=True, return_counts=True)
     if len(values) < SETTINGS.fewest_values:
@@ -134,7 +134,7 @@ def _steps_apart(order: np.ndarray) -> np.ndarray:
 
 
 def _order_is_significant(confusions: np.ndarray) -> bool:
-    """Test by permutation whether mistakes go to nearer values than under a random order."""
+    """Test by permutation whether a confusion matrix's errors favour numerically close classes."""
     chance, generator = _by_chance(confusions), np.random.default_rng(0)
     # On a log scale, so that rare values count too, and perfectly separate ones cannot dominate.
     excess = np.log((confusions + 0.1) / (chance + 0.1))
@@ -148,7 +148,7 @@ def _order_is_significant(confusions: np.ndarray) -> bool:
 
 
 def _likeness(confusions: np.ndarray) -> float:
-    """Score how readily the adjacent value is predicted, from 0 (a distant one) to 1 (the true).
+    """Score how often adjacent classes are confused: 0 like distant ones, 1 like the true class.
 
     Codes are often sorted by kind, which makes their order significant. Their score stays low.
     """

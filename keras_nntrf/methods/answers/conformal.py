@@ -36,14 +36,14 @@ _STORED_PRECISION = 0.02  # of a residual, so that a file has no row's own
 
 
 class Scores(NamedTuple):
-    """The quantiles of held-out rows' scores, and the effective number of those rows."""
+    """The quantiles of held-out rows' conformal scores, and the effective number of rows."""
 
     quantiles: np.ndarray  # (steps, columns)
     num_rows: np.ndarray  # (1,), or (columns,) if each column has other rows
 
     @classmethod
     def of(cls, scores: np.ndarray, rows: Table, num_steps: int = _NUM_STEPS) -> "Scores":
-        """Summarise scores of shape `(rows, columns)`."""
+        """Summarise conformal scores, `(rows, columns)`, by their weighted quantiles."""
         if not len(rows):
             return cls(np.zeros((num_steps + 1, scores.shape[1])), np.zeros(1))
         shares = np.linspace(0, 1, num_steps + 1)
@@ -51,7 +51,7 @@ class Scores(NamedTuple):
         return cls(found, np.array([_effective_rows(scores, rows)]))
 
     def thresholds(self, coverage: float, has_two_ends: bool) -> np.ndarray:
-        """Return a row of the lowest and one of the highest scores that are accepted."""
+        """Return the lowest and highest conformal scores within `coverage`, `(2, columns)`."""
         missed, count = (1 - coverage) / (1 + has_two_ends), int(self.num_rows[0])
         if not count:
             raise ValueError(
@@ -68,7 +68,7 @@ class Scores(NamedTuple):
         return self.quantiles[[step, -1 - step]]
 
     def thresholds_by_class(self, coverage: float, overall: float) -> np.ndarray:
-        """Return each class's lowest accepted score. Classes with too few rows share theirs."""
+        """Return each class's lowest accepted conformal score. Rare classes share one."""
         missed, counts, num_steps = 1 - coverage, self.num_rows, len(self.quantiles) - 1
         steps = [_step(missed, count, num_steps) for count in counts]
         own, are_few = self.quantiles[steps, np.arange(len(counts))], counts < _rows_needed(missed)
@@ -85,14 +85,14 @@ def _rows_needed(missed: float) -> int:
 
 
 def _step(missed: float, count: float, num_steps: int) -> int:
-    """Find the stored quantile below which a new row falls at most as often as `missed`."""
+    """Return the index of the conformal quantile with a miss rate of at most `missed`."""
     # The new row could be the most extreme of all, so it counts among them.
     rank = math.floor(round(missed * (count + 1), 6))
     return max(math.ceil(rank / max(count, 1) * num_steps) - 1, 0)
 
 
 def _effective_rows(scores: np.ndarray, rows: Table) -> int:
-    """Count the independent rows of equal weight that would give quantiles as exactly (Kish)."""
+    """Return Kish's effective sample size of conformal scores, given row weights and groups."""
     shares, groups = rows.weights / rows.weights.sum(), rows.relations.groups
     variance = shares @ shares
     if groups is not None:
@@ -116,7 +116,7 @@ def _likeness(values: np.ndarray, shares: np.ndarray, groups: np.ndarray) -> flo
 
 
 def fit_sets(held: Table, probabilities: np.ndarray) -> tuple[Scores, Scores | None]:
-    """Return the scores of all held-out rows and, for classes, those with a column per class."""
+    """Calibrate conformal prediction sets: return score quantiles overall and, if any, by class."""
     if not isinstance(held.y, Classes):
         scores = np.where(held.y.values, probabilities, 1).min(axis=1, keepdims=True)
         return Scores.of(scores, held), None
@@ -141,7 +141,7 @@ def usual_sizes(residuals: np.ndarray) -> np.ndarray:
 
 
 def fit_intervals(held: Table) -> tuple[Scores, Trees | None]:
-    """Return conformal scores and any error-size trees. `held.x` begins with the predictions."""
+    """Calibrate conformal prediction intervals on rows whose `x` begins with the predictions."""
     residuals, trees = held.y.values - held.x[:, : held.y.width], None
     if held.y.width <= _MOST_TARGETS and len(held):
         sizes = np.abs(residuals) / usual_sizes(residuals) + _LEAST_SIZE
@@ -163,7 +163,7 @@ def fit_intervals(held: Table) -> tuple[Scores, Trees | None]:
 
 
 def limits_of(targets: np.ndarray) -> np.ndarray:
-    """Return a row of the lowest and one of the highest ends, which keep the targets' sign."""
+    """Return bounds for prediction intervals, `(2, targets)`: 0 on a side that no target is on."""
     has_that_sign = [(targets < 0).any(axis=0), (targets > 0).any(axis=0)]
     return np.where(has_that_sign, [[-FLOAT32_MAX], [FLOAT32_MAX]], 0)
 
@@ -171,7 +171,7 @@ def limits_of(targets: np.ndarray) -> np.ndarray:
 def interval(
     x: Tensor, thresholds: Tensor, limits: Tensor, trees: Trees | None, unseen: Unseen | None
 ) -> Tensor:
-    """Return the lower ends and then the upper ones, for rows that begin with their predictions."""
+    """Return prediction intervals' lower, then upper ends. `x` begins with the predictions."""
     ops, width = backend.ops_for(x), thresholds.shape[1]
     predictions, sizes = x[:, :width], 1.0 if trees is None else expected_sizes(trees, x)
     ends = [predictions + sizes * thresholds[end] for end in (0, 1)]

@@ -73,7 +73,7 @@ class Block(NamedTuple):
 
 
 class Summary(NamedTuple):
-    """The training rows' thresholds and yes-or-no counts, as flat arrays over all blocks."""
+    """The drift test's reference: thresholds, and counts of training rows above them, flattened."""
 
     edges: np.ndarray
     rests: np.ndarray  # what float32 has rounded off the edges, which matters at a large offset
@@ -84,7 +84,7 @@ class Summary(NamedTuple):
     def of(
         cls, blocks: Sequence[Block], weights: np.ndarray, keys: np.ndarray, groups: Any = None
     ) -> "Summary":
-        """Summarise the training rows, given each one's weight, hash and group."""
+        """Summarise training rows for later drift tests, given their weights, hashes and groups."""
         distinct = np.unique(privacy.holders_of(keys), return_index=True)[1]
         exact = np.concatenate([_edges(block, distinct).ravel() for block in blocks])
         edges = exact.astype(np.float32)
@@ -117,7 +117,7 @@ class Summary(NamedTuple):
 
 
 def _edges(block: Block, distinct: np.ndarray) -> np.ndarray:
-    """Choose a block's thresholds from the rows at the positions `distinct`."""
+    """Choose the thresholds at which the drift test compares columns, from the rows `distinct`."""
     values = block.values
     if block.are_flags:
         return np.empty(block.shape_of_edges)
@@ -138,9 +138,9 @@ def _edges(block: Block, distinct: np.ndarray) -> np.ndarray:
 def _answers(
     blocks: Sequence[Block], edges: np.ndarray, weights: np.ndarray
 ) -> tuple[np.ndarray, ...]:
-    """Return per drift question the weight of rows saying yes, that of all asked, and its column.
+    """Return per drift threshold or flag the weight of rows above it, of all rows, and its column.
 
-    `weights` has a row for each independent part of the rows.
+    `weights` has a row per pool of groups. The sums are divided by the groups' design effect.
     """
     ends, found = np.cumsum([np.prod(block.shape_of_edges) for block in blocks]), []
     for block, own in zip(blocks, np.split(edges, ends[:-1]), strict=True):
@@ -163,7 +163,7 @@ def _design_effects(yes: np.ndarray, asked: np.ndarray, is_one_column: bool) -> 
 
 
 def _count(block: Block, edges: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Sum the weights that say yes, `(edges, parts, columns)`, and those that answer at all."""
+    """Sum the row weights above each threshold, `(edges, parts, columns)`, and those not NaN."""
     values = block.values
     if sparse.is_sparse(values):
         answers = [(values.data != 0) & (values.data > edge[values.indices]) for edge in edges]
@@ -180,7 +180,7 @@ def _count(block: Block, edges: np.ndarray, weights: np.ndarray) -> tuple[np.nda
 
 
 def _p_values(yes: np.ndarray, asked: np.ndarray) -> np.ndarray:
-    """Return each question's G-test p-value. `yes` and `asked` are `(2 samples, questions)`."""
+    """Return G-test p-values that two samples' shares `yes / asked`, `(2, tests)`, are equal."""
     observed = np.array([yes, np.maximum(asked - yes, 0)], np.float64) + 1e-9
     totals = observed.sum(axis=(0, 1))
     expected = observed.sum(axis=0, keepdims=True) * observed.sum(axis=1, keepdims=True) / totals

@@ -23,7 +23,7 @@ from keras_nntrf.methods.trees.arrays import Trees
 
 @dataclasses.dataclass(frozen=True)
 class SizeSettings:
-    """The constants of the trees.
+    """The constants of the boosted trees that predict a regression's absolute error.
 
     Attributes:
         num_rounds, rate, depth: The number of trees, their learning rate, and their depth.
@@ -49,7 +49,7 @@ _ROWS_PER_CHUNK = 512
 
 
 def fit_sizes(rows: Table) -> Trees:
-    """Boost the log of each positive target's mean. The columns begin with the predictions."""
+    """Fit boosted trees for the log of the expected absolute error. `x` begins with predictions."""
     are_known = np.isnan(rows.x).sum(axis=0) >= SETTINGS.rows_per_leaf
     fills = np.where(are_known, np.nan, np.nan_to_num(np.ma.masked_invalid(rows.x).mean(0).data))
     x = np.where(np.isnan(rows.x), fills, rows.x).astype(np.float32)
@@ -75,7 +75,7 @@ def fit_sizes(rows: Table) -> Trees:
 
 
 def expected_sizes(trees: Trees, x: Tensor) -> Tensor:
-    """Return the size of each row's error, with shape `(rows, targets)`."""
+    """Predict each row's absolute regression error with boosted `trees`, `(rows, targets)`."""
     return backend.ops_for(x).exp(map_rows(trees.flattened().predict, x, _ROWS_PER_CHUNK))
 
 
@@ -94,7 +94,7 @@ class Unseen(NamedTuple):
 
     @classmethod
     def of(cls, rows: Table, effects: np.ndarray, variances: np.ndarray) -> "Unseen":
-        """Fit on dense training rows. `effects` are the columns' effects on the predictions."""
+        """Estimate the error variance that unseen values add, from the columns' `effects`."""
         moments, shares = rows.summary.columns, effects**2 / ((effects**2).sum() or 1.0)
         is_number = rows.are_of_kind(OutputKind.NUMBER) | (rows.encoded is None)
         is_number &= moments.deviation > 0
@@ -112,7 +112,7 @@ class Unseen(NamedTuple):
         return cls(bounds, slopes, shares * is_rare, members, if_new, variances)
 
     def added_variance(self, x: Tensor) -> Tensor:
-        """Return the variance to add to each row's squared expected error, `(rows, targets)`."""
+        """Return the error variance that each row's unseen values add, `(rows, targets)`."""
         ops = backend.ops_for(x)
         is_missing = ops.isnan(x)
         known = ops.where(is_missing, self.ends[0], x)

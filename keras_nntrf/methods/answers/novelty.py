@@ -96,7 +96,7 @@ SETTINGS = NoveltySettings()
 
 
 def fit(rows: Rows, may_hold_rows: bool) -> Arrays | None:
-    """Fit the weights that `novelty` takes, or return None if there are too few distinct rows."""
+    """Fit a nearest-prototype novelty detector's weights. Return None for too few distinct rows."""
     has_classes = isinstance(rows.prototype.targets, Classes)
     if isinstance(rows, Table):
         rows = rows.without_weightless_rows()
@@ -125,7 +125,7 @@ def fit(rows: Rows, may_hold_rows: bool) -> Arrays | None:
 
 
 def novelty(ops: Ops, weights: Mapping[str, Tensor], x: Tensor) -> Tensor:
-    """Return the novelty of raw rows, `(rows, 1)`, as shares from 0 to 1."""
+    """Return per raw row the share of held-out rows with a lower outlier score, `(rows, 1)`."""
     starts, ends = weights["quantiles"][:-1], weights["quantiles"][1:]
     widths = ops.maximum(ends - starts, SETTINGS.tie)
     passed = (_scores(ops, weights, x) - starts - SETTINGS.tie) / widths
@@ -194,7 +194,7 @@ def _in_bins(targets: np.ndarray) -> Classes:
 
 
 def _fit_centers(rows: Table, rows_per_center: int, has_classes: bool) -> Arrays:
-    """Fit the scaling, ranges, metrics and centres: all of the weights except the quantiles."""
+    """Fit a novelty detector's scaling, column ranges, distance metrics and prototype rows."""
     with quietly():  # the model's own layers have warned
         usual = without_outlying_inputs(rows.replace(weights=np.ones(len(rows))))
         blocks = blocks_of(rows)
@@ -235,7 +235,7 @@ def _fit_centers(rows: Table, rows_per_center: int, has_classes: bool) -> Arrays
 
 
 def _balanced(scaling: Scaling, blocks: np.ndarray, rows: Table) -> Scaling:
-    """Rescale so that dates weigh little in distances, and a vector at most as all the rest."""
+    """Rescale columns so that dates count little in distances, and no embedding dominates them."""
     factors = np.where(rows.are_of_kind(OutputKind.DAYS, OutputKind.CYCLE), SETTINGS.date_scale, 1)
     vectors, num_others = blocks[:, 1:], len(set(rows.sources or ())) - 1
     if vectors.size and num_others:
@@ -251,7 +251,7 @@ def _kinds_of_columns(rows: Table) -> Arrays:
 
 
 def _metrics(points: np.ndarray, labels: np.ndarray) -> Arrays:
-    """Return the linear map of each of the `METRICS`, scaled to a total variance of 1."""
+    """Return linear maps for the Euclidean, Fisher and local distances, of total variance 1."""
     axes, ratios = discriminant_axes(points, labels, SETTINGS.shrinkage)
     fisher = axes * np.sqrt(ratios / (1 + ratios) + 0.02)
     steps = np.zeros_like(points)  # offsets from the nearest row of the same class
@@ -279,7 +279,7 @@ def _among(points: np.ndarray) -> np.ndarray:
 
 
 def _densities(centers: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Return a factor on each centre's squared distance, larger where the centres are dense."""
+    """Return a factor on the squared distance to each prototype, larger where they are dense."""
     count = min(3, len(centers) - 1)
     if not count:
         return np.ones(1)
@@ -292,7 +292,7 @@ def _densities(centers: np.ndarray, labels: np.ndarray) -> np.ndarray:
 def _near_rows(
     points: np.ndarray, labels: np.ndarray, units: np.ndarray, size: int
 ) -> list[tuple[np.ndarray, int]]:
-    """Cluster each class's rows, `size` or more groups each. Return (indices, class) pairs."""
+    """Cluster rows by class, with `size` or more distinct `units` each. Return (indices, class)."""
     units_of_class = pd.Series(units).groupby(labels).transform("nunique").to_numpy()
     labels = np.where(units_of_class >= size, labels, -1)
     pending = [members for members in _by_class(labels) if len(np.unique(units[members])) >= size]

@@ -25,7 +25,7 @@ _FARTHEST = 1e6  # in standard deviations
 
 
 def blocks_of(rows: Table) -> np.ndarray:
-    """Return a 0/1 matrix, `(columns, blocks)`: a block per vector, and one for other numbers."""
+    """Group numeric columns in a 0/1 `(columns, blocks)`: one per embedding, one for the rest."""
     is_number = np.full(rows.x.shape[1], not rows.is_sparse_by_nature)
     codes = np.zeros(len(is_number), int)
     if rows.sources is not None:
@@ -37,7 +37,7 @@ def blocks_of(rows: Table) -> np.ndarray:
 
 
 class Ranges(NamedTuple):
-    """The training ranges of the standardised columns and block lengths, as arrays or tensors.
+    """The training ranges of standardised columns and of column blocks' norms, for novelty scores.
 
     `columns` and `lengths` have rows for the low ends, the high ends, and 1 over the widths.
     """
@@ -64,13 +64,13 @@ class Ranges(NamedTuple):
         return found._replace(lengths=_with_inverse_widths(ends))
 
     def excess(self, ops: Ops, weights: Mapping[str, Tensor], x: Tensor) -> Tensor:
-        """Sum the squared out-of-range distances, `(rows, 1)`, each in range widths up to 1."""
+        """Sum each row's squared distances outside the training ranges, in range widths up to 1."""
         of_columns, lengths = self._measure(ops, weights, x)
         of_lengths = _excess(ops, lengths, *(self.lengths[row] for row in range(3)))
         return ops.sum(ops.concatenate([of_columns, of_lengths], 1), axis=1, keepdims=True)
 
     def _measure(self, ops: Ops, weights: Mapping[str, Tensor], x: Tensor) -> tuple[Tensor, Tensor]:
-        """Return each block's out-of-range excess, and its log lengths from the mean and from 0."""
+        """Return per column block the squared out-of-range distance, and log squared norms."""
         mean, scale = weights["mean"], weights["scale"]
         scaled = standardized(ops, weights, x)
 

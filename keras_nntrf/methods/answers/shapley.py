@@ -21,7 +21,7 @@ _MARGIN = 1e-3  # keeps probabilities from 0 and 1
 
 
 def num_pairs(num_columns: int) -> int:
-    """Return how many pairs of orders are sampled for that many columns."""
+    """Return how many pairs of column permutations to sample for estimating Shapley values."""
     return int(np.clip(_MOST_MIXED_ROWS // (2 * num_columns), 1, _MOST_PAIRS))
 
 
@@ -36,7 +36,7 @@ def shapley_values(
     starts = score(background)
 
     def score_mixed(ranks: np.ndarray, *choices: np.ndarray) -> np.ndarray:
-        """Score mixed rows, each chosen by an order, its last own rank, and a background row."""
+        """Score background rows whose first columns in a permutation are taken from `row`."""
         ranks, found = ranks[:, sources], [np.empty(0)]
         for part in row_chunks(len(choices[0]), max(len(row), 1), cells=2**19):
             orders, last, others = (choice[part] for choice in choices)
@@ -66,7 +66,7 @@ def shapley_values(
 def from_log_odds(
     score: Score, row: np.ndarray, background: np.ndarray, sources: np.ndarray
 ) -> np.ndarray:
-    """Estimate the `shapley_values` of a probability from few orders and one background row.
+    """Estimate a probability's Shapley values from those of its log-odds, for one background row.
 
     A probability saturates, so a column gains much or nothing, depending on its place in an order.
     The log-odds do not. For many small shares, their values are proportional to the probability's.

@@ -51,7 +51,7 @@ _LINEAR = "linear"
 
 @dataclasses.dataclass(frozen=True)
 class KernelBlend:
-    """The fitted regressions by feature map. Each has been multiplied by its share."""
+    """A weighted sum of kernel ridge regressions, one per feature map, and of a linear model."""
 
     encoding: PiecewiseEncoding
     regressions: Mapping[str, KernelRidge]
@@ -59,7 +59,7 @@ class KernelBlend:
     task: str
 
     def predict(self, x: Tensor) -> Tensor:
-        """Return the blended scores, `(rows, scores)`, for an array or tensor."""
+        """Return the weighted sum of the kernel and linear models' outputs, `(rows, scores)`."""
         found = sum(self._share_of_scores(name, x) for name in self.regressions)
         return found if self.linear is None else found + self.linear.predict(x, self.task)
 
@@ -76,14 +76,14 @@ class KernelBlend:
         return np.concatenate(list(thread_map(lambda rows: self.predict(x[rows]), _chunks(x))))
 
     def feature_spreads(self, x: np.ndarray) -> dict[str, np.ndarray]:
-        """Return the standard deviations of each member's features."""
+        """Return the standard deviations of the features of each regression in the kernel blend."""
         members = *self.regressions, _LINEAR
         return {name: self.encoding.features(name, x).std(axis=0) for name in members}
 
     def gradients(
         self, x: np.ndarray, signs: np.ndarray, spreads: Mapping[str, np.ndarray]
     ) -> np.ndarray:
-        """Return the gradients of `(scores * signs).sum(1)`, shaped like `x`, per deviation."""
+        """Return input gradients of a kernel blend's `(outputs * signs).sum(1)`, per column std."""
         changes, columns = np.zeros(x.shape), scipy.sparse.eye_array(x.shape[1], format="csr")
         for name, regression in self.regressions.items():
             if regression.kernel.any():
@@ -95,7 +95,7 @@ class KernelBlend:
         return changes
 
     def column_effects(self, rows: Table, generator: np.random.Generator) -> np.ndarray:
-        """Return the scores' root mean square change per standard deviation of each column."""
+        """Return the RMS change of a kernel blend's outputs per standard deviation of a column."""
         signs = random_signs((len(rows), num_scores(rows.y)), generator)
         changes = self.gradients(rows.x, signs, self.feature_spreads(rows.x))
         return np.sqrt(np.average(changes**2, axis=0, weights=rows.weights))
@@ -106,9 +106,9 @@ def _chunks(x: np.ndarray) -> list[slice]:
 
 
 class RegressionTargets:
-    """A converter from labelled rows to numeric targets and weights that suit the ridges.
+    """A converter from labelled rows to numeric targets and weights for kernel ridge regression.
 
-    A rare class's target is scaled up, so that it counts in the metrics, centres and shares.
+    A rare class's target is scaled up, so that it counts in metric learning, sampling and blending.
     """
 
     def __init__(self, folds: InnerFolds, settings: KernelSettings) -> None:
@@ -127,14 +127,14 @@ class RegressionTargets:
 
 
 class Choice(NamedTuple):
-    """The cross-validated settings of one feature map."""
+    """The cross-validated distance metric and penalty of one kernel ridge regression."""
 
     metric: np.ndarray  # divided by the bandwidth
     ridge: float
 
 
 class BlendSearch:
-    """The cross-validation of the regressions on standardised rows, and the fit of their blend.
+    """The cross-validation of several kernel ridge regressions, and the fit of their blend.
 
     `after_map` is called after each feature map. `is_better` compares two sets of held-out scores.
     The attribute `held_out` has the blend's scores for the rows of `folds.held`.
@@ -191,7 +191,7 @@ class BlendSearch:
         return errors
 
     def _choose(self, name: str, gammas: tuple[float, ...]) -> tuple[Choice, np.ndarray]:
-        """Choose a feature map's gamma and ridge, and return their held-out scores too."""
+        """Cross-validate a kernel ridge's gamma and penalty. Return held-out predictions too."""
         features = functools.partial(self._encoding.features, name)
         folds = self._folds.mapped(lambda sample: sample.map_inputs(features))
         jobs = list(enumerate(self._generator.spawn(len(folds))))
@@ -211,7 +211,7 @@ class BlendSearch:
         fold: int,
         generator: np.random.Generator,
     ) -> tuple[np.ndarray, list[KernelRidge], list[float]]:
-        """Return a fold's metric, and a regression and its error for each gamma and ridge."""
+        """Fit a fold's distance metric, and a kernel ridge with its error per gamma and penalty."""
         (train, held), settings = folds.sides(fold), self._settings
         odds = self._odds(train, self._errors[folds.splits[fold][0]])
         if name == EUCLIDEAN:
@@ -234,14 +234,14 @@ class BlendSearch:
         return metric, fits, errors
 
     def _odds(self, rows: Table, errors: np.ndarray) -> np.ndarray:
-        """Return each row's odds of being a centre: higher if it is heavy or badly predicted."""
+        """Return weights for sampling rows as kernel centres, rising with row weight and error."""
         odds = np.maximum(rows.weights / np.median(rows.weights), 1)
         if not self._settings.error_weighted_centers:
             return odds
         return odds * (errors + errors.mean() / 2 + 1e-9)
 
     def _stack(self, held_out: Mapping[str, np.ndarray]) -> dict[str, float]:
-        """Find the non-negative shares, adding up to 1, with the least held-out squared error."""
+        """Find the models' blend weights (non-negative, sum 1) of least held-out squared error."""
         held = self._folds.held
         roots = np.sqrt(held.weights)[:, None]
         residuals = (found - held.y.values for found in held_out.values())
@@ -255,7 +255,7 @@ class BlendSearch:
         return dict(zip(held_out, shares / shares.sum(), strict=True))
 
     def fit(self, labelled: Table) -> KernelBlend:
-        """Fit the blend with the chosen settings on all the rows that the sample came from."""
+        """Fit the blend of kernel ridge regressions on all rows, with cross-validated settings."""
         rows, sample, scales = self._targets.of(labelled), self._folds.sample, self._targets.scales
         linear = None
         if self._linear is not None:

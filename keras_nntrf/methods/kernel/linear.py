@@ -1,4 +1,4 @@
-"""The linear member of the kernel blend.
+"""The linear model that is blended with the kernel ridge regressions.
 
 A kernel misses a signal in a direction of low variance, as spectra have, but a ridge regression
 finds it. For classes a calibrated softmax follows, so that it can compete on the Brier score.
@@ -19,7 +19,7 @@ from keras_nntrf.validation.inner_folds import InnerFolds
 
 
 class Linear(NamedTuple):
-    """A fitted linear member, as arrays or tensors."""
+    """A fitted linear model and its weight in a blend with kernel ridge regressions."""
 
     kernel: Tensor
     bias: Tensor
@@ -33,7 +33,7 @@ class Linear(NamedTuple):
         return self.share * self._linked(x, task)
 
     def gradients(self, x: np.ndarray, signs: np.ndarray, task: str) -> np.ndarray:
-        """Return the gradients of `(predictions * signs).sum(1)`, shaped like `x`."""
+        """Return the input gradients of the linear model's `(predictions * signs).sum(1)`."""
         found = self._linked(x, task)
         if task == "classification" and found.shape[1] > 1:
             signs = found * (signs - (found * signs).sum(axis=1, keepdims=True))
@@ -51,7 +51,7 @@ def _link(logits: Tensor, task: str) -> Tensor:
 
 
 class LinearSearch:
-    """The search for the ridge and calibration. `held_out` has the scores for `folds.held`."""
+    """The cross-validation of a linear ridge, whose out-of-fold predictions are in `held_out`."""
 
     def __init__(self, folds: InnerFolds, ridges: tuple[float, ...], max_rank: int) -> None:
         x, held = folds.sample.x, folds.held

@@ -1,4 +1,4 @@
-"""The kernel method from end to end: a blend of regressions, and probabilities from its scores.
+"""Kernel ridge regression from end to end: a blend of several, and probabilities from it.
 
 The regressions learn class indicators, so their scores can leave the range from 0 to 1. A
 calibration on out-of-fold scores makes them probabilities. Class weights enter only there.
@@ -38,7 +38,7 @@ def _by_class(found: Tensor, task: str) -> Tensor:
 
 
 def _features(found: Tensor, task: str) -> list[Tensor]:
-    """Return the calibration's two inputs: the class scores and a smoothed log of them."""
+    """Return the inputs of probability calibration: the class scores and a smoothed log of them."""
     ops = backend.ops_for(found)
 
     def soft_log(values: Tensor) -> Tensor:
@@ -51,7 +51,7 @@ def _features(found: Tensor, task: str) -> list[Tensor]:
 
 @dataclasses.dataclass(frozen=True)
 class KernelPredictor:
-    """The map from standardised rows to predictions, on arrays or tensors.
+    """A calibrated blend of kernel ridge regressions, which predicts from standardised rows.
 
     For numbers, `calibration` has the spread and the mean of each target.
     """
@@ -73,7 +73,7 @@ class KernelPredictor:
 
 
 class Preparation(NamedTuple):
-    """Standardised rows, and how their targets become those of the regressions."""
+    """Standardised rows for a kernel ridge, with class weights, target scaling and column bins."""
 
     rows: Table  # without class weights
     class_weights: np.ndarray
@@ -96,7 +96,7 @@ def prepare(table: Table, scaling: Scaling, settings: KernelSettings) -> Prepara
 
 
 class PredictorFit(NamedTuple):
-    """A fitted predictor, with what cross-validation has shown of it."""
+    """A fitted kernel ridge predictor, with its out-of-fold outputs, score and column effects."""
 
     predictor: KernelPredictor
     folds: InnerFolds  # of a standardised sample, with the class weights
@@ -107,11 +107,11 @@ class PredictorFit(NamedTuple):
     rows: Table  # all the standardised rows, with the class weights
 
     def held_out_as(self, outputs: np.ndarray) -> HeldOut:
-        """Attach the row numbers of `folds.held` to outputs for those rows."""
+        """Pair out-of-fold `outputs` with the row numbers of the held-out rows."""
         return HeldOut(self.folds.held.row_numbers, outputs)
 
     def repeated_predictions(self) -> CopyCorrection:
-        """Fit the correction of `predictor.predict` for repeated rows."""
+        """Fit the correction that moves a duplicated row's prediction towards its mean target."""
         if self.predictor.task != "regression":
             probabilities = self.predictor.from_scores(self.held_out)
             return CopyCorrection.of(self.rows, self.held_out_as(probabilities))
@@ -147,7 +147,7 @@ def fit_predictor(
 
 
 def _is_better(folds: InnerFolds, first: np.ndarray, second: np.ndarray) -> bool:
-    """Tell whether the `first` held-out scores have the lower loss once both are calibrated."""
+    """Tell whether the `first` out-of-fold predictions have the lower loss, once calibrated."""
     held, task = folds.held, folds.held.y.task
 
     def loss(found: np.ndarray) -> float:

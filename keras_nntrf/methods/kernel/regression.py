@@ -29,7 +29,7 @@ from keras_nntrf.validation.neighbors import squared_distances
 
 
 class KernelRidge(NamedTuple):
-    """A fitted regression, on arrays or tensors."""
+    """A fitted kernel ridge regression with a Cauchy kernel, on arrays or tensors."""
 
     metric: Tensor
     centers: Tensor  # after the metric
@@ -44,7 +44,7 @@ class KernelRidge(NamedTuple):
         return self._replace(kernel=self.kernel * np.float32(factors), bias=self.bias * factors)
 
     def gradients(self, features: np.ndarray, signs: np.ndarray) -> np.ndarray:
-        """Return the gradients of `(outputs * signs).sum(1)`, with the shape of `features`."""
+        """Return the gradients of the kernel ridge's `(outputs * signs).sum(1)` by `features`."""
         points = apply_metric(self.metric, features)
         pulls = kernel_values(points, self.centers)
         pulls *= pulls
@@ -87,7 +87,7 @@ class NormalEquations(NamedTuple):
 
     @classmethod
     def of(cls, values: np.ndarray, rows: Table) -> "NormalEquations":
-        """Compute the sums from the kernel's `values`, `(rows, centres)`."""
+        """Compute a ridge regression's weighted sums from kernel `values`, `(rows, centres)`."""
         roots, targets = np.sqrt(rows.weights), rows.y.values
         weighted = values.astype(np.float64)  # the products are too ill-conditioned for float32
         if (roots != 1).any():
@@ -102,7 +102,7 @@ class NormalEquations(NamedTuple):
     def solve(
         self, among_centers: np.ndarray, ridges: Iterable[float]
     ) -> list[tuple[np.ndarray, np.ndarray]]:
-        """Return each ridge's coefficients and bias. Overwrites `among_centers`, the distances."""
+        """Return a kernel ridge's coefficients and bias per penalty. Overwrites `among_centers`."""
         value_mean, target_mean = self.values / self.weight, self.targets / self.weight
         covariance = self.value_products - np.outer(self.values, value_mean)
         with_targets = self.target_products - np.outer(self.values, target_mean)
@@ -125,12 +125,12 @@ def apply_metric(metric: Tensor, features: Tensor) -> Tensor:
 
 
 def euclidean_metric(features: np.ndarray) -> np.ndarray:
-    """Return a diagonal metric with the same scale for every feature that varies."""
+    """Return per-feature factors for a Euclidean distance: equal, but 0 for constant features."""
     return _normalized((np.ptp(features, axis=0) > 0).astype(np.float32), features)
 
 
 def pick_centers(odds: np.ndarray, count: int, generator: np.random.Generator) -> np.ndarray:
-    """Draw `count` positions without replacement, in proportion to their odds."""
+    """Draw the indices of `count` kernel centres without replacement, in proportion to `odds`."""
     return np.argsort(generator.exponential(size=len(odds)) / odds)[:count]
 
 
@@ -141,7 +141,7 @@ def learn_metric(
     settings: KernelSettings,
     generator: np.random.Generator,
 ) -> np.ndarray:
-    """Learn the AGOP metric of the features, or only its diagonal. `odds` are for the centres."""
+    """Learn a distance metric, or its diagonal, from a kernel ridge's gradient outer products."""
     metric = euclidean_metric(rows.x)
     for _ in range(settings.scale_steps if is_diagonal else settings.matrix_steps):
         if is_diagonal:
@@ -162,7 +162,7 @@ def _smooth_fit(rows: Table, metric: np.ndarray, centers: np.ndarray, ridge: flo
 
 
 def _exact_fit(rows: Table, metric: np.ndarray, ridge: float) -> KernelRidge:
-    """Fit with every row as a centre. A smoother fit would miss the faint directions."""
+    """Fit a kernel ridge with every row as a kernel centre, so that weak effects show as well."""
     points, mean = apply_metric(metric, rows.x), rows.y.mean(rows.weights)
     system = cauchy(distances_among(points))
     system[np.diag_indices_from(system)] += ridge / rows.weights + KernelSettings.jitter
@@ -174,20 +174,20 @@ def _exact_fit(rows: Table, metric: np.ndarray, ridge: float) -> KernelRidge:
 def pool_metrics(
     metrics: Sequence[np.ndarray], features: np.ndarray, settings: KernelSettings
 ) -> np.ndarray:
-    """Return the metric whose squared distances are proportional to the mean over `metrics`."""
+    """Average distance metrics into one whose squared distances are proportional to their mean."""
     stacked = np.vstack([metric.T for metric in metrics])
     return _normalized(_root_of_products(stacked, metrics[0].ndim == 1, settings), features)
 
 
 def _normalized(metric: np.ndarray, features: np.ndarray) -> np.ndarray:
-    """Scale a metric so that the mean squared distance between rows is 1."""
+    """Scale a distance metric so that the mean squared distance between rows is 1."""
     metric = (metric / (np.abs(metric).max(initial=0) or 1)).astype(np.float32)
     spread = np.sqrt(2 * apply_metric(metric, features).var(axis=0).sum())
     return metric / spread if spread > 1e-6 else 0 * metric
 
 
 def _root_of_products(rows: np.ndarray, is_diagonal: bool, settings: KernelSettings) -> np.ndarray:
-    """Return the metric whose square is `rows.T @ rows`, or its diagonal."""
+    """Return a low-rank square root of `rows.T @ rows`, or the root of its diagonal."""
     if is_diagonal:
         return np.linalg.norm(rows, axis=0)
     axes, lengths = principal_axes(rows, min(settings.max_metric_rank, rows.shape[1]))
@@ -221,12 +221,12 @@ class PiecewiseEncoding(NamedTuple):
         return ops.clip((values - self.starts) / self.widths, 0.0, 1.0) - self.means
 
     def features(self, feature_map: str, x: Tensor) -> Tensor:
-        """Return a feature map's inputs for standardised rows: the bins, or else `x` itself."""
+        """Return the piecewise-linear encoding of `x` if `feature_map` names it, or else `x`."""
         return self.apply(x) if feature_map == PIECEWISE else x
 
 
 def _bin_edges(values: np.ndarray, counts: np.ndarray, num_bins: int) -> np.ndarray:
-    """Choose quantile edges among distinct values. A common value, such as 0, takes one bin."""
+    """Choose a column's bin edges at quantiles. A common value, such as 0, takes only one bin."""
     for _ in range(4):
         counts = np.minimum(counts, max(1, counts.sum() // num_bins))
     ranks = counts.cumsum() - counts / 2

@@ -1,4 +1,4 @@
-"""The constants of the kernel method. Tests and `benchmarks/ablation.py` vary them, users don't."""
+"""The constants of kernel ridge regression. Only tests and `benchmarks/ablation.py` vary them."""
 
 import dataclasses
 

@@ -28,7 +28,7 @@ from keras_nntrf.validation.neighbors import find_neighbors, squared_distances
 
 @dataclasses.dataclass(frozen=True)
 class AlignmentSettings:
-    """The constants of the alignment.
+    """The constants for aligning a new embedding with an earlier one.
 
     Attributes:
         free_movement: A movement that needs no correction. Movements are root mean square
@@ -59,7 +59,7 @@ SETTINGS = AlignmentSettings()
 
 
 class OutputMap(NamedTuple):
-    """A map to aligned outputs: `outputs @ rotation + features @ kernel + bias`."""
+    """A linear change of an embedding: `outputs @ rotation + features @ kernel + bias`."""
 
     rotation: np.ndarray
     kernel: np.ndarray
@@ -70,7 +70,7 @@ class OutputMap(NamedTuple):
 
 
 def align(rows: Table, outputs: np.ndarray, features: Any, guide: Guide) -> OutputMap:
-    """Fit the map from the new `outputs` and last `features` of `rows` to `guide`'s layout."""
+    """Fit a linear map of a new embedding's `outputs` and `features` onto `guide`'s earlier one."""
     earlier, is_old = guide.outputs(rows).astype(np.float64), _is_of_earlier_class(rows, guide)
     rotation, shift = _procrustes(outputs[is_old], earlier[is_old])
     turned = outputs @ rotation + shift
@@ -121,7 +121,7 @@ def _procrustes(outputs: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np
 def _with_free_places(
     earlier: np.ndarray, turned: np.ndarray, labels: np.ndarray, is_old: np.ndarray
 ) -> np.ndarray:
-    """Return the earlier outputs, with each new class placed a typical gap from the others."""
+    """Return the earlier embedding, with each new class placed a typical gap from the others."""
     centers = np.array([np.median(earlier[labels == c], axis=0) for c in np.unique(labels[is_old])])
     gap = 4 * np.sqrt(earlier[is_old].var(axis=0).sum())
     if len(centers) > 1:

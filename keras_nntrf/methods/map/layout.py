@@ -36,7 +36,7 @@ from keras_nntrf.validation.significance import Trust
 
 @dataclasses.dataclass(frozen=True)
 class LayoutSettings:
-    """The constants of the map. Those for the labels' part hold at a `target_weight` of 0.5.
+    """The constants of the supervised embedding. Those for labels hold at `target_weight=0.5`.
 
     Attributes:
         metric: The settings with which the metric is learned.
@@ -88,7 +88,7 @@ class Layout(NamedTuple):
 
 
 class Map(NamedTuple):
-    """The function from predictions and standardised rows to outputs, on arrays or tensors."""
+    """A fitted supervised embedding, as a function of predictions and standardised rows."""
 
     space: Layout  # which files of earlier formats lack
     layout: Layout
@@ -101,13 +101,13 @@ class Map(NamedTuple):
         return outputs + self.unfolding.apply(self.space.apply(predictions, x))
 
     def features(self, predictions: np.ndarray, x: np.ndarray) -> np.ndarray:
-        """Return the features in which the outputs are linear, with shape `(rows, features)`."""
+        """Return the features in which the embedding is linear, `(rows, features)`."""
         if self.unfolding is None:
             return np.hstack([predictions, x])
         return np.hstack([predictions, x, self.unfolding.shares(self.space.apply(predictions, x))])
 
     def changed(self, change: OutputMap) -> "Map":
-        """Return the map whose outputs have been changed by a linear function of its `features`."""
+        """Return a copy of the embedding with the linear `change` applied to its outputs."""
         anchors, directions, origin = self.layout.times(change.rotation)
         added = np.split(change.kernel, np.cumsum([len(anchors), len(directions)]))
         layout = Layout(anchors + added[0], directions + added[1], origin - change.bias)
@@ -117,7 +117,7 @@ class Map(NamedTuple):
 
 
 class Predicted(NamedTuple):
-    """The inputs for fitting a map: the standardised rows `folds.sample`, and their predictions.
+    """The inputs for fitting a supervised embedding: standardised rows and their predictions.
 
     Predictions have a column per class or standardised target, but only one for two classes.
 
@@ -135,7 +135,7 @@ class Predicted(NamedTuple):
 
 
 class Placed(NamedTuple):
-    """A fitted map, with the out-of-fold map coordinates and features of the rows `folds.held`."""
+    """A fitted supervised embedding, with held-out rows' out-of-fold coordinates and features."""
 
     map: Map
     held_out: np.ndarray
@@ -143,7 +143,7 @@ class Placed(NamedTuple):
 
 
 def lay_out(found: Predicted, size: int, target_weight: float, may_hold_rows: bool) -> Placed:
-    """Fit a map with `size` outputs."""
+    """Fit a `size`-dimensional embedding of rows from their predictions and a learned distance."""
     folds, sample = found.folds, found.folds.sample
     space, held_axes = _space(found, max(size, SETTINGS.metric_axes), target_weight)
     num_axes, own = held_axes.shape[1], space.apply(found.own, sample.x)
@@ -188,7 +188,7 @@ def lay_out(found: Predicted, size: int, target_weight: float, may_hold_rows: bo
 def _are_flat(
     folds: InnerFolds, own: np.ndarray, held: np.ndarray, size: int, num_axes: int, leniency: float
 ) -> bool:
-    """Tell whether the first `size` metric axes keep most variance and predict as well as all."""
+    """Tell whether the first `size` axes keep most variance and serve KNN about as well as all."""
     variances = (_centered(own[:, :num_axes], folds.sample) ** 2).sum(axis=0)
     if num_axes < size or variances[:size].sum() < SETTINGS.flat_share * variances.sum():
         return False
@@ -199,7 +199,7 @@ def _are_flat(
 def _pull(
     found: Predicted, places: np.ndarray, new_places: np.ndarray, leniency: float
 ) -> tuple[float, np.ndarray]:
-    """Return how far rows move to their prediction's typical map coordinates, and its matrix."""
+    """Choose how far embedded rows move to a linear fit on their predictions: (share, matrix)."""
     sample = found.folds.sample
     typical = np.linalg.lstsq(_centered(found.own, sample), _centered(places, sample), 1e-4)[0]
     if np.isinf(leniency):
@@ -222,7 +222,7 @@ def _centered(values: np.ndarray, rows: Table) -> np.ndarray:
 
 
 def _space(found: Predicted, num_axes: int, target_weight: float) -> tuple[Layout, np.ndarray]:
-    """Fit the projection to metric and prediction axes. Return it and out-of-fold metric axes."""
+    """Return a projection on learned-distance and prediction axes, and the former out of fold."""
     folds, sample = found.folds, found.folds.sample
     exponent = 2 * target_weight * found.trust.for_new_rows * SETTINGS.exponent
     targets = RegressionTargets(folds, SETTINGS.metric)
@@ -251,7 +251,7 @@ def _space(found: Predicted, num_axes: int, target_weight: float) -> tuple[Layou
 
 
 def _metric_axes(rows: Table, exponent: float, count: int) -> np.ndarray:
-    """Return the rows' principal axes in the learned metric, `(columns, count)`, of variance 1."""
+    """Return principal axes under a learned distance, `(columns, count)`, of total variance 1."""
     # Without an exponent the labels are to play no part, and target means are made of them.
     is_plain = ~rows.are_of_kind(OutputKind.TARGET_MEAN)
     count, stretch = min(count, rows.x.shape[1]), lambda x: x * is_plain
@@ -276,7 +276,7 @@ def _metric_axes(rows: Table, exponent: float, count: int) -> np.ndarray:
 
 
 def _neighbor_loss(folds: InnerFolds, own: np.ndarray, held_out: np.ndarray) -> float:
-    """Return the share of the targets' variance that held-out rows' neighbours do not explain."""
+    """Return the share of the targets' variance that held-out KNN in an embedding misses."""
     losses, most = np.zeros(2), SETTINGS.most_judged // len(folds)
     for (train, held), places in zip(folds.splits, folds.by_fold(held_out), strict=True):
         voters, judged = folds.sample.take(train), folds.sample.take(held[:most])
@@ -291,7 +291,7 @@ def _neighbor_loss(folds: InnerFolds, own: np.ndarray, held_out: np.ndarray) -> 
 
 
 def _in_order(outputs: np.ndarray, rows: Table, num_features: int) -> OutputMap:
-    """Find the change that makes outputs centred, uncorrelated and of falling variance."""
+    """Find the linear map that makes an embedding centred, uncorrelated and of falling variance."""
     rotation, lengths = principal_axes(_centered(outputs, rows), outputs.shape[1])
     mean = np.average(outputs, axis=0, weights=rows.weights)
     skews = rows.weights @ ((outputs - mean) @ rotation) ** 3

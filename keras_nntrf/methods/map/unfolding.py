@@ -25,7 +25,7 @@ from keras_nntrf.validation.neighbors import find_neighbors, squared_distances
 
 @dataclasses.dataclass(frozen=True)
 class UnfoldingSettings:
-    """The constants of the unfolding.
+    """The constants of the t-SNE embedding, and of its interpolation for new rows.
 
     Attributes:
         num_rows: The fewest rows that have neighbourhoods, and the most that t-SNE is given.
@@ -48,7 +48,7 @@ _NOWHERE, _LEAST_SOFTENING, _ROWS_PER_CHUNK = 1e9, 1e-3, 256
 
 
 class Unfolding(NamedTuple):
-    """A function that gives map coordinates as a distance-weighted mean of stored t-SNE ones."""
+    """A function that embeds new rows at a distance-weighted mean of stored t-SNE coordinates."""
 
     points: Tensor  # (points, axes)
     places: Tensor  # (points, outputs)
@@ -87,7 +87,7 @@ class Unfolded:
         self._store(np.zeros((len(self._chosen), size)), near_in=self._points)
 
     def unfold(self) -> bool:
-        """Compute map coordinates by t-SNE. Return False if distinct rows or groups are too few."""
+        """Embed the sampled rows by t-SNE. Return False if distinct rows or groups are too few."""
         points, size = self._points, self.function.places.shape[1]
         if len(np.unique(self._holders)) < SETTINGS.num_rows[0]:
             return False
@@ -118,7 +118,7 @@ class Unfolded:
         self.function = Unfolding(np.where(sizes, points, _NOWHERE), means, softening)
 
     def held_out_shares(self, queries: np.ndarray, folds: InnerFolds) -> np.ndarray:
-        """Return each held-out row's weights on the stored points, from its training fold only."""
+        """Return held-out rows' interpolation weights on their training fold's t-SNE points."""
         parts = []
         for (train, _), own in zip(folds.splits, folds.by_fold(queries), strict=True):
             points = np.where(np.isin(self._chosen, train)[:, None], self._points, _NOWHERE)

@@ -51,7 +51,7 @@ _TOTAL_FACTORS = 0.25, 2  # repeated large rows can inflate the predictions of t
 
 
 def with_shared_folds(rows: Table, is_quick: bool = False) -> Table:
-    """Return `rows`, which are distinct and shuffled, with the folds that all members will use."""
+    """Attach to distinct, shuffled `rows` the folds that all models of a stacked ensemble share."""
     most_rows, num_folds = SETTINGS.most_rows_in_folds, SETTINGS.num_folds
     if is_quick:
         most_rows, num_folds = SETTINGS.quick_rows_in_folds, SETTINGS.num_quick_folds
@@ -71,7 +71,7 @@ def with_shared_folds(rows: Table, is_quick: bool = False) -> Table:
 
 
 def judged_on(rows: Table, is_held: np.ndarray) -> InnerFolds:
-    """Return the members' folds for a sample of `rows`, validating only on those in `is_held`."""
+    """Return a stacked ensemble's folds for a sample of `rows`, validating only where `is_held`."""
     assert rows.upstream is not None
     rows = rows.replace(upstream=rows.upstream.replace(is_judged=is_held))
     if len(rows) > SETTINGS.most_rows_in_folds:
@@ -82,7 +82,7 @@ def judged_on(rows: Table, is_held: np.ndarray) -> InnerFolds:
 
 
 def best_weights(predictions: Sequence[np.ndarray], held: Table, drop: bool) -> np.ndarray:
-    """Weight the members by their held-out predictions. With `drop`, small weights become 0."""
+    """Fit a stacked ensemble's weights on held-out rows. With `drop`, small ones become 0."""
     likelihood = _Likelihood(predictions, held)
     is_kept = np.ones(len(predictions), bool)
     while True:
@@ -94,7 +94,7 @@ def best_weights(predictions: Sequence[np.ndarray], held: Table, drop: bool) -> 
 
 
 class _Likelihood:
-    """The negative log likelihood per row of the members' weights, and its gradient."""
+    """The mean negative log likelihood of a stacked ensemble's weights, and its gradient."""
 
     def __init__(self, predictions: Sequence[np.ndarray], held: Table) -> None:
         self.num_rows, self._shares = len(held), held.weights / held.weights.sum()
@@ -139,7 +139,7 @@ def _minimize(likelihood: _Likelihood, is_kept: np.ndarray) -> np.ndarray:
 
 
 class Blend(NamedTuple):
-    """The weights and the calibration that make a stack's prediction from its members'."""
+    """The weights and calibration that combine the predictions of a stacked ensemble's models."""
 
     weights: Tensor
     slopes: Tensor
@@ -151,7 +151,7 @@ class Blend(NamedTuple):
     def of(
         cls, weights: np.ndarray, mean: np.ndarray, folds: InnerFolds, calibrate: bool
     ) -> "Blend":
-        """Calibrate `mean`, the members' weighted predictions for `folds.held`."""
+        """Calibrate `mean`, a stacked ensemble's weighted mean of out-of-fold predictions."""
         held, sample = folds.held, folds.sample
         origins, units = np.zeros(held.y.width), np.ones(held.y.width)
         found = calibration.shared_slopes([1.0], held.y.width)
@@ -173,7 +173,7 @@ class Blend(NamedTuple):
         return found.probabilities([_logits(mean, task)], task)
 
     def coordinates(self, predictions: Tensor, task: str) -> Tensor:
-        """Standardise the predictions for the map, and keep one column for two classes."""
+        """Standardise predictions as inputs of an embedding, keeping one column for two classes."""
         is_binary = task == "classification" and predictions.shape[1] == 2
         return ((predictions - self.origins) / self.units)[:, int(is_binary) :]
 
@@ -186,7 +186,7 @@ class Sign(NamedTuple):
 
     @classmethod
     def of(cls, predictions: np.ndarray, targets: np.ndarray) -> "Sign":
-        """Hold a target to its sign if predictions of training rows cross 0 and no target does.
+        """Find the targets to clip at 0: those of one sign whose training predictions cross 0.
 
         Otherwise 0 may be no bound at all, and a trend can go on through it.
         """
@@ -194,7 +194,7 @@ class Sign(NamedTuple):
         return cls(sides * (predictions * sides < 0).any(axis=0), np.ones(len(sides)))
 
     def with_total(self, rows: Table, own: np.ndarray, from_copies: np.ndarray) -> "Sign":
-        """Scale `own`, so that the predictions `own + from_copies` have the targets' total."""
+        """Fit factors on the predictions `own`, so that `own + from_copies` totals the targets."""
         wanted, found = rows.weights @ (rows.y.values - from_copies), rows.weights @ own
         is_amount = (_common_signs(rows.y.values) != 0) & (wanted * found > 0)
         factors = np.divide(wanted, found, out=np.ones(len(found)), where=is_amount)
@@ -217,7 +217,7 @@ def with_likeliest(probabilities: np.ndarray, classes: np.ndarray) -> np.ndarray
 
 
 def tempering(probabilities: np.ndarray, held: Table) -> Calibration:
-    """Fit the calibration that `tempered` applies, on the probabilities of held-out rows."""
+    """Fit a temperature and class shifts that calibrate the probabilities of held-out rows."""
     return calibration.calibrate([_logits(probabilities, held.y.task)], held, [0.5])
 
 

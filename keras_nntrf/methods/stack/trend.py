@@ -22,14 +22,14 @@ _MOST_ROWS, _ROWS_PER_TERM, _RIDGE = 10_000, 3, 1e-3
 
 
 class Trend(NamedTuple):
-    """The trends of numeric targets in standardised columns, as arrays or tensors."""
+    """The slopes by which a regression is extrapolated beyond each column's training range."""
 
     ends: Tensor  # (2, columns): the lowest and the highest training values, or means of a few
     slopes: Tensor  # (2, columns, targets): below and above those
 
     @classmethod
     def of(cls, rows: Table) -> "Trend":
-        """Find the trends in standardised rows that are in random order."""
+        """Fit the slopes for extrapolating beyond each column's range, on shuffled, scaled rows."""
         ends = np.nan_to_num(privacy.quantiles(rows.x, [0, 1], rows.relations.fewest_holders))
         slopes, rows = np.zeros((*ends.shape, rows.y.width)), rows.take(slice(_MOST_ROWS))
         x = rows.x.astype(np.float64)
@@ -59,7 +59,7 @@ class Trend(NamedTuple):
         return ops.where(goes_on[1], ops.where(x > ends[1], ends[1], x), x)
 
     def beyond_range(self, standardized: Tensor) -> Tensor:
-        """Return what the trends add to the predictions, with shape `(rows, targets)`."""
+        """Return what extrapolating beyond the training range adds, `(rows, targets)`."""
         ops = backend.ops_for(standardized)
         below = ops.clip(standardized - self.ends[0], -_FARTHEST, 0.0)
         above = ops.clip(standardized - self.ends[1], 0.0, _FARTHEST)

@@ -55,7 +55,7 @@ class Trees(NamedTuple):
         )
 
     def copy_in(self, place: tuple[int, int], tree: Any, values: np.ndarray) -> None:
-        """Copy in the `tree_` of one of scikit-learn's estimators, with a value for each node."""
+        """Copy a scikit-learn `tree_` and its node `values` into the arrays at (output, round)."""
         splits, root = np.flatnonzero(tree.children_left >= 0), self.children[place][0, 0]
         reads_high = tree.missing_go_to_left[splits] == 0
         self.values[place][: len(values)] = values
@@ -77,7 +77,7 @@ class Trees(NamedTuple):
         return trees
 
     def _fill(self, tree: tuple[int, int], fields: dict[str, str]) -> None:
-        """Copy in one tree. LightGBM numbers its splits from 0 up, and its leaves from -1 down."""
+        """Copy a parsed LightGBM tree into the arrays. Its splits count from 0, leaves from -1."""
 
         def read(name: str, kind: type) -> np.ndarray:
             return np.array(fields[name].split(), kind)
@@ -138,7 +138,7 @@ class FlatTrees(NamedTuple):
         return ops.sum(ops.reshape(ops.take(self.values, leaves), (-1, *self.shape[:2])), axis=2)
 
     def contributions(self, x: np.ndarray, factors: np.ndarray) -> np.ndarray:
-        """Attribute each row's outputs, weighted by `factors`, to its columns: `(rows, columns)`.
+        """Attribute trees' outputs, weighted by `factors`, to input columns: `(rows, columns)`.
 
         A split's column gets the change in the mean value on the way to the next node (Saabas).
         """

@@ -87,7 +87,7 @@ def loading_problem() -> str | None:
 
 
 def predictions_from(sums: Tensor, found: Calibration, task: str) -> Tensor:
-    """Turn the trees' sums into probabilities, or into numbers in the targets' units."""
+    """Turn boosted trees' raw scores into probabilities, or into numbers in the targets' units."""
     if task == "regression":
         return found.logits([sums])
     return found.probabilities([logits_of(sums, task)], task)
@@ -237,7 +237,7 @@ class Boosting:
         return Trees.from_lightgbm(models, shape, fills)
 
     def calibration(self) -> Calibration:
-        """Calibrate the probabilities of classes or labels on the held-out sums."""
+        """Fit the calibration of boosted trees' probabilities on their out-of-fold raw scores."""
         held = self.folds.held
         logits = logits_of(self.held_out, held.y.task)
         return calibration.calibrate([logits], held, start=[1.0], among=self.folds.sample)
