@@ -75,7 +75,7 @@ def losses_by_row(predictions: np.ndarray, rows: Table) -> np.ndarray:
 
 
 def shrinkage(found: np.ndarray, wanted: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """Return the least-squares factor, from 0 to 1, from each centred column to its target."""
+    """Return each column's least-squares slope of `wanted` on `found`, clipped to 0 to 1."""
     return np.clip((weights @ (found * wanted)) / (weights @ found**2 + 1e-300), 0, 1)
 
 
@@ -86,7 +86,7 @@ def shared_slopes(slopes: Sequence[float], width: int) -> Calibration:
 def calibrate(
     features: Sequence[np.ndarray], rows: Table, start: Sequence[float], among: Table | None = None
 ) -> Calibration:
-    """Fit the calibration with the least log loss on held-out `rows`. No slope is negative.
+    """Fit Platt scaling of `features`, with non-negative slopes, by log loss on held-out `rows`.
 
     Each feature is `(rows, classes)`. If `rows` is a part of the table `among`, that table gives
     the class shares, so that a class without held-out rows is not ruled out.
@@ -109,7 +109,7 @@ def calibrate(
 def _vector_scaled(
     shared: Calibration, logits: np.ndarray, loss: "_LogLoss", freedom: np.ndarray
 ) -> Calibration:
-    """Add a stretch and a shift per class, under a normal prior of standard deviation `freedom`."""
+    """Add a slope and shift per class to a calibration, under a normal prior of std `freedom`."""
     # A stretch leaves a class's mean logit among its own and the other rows about where it was.
     own, others = (
         (side * logits).sum(axis=0) / side.sum(axis=0) for side in (loss.truth, 1 - loss.truth)

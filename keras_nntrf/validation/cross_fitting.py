@@ -22,19 +22,19 @@ class HeldOut(NamedTuple):
     outputs: np.ndarray
 
     def of(self, row_numbers: np.ndarray) -> np.ndarray:
-        """Look up the outputs for `row_numbers`, which must all have been held out."""
+        """Look up the out-of-fold outputs for `row_numbers`, which must all have been held out."""
         order = np.argsort(self.row_numbers)
         return self.outputs[order[np.searchsorted(self.row_numbers, row_numbers, sorter=order)]]
 
     def for_rows(self, rows: Table, sets: np.ndarray) -> np.ndarray:
-        """Return the outputs, `(rows, outputs)`, with NaN for rows that were not held out."""
+        """Return out-of-fold outputs, `(rows, outputs)`, with NaN for rows never held out."""
         is_held, outputs = self.among(rows, sets)
         found = np.full((len(rows), outputs.shape[1]), np.nan, outputs.dtype)
         found[is_held] = outputs
         return found
 
     def among(self, rows: Table, sets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return a mask of the held-out `rows`, and their outputs.
+        """Return a mask of the held-out `rows`, and their out-of-fold outputs.
 
         Rows with the same number in `sets` share outputs, since a fit may have merged them.
         """

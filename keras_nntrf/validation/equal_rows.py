@@ -70,7 +70,7 @@ class EqualRows:
         return bool((kinds > 1).mean() > SETTINGS.differing_share)
 
     def tempering(self, heaviest_share: float = SETTINGS.heaviest_share) -> np.ndarray:
-        """Return a factor per row weight that keeps a huge set from outweighing the others."""
+        """Return factors on row weights, so that no much-duplicated row outweighs the rest."""
         sizes = self.sizes[self.sets]
         if sizes.min() == sizes.max():
             return np.ones(len(sizes))
@@ -92,7 +92,7 @@ class EqualRows:
         return counts / pd.Series(counts).groupby([self.sets, groups]).transform("sum").to_numpy()
 
     def totals(self, row_weights: np.ndarray) -> scipy.sparse.csr_array:
-        """Sum the weighted rows of `Targets.matrix` in each set, with shape `(sets, targets)`."""
+        """Sum the weighted (one-hot) targets in each set of duplicate rows, `(sets, targets)`."""
         targets, rows = self._table.y, np.arange(len(self.sets))
         if isinstance(targets, Classes):
             shape = len(self.sizes), targets.width
@@ -102,7 +102,7 @@ class EqualRows:
 
     @functools.cached_property
     def _usual_copies(self) -> float:
-        """The median number of times that an observation's row occurs."""
+        """The median number of copies of a row, taken over all observations."""
         counts = self.independent_counts
         sizes, weights = np.bincount(self.sets, counts)[self.sets], counts * self.tempering()
         return float(np.quantile(sizes, 0.5, weights=weights, method="inverted_cdf"))
@@ -120,7 +120,7 @@ class EqualRows:
         return share if share and self._differ_in_targets() else 0.0
 
     def _differ_in_targets(self) -> bool:
-        """Test by chi-squared whether the sets differ in their mean targets."""
+        """Test by chi-squared whether the sets of duplicate rows differ in their mean targets."""
         counts, targets = self.independent_counts, self._table.y
         sizes, mean = np.bincount(self.sets, counts), targets.mean(counts)
         variances = np.average((targets.matrix() - mean) ** 2, axis=0, weights=counts)

@@ -166,7 +166,7 @@ def nested(train: Table, groups: Any, cv: Any) -> Table:
 
 
 def read_related(source: sources.Source, task: str | None, may_stream: bool) -> Rows:
-    """Read the rows of an `adapt` as a table or stream, with its `groups` and `cv` attached."""
+    """Read training rows as a table or stream, with the user's `groups` and `cv` attached."""
     cv = None if source.cv is None else checked_cv(source.cv)
     if not may_stream:
         return with_relations(read_table(source, task), source.groups, cv)

@@ -133,7 +133,7 @@ class InnerFolds:
         return folds.merged([slice(-1, None)])
 
     def by_fold(self, values: np.ndarray) -> list[np.ndarray]:
-        """Split an array with an entry per row of `held` into a part for each fold."""
+        """Split an array with an entry per held-out row into a part for each fold."""
         return np.split(values, np.cumsum([len(held) for _, held in self.splits[:-1]], dtype=int))
 
     def require_some(self) -> None:
@@ -158,7 +158,7 @@ class InnerFolds:
 
     @property
     def held_positions(self) -> np.ndarray:
-        """The position in the sample of each row of `held`."""
+        """The index in the sample of each held-out row, one fold after the other."""
         return np.concatenate([held for _, held in self.splits])
 
     @functools.cached_property
@@ -180,13 +180,13 @@ class InnerFolds:
         return scores.target_scales(self.sample.y, self.sample.weights)
 
     def joined(self, predictions: Iterable[np.ndarray]) -> np.ndarray:
-        """Concatenate the folds' predictions in the order of `held`, broadcasting single rows."""
+        """Concatenate the folds' held-out predictions, repeating a single row for a whole fold."""
         pairs = zip(self.splits, predictions, strict=True)
         shaped = (np.broadcast_to(p, (len(held), p.shape[-1])) for (_, held), p in pairs)
         return np.concatenate(list(shaped))
 
     def losses_of_mean(self) -> np.ndarray:
-        """Return the `losses` of predicting each fold's mean target."""
+        """Return each held-out row's squared error when predicted by its fold's mean target."""
         held = map(self.held_out, range(len(self)))
         means = (rows.y.mean(rows.weights) for rows in held)
         return self.losses(self.joined(means))
@@ -211,7 +211,7 @@ class InnerFolds:
 
 
 def related_rows(table: Table) -> Callable[[np.ndarray], np.ndarray]:
-    """Return a function from positions to the rows left out with each, `(positions, rows)`."""
+    """Return a function that masks the rows to leave out with given rows: copies, group, fold."""
     relations, equal = table.relations, EqualRows(table)
 
     def mask(positions: np.ndarray) -> np.ndarray:

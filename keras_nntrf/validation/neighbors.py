@@ -104,7 +104,7 @@ def find_neighbors(rows: np.ndarray, queries: np.ndarray, k: int) -> Neighbors:
     result = Neighbors(np.empty((len(queries), k), int), np.empty((len(queries), k)))
 
     def settle(part: np.ndarray, count: int) -> np.ndarray:
-        """Search `count` rows for the queries `part`, and return the ones that need more."""
+        """Find `count` neighbours of the queries `part`. Return those whose ties need more."""
         squares, found = search(queries[part], count)
         is_further = np.diff(squares) > _rounding(rows.dtype) * squares[:, 1:]
         tied = ~is_further.all(axis=1)
@@ -129,7 +129,7 @@ def find_neighbors(rows: np.ndarray, queries: np.ndarray, k: int) -> Neighbors:
 def _choose_search(
     rows: np.ndarray, queries: np.ndarray, count: int
 ) -> tuple[Search, np.ndarray, int]:
-    """Choose the fastest search. Return it with the order of the queries and the chunk size."""
+    """Choose the fastest neighbour search. Return it with the queries' order and the chunk size."""
     in_order = np.arange(len(queries))
     if len(rows) * len(queries) <= _FEW_PAIRS or _MANY_NEIGHBORS * len(rows) < count:
         return functools.partial(_compare_all, rows), in_order, 1 + CHUNK_CELLS // count
@@ -183,7 +183,7 @@ class _Tree:
         self._tree = scipy.spatial.KDTree(rotated[self._order], 24, balanced_tree=False)
 
     def is_selective(self, queries: np.ndarray, count: int) -> bool:
-        """Tell whether the box around a query's neighbours usually holds few enough other rows."""
+        """Tell whether a k-d tree pays off: the box around a query's neighbours holds few rows."""
         if len(self._order) < _MANY_ROWS:
             return True
         trials = queries[:: max(1, len(queries) // _TRIAL_QUERIES)] @ self.axes
@@ -197,7 +197,7 @@ class _Tree:
 
 
 class _Groups:
-    """An exact search that compares all pairs in float32, and keeps each group's least distance.
+    """An exact neighbour search that screens groups of rows by their least float32 distance.
 
     The nearest rows lie in the nearest groups, so only those are measured exactly. A query for
     which float32's rounding could have hidden a nearer row is compared again in float64.

@@ -144,14 +144,14 @@ def checked(scoring: Any) -> Any:
 
 
 def describe(scoring: Any) -> str | None:
-    """Return a scorer's name as a search stores it, which is the same in every process."""
+    """Return a scorer's name without any memory address, so that it is alike in every process."""
     if scoring is None or isinstance(scoring, str):
         return scoring
     return re.sub(r" at 0x\w+", "", getattr(scoring, "__name__", None) or repr(scoring))
 
 
 def from_description(text: str | None) -> Any:
-    """Restore a scorer from `describe`'s text. A custom one becomes a stand-in that raises."""
+    """Restore a scorer from its stored name. A custom one becomes a stand-in that raises."""
     if text is None or text in sklearn.metrics.get_scorer_names():
         return text
 

@@ -26,7 +26,7 @@ class Trust(NamedTuple):
 
 
 def significance(folds: InnerFolds, predictions: np.ndarray) -> float:
-    """Test how well predictions for `folds.held` follow the targets, and return a normal deviate.
+    """Return a z-score for how far out-of-fold predictions follow their targets beyond chance.
 
     The test goes by the predictions' ranks, so that one lucky row of a rare class cannot decide.
     """
@@ -52,6 +52,6 @@ def significance(folds: InnerFolds, predictions: np.ndarray) -> float:
 def _products(
     found: np.ndarray, targets: np.ndarray, shares: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return each row's product of centred values, and its variance under shuffled targets."""
+    """Return each row's dot product of centred predictions and targets, and its null variance."""
     variances = ((found @ ((targets.T * shares) @ targets)) * found).sum(axis=1).clip(0)
     return (found * targets).sum(axis=1), variances

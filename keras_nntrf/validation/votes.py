@@ -25,7 +25,7 @@ Kernel = Callable[[np.ndarray], np.ndarray]
 
 
 class Tally(NamedTuple):
-    """The votes for each query."""
+    """The combined votes of each query's nearest neighbours, and their effective number."""
 
     shares: Tensor  # the weighted mean of the neighbours' targets
     num_votes: Tensor  # (queries, 1): the effective sample size
@@ -114,7 +114,7 @@ class LeaveOneOut:
         self._related = [np.packbits(related(judged[part])) for part in self._parts]
 
     def errors(self, x: np.ndarray, queries: np.ndarray, smoothings: Iterable[float]) -> np.ndarray:
-        """Return the error per bandwidth. `queries` is the centred `x`, encoded as new rows."""
+        """Return the leave-one-out error per kernel width. `queries` is centred `x`, as if new."""
         smoothings = list(smoothings)
         totals = np.zeros(len(smoothings))
         for part, related in zip(self._parts, self._related, strict=True):
