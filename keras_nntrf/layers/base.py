@@ -55,13 +55,13 @@ def _arguments_of(kind: Any) -> list[str]:
 
 
 def _is_set_by_parent() -> bool:
-    """Tell whether a parent is passing its `trainable` down, as it also does when it is loaded."""
+    """Tell whether `trainable` is being set by an enclosing Keras layer, as it is on loading."""
     frames = traceback.walk_stack(inspect.currentframe())
     return any(frame.f_code is keras.Layer.trainable.fset.__code__ for frame, _ in frames)
 
 
 def _of_first_worker(fit: Fit, rows: Rows) -> Fit:
-    """Give all workers the first one's fit, since different processors can round differently."""
+    """Give all distributed workers the first one's learned weights, as rounding can differ."""
     if rows.team.size == 1:
         return fit
     width, weights, plain = rows.team.first(
@@ -78,7 +78,7 @@ def _can_be_read(layer: keras.Layer, name: str) -> bool:
 
 
 class AdaptableLayer(keras.Layer):
-    """A layer that learns in `adapt` and never in `fit`.
+    """A Keras layer that learns its weights from data in `adapt`, and never in Keras's `fit`.
 
     Its weights are NaN until it is adapted, a mark that survives cloning and `set_weights`.
     A subclass implements `_learn`, and `_plan` if its shapes follow from the number of columns.
@@ -135,7 +135,7 @@ class AdaptableLayer(keras.Layer):
         return f"<{type(self).__name__}({', '.join(shown)}) name={self.name}, {state}>"
 
     def _plan(self, num_features: int) -> Schema | None:
-        """Return the schema that `adapt` will give, or None if the shapes depend on the rows."""
+        """Return the layer's shapes from the column count alone, or None if they need data."""
         return None
 
     def _learn(self, rows: Any, options: FitOptions, /) -> Fit:
@@ -181,7 +181,7 @@ class AdaptableLayer(keras.Layer):
         self.install(self.learn(rows, options))
 
     def learn(self, rows: Rows, options: FitOptions) -> Fit:
-        """Learn from checked rows, and return the fit. The layer itself does not change."""
+        """Learn the layer's weights from checked rows, and return them without setting them."""
         self.require_free()
         rows = self._usable(rows, options)
         if (guesses := self._guess_labels(rows, options)) is not None:
@@ -197,7 +197,7 @@ class AdaptableLayer(keras.Layer):
         return fit
 
     def _usable(self, rows: Rows, options: FitOptions) -> Rows:
-        """Return the rows in the form that `_learn` takes, or refuse them."""
+        """Convert training rows to the form that the layer learns from, or raise."""
         if isinstance(rows, Table):
             rows = rows.replace(targets=None) if self.task is None else rows
             if self.takes_streams and options.memory_budget is not None:
@@ -210,11 +210,11 @@ class AdaptableLayer(keras.Layer):
         return rows
 
     def _guess_labels(self, rows: Rows, options: FitOptions) -> Guesses | None:
-        """Guess the labels of `options.unlabeled`. Only reducers override this."""
+        """Return pseudo-labels for the unlabelled rows, or None. Only reducers override this."""
         return None
 
     def _revised(self, fit: Fit, rows: Rows, options: FitOptions, guesses: Guesses | None) -> Fit:
-        """Adjust a fit for `options.align_to` and guessed labels. Only reducers override this."""
+        """Adjust a fit for an earlier embedding and pseudo-labels. Only reducers do so."""
         return fit
 
     def _with_known_classes(self, rows: Rows) -> Rows:
@@ -237,7 +237,7 @@ class AdaptableLayer(keras.Layer):
         return fit.replace(num_features=table.x.shape[1], names=table.names, caps=rows.caps)
 
     def storable(self, fit: Fit) -> Fit:
-        """Cast a fit's weights to this layer's type, and refuse any that it cannot hold."""
+        """Cast learned weights to this layer's dtype, and raise if any is then not finite."""
         with np.errstate(over="ignore"):
             weights = {k: np.asarray(v, self.variable_dtype) for k, v in fit.weights.items()}
         if beyond := [name for name, value in weights.items() if not np.isfinite(value).all()]:
@@ -259,7 +259,7 @@ class AdaptableLayer(keras.Layer):
             )
 
     def _options_for(self, options: FitOptions, unlabeled: Any, align_to: Any) -> FitOptions:
-        """Add `unlabeled` and `align_to` to `options`. Any layer but a reducer refuses them."""
+        """Add unlabelled rows and an embedding to align to, to the options. Only reducers can."""
         if unlabeled is not None or align_to is not None:
             raise ValueError(f"{type(self).__name__} {NEEDS_REDUCER}")
         return options

@@ -137,9 +137,9 @@ class BoostedTreesLayer(WithHeldOutScore, WithImportances, Predictor):
 
 
 def _for_training(x: np.ndarray, table: Table, scaling: Scaling) -> np.ndarray:
-    """Fill a tick box's blanks, and make a column constant if it varies only by rounding.
+    """Prepare inputs for boosted trees: fill tick-box blanks, and zero near-constant columns.
 
-    A graph rounds a date's outputs otherwise than NumPy does. So they are moved a little, and no
+    A graph rounds date features otherwise than NumPy does. So they are moved a little, and no split
     threshold falls on a value that a date can have.
     """
     if scaling.blanks is not None:
@@ -152,7 +152,7 @@ def _for_training(x: np.ndarray, table: Table, scaling: Scaling) -> np.ndarray:
 
 
 def _origin(rows: Table, scaling: Scaling, dtype: str) -> np.ndarray:
-    """Choose what to subtract from each column: the mean, if float32 cannot resolve it.
+    """Choose each column's offset for boosted trees: its mean, if float32 cannot resolve it.
 
     LightGBM always has a threshold at 0, so a date's sines and cosines are shifted clear of that.
     Other columns stay, and so fall on the same side of a threshold in float32 and float64.

@@ -19,7 +19,7 @@ from keras_nntrf.layers.frozen import as_column, warn_of_half_precision
 def input_arrays(
     parts: Mapping[str, Any], planned: Mapping[str, Encoding]
 ) -> dict[str, np.ndarray]:
-    """Convert each planned column to a model's input, of shape `(rows, input_width)`."""
+    """Convert each raw table column to a Keras model's input array, `(rows, input_width)`."""
     wide = {n: _as_vectors(n, parts[n], e) for n, e in planned.items() if e.input_width > 1}
     arrays = {}
     for column in columns.read_columns({**parts, **wide}):
@@ -62,7 +62,7 @@ def input_tensor(name: str, encoding: Encoding, part: Tensor, floats: str) -> Te
 
 
 def _as_vectors(name: str, part: Any, encoding: Encoding) -> columns.Column:
-    """Read a column, as vectors if it is numeric and its last axis fits the encoding."""
+    """Read a table column, as a vector per row if it is numeric and has the encoding's width."""
     column = columns.read_column(name, part)
     fits = column.values.shape[-1:] == (encoding.input_width,)
     is_flat = column.values.ndim == 1 and not isinstance(encoding, Vector)

@@ -16,7 +16,7 @@ def checked_encoder(encoder: Any) -> TableEncoder | None:
 
 
 def default_encoder(x: Any, table: Table, min_frequency: int | None = None) -> TableEncoder | None:
-    """Make an unadapted encoder if `x` needs one. `table` is `x` as `read_inputs` gives it."""
+    """Make an unfitted `TableEncoder` if `x`, read as `table`, has text or dates to encode."""
     if not table.needs_encoder:
         return None
     text = [columns.TEXT_COLUMN] if columns.is_one_column_of_text(x) else "auto"
@@ -35,7 +35,7 @@ def default_encoder(x: Any, table: Table, min_frequency: int | None = None) -> T
 
 
 def encoder_for_folds(given: TableEncoder | None, x: Any, samples: Table) -> TableEncoder | None:
-    """Adapt an encoder on all rows, so that bad columns are refused before any training."""
+    """Fit a table encoder on all rows, so that bad columns are refused before cross-validation."""
     encoder = default_encoder(x, samples) if given is None else given.unadapted_copy()
     if encoder is not None:
         encoder.fit_rows(samples, FitOptions())

@@ -26,7 +26,7 @@ _MOST_KEPT_PER_CLASS = 200  # columns, so that a vocabulary times many classes s
 
 @dataclasses.dataclass(frozen=True)
 class Fit:
-    """What a layer has learned. `_learn` must give the outputs' number and the weights.
+    """The weights and metadata that a layer has learned, before they are set in the layer.
 
     Attributes:
         num_features, names: The number and the names of the input columns.
@@ -80,7 +80,7 @@ class Fit:
         return self.with_facts(held_out_score=score(held.y, found[is_held], held.weights))
 
     def with_importances(self, rows: Rows) -> "Fit":
-        """Add the importances per class, and those of the columns before a `PCALayer`."""
+        """Add feature importances per class, and for the original columns before any PCA."""
         own = self.facts.importances or Importances()
         prototype, gradients = rows.prototype, self.gradients
         assert gradients is not None
@@ -117,7 +117,7 @@ class Fit:
 
 
 def root_mean_squares(gradients: Gradients, rows: Table) -> np.ndarray:
-    """Return the root mean square gradient per column, `(columns,)`. `rows` must be shuffled."""
+    """Return each column's root mean square gradient of the prediction, on shuffled `rows`."""
     sample = rows.take(slice(_ROWS_FOR_SQUARES))
     signs = random_signs((len(sample), sample.y.width), np.random.default_rng(0))
     return np.sqrt(np.average(gradients(sample, signs) ** 2, axis=0, weights=sample.weights))

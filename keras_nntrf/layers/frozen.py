@@ -29,14 +29,14 @@ _HARMLESS_ROUNDING = 0.02  # as a share of a column's scale
 
 
 class FrozenLayer(AdaptableLayer):
-    """The base of all the package's layers. A subclass implements `_learn` and `_transform`."""
+    """The base of the layers that are fitted by `adapt`, then applied to frames or tensors."""
 
     def _transform(self, ops: Ops, schema: Schema, weights: Weights, x: Tensor) -> Tensor:
-        """Map floats, `(rows, columns)`, to outputs, `(rows, outputs)`, using only `ops`."""
+        """Compute the layer's outputs for floats, `(rows, columns)`, with the backend's `ops`."""
         raise NotImplementedError
 
     def transform_table(self, x: Any) -> Table:
-        """Transform data in memory into a `Table`, which keeps any targets and weights of `x`."""
+        """Apply the layer to data in memory. Return a `Table` with any targets and weights."""
         table = read_numeric(x, self._require_adapted().names)
         parts = (table.x[rows] for rows in chunks_of(table.x, cells=2**22))
         # JAX would compile each operation anew for every number of rows.
@@ -50,12 +50,12 @@ class FrozenLayer(AdaptableLayer):
         return table.with_inputs(np.concatenate(list(map(backend.to_numpy, outputs))))
 
     def transform_array(self, x: Any, dtype: str) -> np.ndarray:
-        """Transform floats, `(rows, columns)`, in NumPy with the weights cast to `dtype`."""
+        """Apply the layer to a float matrix in NumPy, with its weights cast to `dtype`."""
         self._require_adapted()
         return self._transform_in_chunks(self.schema, self.weight_values(), x, dtype)
 
     def transform_with(self, fit: Fit, x: Any) -> np.ndarray:
-        """Transform floats, `(rows, columns)`, in NumPy by a fit that need not be installed."""
+        """Apply the layer to a float matrix in NumPy, with the weights in `fit`, not its own."""
         return self._transform_in_chunks(fit.schema, fit.weights, x, self.variable_dtype)
 
     def _transform_in_chunks(
@@ -69,14 +69,14 @@ class FrozenLayer(AdaptableLayer):
         return np.concatenate([self._transform(backend.NUMPY, schema, weights, p) for p in parts])
 
     def fit_on_fold(self, whole: Fit, rows: Table) -> Callable[[Any], np.ndarray]:
-        """Fit on a fold's `rows` with the choices of the `whole` fit, and return the transform."""
+        """Refit the layer on a fold with the `whole` fit's settings, and return its transform."""
         if rows.is_sparse and not self.takes_sparse:
             rows = rows.map_inputs(lambda x: x.toarray())
         fit = (whole.refit or self._learn_with)(rows)
         return functools.partial(self.transform_with, self._described(fit, rows))
 
     def _learn_with(self, rows: Table, output_layer: Any = None, **changes: Any) -> Fit:
-        """Call `_learn` silently on a copy with changed settings. An unseeded copy gets seed 0."""
+        """Fit a copy of the layer silently, with changed settings, and seed 0 if it has none."""
         seed = {"seed": 0} if getattr(self, "seed", 0) is None else {}
         options = FitOptions(output_layer=output_layer)
         return self.unadapted_copy(**seed, **changes)._learn(rows, options)
@@ -170,7 +170,7 @@ class FrozenLayer(AdaptableLayer):
         return backend.to_tensor(self.call_on_array(x))
 
     def call_on_array(self, x: Any) -> np.ndarray:
-        """Transform checked rows, `(..., columns)`, in NumPy, without Keras's overhead per call."""
+        """Apply the layer to checked rows, `(..., columns)`, in NumPy, to skip Keras's overhead."""
         self._check_width(x.shape, self.schema.num_features)
         matrix = x if x.ndim == 2 else x.reshape(-1, x.shape[-1])
         outputs = self.transform_array(matrix, self.variable_dtype)
@@ -323,7 +323,7 @@ class WithHeldOutScore(FrozenLayer):
 
 
 class TrainableCopy(FrozenLayer):
-    """The base of the copies that `to_trainable` makes, in which some weights train in `fit`."""
+    """The base class for copies of a fitted reducer whose weights train on in Keras's `fit`."""
 
     takes_sparse = True
 
@@ -344,7 +344,7 @@ class TrainableCopy(FrozenLayer):
 
 
 class RecordLayer(FrozenLayer):
-    """A pipeline's record of its training rows, kept as a layer to be saved with the weights."""
+    """A layer that only stores statistics of a pipeline's training rows, so Keras saves them."""
 
     def load_own_variables(self, store: Any) -> None:
         if len(store.keys()):  # weights from an earlier release have no such record
@@ -352,7 +352,7 @@ class RecordLayer(FrozenLayer):
 
 
 def as_digits(row_numbers: np.ndarray) -> np.ndarray:
-    """Split row numbers into two digits, `(rows, 2)`, as float32 is exact only up to 2**24."""
+    """Split row numbers into two base-2**20 digits, `(rows, 2)`, which float32 holds exactly."""
     return np.column_stack(np.divmod(row_numbers, _DIGIT))
 
 
@@ -371,13 +371,13 @@ def named_weights(groups: Mapping[str, Any]) -> dict[str, np.ndarray]:
 
 
 def stored_group(weights: Weights, kind: Any, group: str) -> Any:
-    """Rebuild the named tuple of type `kind` that `named_weights` stored, or return None."""
+    """Rebuild a named tuple of type `kind` from weights named `<group>_<field>`, or give None."""
     names = [f"{group}_{field}" for field in kind._fields]
     return kind(*(weights[name] for name in names)) if names[0] in weights else None
 
 
 def corrected_by_copies(weights: Weights, predictions: Tensor, queries: Tensor) -> Tensor:
-    """Apply any stored `CopyCorrection`, for queries that equal repeated training rows."""
+    """Move predictions towards the targets of repeated training rows that the queries equal."""
     repeated = stored_group(weights, CopyCorrection, "repeated")
     if (fields := migrations.frequent_rows(weights)) is not None:
         repeated = CopyCorrection(*fields)

@@ -12,7 +12,7 @@ Recorded = TypeVar("Recorded")
 
 
 class WithImportances(FrozenLayer):
-    """A layer with importances. `_learn` must give `gradients` and each input's share."""
+    """A mixin for feature importances. `_learn` must give `gradients` and each input's share."""
 
     has_importances = True
 
@@ -43,7 +43,7 @@ class WithImportances(FrozenLayer):
 
     @property
     def column_importances(self) -> pd.Series:
-        """The importances of the original table's columns, before a `TableEncoder` or `PCALayer`.
+        """The feature importances of the original table's columns, before any encoding or PCA.
 
         The shares of a column's encoded outputs are combined as a root sum of squares, less what
         chance would give each further output. So a column gains nothing from many categories.

@@ -53,7 +53,7 @@ _STORED_NAMES = {EUCLIDEAN: "plain", MAHALANOBIS: "turned", PIECEWISE: "ramps"}
 
 
 class KernelLayer(WithHeldOutScore, WithImportances):
-    """The base of the layers that fit a `KernelPredictor`. A subclass implements `_outputs`."""
+    """The base of the layers that fit a calibrated blend of kernel ridge regressions."""
 
     holds_rows = takes_streams = True
     _kernel_settings = KernelSettings()
@@ -88,7 +88,7 @@ class KernelLayer(WithHeldOutScore, WithImportances):
         self._adapt(source, self._options_for(FitOptions(verbose), unlabeled, align_to))
 
     def _fit_predictor(self, rows: Rows, options: FitOptions) -> tuple[PredictorFit, Fit]:
-        """Fit the kernel predictor. Return its fit, and a layer's `Fit` with its weights."""
+        """Fit the kernel ridge ensemble. Return its results, and the layer's `Fit` of weights."""
         require_within_limits(rows.prototype, type(self).__name__)
         seed = rows.team.first(lambda: checks.draw_seed(self.seed))
         count = _rows_to_use(rows, type(self).__name__)
@@ -121,7 +121,7 @@ class KernelLayer(WithHeldOutScore, WithImportances):
         )
 
     def _outputs(self, schema: Schema, weights: Weights, x: Tensor) -> Tensor:
-        """Compute the outputs, `(rows, outputs)`, for standardised rows, `(rows, columns)`."""
+        """Compute the kernel layer's predictions or embedding for standardised rows."""
         raise NotImplementedError
 
     def _transform(self, ops: Ops, schema: Schema, weights: Weights, x: Tensor) -> Tensor:
@@ -169,7 +169,7 @@ class KernelRidgeLayer(KernelLayer, Predictor):
 
 
 def input_weights(table: Table, scaling: Scaling, dtype: str) -> dict[str, np.ndarray]:
-    """Return the scaling weights and limits that `capped_inputs` reads."""
+    """Return the weights that standardise and clip a layer's inputs. Raise if all are constant."""
     if not scaling.varies.any():
         raise checks.TooLittleData("Every column of `x` is constant, so there is nothing to learn.")
     limits = {"excess": scaling.rounding_error(dtype), "limits": scaling.limits(table, dtype)}
@@ -177,7 +177,7 @@ def input_weights(table: Table, scaling: Scaling, dtype: str) -> dict[str, np.nd
 
 
 def capped_inputs(ops: Ops, weights: Weights, x: Tensor) -> Tensor:
-    """Standardise and clip raw rows, `(rows, columns)`, for the kernel predictor."""
+    """Standardise raw rows, `(rows, columns)`, and clip extreme values, to measure distances."""
     return ops.clip(standardized(ops, weights, x) - weights["excess"], -_FARTHEST, _FARTHEST)
 
 

@@ -172,7 +172,7 @@ class NNTrfLayer(TrainedLayer, Reducer):
         return self._trained(reduction, len(found.layer.bias), weights, importances=importances)
 
     def _output_layer_for_fold(self, whole: Reduction, rows: Table) -> LayerWeights:
-        """Start a fold from the whole fit's output layer, so that both reach the same minimum.
+        """Return the output weights trained on all rows, so a fold's refit finds the same minimum.
 
         The output layer only holds where the classes lie. Single rows are memorised in the hidden
         layer, which starts afresh.

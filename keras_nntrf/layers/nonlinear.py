@@ -28,16 +28,16 @@ _MAP_PARTS = {"space": Layout, "layout": Layout, "unfolding": Unfolding}
 
 
 class WithMap(Reducer):
-    """A reducer that computes map coordinates from its predictions and its standardised inputs."""
+    """A reducer that computes a row's embedding from its prediction and its standardised inputs."""
 
     target_weight = 0.5  # for pickles from before this argument
 
     def _map_inputs(self, ops: Ops, schema: Schema, weights: Weights, x: Tensor) -> tuple:
-        """Return the map's two inputs for raw rows: their predictions and standardised values."""
+        """Return what raw rows are embedded from: their predictions and standardised values."""
         raise NotImplementedError
 
     def _with_map(self, fit: Fit, found: Predicted, may_hold_rows: bool) -> Fit:
-        """Fit the map, and return `fit` with its weights and the out-of-fold map coordinates."""
+        """Fit the embedding, and add its weights and its out-of-fold coordinates to `fit`."""
         size = checks.resolve_size(self.size, found.folds.sample.x.shape[1])
         with one_blas_thread:
             placed = lay_out(found, size, self.target_weight, may_hold_rows)
@@ -125,7 +125,7 @@ class NonlinearLayer(KernelLayer, WithMap):
 
 
 def _predictions(schema: Schema, weights: Weights, x: Tensor) -> Tensor:
-    """Predict standardised rows, in the form that the map takes."""
+    """Compute the kernel ridge predictions from which standardised rows are embedded."""
     predictor = stored_predictor(weights, schema.target.task)
     found = predictor.blend.predict(x)
     if predictor.calibration is None and _places_probabilities(predictor, found):
@@ -134,7 +134,7 @@ def _predictions(schema: Schema, weights: Weights, x: Tensor) -> Tensor:
 
 
 def _places_probabilities(predictor: KernelPredictor, found: Tensor) -> bool:
-    """Tell whether the map takes probabilities, as it does for three classes or more."""
+    """Tell whether rows are embedded by class probabilities, as for three classes or more."""
     return predictor.task == "classification" and found.shape[1] > 2
 
 
@@ -143,7 +143,7 @@ def _for_map(predictor: KernelPredictor, found: Tensor) -> Tensor:
 
 
 def _correction(fit: PredictorFit) -> CopyCorrection:
-    """Return the duplicate-row correction, scaled by what duplicates tell beyond the predictor."""
+    """Fit the shift of predictions to duplicate rows' targets, scaled by how much it helps."""
     found, trust = CopyCorrection.of(fit.rows), fit.trust.with_copies - fit.trust.for_new_rows
     targets = found.targets[:, -fit.held_out.shape[1] :]
     found = found._replace(targets=targets, shares=trust * found.shares)

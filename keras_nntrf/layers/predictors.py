@@ -41,7 +41,7 @@ _CALIBRATED_ROWS = 10_000
 
 @dataclasses.dataclass(frozen=True)
 class RBFSettings:
-    """The constants of `RBFLayer`.
+    """The constants of the radial basis function network, `RBFLayer`.
 
     Attributes:
         most_centers: The limit on the default `size`.
@@ -111,7 +111,7 @@ def _warn_of_rounded_targets(rows: Rows) -> None:
 
 
 class DistancePredictor(Predictor):
-    """A predictor by distances. Outlying inputs stay uncapped, but do not affect the scaling."""
+    """The base of predictors that use distances between rows. Their scaling ignores outliers."""
 
     standardize: bool
 
@@ -126,13 +126,13 @@ class DistancePredictor(Predictor):
 def stored_points(
     name: str, points: np.ndarray, scaling: Scaling, dtype: str
 ) -> dict[str, np.ndarray]:
-    """Return the weights that `as_queries` reads, with the standardised `points` under `name`."""
+    """Return a layer's weights for input scaling, plus the standardised `points` under `name`."""
     shifted = (points + scaling.rounding_error(dtype)) * scaling.varies
     return {**scaling.weights(dtype), "in_use": scaling.varies, name: shifted}
 
 
 def as_queries(ops: Ops, weights: Weights, x: Tensor) -> Tensor:
-    """Convert raw rows, `(rows, columns)`, to the units of the stored points."""
+    """Scale raw rows like the stored training rows or RBF centres, to measure distances."""
     return standardized(ops, weights, x) * weights["in_use"]
 
 
@@ -223,7 +223,7 @@ class RBFLayer(DistancePredictor):
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
 class MLPLayer(TrainedLayer, Predictor, WithImportances):
-    """A predictor of probabilities or numbers by the network that `NNTrfLayer` trains.
+    """A predictor of probabilities or numbers by a network with one sigmoid hidden layer.
 
     Args:
         size: The number of sigmoid hidden units.
@@ -286,7 +286,7 @@ class MLPLayer(TrainedLayer, Predictor, WithImportances):
 
 
 def _calibration(problem: Problem, layers: list[LayerWeights]) -> Calibration:
-    """Fit the network's temperature on the out-of-fold outputs of the layer before it."""
+    """Fit temperature scaling for an MLP on the previous pipeline layer's out-of-fold outputs."""
     sample = sampling.sample_rows(problem.rows, _CALIBRATED_ROWS, seed=0, keep_shares=True)
     held = sample.take(sample.can_be_judged).as_new_rows()
     logits = forward(layers, ["sigmoid", "linear"], problem.scaling.apply(held.x))
@@ -299,7 +299,7 @@ def _calibration(problem: Problem, layers: list[LayerWeights]) -> Calibration:
 
 
 def _calibrated(learned: Fit, found: Calibration) -> Fit:
-    """Fold a calibration into the output layer of a fit, and of its refits on folds."""
+    """Merge a probability calibration into an MLP's output weights, also in refits on folds."""
     weights, refit = dict(learned.weights), learned.refit
     assert refit is not None
     weights["kernel_2"] = weights["kernel_2"] * found.slopes

@@ -23,12 +23,12 @@ Arrays = dict[str, np.ndarray]
 
 
 class Reducer(WithImportances):
-    """The base of the supervised reducers, which take `unlabeled` and `align_to`."""
+    """The base of supervised reducers, which can use unlabelled rows and align their embedding."""
 
     size: Any
 
     def _last_features(self, fit: Fit, x: Any) -> Any:
-        """Return the features of raw rows `x` in which the outputs are linear, for alignment."""
+        """Return the features of rows `x` in which the embedding is linear, for aligning it."""
         raise NotImplementedError
 
     def _with_mapped_outputs(self, weights: Arrays, change: OutputMap) -> Arrays:
@@ -92,7 +92,7 @@ class Reducer(WithImportances):
         return fit.replace(weights=weights, held_out=held_out)
 
     def _judged_on_labels(self, fit: Fit, guesses: Guesses) -> Fit:
-        """Replace the fit's held-out score and outputs, which rest on guessed labels.
+        """Redo a semi-supervised fit's held-out score and outputs from truly labelled rows.
 
         A labelled row's out-of-fold output is its output, shifted from the mean of its own class to
         the mean of the class that is guessed without its label.
@@ -120,7 +120,7 @@ def sample_of_unlabeled(unlabeled: Any) -> Any:
 
 
 def guide_from(earlier: FrozenLayer, outputs: Any, classes: Any = None) -> Guide:
-    """Describe the layout of `earlier`. `classes` are used if the layer has recorded none."""
+    """Describe an `earlier` reducer's embedding, to align to. `classes` serve if it has none."""
     facts = earlier._require_adapted().facts
     record = facts.target or facts.training
     return Guide(outputs, (record and record.classes) or classes, earlier.schema.num_outputs)

@@ -49,7 +49,7 @@ class Importances:
 
 @dataclasses.dataclass(frozen=True)
 class Selection:
-    """The record of a selector's search: the masks it evaluated, or its error ratios."""
+    """The record of a feature selection: the number of subsets tried, or the error ratios."""
 
     evaluations: int = 0
     ratios: list[list[float]] | None = None
@@ -57,7 +57,7 @@ class Selection:
 
 @dataclasses.dataclass(frozen=True)
 class TablePlan:
-    """An encoder's encoding and input name for each kept column, and the columns it drops."""
+    """A table encoder's encoding and input name for each kept column, and the columns it drops."""
 
     encodings: list[Encoding]
     input_names: list[str]
@@ -94,7 +94,7 @@ class Facts:
         return dataclasses.replace(self, **changes)
 
     def to_plain(self) -> dict[str, Any]:
-        """Convert the facts that are set to dicts and lists, for JSON."""
+        """Convert a layer's learned metadata to dicts and lists for JSON, without None fields."""
         plain = {name: value for name, value in vars(self).items() if value is not None}
         plain |= {name: dict(vars(plain[name])) for name in _RECORDS if name in plain}
         if self.plan is not None:
@@ -121,7 +121,7 @@ _RECORDS: dict[str, Any] = {
 
 @dataclasses.dataclass(frozen=True)
 class Schema:
-    """A layer's widths, the shapes of its weights, its columns' names, and further facts."""
+    """A layer's input and output sizes, weight shapes, column names and learned metadata."""
 
     num_features: int
     num_outputs: int
@@ -135,7 +135,7 @@ class Schema:
         return self.facts.target
 
     def first_difference(self, needed: "Schema") -> tuple[str, str] | None:
-        """Describe the first shape that differs, as `(built, needed)`, or return None."""
+        """Describe where a built layer's shapes first differ from a new fit's, or return None."""
         if needed.num_features != self.num_features:
             return f"{self.num_features} columns", str(needed.num_features)
         if needed.num_outputs != self.num_outputs:
@@ -160,7 +160,7 @@ class Schema:
 
     @classmethod
     def from_json(cls, text: str, settings: Mapping[str, Any]) -> "Schema":
-        """Read a saved schema of any format. The oldest also needs the layer's `settings`."""
+        """Read a layer's saved shapes and metadata. The oldest format needs its `settings`."""
         saved = json.loads(text)
         if saved["format"] > FORMAT:
             raise ValueError(

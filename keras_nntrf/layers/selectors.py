@@ -56,7 +56,7 @@ class Selector(FrozenLayer):
 
     @property
     def scores(self) -> np.ndarray:
-        """A score for each input column. Higher is more useful."""
+        """The feature selector's score for each input column. Higher is more useful."""
         self._require_adapted()
         return self.column_scores.numpy()
 
@@ -72,7 +72,7 @@ class Selector(FrozenLayer):
     def _selecting(
         self, table: Table, scaling: Scaling, keep: np.ndarray, scores: np.ndarray
     ) -> tuple[int, dict[str, np.ndarray]]:
-        """Return the output count and the weights, from `keep` and `scores` per column group."""
+        """Return a feature selector's output count and weights, for the columns to `keep`."""
         groups = column_groups(table)
         indices = np.flatnonzero(keep[groups])
         if not keep.all():
@@ -97,10 +97,10 @@ class Selector(FrozenLayer):
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
 class GeneticSelectionLayer(Selector):
-    """A selector that keeps the columns that Holland's genetic algorithm finds best for a PNN.
+    """A feature selector that searches masks of columns with Holland's genetic algorithm.
 
-    A mask's fitness is minus the sum of a PNN's leave-one-out error on its columns and `penalty`
-    for each of them. `scores` is the share of the last generation that has each column.
+    A mask's fitness is minus the sum of a Parzen-window PNN's leave-one-out error and `penalty`
+    per kept column. `scores` is the share of the last generation that has each column.
 
     Args:
         population: The number of masks in a generation.
@@ -162,7 +162,7 @@ class GeneticSelectionLayer(Selector):
 
     @property
     def evaluations(self) -> int:
-        """How many different masks the search evaluated."""
+        """How many different subsets of columns the genetic algorithm evaluated."""
         return self._selection().evaluations
 
     def _learn(self, table: Table, options: FitOptions, /) -> Fit:
@@ -256,7 +256,7 @@ class SensitivitySelectionLayer(Selector, TrainedLayer):
 
     @property
     def ratios(self) -> np.ndarray:
-        """The error ratios on the training and the verification rows, `(columns, 2)`."""
+        """The error without each column over that with all, on training and held-out rows."""
         return np.array(self._selection().ratios)
 
     def _plan(self, num_features: int) -> Schema | None:

@@ -122,7 +122,7 @@ class TableEncoder(FrozenLayer):
 
     @property
     def dropped(self) -> list[str]:
-        """The columns that are left out: ids, free text, and any named in `drop`."""
+        """The columns that the encoder leaves out: ids, free text, and any named in `drop`."""
         return list(self._table_plan().dropped)
 
     @property
@@ -136,12 +136,12 @@ class TableEncoder(FrozenLayer):
 
     @property
     def output_names(self) -> list[str]:
-        """The name of each output, such as `"age"` or `"city=Oslo"`."""
+        """The name of each encoded feature, such as `"age"` or `"city=Oslo"`."""
         return [output.name for output in self.encoded_columns()]
 
     @property
     def output_sources(self) -> list[str]:
-        """The column that each output comes from."""
+        """The name of the table column that each encoded feature comes from."""
         return [output.source for output in self.encoded_columns()]
 
     def _adapt(self, source: Source, options: FitOptions) -> None:
@@ -153,13 +153,13 @@ class TableEncoder(FrozenLayer):
         self.fit_rows(with_labels(table, (len(table),), source, task), options)
 
     def read_columns(self, x: Any) -> Table:
-        """Read the columns to adapt on. Columns in `drop` are listed in `names`, but not read."""
+        """Read a table's columns to fit the encoder on. Those in `drop` are named, but not read."""
         parts = _named(x)
         kept = {name: part for name, part in parts.items() if name not in (self.drop or ())}
         return read_raw_columns(kept).replace(names=tuple(parts))
 
     def learn(self, rows: Rows, options: FitOptions) -> Fit:
-        """Plan each column's encoding, and fit the target means if the rows have targets."""
+        """Choose each column's encoding, and fit any target encoding if the rows have targets."""
         self.require_free()
         table = rows.prototype.without_weightless_rows()
         parts, names = _named(table), table.names or ()
@@ -182,7 +182,7 @@ class TableEncoder(FrozenLayer):
         return self.with_target_means(fit, table)
 
     def with_target_means(self, fit: Fit, rows: Table) -> Fit:
-        """Complete a planned `fit` with the target means of the labelled `rows`."""
+        """Add each category's mean target over the labelled `rows` to a table encoder's `fit`."""
         plan, names = fit.schema.facts.plan, fit.schema.names or ()
         assert plan is not None
         planned, weights = dict(zip(names, plan.encodings, strict=True)), {}
@@ -322,7 +322,7 @@ class TableEncoder(FrozenLayer):
         return ops.convert_to_tensor(weight)
 
     def blocks(self, x: Any) -> Iterator[np.ndarray]:
-        """Yield the outputs a few rows at a time, so that many categories take little memory."""
+        """Yield the encoded table a few rows at a time, so many categories take little memory."""
         arrays = self._checked_arrays(x)
         shape, planned = next(iter(arrays.values())).shape, self.encodings()
         parts = row_chunks(shape[0], self.schema.num_outputs, _CELLS_PER_BLOCK)
@@ -331,7 +331,7 @@ class TableEncoder(FrozenLayer):
             yield np.concatenate(self.encode_inputs(backend.NUMPY, inputs, "float64", planned), -1)
 
     def prefers_sparse(self, num_rows: int) -> bool:
-        """Tell whether `num_rows` rows make a large matrix of mostly categories or words."""
+        """Tell whether `num_rows` encoded rows are many and wide enough for a sparse matrix."""
         num_outputs = self.schema.num_outputs
         is_wide = num_outputs >= _WIDE * self.schema.num_features
         return is_wide and num_rows * num_outputs > _MOST_DENSE_CELLS
@@ -418,7 +418,7 @@ class TableEncoder(FrozenLayer):
 
 
 def _weights_of(planned: Mapping[str, Encoding], unknown: float) -> dict[str, np.ndarray]:
-    """Return the date ranges, and the target means filled with `unknown`, by weight name.
+    """Return a table encoder's weights by name: date ranges, and target means set to `unknown`.
 
     Both are weights so that a traced graph follows a later `adapt`.
     """

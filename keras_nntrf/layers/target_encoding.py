@@ -20,7 +20,7 @@ from keras_nntrf.validation.equal_rows import EqualRows
 
 
 def task_for_means(source: Source, num_rows: int) -> str:
-    """Choose the task if no layer names one: classes for text or categories, else regression."""
+    """Choose the task for target encoding: classification for text or categorical labels."""
     stats = read_labels(source.y, (num_rows,), source.sample_weight).labels.stats
     return "classification" if stats.is_text or stats.is_categorical else "regression"
 
@@ -35,7 +35,7 @@ def columns_with_means(planned: Mapping[str, Encoding]) -> dict[str, TargetEncod
 
 
 def target_means(planned: Mapping[str, Encoding], rows: Table) -> TargetMeans:
-    """Return the `TargetMeans` of the target-encoded columns of raw, labelled `rows`."""
+    """Collect the per-category target statistics of each target-encoded column of `rows`."""
     weights, sides = np.zeros(len(rows)), rows.relations.sides
     weights[rows.weights > 0] = rows.without_weightless_rows().without_class_weights()[0].weights
     units, cells = _ordered_units(rows), []
@@ -57,7 +57,7 @@ def stored(means: TargetMeans, cells: Cells, rows: Table) -> np.ndarray:
 
 
 def with_ordered_means(outputs: Table, planned: Mapping[str, Encoding], rows: Table) -> Table:
-    """Put ordered means in an encoder's `outputs` for its labelled `rows`, and prepare for folds.
+    """Target-encode training `rows` in `outputs` from earlier rows only, as CatBoost does.
 
     Dense outputs are changed in place, since they may be a file on disk.
     """
@@ -72,7 +72,7 @@ def with_ordered_means(outputs: Table, planned: Mapping[str, Encoding], rows: Ta
 
 
 def _ordered_units(rows: Table) -> np.ndarray:
-    """Return a rank per row, equal in a group or for duplicates: by time if known, else random."""
+    """Rank rows for ordered target encoding, by time or at random. Groups and duplicates tie."""
     groups, copies, sides = rows.relations.groups, rows.relations.copies, rows.relations.sides
     keys = groups if groups is not None else copies
     units = np.arange(len(rows)) if keys is None else pd.factorize(keys)[0]
@@ -86,7 +86,7 @@ def _ordered_units(rows: Table) -> np.ndarray:
 
 
 def _goes_forward(sides: np.ndarray) -> bool:
-    """Tell whether there are several folds, and each holds out only rows after its training."""
+    """Tell whether there are several folds, each testing only on rows after its training rows."""
     return sides.shape[1] > 1 and all(
         np.flatnonzero(fold == TRAINING).max() < np.flatnonzero(fold == HELD_OUT).min()
         for fold in sides.T
@@ -94,7 +94,7 @@ def _goes_forward(sides: np.ndarray) -> bool:
 
 
 def _copies(rows: Table) -> np.ndarray:
-    """Return a key per row, `(rows,)`, that copies of a row share.
+    """Return a key per row, `(rows,)`, that is equal for duplicate rows.
 
     Equal rows whose targets often differ are separate observations, as in a table of few columns.
     Taking them for copies would hold out whole categories.

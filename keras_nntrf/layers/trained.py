@@ -46,7 +46,7 @@ def network_shapes(network: Network) -> Shapes:
 def network_weights(
     scaling: Scaling, layers: Sequence[LayerWeights], dtype: str
 ) -> dict[str, np.ndarray]:
-    """Name the weights for `standardized` and `dense`. `layers` take `scaling.apply(x)`."""
+    """Name a network's scaling and dense weights for storage. `layers` take scaled inputs."""
     weights, folded = scaling.fold(layers, dtype)
     for index, layer in enumerate(folded):
         weights |= zip(_names(index), layer, strict=True)
@@ -66,11 +66,11 @@ def _checked(iterations: Any, restarts: Any, decay: Any, seed: Any) -> TrainingS
 
 
 class WithTrainingResult(FrozenLayer):
-    """A layer whose `adapt` can train a network."""
+    """A mixin that reports the result of a layer's neural network training."""
 
     @property
     def training_result(self) -> TrainingResult | None:
-        """The record of the latest `adapt`. None if the weights did not come from one."""
+        """The record of the layer's latest network training, or None if it has had none."""
         record = self.schema.facts.training if self.is_adapted() else None
         return None if record is None else record.result()
 
@@ -132,7 +132,7 @@ class IterativeLayer(WithTrainingResult):
 
 
 class TrainedLayer(IterativeLayer):
-    """A frozen layer whose `adapt` trains the paper's network with restarts."""
+    """A layer whose `adapt` trains a sigmoid network by quasi-Newton steps, with restarts."""
 
     def __init__(
         self, iterations: int, restarts: int, decay: float | str, seed: int | None, **kwargs: Any
@@ -159,7 +159,7 @@ class TrainedLayer(IterativeLayer):
     def _trained(
         self, reduction: Reduction, num_outputs: int, weights: dict[str, np.ndarray], **facts: Any
     ) -> Fit:
-        """Build the `Fit` of a finished training. Its refits keep the decay, with one restart."""
+        """Package a trained network as a `Fit`. Refits keep its weight decay, and train once."""
         record, total_weight = reduction.training.record(), reduction.problem.rows.summary.weight
 
         def refit(rows: Table) -> Fit:

@@ -22,7 +22,7 @@ from keras_nntrf.methods.network.training import Problem
 
 
 class Invertible(FrozenLayer):
-    """A reducer that has an `inverse`. A subclass implements `_reconstruct`."""
+    """The base of the reducers that can reconstruct their input rows from their outputs."""
 
     def _reconstruct(self, ops: Ops, weights: Weights, z: Tensor) -> Tensor:
         """Map outputs `z`, `(rows, size)`, back to standardised rows, `(rows, columns)`."""
@@ -70,18 +70,18 @@ class PCALayer(Invertible):
 
     @property
     def explained_variance(self) -> np.ndarray:
-        """Each output's variance over the training rows."""
+        """Each principal component's variance over the training rows."""
         self._require_adapted()
         return self.deviations.numpy().astype(np.float64) ** 2
 
     @property
     def explained_variance_ratio(self) -> np.ndarray:
-        """Each output's share of the total variance."""
+        """Each principal component's share of the total variance."""
         self._require_adapted()
         return self.shares.numpy().astype(np.float64)
 
     def projection(self, rows: Table) -> Projection:
-        """Return the loadings of the components on the columns of the training `rows`."""
+        """Return the principal components' loadings on the columns of the training `rows`."""
         weights = self.weight_values()
         per_deviation = rows.summary.columns.deviation / weights["scale"]
         loadings = weights["kernel"] * per_deviation[:, None] / (weights["deviations"] + 1e-30)

@@ -103,7 +103,6 @@ class RowPredictor(DistancePredictor):
         return {"rows": rows.x, "row_targets": rows.y.values, "row_weights": masses}
 
     def _as_votes(self, ops: Ops, schema: Schema, targets: Tensor) -> Tensor:
-        """Convert stored targets to votes, `(..., outputs)`, which are one-hot for classes."""
         if schema.target.task != "classification":
             return targets
         classes = np.arange(schema.num_outputs, dtype=self.variable_dtype)
@@ -167,7 +166,7 @@ class KNNLayer(RowPredictor):
 
     @property
     def chosen_weights(self) -> str:
-        """How the votes are weighted: `"uniform"` or `"distance"`."""
+        """How the nearest neighbours' votes are weighted: `"uniform"` or `"distance"`."""
         self._require_adapted()
         return "distance" if self._weighs_by_distance(self.weight_values()) else "uniform"
 
@@ -239,7 +238,7 @@ class KNNLayer(RowPredictor):
         return corrected_by_copies(weights, predictions, queries)
 
     def _tally(self, ops: Ops, schema: Schema, weights: Weights, distances: Tensor) -> Tensor:
-        """Tally the votes from squared distances: the shares, then the effective vote count."""
+        """Return the k nearest neighbours' mean vote, then their effective sample size."""
         found, squares = neighbors.nearest_by_distances(ops, distances, self._num_neighbors(schema))
         masses, counts = ops.take(weights["row_weights"], found, axis=0), 1.0
         if "by_distance" in weights:  # a weight, so that a traced graph follows a second `adapt`
@@ -257,7 +256,7 @@ class KNNLayer(RowPredictor):
         return ops.concatenate([shares, num_votes], 1)
 
     def _tally_in_numpy(self, schema: Schema, weights: Weights, queries: np.ndarray) -> np.ndarray:
-        """Compute the result of `_tally` by a search that need not measure every distance."""
+        """Return the k nearest neighbours' mean vote and effective count, by a NumPy search."""
         rows, values, masses = (weights[name] for name in ("rows", "row_targets", "row_weights"))
         targets: Targets = Numbers(values)
         if schema.target.task == "classification":
@@ -298,7 +297,7 @@ def _nearest_members(weights: Weights, queries: np.ndarray, k: int) -> neighbors
 
 
 def _padded(per_row: dict[str, np.ndarray], num_rows: int) -> dict[str, np.ndarray]:
-    """Pad to `num_rows` with far rows of weight 0, so that shapes do not depend on duplicates."""
+    """Pad a KNN's stored rows to `num_rows` with distant ones of weight 0, to fix its shapes."""
     fillers = {"rows": _NOWHERE, "row_targets": 0, "row_weights": 0}
     return {
         name: np.concatenate([v, np.full((num_rows - len(v), *v.shape[1:]), fillers[name])])
