@@ -21,7 +21,7 @@ from keras_nntrf.pipeline.keras_layers import NamedColumns, takes_raw_columns
 def adapt_pipeline(
     layers: Sequence[keras.Layer], x: Any, y: Any = None, **adapt_kwargs: Any
 ) -> keras.Model:
-    """Adapt each layer on the output of the one before, and join them in a model.
+    """Fit each layer on the outputs of the one before, and join them in a Keras model.
 
     The layers are adapted in place, all or none. A layer of an earlier pipeline is refused. A
     `task` that one layer names applies to all. Each layer tunes and calibrates on the out-of-fold
@@ -83,7 +83,7 @@ def adapt_pipeline(
 
 
 def _count_before_labels(layers: Sequence[keras.Layer]) -> int:
-    """Count the first layers that make rows of numbers. A Keras layer can even pool rows."""
+    """Count the layers through the last encoder or Keras layer before any supervised one."""
     unsupervised = itertools.takewhile(lambda layer: not getattr(layer, "task", None), layers)
     ends = (
         position + 1

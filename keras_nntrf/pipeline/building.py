@@ -40,7 +40,7 @@ _OPTIONS = {"verbose", "callbacks", "backup_dir", "validation_data", "unlabeled"
 def building(
     x: Any, y: Any, adapt_kwargs: dict[str, Any], is_quick: bool = False
 ) -> Iterator["PipelineBuilder"]:
-    """Yield a builder for `adapt`'s arguments, and delete its backup if the block succeeds."""
+    """Yield a `PipelineBuilder` for the data, and delete its training checkpoint on success."""
     if unknown := adapt_kwargs.keys() - _OPTIONS - set(Source._fields):
         raise TypeError(f"`adapt` takes no keyword {columns.listing(sorted(unknown))}.")
     source = Source(x, y, **{k: value for k, value in adapt_kwargs.items() if k not in _OPTIONS})
@@ -61,7 +61,7 @@ def building(
 
 
 class PipelineBuilder:
-    """A builder that takes one call's data to a model, in this order.
+    """A builder that fits a pipeline's layers on one dataset and joins them, in this order.
 
     1. `begin` reads the inputs, and fits the `front` steps, which make rows of numbers.
     2. `labelled` attaches the targets, and `with_target_means` lets an encoder learn from them.
@@ -81,7 +81,7 @@ class PipelineBuilder:
         self.front: list[FittedStep] = []
 
     def read_into_memory(self) -> None:
-        """Read a dataset once. Raise `BeyondMemory` if it can only be streamed."""
+        """Read the training data into memory. Raise `BeyondMemory` if it can only be streamed."""
         self.source = read_source(self.source)
 
     def stream(self, task: str | None) -> Rows:
@@ -93,7 +93,7 @@ class PipelineBuilder:
     def begin(
         self, layers: Sequence[keras.Layer], count: int, x: Any = None, fewest_holders: int = 1
     ) -> None:
-        """Read the inputs, and fit the first `count` layers, which need no labels.
+        """Read a pipeline's inputs, and fit its first `count` layers, which need no labels.
 
         `x` is the source's `x`, if the caller has read it already. With `fewest_holders` above 1
         (see `Relations`), an encoder's `min_frequency` counts groups, if there are any.
@@ -115,7 +115,7 @@ class PipelineBuilder:
             _require_free_names(layers, self.front[0].adapted_copy().input_names.values())
 
     def _read_inputs(self, first: keras.Layer | None, x: Any) -> Table:
-        """Return the weighted rows, and put any unlabelled rows in the options."""
+        """Read the training inputs with their weights, and set any unlabelled rows aside."""
         x, num_labeled = _with_unlabeled(x, self._unlabeled)
         self._options = self._options.replace(align_to=_guide(self._earlier, x))
         if isinstance(first, TableEncoder):
@@ -135,23 +135,23 @@ class PipelineBuilder:
         return table.replace(weights=read_weights(weights, len(table)))
 
     def outputs(self) -> Table:
-        """Return the training rows after the `front` steps."""
+        """Return the training rows as transformed by the pipeline's preprocessing steps."""
         return self.front[-1].outputs() if self.front else self._first_rows
 
     def row_shape(self, inputs: Table) -> tuple[int, ...]:
-        """Return the shape that `y` must begin with, given the `front` steps' outputs."""
+        """Return the leading axes that the targets must have to match preprocessed `inputs`."""
         if not inputs.needs_encoder and inputs.x.ndim > 2:
             return inputs.x.shape[:-1]
         return self._row_shape or (len(inputs),)
 
     def labelled(self, inputs: Table, task: str | None) -> Table:
-        """Attach the targets, weights, groups and folds to the `front` steps' outputs."""
+        """Attach the targets, weights, groups and folds to the preprocessed training inputs."""
         self._row_shape, source = self.row_shape(inputs), self.source
         table = with_labels(flattened(inputs), self._row_shape, source, task)
         return with_relations(table, source.groups, source.cv)
 
     def with_target_means(self, rows: Table) -> Table:
-        """Fit an encoder's target means on the `labelled` rows, and return them encoded again."""
+        """Fit the encoder's target encoding on labelled `rows`, and return them encoded again."""
         first = next(iter(self.front), None)
         if first is None or first.fit is None or not lacks_target_means(first.fit):
             return rows
@@ -167,7 +167,7 @@ class PipelineBuilder:
     def fit(
         self, layers: Sequence[keras.Layer], rows: Rows, following: Sequence[keras.Layer] = ()
     ) -> list[FittedStep]:
-        """Fit copies of the layers that come after the `front` steps, and before `following`."""
+        """Fit copies of `layers` in turn on `rows`. `following` are the pipeline's later layers."""
         steps: list[Step] = []
         budget, afters = self.source.memory_budget, [*layers[1:], *following, None]
         pairs = zip(layers, afters, strict=False)
@@ -188,7 +188,7 @@ class PipelineBuilder:
     def model(
         self, chain: Sequence[FittedStep] = (), rows: Rows | None = None, is_automatic: bool = False
     ) -> keras.Model:
-        """Join the `front` steps and a `chain`, fitted on the labelled `rows`, in a model."""
+        """Join the preprocessing steps and the `chain` of steps fitted on `rows` in a model."""
         steps, has_class_weights = [*self.front, *chain], self.source.class_weight is not None
         records = Records()
         if rows is not None:
@@ -227,7 +227,7 @@ def _with_unlabeled(x: Any, unlabeled: Any) -> tuple[Any, int | None]:
 
 
 def _guide(earlier: Any, x: Any) -> Guide | None:
-    """Return a `Guide` to the embedding of the `earlier` pipeline. `x` is None for a stream."""
+    """Describe the `earlier` pipeline's embedding, to align to. `x` is None for a stream."""
     if earlier is None:
         return None
     if not isinstance(earlier, PipelineModel):

@@ -22,19 +22,19 @@ from keras_nntrf.validation.cross_fitting import HeldOut
 
 
 class Step(Protocol):
-    """The common interface of this package's layers, Keras layers and scikit-learn estimators."""
+    """A pipeline step: one of this package's layers, a Keras layer or a scikit-learn estimator."""
 
     @property
     def judges_held_out_rows(self) -> bool:
         """Whether the step needs the out-of-fold outputs of the steps before it."""
 
     def fit(self, rows: Rows, options: FitOptions) -> "FittedStep":
-        """Learn without changing the user's object. With `options.hold_out`, cross-fit too."""
+        """Fit a copy of the pipeline step. With `options.hold_out`, get out-of-fold outputs too."""
 
 
 @dataclasses.dataclass(frozen=True)
 class FittedStep:
-    """The result of fitting one step.
+    """The result of fitting one step of a pipeline.
 
     Attributes:
         layer: The user's own object, unchanged.
@@ -62,11 +62,11 @@ class FittedStep:
     transform_training_rows: Callable[[Table], Table] | None = None
 
     def adapted_copy(self) -> Any:
-        """Return a copy of the layer with the fit installed, or without a fit the layer itself."""
+        """Return a copy of a step's layer with its learned weights, or if none the layer itself."""
         return self.layer if self.fit is None else self.layer.unadapted_copy().install(self.fit)
 
     def outputs(self) -> Table:
-        """Return the training rows' in-sample outputs, with the out-of-fold ones in `upstream`."""
+        """Return a pipeline step's outputs for its training rows, with out-of-fold ones too."""
         rows, outputs = self.rows, (self.transform_training_rows or self.transform)(self.rows)
         if self.caps is not None and rows.x.ndim == 2:
             # Equal rows must stay equal, though their outputs can differ by rounding.
@@ -102,13 +102,13 @@ class FittedStep:
         return upstream.replace(held_out=held_out, is_judged=is_judged)
 
     def held_out_by_row(self) -> tuple[np.ndarray, np.ndarray]:
-        """Return a mask of the held-out `rows`, and their outputs, `(held-out rows, outputs)`."""
+        """Return a mask of the training rows held out by a fold, and their out-of-fold outputs."""
         assert self.held_out is not None
         alike = pd.factorize(input_keys(self.rows) + label_keys(self.rows))[0]
         return self.held_out.among(self.rows, alike)
 
     def next_options(self) -> FitOptions:
-        """Return the next step's options, with the unlabelled and validation rows transformed."""
+        """Return the next pipeline step's options, with unlabelled and validation rows mapped."""
         options = self.options
         if self.learns_from_labels:  # only the first supervised step uses these options
             options = options.replace(unlabeled=None, align_to=None)
@@ -121,7 +121,7 @@ class FittedStep:
 
 
 def fit_steps(steps: Sequence[Step], rows: Rows, options: FitOptions) -> list[FittedStep]:
-    """Fit each step on the outputs of the one before. `options.hold_out` cross-fits them all."""
+    """Fit each pipeline step on the outputs of the one before, cross-fitting where needed."""
     fitted: list[FittedStep] = []
     last_holds_out = options.hold_out
     for position, step in enumerate(steps):

@@ -19,7 +19,7 @@ from keras_nntrf.validation.cross_fitting import Transform
 
 
 class EstimatorStep:
-    """A scikit-learn estimator as a step. `seed` fills every `random_state` that is None."""
+    """A scikit-learn estimator as a pipeline step. `seed` fills every unset `random_state`."""
 
     judges_held_out_rows = False
 

@@ -24,7 +24,7 @@ _NEARLY_WHOLE = 0.02  # as a share of a column's scale
 
 
 class Explainer:
-    """An explainer of one output of `predict`, which takes the novelty record's inputs."""
+    """A calculator of Shapley values that split one of a model's outputs among its columns."""
 
     def __init__(self, model: Any, predict: Callable[[Any], Any], of: Any) -> None:
         first, record = model.pipeline_steps()[0], model.require_novelty()
@@ -68,7 +68,7 @@ class Explainer:
 
 
 def output_position(predictor: Predictor, of: Any) -> int | None:
-    """Return the position of the output that `of` names, or None for the predicted class."""
+    """Return the output index of the class or target `of`, or None for the predicted class."""
     if of is None:
         return None if predictor.learned_task == "classification" else 0
     classes = predictor.classes
@@ -80,7 +80,7 @@ def output_position(predictor: Predictor, of: Any) -> int | None:
 
 
 def _background(weights: dict[str, Any], sources: np.ndarray, kinds: np.ndarray) -> np.ndarray:
-    """Rebuild typical rows, `(rows, inputs)`, from the weights of a `NoveltyLayer`."""
+    """Rebuild background rows for Shapley values from the novelty detector's stored centres."""
     mean, scale, centers = weights["mean"].astype(float), weights["scale"], weights["centers"]
     if sources.max() >= _WIDE:
         centers = np.zeros_like(centers[:1])
@@ -108,7 +108,7 @@ def _background(weights: dict[str, Any], sources: np.ndarray, kinds: np.ndarray)
 
 
 def _typical(points: np.ndarray, count: int) -> list[int]:
-    """Pick positions by kernel herding: each is near all points, and far from the earlier picks."""
+    """Pick `count` representative points by kernel herding, and return their indices."""
     picks: list[int] = []
     distances = np.sqrt(squared_distances(points, points).clip(0))
     to_all = distances.mean(axis=1)

@@ -26,7 +26,6 @@ _TEXT_LAYERS = keras.layers.TextVectorization, keras.layers.StringLookup
 
 
 def _needs_adapting(layer: keras.Layer) -> bool:
-    """Tell whether a layer lacks its vocabulary or statistics. A user's own are kept."""
     if isinstance(layer, keras.utils.FeatureSpace):
         return any(map(_needs_adapting, layer.preprocessors.values()))
     if isinstance(layer, keras.layers.Normalization):
@@ -129,7 +128,7 @@ def _unadapted_copy(layer: keras.Layer) -> keras.Layer:
 
 
 class KerasStep:
-    """A Keras layer as a step of a chain. The layer is unchanged until `commit`.
+    """A Keras layer as a pipeline step. A copy is adapted first, and the original at `commit`.
 
     Args:
         inputs: The model's inputs, if the layer comes first.

@@ -75,7 +75,7 @@ class LayerStep:
 
 
 def step_of(layer: FrozenLayer, fit: Fit, rows: Table, options: FitOptions) -> FittedStep:
-    """Wrap a layer's fit on `rows` as a step, without out-of-fold outputs."""
+    """Wrap a layer's learned weights as a fitted pipeline step, without out-of-fold outputs."""
     # Keras's variables take milliseconds to make, and many steps never transform anything.
     copy: Any = functools.cache(lambda: layer.unadapted_copy().install(fit))
     step = FittedStep(layer, rows, options, lambda x: copy().transform_table(x), fit, caps=fit.caps)
@@ -90,7 +90,7 @@ def step_of(layer: FrozenLayer, fit: Fit, rows: Table, options: FitOptions) -> F
 
 
 def as_reducer(step: FittedStep) -> FittedStep:
-    """Attach the fit's out-of-fold outputs to a step, and swap a `StackPredictor` for its stack."""
+    """Return a fitted pipeline step as a reducer, with its out-of-fold embedding if it has one."""
     assert step.fit is not None
     if step.fit.part is not None:
         step = step_of(step.layer.stack, step.fit.part, step.rows, step.options)

@@ -1,4 +1,4 @@
-"""The members of a stack: which suit the data, and how one is described, fitted and applied."""
+"""The members of a stacking ensemble: which suit the data, and how one is saved, fitted and run."""
 
 import dataclasses
 import functools
@@ -38,7 +38,7 @@ _PROBED_ROWS = 100
 
 
 def members_for(rows: Table, keep_rows: bool, is_quick: bool = False) -> list[list[FrozenLayer]]:
-    """Choose the members that can pay for their fit. `docs/choosing.md` has the rule as a table."""
+    """Choose a stacking ensemble's base models for the data, by the rule in `docs/choosing.md`."""
     num_numeric = np.count_nonzero(rows.summary.columns.non_binary)
     has_few_targets = rows.y.width <= _FEW_TARGETS
     has_many_rows = np.count_nonzero(rows.weights) > stacking.SETTINGS.most_rows_in_folds
@@ -69,7 +69,7 @@ def members_for(rows: Table, keep_rows: bool, is_quick: bool = False) -> list[li
 
 
 def is_needless(member: "Member", fitted: Sequence["Chain"]) -> bool:
-    """Tell whether to skip a `DeepMetricLayer` member, as boosting chose its smallest trees."""
+    """Tell whether a stack can skip its deep network, as boosting chose the smallest trees."""
     trees = [fit for chain in fitted for fit in fits_of(chain) if "trees_values" in fit.weights]
     most_nodes = 2 * min(boosting.SETTINGS.leaves)
     are_small = any(fit.weights["trees_values"].shape[2] < most_nodes for fit in trees)
@@ -78,7 +78,7 @@ def is_needless(member: "Member", fitted: Sequence["Chain"]) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Member:
-    """A chain of layers that ends in a predictor.
+    """A base model of a stacking ensemble: a chain of layers that ends in a predictor.
 
     The layers only give their settings. The stack keeps their weights, under names that begin with
     their position, and a fitted member has the `schemas` that go with those.
@@ -89,7 +89,7 @@ class Member:
 
     @classmethod
     def of(cls, given: Any) -> "Member":
-        """Make a member of a predictor, a list of layers, or the JSON in a file."""
+        """Make a stacking ensemble's base model from a predictor, a list of layers, or JSON."""
         if isinstance(given, Member | str):
             return given if isinstance(given, Member) else from_json(given)
         layers = tuple(given) if isinstance(given, list | tuple) else (given,)
@@ -120,7 +120,7 @@ class Member:
         return json.dumps(parts)
 
     def fit(self, rows: Table, options: FitOptions, dtype: str, seed: int | None) -> "Chain":
-        """Fit copies of the layers. If the member is fitted already, they keep its shapes."""
+        """Fit copies of the layers of a stack's base model, keeping any earlier fit's shapes."""
         layers = _read_layers(self.to_json(), dtype, seed)
         steps = [LayerStep(layer, position) for position, layer in enumerate(layers)]
         # The stack has said what is wrong with the rows. What only a member fails at costs weight.
@@ -169,7 +169,7 @@ def fits_of(chain: Chain) -> list[Fit]:
 
 
 def gradients_of(chain: Chain) -> Gradients:
-    """Return a fitted member's gradients, scaled so that their root mean squares have length 1."""
+    """Return a stack's base model's input gradients, scaled so their RMS vector has length 1."""
     rows, fits = chain[0].rows, fits_of(chain)
 
     def outputs(x: np.ndarray) -> np.ndarray:
@@ -183,7 +183,7 @@ def gradients_of(chain: Chain) -> Gradients:
 
 
 def _differences(outputs: Callable[[np.ndarray], np.ndarray], rows: Table) -> Gradients:
-    """Stand in for a member's gradients by the change when a column takes another row's value."""
+    """Approximate a model's input gradients by giving each column in turn another row's value."""
 
     def changes(part: Table, factors: np.ndarray) -> np.ndarray:
         found, x = np.zeros(part.x.shape), part.x[:_PROBED_ROWS]

@@ -38,13 +38,13 @@ _OF_FUNCTIONAL_MODELS = ("inputs", "outputs", "input_shape", "output_shape")
 
 
 class PipelineModel(Questions):
-    """The base of all pipelines. Its methods pick a frame's columns by name, which Keras drops."""
+    """The base of the pipelines' Keras models, which pick a frame's columns by name."""
 
     def as_functional(self) -> "Pipeline":
         raise NotImplementedError
 
     def _hold_steps(self) -> None:
-        """Keep the layers from being adapted again while this model lives."""
+        """Keep a pipeline's layers from being fitted again for as long as the model exists."""
         for layer in steps_of(self):
             layer.pipelines.add(self)
             if isinstance(layer, StackPredictor):
@@ -179,7 +179,7 @@ class PipelineModel(Questions):
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
 class Pipeline(PipelineModel, keras.Model):
-    """A functional model of adapted layers."""
+    """A functional Keras model that applies a sequence of fitted layers."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         # Keras reads this signature to decide that a subclass can be saved as a functional model.
@@ -192,7 +192,7 @@ class Pipeline(PipelineModel, keras.Model):
 
     @property
     def layers(self) -> list[keras.Layer]:
-        """The inputs and the steps, so that the last one gives the model's outputs."""
+        """The pipeline's input and computing layers, without the one that stores statistics."""
         layers = (step for step in self.operations if isinstance(step, keras.Layer))
         return [layer for layer in layers if not isinstance(layer, Records)]
 
@@ -355,7 +355,7 @@ class TrialModel(PipelineModel, keras.Model):
 
 
 class InOrder(keras.utils.PyDataset):
-    """Another dataset's batches, with their frames as the model's inputs."""
+    """A dataset that converts another's batches to a model's inputs, picking columns by name."""
 
     def __init__(self, source: keras.utils.PyDataset, model: PipelineModel) -> None:
         super().__init__(source.workers, source.use_multiprocessing, source.max_queue_size)
@@ -408,7 +408,7 @@ def _is_in_memory(inputs: Any) -> bool:
 
 
 def _is_wrapped(x: Any, model: keras.Model) -> bool:
-    """Tell whether `x` is `{"features": matrix}`, as Keras allows."""
+    """Tell whether `x` is a model's one input matrix wrapped as `{"features": matrix}`."""
     first = steps_of(model)[0]
     has_one_key = isinstance(x, dict) and not sparse.is_sparse(x) and list(x) == ["features"]
     is_a_column = isinstance(first, TableEncoder) or first.schema.names == ("features",)

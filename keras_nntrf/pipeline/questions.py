@@ -36,7 +36,7 @@ else:
 
 
 class Questions(_Base):
-    """The members that a pipeline has besides Keras's.
+    """A mixin that gives a pipeline embeddings, neighbours, novelty, explanations and intervals.
 
     Attributes:
         encoder, reducer, predictor: The model's parts, or None.
@@ -51,7 +51,7 @@ class Questions(_Base):
     _attached_records: Records  # a file stores its weights under this name
 
     def pipeline_steps(self) -> list[keras.Layer]:
-        """List the layers in the order in which they apply."""
+        """List the pipeline's layers in the order in which they apply."""
         return [layer for layer in self.layers if not isinstance(layer, keras.layers.InputLayer)]
 
     def __getattr__(self, name: str) -> Any:
@@ -76,7 +76,7 @@ class Questions(_Base):
         return f"<{type(self).__name__} of {'; '.join(facts)}>"
 
     def steps_up_to(self, part: str) -> list[keras.Layer]:
-        """List the layers from the inputs through the last `part`, or none if there is none."""
+        """List a pipeline's layers through its encoder, reducer or predictor, if it has one."""
         steps = self.pipeline_steps()
         if part == "reducer" and isinstance(steps[-1], StackPredictor):
             return [*steps[:-1], steps[-1].stack]
@@ -89,7 +89,7 @@ class Questions(_Base):
         steps: Sequence[keras.Layer] | int,
         finish: Callable[[Any], Any] = backend.to_numpy,
     ) -> Any:
-        """Pass raw rows through `steps`, or that many first steps, and then through `finish`.
+        """Pass raw rows through pipeline `steps`, or that many first ones, and then `finish`.
 
         After an encoder the rows go in blocks, so `finish` must give arrays that can be joined.
         """
@@ -103,11 +103,11 @@ class Questions(_Base):
         return keras.tree.map_structure(lambda *arrays: np.concatenate(arrays), *parts)
 
     def embed(self, rows: Any) -> np.ndarray:
-        """Return the reducer's outputs for raw rows, with shape `(rows, outputs)`."""
+        """Return the low-dimensional embedding of raw rows, with shape `(rows, outputs)`."""
         return self.through_steps(rows, self.require_reducer())
 
     def require_reducer(self) -> list[keras.Layer]:
-        """List the layers that take raw rows to the embedding."""
+        """List a pipeline's layers that embed raw rows, or raise if it has no reducer."""
         if not (steps := self.steps_up_to("reducer")):
             raise ValueError("This model has no reducer, so it has no embedding.")
         return steps
@@ -135,9 +135,9 @@ class Questions(_Base):
         return self.through_steps(rows, steps[:-1], lambda x: holder.neighbors(in_space(x), k))
 
     def novelty(self, rows: Any) -> np.ndarray:
-        """Return for each raw row the share of ordinary held-out rows that look less strange.
+        """Score how unlike the training data each raw row is, from 0 to 1, to detect outliers.
 
-        A value above 0.95 flags one ordinary row in twenty. Do not trust a flagged prediction.
+        It is the share of held-out rows that are less unusual. Above 0.95, distrust the prediction.
         """
         layer = self.require_novelty()
 
@@ -160,7 +160,7 @@ class Questions(_Base):
         return layer is not None and layer.is_adapted()
 
     def explain(self, rows: Any, *, of: Any = None) -> pd.DataFrame:
-        """Split each raw row's score into a signed share per column, as Shapley values.
+        """Split each raw row's prediction into a signed share per column, as Shapley values.
 
         Args:
             of: A class or label, or a numeric target's position. None is each row's predicted
@@ -191,9 +191,9 @@ class Questions(_Base):
         return (low[..., 0], high[..., 0]) if low.shape[-1] == 1 else (low, high)
 
     def label_sets(self, rows: Any, coverage: float = 0.9) -> np.ndarray:
-        """Return boolean sets, `(rows, classes)`, with the true class in a `coverage` share.
+        """Return conformal prediction sets that hold the true class for a `coverage` share.
 
-        A set with several classes or none marks a doubtful row. Empty sets can occur if the
+        They are booleans, `(rows, classes)`. Any size but 1 marks doubt, and 0 can occur if the
         accuracy exceeds `coverage`. With several labels, a set counts if it has all the true ones.
         """
         return self._covering(rows, "label_sets", coverage) > 0
@@ -214,7 +214,7 @@ class Questions(_Base):
         return found.reshape(*parts[0].shape[:-1], found.shape[-1])
 
     def require_coverage(self, question: str) -> CoverageRecord:
-        """Return the coverage record, or raise if it cannot give `"interval"` or `"label_sets"`."""
+        """Return a model's conformal calibration, or raise if it cannot answer `question`."""
         if not isinstance(self.pipeline_steps()[-1], Predictor):
             raise ValueError(f"`{question}` needs a model that ends in a predictor.")
         record = self.records().coverage
@@ -239,7 +239,7 @@ class Questions(_Base):
         return record.compare(self._own_columns(rows), self.encoder)
 
     def _own_columns(self, rows: Any) -> Any:
-        """Convert raw rows to the form in which the records saw the training rows."""
+        """Convert raw rows to the form in which a model summarised and hashed its training rows."""
         if self.encoder is not None:
             return self.encoder.input_arrays(rows)
         record = self.records().drift
@@ -248,7 +248,7 @@ class Questions(_Base):
         return _as_matrix(self.through_steps(rows, record.position, read))
 
     def training_row_numbers(self, rows: Any) -> np.ndarray | None:
-        """Return each raw row's index in `held_out_predictions` (-1 if new), or None without it."""
+        """Return each row's index in the training data (-1 if new), or None if not recorded."""
         record = self.records().held_out
         if record is None or not record.is_adapted():
             return None

@@ -1,4 +1,4 @@
-"""Making a model's records from the steps that have just been fitted."""
+"""Fitting what a new model stores besides its layers: held-out outputs, novelty, drift and more."""
 
 from collections.abc import Sequence
 
@@ -44,7 +44,7 @@ def part_of(layer: keras.Layer) -> str | None:
 
 
 def records_of(front: Steps, chain: Steps, rows: Rows, has_class_weights: bool) -> Records:
-    """Make the records of a `chain` that was fitted on the `front` steps' outputs, `rows`."""
+    """Fit a pipeline's held-out, conformal, novelty, drift and neighbour data from its steps."""
     steps, num_rows = [*front, *chain], len(chain[0].rows)
     if isinstance(rows, Stream):
         num_rows = max(int(rows.shard.fingerprint[0]), int(chain[0].rows.row_numbers.max()) + 1)
@@ -69,9 +69,9 @@ def records_of(front: Steps, chain: Steps, rows: Rows, has_class_weights: bool) 
 
 
 def _own_columns(front: Steps, rows: Table) -> tuple[int, Table, TableEncoder | None]:
-    """Return the position of the step that takes the user's columns, the columns, and any encoder.
+    """Return the index of the first pipeline step on raw columns, those columns, and any encoder.
 
-    After a Keras layer, the `front` steps' outputs, `rows`, stand in for the columns.
+    After a Keras layer, the preprocessing steps' outputs, `rows`, stand in for the columns.
     """
     if not (front and isinstance(front[0].layer, FrozenLayer)):
         return len(front), flattened(rows), None
@@ -105,7 +105,6 @@ def _held_out_embedding(chain: Steps) -> HeldOut | None:
 
 
 def _novelty(chain: Steps, position: int, holds_rows: bool) -> NoveltyLayer | None:
-    """Fit the novelty record on the labelled inputs of the chain, before any reducer."""
     rows, unlabeled = chain[0].rows, chain[0].options.unlabeled
     if guessed := next(filter(None, (step.fit and step.fit.guessed for step in chain)), None):
         x = with_more_rows(rows, unlabeled).x[guessed.row_numbers]
@@ -116,7 +115,7 @@ def _novelty(chain: Steps, position: int, holds_rows: bool) -> NoveltyLayer | No
 
 
 def _neighbors(steps: Steps) -> KNNLayer | None:
-    """Return a KNN index of the training rows if the last step is a stack that may keep rows."""
+    """Build a KNN index of the training rows, if a pipeline ends in a stack that may keep them."""
     *before, last = steps
     if not (last.fit and last.fit.part and last.layer.holds_rows):
         return None

@@ -25,7 +25,7 @@ _CELLS_PER_CALL = 2**18
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
 class StackPredictor(Predictor):
-    """The predictor of `auto_pipeline`'s model, which takes the same rows as its `stack`.
+    """A layer that outputs a stacking ensemble's predictions in place of its embedding.
 
     The stack is the reducer, and has all the weights. `holds_rows` allows stored training rows.
     """
@@ -71,7 +71,7 @@ class StackPredictor(Predictor):
             yield
 
     def in_space(self, x: Any) -> np.ndarray:
-        """Project numeric rows on the stack's metric and prediction axes, `(..., axes)`."""
+        """Project rows into the space where a stacking ensemble looks for nearest neighbours."""
         x, stack = read_numeric(x, self.schema.names).x, self.stack
         stack.compute_output_shape(x.shape)  # which refuses another number of columns
         points = space_of(stack.schema, stack.weight_values(), x.reshape(-1, x.shape[-1]))
@@ -90,7 +90,7 @@ class StackPredictor(Predictor):
 
 
 def space_of(schema: Schema, weights: Weights, x: Any) -> np.ndarray:
-    """Project a matrix of raw rows on a stack's metric and prediction axes, `(rows, axes)`."""
+    """Project raw rows on a stacking ensemble's learned distance and prediction axes."""
     space, parts = stored_map(weights).space, []
     for rows in list(row_chunks(x.shape[0], x.shape[1], _CELLS_PER_CALL)) or [slice(None)]:
         part = x[rows].toarray() if sparse.is_sparse(x) else x[rows]
@@ -99,7 +99,7 @@ def space_of(schema: Schema, weights: Weights, x: Any) -> np.ndarray:
 
 
 def _with_all_classes(scores: Tensor, known: LearnedTarget, wanted: LearnedTarget) -> Tensor:
-    """Add a score of 0 for each class that the stack lacks, since its rows all had weight 0."""
+    """Add probability 0 for each class that an ensemble never saw, as its rows had weight 0."""
     if known.classes is None or wanted.classes is None or known.classes == wanted.classes:
         return scores
     places = np.array([[own == other for other in wanted.classes] for own in known.classes])

@@ -48,10 +48,10 @@ from keras_nntrf.validation.significance import Trust
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
 class StackedLayer(WithHeldOutScore, WithTrainingResult, WithMap):
-    """Supervised dimensionality reduction by a weighted mean of several predictors.
+    """Supervised dimensionality reduction by a stack: a weighted mean of predictors, its members.
 
     The members are fitted on shared folds, and weighted by their out-of-fold predictions. The mean
-    is calibrated, and the outputs are a map like that of `NonlinearLayer`. A member without weight
+    is calibrated, and rows are embedded by it and by their relevant columns. A member of weight 0
     is not stored, and a second `adapt` fits only those that the first has kept.
 
     The layer holds training rows if a member does, or if `members` is "auto". It takes dense rows
@@ -117,7 +117,7 @@ class StackedLayer(WithHeldOutScore, WithTrainingResult, WithMap):
         unlabeled: Any = None,
         align_to: keras.Layer | None = None,
     ) -> None:
-        """Learn afresh. If this fails, the layer stays as it was.
+        """Fit the stacking ensemble and its embedding. On failure, the layer stays as it was.
 
         The arguments are those of `NNTrfLayer.adapt`.
         """
@@ -125,7 +125,7 @@ class StackedLayer(WithHeldOutScore, WithTrainingResult, WithMap):
         self._adapt(source, self._options_for(FitOptions(verbose), unlabeled, align_to))
 
     def _known_members(self) -> list[Member]:
-        """List the members that an earlier fit has kept, or else those that the user has given."""
+        """List a stack's base models: those that an earlier fit kept, or else the user's."""
         given = () if isinstance(self.members, str) else self.members
         return list(map(Member.of, (self._schema and self._schema.facts.members) or given))
 
@@ -140,7 +140,7 @@ class StackedLayer(WithHeldOutScore, WithTrainingResult, WithMap):
 
     @property
     def member_weights(self) -> pd.Series:
-        """The weights of the members that are stored, by their layers' names. They sum to 1."""
+        """The weights of a stacking ensemble's stored base models, by name. They sum to 1."""
         self._require_adapted()
         names = [own.name for own in self._known_members()]
         return pd.Series(self.blend_weights.numpy(), names, np.float64, "weight")
@@ -228,7 +228,7 @@ class StackedLayer(WithHeldOutScore, WithTrainingResult, WithMap):
         return fit
 
     def _judged_on_labels(self, fit: Fit, guesses: Guesses) -> Fit:
-        """Temper the probabilities by how often the guessed labels were right on held-out rows."""
+        """Calibrate a semi-supervised stack by how often held-out pseudo-labels were right."""
         held = guesses.held
         found = _predictions(backend.NUMPY, fit.schema, fit.weights, held.x)
         found = stacking.with_likeliest(found, guesses.probabilities.argmax(axis=1))
@@ -246,7 +246,7 @@ class StackedLayer(WithHeldOutScore, WithTrainingResult, WithMap):
 
 
 def scores(ops: Ops, schema: Schema, weights: Weights, x: Tensor) -> Tensor:
-    """Return a stack's probabilities or numbers for raw rows."""
+    """Return a stacking ensemble's class probabilities or regression predictions for raw rows."""
     predictions = _predictions(ops, schema, weights, x)
     predictions = corrected_by_copies(weights, predictions, capped_inputs(ops, weights, x))
     tempering = stored_group(weights, Calibration, "tempering")
@@ -254,7 +254,7 @@ def scores(ops: Ops, schema: Schema, weights: Weights, x: Tensor) -> Tensor:
 
 
 def map_inputs(ops: Ops, schema: Schema, weights: Weights, x: Tensor) -> tuple[Tensor, Tensor]:
-    """Return a stack's predictions as its map takes them, and the standardised rows."""
+    """Return what a stacking ensemble embeds rows from: predictions and standardised inputs."""
     blend, predictions = (
         stored_group(weights, Blend, "blend"),
         _predictions(ops, schema, weights, x),
@@ -287,7 +287,7 @@ def _predict(members: Sequence[Member], task: str, ops: Ops, weights: Weights, x
 def _weigh(
     chains: Sequence[Chain], rows: Table, class_weights: np.ndarray, may_drop: bool
 ) -> tuple[list[Chain], Blend, InnerFolds, np.ndarray, Trust]:
-    """Weight and calibrate the members by their out-of-fold predictions.
+    """Weight and calibrate a stacking ensemble's members by their out-of-fold predictions.
 
     Returns:
         The members that have weight, their blend, the folds that all of them have held out, the
@@ -309,7 +309,7 @@ def _weigh(
 
 
 def _sign(weights: Arrays, rows: Table, own: np.ndarray, held_out: np.ndarray) -> Sign:
-    """Fit the `Sign` correction, which gives predictions the targets' sign and total."""
+    """Fit the correction that makes regression predictions keep the targets' sign and total."""
     sign = Sign.of(np.vstack([own, held_out]), rows.y.values)
     whole, from_copies = (corrected_by_copies(weights, f * sign.kept(own), rows.x) for f in (1, 0))
     return sign.with_total(rows, whole - from_copies, from_copies)

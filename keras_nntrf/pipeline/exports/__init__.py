@@ -72,7 +72,7 @@ def _uploading(url: Any, is_folder: bool) -> Any:
 
 
 def describe(served: Served) -> dict[str, list[Any]]:
-    """Return the names of the `inputs` and, where known, the user's `columns` and `classes`."""
+    """Return an export's metadata: its input names and, where known, its columns and classes."""
     first, last = (served.model.pipeline_steps()[end] for end in (0, -1))
     description: dict[str, list[Any]] = {"inputs": [given.name for given in served.inputs]}
     if isinstance(first, TableEncoder):  # in the order of the columns

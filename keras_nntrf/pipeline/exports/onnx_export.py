@@ -54,7 +54,6 @@ def _convert(function: Any, signature: Any, opset: int | None) -> onnx.ModelProt
 
 
 def _with_text(served: Served) -> onnx.ModelProto:
-    """Convert a pipeline whose encoder takes text."""
     encoder = served.model.encoder
     encodings = dict(zip(encoder.input_names.values(), encoder.encodings().values(), strict=True))
     levels = {n: e.levels if isinstance(e, TargetEncoded) else e for n, e in encodings.items()}
@@ -79,7 +78,7 @@ _LOOKUPS, _LOOKUPS_OPSET = "ai.onnx.ml", 2
 
 
 def add_lookups(model: onnx.ModelProto, texts: Mapping[str, Texts]) -> None:
-    """Make the integer inputs named in `texts` take text."""
+    """Make an ONNX model's category inputs take strings, by adding lookups to their codes."""
     model.CopyFrom(onnx.version_converter.convert_version(model, _OPSET))
     graph, places = model.graph, {name: f"{name}/place" for name in texts}
     for node in graph.node:

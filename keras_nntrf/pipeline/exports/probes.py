@@ -26,7 +26,7 @@ _MISSING_SHARE = 0.03
 
 
 def probe_inputs(model: Questions) -> dict[str, np.ndarray]:
-    """Make an array of `NUM_PROBES` rows for each of the model's inputs, by name."""
+    """Make synthetic rows for each of a model's inputs, by name, to test an export on."""
     generator, (first, *rest) = np.random.default_rng(0), model.pipeline_steps()
     inputs = {given.name: given for given in model.as_functional().inputs}
     if isinstance(first, TableEncoder):
@@ -76,7 +76,7 @@ def _typical_rows(
 
 
 def _column(encoding: Encoding, outputs: np.ndarray, generator: np.random.Generator) -> np.ndarray:
-    """Make a raw column that the encoding turns into about `outputs`."""
+    """Make a synthetic raw column whose encoded features are close to `outputs`."""
     if isinstance(encoding, Words):
         words = np.array(encoding.vocabulary)
         return np.array([" ".join(words[np.argsort(-row)[:5]]) for row in outputs], object)

@@ -14,7 +14,7 @@ OUTPUTS = ("scores", "embedding", "novelty", "interval", "label_sets")
 
 
 class Served:
-    """A pipeline with the `outputs` that are asked of it."""
+    """A pipeline to export, with the outputs to include, such as predictions or the embedding."""
 
     def __init__(self, model: Questions, outputs: tuple[str, ...], coverage: float) -> None:
         self.model, self.outputs, self.coverage = model, outputs, coverage
@@ -37,7 +37,7 @@ class Served:
 
     @property
     def steps(self) -> list[keras.Layer]:
-        """The layers that the outputs need. The others stay out of the file."""
+        """The pipeline's layers that the exported outputs need. The others stay out of the file."""
         if self.predicts:
             return self.model.pipeline_steps()
         if "embedding" in self.outputs:
@@ -45,7 +45,7 @@ class Served:
         return self.model.pipeline_steps()[: self.model.require_novelty().position]
 
     def unrequested_holders_of_rows(self) -> list[str]:
-        """Name the parts that would hold training rows, unless the user chose a KNN or PNN."""
+        """Name an export's parts that hold training rows, unless the user chose a KNN or PNN."""
         every, is_automatic = self.model.pipeline_steps(), self.model.records().is_automatic
         holders = [type(step).__name__ for step in holding_rows(self.steps)]
         voters = [step for step in every if isinstance(step, RowPredictor)]
@@ -63,7 +63,7 @@ class Served:
 
     @property
     def input_specs(self) -> Any:
-        """A spec for the model's input, or a dict of them."""
+        """The `tf.TensorSpec` of the exported model's input, or a dict of them by name."""
         given = self.model.as_functional().input
         return keras.tree.map_structure(lambda x: tf.TensorSpec(x.shape, x.dtype, x.name), given)
 
@@ -84,7 +84,7 @@ class Served:
         return self.outputs != ("scores",)
 
     def answers(self, x: Any, start: int = 0) -> Any:
-        """Compute the outputs from `x`, the inputs of the step at `start`."""
+        """Compute an export's outputs from `x`, the inputs of the pipeline step at `start`."""
         inputs = {start: x}  # of each step
         for position, step in list(enumerate(self.steps))[start:]:
             x = inputs[position + 1] = step(x)
@@ -101,7 +101,7 @@ class Served:
         return {name: found[name] for name in self.outputs} if self.has_named_outputs else x
 
     def _covering(self, scores: Any, inputs: dict[int, Any]) -> Any:
-        """Return booleans for the classes, or the intervals' lower and then upper ends."""
+        """Return conformal prediction sets as booleans, or intervals as lower then upper ends."""
         record, layer = self.model.require_coverage(str(self.covering_output)), self._coverage_layer
         assert layer is not None
         parts = [scores] if record.position is None else [scores, inputs[record.position]]

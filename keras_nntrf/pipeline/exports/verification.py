@@ -22,7 +22,7 @@ _JITTER, _NUM_JITTERS = 1e-3, 20  # as a share of the spread of a KNN's inputs
 
 
 class Runner(NamedTuple):
-    """A loaded export. `run` takes arrays by the names of `inputs`, and gives them by name."""
+    """An exported model, loaded for testing. `run` maps input arrays to outputs, both by name."""
 
     inputs: dict[str, tuple[Sequence[Any], Any]]  # the shape and type of each
     run: Callable[[Arrays], Arrays]
@@ -77,7 +77,7 @@ def _by_name(outputs: Any) -> Arrays:
 
 
 def require_match(served: Served, path: Path, format: str, options: list[str]) -> None:
-    """Raise unless the file at `path` gives what the model does. `options` are for the message."""
+    """Raise unless an exported file matches the model on test rows. The error names `options`."""
     probes, named = probe_inputs(served.model), ", ".join(f"`{name}`" for name in options)
     advice = "Export another format."
     if options:
@@ -98,7 +98,7 @@ def require_match(served: Served, path: Path, format: str, options: list[str]) -
 
 
 def _count_differing_rows(found: np.ndarray, variants: list[np.ndarray], is_encoded: bool) -> int:
-    """Count the rows with an output outside the range that the variants span.
+    """Count the rows where an export's output is outside the range of the expected `variants`.
 
     An encoder's outputs have no common scale, so they get an absolute tolerance.
     """
@@ -112,7 +112,7 @@ def _count_differing_rows(found: np.ndarray, variants: list[np.ndarray], is_enco
 
 
 def _run(runner: Runner, probes: Arrays) -> Arrays:
-    """Run an export on the probes, adapting to its signature's names, types and batch size."""
+    """Run an exported model on test rows, matching its input names, types and batch size."""
     if not runner.inputs:
         return runner.run(probes)
     names = sorted(runner.inputs)
@@ -129,7 +129,7 @@ def _run(runner: Runner, probes: Arrays) -> Arrays:
 
 
 def _expected(served: Served, probes: Arrays) -> dict[str, list[np.ndarray]]:
-    """Compute the model's outputs, with jittered variants for a KNN, which rounding can tip."""
+    """Compute the outputs that an export should give, with jittered variants for a KNN's ties."""
     model, steps = served.model, served.steps
     tensors = {name: text.to_tensor(v) if v.dtype == object else v for name, v in probes.items()}
     x = tensors if isinstance(served.input_specs, dict) else next(iter(tensors.values()))

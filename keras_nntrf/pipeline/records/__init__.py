@@ -17,7 +17,7 @@ _RECORDS = ("novelty", "held_out", "coverage", "drift", "neighbors", "places")
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
 class Records(keras.Layer):
-    """The identity layer that ends a model's graph, so that Keras saves and clones its records.
+    """An identity layer that ends a model, so Keras saves its statistics of the training rows.
 
     `neighbors` indexes the training rows if the predictor does not. `held_out` and `places` have
     their out-of-fold predictions and embedding. `is_automatic` says whether `auto_pipeline` chose

@@ -27,7 +27,7 @@ _MOST_COLUMNS = 2000
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
 class CoverageRecord(RecordLayer):
-    """The conformal scores of the held-out predictions, which serve for any coverage.
+    """The held-out nonconformity scores that give prediction intervals or sets at any coverage.
 
     An interval's width follows the inputs of the pipeline's step at `position`, if that is given.
     """
@@ -38,7 +38,7 @@ class CoverageRecord(RecordLayer):
 
     @classmethod
     def of(cls, chain: Sequence[FittedStep], start: int, judged: HeldOutRows) -> Self:
-        """Calibrate on a chain's held-out rows. `start` is the position of its first step."""
+        """Calibrate conformal prediction on held-out rows, for pipeline steps from `start` on."""
         judged = judged.as_new_rows_repeat(chain[-1])
         held, x, position, names = judged.rows, judged.predictions, None, None
         if not isinstance(held.y, Numbers):
@@ -61,7 +61,7 @@ class CoverageRecord(RecordLayer):
         return self.learned_target().task == "regression"
 
     def fit_for(self, coverage: float) -> Fit:
-        """Return a `CoverageLayer`'s weights for one coverage. They reveal no single row."""
+        """Return the weights for conformal intervals or sets at one coverage, with no row data."""
         if not 0 < checks.amount("coverage", coverage) < 1:
             raise ValueError(
                 f"`coverage` must be a share between 0 and 1, such as 0.9. Received: {coverage!r}"
@@ -80,7 +80,7 @@ class CoverageRecord(RecordLayer):
 
 
 def _step_with_inputs(chain: Sequence[FittedStep]) -> int | None:
-    """Find the first step whose inputs are few enough to set the intervals' widths."""
+    """Find the first pipeline step with few enough inputs to model prediction interval widths."""
     for place, rows in enumerate(step.rows for step in chain):
         is_narrow = not rows.is_sparse_by_nature and rows.x.shape[1] <= _MOST_COLUMNS
         if is_narrow and len(rows) == len(chain[-1].rows):
@@ -89,7 +89,7 @@ def _step_with_inputs(chain: Sequence[FittedStep]) -> int | None:
 
 
 def _unseen(step: FittedStep, judged: HeldOutRows) -> Unseen:
-    """Fit the error variance that new categories, blanks or ranges in a step's inputs add."""
+    """Estimate the prediction error variance added by unseen categories, blanks or ranges."""
     rows, has_weight = step.rows.without_weightless_rows(), step.rows.weights > 0
     offsets = judged.predictions - judged.predictions.mean(axis=0, dtype=np.float64)
     spreads = conformal.usual_sizes(offsets)
@@ -104,9 +104,9 @@ def _unseen(step: FittedStep, judged: HeldOutRows) -> Unseen:
 
 
 class CoverageLayer(FrozenLayer):
-    """A layer that gives both ends of an interval, or 1 for each class in a set, at one coverage.
+    """A layer that gives conformal prediction intervals, or sets of classes, at one coverage.
 
-    It takes a model's predictions, followed by any inputs that its `CoverageRecord` asks for.
+    It takes a model's predictions, followed by any features that the interval's width depends on.
     """
 
     def _transform(self, ops: Ops, schema: Schema, weights: Weights, x: Tensor) -> Tensor:
@@ -118,6 +118,6 @@ class CoverageLayer(FrozenLayer):
 
 
 def side_by_side(parts: Sequence[Tensor]) -> Tensor:
-    """Concatenate predictions and inputs along the last axis, as a `CoverageLayer` takes them."""
+    """Concatenate tensors, such as predictions and features, as float32 along the last axis."""
     ops = backend.ops_for(parts[0])
     return ops.concatenate([ops.cast(part, "float32") for part in parts], -1)

@@ -24,7 +24,7 @@ from keras_nntrf.pipeline.records.held_out import row_keys
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
 class DriftRecord(RecordLayer):
-    """A summary of the inputs of the pipeline's step at `position`, to test for drift."""
+    """The training distribution of each input of a pipeline's step, to test new rows for drift."""
 
     def __init__(self, position: int, **kwargs: Any) -> None:
         super().__init__(**{"name": "drift", **kwargs})
@@ -32,7 +32,7 @@ class DriftRecord(RecordLayer):
 
     @classmethod
     def of(cls, position: int, rows: Table, encoder: TableEncoder | None) -> Self:
-        """Summarise the training rows. With an encoder, `rows.x` must be its `input_arrays`."""
+        """Summarise training columns for drift tests. `rows.x` must be any encoder's inputs."""
         rows = rows.without_weightless_rows()
         if rows.targets is not None:
             rows = rows.without_class_weights()[0]
@@ -49,7 +49,7 @@ class DriftRecord(RecordLayer):
         return cls(position).install(Fit(1, weights, facts, width, names))
 
     def compare(self, x: Any, encoder: TableEncoder | None) -> pd.DataFrame:
-        """Test a batch for drift. `x` is `(rows, columns)`, or the encoder's `input_arrays`."""
+        """Test each column of a batch for drift. `x` is a matrix, or the encoder's inputs."""
         if encoder is not None:
             return self._compare(_of_table(encoder, x))
         if sparse.is_sparse(x) != self.schema.facts.is_sparse:
@@ -77,7 +77,7 @@ def _of_matrix(x: Any) -> Iterator[Block]:
 def _of_table(
     encoder: TableEncoder, arrays: dict[str, np.ndarray], least_count: float | None = None
 ) -> list[Block]:
-    """Make the blocks of all columns. In training, a category needs `least_count` rows."""
+    """Make a table's features for drift tests. In training, a category needs `least_count` rows."""
     blocks: list[Block] = []
     for source, (name, encoding) in enumerate(encoder.encodings().items()):
         blocks += _of_column(arrays[name], encoding, source, least_count)
@@ -87,7 +87,7 @@ def _of_table(
 def _of_column(
     values: np.ndarray, encoding: Encoding, source: int, least_count: float | None
 ) -> Iterator[Block]:
-    """Yield the blocks of one column, given its entry in the encoder's `input_arrays`."""
+    """Yield one column's features for drift tests: values, and flags such as for missing ones."""
     if isinstance(encoding, TargetEncoded):
         encoding = encoding.levels
     if isinstance(encoding, Codes):

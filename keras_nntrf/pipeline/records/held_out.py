@@ -28,7 +28,7 @@ _KEY_BITS = 44  # as many as `as_digits` keeps in float32
 
 
 class HeldOutRows(NamedTuple):
-    """The rows that a whole chain has held out.
+    """The training rows that every step of a pipeline held out, with predictions and a score.
 
     Attributes:
         is_held: A mask over the last step's rows.
@@ -58,7 +58,7 @@ class HeldOutRows(NamedTuple):
         return cls(is_held, held, found, score)
 
     def as_new_rows_repeat(self, last: FittedStep) -> "HeldOutRows":
-        """Give equal rows the predictions that one more such row would get from the `last` step.
+        """Replace duplicate rows' out-of-fold predictions by those that a new duplicate gets.
 
         The folds hold equal rows out together. But if those are separate observations, as in a
         table of few categories, new rows will repeat them, and get far better predictions.
@@ -85,7 +85,7 @@ class _Unsaved:
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
 class HeldOutRecord(RecordLayer):
-    """A step's out-of-fold outputs for the `num_rows` rows that a chain was given.
+    """A layer that stores a pipeline's out-of-fold predictions or embedding of its training rows.
 
     They reveal the rows' labels, so they are saved only in a model that holds its rows anyway.
     """
@@ -102,7 +102,7 @@ class HeldOutRecord(RecordLayer):
         score: float | None = None,
         keys: HeldOut | None = None,
     ) -> Self:
-        """Install out-of-fold outputs. `keys` has the training rows' `row_keys` as its outputs."""
+        """Store out-of-fold outputs, as saved weights if `are_saved`. `keys` has row hashes."""
         arrays = {"numbers": as_digits(found.row_numbers), "outputs": found.outputs}
         if keys is not None:
             arrays |= {"keys": as_digits(keys.outputs), "key_numbers": as_digits(keys.row_numbers)}
@@ -118,7 +118,7 @@ class HeldOutRecord(RecordLayer):
         return weights if "outputs" in weights else self._unsaved.by_row
 
     def by_row(self) -> np.ndarray | None:
-        """Return the outputs, `(num_rows, outputs)`, with NaN for rows that were not held out."""
+        """Return the out-of-fold outputs per training row, with NaN if no fold held it out."""
         if (known := self._arrays()) is None:
             return None
         found = np.full((self.num_rows, self.schema.num_outputs), np.nan, np.float32)
@@ -126,7 +126,7 @@ class HeldOutRecord(RecordLayer):
         return found
 
     def row_numbers(self, keys: np.ndarray) -> np.ndarray | None:
-        """Look up the training row number for each of the `row_keys`, with -1 for a new row."""
+        """Look up the training row number for each row hash in `keys`, with -1 for a new row."""
         if (known := self._arrays()) is None:
             return None
         stored, firsts = np.unique(from_digits(known["keys"]), return_index=True)
@@ -147,7 +147,7 @@ def row_keys(inputs: Any) -> np.ndarray:
 
 
 def is_cross_fitted(chain: Sequence[FittedStep]) -> bool:
-    """Tell whether no step has learned from the rows that the last one has held out."""
+    """Tell whether a pipeline's held-out predictions come from steps that never saw those rows."""
     has_folds = all(step.held_out is not None for step in chain if step.learns_from_labels)
     return has_folds and not EqualRows(chain[-1].rows.without_weightless_rows()).are_exhaustive
 

@@ -19,7 +19,7 @@ _ROWS_PER_CALL = 1024
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
 class NoveltyLayer(RecordLayer):
-    """A layer that scores the novelty, from 0 to 1, of the inputs of the step at `position`."""
+    """A layer that scores from 0 to 1 how unlike the training data a pipeline step's inputs are."""
 
     takes_sparse = True
 
@@ -31,7 +31,7 @@ class NoveltyLayer(RecordLayer):
     def of(
         cls, position: int, weights: Mapping[str, np.ndarray], names: tuple[str, ...] | None
     ) -> Self:
-        """Make a layer from the weights that `novelty.fit` gives."""
+        """Wrap a fitted novelty detector's weights as a layer, for the step at `position`."""
         fit = Fit(1, dict(weights), Facts(), len(weights["mean"]), names and tuple(names))
         return cls(position).install(fit)
 
