@@ -82,7 +82,7 @@ def compare(
     seed: int | None = 0,
     verbose: int | str = "auto",
 ) -> pd.DataFrame:
-    """Cross-validate each reducer under each predictor, on the same folds.
+    """Cross-validate each dimensionality reducer with each predictor, on the same folds.
 
     In each fold the columns are encoded, filled and standardised, and each reducer is fitted once.
     The objects passed in are copied, and stay unfitted.
@@ -146,7 +146,7 @@ def compare(
 
 
 def _task_of(task: str, methods: Sequence[Any]) -> str:
-    """Return the one task that the call and the layers name, and raise if they disagree."""
+    """Return the prediction task that `task` and the layers name, and raise if they disagree."""
     named = [checks.task(task), *(m.task for m in methods if isinstance(m, FrozenLayer))]
     task = checks.shared_task(named)
     if others := set(named) - {task, "auto", None}:
@@ -244,7 +244,7 @@ def _score(fitted: Any, test: Table, scoring: scores.Scoring) -> float:
 
 
 def _predict(fitted: Any, test: Table, ranked: bool) -> np.ndarray:
-    """Return an estimator's scores if `ranked`, else its decisions, `(rows, outputs)`."""
+    """Return an estimator's class scores if `ranked`, else its predictions, `(rows, outputs)`."""
     x, targets = test.x.copy(), test.y
     ranking = getattr(fitted, "predict_proba", None) or getattr(fitted, "decision_function", fitted)
     if isinstance(targets, Labels) and ranked:

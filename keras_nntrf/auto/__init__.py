@@ -92,7 +92,7 @@ class Request(NamedTuple):
     seed: int | None
 
     def completed(self, earlier: Any) -> "Request":
-        """Check the arguments, and fill those that are open from the model that is `align_to`."""
+        """Check `auto_pipeline`'s arguments, and fill unset ones from an `earlier` model."""
         size, keep_rows, task = (
             checks.optional_size(self.size),
             self.keep_rows,
@@ -188,7 +188,7 @@ def _without_rare_values(rows: Rows) -> Rows:
 
 
 def _streamed_rows(builder: PipelineBuilder, task: str, refusal: BeyondMemory) -> Labelled:
-    """Return a labelled stream, whose first batch shows its kinds of columns and labels."""
+    """Open data too large for memory as a labelled stream, with the task of its first batch."""
     source = builder.source
     x, y, weights = source.x, source.y, source.sample_weight
     if sources.has_batches(x):

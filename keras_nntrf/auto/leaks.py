@@ -31,7 +31,7 @@ from keras_nntrf.validation.equal_rows import EqualRows
 
 @dataclasses.dataclass(frozen=True)
 class LeakSettings:
-    """The constants of the leak checks.
+    """The thresholds for detecting id and date columns that leak the target.
 
     Attributes:
         fewest_rows: The number of rows below which a column can match the targets by chance.
@@ -76,7 +76,7 @@ def raw_columns(table: Table) -> dict[Any, np.ndarray]:
 
 
 def refuse_target_among(raw: dict[Any, np.ndarray], rows: Table) -> None:
-    """Refuse a column that equals `y`, and name one that has its classes under other names."""
+    """Raise if an input column equals the target, and warn if one only renames its classes."""
     targets = rows.y.as_given().reshape(len(rows), -1).T
     for name, values in raw.items():
         if any(_are_equal(values, target) for target in targets):
@@ -116,7 +116,7 @@ def _splits_alike(values: np.ndarray, classes: np.ndarray) -> bool:
 
 
 def suspects(table: Table, encoder: TableEncoder | None, rows: Table) -> Iterator[Suspect]:
-    """Yield `Suspect`s: the id that best predicts the targets, and a date that sorts the rows.
+    """Yield columns that may leak the target: the most predictive id, and a date in row order.
 
     `table` has the raw columns of the labelled `rows`.
     """
@@ -155,7 +155,7 @@ def _read_as(
 
 
 def _as_ids(values: np.ndarray) -> np.ndarray:
-    """Return each row's id code, or nothing for fractions, or too few or too many values."""
+    """Code a column as integer ids, or return an empty array if it does not look like ids."""
     if values.dtype.kind == "f" and (values[: SETTINGS.fewest_rows] % 1 > 0).any():
         return np.empty(0, int)
     codes, distinct = pd.factorize(values, use_na_sentinel=False)
@@ -177,7 +177,7 @@ def _share_in_common(rows: Table, first: np.ndarray, second: np.ndarray) -> floa
 
 
 def _fixed_share(ids: np.ndarray, rows: Table, sets: np.ndarray) -> float:
-    """Return the share of target variance common to rows with one id, skipping duplicate rows."""
+    """Return the share of target variance that an id column explains, skipping duplicate rows."""
     # In random order, or the rows of a file that is sorted by its targets would always agree.
     order = np.lexsort((np.random.default_rng(0).random(len(ids)), ids))
     is_pair = (np.diff(ids[order]) == 0) & (np.diff(sets[order]) != 0)
@@ -187,7 +187,7 @@ def _fixed_share(ids: np.ndarray, rows: Table, sets: np.ndarray) -> float:
 
 
 def _next_share(values: np.ndarray, rows: Table) -> float:
-    """Return the share of target variance common to rows whose `values` are adjacent."""
+    """Return the share of target variance common to rows with adjacent `values` of a column."""
     order = np.lexsort((np.random.default_rng(0).random(len(values)), values))
     order = order[~np.isnan(values[order])]
     nexts = np.searchsorted(values[order], values[order], side="right")
@@ -205,7 +205,7 @@ def warn_of_second_score(
     model: PipelineModel,
     is_quick: bool,
 ) -> None:
-    """Refit without the rows in `suspect.is_held`, and warn if they then score clearly worse.
+    """Refit without some ids or the last dates, and warn if their rows score clearly worse.
 
     The `rows` are raw, since an encoder's target means must not learn from the held-out ones.
     """

@@ -32,7 +32,7 @@ def refuse_too_many(rows: Rows) -> None:
 
 
 def plain_neighbors_beat(chain: Sequence[FittedStep], rows: Rows, has_class_weights: bool) -> bool:
-    """Tell whether a held-out row's nearest neighbour is right clearly more often than a chain."""
+    """Tell whether 1-NN on the inputs clearly beats a fitted pipeline's held-out accuracy."""
     if not isinstance(rows, Table) or rows.is_sparse or not isinstance(rows.y, Classes):
         return False
     if rows.y.width <= _FEW_CLASSES:
@@ -52,6 +52,6 @@ def plain_neighbors_beat(chain: Sequence[FittedStep], rows: Rows, has_class_weig
 
 
 def plain_layers(rows: Rows) -> list[FrozenLayer]:
-    """Return a PCA, which keeps the distances between the rows, and a KNN."""
+    """Return the fallback pipeline for many classes: a PCA, which keeps distances, and a KNN."""
     size = min(rows.prototype.x.shape[1], _MOST_COMPONENTS)
     return [PCALayer(size), KNNLayer("auto", task="classification")]

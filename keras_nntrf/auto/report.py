@@ -92,7 +92,7 @@ def name_score(model: PipelineModel) -> str:
 
 
 def describe_score(model: PipelineModel, rows: Table, has_class_weights: bool) -> Iterator[str]:
-    """Yield the lines on the held-out score. `rows` are the predictor's training rows."""
+    """Yield report lines on a model's held-out score. `rows` are its predictor's training rows."""
     if model.held_out_score is None:
         yield "There are too few distinct rows, in all or in each class, for a held-out score."
         return
@@ -127,7 +127,7 @@ def _held_out(model: PipelineModel, rows: Table) -> tuple[Table, np.ndarray]:
 
 
 def _describe_classes(model: PipelineModel, rows: Table, has_class_weights: bool) -> Iterator[str]:
-    """Yield the accuracy, or other scores where rare classes or class weights make it mislead."""
+    """Yield report lines on held-out accuracy, or on AUC and recall if classes are imbalanced."""
     shares = rows.y.mean(rows.weights)
     accuracy = _against_constant("accuracy", model.held_out_score, shares.max())
     if not has_class_weights and shares[shares > 0].min() >= _RARE * shares.max():

@@ -23,7 +23,7 @@ class Labelled(NamedTuple):
 def with_task(
     rows_for: Callable[[str], Rows], labels: RawLabels, task: str, class_weight: Any
 ) -> Labelled:
-    """Infer the task, and read the rows by `rows_for(task)`. Only whole numbers need a test."""
+    """Infer classification or regression from the labels, and read rows by `rows_for(task)`."""
     stats = labels.stats
     if task != "auto":
         return Labelled(rows_for(task))

@@ -30,7 +30,7 @@ from keras_nntrf.pipeline.layer_step import outputs_as_of_new_rows
 
 
 class _AutoEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
-    """The base of both estimators. Arrays get scikit-learn's checks, and tables go in unchanged."""
+    """The scikit-learn base of `AutoClassifier` and `AutoRegressor`, for arrays and tables."""
 
     target_weight, quick = 0.5, False  # for pickles from before these arguments
 
@@ -52,7 +52,7 @@ class _AutoEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
     def fit(
         self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None, cv: Any = None
     ) -> Self:
-        """Build `model_` with `auto_pipeline`. If that fails, the estimator stays as it was.
+        """Choose and fit a pipeline for the data. On failure, the estimator stays as it was.
 
         With scikit-learn's metadata routing, ask for a keyword by `set_fit_request(groups=True)`.
         """
@@ -83,7 +83,7 @@ class _AutoEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         return step
 
     def _read_targets(self, y: Any) -> tuple[Any, str]:
-        """Return `y` in the form that `auto_pipeline` takes, and the task."""
+        """Return the targets `y` ready for fitting, and the task, such as `"regression"`."""
         raise NotImplementedError
 
     def _rows(self, x: Any) -> Any:
@@ -96,7 +96,7 @@ class _AutoEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
         return as_table(self, x)
 
     def _outputs(self, x: Any, part: str) -> np.ndarray:
-        """Run the model up to `part` in float64, so that no row's result depends on its batch."""
+        """Run the model through its reducer or predictor in float64, so batching has no effect."""
         x, model = self._rows(x), self.model_
         start = int(model.encoder is not None)
         steps = model.steps_up_to(part)[start:]
@@ -122,9 +122,9 @@ class _AutoEstimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEsti
 
 
 class AutoClassifier(ClassifierMixin, _AutoEstimator):
-    """`auto_pipeline` for classes or several labels, as a scikit-learn classifier.
+    """A scikit-learn classifier, also multilabel, that chooses and fits its own pipeline.
 
-    It takes the frames that `auto_pipeline` takes, and picks their columns by name.
+    It wraps `auto_pipeline`, so frames can have text and dates. Columns are picked by name.
 
     Args:
         size, target_weight, keep_rows, quick: As in `auto_pipeline`.
@@ -177,9 +177,9 @@ class AutoClassifier(ClassifierMixin, _AutoEstimator):
 
 
 class AutoRegressor(RegressorMixin, _AutoEstimator):
-    """`auto_pipeline` for one or several numeric targets, as a scikit-learn regressor.
+    """A scikit-learn regressor, also multi-output, that chooses and fits its own pipeline.
 
-    It takes the frames that `auto_pipeline` takes, and picks their columns by name.
+    It wraps `auto_pipeline`, so frames can have text and dates. Columns are picked by name.
 
     Args:
         size, target_weight, keep_rows, quick: As in `auto_pipeline`.

@@ -31,7 +31,7 @@ from keras_nntrf.validation.folds import read_related, with_relations
 
 
 def _encoded(source: Source, task: str) -> tuple[TableEncoder, Table] | tuple[None, None]:
-    """Return an adapted encoder and the labelled rows, if `x` is a table that needs one."""
+    """Fit a table encoder if the inputs need one. Return it and the encoded rows, or two Nones."""
     if column_names(source.x) is None:
         return None, None
     table = read_inputs(source.x, keep_columns=False)[0]
@@ -44,14 +44,14 @@ def _encoded(source: Source, task: str) -> tuple[TableEncoder, Table] | tuple[No
 
 
 class _LayerTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
-    """A transformer that wraps a reducer and has its settings, with `random_state` for `seed`."""
+    """The base of the scikit-learn transformers that wrap a supervised reducer's Keras layer."""
 
     _layer_class: ClassVar[Any]
 
     def fit(
         self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None, cv: Any = None
     ) -> Self:
-        """Adapt a new layer. If this fails, the transformer stays as it was.
+        """Fit the supervised dimensionality reduction. On failure, the transformer is unchanged.
 
         A frame with text, categories or dates is read as `auto_pipeline` reads it, by `encoder_`.
         The keywords are those of the layer's `adapt`. With scikit-learn's metadata routing, ask for
@@ -63,7 +63,7 @@ class _LayerTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
     def fit_transform(
         self, X: Any, y: Any = None, sample_weight: Any = None, groups: Any = None, cv: Any = None
     ) -> np.ndarray:
-        """Fit the layer, and return the training rows' out-of-fold outputs, `(rows, size)`.
+        """Fit the reducer, and return the training rows' out-of-fold embedding, `(rows, size)`.
 
         The result differs from `fit(X, y).transform(X)`, where the training rows look cleaner than
         new rows will, which would make the next model overconfident.
@@ -96,7 +96,7 @@ class _LayerTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
         return fitted
 
     def transform(self, X: Any) -> np.ndarray:
-        """Return the layer's outputs for `X`, `(rows, size)`."""
+        """Return the low-dimensional embedding of `X`, `(rows, size)`."""
         check_is_fitted(self)
         if (encoder := getattr(self, "encoder_", None)) is not None:  # older pickles have none
             x = encoder.transform_table(as_table(self, X)).x
@@ -116,7 +116,7 @@ class _LayerTransformer(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseE
 
 
 class NNTrfTransformer(_LayerTransformer):
-    """Supervised dimensionality reduction for scikit-learn's pipelines and searches.
+    """A scikit-learn transformer that reduces rows to a supervised network's hidden layer.
 
     The settings are those of `NNTrfLayer`, with `random_state` for `seed`.
 
@@ -160,7 +160,9 @@ class NNTrfTransformer(_LayerTransformer):
 
 
 class NonlinearTransformer(_LayerTransformer):
-    """`NonlinearLayer` for scikit-learn's pipelines, with `random_state` for `seed`.
+    """A scikit-learn transformer for supervised, nonlinear dimensionality reduction.
+
+    It embeds rows by kernel ridge regression, with the settings of `NonlinearLayer`.
 
     Attributes:
         layer_: The adapted `NonlinearLayer`, ready for a Keras model.
@@ -191,7 +193,9 @@ class NonlinearTransformer(_LayerTransformer):
 
 
 class DeepMetricTransformer(_LayerTransformer):
-    """`DeepMetricLayer` for scikit-learn's pipelines, with `random_state` for `seed`.
+    """A scikit-learn transformer for supervised dimensionality reduction by deep metric learning.
+
+    It trains a network for nearest neighbours, with the settings of `DeepMetricLayer`.
 
     Attributes:
         layer_: The adapted `DeepMetricLayer`, ready for a Keras model.
