@@ -139,7 +139,7 @@ def main() -> None:
         by_set = published.pivot(index="dataset", columns="method", values="metric_error")
         against_published(errors, by_set, manifest.use)
     show(results.groupby("way").seconds.sum().reset_index())
-    ratios = results[["predict_10000", "predict_1"]].dropna()
+    ratios = results.reindex(columns=["predict_10000", "predict_1"]).dropna()
     show(ratios.agg(["min", "median", "max"]).reset_index())
 
 

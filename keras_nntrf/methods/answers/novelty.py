@@ -96,7 +96,7 @@ SETTINGS = NoveltySettings()
 
 
 def fit(rows: Rows, may_hold_rows: bool) -> Arrays | None:
-    """Fit a nearest-prototype novelty detector's weights. Return None for too few distinct rows."""
+    """Fit a nearest-centre novelty detector's weights. Return None for too few distinct rows."""
     has_classes = isinstance(rows.prototype.targets, Classes)
     if isinstance(rows, Table):
         rows = rows.without_weightless_rows()
@@ -194,7 +194,7 @@ def _in_bins(targets: np.ndarray) -> Classes:
 
 
 def _fit_centers(rows: Table, rows_per_center: int, has_classes: bool) -> Arrays:
-    """Fit a novelty detector's scaling, column ranges, distance metrics and prototype rows."""
+    """Fit a novelty detector's scaling, column ranges, distance metrics and centres."""
     with quietly():  # the model's own layers have warned
         usual = without_outlying_inputs(rows.replace(weights=np.ones(len(rows))))
         blocks = blocks_of(rows)
@@ -279,7 +279,7 @@ def _among(points: np.ndarray) -> np.ndarray:
 
 
 def _densities(centers: np.ndarray, labels: np.ndarray) -> np.ndarray:
-    """Return a factor on the squared distance to each prototype, larger where they are dense."""
+    """Return a factor on the squared distance to each centre, larger where they are dense."""
     count = min(3, len(centers) - 1)
     if not count:
         return np.ones(1)

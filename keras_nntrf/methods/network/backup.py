@@ -10,7 +10,7 @@ from keras_nntrf.methods.network.training import Observer, Problem, Training, Tr
 
 
 class BackupObserver(Observer):
-    """A hook that resumes a network's training from its backup, and saves it after each step."""
+    """An observer that resumes a network's training from a backup, and saves each step."""
 
     def __init__(self, backup: Backup) -> None:
         self._backup, self._is_first = backup, True

@@ -48,7 +48,7 @@ def _padded(values: np.ndarray) -> Tensor:
 
 
 class AcceleratorEngine:
-    """An evaluator of a network's loss and gradient on a GPU, by automatic differentiation."""
+    """An engine for a network's loss and gradient on a GPU, by automatic differentiation."""
 
     def __init__(self, table: Table, scalings: Scalings, device: Device) -> None:
         self._device, self._parts = device, []
@@ -76,7 +76,7 @@ class AcceleratorEngine:
 
 
 class SummedEngine:
-    """An evaluator of a network's loss and gradient, summed over a stream's chunks and workers.
+    """An engine for a network's loss and gradient, summed over a stream's chunks and workers.
 
     Every worker runs the solver, whose arithmetic is the same on any processor.
     """
@@ -116,7 +116,7 @@ MIN_WORK_PER_CALL, MIN_WORK = 5e6, 5e10
 
 
 class Engines:
-    """The CPU and GPU evaluators of networks' losses on one set of rows, each made on first use."""
+    """The CPU and GPU engines for networks' losses on one set of rows, each made on first use."""
 
     def __init__(self, rows: Rows, scalings: Scalings) -> None:
         self._rows, self._scalings = rows, scalings

@@ -40,7 +40,7 @@ def train_network(
     size: int | float | None = None,
     model: keras.Model | None = None,
 ) -> tuple[Reduction, Transformation]:
-    """Choose a network's weight decay and train it, with the hooks that `options` ask for.
+    """Choose a network's weight decay and train it, with the observers that `options` ask for.
 
     `size` is as in `Reduction.transformation`. Callbacks see the training in `model`, if given.
     """
@@ -99,7 +99,7 @@ def _logs(training: Training) -> dict[str, float]:
 
 
 class ProgressBar(Observer):
-    """A training hook that shows Keras's progress bar, which fills only when all training ends."""
+    """An observer that shows Keras's progress bar, which fills only when all training ends."""
 
     def __init__(self, verbose: int) -> None:
         self._verbose, self._done, self._values = verbose, 0, [("loss", 0.0)]
@@ -118,7 +118,7 @@ class ProgressBar(Observer):
 
 
 class ValidationLoss(Observer):
-    """A training hook that appends the best restart's validation loss to `validation_curve`.
+    """An observer that appends the best restart's validation loss to `validation_curve`.
 
     The loss has no decay, and is scaled to the training rows' weight, so that both losses compare.
     """
@@ -144,7 +144,7 @@ class ValidationLoss(Observer):
 
 
 class Callbacks(Observer):
-    """A training hook that runs Keras callbacks, and shows them the best restart as a Keras model.
+    """An observer that runs Keras callbacks, and shows them the best restart as a Keras model.
 
     All workers make each call together, so that a callback's error on one ends the fit on all.
     """

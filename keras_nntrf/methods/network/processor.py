@@ -1,4 +1,4 @@
-"""The CPU evaluators of a network's loss and gradient, for rows in memory.
+"""The CPU engines, which compute a network's loss and gradient, for rows in memory.
 
 They lay the standardised rows out in blocks that fit the cache, and hand those to `fused.py`.
 """
@@ -90,7 +90,7 @@ def _outputs_and_weights(
 
 
 class ProcessorEngine:
-    """A CPU evaluator of a network's loss and gradient, on dense rows in cache-sized blocks."""
+    """A CPU engine for a network's loss and gradient, on dense rows in cache-sized blocks."""
 
     def __init__(self, table: Table, scalings: Scalings, threaded: bool = True) -> None:
         block_size = _block_size(*table.x.shape)
@@ -121,7 +121,7 @@ class ProcessorEngine:
 
 
 class SparseEngine:
-    """A CPU evaluator of a network's loss and gradient on sparse rows, with SciPy's products."""
+    """A CPU engine for a network's loss and gradient on sparse rows, with SciPy's products."""
 
     def __init__(self, table: Table, scalings: Scalings, threaded: bool = True) -> None:
         x = scalings.inputs.apply(table.x)

@@ -64,7 +64,7 @@ class Reduction:
         self._roots: dict[int, np.ndarray] = {}
 
     def fit(self, size: int | float | None = None) -> Transformation:
-        """Train the network to the end, calling its hooks, and return the reducing projection."""
+        """Train the network to the end, telling observers, and return the reducing projection."""
         iterations = self.settings.iterations
         further = 0 if size is None else refining_iterations(self.problem, size, iterations)
         self._will_refine = further > 0

@@ -286,7 +286,7 @@ class Training:
 
 
 class Observer:
-    """The base class of hooks that follow each network training of one `adapt` step by step.
+    """The base class of observers, which follow each network training of one `adapt` step by step.
 
     An `epoch` counts the iterations of all those trainings, from 0.
     """
