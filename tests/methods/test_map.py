@@ -203,6 +203,18 @@ def test_a_rare_class_is_among_the_unfolded_points(rng, monkeypatch):
     assert cdist(x[y == 1], points).min(axis=1).max() < 1e-6
 
 
+def test_a_rare_class_keeps_its_distance_where_the_common_ones_fill_the_outputs():
+    y = np.where(np.arange(1600) % 51, np.arange(1600) % 5, 5)
+
+    def distance(seed):
+        x = np.random.default_rng(seed).normal(size=(1600, 8))
+        x += np.eye(8)[y] * np.where(y == 5, 6, 1.5)[:, None]
+        z, is_rare = outputs(x, y, 4, 600)[600:], y[600:] == 5
+        return np.linalg.norm(z[is_rare].mean(axis=0) - z[~is_rare].mean(axis=0))
+
+    assert np.median([distance(seed) for seed in range(3)]) > 0.95  # and 0.7 without its scale
+
+
 def with_categories(rng, count):
     codes = rng.integers(count, size=(400, 3))
     return pd.DataFrame(codes).map("level {}".format).assign(size=rng.normal(size=400)), codes

@@ -239,10 +239,12 @@ def _space(found: Predicted, num_axes: int, target_weight: float) -> tuple[Layou
         return (held.x - mean) @ own @ turn + mean @ directions
 
     width = min(found.own.shape[1], SETTINGS.prediction_axes)
-    anchors = principal_axes(_centered(found.own, sample), width)[0]
+    # A rare class's probability varies so little that its axis would be the first to be lost.
+    scales = np.ones(1) if sample.y.task == "regression" else targets.scales
+    anchors = scales[:, None] * principal_axes(_centered(found.own * scales, sample), width)[0]
     weight = target_weight * found.trust.with_copies
     spread = SETTINGS.prediction_spread * weight / max(1 - weight, 0.05)
-    anchors *= spread / (np.linalg.norm(_centered(found.as_new, folds.held)) + 1e-9)
+    anchors *= spread / (np.linalg.norm(_centered(found.as_new * scales, folds.held)) + 1e-9)
     joined = scipy.linalg.block_diag(directions, anchors)
     space = Layout(joined[len(directions) :], joined[: len(directions)], np.zeros(joined.shape[1]))
     origin = np.average(space.apply(found.own, sample.x), axis=0, weights=sample.weights)
