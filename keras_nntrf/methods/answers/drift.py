@@ -51,12 +51,12 @@ SETTINGS = DriftSettings()
 
 
 class Block(NamedTuple):
-    """A block of columns that the drift test summarises by one kind of yes-or-no question.
+    """Columns that the drift test compares by the share of rows above a quantile, or flagged.
 
     Attributes:
-        values: A dense or sparse matrix. A row with NaN does not answer.
+        values: A dense or sparse matrix. A missing value is left out of the shares.
         sources: For each of its columns or for all, the position of the user's column.
-        are_flags: Whether each value is an answer already.
+        are_flags: Whether the values are 0 and 1, and so need no quantiles.
         has_unknown: Whether the flags are of categories, and the first is for unknown ones.
     """
 

@@ -75,7 +75,7 @@ class Ranges(NamedTuple):
         scaled = standardized(ops, weights, x)
 
         def block_sums(function: Callable[..., Tensor], *per_column: Tensor) -> Tensor:
-            """Sum `function(standardised values, *per_column)` in each block, `(rows, blocks)`."""
+            """Sum a function of standardised inputs by group of columns, `(rows, groups)`."""
             if not isinstance(scaled, sparse.Standardized):
                 return backend.matmul(ops, function(scaled, *per_column), self.blocks)
 

@@ -253,7 +253,7 @@ def _space(found: Predicted, num_axes: int, target_weight: float) -> tuple[Layou
 
 
 def _metric_axes(rows: Table, exponent: float, count: int) -> np.ndarray:
-    """Return principal axes under a learned distance, `(columns, count)`, of total variance 1."""
+    """Return the rows' principal axes under a learned distance, as `(columns, count)`."""
     # Without an exponent the labels are to play no part, and target means are made of them.
     is_plain = ~rows.are_of_kind(OutputKind.TARGET_MEAN)
     count, stretch = min(count, rows.x.shape[1]), lambda x: x * is_plain

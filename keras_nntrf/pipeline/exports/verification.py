@@ -98,7 +98,7 @@ def require_match(served: Served, path: Path, format: str, options: list[str]) -
 
 
 def _count_differing_rows(found: np.ndarray, variants: list[np.ndarray], is_encoded: bool) -> int:
-    """Count the rows where an export's output is outside the range of the expected `variants`.
+    """Count the rows where an export's output is outside the range of the model's `variants`.
 
     An encoder's outputs have no common scale, so they get an absolute tolerance.
     """
