@@ -118,8 +118,9 @@ class Unseen(NamedTuple):
         known = ops.where(is_missing, self.ends[0], x)
         beyond = ops.maximum(ops.maximum(self.ends[0] - known, known - self.ends[1]), 0.0)
         effects = ops.minimum(beyond * self.slopes, FLOAT32_MAX**0.25)
-        by_column = ops.square(SETTINGS.linear_up_to * ops.log(1 + effects / SETTINGS.linear_up_to))
-        by_column = by_column + ops.cast(is_missing, "float32") * self.if_missing
+        bend = SETTINGS.linear_up_to
+        effects = ops.minimum(effects, bend) + bend * ops.log(ops.maximum(effects / bend, 1.0))
+        by_column = ops.square(effects) + ops.cast(is_missing, "float32") * self.if_missing
         is_new = ops.cast(ops.equal(backend.matmul(ops, known, self.members), 0.0), "float32")
         shares = ops.sum(by_column, axis=1) + ops.sum(is_new * self.if_new, axis=1)
         return shares[:, None] * self.variances

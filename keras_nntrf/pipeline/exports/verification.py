@@ -98,8 +98,9 @@ def require_match(served: Served, path: Path, format: str, options: list[str]) -
 
 
 def _count_differing_rows(found: np.ndarray, variants: list[np.ndarray], is_encoded: bool) -> int:
-    """Count the rows where an export's output is outside the range of the model's `variants`.
+    """Count the rows where an export's output is outside the range of the model's own.
 
+    `variants` are the model's outputs for jittered inputs, which can break a KNN's ties either way.
     An encoder's outputs have no common scale, so they get an absolute tolerance.
     """
     found = found.reshape(NUM_PROBES, -1).astype(np.float64)
