@@ -29,14 +29,13 @@ from keras_nntrf.layers.importances import WithImportances
 from keras_nntrf.layers.predictors import Predictor
 from keras_nntrf.layers.schema import Facts, Schema
 from keras_nntrf.methods.trees import boosting
-from keras_nntrf.methods.trees.arrays import Trees
+from keras_nntrf.methods.trees.arrays import NODES_PER_CHUNK, ROWS_PER_CHUNK, Trees
 from keras_nntrf.validation.calibration import Calibration
 from keras_nntrf.validation.cross_fitting import HeldOut
 from keras_nntrf.validation.scores import Scoring
 
 MAX_OUTPUTS = 100
 _CYCLE_STEP, _CYCLE_ORIGIN, _STRETCH_OF_DAYS = 2**-10, -2, 1 + 1e-6
-_NODES_PER_CHUNK = 2**16  # rows times trees, so that a step stays in the processor's cache
 
 
 @keras.saving.register_keras_serializable(package="keras_nntrf")
@@ -108,7 +107,7 @@ class BoostedTreesLayer(WithHeldOutScore, WithImportances, Predictor):
         def contributions(part: Table, factors: np.ndarray) -> np.ndarray:
             flat, x = trees.flattened(), part.x
             by_sum = factors[:, -flat.shape[0] :]
-            chunks = row_chunks(len(x), flat.shape[0] * flat.shape[1], _NODES_PER_CHUNK)
+            chunks = row_chunks(len(x), flat.shape[0] * flat.shape[1], NODES_PER_CHUNK)
             return np.concatenate([flat.contributions(x[c], by_sum[c]) for c in chunks])
 
         held = sample.take(fit.folds.held_positions)
@@ -131,7 +130,7 @@ class BoostedTreesLayer(WithHeldOutScore, WithImportances, Predictor):
     def _transform(self, ops: Ops, schema: Schema, weights: Weights, x: Tensor) -> Tensor:
         trees, dtype = stored_group(weights, Trees, "trees").flattened(), weights["origin"].dtype
         x = ops.cast(_as_inputs(ops, weights["origin"], x), dtype)
-        sums = map_rows(trees.predict, x, _NODES_PER_CHUNK // (trees.shape[0] * trees.shape[1]))
+        sums = map_rows(trees.predict, x, ROWS_PER_CHUNK)
         calibration = stored_group(weights, Calibration, "calibration")
         return boosting.predictions_from(sums, calibration, schema.target.task)
 

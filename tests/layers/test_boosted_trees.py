@@ -12,8 +12,11 @@ from hypothesis import strategies as st
 from sklearn.metrics import r2_score
 
 import keras_nntrf as nntrf
+from keras_nntrf.data.table import Table
+from keras_nntrf.data.targets import Numbers
+from keras_nntrf.methods.trees import arrays
 from keras_nntrf.methods.trees.arrays import Trees, depth_for
-from keras_nntrf.methods.trees.boosting import Boosting
+from keras_nntrf.methods.trees.boosting import QUICK_SETTINGS, SETTINGS, Boosting
 
 
 @settings(max_examples=12)
@@ -81,6 +84,22 @@ def test_larger_trees_need_five_rows_for_each_leaf(num_rows, leaves, rng, monkey
     x = rng.normal(size=(num_rows, 2))
     layer = adapted(nntrf.BoostedTreesLayer(seed=0), x, x[:, 0] > 0)
     assert layer.trees_values.shape[2] == 2 * leaves - 1
+
+
+@pytest.mark.parametrize(("settings", "num_kinds"), [(SETTINGS, 4), (QUICK_SETTINGS, 2)])
+def test_a_quick_fit_tries_fewer_kinds_of_tree(settings, num_kinds, rng, monkeypatch):
+    tried = set()
+    monkeypatch.setattr(Boosting, "_loss", lambda self, kind: tried.add(kind) or -kind.leaves)
+    x = rng.normal(size=(2600, 2)).astype(np.float32)
+    Boosting(Table(x, Numbers(np.sign(x[:, :1])), np.ones(2600)), 0, settings, None)
+    assert len(tried) == num_kinds
+
+
+def test_trees_give_the_same_sums_in_blocks(monkeypatch):
+    layer = adapted(nntrf.BoostedTreesLayer(seed=0), X, Y)
+    whole = layer.transform_array(X, "float32")
+    monkeypatch.setattr(arrays, "NODES_PER_CHUNK", 7 * len(X))
+    close(layer.transform_array(X, "float32"), whole)
 
 
 def test_two_rows_give_their_mean():

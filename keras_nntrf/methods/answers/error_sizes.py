@@ -18,7 +18,7 @@ from keras_nntrf.backend.chunking import map_rows
 from keras_nntrf.data.columns import FLOAT32_MAX, OutputKind
 from keras_nntrf.data.table import Table
 from keras_nntrf.methods.answers.ranges import rounded_outwards
-from keras_nntrf.methods.trees.arrays import Trees
+from keras_nntrf.methods.trees.arrays import ROWS_PER_CHUNK, Trees
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +45,6 @@ class SizeSettings:
 
 
 SETTINGS = SizeSettings()
-_ROWS_PER_CHUNK = 512
 
 
 def fit_sizes(rows: Table) -> Trees:
@@ -76,7 +75,7 @@ def fit_sizes(rows: Table) -> Trees:
 
 def expected_sizes(trees: Trees, x: Tensor) -> Tensor:
     """Predict each row's absolute regression error with boosted `trees`, `(rows, targets)`."""
-    return backend.ops_for(x).exp(map_rows(trees.flattened().predict, x, _ROWS_PER_CHUNK))
+    return backend.ops_for(x).exp(map_rows(trees.flattened().predict, x, ROWS_PER_CHUNK))
 
 
 class Unseen(NamedTuple):

@@ -13,9 +13,12 @@ import numpy as np
 
 from keras_nntrf import backend
 from keras_nntrf.backend import Ops, Tensor
+from keras_nntrf.backend.chunking import row_chunks
 from keras_nntrf.data.columns import FLOAT32_MAX
 
 _HIGHEST_THRESHOLD = 3e38  # only a missing value lies above it
+NODES_PER_CHUNK = 2**16  # rows times trees, so that a step stays in the processor's cache
+ROWS_PER_CHUNK = 512
 _MISSING_GOES_LEFT = 2  # a bit of LightGBM's `decision_type`
 
 
@@ -116,7 +119,7 @@ class FlatTrees(NamedTuple):
     values: Tensor
     shape: tuple[int, ...]
 
-    def _walk(self, x: Tensor) -> Iterator[Tensor]:
+    def _walk(self, x: Tensor, trees: slice = slice(None)) -> Iterator[Tensor]:
         """Yield each row's node in each tree, `(rows, trees)`, at the roots and after each step."""
         ops, (num_outputs, num_rounds, num_nodes) = backend.ops_for(x), self.shape
         index = _index_type(ops)
@@ -124,7 +127,7 @@ class FlatTrees(NamedTuple):
         cells = ops.reshape(ops.concatenate(copies, 1), (-1,))
         starts = ops.cast(ops.arange(ops.shape(x)[0]), index)[:, None] * (2 * x.shape[1])
         roots = num_nodes * np.arange(num_outputs * num_rounds, dtype=index)
-        nodes = ops.convert_to_tensor(roots[None])
+        nodes = ops.convert_to_tensor(roots[None, trees])
         yield nodes
         for _ in range(depth_for((num_nodes + 1) // 2)):
             read = ops.take(cells, starts + ops.take(self.features, nodes))
@@ -132,10 +135,17 @@ class FlatTrees(NamedTuple):
             nodes = ops.take(self.children, 2 * nodes + goes_right)
             yield nodes
 
+    def _leaf_values(self, x: Tensor, trees: slice) -> Tensor:
+        *_, leaves = self._walk(x, trees)
+        return backend.ops_for(x).take(self.values, leaves)
+
     def predict(self, x: Tensor) -> Tensor:
         """Sum the leaf values of each output's trees, `(rows, outputs)`."""
-        ops, (*_, leaves) = backend.ops_for(x), self._walk(x)
-        return ops.sum(ops.reshape(ops.take(self.values, leaves), (-1, *self.shape[:2])), axis=2)
+        ops, blocks = backend.ops_for(x), [slice(None)]
+        if ops is backend.NUMPY:  # a few trees at a time, whose nodes then stay in the cache
+            blocks = list(row_chunks(self.shape[0] * self.shape[1], len(x) or 1, NODES_PER_CHUNK))
+        values = ops.concatenate([self._leaf_values(x, trees) for trees in blocks], 1)
+        return ops.sum(ops.reshape(values, (-1, *self.shape[:2])), axis=2)
 
     def contributions(self, x: np.ndarray, factors: np.ndarray) -> np.ndarray:
         """Attribute trees' outputs, weighted by `factors`, to input columns: `(rows, columns)`.

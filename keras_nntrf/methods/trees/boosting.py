@@ -38,6 +38,7 @@ class BoostingSettings:
         most_trees: The limit for all outputs together.
         highest_rate: The limit on the final fit's learning rate.
         num_folds, folds_for_kind: The number of folds, and of those that choose the kind of tree.
+        is_search_short: Whether to choose only between the two smaller sizes, with best splits.
         columns_if_random: The share of the columns that a node tries with random thresholds.
         fewest_in_leaf: The fewest rows in a leaf, unless the rows' `fewest_holders` is more.
         parameters: LightGBM's other parameters.
@@ -55,6 +56,7 @@ class BoostingSettings:
     highest_rate: float = 0.25
     num_folds: int = 5
     folds_for_kind: int = 3
+    is_search_short: bool = False
     columns_if_random: float = 0.7
     fewest_in_leaf: int = 3
     parameters: tuple[tuple[str, Any], ...] = (
@@ -68,7 +70,12 @@ class BoostingSettings:
 
 SETTINGS = BoostingSettings()
 QUICK_SETTINGS = BoostingSettings(
-    rate=0.16, patience=12, final_rounds=(100, 400), most_trees=1500, folds_for_kind=1
+    rate=0.16,
+    patience=12,
+    final_rounds=(100, 400),
+    most_trees=1500,
+    folds_for_kind=1,
+    is_search_short=True,
 )
 # OpenMP's threads would hang in a forked process, so the folds get a thread each.
 REPRODUCIBLE = {"num_threads": 1, "deterministic": True, "force_row_wise": True, "verbosity": -1}
@@ -163,11 +170,12 @@ class Boosting:
         small, usual, large = self._settings.leaves
         fewest_rows = np.array([usual, large]) * self._settings.rows_per_leaf
         fills_usual, fills_large = len(self.folds.sample) >= fewest_rows
+        is_short = self._settings.is_search_short
         if leaves is None:
             leaves = self._best_of(Kind(small), Kind(usual)).leaves if fills_usual else small
-            if leaves == usual and fills_large:
+            if leaves == usual and fills_large and not is_short:
                 return self._best_of(Kind(usual), Kind(usual, True), Kind(large))
-        if not fills_usual:
+        if is_short or not fills_usual:
             return Kind(leaves)
         return self._best_of(Kind(leaves), Kind(leaves, True))
 
