@@ -16,7 +16,7 @@ from keras_nntrf.backend.chunking import row_chunks
 Score = Callable[[np.ndarray], np.ndarray]  # from `(rows, inputs)` to `(rows,)`
 
 _MOST_EXACT = 6  # columns
-_MOST_PAIRS, _MOST_MIXED_ROWS = 40, 8000
+_MOST_PAIRS, _MOST_MIXED_ROWS = 30, 8000
 _MARGIN = 1e-3  # keeps probabilities from 0 and 1
 
 
