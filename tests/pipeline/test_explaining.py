@@ -114,7 +114,7 @@ def test_layers_of_keras():
 def test_a_small_table_agrees_with_shap():
     import shap
 
-    frame, y = make_table(36)  # so few rows that all are in the background
+    frame, y = make_table(30)  # so few rows that all are in the background
     frame = frame.drop(columns="net income")
     model = pipeline_of([nntrf.TableEncoder(), nntrf.PNNLayer(standardize=True)], frame, y)
 
