@@ -43,7 +43,9 @@ def target_means(planned: Mapping[str, Encoding], rows: Table) -> TargetMeans:
         levels = encoding.level_of(backend.NUMPY, encoding.to_input(rows.x[name]))
         cells.append(Cells.of(levels, encoding.shape_of_weight[0], units))
     blocks = 0 * units if sides is None else np.unique(sides, axis=0, return_inverse=True)[1]
-    return TargetMeans(cells, averaged_values(rows.y), weights, units, blocks, weights.sum())
+    return TargetMeans(
+        cells, averaged_values(rows.y), weights, units, blocks.ravel(), weights.sum()
+    )
 
 
 def stored(means: TargetMeans, cells: Cells, rows: Table) -> np.ndarray:

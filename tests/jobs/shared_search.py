@@ -40,6 +40,10 @@ def search(name, hypermodel, dies_at=None, stalls_at=None, **keywords):
             return super().run_trial(trial)
 
     tuner = Logged(hypermodel, **keywords)
+    if name == "bayesian":  # start together, or one worker could end it before the other arrives
+        (folder / f"{me}.arrived").touch()
+        while len(list(folder.glob("*.arrived"))) < 3:
+            time.sleep(0.05)
     tuner.search(X, Y, verbose=0)
     outcome = tuner.results(), np.asarray(tuner.get_best_layer()(X))
     (folder / f"{name}-{me}.pickle").write_bytes(pickle.dumps(outcome))
