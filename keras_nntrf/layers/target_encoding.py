@@ -20,7 +20,7 @@ from keras_nntrf.validation.equal_rows import EqualRows
 
 
 def task_for_means(source: Source, num_rows: int) -> str:
-    """Choose the task for target encoding: classification for text or categorical labels."""
+    """Choose target encoding's task: classes for text or categorical labels, else regression."""
     stats = read_labels(source.y, (num_rows,), source.sample_weight).labels.stats
     return "classification" if stats.is_text or stats.is_categorical else "regression"
 
@@ -43,9 +43,8 @@ def target_means(planned: Mapping[str, Encoding], rows: Table) -> TargetMeans:
         levels = encoding.level_of(backend.NUMPY, encoding.to_input(rows.x[name]))
         cells.append(Cells.of(levels, encoding.shape_of_weight[0], units))
     blocks = 0 * units if sides is None else np.unique(sides, axis=0, return_inverse=True)[1]
-    return TargetMeans(
-        cells, averaged_values(rows.y), weights, units, blocks.ravel(), weights.sum()
-    )
+    blocks = blocks.ravel()  # NumPy 2.0.0 gives the inverse a second axis
+    return TargetMeans(cells, averaged_values(rows.y), weights, units, blocks, weights.sum())
 
 
 def stored(means: TargetMeans, cells: Cells, rows: Table) -> np.ndarray:

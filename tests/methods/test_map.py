@@ -215,6 +215,18 @@ def test_a_rare_class_keeps_its_distance_where_the_common_ones_fill_the_outputs(
     assert np.median([distance(seed) for seed in range(3)]) > 0.95  # and 0.7 without its scale
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_rare_class_of_random_labels_does_not_stand_apart():
+    def auc(seed):
+        rng = np.random.default_rng(seed)
+        x, y = rng.normal(size=(400, 8)), rng.permutation(np.repeat([0, 1, 2], [185, 185, 30]))
+        layers = [nntrf.NonlinearLayer(4, seed=0), nntrf.KNNLayer("auto")]
+        z = pipeline_of(layers, x, y).held_out_embedding
+        return cross_val_score(KNeighborsClassifier(10), z, y == 2, scoring="roc_auc").mean()
+
+    assert abs(np.mean([auc(seed) for seed in range(4)]) - 0.5) < 0.1
+
+
 def with_categories(rng, count):
     codes = rng.integers(count, size=(400, 3))
     return pd.DataFrame(codes).map("level {}".format).assign(size=rng.normal(size=400)), codes

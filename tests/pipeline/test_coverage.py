@@ -17,6 +17,7 @@ import keras_nntrf as nntrf
 from keras_nntrf.data.table import Table
 from keras_nntrf.data.targets import Numbers
 from keras_nntrf.methods.answers.conformal import Scores
+from keras_nntrf.methods.answers.error_sizes import Unseen
 
 
 def network(**settings):
@@ -203,6 +204,13 @@ def test_what_the_model_has_not_seen_widens_the_interval(regressor, change):
         np.diff(regressor.interval(x), axis=0).mean() for x in (new, new.assign(**change))
     )
     assert wider > 1.8 * usual and are_inside(regressor, new.assign(**change), y).mean() > 0.75
+
+
+def test_a_far_value_widens_linearly_up_to_the_bend_and_then_by_its_logarithm():
+    one, none = np.ones(1), np.zeros(1)
+    unseen = Unseen(np.array([[-1.0], [1.0]]), one, none, np.zeros((1, 1)), none, one)
+    added = unseen.added_variance(1 + np.array([[0], [2], [5], [5 * np.e]]))
+    close(np.sqrt(added), [[0], [2], [5], [10]])
 
 
 def test_one_typing_error_leaves_the_intervals_alone(rng):

@@ -93,7 +93,7 @@ class Unseen(NamedTuple):
 
     @classmethod
     def of(cls, rows: Table, effects: np.ndarray, variances: np.ndarray) -> "Unseen":
-        """Estimate the error variance that unseen values add, from the columns' `effects`."""
+        """Estimate what unseen values add to the error, from dense rows and column `effects`."""
         moments, shares = rows.summary.columns, effects**2 / ((effects**2).sum() or 1.0)
         is_number = rows.are_of_kind(OutputKind.NUMBER) | (rows.encoded is None)
         is_number &= moments.deviation > 0

@@ -199,7 +199,7 @@ def _are_flat(
 def _pull(
     found: Predicted, places: np.ndarray, new_places: np.ndarray, leniency: float
 ) -> tuple[float, np.ndarray]:
-    """Choose how far embedded rows move to a linear fit on their predictions: (share, matrix)."""
+    """Return the share of the way that rows move to their prediction's place, and its matrix."""
     sample = found.folds.sample
     typical = np.linalg.lstsq(_centered(found.own, sample), _centered(places, sample), 1e-4)[0]
     if np.isinf(leniency):
@@ -222,7 +222,7 @@ def _centered(values: np.ndarray, rows: Table) -> np.ndarray:
 
 
 def _space(found: Predicted, num_axes: int, target_weight: float) -> tuple[Layout, np.ndarray]:
-    """Return a projection on learned-distance and prediction axes, and the former out of fold."""
+    """Fit the map's space, and return it with held-out rows' coordinates in the learned metric."""
     folds, sample = found.folds, found.folds.sample
     exponent = 2 * target_weight * found.trust.for_new_rows * SETTINGS.exponent
     targets = RegressionTargets(folds, SETTINGS.metric)
